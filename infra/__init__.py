@@ -1,0 +1,1 @@
+"""What stages run on: settings, the bus, the stage runtime, the broker and the supervisor."""

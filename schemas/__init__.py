@@ -1,0 +1,1 @@
+"""The messages on the bus and their codec. Imports nothing else of tokenbus."""

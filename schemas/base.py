@@ -1,0 +1,68 @@
+"""What every message has: a type tag, a format version and, for requests, an identity.
+
+Fields are named on the wire and readers ignore those they do not know, so a field may be added
+with a default. Anything else needs a new FORMAT_VERSION.
+"""
+
+from collections.abc import Sequence
+from itertools import chain
+from typing import Any, Self
+
+import msgspec
+
+FORMAT_VERSION = 1
+
+
+class Record(msgspec.Struct, frozen=True, kw_only=True):
+    """A value inside a message."""
+
+
+class Message(msgspec.Struct, frozen=True, kw_only=True, tag=True, tag_field="type"):
+    version: int = FORMAT_VERSION
+
+
+class BaseReq(Message, kw_only=True):
+    rid: str
+    route: str
+    """Names the gateway that reads the replies. It never changes."""
+
+
+class BaseBatchReq(Message, kw_only=True):
+    """Rows stored as columns: every field but `version` is a list with one entry a row.
+
+    A sample may have several rows in one batch, in order.
+    """
+
+    rids: list[str] = []
+    routes: list[str] = []
+
+    def __len__(self) -> int:
+        return len(self.rids)
+
+    @classmethod
+    def columns(cls) -> list[str]:
+        return [name for name in cls.__struct_fields__ if name != "version"]
+
+    def select(self, rows: Sequence[int]) -> Self:
+        picked: dict[str, Any] = {}
+        for name in self.columns():
+            column = getattr(self, name)
+            picked[name] = [column[row] for row in rows]
+        return type(self)(**picked)
+
+    @classmethod
+    def concat(cls, batches: Sequence[Self]) -> Self:
+        joined: dict[str, Any] = {
+            name: list(chain.from_iterable(getattr(batch, name) for batch in batches))
+            for name in cls.columns()
+        }
+        return cls(**joined)
+
+
+class Failure(Record, kw_only=True):
+    """Why a request was refused or cut short, in terms that any HTTP dialect can render."""
+
+    message: str
+    status: int = 400
+    param: str | None = None
+    code: str | None = None

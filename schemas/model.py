@@ -1,0 +1,28 @@
+"""What all stages must agree on about the model that they serve."""
+
+from tokenbus.schemas.base import Record
+
+
+class Markers(Record, kw_only=True):
+    """The token sequences that delimit thinking."""
+
+    start: tuple[int, ...]
+    end: tuple[int, ...]
+    force: tuple[int, ...]
+    """Written when the budget is spent. It ends with `end`, and closes the block nowhere earlier."""
+    tool: tuple[int, ...] = ()
+    """Opens a tool call, which also ends thinking. Empty when the model has none."""
+
+
+class ModelCard(Record, kw_only=True):
+    name: str
+    """The name that clients use."""
+    source: str
+    """The hub name or folder that it was loaded from."""
+    vocab_size: int
+    """The width of the model's logits, which may exceed the tokenizer's vocabulary."""
+    max_model_len: int
+    eos_token_ids: tuple[int, ...]
+    markers: Markers | None
+    """None when the model does not reason."""
+    tool_format: str | None

@@ -1,0 +1,105 @@
+"""The three output logs: sampled tokens, judged tokens, and text.
+
+One message holds an engine step's rows for one partition or route, never a single token. A row has
+only what is new, and says where it starts: `offsets` counts the sample's output tokens before it.
+Delivery is at least once, so a reader drops what lies behind its own offset, and treats a row ahead
+of it as an error. What few rows need travels in `extras`, which is None for the rest.
+"""
+
+from typing import Literal
+
+from tokenbus.schemas.base import BaseBatchReq, Failure, Record
+from tokenbus.schemas.control import OutputSpec
+
+ReasoningEnd = Literal["natural", "budget", "tool_call", "requested"]
+
+
+class Logprob(Record, kw_only=True, omit_defaults=True):
+    token_id: int
+    logprob: float | None
+    """Finite, and from the raw distribution. None for a prompt's first token."""
+    piece: bytes | None = None
+    """The token's true bytes, which the detokenizer adds."""
+
+
+class PositionLogprobs(Record, kw_only=True, omit_defaults=True):
+    token: Logprob
+    top: list[Logprob] = []
+    """Likeliest first."""
+    chosen: list[Logprob] = []
+    """For `LogprobParams.token_ids`, in that order."""
+
+
+class SampleStats(Record, kw_only=True):
+    """The executor's account of a sample. Sent with its first row, and again when it changes."""
+
+    executor: str
+    cached_tokens: int
+    preemptions: int
+    queued_time: float
+    scheduled_time: float
+    """When it first got a slot. Both times are on the executor's clock."""
+
+
+class Finish(Record, kw_only=True):
+    reason: Literal["stop", "length", "tool_calls", "abort", "error"]
+    matched: int | str | None = None
+    """The stop id or stop string."""
+    failure: Failure | None = None
+    reasoning_end: ReasoningEnd | None = None
+
+
+class ToolCallDelta(Record, kw_only=True, omit_defaults=True):
+    index: int
+    id: str | None = None
+    name: str | None = None
+    """Sent once, with `id`, in a call's first delta."""
+    arguments: str = ""
+
+
+class Extras(Record, kw_only=True, omit_defaults=True):
+    """The sparse part of a row. Each stage passes on what it was given and adds its own."""
+
+    logprobs: list[PositionLogprobs] = []
+    """One for each of the row's tokens."""
+    prompt_logprobs: list[PositionLogprobs] = []
+    prompt_offset: int = 0
+    """The prompt position of `prompt_logprobs[0]`. All of them precede the first output token."""
+    stats: SampleStats | None = None
+    close_thinking_at: int | None = None
+    """From the executor: `end_thinking` took effect at this position of prompt plus output."""
+    failure: Failure | None = None
+    """From the executor: it cannot go on with this sample."""
+    spec: OutputSpec | None = None
+    """From the output processor to the detokenizer, on a sample's first row."""
+    finish: Finish | None = None
+    """From the output processor, on a sample's last row."""
+    tool_calls: list[ToolCallDelta] = []
+    """From the detokenizer."""
+
+
+class BatchOutput(BaseBatchReq, kw_only=True):
+    attempts: list[int] = []
+    """The log position of the claim under which the row was sampled."""
+    offsets: list[int] = []
+    token_ids: list[list[int]] = []
+    extras: list[Extras | None] = []
+
+
+class BatchSampledOutput(BatchOutput, kw_only=True):
+    """Executor to output processor. It may run past a finish that the executor cannot see."""
+
+
+class BatchTokenIDOutput(BatchOutput, kw_only=True):
+    """Output processor to detokenizer. Nothing follows a row with a finish."""
+
+    reasoning_tokens: list[int] = []
+    """How many of the sample's tokens so far, this row's included, belong to thinking blocks."""
+
+
+class BatchStrOutput(BatchOutput, kw_only=True):
+    """Detokenizer to gateway. Text may lag its tokens while it is held back."""
+
+    reasoning_tokens: list[int] = []
+    texts: list[str] = []
+    reasonings: list[str] = []

@@ -1,0 +1,64 @@
+"""A request's settings once every default is resolved, grouped by the stage that acts on them."""
+
+from tokenbus.schemas.base import Record
+
+INT32_MAX = 2**31 - 1
+
+
+class SamplingParams(Record, kw_only=True):
+    """How the executor picks a token."""
+
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = 0
+    """0 keeps every token."""
+    min_p: float = 0.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: list[tuple[int, float]] = []
+    grammar: str | None = None
+    """A validated llguidance grammar for the answer."""
+
+
+class StopParams(Record, kw_only=True):
+    """When a sample ends."""
+
+    max_tokens: int
+    """May be 0. With the prompt, it fits the context."""
+    min_tokens: int = 0
+    token_ids: list[int] = []
+    """The caller's stop ids."""
+    eos_token_ids: list[int] = []
+    """The model's own. Empty under `ignore_eos`."""
+    strings: list[str] = []
+
+
+class ThinkingParams(Record, kw_only=True):
+    """Where markers count, and how long thinking may last. `stages.thinking` has the rule."""
+
+    scan_from: int = 0
+    """The first prompt position that can be part of a marker."""
+    budget: int = INT32_MAX
+    close_at: int = INT32_MAX
+    """From this position of prompt plus output on, any open block is closed."""
+
+
+class LogprobParams(Record, kw_only=True):
+    top: int = 0
+    """How many of the likeliest tokens to report at each position."""
+    token_ids: list[int] = []
+    """Tokens to report at each position, however unlikely."""
+    prompt_from: int | None = None
+    """The first prompt position to report, or None for the output alone."""
+
+
+class TextParams(Record, kw_only=True):
+    """How the detokenizer turns tokens into text."""
+
+    split_reasoning: bool = False
+    """Chat: reasoning is sent apart from the answer, and stop strings see the answer only."""
+    parse_tools: bool = False
+    parallel_tool_calls: bool = True
+    skip_special_tokens: bool = True
+    include_stop: bool = False

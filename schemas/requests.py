@@ -1,0 +1,126 @@
+"""Messages from the gateway to the tokenizer, and the tokenizer's answers and jobs."""
+
+from typing import Any, Literal
+
+from tokenbus.schemas.base import BaseReq, Failure, Record
+from tokenbus.schemas.params import LogprobParams, SamplingParams, StopParams, TextParams, ThinkingParams
+
+
+class TextPrompt(Record, kw_only=True, tag="text", tag_field="kind"):
+    text: str
+    add_special_tokens: bool = True
+
+
+class TokenPrompt(Record, kw_only=True, tag="tokens", tag_field="kind"):
+    token_ids: list[int]
+
+
+class ChatPrompt(Record, kw_only=True, tag="chat", tag_field="kind"):
+    messages: list[dict[str, Any]]
+    """In OpenAI's form, with each `content` a string."""
+    tools: list[dict[str, Any]] = []
+    """In OpenAI's form."""
+    tool_choice: Literal["auto", "none", "required"] = "auto"
+    tool_name: str | None = None
+    """With "required": the one function to call."""
+    parallel_tool_calls: bool = True
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    template_kwargs: dict[str, Any] = {}
+
+
+Prompt = TextPrompt | TokenPrompt | ChatPrompt
+
+
+class OutputFormat(Record, kw_only=True):
+    kind: Literal["json_object", "json_schema", "regex", "grammar", "choice"]
+    source: str = ""
+    """The schema or list of choices as JSON, the pattern, or the grammar."""
+    param: str = "response_format"
+    """The field to blame when it is invalid."""
+
+
+class GenerateOptions(Record, kw_only=True):
+    """What the caller asked for. None takes the default of the model or the server.
+
+    The gateway has checked types and ranges; the tokenizer checks what depends on the model.
+    """
+
+    max_tokens: int | None = None
+    """None: as many as the context holds."""
+    min_tokens: int = 0
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    repetition_penalty: float | None = None
+    logit_bias: list[tuple[int, float]] = []
+    stop: list[str] = []
+    stop_token_ids: list[int] = []
+    ignore_eos: bool = False
+    skip_special_tokens: bool = True
+    include_stop: bool = False
+    thinking_budget: int | None = None
+    """-1: unlimited."""
+    reasoning_effort: str | None = None
+    min_answer_tokens: int | None = None
+    logprobs: LogprobParams | None = None
+    output_format: OutputFormat | None = None
+
+
+class GenerateReqInput(BaseReq, kw_only=True):
+    """One HTTP call. The tokenizer accepts all of its prompts or none."""
+
+    prompts: list[Prompt]
+    n: int = 1
+    seed: int
+    options: GenerateOptions
+    return_prompts: bool = False
+    """Have the verdict carry each prompt's text and ids."""
+    priority: int = 0
+    """Higher runs first."""
+    cache_salt: str | None = None
+    """A hash of the caller's label. Only requests with the same salt share cached prefixes."""
+    received_time: float
+
+
+class TokenizeReqInput(BaseReq, kw_only=True):
+    """Asks only for a prompt's ids and text: the verdict is the whole reply."""
+
+    prompt: Prompt
+
+
+class PromptInfo(Record, kw_only=True):
+    num_tokens: int
+    token_ids: list[int] | None = None
+    text: str | None = None
+
+
+class TokenizerVerdict(BaseReq, kw_only=True):
+    """Sent to the reply route. It may arrive after the first output, and more than once."""
+
+    prompts: list[PromptInfo] = []
+    failure: Failure | None = None
+
+
+class Sample(Record, kw_only=True):
+    rid: str
+    seed: int
+
+
+class TokenizedGenerateReqInput(BaseReq, kw_only=True):
+    """An executor's job: one prompt and all of its samples. `rid` is the first sample's."""
+
+    input_ids: list[int]
+    samples: list[Sample]
+    sampling: SamplingParams = SamplingParams()
+    stop: StopParams
+    thinking: ThinkingParams | None = None
+    """None when no marker counts in this request."""
+    logprobs: LogprobParams | None = None
+    text: TextParams = TextParams()
+    priority: int = 0
+    cache_salt: str | None = None
+    received_time: float = 0.0
