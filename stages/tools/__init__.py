@@ -1,0 +1,9 @@
+"""The ways in which models write tool calls. A format is one file, and one entry here."""
+
+from tokenbus.stages.tools.format import ToolFormat
+from tokenbus.stages.tools.hermes import Hermes
+from tokenbus.stages.tools.llama3_json import Llama3Json
+
+__all__ = ["FORMATS", "ToolFormat"]
+
+FORMATS: dict[str, ToolFormat] = {"hermes": Hermes(), "llama3_json": Llama3Json()}

@@ -1,0 +1,47 @@
+"""What a tool format defines. Its parser reads back every call that its grammar allows."""
+
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+Function = Mapping[str, Any]
+"""OpenAI's function object: a `name`, and optionally the schema of its `parameters`."""
+Spell = Callable[[str], str]
+"""Writes an opener or closer in Lark: as a quoted string, or as `<[id]>` if it is an added token."""
+
+_NO_PARAMETERS = {"properties": {}, "additionalProperties": False}
+
+
+class ToolFormat(ABC):
+    """A call is a JSON object with a name and arguments. The attributes drive `parser.CallParser`."""
+
+    opener: str
+    closer: str = ""
+    separator: str = ""
+    """A character that may stand between calls, besides white space."""
+    opener_optional: bool = False
+    """Whether an answer may begin with a call's bare object."""
+    arguments_key: str = "arguments"
+
+    @abstractmethod
+    def detect(self, chat_template: str) -> bool:
+        """Whether the template teaches the model this format."""
+
+    @abstractmethod
+    def layout(self, parallel: bool, spell: Spell) -> str:
+        """A Lark expression for one call, or for several if `parallel`. The rule `call` is one object."""
+
+    def grammar(self, functions: Sequence[Function], parallel: bool, spell: Spell) -> str:
+        """An llguidance Lark grammar for an answer that is nothing but calls to `functions`."""
+        rules = [
+            # Models like a blank line after their thinking.
+            rf"start: /\n\n?/? {self.layout(parallel, spell)}",
+            "call: " + " | ".join(f"call_{index}" for index in range(len(functions))),
+        ]
+        for index, function in enumerate(functions):
+            head = f'{{"name": {json.dumps(function["name"], ensure_ascii=False)}, "{self.arguments_key}": '
+            schema = {"type": "object", **(function.get("parameters") or _NO_PARAMETERS)}
+            rules.append(f'call_{index}: {json.dumps(head, ensure_ascii=False)} arguments_{index} "}}"')
+            rules.append(f"arguments_{index}: %json {json.dumps(schema)}")
+        return "\n".join(rules) + "\n"
