@@ -1,0 +1,60 @@
+"""A private subject that a consumer delivers to, read with a time limit."""
+
+import asyncio
+from typing import Self
+
+from nats.aio.msg import Msg
+from nats.aio.subscription import Subscription
+from nats.js import api
+
+from tokenbus.infra.bus.link import Link
+
+
+def status_of(msg: Msg) -> str | None:
+    """The status code of a message from the broker itself, or None for one that was stored."""
+    if msg.data or not msg.headers or msg.reply.startswith("$JS.ACK."):
+        return None
+    return msg.headers.get(api.Header.STATUS)
+
+
+class Inbox:
+    """What it holds is bounded by its consumer's flow control, or by the size of a pull."""
+
+    def __init__(self, link: Link) -> None:
+        self._link = link
+        self._arrived: asyncio.Queue[Msg | None] = asyncio.Queue()
+        self._subscription: Subscription | None = None
+
+    async def __aenter__(self) -> Self:
+        self._link.on_reconnect.add(self._interrupt)
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self._link.on_reconnect.discard(self._interrupt)
+        await self._unsubscribe()
+
+    async def renew(self) -> str:
+        """Move to a new subject, and return it. Whoever delivered to the old one is cut off."""
+        await self._unsubscribe()
+        self._arrived = asyncio.Queue()
+        subject = self._link.nc.new_inbox()
+        self._subscription = await self._link.nc.subscribe(subject, cb=self._arrived.put)
+        return subject
+
+    async def get(self, patience: float) -> Msg | None:
+        """The next message. None after a reconnect or that many seconds: some may have been lost."""
+        if not self._arrived.empty():
+            return self._arrived.get_nowait()
+        timer = asyncio.get_running_loop().call_later(patience, self._interrupt)
+        try:
+            return await self._arrived.get()
+        finally:
+            timer.cancel()
+
+    def _interrupt(self) -> None:
+        self._arrived.put_nowait(None)
+
+    async def _unsubscribe(self) -> None:
+        subscription, self._subscription = self._subscription, None
+        if subscription is not None and not self._link.nc.is_closed:
+            await subscription.unsubscribe()

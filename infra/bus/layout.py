@@ -1,0 +1,138 @@
+"""Which streams there are, what each carries and for how long, and where a message belongs.
+
+Stream `tokenbus_MODEL_sampled` holds the subjects `tokenbus.MODEL.sampled.KEY`, and so on. A key is a
+partition number or a route, and never text from a user.
+"""
+
+import hashlib
+import re
+from collections import defaultdict
+from dataclasses import dataclass
+
+from nats.js import api
+
+from tokenbus.schemas.base import Message
+from tokenbus.schemas.control import AbortReq, Claim, EndThinkingReq, StopReq
+from tokenbus.schemas.ids import partition_of
+from tokenbus.schemas.outputs import BatchOutput, BatchSampledOutput, BatchStrOutput, BatchTokenIDOutput
+from tokenbus.schemas.requests import (
+    GenerateReqInput,
+    TokenizedGenerateReqInput,
+    TokenizeReqInput,
+    TokenizerVerdict,
+)
+
+PARTITIONS = 4
+"""Each costs the executor one publish a step."""
+ALL = "all"
+"""The key of a stream that is not divided."""
+
+MAX_AGE = 6 * 3600.0
+DUPLICATE_WINDOW = 60.0
+MIB = 2**20
+
+_KEY = re.compile(r"[0-9A-Za-z_-]{1,64}")
+
+
+@dataclass(frozen=True, eq=False)
+class Stream:
+    name: str
+    carries: tuple[type[Message], ...]
+    max_bytes: int
+
+
+class Queue(Stream):
+    """Each message goes to one worker, and stays until acknowledged. When full, it refuses new ones."""
+
+
+class Log(Stream):
+    """Anyone can read it, in order. When full, it discards the oldest messages."""
+
+
+REQUESTS = Queue("requests", (GenerateReqInput, TokenizeReqInput), 256 * MIB)
+JOBS = Queue("jobs", (TokenizedGenerateReqInput,), 512 * MIB)
+PRIORITY_JOBS = Queue("priority-jobs", (TokenizedGenerateReqInput,), 256 * MIB)
+SAMPLED = Log("sampled", (BatchSampledOutput, Claim, AbortReq, EndThinkingReq), 2048 * MIB)
+TOKENS = Log("tokens", (BatchTokenIDOutput,), 2048 * MIB)
+TEXT = Log("text", (BatchStrOutput, TokenizerVerdict), 2048 * MIB)
+CONTROL = Log("control", (StopReq, EndThinkingReq), 64 * MIB)
+
+QUEUES = (REQUESTS, JOBS, PRIORITY_JOBS)
+LOGS = (SAMPLED, TOKENS, TEXT, CONTROL)
+
+
+class Layout:
+    """The names of one model's streams and subjects."""
+
+    def __init__(self, model_name: str) -> None:
+        readable = re.sub(r"[^a-z0-9]+", "-", model_name.rstrip("/").rpartition("/")[2].lower())[:40]
+        digest = hashlib.sha256(model_name.encode()).hexdigest()[:6]
+        self.namespace = f"{readable}-{digest}".lstrip("-")
+        self.status = f"tokenbus.{self.namespace}.status"
+        self.roll_call = f"tokenbus.{self.namespace}.roll-call"
+        self.objects = f"tokenbus_{self.namespace}_objects"
+        self.state = f"tokenbus_{self.namespace}_state"
+
+    def stream(self, stream: Stream) -> str:
+        return f"tokenbus_{self.namespace}_{stream.name}"
+
+    def subject(self, stream: Stream, key: int | str = ALL) -> str:
+        if isinstance(key, str) and not _KEY.fullmatch(key):
+            raise ValueError(f"{key[:80]!r} cannot be part of a subject")
+        return f"tokenbus.{self.namespace}.{stream.name}.{key}"
+
+    def address(self, message: Message) -> list[tuple[str, Message]]:
+        """Where a message goes. A batch is divided, with its rows kept in order."""
+        match message:
+            case BatchStrOutput():
+                return self._divide(message, TEXT, message.routes)
+            case BatchOutput():
+                log = SAMPLED if isinstance(message, BatchSampledOutput) else TOKENS
+                return self._divide(message, log, [partition_of(rid, PARTITIONS) for rid in message.rids])
+            case Claim() | AbortReq() | EndThinkingReq():
+                subject = self.subject(SAMPLED, partition_of(message.rid, PARTITIONS))
+            case GenerateReqInput() | TokenizeReqInput():
+                subject = self.subject(REQUESTS)
+            case TokenizedGenerateReqInput():
+                subject = self.subject(PRIORITY_JOBS if message.priority > 0 else JOBS)
+            case TokenizerVerdict():
+                subject = self.subject(TEXT, message.route)
+            case StopReq():
+                subject = self.subject(CONTROL)
+            case _:
+                raise ValueError(f"no stream carries a {type(message).__name__}")
+        return [(subject, message)]
+
+    def _divide(self, batch: BatchOutput, log: Log, keys: list[int] | list[str]) -> list[tuple[str, Message]]:
+        if len(set(keys)) == 1:
+            return [(self.subject(log, keys[0]), batch)]
+        groups: defaultdict[int | str, list[int]] = defaultdict(list)
+        for row in range(len(keys)):
+            groups[keys[row]].append(row)
+        return [(self.subject(log, key), batch.select(rows)) for key, rows in groups.items()]
+
+    def stream_configs(self) -> list[api.StreamConfig]:
+        base = api.StreamConfig(
+            storage=api.StorageType.FILE,
+            discard=api.DiscardPolicy.OLD,
+            max_age=MAX_AGE,
+            duplicate_window=DUPLICATE_WINDOW,
+        )
+        queue = base.evolve(retention=api.RetentionPolicy.WORK_QUEUE, discard=api.DiscardPolicy.NEW)
+        configs = [
+            (queue if isinstance(stream, Queue) else base).evolve(
+                name=self.stream(stream),
+                subjects=[f"tokenbus.{self.namespace}.{stream.name}.*"],
+                max_bytes=stream.max_bytes,
+            )
+            for stream in (*QUEUES, *LOGS)
+        ]
+        # The client's own Object Store would refuse new objects when full. This one ages like a log.
+        objects = base.evolve(
+            name=f"OBJ_{self.objects}",
+            subjects=[f"$O.{self.objects}.C.>", f"$O.{self.objects}.M.>"],
+            max_bytes=1024 * MIB,
+            allow_rollup_hdrs=True,
+            allow_direct=True,
+        )
+        return [*configs, objects]

@@ -1,0 +1,145 @@
+"""One connection to the broker, which never stops reconnecting, and messages of any size over it."""
+
+import asyncio
+import logging
+import re
+import secrets
+from collections import Counter
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
+
+import nats.errors
+from nats.aio.client import Client
+from nats.js import api
+from nats.js.errors import NotFoundError
+
+from tokenbus.infra.bus.layout import Layout
+from tokenbus.infra.errors import StartupError
+from tokenbus.schemas.base import Message
+from tokenbus.schemas.codec import CodecError, ObjectRef, decode, encode
+
+T = TypeVar("T")
+logger = logging.getLogger(__name__)
+
+TRANSIENT = (nats.errors.Error, TimeoutError, OSError)
+RETRY_WAIT = 0.05
+API_TIMEOUT = 5.0
+OBJECT_TIMEOUT = 30.0
+HEADER_ROOM = 256
+"""The server counts headers toward its payload limit, and hangs up for good on a client that exceeds it."""
+
+
+class BusError(Exception):
+    """The broker cannot be asked now, or the connection has been closed."""
+
+
+def redact(url: str) -> str:
+    """A URL, or a list of them, without credentials."""
+    return ",".join(server.rpartition("@")[2] for server in re.split(r",(?=\w+://)", url))
+
+
+class Link:
+    def __init__(self, layout: Layout) -> None:
+        self.layout = layout
+        self.nc = Client()
+        self.js = self.nc.jetstream(timeout=API_TIMEOUT)
+        self.counters = Counter(received=0, published=0, garbage=0, errors=0)
+        self.on_reconnect: set[Callable[[], None]] = set()
+        self._last_error: Exception | None = None
+
+    async def connect(self, url: str, name: str) -> None:
+        try:
+            await self.nc.connect(
+                url.split(","),
+                name=name,
+                error_cb=self._note_error,
+                reconnected_cb=self._reconnected,
+                reconnect_time_wait=0.1,  # type: ignore[arg-type]
+                max_reconnect_attempts=1,
+                ping_interval=5,
+            )
+        except (*TRANSIENT, ValueError) as error:
+            cause = self._last_error or error
+            if "authorization" in str(cause).lower():
+                problem = "refused the credentials. Put the right ones in --nats-url."
+            else:
+                problem = "cannot be reached. Start it with `nats-server -js`, or check --nats-url."
+            raise StartupError(f"The NATS server at {redact(url)} {problem}") from None
+        # Set only now, so that a broker that was never there is an error and not a wait.
+        self.nc.options["max_reconnect_attempts"] = -1
+
+    async def _note_error(self, error: Exception) -> None:
+        self._last_error = error
+        logger.debug("broker connection: %r", error)
+
+    async def _reconnected(self) -> None:
+        logger.info("reconnected to the broker")
+        for callback in list(self.on_reconnect):
+            callback()
+
+    async def retry(self, operation: Callable[[], Awaitable[T]]) -> T:
+        """Repeat an idempotent operation until it succeeds, or the connection is closed."""
+        failures = 0
+        while not self.nc.is_closed:
+            if self.nc.is_connected:  # or each attempt would be buffered, and sent later
+                try:
+                    return await operation()
+                except TRANSIENT as error:
+                    failures += 1
+                    if failures % 200 == 5:
+                        logger.warning("retrying, as the broker keeps failing: %s", error)
+            await asyncio.sleep(RETRY_WAIT)
+        raise BusError(f"the connection to the broker is closed ({self.nc.last_error})")
+
+    async def tell(self, subject: str, payload: bytes = b"", reply: str = "") -> None:
+        """Publish something that may be lost."""
+        if self.nc.is_connected:
+            await self.nc.publish(subject, payload, reply)
+
+    @property
+    def max_payload(self) -> int:
+        return self.nc.max_payload - HEADER_ROOM
+
+    async def spill(self, payload: bytes) -> bytes:
+        """Put a payload in the Object Store, and return a small one that stands for it."""
+        name = secrets.token_hex(12)
+        options = api.ObjectMetaOptions(max_chunk_size=self.max_payload)
+
+        async def put() -> None:
+            store = await self.js.object_store(self.layout.objects)
+            await store.put(name, payload, api.ObjectMeta(options=options))
+
+        await self.retry(put)
+        return encode(ObjectRef(name=name))
+
+    async def unpack(self, payload: bytes, expected: tuple[type[Message], ...]) -> Message | None:
+        """The message that a payload holds or stands for. Garbage is counted, and gives None."""
+        try:
+            message = decode(payload)
+            if isinstance(message, ObjectRef):
+                name = message.name
+                message = decode(await self.retry(lambda: self._get_object(name)))
+            if not isinstance(message, expected):
+                raise CodecError(f"a {type(message).__name__} does not belong on this subject")
+        except CodecError as error:
+            self.counters["garbage"] += 1
+            if self.counters["garbage"].bit_count() == 1:  # ever more seldom
+                logger.warning("skipped unreadable message %d: %.200s", self.counters["garbage"], error)
+            return None
+        return message
+
+    async def _get_object(self, name: str) -> bytes:
+        if not re.fullmatch(r"[0-9a-f]{24}", name):
+            raise CodecError("not the name of an object")
+        store = await self.js.object_store(self.layout.objects)
+        try:
+            info = await store.get_info(name)
+        except NotFoundError:
+            raise CodecError(f"object {name} has been discarded") from None
+        # The oldest object loses its chunks before its description, and `get` would wait for them.
+        chunks = f"$O.{self.layout.objects}.C.{info.nuid}"
+        stream = await self.js.stream_info(f"OBJ_{self.layout.objects}", subjects_filter=chunks)
+        if (stream.state.subjects or {}).get(chunks) != info.chunks:
+            raise CodecError(f"object {name} has been partly discarded")
+        async with asyncio.timeout(OBJECT_TIMEOUT):
+            return (await store.get(name)).data or b""

@@ -1,0 +1,123 @@
+"""Publishes messages so that each is stored once, and in order within its subject.
+
+A subject has one publish in flight, which is retried under the same Nats-Msg-Id until the broker has
+stored it. Batches that queue up behind it are merged, so a slow broker gets fewer, larger messages.
+"""
+
+import asyncio
+import itertools
+import secrets
+import time
+from collections import deque
+from dataclasses import dataclass, field
+
+from tokenbus.infra.bus.link import Link
+from tokenbus.schemas.base import BaseBatchReq, Message
+from tokenbus.schemas.codec import encode
+
+MAX_PENDING = 1024
+MAX_MERGED_ROWS = 4096
+PUBLISH_TIMEOUT = 1.0
+
+
+@dataclass
+class _Lane:
+    waiting: deque[tuple[Message, asyncio.Future[int]]] = field(default_factory=deque)
+    since: float = field(default_factory=time.monotonic)
+    task: asyncio.Task[None] | None = None
+
+
+class Outbox:
+    def __init__(self, link: Link) -> None:
+        self._link = link
+        self._lanes: dict[str, _Lane] = {}
+        self._id_prefix = secrets.token_hex(8)
+        self._ids = itertools.count()
+        self._pending = 0
+        self._freed = asyncio.Event()
+
+    def __len__(self) -> int:
+        return self._pending
+
+    @property
+    def full(self) -> bool:
+        return self._pending >= MAX_PENDING
+
+    @property
+    def stuck_for(self) -> float:
+        """For how many seconds the oldest publish in flight has been tried."""
+        now = time.monotonic()
+        return max((now - lane.since for lane in self._lanes.values()), default=0.0)
+
+    async def room(self) -> None:
+        """Wait until it is not full. Whoever calls `put` in a loop must, since `put` never refuses."""
+        while self.full:
+            self._freed.clear()
+            await self._freed.wait()
+
+    def put(self, subject: str, message: Message) -> asyncio.Future[int]:
+        """Queue a message. The future gives its position once stored; cancelling it withdraws nothing."""
+        lane = self._lanes.get(subject)
+        if lane is None:
+            lane = self._lanes[subject] = _Lane()
+            lane.task = asyncio.create_task(self._drain(subject, lane))
+        stored: asyncio.Future[int] = asyncio.get_running_loop().create_future()
+        lane.waiting.append((message, stored))
+        self._pending += 1
+        return stored
+
+    def close(self) -> None:
+        for lane in self._lanes.values():
+            if lane.task is not None:
+                lane.task.cancel()
+            for _, stored in lane.waiting:
+                stored.cancel()
+
+    async def _drain(self, subject: str, lane: _Lane) -> None:
+        while lane.waiting:
+            lane.since = time.monotonic()
+            message, count = _merge_front(lane)
+            outcome: int | Exception
+            try:
+                outcome = await self._publish(subject, message)
+            except Exception as error:
+                outcome = error
+            for _ in range(count):
+                _, stored = lane.waiting.popleft()
+                if stored.cancelled():
+                    continue
+                if isinstance(outcome, Exception):
+                    stored.set_exception(outcome)
+                else:
+                    stored.set_result(outcome)
+            self._pending -= count
+            self._freed.set()
+        del self._lanes[subject]
+
+    async def _publish(self, subject: str, message: Message) -> int:
+        link = self._link
+        payload = encode(message)
+        if len(payload) > link.max_payload:
+            if isinstance(message, BaseBatchReq) and len(message) > 1:
+                half = len(message) // 2
+                await self._publish(subject, message.select(range(half)))
+                return await self._publish(subject, message.select(range(half, len(message))))
+            payload = await link.spill(payload)
+        headers = {"Nats-Msg-Id": f"{self._id_prefix}-{next(self._ids)}"}
+        ack = await link.retry(lambda: link.js.publish(subject, payload, PUBLISH_TIMEOUT, headers=headers))
+        link.counters["published"] += 1
+        return ack.seq
+
+
+def _merge_front(lane: _Lane) -> tuple[Message, int]:
+    """The next message to publish, and how many of those waiting it stands for."""
+    first = lane.waiting[0][0]
+    if len(lane.waiting) == 1 or not isinstance(first, BaseBatchReq):
+        return first, 1
+    batches, rows = [], 0
+    for message, _ in lane.waiting:
+        if not isinstance(message, type(first)) or rows >= MAX_MERGED_ROWS:
+            break
+        batches.append(message)
+        rows += len(message)
+    return type(first).concat(batches), len(batches)

@@ -1,0 +1,73 @@
+"""Takes work from a queue. The unacknowledged message is the worker's lease on it.
+
+There is no limit on deliveries: it would fail the batch-mates of a request that kills its worker.
+"""
+
+import asyncio
+import json
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from dataclasses import dataclass
+
+from nats.js import api
+
+from tokenbus.infra.bus.inbox import Inbox, status_of
+from tokenbus.infra.bus.layout import Queue
+from tokenbus.infra.bus.link import RETRY_WAIT, Link
+from tokenbus.schemas.base import Message
+
+CONSUMER = "workers"
+LEASE = 4.0
+RENEW_INTERVAL = 1.0
+PULL_EXPIRY = 1.0
+EXPIRED = "408"
+
+CONSUMER_CONFIG = api.ConsumerConfig(
+    durable_name=CONSUMER, ack_policy=api.AckPolicy.EXPLICIT, ack_wait=LEASE, max_ack_pending=-1
+)
+
+
+@dataclass(frozen=True)
+class Delivery:
+    message: Message
+    position: int
+    link: Link
+    reply: str
+
+    async def renew(self) -> None:
+        """Keep it for another LEASE seconds."""
+        await self.link.tell(self.reply, b"+WPI")
+
+    async def ack(self) -> None:
+        """Delete it, even if another worker holds it by now. If this is lost, it is delivered again."""
+        await self.link.tell(self.reply)
+
+
+class Puller:
+    def __init__(self, link: Link, queue: Queue) -> None:
+        self._link = link
+        self._queue = queue
+        self._subject = f"$JS.API.CONSUMER.MSG.NEXT.{link.layout.stream(queue)}.{CONSUMER}"
+
+    async def deliveries(self, wanted: Callable[[], Awaitable[int]]) -> AsyncGenerator[Delivery, None]:
+        """Yield messages as they arrive. Before each pull, `wanted` waits for room and says how many."""
+        link = self._link
+        while True:
+            async with Inbox(link) as inbox:
+                reply = await link.retry(inbox.renew)
+                msg = None
+                while True:
+                    owed = await wanted()
+                    request = json.dumps({"batch": owed, "expires": int(PULL_EXPIRY * 1e9)})
+                    await link.tell(self._subject, request.encode(), reply)
+                    while owed and (msg := await inbox.get(2 * PULL_EXPIRY)) and not status_of(msg):
+                        owed -= 1
+                        message = await link.unpack(msg.data, self._queue.carries)
+                        if message is None:
+                            await link.tell(msg.reply)
+                        else:
+                            link.counters["received"] += 1
+                            yield Delivery(message, msg.metadata.sequence.stream, link, msg.reply)
+                    if msg is None:
+                        break  # the pull may still be open, so leave its inbox
+                    if status_of(msg) not in (None, EXPIRED):
+                        await asyncio.sleep(RETRY_WAIT)

@@ -1,0 +1,63 @@
+"""Messages to and from msgpack: a map of named fields, with a `type` and a `version`."""
+
+import msgspec
+
+from tokenbus.schemas.base import FORMAT_VERSION, BaseBatchReq, Message
+from tokenbus.schemas.control import AbortReq, Claim, EndThinkingReq, StopReq
+from tokenbus.schemas.outputs import BatchSampledOutput, BatchStrOutput, BatchTokenIDOutput
+from tokenbus.schemas.requests import (
+    GenerateReqInput,
+    TokenizedGenerateReqInput,
+    TokenizeReqInput,
+    TokenizerVerdict,
+)
+from tokenbus.schemas.status import WorkerStatus
+
+
+class ObjectRef(Message, kw_only=True):
+    """Stands in for a message that is too large for the broker, and lies in the Object Store."""
+
+    name: str
+
+
+class CodecError(ValueError):
+    """A value that msgpack cannot hold, or bytes that are no message of this version."""
+
+
+_encoder = msgspec.msgpack.Encoder()
+_decoder: msgspec.msgpack.Decoder[Message] = msgspec.msgpack.Decoder(
+    GenerateReqInput
+    | TokenizeReqInput
+    | TokenizerVerdict
+    | TokenizedGenerateReqInput
+    | Claim
+    | AbortReq
+    | EndThinkingReq
+    | StopReq
+    | BatchSampledOutput
+    | BatchTokenIDOutput
+    | BatchStrOutput
+    | WorkerStatus
+    | ObjectRef
+)
+
+
+def encode(message: Message) -> bytes:
+    try:
+        return _encoder.encode(message)
+    except (UnicodeError, OverflowError, TypeError, RecursionError) as error:
+        raise CodecError(f"cannot encode {type(message).__name__}: {error}") from error
+
+
+def decode(payload: bytes) -> Message:
+    try:
+        message = _decoder.decode(payload)
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        raise CodecError(str(error)) from error
+    if message.version != FORMAT_VERSION:
+        raise CodecError(f"format version {message.version}, where {FORMAT_VERSION} is expected")
+    if isinstance(message, BaseBatchReq):
+        rows = len(message)
+        if any(len(getattr(message, name)) != rows for name in message.columns()):
+            raise CodecError(f"the columns of a {type(message).__name__} differ in length")
+    return message

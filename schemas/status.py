@@ -1,0 +1,44 @@
+"""What a worker says about itself, twice a second."""
+
+from typing import Literal
+
+from tokenbus.schemas.base import Message, Record
+from tokenbus.schemas.model import ModelCard
+
+Stage = Literal["gateway", "tokenizer", "executor", "output-processor", "detokenizer"]
+Activity = Literal["idle", "working", "stalled"]
+
+WORKER_STAGES: tuple[Stage, ...] = ("tokenizer", "executor", "output-processor", "detokenizer")
+"""The stages behind the gateway."""
+
+
+class EngineStatus(Record, kw_only=True):
+    """An executor's load. The first four are levels, and the rest are totals since it started."""
+
+    running: int = 0
+    waiting: int = 0
+    """Taken from the bus, and without a slot yet."""
+    kv_blocks_used: int = 0
+    kv_blocks: int = 0
+    prompt_tokens: int = 0
+    generation_tokens: int = 0
+    prefix_cache_queries: int = 0
+    prefix_cache_hits: int = 0
+    preemptions: int = 0
+    steps: int = 0
+    draft_tokens: int = 0
+    accepted_tokens: int = 0
+
+
+class WorkerStatus(Message, kw_only=True):
+    stage: Stage
+    worker: str
+    """New each time that a process starts."""
+    card: ModelCard
+    ready: bool = True
+    activity: Activity = "idle"
+    counters: dict[str, int] = {}
+    """Totals since it started: "received", "published", "garbage" and "errors"."""
+    tables: dict[str, int] = {}
+    """The size of each table of live work, such as "samples". All are 0 on an idle server."""
+    engine: EngineStatus | None = None
