@@ -58,6 +58,8 @@ class TextParams(Record, kw_only=True):
 
     split_reasoning: bool = False
     """Chat: reasoning is sent apart from the answer, and stop strings see the answer only."""
+    continues_message: bool = False
+    """Chat: the output goes on from text of the same message, so a leading space is kept."""
     parse_tools: bool = False
     parallel_tool_calls: bool = True
     skip_special_tokens: bool = True
