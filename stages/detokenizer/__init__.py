@@ -1,0 +1,1 @@
+"""The stage that turns judged tokens into reasoning, answer and tool calls."""

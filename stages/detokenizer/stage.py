@@ -1,0 +1,96 @@
+"""The detokenizer of one partition: judged rows in, text rows out.
+
+`decode_status` is bounded and never evicts: a sample that has no room, or that it does not know, ends
+with an error. Its output is a function of its input log.
+"""
+
+import msgspec
+
+from tokenbus.schemas.base import Message
+from tokenbus.schemas.model import ModelCard
+from tokenbus.schemas.outputs import BatchStrOutput, BatchTokenIDOutput, Extras, Finish
+from tokenbus.stages.detokenizer.status import DecodeStatus
+from tokenbus.stages.text.lexicon import Lexicon
+from tokenbus.stages.text.rows import MAX_LIVE, NO_EXTRAS, OVERLOADED, UNKNOWN, RecentIds, bad_row, failed
+from tokenbus.stages.vocab import Vocab
+
+_Row = tuple[int, list[int], str, str, Extras | None]
+"""Offset, tokens, reasoning, answer and extras."""
+
+
+class _Snapshot(msgspec.Struct):
+    decode_status: dict[str, DecodeStatus]
+    finished: list[str]
+
+
+class Detokenizer:
+    def __init__(self, vocab: Vocab, card: ModelCard, capacity: int = MAX_LIVE) -> None:
+        self._lexicon = Lexicon(vocab, card)
+        self._capacity = capacity
+        self._decode_status: dict[str, DecodeStatus] = {}
+        self._finished = RecentIds()
+
+    def __len__(self) -> int:
+        return len(self._decode_status)
+
+    def handle(self, message: Message, position: int) -> list[Message]:
+        if not isinstance(message, BatchTokenIDOutput):
+            return []
+        out = BatchStrOutput()
+        headers = zip(message.rids, message.routes, message.attempts, message.reasoning_tokens, strict=True)
+        bodies = zip(message.offsets, message.token_ids, message.extras, strict=True)
+        for (rid, route, attempt, reasoning_tokens), body in zip(headers, bodies, strict=True):
+            if (row := self._read(rid, *body)) is None:
+                continue
+            offset, tokens, reasoning, answer, extras = row
+            out.rids.append(rid)
+            out.routes.append(route)
+            out.attempts.append(attempt)
+            out.offsets.append(offset)
+            out.token_ids.append(tokens)
+            out.extras.append(extras)
+            out.reasoning_tokens.append(reasoning_tokens)
+            out.reasonings.append(reasoning)
+            out.texts.append(answer)
+            if extras is not None and extras.finish is not None:
+                self._decode_status.pop(rid, None)
+                self._finished.add(rid)
+        return [out] if out.rids else []
+
+    def snapshot(self) -> bytes:
+        return msgspec.msgpack.encode(_Snapshot(self._decode_status, list(self._finished)))
+
+    def restore(self, data: bytes) -> None:
+        state = msgspec.msgpack.decode(data, type=_Snapshot)
+        self._decode_status, self._finished = state.decode_status, RecentIds(state.finished)
+
+    def _read(self, rid: str, offset: int, tokens: list[int], extras: Extras | None) -> _Row | None:
+        """Return None for a row that has nothing new."""
+        status = self._decode_status.get(rid)
+        if status is None:
+            if rid in self._finished:
+                return None
+            if extras is None or extras.spec is None:
+                return _ending(offset, _own_finish(extras) or failed(UNKNOWN))
+            if len(self._decode_status) >= self._capacity:
+                return _ending(offset, failed(OVERLOADED))
+            status = self._decode_status[rid] = DecodeStatus.open(self._lexicon, extras.spec, rid)
+        start = status.cursor.offset
+        try:
+            tokens, extras = status.cursor.trim(offset, tokens, extras)
+            reasoning, answer, extras = status.decode(self._lexicon, tokens, extras)
+        except Exception as error:  # a bad row fails its sample alone
+            return _ending(start, _own_finish(extras) or bad_row(rid, error))
+        if extras is not None and extras == NO_EXTRAS:
+            extras = None
+        return (start, tokens, reasoning, answer, extras) if tokens or extras is not None else None
+
+
+def _own_finish(extras: Extras | None) -> Finish | None:
+    """An abort or error from upstream. It needs no decode state, and says more than ours would."""
+    finish = extras.finish if extras is not None else None
+    return finish if finish is not None and finish.reason in ("abort", "error") else None
+
+
+def _ending(offset: int, finish: Finish) -> _Row:
+    return offset, [], "", "", Extras(finish=finish)

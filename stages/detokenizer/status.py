@@ -1,0 +1,75 @@
+"""One live sample in the detokenizer: a row's tokens in, its text, tool calls and logprob bytes out."""
+
+import hashlib
+from collections.abc import Sequence
+from typing import Self
+
+import msgspec
+from msgspec.structs import replace
+
+from tokenbus.schemas.control import OutputSpec
+from tokenbus.schemas.outputs import Extras, Logprob, PositionLogprobs
+from tokenbus.stages.text.lexicon import Lexicon
+from tokenbus.stages.text.reader import Reader
+from tokenbus.stages.text.rows import Cursor
+from tokenbus.stages.tools.format import ToolFormat
+from tokenbus.stages.tools.parser import CallParser
+
+
+class DecodeStatus(msgspec.Struct, kw_only=True):
+    cursor: Cursor
+    reader: Reader
+    calls: CallParser | None
+
+    @classmethod
+    def open(cls, lexicon: Lexicon, spec: OutputSpec, rid: str) -> Self:
+        calls = None
+        if spec.text.parse_tools:
+            # Hashed, since a rid gives access to its stream and call ids travel on in chat histories.
+            digest = hashlib.blake2b(rid.encode(), digest_size=11).hexdigest()
+            calls = CallParser(id_prefix=f"call_{digest}", parallel=spec.text.parallel_tool_calls)
+        return cls(cursor=Cursor(), reader=Reader.open(lexicon, spec, wants_text=True), calls=calls)
+
+    def decode(
+        self, lexicon: Lexicon, tokens: list[int], extras: Extras | None
+    ) -> tuple[str, str, Extras | None]:
+        """Return the reasoning, the answer and the extras for a row's new tokens."""
+        reader = self.reader
+        for token in tokens:
+            reader.push(lexicon, token)
+        if extras is not None:
+            if extras.finish is not None:
+                reader.finish(lexicon)
+            pieces = lexicon.vocab.pieces
+            extras = replace(
+                extras,
+                spec=None,
+                logprobs=_with_pieces(extras.logprobs, pieces),
+                prompt_logprobs=_with_pieces(extras.prompt_logprobs, pieces),
+            )
+        reasoning, answer = reader.take()
+        if self.calls is not None and lexicon.tools is not None:
+            answer, extras = _parse_calls(self.calls, lexicon.tools, answer, extras)
+        return reasoning, answer, extras
+
+
+def _parse_calls(
+    parser: CallParser, form: ToolFormat, answer: str, extras: Extras | None
+) -> tuple[str, Extras | None]:
+    finish = extras.finish if extras is not None else None
+    parsed = parser.feed(form, answer, last=finish is not None)
+    if finish is not None and finish.reason == "stop" and parser.complete:
+        finish = replace(finish, reason="tool_calls")
+    if parsed.calls or finish is not None:
+        extras = replace(extras or Extras(), tool_calls=parsed.calls, finish=finish)
+    return parsed.content, extras
+
+
+def _with_pieces(positions: list[PositionLogprobs], pieces: Sequence[bytes]) -> list[PositionLogprobs]:
+    def fill(entry: Logprob) -> Logprob:
+        return Logprob(token_id=entry.token_id, logprob=entry.logprob, piece=pieces[entry.token_id])
+
+    return [
+        PositionLogprobs(token=fill(at.token), top=[*map(fill, at.top)], chosen=[*map(fill, at.chosen)])
+        for at in positions
+    ]

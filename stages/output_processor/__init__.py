@@ -1,0 +1,1 @@
+"""The stage that decides when a sample has finished."""

@@ -1,0 +1,97 @@
+"""One live sample in the output processor: which of its tokens count, and why it ends.
+
+After each token the verdicts are tried in order: stop id or EOS, stop string, length. An executor's
+failure applies only if its row's tokens have not finished the sample.
+"""
+
+from typing import Self
+
+import msgspec
+from msgspec.structs import replace
+
+from tokenbus.schemas.control import OutputSpec
+from tokenbus.schemas.outputs import Extras, Finish
+from tokenbus.schemas.params import INT32_MAX
+from tokenbus.stages.text.lexicon import Lexicon
+from tokenbus.stages.text.reader import Reader
+from tokenbus.stages.text.rows import NO_EXTRAS, Cursor, failed
+
+
+class LiveSample(msgspec.Struct, kw_only=True):
+    route: str
+    attempt: int
+    prompt_len: int
+    max_tokens: int
+    cursor: Cursor
+    reader: Reader
+    unsent_spec: OutputSpec | None
+    """It goes to the detokenizer with the first row."""
+    end_requested: bool = False
+
+    @classmethod
+    def open(cls, lexicon: Lexicon, spec: OutputSpec, route: str, attempt: int) -> Self:
+        return cls(
+            route=route,
+            attempt=attempt,
+            prompt_len=spec.prompt_len,
+            max_tokens=spec.stop.max_tokens,
+            cursor=Cursor(),
+            reader=Reader.open(lexicon, spec, wants_text=False),
+            unsent_spec=spec,
+        )
+
+    @property
+    def reasoning_tokens(self) -> int:
+        split = self.reader.split
+        return 0 if split is None else split.reasoning_tokens
+
+    @property
+    def owes_end_thinking(self) -> bool:
+        split = self.reader.split
+        if not self.end_requested or split is None:
+            return False
+        return split.requested_at == INT32_MAX or split.scan.is_open
+
+    def judge(
+        self, lexicon: Lexicon, offset: int, tokens: list[int], extras: Extras | None
+    ) -> tuple[list[int], Extras | None]:
+        """Return the part of an executor's row that is new and precedes any finish."""
+        room = self.max_tokens - self.cursor.offset
+        tokens, extras = self.cursor.trim(offset, tokens, extras)
+        reader = self.reader
+        if extras is not None and extras.close_thinking_at is not None and reader.split is not None:
+            reader.split.requested_at = min(reader.split.requested_at, extras.close_thinking_at)
+
+        kept, finish = 0, None
+        for token in tokens[:room]:
+            reader.push(lexicon, token)
+            kept += 1
+            if reader.matched is not None:
+                finish = Finish(reason="stop", matched=reader.matched)
+                break
+        else:
+            if kept == room and (kept or self._prompt_is_done(extras)):
+                finish = Finish(reason="length")
+            elif extras is not None and extras.failure is not None:
+                finish = failed(extras.failure)
+        if reader.decoder is not None:
+            reader.take()
+
+        if finish is not None:
+            extras = extras or NO_EXTRAS
+            extras = replace(extras, logprobs=extras.logprobs[:kept], finish=self.close(lexicon, finish))
+            tokens = tokens[:kept]
+        if self.unsent_spec is not None:
+            extras, self.unsent_spec = replace(extras or NO_EXTRAS, spec=self.unsent_spec), None
+        return tokens, extras
+
+    def close(self, lexicon: Lexicon, finish: Finish) -> Finish:
+        self.reader.finish(lexicon)
+        split = self.reader.split
+        return finish if split is None else replace(finish, reasoning_end=split.reasoning_end)
+
+    def _prompt_is_done(self, extras: Extras | None) -> bool:
+        """With `max_tokens` 0, the sample lasts until all of its prompt logprobs have come."""
+        if extras is not None and extras.failure is not None:
+            return False
+        return not 0 < self.cursor.prompt_offset < self.prompt_len

@@ -1,0 +1,180 @@
+"""The output processor of one partition: claims, sampled rows and aborts in, judged rows and stops out.
+
+Every sample that it hears of finishes exactly once. Its output is a function of its input log.
+"""
+
+import msgspec
+
+from tokenbus.schemas.base import Message
+from tokenbus.schemas.control import AbortReq, Claim, EndThinkingReq, StopReq
+from tokenbus.schemas.model import ModelCard
+from tokenbus.schemas.outputs import BatchSampledOutput, BatchTokenIDOutput, Extras, Finish
+from tokenbus.stages.output_processor.sample import LiveSample
+from tokenbus.stages.text.lexicon import Lexicon
+from tokenbus.stages.text.rows import MAX_LIVE, NO_EXTRAS, OVERLOADED, UNKNOWN, RecentIds, bad_row, failed
+from tokenbus.stages.vocab import Vocab
+
+
+class _Snapshot(msgspec.Struct):
+    live: dict[str, LiveSample]
+    finished: list[str]
+    aborted_early: list[str]
+    ended_early: list[str]
+
+
+class _Output:
+    """What one input message gives rise to."""
+
+    def __init__(self) -> None:
+        self.rows = BatchTokenIDOutput()
+        self.stopped: list[str] = []
+
+    def add(
+        self,
+        rid: str,
+        route: str,
+        attempt: int,
+        offset: int,
+        tokens: list[int],
+        extras: Extras | None,
+        count: int,
+    ) -> None:
+        rows = self.rows
+        rows.rids.append(rid)
+        rows.routes.append(route)
+        rows.attempts.append(attempt)
+        rows.offsets.append(offset)
+        rows.token_ids.append(tokens)
+        rows.extras.append(extras)
+        rows.reasoning_tokens.append(count)
+
+    def messages(self) -> list[Message]:
+        # The stop comes second: it tells executors that the finish is stored.
+        rows: list[Message] = [self.rows] if self.rows.rids else []
+        return [*rows, StopReq(rids=self.stopped)] if self.stopped else rows
+
+
+class OutputProcessor:
+    def __init__(self, vocab: Vocab, card: ModelCard, capacity: int = MAX_LIVE) -> None:
+        self._lexicon = Lexicon(vocab, card)
+        self._capacity = capacity
+        self._live: dict[str, LiveSample] = {}
+        self._finished = RecentIds()
+        # Aborts and requests to end thinking that came before their claim. They are kept apart from
+        # `_finished`, so that other traffic cannot push them out while their job waits in the queue.
+        self._aborted_early = RecentIds()
+        self._ended_early = RecentIds()
+
+    def __len__(self) -> int:
+        return len(self._live)
+
+    def handle(self, message: Message, position: int) -> list[Message]:
+        match message:
+            case BatchSampledOutput():
+                return self._judge(message)
+            case Claim():
+                return self._claim(message, position)
+            case AbortReq():
+                return self._abort(message)
+            case EndThinkingReq():
+                return self._end_thinking(message)
+        return []
+
+    def snapshot(self) -> bytes:
+        recent = (self._finished, self._aborted_early, self._ended_early)
+        return msgspec.msgpack.encode(_Snapshot(self._live, *map(list, recent)))
+
+    def restore(self, data: bytes) -> None:
+        state = msgspec.msgpack.decode(data, type=_Snapshot)
+        self._live = state.live
+        self._finished = RecentIds(state.finished)
+        self._aborted_early = RecentIds(state.aborted_early)
+        self._ended_early = RecentIds(state.ended_early)
+
+    def _judge(self, batch: BatchSampledOutput) -> list[Message]:
+        out = _Output()
+        columns = (batch.rids, batch.routes, batch.attempts, batch.offsets, batch.token_ids, batch.extras)
+        for rid, route, attempt, offset, tokens, extras in zip(*columns, strict=True):
+            sample = self._live.get(rid)
+            if sample is None:
+                if not self._has_finished(rid):
+                    self._refuse(out, rid, route, failed(UNKNOWN), offset)
+                continue
+            if attempt < sample.attempt:
+                continue
+            start, count = sample.cursor.offset, sample.reasoning_tokens
+            try:
+                tokens, extras = sample.judge(self._lexicon, offset, tokens, extras)
+            except Exception as error:  # a bad row fails its sample alone
+                reported = extras.failure if extras is not None else None
+                finish = failed(reported) if reported is not None else bad_row(rid, error)
+                self._cut(out, rid, sample, finish, start, count)
+                continue
+            if tokens or (extras is not None and extras != NO_EXTRAS):
+                out.add(rid, route, attempt, start, tokens, extras, sample.reasoning_tokens)
+            if extras is not None and extras.finish is not None:
+                self._retire(out, rid)
+        return out.messages()
+
+    def _claim(self, claim: Claim, position: int) -> list[Message]:
+        out, to_end = _Output(), []
+        for rid in claim.rids:
+            if self._aborted_early.pop(rid) or rid in self._finished:
+                self._retire(out, rid)
+            elif (sample := self._live.get(rid) or self._admit(out, rid, claim)) is not None:
+                sample.attempt = max(sample.attempt, position)
+                sample.end_requested |= self._ended_early.pop(rid)
+                if sample.owes_end_thinking:
+                    to_end.append(rid)
+        again = [EndThinkingReq(rid=claim.rid, route=claim.route, rids=to_end)] if to_end else []
+        return [*out.messages(), *again]
+
+    def _admit(self, out: _Output, rid: str, claim: Claim) -> LiveSample | None:
+        if len(self._live) >= self._capacity:
+            self._refuse(out, rid, claim.route, failed(OVERLOADED))
+            return None
+        sample = self._live[rid] = LiveSample.open(self._lexicon, claim.spec, claim.route, attempt=0)
+        return sample
+
+    def _abort(self, abort: AbortReq) -> list[Message]:
+        out = _Output()
+        finish = Finish(reason="abort", failure=abort.failure)
+        for rid in abort.rids:
+            if (sample := self._live.get(rid)) is not None:
+                closed = sample.close(self._lexicon, finish)
+                self._cut(out, rid, sample, closed, sample.cursor.offset, sample.reasoning_tokens)
+            elif not self._has_finished(rid):
+                self._refuse(out, rid, abort.route, finish)
+                self._aborted_early.add(rid)
+        return out.messages()
+
+    def _end_thinking(self, request: EndThinkingReq) -> list[Message]:
+        rids = [rid for rid in request.rids if not self._has_finished(rid)]
+        for rid in rids:
+            if (sample := self._live.get(rid)) is not None:
+                sample.end_requested = True
+            else:
+                self._ended_early.add(rid)
+        return [msgspec.structs.replace(request, rids=rids)] if rids else []
+
+    def _has_finished(self, rid: str) -> bool:
+        return rid in self._finished or rid in self._aborted_early
+
+    def _cut(
+        self, out: _Output, rid: str, sample: LiveSample, finish: Finish, offset: int, count: int
+    ) -> None:
+        """End a live sample with a row that has no tokens."""
+        extras = Extras(finish=finish, spec=sample.unsent_spec)
+        out.add(rid, sample.route, sample.attempt, offset, [], extras, count)
+        self._retire(out, rid)
+
+    def _refuse(self, out: _Output, rid: str, route: str, finish: Finish, offset: int = 0) -> None:
+        """End a sample that is not live."""
+        out.add(rid, route, 0, offset, [], Extras(finish=finish), 0)
+        self._retire(out, rid)
+
+    def _retire(self, out: _Output, rid: str) -> None:
+        self._live.pop(rid, None)
+        self._ended_early.pop(rid)
+        self._finished.add(rid)
+        out.stopped.append(rid)

@@ -1,0 +1,117 @@
+"""Reads a sample's output a token at a time: split, decode, stop.
+
+Both output stages run it on the same tokens, so the output processor's verdict and the detokenizer's
+text always agree. Its state is plain data that does not grow with the output.
+"""
+
+from typing import Self
+
+import msgspec
+
+from tokenbus.schemas.control import OutputSpec
+from tokenbus.schemas.params import TextParams
+from tokenbus.stages.text.decode import Decoder
+from tokenbus.stages.text.lexicon import Lexicon
+from tokenbus.stages.text.split import BLANK, Sorted, Split
+from tokenbus.stages.text.stops import StopStrings
+
+
+class Reader(msgspec.Struct, kw_only=True):
+    params: TextParams
+    stop_ids: frozenset[int]
+    min_tokens: int
+    split: Split | None
+    decoder: Decoder | None
+    stops: StopStrings | None
+    decoded: int = 0
+    in_reasoning: bool = False
+    matched: int | str | None = None
+    """The stop id or stop string that has ended the output."""
+    reasoning: str = ""
+    answer: str = ""
+    """Text that is ready, until `take` is called."""
+
+    @classmethod
+    def open(cls, lexicon: Lexicon, spec: OutputSpec, *, wants_text: bool) -> Self:
+        """Without `wants_text`, it decodes only to find stop strings."""
+        strings = [string for string in spec.stop.strings if string]
+        split = decoder = None
+        if spec.thinking is not None and lexicon.markers is not None:
+            split = Split.after_prompt(lexicon.markers, spec, spec.thinking)
+        if wants_text or strings:
+            decoder = Decoder(strip_space=lexicon.vocab.strips_space and not _continues_text(lexicon, spec))
+        return cls(
+            params=spec.text,
+            stop_ids=frozenset((*spec.stop.token_ids, *spec.stop.eos_token_ids)),
+            min_tokens=spec.stop.min_tokens,
+            split=split,
+            decoder=decoder,
+            stops=StopStrings(strings=strings, include=spec.text.include_stop) if strings else None,
+        )
+
+    def push(self, lexicon: Lexicon, token: int) -> None:
+        if not 0 <= token < len(lexicon.vocab.pieces):
+            raise ValueError(f"token id {token} is not in the vocabulary")
+        is_stop = token in self.stop_ids
+        shown = BLANK if is_stop and not self.params.include_stop else token
+        tokens = None if self.split is None else self.split.push(lexicon, token, shown)
+        if self.decoder is not None:
+            if tokens is None or not self.params.split_reasoning:
+                tokens = ((shown, False),)
+            self._decode(lexicon, self.decoder, tokens)
+        if is_stop:
+            self.matched = token
+
+    def finish(self, lexicon: Lexicon) -> None:
+        """No token follows, so everything held back becomes ready."""
+        tokens = () if self.split is None else self.split.finish(cut=self.matched is None)
+        if self.decoder is not None:
+            if self.params.split_reasoning:
+                self._decode(lexicon, self.decoder, tokens)
+            self._write(self.decoder.flush(lexicon.vocab))
+        if self.stops is not None:
+            self.answer += self.stops.held
+
+    def take(self) -> tuple[str, str]:
+        """The reasoning and the answer that have become ready since the last call."""
+        ready = self.reasoning, self.answer
+        self.reasoning = self.answer = ""
+        return ready
+
+    def _decode(self, lexicon: Lexicon, decoder: Decoder, tokens: Sorted) -> None:
+        vocab = lexicon.vocab
+        for token, is_reasoning in tokens:
+            self.decoded += 1
+            if token == BLANK or is_reasoning != self.in_reasoning:
+                # No character spans a marker, and what follows one is not the start of the text.
+                self._write(decoder.flush(vocab))
+                self.in_reasoning = is_reasoning
+                if token == BLANK:
+                    decoder.strip_space = False
+                    continue
+            if token not in vocab.special_ids or not lexicon.hides(token, self.params):
+                self._write(decoder.push(vocab, token))
+
+    def _write(self, text: str) -> None:
+        stops = self.stops
+        if stops is not None and stops.matched is not None:
+            return
+        if self.in_reasoning:
+            self.reasoning += text
+        elif stops is None:
+            self.answer += text
+        else:
+            assert self.decoder is not None
+            self.answer += stops.push(text, self.decoder.waiting(), armed=self.decoded > self.min_tokens)
+            if self.matched is None:
+                self.matched = stops.matched
+
+
+def _continues_text(lexicon: Lexicon, spec: OutputSpec) -> bool:
+    """Whether the output goes on from text in the prompt, as a chat reply does not."""
+    if spec.text.split_reasoning:
+        return spec.text.continues_message
+    special = lexicon.vocab.special_ids
+    return spec.context_from > 0 or any(
+        token not in special or not lexicon.hides(token, spec.text) for token in spec.context
+    )

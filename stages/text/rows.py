@@ -1,0 +1,87 @@
+"""Turns delivery at least once into exactly once: a sample's place in its rows, and who has finished."""
+
+import logging
+from collections import OrderedDict
+from collections.abc import Iterable, Iterator
+
+import msgspec
+from msgspec.structs import replace
+
+from tokenbus.schemas.base import Failure
+from tokenbus.schemas.outputs import Extras, Finish
+
+MAX_LIVE = 1 << 16
+"""Samples in one partition of a stage."""
+MAX_RECENT = 1 << 14
+
+NO_EXTRAS = Extras()
+OVERLOADED = Failure(
+    message="The server has too many live streams. Try again.", status=503, code="overloaded"
+)
+UNKNOWN = Failure(message="The server has lost track of this stream.", status=500, code="stream_lost")
+
+log = logging.getLogger(__name__)
+
+
+class Cursor(msgspec.Struct):
+    offset: int = 0
+    """Output tokens read."""
+    prompt_offset: int = 0
+    """The prompt position after the last logprob read, or 0 before any."""
+
+    def trim(self, offset: int, tokens: list[int], extras: Extras | None) -> tuple[list[int], Extras | None]:
+        """Return what is new in a row, and move past it."""
+        seen = self.offset - offset
+        if seen < 0:
+            raise ValueError(f"a row starts at token {offset}, but only {self.offset} have arrived")
+        if extras is not None:
+            if extras.logprobs and len(extras.logprobs) != len(tokens):
+                raise ValueError(f"a row has {len(tokens)} tokens and {len(extras.logprobs)} logprobs")
+            if extras.prompt_logprobs:
+                extras = self._trim_prompt(extras)
+            if seen:
+                extras = replace(extras, logprobs=extras.logprobs[seen:])
+        if seen:
+            tokens = tokens[seen:]
+        self.offset += len(tokens)
+        return tokens, extras
+
+    def _trim_prompt(self, extras: Extras) -> Extras:
+        start = self.prompt_offset or extras.prompt_offset
+        if start < extras.prompt_offset:
+            raise ValueError(f"prompt logprobs skip from position {start} to {extras.prompt_offset}")
+        new = extras.prompt_logprobs[start - extras.prompt_offset :]
+        self.prompt_offset = start + len(new)
+        return replace(extras, prompt_logprobs=new, prompt_offset=start if new else 0)
+
+
+class RecentIds:
+    """A set that forgets its oldest members."""
+
+    def __init__(self, rids: Iterable[str] = ()) -> None:
+        self._rids = OrderedDict.fromkeys(rids)
+
+    def __contains__(self, rid: str) -> bool:
+        return rid in self._rids
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._rids)
+
+    def add(self, rid: str) -> None:
+        self._rids[rid] = None
+        if len(self._rids) > MAX_RECENT:
+            self._rids.popitem(last=False)
+
+    def pop(self, rid: str) -> bool:
+        """Remove `rid`, and return whether it was there."""
+        return self._rids.pop(rid, True) is None
+
+
+def failed(failure: Failure) -> Finish:
+    return Finish(reason="error", failure=failure)
+
+
+def bad_row(rid: str, error: Exception) -> Finish:
+    """The finish of a sample whose row could not be read."""
+    log.error("Sample %s failed on a bad row", rid, exc_info=error)
+    return failed(Failure(message=f"The output stream broke: {error}.", status=500, code="bad_row"))
