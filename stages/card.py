@@ -1,0 +1,126 @@
+"""Builds the ModelCard from a model's folder and the flags, without importing transformers.
+
+Every stage builds its own, so the result depends on nothing but those two.
+"""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from tokenbus.infra.errors import StartupError
+from tokenbus.infra.settings import Settings
+from tokenbus.schemas.model import ModelCard
+from tokenbus.stages.markers import load_markers
+from tokenbus.stages.tools import FORMATS
+from tokenbus.stages.vocab import Vocab
+
+LENGTH_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
+
+
+def load_card(settings: Settings, folder: Path, vocab: Vocab) -> ModelCard:
+    config = read_json(folder / "config.json")
+    config = config | config.get("text_config", {})
+    own = "\n".join(model_templates(folder).values())
+    served = "\n".join(chat_templates(settings, folder).values())
+    return ModelCard(
+        name=settings.served_model_name or settings.model,
+        source=settings.model,
+        vocab_size=config.get("vocab_size", len(vocab.pieces)),
+        max_model_len=_max_model_len(settings.max_model_len, config),
+        eos_token_ids=_eos_token_ids(folder, config, vocab),
+        markers=load_markers(settings, vocab, own + served),
+        tool_format=_tool_format(settings.tool_call_parser, served),
+    )
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """A model's JSON file. An absent one is empty."""
+    try:
+        content = json.loads(path.read_bytes()) if path.is_file() else {}
+    except ValueError as error:
+        raise StartupError(f"{path} is not valid JSON ({error}). Repair it or download it again.") from None
+    if not isinstance(content, dict):
+        raise StartupError(f"{path} does not hold a JSON object. Repair it or download it again.")
+    return content
+
+
+def named_tokens(folder: Path) -> dict[str, str]:
+    """The text of `bos_token`, `eos_token` and the like."""
+    config = read_json(folder / "special_tokens_map.json") | read_json(folder / "tokenizer_config.json")
+    texts = {key: value.get("content") if isinstance(value, dict) else value for key, value in config.items()}
+    return {key: text for key, text in texts.items() if key.endswith("_token") and isinstance(text, str)}
+
+
+def model_templates(folder: Path) -> dict[str, str]:
+    """The model's own chat templates by name. Most have just "default", and a base model has none."""
+    if (default := folder / "chat_template.jinja").is_file():
+        paths = {path.stem: path for path in sorted(folder.glob("additional_chat_templates/*.jinja"))}
+        return {name: path.read_text("utf-8") for name, path in {**paths, "default": default}.items()}
+    for name in ("tokenizer_config.json", "chat_template.json"):
+        if template := read_json(folder / name).get("chat_template"):
+            if isinstance(template, str):
+                return {"default": template}
+            return {entry["name"]: entry["template"] for entry in template}
+    return {}
+
+
+def chat_templates(settings: Settings, folder: Path) -> dict[str, str]:
+    """The templates to serve with. --chat-template is a file or the template itself."""
+    flag = settings.chat_template
+    if flag is None:
+        return model_templates(folder)
+    if "{{" in flag or "{%" in flag:
+        return {"default": flag}
+    try:
+        return {"default": Path(flag).expanduser().read_text("utf-8-sig")}
+    except (OSError, ValueError) as error:
+        raise StartupError(f"--chat-template must be a Jinja template or a file with one: {error}") from None
+
+
+def _max_model_len(wanted: int | None, config: dict[str, Any]) -> int:
+    limit: int | None = next((config[key] for key in LENGTH_KEYS if config.get(key)), None)
+    if limit is not None:
+        limit = _scaled_length(limit, config)
+    if wanted is None:
+        if limit is None:
+            raise StartupError("The model's config.json gives no context length. Set --max-model-len.")
+        return limit
+    if wanted < 1:
+        raise StartupError(f"--max-model-len must be positive, not {wanted}.")
+    if limit is not None and wanted > limit:
+        raise StartupError(
+            f"--max-model-len {wanted} is more than the model's {limit} tokens. "
+            "Lower it, or add RoPE scaling to the model's config.json."
+        )
+    return wanted
+
+
+def _scaled_length(length: int, config: dict[str, Any]) -> int:
+    rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    kind, factor = rope.get("rope_type") or rope.get("type"), rope.get("factor")
+    if kind == "yarn" and factor:
+        return int((rope.get("original_max_position_embeddings") or length) * factor)
+    if kind in ("linear", "dynamic") and factor and not config.get("model_type", "").startswith("gemma"):
+        return int(length * factor)
+    return length  # Llama 3, LongRoPE and Gemma state the length after scaling.
+
+
+def _eos_token_ids(folder: Path, config: dict[str, Any], vocab: Vocab) -> tuple[int, ...]:
+    found: list[int | None] = []
+    for source in (read_json(folder / "generation_config.json"), config):
+        ids = source.get("eos_token_id")
+        found += ids if isinstance(ids, list) else [ids]
+    if text := named_tokens(folder).get("eos_token"):
+        found.append(vocab.tokenizer.token_to_id(text))
+    size = config.get("vocab_size", len(vocab.pieces))
+    return tuple(dict.fromkeys(token for token in found if token is not None and 0 <= token < size))
+
+
+def _tool_format(flag: str | None, template: str) -> str | None:
+    if flag is not None:
+        if flag not in FORMATS:
+            raise StartupError(f"--tool-call-parser must be one of {', '.join(FORMATS)}, not {flag!r}.")
+        return flag
+    if "tool" not in template:
+        return "hermes"  # There is no format to contradict, and the tokenizer teaches this one.
+    return next((name for name, form in FORMATS.items() if form.detect(template)), None)
