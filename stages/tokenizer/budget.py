@@ -1,0 +1,66 @@
+"""Resolves how long a request may think. `stages.thinking` has the rule that enforces it."""
+
+import re
+
+from tokenbus.infra.errors import StartupError
+from tokenbus.infra.settings import Settings
+from tokenbus.schemas.model import Markers
+from tokenbus.schemas.params import INT32_MAX, ThinkingParams
+from tokenbus.schemas.requests import GenerateOptions
+from tokenbus.stages.tokenizer.prompts import EncodedPrompt
+from tokenbus.stages.tokenizer.refusal import Refusal
+
+
+class Budgets:
+    def __init__(self, settings: Settings, markers: Markers | None) -> None:
+        self._markers = markers
+        self._default = settings.thinking_token_budget
+        self._min_answer_tokens = settings.min_answer_tokens
+        # A budget of 0 ends the thinking of a model whose template has no switch.
+        self._efforts = _parse_efforts(settings.reasoning_effort_budgets) | {"none": 0}
+
+    def budget(self, options: GenerateOptions) -> int:
+        effort, budget = options.reasoning_effort, options.thinking_budget
+        if effort is not None and effort not in self._efforts:
+            raise Refusal(f"reasoning_effort must be one of {', '.join(self._efforts)}.", "reasoning_effort")
+        if self._markers is None and (budget is not None or effort not in (None, "none")):
+            param = "reasoning_effort" if budget is None else "thinking_token_budget"
+            raise Refusal(f"{param} needs a reasoning model, and this server has no thinking markers.", param)
+        if budget is None:
+            budget = self._default if effort is None else self._efforts[effort]
+        if budget < -1:
+            raise Refusal("thinking_token_budget must be at least -1.", "thinking_token_budget")
+        return INT32_MAX if budget == -1 else min(budget, INT32_MAX)
+
+    @staticmethod
+    def template_switch(options: GenerateOptions) -> bool | None:
+        """Whether to turn thinking on or off in the chat template. None leaves it alone."""
+        if options.reasoning_effort == "none":
+            return None if options.thinking_budget else False
+        return None if options.reasoning_effort is None else True
+
+    def params(
+        self, options: GenerateOptions, prompt: EncodedPrompt, max_tokens: int, *, chat: bool
+    ) -> ThinkingParams | None:
+        budget, markers = self.budget(options), self._markers
+        if markers is None or (chat and _holds(prompt.ids[prompt.scan_from :], markers.tool)):
+            return None  # A turn that has begun a tool call is past its thinking.
+        answer = self._min_answer_tokens if options.min_answer_tokens is None else options.min_answer_tokens
+        close_at = max(len(prompt.ids) + max_tokens - answer - len(markers.force), 0) if answer else INT32_MAX
+        return ThinkingParams(scan_from=prompt.scan_from, budget=budget, close_at=close_at)
+
+
+def _holds(ids: list[int], marker: tuple[int, ...]) -> bool:
+    starts = (start for start, token in enumerate(ids) if marker and token == marker[0])
+    return any(tuple(ids[start : start + len(marker)]) == marker for start in starts)
+
+
+def _parse_efforts(table: str) -> dict[str, int]:
+    efforts = {}
+    for entry in filter(str.strip, table.split(",")):
+        if not (match := re.fullmatch(r"\s*([\w-]+)\s*=\s*(-1|\d+)\s*", entry)):
+            raise StartupError(
+                f"--reasoning-effort-budgets takes entries like low=1024,high=-1, not {entry!r}."
+            )
+        efforts[match[1]] = int(match[2])
+    return efforts

@@ -1,0 +1,75 @@
+"""Turns a prompt of any kind into ids that the model has, at a cost that the length limit bounds."""
+
+from bisect import bisect_right
+from dataclasses import dataclass
+
+from tokenizers import Encoding
+
+from tokenbus.schemas.model import ModelCard
+from tokenbus.schemas.requests import ChatPrompt, Prompt, PromptInfo, TextPrompt, TokenPrompt
+from tokenbus.stages.tokenizer.chat import ChatRenderer
+from tokenbus.stages.tokenizer.refusal import check_ids, too_long
+from tokenbus.stages.vocab import Vocab
+
+CHARACTERS_PER_TOKEN = 8
+"""About twice what prose has, so that a prompt that fits is nearly always encoded once."""
+CUT_SLACK = 256
+"""More tokens than cutting a text in the middle of a word can add."""
+
+
+@dataclass(frozen=True, slots=True)
+class EncodedPrompt:
+    ids: list[int]
+    text: str | None = None
+    scan_from: int = 0
+
+
+class PromptEncoder:
+    def __init__(self, vocab: Vocab, card: ModelCard, chats: ChatRenderer) -> None:
+        self._tokenizer = vocab.tokenizer
+        self._card = card
+        self._chats = chats
+
+    def encode(self, prompt: Prompt, limit: int, thinking: bool | None = None) -> EncodedPrompt:
+        param = param_of(prompt)
+        match prompt:
+            case TokenPrompt():
+                encoded = EncodedPrompt(prompt.token_ids)
+            case TextPrompt():
+                encoding = self._encode(prompt.text, prompt.add_special_tokens, limit, param)
+                encoded = EncodedPrompt(encoding.ids, prompt.text)
+            case ChatPrompt():
+                encoded = self._encode_chat(prompt, limit, thinking)
+        if len(encoded.ids) > limit:
+            raise too_long(self._card.max_model_len, f"{len(encoded.ids)} for its {param} alone", param)
+        check_ids(encoded.ids, self._card.vocab_size, param)
+        return encoded
+
+    def describe(self, prompt: EncodedPrompt, *, in_full: bool) -> PromptInfo:
+        if not in_full:
+            return PromptInfo(num_tokens=len(prompt.ids))
+        text = prompt.text
+        if text is None:
+            text = self._tokenizer.decode(prompt.ids, skip_special_tokens=False)
+        return PromptInfo(num_tokens=len(prompt.ids), token_ids=prompt.ids, text=text)
+
+    def _encode_chat(self, chat: ChatPrompt, limit: int, thinking: bool | None) -> EncodedPrompt:
+        text = self._chats.render(chat, thinking)
+        encoding = self._encode(text, False, limit, "messages")  # The template writes BOS itself.
+        if self._card.markers is None:
+            return EncodedPrompt(encoding.ids, text)
+        start = self._chats.turn_start(chat, thinking, text)
+        first = bisect_right(range(len(encoding)), start, key=lambda token: encoding.token_to_chars(token)[1])
+        return EncodedPrompt(encoding.ids, text, first)
+
+    def _encode(self, text: str, add_special_tokens: bool, limit: int, param: str) -> Encoding:
+        size = (limit + CUT_SLACK) * CHARACTERS_PER_TOKEN
+        while size < len(text):
+            if len(self._tokenizer.encode(text[:size])) > limit + CUT_SLACK:
+                raise too_long(self._card.max_model_len, f"more than {limit} for its {param} alone", param)
+            size *= 2
+        return self._tokenizer.encode(text, add_special_tokens=add_special_tokens)
+
+
+def param_of(prompt: Prompt) -> str:
+    return "messages" if isinstance(prompt, ChatPrompt) else "prompt"

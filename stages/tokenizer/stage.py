@@ -1,0 +1,127 @@
+"""Answers each request with one verdict, and with a job for each prompt if it accepts them all.
+
+It keeps no state between requests, and no request makes it raise.
+"""
+
+import logging
+from pathlib import Path
+
+from tokenbus.infra.settings import Settings
+from tokenbus.schemas.base import Failure, Message
+from tokenbus.schemas.ids import MAX_SAMPLES, sample_id, sample_seed
+from tokenbus.schemas.model import ModelCard
+from tokenbus.schemas.params import TextParams
+from tokenbus.schemas.requests import (
+    ChatPrompt,
+    GenerateOptions,
+    GenerateReqInput,
+    Prompt,
+    PromptInfo,
+    Sample,
+    TokenizedGenerateReqInput,
+    TokenizeReqInput,
+    TokenizerVerdict,
+)
+from tokenbus.stages.card import chat_templates, named_tokens
+from tokenbus.stages.tokenizer.budget import Budgets
+from tokenbus.stages.tokenizer.chat import ChatRenderer
+from tokenbus.stages.tokenizer.prompts import EncodedPrompt, PromptEncoder, param_of
+from tokenbus.stages.tokenizer.refusal import Refusal
+from tokenbus.stages.tokenizer.sampling import logprob_params, model_defaults, sampling_params, stop_params
+from tokenbus.stages.tokenizer.structure import Structures
+from tokenbus.stages.tools import FORMATS
+from tokenbus.stages.vocab import Vocab
+
+log = logging.getLogger(__name__)
+
+MAX_COUNTED_TOKENS = 1 << 20
+"""Clients tokenize a text to learn by how much it is too long, so the context is not the limit there."""
+
+
+class Tokenizer:
+    def __init__(self, settings: Settings, folder: Path, vocab: Vocab, card: ModelCard) -> None:
+        form = FORMATS[card.tool_format] if card.tool_format else None
+        chats = ChatRenderer(chat_templates(settings, folder), named_tokens(folder), form)
+        self._card = card
+        self._defaults = model_defaults(folder)
+        self._prompts = PromptEncoder(vocab, card, chats)
+        self._budgets = Budgets(settings, card.markers)
+        self._structures = Structures(vocab, card, form)
+
+    def handle(self, message: Message, position: int) -> list[Message]:
+        if not isinstance(message, GenerateReqInput | TokenizeReqInput):
+            return []
+        try:
+            if isinstance(message, GenerateReqInput):
+                prompts, jobs = self._generate(message)
+            else:
+                prompts, jobs = [self._tokenize(message.prompt)], []
+        except Refusal as refusal:
+            failure = refusal.failure
+        except (KeyboardInterrupt, SystemExit):
+            raise
+        except BaseException as error:  # A panic in a Rust library is not an Exception.
+            log.exception("Cannot tokenize request %s", message.rid)
+            failure = Failure(message=f"The tokenizer failed with {type(error).__name__}.", status=500)
+        else:
+            return [TokenizerVerdict(rid=message.rid, route=message.route, prompts=prompts), *jobs]
+        return [TokenizerVerdict(rid=message.rid, route=message.route, failure=failure)]
+
+    def _tokenize(self, prompt: Prompt) -> PromptInfo:
+        encoded = self._prompts.encode(prompt, max(self._card.max_model_len, MAX_COUNTED_TOKENS))
+        return self._prompts.describe(encoded, in_full=True)
+
+    def _generate(self, request: GenerateReqInput) -> tuple[list[PromptInfo], list[Message]]:
+        if not 0 < len(request.prompts) * request.n <= MAX_SAMPLES:
+            raise Refusal(f"The number of prompts times n must be from 1 to {MAX_SAMPLES}.", "n")
+        options = request.options
+        switch = self._budgets.template_switch(options)
+        infos: list[PromptInfo] = []
+        jobs: list[Message] = []
+        for index, prompt in enumerate(request.prompts):
+            encoded = self._prompts.encode(prompt, self._card.max_model_len, switch)
+            if not encoded.ids:
+                raise Refusal("The prompt is empty: it encodes to no tokens.", param_of(prompt))
+            if index == 0 or isinstance(prompt, ChatPrompt):  # A batch of texts shares one.
+                grammar = self._structures.grammar(prompt, options.output_format)
+            infos.append(self._prompts.describe(encoded, in_full=request.return_prompts))
+            jobs.append(self._job(request, index, encoded, grammar))
+        return infos, jobs
+
+    def _job(
+        self, request: GenerateReqInput, index: int, encoded: EncodedPrompt, grammar: str | None
+    ) -> TokenizedGenerateReqInput:
+        options, prompt = request.options, request.prompts[index]
+        stop = stop_params(options, self._card, len(encoded.ids), param_of(prompt))
+        samples = [
+            Sample(rid=sample_id(request.rid, index * request.n + i), seed=sample_seed(request.seed, i))
+            for i in range(request.n)
+        ]
+        return TokenizedGenerateReqInput(
+            rid=samples[0].rid,
+            route=request.route,
+            input_ids=encoded.ids,
+            samples=samples,
+            sampling=sampling_params(options, self._defaults, self._card, grammar),
+            stop=stop,
+            thinking=self._budgets.params(
+                options, encoded, stop.max_tokens, chat=isinstance(prompt, ChatPrompt)
+            ),
+            logprobs=logprob_params(options, self._card, len(encoded.ids)),
+            text=_text_params(prompt, options),
+            priority=request.priority,
+            cache_salt=request.cache_salt,
+            received_time=request.received_time,
+        )
+
+
+def _text_params(prompt: Prompt, options: GenerateOptions) -> TextParams:
+    chat = prompt if isinstance(prompt, ChatPrompt) else None
+    return TextParams(
+        split_reasoning=chat is not None,
+        continues_message=chat is not None and chat.continue_final_message,
+        parse_tools=chat is not None and bool(chat.tools) and chat.tool_choice != "none",
+        parallel_tool_calls=chat is None or chat.parallel_tool_calls,
+        skip_special_tokens=options.skip_special_tokens,
+        include_stop=options.include_stop,
+    )

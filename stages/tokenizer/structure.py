@@ -1,0 +1,122 @@
+"""Turns a request's output format and tool choice into one grammar, which is known to compile."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from typing import Any
+
+import msgspec
+from llguidance import LLTokenizer, regex_to_lark
+from llguidance.gbnf_to_lark import gbnf_to_lark, is_lark_syntax
+
+from tokenbus.schemas.model import ModelCard
+from tokenbus.schemas.requests import ChatPrompt, OutputFormat, Prompt
+from tokenbus.stages.grammar import GrammarError, grammar_tokenizer, start_matcher
+from tokenbus.stages.tokenizer.refusal import Refusal
+from tokenbus.stages.tools import ToolFormat
+from tokenbus.stages.vocab import Vocab
+
+Grammar = dict[str, Any]
+"""One entry of llguidance's list: a `lark_grammar` or a `json_schema`."""
+
+# One optional space after a comma or colon, and no other, so JSON cannot run away in white space.
+JSON_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+LENIENT = {"lenient": True, "coerce_one_of": True}
+NO_PARAMETERS = {"properties": {}, "additionalProperties": False}
+
+
+class Structures:
+    def __init__(self, vocab: Vocab, card: ModelCard, form: ToolFormat | None) -> None:
+        self._vocab = vocab
+        self._card = card
+        self._form = form
+
+    def grammar(self, prompt: Prompt, output: OutputFormat | None) -> str | None:
+        """None when the answer is free."""
+        answer = None
+        if output is not None:
+            with _blaming(output.param):
+                answer = _answer_grammar(output)
+                alone = self._validated(answer)
+        if not isinstance(prompt, ChatPrompt) or not (functions := _callable_functions(prompt)):
+            return None if answer is None else alone
+        if self._form is None:
+            message = "This model's tool-call format is not known. Serve it with --tool-call-parser."
+            raise Refusal(message, "tools")
+        if prompt.tool_choice == "auto" and answer is None:
+            return None
+        with _blaming("tools"):
+            parallel = prompt.parallel_tool_calls and prompt.tool_name is None
+            lark = self._form.grammar([_with_layout(each) for each in functions], parallel, self._spell)
+            calls = {"name": "calls", "lark_grammar": lark}
+            if answer is None or prompt.tool_choice == "required":
+                return self._validated(calls)
+            return self._validated(
+                {"lark_grammar": "start: @calls | @answer"}, calls, answer | {"name": "answer"}
+            )
+
+    @cached_property
+    def _tokenizer(self) -> LLTokenizer:
+        return grammar_tokenizer(self._vocab, self._card)
+
+    def _validated(self, *grammars: Grammar) -> str:
+        grammar = json.dumps({"grammars": grammars}, ensure_ascii=False)
+        start_matcher(self._tokenizer, grammar)
+        return grammar
+
+    def _spell(self, text: str) -> str:
+        token = self._vocab.tokenizer.token_to_id(text)
+        return json.dumps(text, ensure_ascii=False) if token is None else f"<[{token}]>"
+
+
+@contextmanager
+def _blaming(param: str) -> Iterator[None]:
+    try:
+        yield
+    except (GrammarError, ValueError, RecursionError) as error:
+        raise Refusal(f"Invalid {param}: {error}", param) from None
+
+
+def _answer_grammar(output: OutputFormat) -> Grammar:
+    match output.kind:
+        case "json_object":
+            return {"json_schema": {"type": "object", "x-guidance": JSON_LAYOUT}}
+        case "json_schema":
+            schema = msgspec.json.decode(output.source, type=dict[str, Any])
+            return {"json_schema": schema | {"x-guidance": JSON_LAYOUT}}
+        case "regex":
+            return {"lark_grammar": f"start: /{regex_to_lark(output.source)}/"}
+        case "choice":
+            if not (choices := msgspec.json.decode(output.source, type=list[str])):
+                raise GrammarError("there must be at least one choice")
+            quoted = (json.dumps(choice, ensure_ascii=False) for choice in choices)
+            return {"lark_grammar": f"start: CHOICE\nCHOICE: {' | '.join(quoted)}"}
+        case "grammar":
+            return {"lark_grammar": _as_lark(output.source)}
+
+
+def _as_lark(source: str) -> str:
+    if is_lark_syntax(source) or "::=" not in source:
+        return source
+    try:
+        return gbnf_to_lark(source)
+    except Exception as error:  # It raises nothing narrower.
+        raise GrammarError(str(error)) from None
+
+
+def _callable_functions(chat: ChatPrompt) -> list[dict[str, Any]]:
+    if chat.tool_choice == "none":
+        return []
+    functions = [tool["function"] for tool in chat.tools]
+    if chat.tool_name is not None:
+        functions = [function for function in functions if function["name"] == chat.tool_name]
+    if chat.tool_choice == "required" and not functions:
+        raise Refusal("tool_choice requires a function that is not among the tools.", "tool_choice")
+    return functions
+
+
+def _with_layout(function: dict[str, Any]) -> dict[str, Any]:
+    """As at OpenAI, only a strict function is refused for a keyword that cannot be enforced."""
+    options = JSON_LAYOUT if function.get("strict") else JSON_LAYOUT | LENIENT
+    return function | {"parameters": (function.get("parameters") or NO_PARAMETERS) | {"x-guidance": options}}
