@@ -1,0 +1,1 @@
+"""The HTTP stage. Each API dialect is a package that translates to and from the bus messages."""

@@ -1,0 +1,24 @@
+"""How the gateway says no. A dialect renders the failure in its own error form."""
+
+from tokenbus.schemas.base import Failure
+
+
+class ApiError(Exception):
+    def __init__(self, failure: Failure) -> None:
+        super().__init__(failure.message)
+        self.failure = failure
+
+
+def refusal(
+    message: str, *, status: int = 400, param: str | None = None, code: str | None = None
+) -> ApiError:
+    return ApiError(Failure(message=message, status=status, param=param, code=code))
+
+
+def invalid(param: str, problem: str) -> ApiError:
+    return refusal(f"Invalid `{param}`: {problem}.", param=param, code="invalid_value")
+
+
+def unsupported(param: str, what: str = "") -> ApiError:
+    subject = f"{what} in `{param}`" if what else f"`{param}`"
+    return refusal(f"This server does not support {subject}.", param=param, code="unsupported_parameter")

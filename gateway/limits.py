@@ -1,0 +1,39 @@
+"""The bounds on a request, the same in every dialect, and field types that enforce them."""
+
+from typing import Annotated
+
+from msgspec import Meta
+
+from tokenbus.schemas.params import INT32_MAX
+
+MAX_BODY_BYTES = 16 * 2**20
+MAX_DEPTH = 64
+"""Of a value that is passed on as it came: a schema, a tool, a template argument."""
+MAX_MESSAGES = 16384
+MAX_TOOLS = 512
+MAX_PROMPTS = 2048
+MAX_CHOICES = 128
+MAX_SAMPLES = 4096
+"""Prompts times choices."""
+MAX_STOPS = 64
+MAX_STOP_LENGTH = 1024
+MAX_STOP_TOKEN_IDS = 256
+MAX_BIASED_TOKENS = 1024
+MAX_TOP_LOGPROBS = 20
+
+TokenId = Annotated[int, Meta(ge=0, le=INT32_MAX)]
+TokenCount = Annotated[int, Meta(ge=0, le=INT32_MAX)]
+Choices = Annotated[int, Meta(ge=1, le=MAX_CHOICES)]
+Priority = Annotated[int, Meta(ge=-INT32_MAX, le=INT32_MAX)]
+Temperature = Annotated[float, Meta(ge=0, le=1000)]
+Probability = Annotated[float, Meta(ge=0, le=1)]
+TopK = Annotated[int, Meta(ge=-1)]
+Penalty = Annotated[float, Meta(ge=-2, le=2)]
+RepetitionPenalty = Annotated[float, Meta(ge=0.01, le=100)]
+LogitBias = Annotated[
+    dict[TokenId, Annotated[float, Meta(ge=-100, le=100)]], Meta(max_length=MAX_BIASED_TOKENS)
+]
+StopString = Annotated[str, Meta(max_length=MAX_STOP_LENGTH)]
+StopStrings = StopString | Annotated[list[StopString], Meta(max_length=MAX_STOPS)]
+StopTokenIds = Annotated[list[TokenId], Meta(max_length=MAX_STOP_TOKEN_IDS)]
+TopLogprobs = Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)]

@@ -1,0 +1,93 @@
+"""The step that every dialect ends with: one form for each option, and the request's id and seed."""
+
+import hashlib
+import time
+from collections.abc import Mapping, Sequence
+from typing import TypeVar
+
+from tokenbus.gateway.errors import invalid
+from tokenbus.gateway.limits import MAX_PROMPTS, MAX_SAMPLES
+from tokenbus.schemas.ids import new_request_id, new_seed
+from tokenbus.schemas.params import INT32_MAX
+from tokenbus.schemas.requests import GenerateOptions, GenerateReqInput, Prompt, TextPrompt, TokenPrompt
+
+T = TypeVar("T")
+
+
+def generate_request(
+    route: str,
+    prompts: list[Prompt],
+    options: GenerateOptions,
+    *,
+    n: int,
+    seed: int | None,
+    priority: int,
+    cache_salt: str | None,
+    return_prompts: bool,
+) -> GenerateReqInput:
+    if len(prompts) * n > MAX_SAMPLES:
+        raise invalid("n", f"a request may have {MAX_SAMPLES} choices over all of its prompts")
+    return GenerateReqInput(
+        rid=new_request_id(),
+        route=route,
+        prompts=prompts,
+        options=options,
+        n=n,
+        seed=new_seed() if seed in (None, -1) else seed % 2**64,
+        priority=priority,
+        cache_salt=hashlib.sha256(cache_salt.encode()).hexdigest() if cache_salt else None,
+        return_prompts=return_prompts,
+        received_time=time.time(),
+    )
+
+
+def raw_prompts(
+    given: str | Sequence[str | int | list[int]], param: str, *, add_special_tokens: bool
+) -> list[Prompt]:
+    """A string or a flat list of ids is one prompt; a list of those is a batch."""
+    if isinstance(given, str):
+        given = [given]
+    ids = [item for item in given if isinstance(item, int)]
+    if len(ids) == len(given):
+        return [TokenPrompt(token_ids=ids)]
+    if ids:
+        raise invalid(param, "a list holds either token ids or prompts, not both")
+    if len(given) > MAX_PROMPTS:
+        raise invalid(param, f"a request may have {MAX_PROMPTS} prompts")
+    return [
+        TextPrompt(text=item, add_special_tokens=add_special_tokens)
+        if isinstance(item, str)
+        else TokenPrompt(token_ids=item)
+        for item in given
+        if not isinstance(item, int)
+    ]
+
+
+def agreed(spellings: Mapping[str, T | None]) -> tuple[str, T] | None:
+    """The name and value of an option that has several spellings. Those given must agree."""
+    given = [(name, value) for name, value in spellings.items() if value is not None]
+    for name, value in given[1:]:
+        if value != given[0][1]:
+            raise invalid(name, f"it conflicts with `{given[0][0]}`")
+    return given[0] if given else None
+
+
+def thinking_budget(spellings: Mapping[str, int | float | None]) -> int | None:
+    if (given := agreed(spellings)) is None:
+        return None
+    name, budget = given
+    if budget < -1 or budget != int(budget):
+        raise invalid(name, "expected a whole number of tokens, or -1 for no limit")
+    return min(int(budget), INT32_MAX)
+
+
+def top_k(given: int | None) -> int | None:
+    """-1 and 0 both mean off, and so does a number larger than any vocabulary."""
+    if given is None:
+        return None
+    return given if 0 < given <= INT32_MAX else 0
+
+
+def stop_strings(given: str | list[str]) -> list[str]:
+    """Without empty strings, which some clients send for "none"."""
+    return [stop for stop in dict.fromkeys([given] if isinstance(given, str) else given) if stop]

@@ -1,0 +1,59 @@
+"""/v1/completions. A chunk and a whole reply have the same choice, built by the same code."""
+
+from tokenbus.gateway import limits, normalize, sse
+from tokenbus.gateway.openai import logprobs
+from tokenbus.gateway.openai.options import GenerateBody
+from tokenbus.gateway.openai.render import ChoiceRenderer, Json
+from tokenbus.gateway.state import Delta, ReqState
+from tokenbus.schemas.requests import GenerateReqInput
+
+DEFAULT_MAX_TOKENS = 16
+
+
+class CompletionBody(GenerateBody, kw_only=True):
+    prompt: str | list[str | limits.TokenId | list[limits.TokenId]]
+    logprobs: limits.TopLogprobs | None = None
+    add_special_tokens: bool = True
+
+    def translate(self, route: str) -> GenerateReqInput:
+        prompts = normalize.raw_prompts(self.prompt, "prompt", add_special_tokens=self.add_special_tokens)
+        default = max(DEFAULT_MAX_TOKENS, self.min_tokens)
+        return self.request(route, prompts, top_logprobs=self.logprobs, default_max_tokens=default)
+
+
+class CompletionRenderer(ChoiceRenderer):
+    ID_PREFIX = "cmpl-"
+    WHOLE_OBJECT = CHUNK_OBJECT = "text_completion"
+
+    def __init__(self, body: CompletionBody, state: ReqState, model: str) -> None:
+        super().__init__(body, state, model, body.logprobs)
+        self._text_offsets = [0] * len(state.samples)
+
+    def events(self, deltas: list[Delta]) -> bytes:
+        return b"".join([sse.event(self._chunk(delta.sample, self._text_choice(delta))) for delta in deltas])
+
+    def whole(self, deltas: list[Delta]) -> object:
+        return self._with_usage([self._text_choice(delta) for delta in deltas])
+
+    def _text_choice(self, delta: Delta) -> Json:
+        choice = self._choice(delta, "text", "".join(delta.texts))
+        echoed = None
+        if delta.offset == 0:
+            choice |= self._about_prompt(delta.sample, self._body.prompt_logprobs)
+            if self._body.echo:
+                echoed = self._state.prompt_of(delta.sample).text or ""
+                choice["text"] = echoed + choice["text"]
+        if self._top_logprobs is not None:
+            choice["logprobs"] = self._logprobs(delta, echoed, self._top_logprobs)
+        return choice
+
+    def _logprobs(self, delta: Delta, echoed: str | None, top: int) -> Json:
+        index, positions, offsets = delta.sample.index, delta.logprobs, []
+        if echoed is not None:
+            positions = delta.sample.prompt_logprobs + positions
+            offsets = logprobs.offsets_in(echoed, delta.sample.prompt_logprobs)
+            self._text_offsets[index] = len(echoed)
+        for position in delta.logprobs:
+            offsets.append(self._text_offsets[index])
+            self._text_offsets[index] += logprobs.characters(position.token.piece or b"")
+        return logprobs.legacy_logprobs(positions, offsets, top, self._name)

@@ -1,0 +1,125 @@
+"""A conversation as clients write it, brought to the one form that the tokenizer takes."""
+
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct
+
+from tokenbus.gateway.body import json_source, portable
+from tokenbus.gateway.errors import invalid, unsupported
+from tokenbus.gateway.limits import MAX_MESSAGES, MAX_TOOLS
+from tokenbus.schemas.requests import ChatPrompt
+
+
+class Part(Struct):
+    type: str = "text"
+    text: str | None = None
+    refusal: str | None = None
+
+
+class Function(Struct):
+    name: Annotated[str, Meta(min_length=1)]
+    arguments: str | dict[str, Any] | None = None
+
+
+class ToolCall(Struct):
+    function: Function
+    id: str | None = None
+
+
+class NamedTool(Struct):
+    function: Function
+
+
+class Message(Struct):
+    role: Annotated[str, Meta(min_length=1)]
+    content: str | list[Part | str] | None = None
+    name: str | None = None
+    reasoning: str | None = None
+    reasoning_content: str | None = None
+    tool_calls: list[ToolCall] | None = None
+    tool_call_id: str | None = None
+
+
+class Conversation(Struct):
+    messages: Annotated[list[Message], Meta(min_length=1, max_length=MAX_MESSAGES)]
+    tools: Annotated[list[dict[str, Any]], Meta(max_length=MAX_TOOLS)] = []
+    tool_choice: Literal["auto", "none", "required"] | NamedTool = "auto"
+    parallel_tool_calls: bool = True
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
+    chat_template_kwargs: dict[str, Any] = {}
+    add_special_tokens: bool = False
+
+    def prompt(self) -> ChatPrompt:
+        if self.add_special_tokens:
+            raise invalid("add_special_tokens", "in chat, the template adds them")
+        if self.continue_final_message and self.add_generation_prompt:
+            raise invalid("continue_final_message", "it cannot be combined with `add_generation_prompt`")
+        names = [_tool_name(tool, f"tools[{index}]") for index, tool in enumerate(self.tools)]
+        choice, named = self.tool_choice, None
+        if isinstance(choice, NamedTool):
+            named = choice.function.name
+            choice = "required"
+            if named not in names:
+                raise invalid("tool_choice", "it names a function that is not in `tools`")
+        if choice == "required" and not names:
+            raise invalid("tool_choice", "it requires a call, but there are no `tools`")
+        return ChatPrompt(
+            messages=[_message(message, f"messages[{index}]") for index, message in enumerate(self.messages)],
+            tools=portable(self.tools, "tools"),
+            tool_choice=choice,
+            tool_name=named,
+            parallel_tool_calls=self.parallel_tool_calls,
+            add_generation_prompt=not self.continue_final_message and self.add_generation_prompt is not False,
+            continue_final_message=self.continue_final_message,
+            template_kwargs=portable(self.chat_template_kwargs, "chat_template_kwargs"),
+        )
+
+
+def _tool_name(tool: dict[str, Any], param: str) -> str:
+    if tool.get("type") not in (None, "function"):
+        raise unsupported(f"{param}.type", "tools other than functions")
+    match tool.get("function"):
+        case {"name": str(name), **rest} if name:
+            if not isinstance(rest.get("parameters"), dict | None):
+                raise invalid(f"{param}.function.parameters", "expected a JSON schema object")
+            return name
+    raise invalid(f"{param}.function", "expected an object with a `name`")
+
+
+def _message(message: Message, param: str) -> dict[str, Any]:
+    reasoning = message.reasoning or message.reasoning_content
+    optional = {
+        "name": message.name,
+        "reasoning": reasoning,
+        "reasoning_content": reasoning,
+        "tool_calls": [_call(call, f"{param}.tool_calls") for call in message.tool_calls or []],
+        "tool_call_id": message.tool_call_id,
+    }
+    required = {"role": message.role, "content": _text(message.content, f"{param}.content")}
+    return required | {key: value for key, value in optional.items() if value}
+
+
+def _call(call: ToolCall, param: str) -> dict[str, Any]:
+    function = {"name": call.function.name, "arguments": json_source(call.function.arguments or {}, param)}
+    return {"id": call.id or "", "type": "function", "function": function}
+
+
+def _text(content: str | list[Part | str] | None, param: str) -> str:
+    match content:
+        case None:
+            return ""
+        case str():
+            return content
+    return "\n".join(_part_text(part, param) for part in content)
+
+
+def _part_text(part: Part | str, param: str) -> str:
+    match part:
+        case (
+            str(text) | Part("text" | "input_text" | "output_text", str(text)) | Part("refusal", _, str(text))
+        ):
+            return text
+        case Part("text"):
+            raise invalid(param, "a text part needs `text`")
+    raise unsupported(param, "parts other than text")

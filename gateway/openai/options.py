@@ -1,0 +1,130 @@
+"""The fields that chat and text completions share, and what they mean on the bus."""
+
+from typing import Literal
+
+from msgspec import Struct, field
+
+from tokenbus.gateway import limits, normalize
+from tokenbus.gateway.errors import invalid
+from tokenbus.gateway.openai.formats import FormatFields
+from tokenbus.schemas.params import LogprobParams
+from tokenbus.schemas.requests import GenerateOptions, GenerateReqInput, Prompt
+
+Budget = int | float | None
+
+
+class StreamOptions(Struct):
+    include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
+
+
+class Thinking(Struct):
+    type: Literal["enabled", "adaptive", "disabled"] | None = None
+    budget_tokens: Budget = None
+
+
+class CustomParams(Struct):
+    thinking_budget: Budget = None
+
+
+class GenerateBody(FormatFields, kw_only=True):
+    n: limits.Choices = 1
+    best_of: int | None = None
+    seed: int | None = None
+    priority: limits.Priority = 0
+    cache_salt: str | None = None
+
+    temperature: limits.Temperature | None = None
+    top_p: limits.Probability | None = None
+    top_k: limits.TopK | None = None
+    min_p: limits.Probability | None = None
+    presence_penalty: limits.Penalty | None = None
+    frequency_penalty: limits.Penalty | None = None
+    repetition_penalty: limits.RepetitionPenalty | None = None
+    logit_bias: limits.LogitBias = {}
+
+    max_tokens: limits.TokenCount | None = None
+    max_completion_tokens: limits.TokenCount | None = None
+    min_tokens: limits.TokenCount = 0
+    stop: limits.StopStrings = []
+    stop_token_ids: limits.StopTokenIds = []
+    ignore_eos: bool = False
+    include_stop_str_in_output: bool = False
+    no_stop_trim: bool = False
+    skip_special_tokens: bool = True
+
+    thinking_token_budget: Budget = None
+    thinking_budget_tokens: Budget = None
+    max_thinking_tokens: Budget = None
+    custom_params: CustomParams = field(default_factory=CustomParams)
+    thinking: Thinking = field(default_factory=Thinking)
+    reasoning_effort: str | None = None
+    min_answer_tokens: limits.TokenCount | None = None
+
+    stream: bool = False
+    stream_options: StreamOptions = field(default_factory=StreamOptions)
+    echo: bool = False
+    prompt_logprobs: limits.TopLogprobs | None = None
+    return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
+
+    def request(
+        self, route: str, prompts: list[Prompt], *, top_logprobs: int | None, default_max_tokens: int | None
+    ) -> GenerateReqInput:
+        if self.best_of not in (None, 1, self.n):
+            raise invalid("best_of", "it must equal `n`, since every sampled choice is returned")
+        return normalize.generate_request(
+            route,
+            prompts,
+            self._options(top_logprobs, default_max_tokens),
+            n=self.n,
+            seed=self.seed,
+            priority=self.priority,
+            cache_salt=self.cache_salt,
+            return_prompts=self.echo or self.return_token_ids,
+        )
+
+    def _options(self, top_logprobs: int | None, default_max_tokens: int | None) -> GenerateOptions:
+        limits_given = (self.max_completion_tokens, self.max_tokens, default_max_tokens)
+        max_tokens = next((limit for limit in limits_given if limit is not None), None)
+        if max_tokens is not None and self.min_tokens > max_tokens:
+            raise invalid("min_tokens", f"it exceeds `max_tokens`, which is {max_tokens}")
+        greedy = self.top_p == 0  # The smallest nucleus still holds the likeliest token.
+        return GenerateOptions(
+            max_tokens=max_tokens,
+            min_tokens=self.min_tokens,
+            temperature=self.temperature,
+            top_p=1.0 if greedy else self.top_p,
+            top_k=1 if greedy else normalize.top_k(self.top_k),
+            min_p=self.min_p,
+            presence_penalty=self.presence_penalty,
+            frequency_penalty=self.frequency_penalty,
+            repetition_penalty=self.repetition_penalty,
+            logit_bias=list(self.logit_bias.items()),
+            stop=normalize.stop_strings(self.stop),
+            stop_token_ids=self.stop_token_ids,
+            ignore_eos=self.ignore_eos,
+            skip_special_tokens=self.skip_special_tokens,
+            include_stop=self.include_stop_str_in_output or self.no_stop_trim,
+            thinking_budget=normalize.thinking_budget(
+                {
+                    "thinking_token_budget": self.thinking_token_budget,
+                    "thinking_budget_tokens": self.thinking_budget_tokens,
+                    "max_thinking_tokens": self.max_thinking_tokens,
+                    "custom_params.thinking_budget": self.custom_params.thinking_budget,
+                    "thinking.budget_tokens": self.thinking.budget_tokens,
+                }
+            ),
+            reasoning_effort="none" if self.thinking.type == "disabled" else self.reasoning_effort,
+            min_answer_tokens=self.min_answer_tokens,
+            logprobs=self._logprobs(top_logprobs),
+            output_format=self.output_format(),
+        )
+
+    def _logprobs(self, top: int | None) -> LogprobParams | None:
+        if top is None and self.prompt_logprobs is None:
+            return None
+        of_prompt = self.echo or self.prompt_logprobs is not None
+        return LogprobParams(
+            top=max(top or 0, self.prompt_logprobs or 0), prompt_from=0 if of_prompt else None
+        )
