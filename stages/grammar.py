@@ -3,6 +3,9 @@
 A grammar that passes `start_matcher` in one therefore starts in the other.
 """
 
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from tokenbus.schemas.model import ModelCard
@@ -10,6 +13,14 @@ from tokenbus.stages.markers import encode_fragment
 from tokenbus.stages.vocab import Vocab
 
 MAX_ERROR_LENGTH = 500
+UNSPELLABLE = "it dictates a character that the model has no token for"
+MAX_LENGTH = 1 << 19
+PARTS = ("{", "[", "(", "?", "*", "\\n")
+MAX_PARTS = 10_000
+STACK_BYTES = MAX_PARTS * 16 * 1024
+"""llguidance recurses through brackets and rules at some 7 KB each, and an overflow kills the process."""
+
+_stack_size_lock = threading.Lock()
 
 
 class GrammarError(Exception):
@@ -27,6 +38,7 @@ class _Tokens:
         self.tokens = vocab.pieces[: card.vocab_size] + [b""] * (card.vocab_size - len(vocab.pieces))
         self.eos_token_id = card.eos_token_ids[0]
         self.special_token_ids = sorted(token for token in self._special if token < card.vocab_size)
+        self._byte_ids = {piece[0]: token for token, piece in enumerate(self.tokens) if len(piece) == 1}
 
     def __call__(self, text: bytes) -> list[int]:
         """Spells text that a grammar dictates as the model would, but never with a special token."""
@@ -45,7 +57,9 @@ class _Tokens:
             return self._by_bytes(text)
 
     def _by_bytes(self, text: bytes) -> list[int]:
-        return [self.tokens.index(bytes([byte])) for byte in text]
+        if not set(text) <= self._byte_ids.keys():
+            raise ValueError(UNSPELLABLE)
+        return [self._byte_ids[byte] for byte in text]
 
 
 def grammar_tokenizer(vocab: Vocab, card: ModelCard) -> LLTokenizer:
@@ -56,7 +70,20 @@ def grammar_tokenizer(vocab: Vocab, card: ModelCard) -> LLTokenizer:
 
 
 def start_matcher(tokenizer: LLTokenizer, grammar: str) -> LLMatcher:
-    """Compiles `grammar`, without the GIL."""
+    """Compiles `grammar`, without the GIL, on a thread whose stack is deep enough for any that it takes."""
+    if len(grammar) > MAX_LENGTH or sum(map(grammar.count, PARTS)) > MAX_PARTS:
+        raise GrammarError(f"it has over {MAX_LENGTH} characters, or {MAX_PARTS} brackets, lines and repeats")
+    with ThreadPoolExecutor(1) as thread:
+        with _stack_size_lock:
+            usual = threading.stack_size(STACK_BYTES)
+            try:
+                matcher = thread.submit(_compile, tokenizer, grammar)
+            finally:
+                threading.stack_size(usual)
+        return matcher.result()
+
+
+def _compile(tokenizer: LLTokenizer, grammar: str) -> LLMatcher:
     matcher = LLMatcher(tokenizer, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
     check(matcher)
     matcher.compute_bitmask()  # Only this shows that a grammar matches nothing.
@@ -67,4 +94,6 @@ def start_matcher(tokenizer: LLTokenizer, grammar: str) -> LLMatcher:
 def check(matcher: LLMatcher) -> None:
     if matcher.is_error():
         message = matcher.get_error().partition("<non-verbose/>")[0].strip()
+        if UNSPELLABLE in message:  # llguidance wraps what `_Tokens` raised in a panic report.
+            message = UNSPELLABLE
         raise GrammarError(message.replace("NoExtensionBias", "no text matches it")[:MAX_ERROR_LENGTH])

@@ -59,7 +59,7 @@ class PromptEncoder:
         if self._card.markers is None:
             return EncodedPrompt(encoding.ids, text)
         start = self._chats.turn_start(chat, thinking, text)
-        first = bisect_right(range(len(encoding)), start, key=lambda token: encoding.token_to_chars(token)[1])
+        first = bisect_right(encoding.offsets, start, key=lambda span: span[1])
         return EncodedPrompt(encoding.ids, text, first)
 
     def _encode(self, text: str, add_special_tokens: bool, limit: int, param: str) -> Encoding:
