@@ -1,48 +1,90 @@
-"""Every setting of a server. A field is the flag of that name, and the variable TOKENBUS_<NAME>."""
+"""Every setting of a server. A field is the flag of that name, and the variable TOKENBUS_<NAME>.
 
-from typing import Literal
+The string in a field's annotation is its help text, and its type is what the command line checks.
+"""
+
+from typing import Annotated, Literal
 
 import msgspec
+from msgspec import Meta
 
 DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+Text = Annotated[str, Meta(min_length=1)]
+Count = Annotated[int, Meta(ge=0)]
+Positive = Annotated[int, Meta(ge=1)]
 
 
 class Settings(msgspec.Struct, frozen=True, kw_only=True):
     # The model
-    model: str = DEMO_MODEL
-    revision: str | None = None
-    served_model_name: str | None = None
-    max_model_len: int | None = None
-    chat_template: str | None = None
-    tool_call_parser: str | None = None
+    model: Annotated[Text, "A Hugging Face hub name or a folder."] = DEMO_MODEL
+    revision: Annotated[Text | None, "The hub branch, tag or commit."] = None
+    served_model_name: Annotated[Text | None, "The name that clients use. Default: --model."] = None
+    max_model_len: Annotated[
+        Positive | None, "The most tokens of prompt plus output, such as 8192 or 32K. Default: the model's."
+    ] = None
+    chat_template: Annotated[Text | None, "A Jinja chat template, or a file with one."] = None
+    tool_call_parser: Annotated[
+        Text | None, "The format of tool calls: hermes or llama3_json. Default: detected."
+    ] = None
 
     # Thinking
-    reasoning_start: str | None = None
-    reasoning_end: str | None = None
-    reasoning_force: str | None = None
-    tool_call_start: str | None = None
-    thinking_token_budget: int = -1
-    min_answer_tokens: int = 0
-    reasoning_effort_budgets: str = "minimal=128,low=1024,medium=4096,high=16384,xhigh=-1"
+    reasoning_start: Annotated[str | None, "The text that opens thinking. Default: detected."] = None
+    reasoning_end: Annotated[str | None, "The text that ends thinking. Default: detected."] = None
+    reasoning_force: Annotated[
+        str | None, "The phrase forced when the budget is spent. It ends with --reasoning-end, its default."
+    ] = None
+    tool_call_start: Annotated[
+        str | None, "The text that opens a tool call, and so ends thinking. Default: detected."
+    ] = None
+    thinking_token_budget: Annotated[
+        int, Meta(ge=-1), "The thinking budget of a request that gives none. -1 is unlimited."
+    ] = -1
+    min_answer_tokens: Annotated[Count, "Close thinking in time to leave this many of max_tokens."] = 0
+    reasoning_effort_budgets: Annotated[str, "The budget that each reasoning_effort stands for."] = (
+        "minimal=128,low=1024,medium=4096,high=16384,xhigh=-1"
+    )
 
     # The executor. None takes a default that suits the device.
-    device: str = "auto"
-    dtype: Literal["auto", "bfloat16", "float16", "float32", "float64"] = "auto"
-    load_format: Literal["auto", "dummy"] = "auto"
-    max_num_seqs: int | None = None
-    max_num_batched_tokens: int | None = None
-    block_size: int | None = None
-    gpu_memory_utilization: float = 0.92
-    num_gpu_blocks_override: int | None = None
-    enable_prefix_caching: bool = True
-    enforce_eager: bool = False
-    speculative_ngram: int = 0
+    device: Annotated[Text, "auto, cpu, cuda or cuda:N."] = "auto"
+    dtype: Annotated[
+        Literal["auto", "bfloat16", "float16", "float32", "float64"], "The type of weights and activations."
+    ] = "auto"
+    load_format: Annotated[Literal["auto", "dummy"], "dummy draws random weights and downloads none."] = (
+        "auto"
+    )
+    max_num_seqs: Annotated[Positive | None, "The most samples that run at once. Default: by device."] = None
+    max_num_batched_tokens: Annotated[Positive | None, "The most tokens in a step. Default: by device."] = (
+        None
+    )
+    block_size: Annotated[Positive | None, "Tokens in a block of the KV cache. Default: by device."] = None
+    gpu_memory_utilization: Annotated[
+        float, Meta(gt=0, le=1), "The share of GPU memory for weights, activations and KV cache."
+    ] = 0.92
+    num_gpu_blocks_override: Annotated[
+        Positive | None, "The number of blocks in the KV cache, on any device. Default: by memory."
+    ] = None
+    enable_prefix_caching: Annotated[bool, "Reuse the KV cache of prompts that begin alike."] = True
+    enforce_eager: Annotated[bool, "Do without CUDA graphs."] = False
+    speculative_ngram: Annotated[Count, "Draft up to this many tokens a step from n-grams. 0 is off."] = 0
 
     # HTTP
-    host: str = "127.0.0.1"
-    port: int = 8000
-    api_key: str | None = None
+    host: Annotated[Text, "The address to listen on."] = "127.0.0.1"
+    port: Annotated[int, Meta(ge=1, le=65535), "The port to listen on."] = 8000
+    api_key: Annotated[Text | None, "Require this bearer token of clients."] = None
 
     # The bus
-    data_dir: str | None = None
-    nats_url: str | None = None
+    data_dir: Annotated[
+        Text | None, "The embedded broker's folder. Default: ~/.local/state/tokenbus/PORT."
+    ] = None
+    nats_url: Annotated[Text | None, "Use this NATS server, and not an embedded one."] = None
+
+
+def variable_of(field: str) -> str:
+    return f"TOKENBUS_{field.upper()}"
+
+
+def to_environment(settings: Settings) -> dict[str, str]:
+    """The variables that give another process these settings, out of sight of `ps`."""
+    values = msgspec.structs.asdict(settings)
+    return {variable_of(field): str(value) for field, value in values.items() if value is not None}

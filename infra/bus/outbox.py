@@ -9,7 +9,9 @@ import itertools
 import secrets
 import time
 from collections import deque
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from tokenbus.infra.bus.link import Link
 from tokenbus.schemas.base import BaseBatchReq, Message
@@ -20,9 +22,15 @@ MAX_MERGED_ROWS = 4096
 PUBLISH_TIMEOUT = 1.0
 
 
+class _Entry(NamedTuple):
+    message: Message
+    stored: asyncio.Future[int]
+    after: Sequence[asyncio.Future[int]]
+
+
 @dataclass
 class _Lane:
-    waiting: deque[tuple[Message, asyncio.Future[int]]] = field(default_factory=deque)
+    waiting: deque[_Entry] = field(default_factory=deque)
     since: float = field(default_factory=time.monotonic)
     task: asyncio.Task[None] | None = None
 
@@ -55,27 +63,39 @@ class Outbox:
             self._freed.clear()
             await self._freed.wait()
 
-    def put(self, subject: str, message: Message) -> asyncio.Future[int]:
-        """Queue a message. The future gives its position once stored; cancelling it withdraws nothing."""
+    def put(
+        self, subject: str, message: Message, after: Sequence[asyncio.Future[int]] = ()
+    ) -> asyncio.Future[int]:
+        """Queue a message, to go out once `after` are stored.
+
+        The future gives its position once it is stored. Cancelling that withdraws nothing.
+        """
         lane = self._lanes.get(subject)
         if lane is None:
             lane = self._lanes[subject] = _Lane()
             lane.task = asyncio.create_task(self._drain(subject, lane))
         stored: asyncio.Future[int] = asyncio.get_running_loop().create_future()
-        lane.waiting.append((message, stored))
+        lane.waiting.append(_Entry(message, stored, after))
         self._pending += 1
         return stored
+
+    async def flush(self) -> None:
+        """Wait until all that has been put so far is stored."""
+        if self._lanes:
+            await asyncio.wait([lane.waiting[-1].stored for lane in self._lanes.values()])
 
     def close(self) -> None:
         for lane in self._lanes.values():
             if lane.task is not None:
                 lane.task.cancel()
-            for _, stored in lane.waiting:
-                stored.cancel()
+            for entry in lane.waiting:
+                entry.stored.cancel()
 
     async def _drain(self, subject: str, lane: _Lane) -> None:
         while lane.waiting:
             lane.since = time.monotonic()
+            if after := lane.waiting[0].after:
+                await asyncio.wait(after)
             message, count = _merge_front(lane)
             outcome: int | Exception
             try:
@@ -83,7 +103,7 @@ class Outbox:
             except Exception as error:
                 outcome = error
             for _ in range(count):
-                _, stored = lane.waiting.popleft()
+                stored = lane.waiting.popleft().stored
                 if stored.cancelled():
                     continue
                 if isinstance(outcome, Exception):
@@ -111,12 +131,12 @@ class Outbox:
 
 def _merge_front(lane: _Lane) -> tuple[Message, int]:
     """The next message to publish, and how many of those waiting it stands for."""
-    first = lane.waiting[0][0]
+    first = lane.waiting[0].message
     if len(lane.waiting) == 1 or not isinstance(first, BaseBatchReq):
         return first, 1
     batches, rows = [], 0
-    for message, _ in lane.waiting:
-        if not isinstance(message, type(first)) or rows >= MAX_MERGED_ROWS:
+    for message, _, after in lane.waiting:
+        if not isinstance(message, type(first)) or rows >= MAX_MERGED_ROWS or (after and batches):
             break
         batches.append(message)
         rows += len(message)

@@ -1,0 +1,119 @@
+"""The commands and their errors: whatever a person can put right is one line and a non-zero exit."""
+
+import logging
+import os
+import sys
+from typing import Any, cast, get_args
+
+import typer
+
+from tokenbus import __version__
+from tokenbus.cli.decode import decode
+from tokenbus.cli.flags import flag_of, parse_settings, with_settings
+from tokenbus.infra.errors import StartupError
+from tokenbus.infra.settings import variable_of
+from tokenbus.infra.supervisor import Report, report
+from tokenbus.schemas.status import Stage
+
+STAGES = get_args(Stage)
+SECRETS = ("api_key", "nats_url")
+
+app = typer.Typer(
+    add_completion=False,
+    pretty_exceptions_enable=False,  # they can show local variables, and so secrets
+    context_settings={
+        "help_option_names": ["-h", "--help"],
+        "token_normalize_func": lambda token: token.replace("_", "-"),
+    },
+)
+
+
+@app.callback(invoke_without_command=True)
+def main(
+    context: typer.Context, version: bool = typer.Option(False, "--version", help="Show the version.")
+) -> None:
+    """An LLM server for reasoning models whose stages are processes on NATS JetStream."""
+    if version:
+        print(f"tokenbus {__version__}")
+        raise typer.Exit
+    if context.invoked_subcommand is None:
+        print(context.get_help())
+
+
+@app.command()
+@with_settings
+def serve(
+    name: str | None = typer.Argument(
+        None, metavar="[MODEL]", help="The same as --model.", show_default=False
+    ),
+    **flags: Any,
+) -> None:
+    """Serve a model: start the broker and every stage, and keep them running.
+
+    Each flag is also a variable: --max-model-len is TOKENBUS_MAX_MODEL_LEN.
+    """
+    if name is not None and flags["model"] not in (None, name, os.environ.get(variable_of("model"))):
+        raise StartupError(f"Two models were given, {name} and --model {flags['model']}. Give one.")
+    settings = parse_settings(flags if name is None else flags | {"model": name})
+    _hide_secrets(flags)
+    _start_logging("serve")
+    from tokenbus.cli.serve import run_server
+
+    run_server(settings)
+
+
+@app.command()
+@with_settings
+def stage(name: str = typer.Argument(metavar="NAME", help=", ".join(STAGES)), **flags: Any) -> None:
+    """Run one worker, on the broker of --nats-url or of a running server's --data-dir.
+
+    Each flag is also a variable: --max-model-len is TOKENBUS_MAX_MODEL_LEN.
+    """
+    if name not in STAGES:
+        raise StartupError(f"There is no stage {name!r}. Give one of {', '.join(STAGES)}.")
+    settings = parse_settings(flags)
+    _hide_secrets(flags)
+    _start_logging(name)
+    from tokenbus.cli.stage import run_stage
+
+    try:
+        run_stage(cast(Stage, name), settings)
+    except StartupError as error:
+        # Several stages may meet the same problem, and a supervisor tells it once.
+        if report(Report(name, "failed", str(error))):
+            raise typer.Exit(1) from None
+        raise
+
+
+app.command()(decode)
+
+
+def run() -> None:
+    try:
+        sys.exit(app(prog_name="tokenbus", standalone_mode=False))
+    except StartupError as error:
+        problem, code = str(error), 1
+    except typer.TyperException as error:
+        problem, code = f"{error.format_message().rstrip('.')}. See --help.", 2
+    print("error:", " ".join(problem.splitlines()), file=sys.stderr)
+    sys.exit(code)
+
+
+def _hide_secrets(flags: dict[str, Any]) -> None:
+    """If the command line has a secret, which any user can read, start anew with it in a variable."""
+    secret_flags = {flag_of(field) for field in SECRETS}
+    kept, words = [], iter(sys.orig_argv[1:])
+    for word in words:
+        flag, equals, _ = word.partition("=")
+        if flag.replace("_", "-") not in secret_flags:
+            kept.append(word)
+        elif not equals:
+            next(words, None)
+    if len(kept) < len(sys.orig_argv) - 1:
+        hidden = {variable_of(field): flags[field] for field in SECRETS if flags[field] is not None}
+        os.execve(sys.executable, [sys.executable, *kept], os.environ | hidden)
+
+
+def _start_logging(name: str) -> None:
+    logging.basicConfig(format=f"%(asctime)s {name} %(levelname)s %(message)s", datefmt="%H:%M:%S")
+    logging.getLogger("tokenbus").setLevel(logging.INFO)

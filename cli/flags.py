@@ -1,0 +1,81 @@
+"""Turns each field of Settings into a flag and a variable, and their values back into Settings."""
+
+import inspect
+import re
+from collections.abc import Callable
+from typing import Any, Literal, get_args, get_origin, get_type_hints
+
+import msgspec
+import typer
+
+from tokenbus.infra.errors import StartupError
+from tokenbus.infra.settings import Settings, variable_of
+
+HINTS = get_type_hints(Settings, include_extras=True)
+TYPES = get_type_hints(Settings)
+
+# vLLM's spellings.
+ALIASES = {
+    "dtype": {"half": "float16", "float": "float32"},
+    "load_format": {"safetensors": "auto"},
+}
+SIZES = {"k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}
+
+
+def with_settings(command: Callable[..., None]) -> Callable[..., None]:
+    """Give a command a flag for each setting. It takes them as `**flags`, for `parse_settings`."""
+    own = [one for one in inspect.signature(command).parameters.values() if one.kind != one.VAR_KEYWORD]
+    flags = [_parameter(field.name, field.default) for field in msgspec.structs.fields(Settings)]
+    command.__signature__ = inspect.Signature(own + flags)  # type: ignore[attr-defined]
+    command.__annotations__ = {one.name: one.annotation for one in own + flags}
+    return command
+
+
+def parse_settings(flags: dict[str, Any]) -> Settings:
+    return Settings(**{name: _parse(name, value) for name, value in flags.items() if value is not None})
+
+
+def flag_of(field: str) -> str:
+    return "--" + field.replace("_", "-")
+
+
+def _parameter(name: str, default: object) -> inspect.Parameter:
+    kind, flag = TYPES[name], flag_of(name)
+    text = next((note for note in getattr(HINTS[name], "__metadata__", ()) if isinstance(note, str)), "")
+    if get_origin(kind) is Literal:
+        text += f" One of {', '.join(get_args(kind))}."
+    if default is not None:
+        text += f" Default: {default if kind is not bool else 'on' if default else 'off'}."
+    option = typer.Option(
+        None,
+        f"{flag}/--no-{flag[2:]}" if kind is bool else flag,
+        help=text,
+        envvar=variable_of(name),
+        metavar=None if kind is bool else "N" if kind in (int, int | None, float) else "TEXT",
+        show_default=False,
+        show_envvar=False,
+    )
+    annotation = bool | None if kind is bool else str | None
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=option, annotation=annotation)
+
+
+def _parse(name: str, given: Any) -> Any:
+    kind = TYPES[name]
+    value = ALIASES.get(name, {}).get(given, given)
+    try:
+        if kind in (int, int | None):
+            size = re.fullmatch(r"(\d+(?:\.\d+)?)([kKmM])", value)
+            value = int(float(size[1]) * SIZES[size[2]]) if size else int(value)
+        elif kind is float:
+            value = float(value)
+        return msgspec.convert(value, HINTS[name])
+    except msgspec.ValidationError as error:
+        if get_origin(kind) is Literal:
+            expected = "one of " + ", ".join(get_args(kind))
+        elif isinstance(value, str):
+            expected = "some text"
+        else:
+            expected = "a number " + str(error).rpartition("` ")[2]
+    except (ValueError, OverflowError):
+        expected = "a number" if kind is float else "a whole number"
+    raise StartupError(f"{flag_of(name)} ({variable_of(name)}) must be {expected}, not {given!r}.")

@@ -1,0 +1,178 @@
+"""`tokenbus serve`: the broker and the five stages, from the first check to the last exit.
+
+What can fail cheaply is checked before anything is downloaded or started. Until the server is ready,
+any failure ends it with one line; from then on, a process that dies is restarted.
+"""
+
+import asyncio
+import errno
+import http.client
+import json
+import logging
+import os
+import shlex
+import signal
+import socket
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, suppress
+from pathlib import Path
+from typing import get_args
+
+import msgspec
+from rich.console import Console
+from rich.text import Text
+
+from tokenbus.cli.stage import CHECKPOINT
+from tokenbus.infra.broker import EmbeddedBroker
+from tokenbus.infra.bus import Bus
+from tokenbus.infra.errors import StartupError
+from tokenbus.infra.runtime.log_stage import abandon_unfinished
+from tokenbus.infra.settings import Settings, to_environment, variable_of
+from tokenbus.infra.supervisor import Child, Supervisor
+from tokenbus.schemas.status import WORKER_STAGES, Stage
+from tokenbus.stages.checkpoint import fetch
+
+logger = logging.getLogger(__name__)
+
+POLL = 0.05
+GATEWAY_GRACE = 60.0
+WORKER_GRACE = 5.0
+
+
+def run_server(settings: Settings) -> None:
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+            signal.signal(number, signal.default_int_handler)
+    began = time.monotonic()
+    console = Console(highlight=False, markup=False, soft_wrap=True)
+    _check_port(settings.host, settings.port)
+    with suppress(KeyboardInterrupt), Supervisor() as supervisor:
+        if settings.nats_url is None:
+            settings = msgspec.structs.replace(settings, nats_url=_start_broker(supervisor, settings))
+        embedded = list(supervisor.children)
+        asyncio.run(_prepare_bus(settings, fresh=bool(embedded)))
+        console.print(f"Fetching {settings.model}")
+        folder = fetch(settings, weights=True)
+        gateway, *workers = [supervisor.start(_stage(name, settings, folder)) for name in get_args(Stage)]
+        with _progress_line(console) as show:
+            _wait_until_ready(supervisor, settings, show)
+        try:
+            _welcome(console, settings, time.monotonic() - began)
+            _keep_running(supervisor)
+        except KeyboardInterrupt:
+            # The gateway goes first, since it needs the rest to finish its replies. A second signal kills.
+            supervisor.stop([gateway], GATEWAY_GRACE)
+            supervisor.stop(workers, WORKER_GRACE)
+            supervisor.stop(embedded, WORKER_GRACE)
+
+
+def _check_port(host: str, port: int) -> None:
+    try:
+        family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        socket.create_server(address, family=family).close()
+    except (OSError, UnicodeError) as error:
+        code = getattr(error, "errno", None)
+        if code == errno.EADDRINUSE:
+            problem = f"Port {port} on {host} is already in use. Stop what uses it, or give another --port."
+        elif code == errno.EACCES:
+            problem = f"This user may not listen on port {port}. Give a --port above 1023."
+        else:
+            problem = f"{host} is not an address of this machine. Give another --host, such as 127.0.0.1."
+        raise StartupError(problem) from None
+
+
+def _start_broker(supervisor: Supervisor, settings: Settings) -> str:
+    broker = EmbeddedBroker(settings)
+    # The broker shares the lock, so the folder stays locked for as long as anything writes to it.
+    child = Child("broker", broker.command, {}, cwd=broker.folder, log=broker.log, keep_fds=(broker.lock,))
+    try:
+        supervisor.start(child)
+    except OSError as error:
+        raise StartupError(f"Cannot run {broker.command[0]} ({error.strerror}). Install it again.") from None
+    while not broker.accepts_connections():
+        if child.exit_code is not None:
+            raise StartupError(f"nats-server {child.fate} while starting. See {broker.log}.")
+        time.sleep(POLL / 5)
+    return broker.url
+
+
+async def _prepare_bus(settings: Settings, *, fresh: bool) -> None:
+    bus = await Bus.connect(settings, "serve")
+    if fresh:  # nobody waits for old work, and it may be in another model's token ids
+        await abandon_unfinished(bus)
+    await bus.close()
+
+
+def _stage(name: Stage, settings: Settings, folder: Path) -> Child:
+    env = os.environ | to_environment(settings) | {CHECKPOINT: str(folder)}
+    if name != "gateway":
+        env.pop(variable_of("api_key"), None)
+    # -P: a module in the working directory must not stand in for one of ours.
+    return Child(name, [sys.executable, "-P", "-m", "tokenbus", "stage", name], env)
+
+
+@contextmanager
+def _progress_line(console: Console) -> Iterator[Callable[[str], None]]:
+    if console.is_terminal:
+        with console.status("Starting the stages") as status:
+            yield lambda text: status.update(Text(text))
+    else:
+        yield console.print
+
+
+def _wait_until_ready(supervisor: Supervisor, settings: Settings, show: Callable[[str], None]) -> None:
+    loading = set[str](WORKER_STAGES)
+    while loading or not _is_healthy(settings):
+        # Look before reading, so that a child's last words are read before its death is reported.
+        dead = [child for child in supervisor.children if child.exit_code is not None]
+        for news in supervisor.reports(POLL):
+            if news.kind == "failed":
+                raise StartupError(news.text)
+            if news.kind == "ready":
+                loading.discard(news.child)
+            else:
+                show(news.text)
+        for child in dead:
+            if child.exit_code == -signal.SIGKILL:
+                raise StartupError(
+                    f"The {child.name} was killed while loading, most likely for lack of memory. "
+                    "Free some memory, lower --max-model-len, or serve a smaller model."
+                )
+            raise StartupError(f"The {child.name} {child.fate} while starting. See {child.log or 'above'}.")
+
+
+def _own_address(settings: Settings) -> str:
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(settings.host, settings.host)
+    return f"[{host}]:{settings.port}" if ":" in host else f"{host}:{settings.port}"
+
+
+def _is_healthy(settings: Settings) -> bool:
+    try:
+        with closing(http.client.HTTPConnection(_own_address(settings), timeout=1)) as connection:
+            connection.request("GET", "/health")
+            return connection.getresponse().status == 200
+    except (OSError, http.client.HTTPException):
+        return False
+
+
+def _welcome(console: Console, settings: Settings, seconds: float) -> None:
+    url, model = f"http://{_own_address(settings)}", settings.served_model_name or settings.model
+    body = json.dumps({"model": model, "messages": [{"role": "user", "content": "Hello!"}]})
+    key = ' -H "Authorization: Bearer $TOKENBUS_API_KEY"' if settings.api_key else ""
+    console.print(f"Ready in {seconds:.1f} s: serving {model} at {url}", style="bold green")
+    console.print(
+        f"Try it:\n  curl {url}/v1/chat/completions -H 'Content-Type: application/json'{key} \\\n"
+        f"    -d {shlex.quote(body)}"
+    )
+
+
+def _keep_running(supervisor: Supervisor) -> None:
+    while True:
+        for news in supervisor.reports(POLL):
+            if news.kind == "failed":
+                logger.error("the %s cannot start: %s", news.child, news.text)
+            elif news.kind == "ready":
+                logger.info("the %s is ready again", news.child)
+        supervisor.restart_dead()

@@ -1,0 +1,93 @@
+"""`tokenbus stage NAME`: builds one stage and runs it. A process imports only its own stage."""
+
+import gc
+import os
+from functools import partial
+from pathlib import Path
+
+import msgspec
+import uvloop
+
+from tokenbus.infra.broker import running_broker_url
+from tokenbus.infra.bus import Bus
+from tokenbus.infra.runtime.log_stage import LogStage
+from tokenbus.infra.runtime.queue_stage import QueueStage
+from tokenbus.infra.settings import Settings
+from tokenbus.infra.supervisor import Report, report
+from tokenbus.schemas.status import Stage
+from tokenbus.stages.checkpoint import fetch
+
+CHECKPOINT = "TOKENBUS_INTERNAL_CHECKPOINT"
+"""The folder that the supervisor fetched, so that its stages agree and restart without the hub."""
+
+
+def run_stage(stage: Stage, settings: Settings) -> None:
+    if settings.nats_url is None:
+        settings = msgspec.structs.replace(settings, nats_url=running_broker_url(settings))
+    if stage == "gateway":
+        from tokenbus.gateway.server import run
+
+        run(settings)
+    elif stage == "executor":
+        _run_executor(settings)
+    else:
+        uvloop.run(_run_text_stage(stage, settings))
+
+
+def _run_executor(settings: Settings) -> None:
+    from tokenbus.stages.card import load_card
+    from tokenbus.stages.executor.service import ExecutorService
+    from tokenbus.stages.vocab import Vocab
+
+    folder = _checkpoint(settings, weights=True)
+    vocab = Vocab.load(folder)
+    card = load_card(settings, folder, vocab)
+    service = ExecutorService(settings, card)
+    _progress("Importing PyTorch")
+    from tokenbus.stages.executor.load import load_engine
+
+    engine = load_engine(settings, card, folder, vocab, name=service.name, progress=_progress)
+    service.run(engine, partial(_ready, "executor"))
+
+
+async def _run_text_stage(stage: Stage, settings: Settings) -> None:
+    from tokenbus.stages.card import load_card
+    from tokenbus.stages.vocab import Vocab
+
+    folder = _checkpoint(settings, weights=False)
+    vocab = Vocab.load(folder)
+    card = load_card(settings, folder, vocab)
+    worker: QueueStage | LogStage
+    if stage == "tokenizer":
+        from tokenbus.stages.tokenizer.stage import Tokenizer
+
+        tokenizer = Tokenizer(settings, folder, vocab, card)
+        worker = QueueStage(await Bus.connect(settings, stage), card, tokenizer.handle)
+    elif stage == "output-processor":
+        from tokenbus.stages.output_processor.stage import OutputProcessor
+
+        worker = LogStage(
+            await Bus.connect(settings, stage), stage, card, lambda: OutputProcessor(vocab, card)
+        )
+    else:
+        from tokenbus.stages.detokenizer.stage import Detokenizer
+
+        worker = LogStage(await Bus.connect(settings, stage), stage, card, lambda: Detokenizer(vocab, card))
+    await worker.run(partial(_ready, stage))
+
+
+def _checkpoint(settings: Settings, *, weights: bool) -> Path:
+    return Path(os.environ[CHECKPOINT]) if CHECKPOINT in os.environ else fetch(settings, weights=weights)
+
+
+def _progress(text: str) -> None:
+    if not report(Report("executor", "progress", text)):
+        print(text, flush=True)
+
+
+def _ready(stage: Stage) -> None:
+    # A full collection would otherwise walk all that start-up made, and stall every stream meanwhile.
+    gc.collect()
+    gc.freeze()
+    if not report(Report(stage, "ready")):
+        print(f"The {stage} is ready.", flush=True)

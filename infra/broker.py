@@ -1,0 +1,101 @@
+"""The embedded broker: a real nats-server on loopback, in a private folder that one server holds."""
+
+import fcntl
+import os
+import secrets
+import shutil
+import socket
+import sys
+from pathlib import Path
+
+from tokenbus.infra.errors import StartupError
+from tokenbus.infra.settings import Settings
+
+URL_FILE = "broker.url"
+LOCK_FILE = "lock"
+
+# The streams have limits of their own. Without max_file_store, the broker would refuse to create them
+# unless all of their limits together fitted the free disk.
+CONFIG = """\
+listen: "127.0.0.1:{port}"
+authorization {{ token: "{token}" }}
+jetstream {{ store_dir: ".", max_file_store: 1024GB }}
+"""
+
+
+def find_nats_server() -> str | None:
+    """Debian puts it in /usr/sbin, which is on few users' PATH, and ./run may put it in the venv."""
+    folders = [os.environ.get("PATH", os.defpath), f"{sys.prefix}/bin", "/usr/sbin", "/usr/local/sbin"]
+    found = shutil.which("nats-server", path=os.pathsep.join(folders))
+    return found and str(Path(found).absolute())
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return int(probe.getsockname()[1])
+
+
+def data_folder(settings: Settings) -> Path:
+    if settings.data_dir is not None:
+        return Path(settings.data_dir).expanduser().absolute()
+    state = os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state"
+    return Path(state, "tokenbus", str(settings.port))
+
+
+def running_broker_url(settings: Settings) -> str | None:
+    """The URL, with its credential, of the broker that was last started in the data folder."""
+    try:
+        return (data_folder(settings) / URL_FILE).read_text().strip()
+    except OSError:
+        return None
+
+
+class EmbeddedBroker:
+    """Locks and prepares the folder. The caller runs `command` in it."""
+
+    def __init__(self, settings: Settings) -> None:
+        binary = find_nats_server()
+        if binary is None:
+            raise StartupError(
+                "nats-server is not installed. Run `./run setup`, `apt install nats-server` or "
+                "`brew install nats-server`, or give --nats-url."
+            )
+        self.folder = data_folder(settings)
+        self.log = self.folder / "broker.log"
+        self.port = free_port()
+        token = secrets.token_hex(24)
+        self.url = f"nats://{token}@127.0.0.1:{self.port}"
+        self.command = [binary, "--config", str(self.folder / "broker.conf")]
+        try:
+            self.lock = self._take_folder()
+            _write_private(self.folder / "broker.conf", CONFIG.format(port=self.port, token=token))
+            _write_private(self.folder / URL_FILE, self.url + "\n")
+            _write_private(self.log, "")
+        except BlockingIOError:
+            raise StartupError(f"Another server is using {self.folder}. Give another --data-dir.") from None
+        except OSError as error:
+            raise StartupError(
+                f"Cannot keep data in {self.folder} ({error.strerror}). Give another --data-dir."
+            ) from None
+
+    def _take_folder(self) -> int:
+        self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if not any(self.folder.iterdir()) and self.folder.stat().st_uid == os.getuid():
+            self.folder.chmod(0o700)  # a folder with other things in it is not ours to close
+        (self.folder / "jetstream").mkdir(mode=0o700, exist_ok=True)
+        lock = os.open(self.folder / LOCK_FILE, os.O_CREAT | os.O_RDWR, 0o600)
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        return lock
+
+    def accepts_connections(self) -> bool:
+        try:
+            socket.create_connection(("127.0.0.1", self.port), timeout=1).close()
+        except OSError:
+            return False
+        return True
+
+
+def _write_private(path: Path, text: str) -> None:
+    path.unlink(missing_ok=True)
+    path.touch(mode=0o600, exist_ok=False)
+    path.write_text(text)

@@ -1,0 +1,1 @@
+"""Connects a stage's logic, which takes messages and returns messages, to the bus."""

@@ -1,0 +1,63 @@
+"""Publishes a worker's status on a timer, and whenever someone calls the roll."""
+
+import asyncio
+import secrets
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from nats.aio.msg import Msg
+
+from tokenbus.infra.bus import Bus
+from tokenbus.infra.bus.roster import HEARTBEAT_INTERVAL
+from tokenbus.schemas.codec import encode
+from tokenbus.schemas.model import ModelCard
+from tokenbus.schemas.status import Activity, EngineStatus, Stage, WorkerStatus
+
+STALLED_AFTER = 120.0
+"""Seconds on one piece of work. A large model's prefill step on a CPU can take a good part of it."""
+UNSTORED_AFTER = 10.0
+
+
+@dataclass(frozen=True)
+class Vitals:
+    """The part of a status that only the stage knows."""
+
+    ready: bool = True
+    busy_since: float | None = None
+    """When its current piece of work began, by `time.monotonic`."""
+    tables: dict[str, int] = field(default_factory=dict)
+    engine: EngineStatus | None = None
+
+    @property
+    def activity(self) -> Activity:
+        if self.busy_since is None:
+            return "idle"
+        return "stalled" if time.monotonic() - self.busy_since > STALLED_AFTER else "working"
+
+
+def new_worker_id(stage: Stage) -> str:
+    return f"{stage}-{secrets.token_hex(4)}"
+
+
+async def beat(bus: Bus, stage: Stage, worker: str, card: ModelCard, vitals: Callable[[], Vitals]) -> None:
+    """Runs until cancelled."""
+
+    async def publish(_: Msg | None = None) -> None:
+        now = vitals()
+        status = WorkerStatus(
+            stage=stage,
+            worker=worker,
+            card=card,
+            ready=now.ready,
+            activity="stalled" if bus.outbox.stuck_for > UNSTORED_AFTER else now.activity,
+            counters=dict(bus.counters),
+            tables=now.tables,
+            engine=now.engine,
+        )
+        await bus.link.tell(bus.layout.status, encode(status))
+
+    await bus.link.nc.subscribe(bus.layout.roll_call, cb=publish)
+    while True:
+        await bus.link.retry(publish)
+        await asyncio.sleep(HEARTBEAT_INTERVAL)

@@ -1,0 +1,19 @@
+"""The entry point of `tokenbus` and `python -m tokenbus`."""
+
+import sys
+
+
+def main() -> None:
+    # The NATS CLI starts `decode` once for each message, so it skips the command line library.
+    if sys.argv[1:] == ["decode"]:
+        from tokenbus.cli.decode import decode
+
+        decode()
+    else:
+        from tokenbus.cli.app import run
+
+        run()
+
+
+if __name__ == "__main__":
+    main()
