@@ -1,0 +1,23 @@
+import pytest
+
+from tests.rig import MODEL, THINKING_FLAGS, Server, any_broker
+
+
+@pytest.fixture(scope="session")
+def broker():
+    """The URL of a broker that all tests share. A model name of its own gives a test its own streams."""
+    with any_broker() as url:
+        yield url
+
+
+@pytest.fixture(scope="session")
+def server():
+    """SmolLM2-135M with thinking markers, shared by all tests. Leave it idle and whole."""
+    with Server("--model", MODEL, *THINKING_FLAGS) as running:
+        yield running
+
+
+@pytest.fixture
+def anyio_backend():
+    """Runs the tests that are marked `pytest.mark.anyio` on the loop that the stages use."""
+    return "asyncio", {"use_uvloop": True}

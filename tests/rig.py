@@ -1,0 +1,194 @@
+"""Real processes for tests: a broker, and `tokenbus serve` with ways to look at it from outside."""
+
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+
+import httpx
+import openai
+import psutil
+from prometheus_client.parser import text_string_to_metric_families
+
+from tokenbus.infra.broker import find_nats_server, free_port
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+APPLE = 11977
+"""The token " apple"."""
+THINKING_FLAGS = (
+    *("--reasoning-start", "<think>"),
+    *("--reasoning-end", "</think>"),
+    *("--reasoning-force", " Time is up.\n</think>"),
+    *("--tool-call-start", "<tool_call>"),
+)
+TOKENBUS = (sys.executable, "-m", "tokenbus")
+
+
+def wait_until(condition, timeout=60):
+    """Poll until `condition()` is true, and return its value."""
+    deadline = time.monotonic() + timeout
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"still false after {timeout} s: {condition}"
+        time.sleep(0.02)
+    return value
+
+
+def environment(extra=None):
+    """This process's variables, without the developer's own settings."""
+    return {name: value for name, value in os.environ.items() if not name.startswith("TOKENBUS_")} | (
+        extra or {}
+    )
+
+
+def is_running(process):
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+class Broker:
+    """A local nats-server that a test may kill and start again. `config` is added to its file."""
+
+    def __init__(self, config="", jetstream=True):
+        self._folder = tempfile.TemporaryDirectory(prefix="tokenbus-broker-")
+        self.folder = Path(self._folder.name)
+        self.port = free_port()
+        self.url = f"nats://127.0.0.1:{self.port}"
+        storage = 'jetstream { store_dir: ".", max_file_store: 1024GB }' if jetstream else ""
+        (self.folder / "conf").write_text(f'listen: "127.0.0.1:{self.port}"\n{storage}\n{config}\n')
+
+    def __enter__(self):
+        self.start()
+        return self
+
+    def __exit__(self, *_):
+        self.kill()
+        self._folder.cleanup()
+
+    def start(self):
+        binary = find_nats_server()
+        assert binary, "this test needs nats-server: run ./run setup"
+        self.process = subprocess.Popen([binary, "-c", "conf", "-l", "log"], cwd=self.folder)
+        wait_until(self._listens)
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+
+    def _listens(self):
+        assert self.process.poll() is None, "nats-server exited"
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", self.port)) == 0
+
+
+@contextmanager
+def any_broker():
+    """The URL of a local broker or, where there is no nats-server, of one in Docker."""
+    if find_nats_server():
+        with Broker() as broker:
+            yield broker.url
+    else:
+        from testcontainers.nats import NatsContainer
+
+        with NatsContainer("nats:2.10").with_command("--jetstream") as container:
+            yield container.nats_uri()
+
+
+class Server:
+    """`with Server("--dtype", "float32") as server:` runs `tokenbus serve` on a free port, until ready."""
+
+    def __init__(self, *flags, env=None, data_dir=None):
+        self._folder = tempfile.TemporaryDirectory(prefix="tokenbus-server-")
+        self._log = Path(self._folder.name, "log")
+        self._env = environment(env)
+        self.data_dir = Path(data_dir or Path(self._folder.name, "data"))
+        self.port = free_port()
+        self.url = f"http://127.0.0.1:{self.port}"
+        self.command = [
+            *TOKENBUS,
+            "serve",
+            *map(str, ("--port", self.port, "--data-dir", self.data_dir, *flags)),
+        ]
+        self.http = httpx.Client(base_url=self.url, timeout=120, trust_env=False)
+
+    def __enter__(self):
+        self.start()
+        try:
+            wait_until(self._is_ready, timeout=240)
+        except BaseException:
+            self.stop()
+            raise
+        return self
+
+    def __exit__(self, *_):
+        self.stop()
+
+    def start(self):
+        """Start it without waiting. The caller must `stop` it."""
+        with self._log.open("wb") as log:
+            self.process = subprocess.Popen(self.command, env=self._env, stdout=log, stderr=log)
+
+    def stop(self):
+        self.http.close()
+        self.process.terminate()
+        try:
+            self.process.wait(15)
+        except subprocess.TimeoutExpired:
+            self.process.kill()
+            self.process.wait()
+        print(self.log)  # pytest shows it when a test fails
+
+    @property
+    def log(self):
+        """Its standard output and error so far."""
+        return self._log.read_text()
+
+    @property
+    def nats_url(self):
+        return (self.data_dir / "broker.url").read_text().strip()
+
+    @cached_property
+    def client(self):
+        return openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0, timeout=120)
+
+    @cached_property
+    def model(self):
+        return self.client.models.list().data[0].id
+
+    def metrics(self, **labels):
+        """Each metric by its name without "tokenbus_", summed over the series that have these labels."""
+        totals = {}
+        for family in text_string_to_metric_families(self.http.get("/metrics").raise_for_status().text):
+            for sample in family.samples:
+                if labels.items() <= sample.labels.items():
+                    name = sample.name.removeprefix("tokenbus_")
+                    totals[name] = totals.get(name, 0) + sample.value
+        return totals
+
+    def processes(self):
+        """Everything that it has started."""
+        return psutil.Process(self.process.pid).children(recursive=True)
+
+    def pids(self):
+        """The pid of each running stage by name, and of "broker"."""
+        pids = {}
+        for child in psutil.Process(self.process.pid).children():
+            try:
+                words = child.cmdline()
+            except psutil.NoSuchProcess:
+                continue
+            if "stage" in words:
+                pids[words[words.index("stage") + 1]] = child.pid
+            elif words and words[0].endswith("nats-server"):
+                pids["broker"] = child.pid
+        return pids
+
+    def _is_ready(self):
+        assert self.process.poll() is None, f"tokenbus serve exited:\n{self.log}"
+        return self.url in self.log
