@@ -94,7 +94,7 @@ def any_broker():
         with Broker() as broker:
             yield broker.url
     else:
-        from testcontainers.nats import NatsContainer
+        from testcontainers.community.nats import NatsContainer
 
         with NatsContainer("nats:2.10").with_command("--jetstream") as container:
             yield container.nats_uri()

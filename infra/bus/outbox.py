@@ -134,7 +134,8 @@ def _merge_front(lane: _Lane) -> tuple[Message, int]:
     first = lane.waiting[0].message
     if len(lane.waiting) == 1 or not isinstance(first, BaseBatchReq):
         return first, 1
-    batches, rows = [], 0
+    batches: list[BaseBatchReq] = []
+    rows = 0
     for message, _, after in lane.waiting:
         if not isinstance(message, type(first)) or rows >= MAX_MERGED_ROWS or (after and batches):
             break
