@@ -38,6 +38,8 @@ class ChatRenderer:
 
     def render(self, chat: ChatPrompt, thinking: bool | None) -> str:
         """`thinking` turns reasoning on or off in templates that have a switch for it."""
+        if chat.tool_choice == "none":  # A model that sees tools would call them.
+            chat = msgspec.structs.replace(chat, tools=[])
         template = self._template(chat)
         if not chat.messages:
             raise Refusal("messages must hold at least one message.", "messages")
@@ -85,14 +87,13 @@ class ChatRenderer:
         self, template: str, chat: ChatPrompt, variables: dict[str, Any], parse_arguments: bool
     ) -> str:
         messages = [_normalise(message, template, parse_arguments) for message in chat.messages]
-        tools = chat.tools if chat.tool_choice != "none" else []
         if self._form is not None and "tool_calls" not in template:
             messages = [_with_calls_as_text(message, self._form) for message in messages]
-        if self._form is not None and tools and not re.search(r"\btools\b", template):
-            messages = _with_tools_as_text(messages, tools, self._form)
+        if self._form is not None and chat.tools and not re.search(r"\btools\b", template):
+            messages = _with_tools_as_text(messages, chat.tools, self._form)
         texts, _ = render_jinja_template(  # type: ignore[str-unpack]
             [messages],
-            tools=list(tools) or None,
+            tools=list(chat.tools) or None,
             chat_template=template,
             continue_final_message=chat.continue_final_message,
             add_generation_prompt=chat.add_generation_prompt and not chat.continue_final_message,

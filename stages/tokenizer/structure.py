@@ -86,7 +86,7 @@ def _answer_grammar(output: OutputFormat) -> Grammar:
             schema = msgspec.json.decode(output.source, type=dict[str, Any])
             return {"json_schema": schema | {"x-guidance": JSON_LAYOUT}}
         case "regex":
-            return {"lark_grammar": f"start: /{regex_to_lark(output.source)}/"}
+            return {"lark_grammar": f"start: /{regex_to_lark(output.source, use_ascii='d')}/"}
         case "choice":
             if not (choices := msgspec.json.decode(output.source, type=list[str])):
                 raise GrammarError("there must be at least one choice")
