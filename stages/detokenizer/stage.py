@@ -39,7 +39,8 @@ class Detokenizer:
         out = BatchStrOutput()
         headers = zip(message.rids, message.routes, message.attempts, message.reasoning_tokens, strict=True)
         bodies = zip(message.offsets, message.token_ids, message.extras, strict=True)
-        for (rid, route, attempt, reasoning_tokens), body in zip(headers, bodies, strict=True):
+        rows = list(zip(headers, bodies, strict=True))  # a ragged batch raises before it changes anything
+        for (rid, route, attempt, reasoning_tokens), body in rows:
             if (row := self._read(rid, *body)) is None:
                 continue
             offset, tokens, reasoning, answer, extras = row
@@ -76,6 +77,8 @@ class Detokenizer:
                 return _ending(offset, failed(OVERLOADED))
             status = self._decode_status[rid] = DecodeStatus.open(self._lexicon, extras.spec, rid)
         start = status.cursor.offset
+        if offset + len(tokens) < start and _own_finish(extras) is None:
+            return None  # its counts are out of date too
         try:
             tokens, extras = status.cursor.trim(offset, tokens, extras)
             reasoning, answer, extras = status.decode(self._lexicon, tokens, extras)

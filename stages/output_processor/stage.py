@@ -94,7 +94,8 @@ class OutputProcessor:
     def _judge(self, batch: BatchSampledOutput) -> list[Message]:
         out = _Output()
         columns = (batch.rids, batch.routes, batch.attempts, batch.offsets, batch.token_ids, batch.extras)
-        for rid, route, attempt, offset, tokens, extras in zip(*columns, strict=True):
+        rows = list(zip(*columns, strict=True))  # a ragged batch raises before it changes anything
+        for rid, route, attempt, offset, tokens, extras in rows:
             sample = self._live.get(rid)
             if sample is None:
                 if not self._has_finished(rid):
