@@ -1,0 +1,245 @@
+"""Causal attention over the paged cache, with grouped queries and an optional sliding window.
+
+A token gets the same bits from the decode kernel and from the prefill kernel, in any chunk:
+`softmax` has the reasons.
+"""
+
+import math
+from collections import defaultdict
+from typing import NamedTuple
+
+import torch
+from torch.nn import functional
+
+from tokenbus.kernels.backend import TensorDescriptor, follow_previous, gpu_of, tl, triton, with_twin
+from tokenbus.kernels.layout import SEGMENT, KVCache, Layout
+from tokenbus.kernels.softmax import attend_pages, empty_softmax, finish_softmax, first_visible, merge_softmax
+
+_TWIN_KEYS_AT_ONCE = 32768
+
+
+class TileShape(NamedTuple):
+    rows: int
+    stages: int
+
+
+DECODE_STAGES = 3
+
+
+def prefill_shape(page: int) -> TileShape:
+    return TileShape(128, 2) if page >= 128 else TileShape(64, 2)
+
+
+def tokens_per_tile(group: int, page: int) -> int:
+    """The most tokens in one of `Layout.tiles`, for `group` query heads a KV head."""
+    return max(prefill_shape(page).rows // group, 1)
+
+
+@triton.jit
+def _decode(
+    qkv: tl.tensor,
+    out: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    block_table: tl.tensor,
+    table_width: tl.tensor,
+    slots: tl.tensor,
+    positions: tl.tensor,
+    sizes: tl.tensor,
+    scale: tl.tensor,
+    spans: tl.tensor,
+    partials: tl.tensor,
+    arrivals: tl.tensor,
+    ROWS: tl.constexpr,
+    GROUP: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    SIZE: tl.constexpr,
+    BLOCK: tl.constexpr,
+    PAGE: tl.constexpr,
+    SEGMENT: tl.constexpr,
+    WINDOW: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:
+    """A program attends one span for one KV head. The last of a row's spans to finish merges them."""
+    follow_previous(CHAINED)
+    kv_head = tl.program_id(0)
+    member, lane = tl.arange(0, ROWS), tl.arange(0, BLOCK)[None, :]
+    head, real = kv_head * GROUP + member, member < GROUP
+    inside = real[:, None] & (lane < SIZE)
+    for span in range(tl.program_id(1), tl.load(sizes + 1), tl.num_programs(1)):
+        row, segment = tl.load(spans + 2 * span), tl.load(spans + 2 * span + 1)
+        position = tl.load(positions + row)
+        blocks = block_table + tl.load(slots + row) * table_width
+        query = tl.load(qkv + (row * (GROUP + 2) * KV_HEADS + head[:, None]) * SIZE + lane, inside, 0.0)
+        first_page = tl.maximum(segment * SEGMENT, first_visible(position, WINDOW)) // PAGE
+        end_page = tl.minimum(segment * SEGMENT + SEGMENT - 1, position) // PAGE + 1
+        top, weight, total = empty_softmax(ROWS, BLOCK)
+        top, weight, total = attend_pages(
+            top, weight, total, query, position + member * 0, keys, values, blocks, kv_head,
+            first_page, end_page, scale, KV_HEADS, PAGE, WINDOW, True,
+        )  # fmt: skip
+
+        target = out + (row * GROUP * KV_HEADS + head[:, None]) * SIZE + lane
+        segments = position // SEGMENT + 1
+        if segments == 1:
+            tl.store(target, finish_softmax(weight, total), inside)
+        else:
+            stride: tl.constexpr = GROUP * KV_HEADS * (SIZE + 4)
+            part = partials + span.to(tl.int64) * stride + head * (SIZE + 4)
+            tl.store(part[:, None] + lane, total, inside)
+            tl.store(part + SIZE, top, real)
+            tl.store(part + SIZE + 1, weight, real)
+            tl.debug_barrier()
+            if tl.atomic_add(arrivals + row * KV_HEADS + kv_head, 1) == segments - 1:
+                tl.store(arrivals + row * KV_HEADS + kv_head, 0)
+                all_top, all_weight, all_total = empty_softmax(ROWS, BLOCK)
+                for other in range(segments):
+                    at = part + (other - segment) * stride
+                    all_top, all_weight, all_total = merge_softmax(
+                        all_top,
+                        all_weight,
+                        all_total,
+                        tl.load(at + SIZE, real, 0.0, cache_modifier=".cg"),
+                        tl.load(at + SIZE + 1, real, 1.0, cache_modifier=".cg"),
+                        tl.load(at[:, None] + lane, inside, 0.0, cache_modifier=".cg"),
+                    )
+                tl.store(target, finish_softmax(all_weight, all_total), inside)
+
+
+@triton.jit
+def _prefill(
+    qkv: tl.tensor,
+    out: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    block_table: tl.tensor,
+    table_width: tl.tensor,
+    slots: tl.tensor,
+    positions: tl.tensor,
+    sizes: tl.tensor,
+    scale: tl.tensor,
+    tiles: tl.tensor,
+    ROWS: tl.constexpr,
+    GROUP: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    SIZE: tl.constexpr,
+    BLOCK: tl.constexpr,
+    PAGE: tl.constexpr,
+    SEGMENT: tl.constexpr,
+    WINDOW: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:
+    """A program attends one tile for one KV head."""
+    follow_previous(CHAINED)
+    kv_head, tile = tl.program_id(0), tl.program_id(1)
+    if tile < tl.load(sizes + 2):
+        first_row, length = tl.load(tiles + 2 * tile), tl.load(tiles + 2 * tile + 1)
+        first = tl.load(positions + first_row)
+        blocks = block_table + tl.load(slots + first_row) * table_width
+        member, lane = tl.arange(0, ROWS), tl.arange(0, BLOCK)[None, :]
+        token = tl.minimum(member // GROUP, length - 1)
+        row, head = (first_row + token).to(tl.int64)[:, None], (kv_head * GROUP + member % GROUP)[:, None]
+        query = tl.load(qkv + (row * (GROUP + 2) * KV_HEADS + head) * SIZE + lane, lane < SIZE, 0.0)
+
+        oldest, newest = first_visible(first, WINDOW), first + length - 1
+        all_top, all_weight, all_total = empty_softmax(ROWS, BLOCK)
+        for segment in range(oldest // SEGMENT, newest // SEGMENT + 1):
+            first_page = tl.maximum(segment * SEGMENT, oldest) // PAGE
+            end_page = tl.minimum(segment * SEGMENT + SEGMENT - 1, newest) // PAGE + 1
+            top, weight, total = empty_softmax(ROWS, BLOCK)
+            if not WINDOW:
+                diagonal = tl.maximum(tl.minimum(first // PAGE, end_page), first_page)
+                top, weight, total = attend_pages(
+                    top, weight, total, query, first + token, keys, values, blocks, kv_head,
+                    first_page, diagonal, scale, KV_HEADS, PAGE, WINDOW, False,
+                )  # fmt: skip
+                first_page = diagonal
+            top, weight, total = attend_pages(
+                top, weight, total, query, first + token, keys, values, blocks, kv_head,
+                first_page, end_page, scale, KV_HEADS, PAGE, WINDOW, True,
+            )  # fmt: skip
+            all_top, all_weight, all_total = merge_softmax(all_top, all_weight, all_total, top, weight, total)
+        inside = (member < length * GROUP)[:, None] & (lane < SIZE)
+        target = out + (row * GROUP * KV_HEADS + head) * SIZE + lane
+        tl.store(target, finish_softmax(all_weight, all_total), inside)
+
+
+def _attend_sequences(
+    queries: torch.Tensor, rows: torch.Tensor, cache: KVCache, layout: Layout, window: int
+) -> torch.Tensor:
+    """Attention for `rows`, [sequences, tokens], with each sequence's keys padded to the longest."""
+    _, kv_heads, page, size = cache.keys.shape
+    positions = layout.positions[rows]
+    length = int(positions.max()) + 1
+    blocks = layout.block_table[layout.slots[rows[:, 0]], : math.ceil(length / page)]
+    pages = (blocks[:, None, :] * kv_heads + torch.arange(kv_heads, device=rows.device)[:, None]).flatten()
+    keys, values = (
+        part.flatten(0, 1).index_select(0, pages).view(len(rows), kv_heads, -1, size)[:, :, :length]
+        for part in cache
+    )
+    behind = positions[:, None, :, None] - torch.arange(length, device=rows.device)
+    visible = (behind >= 0) & (behind < window) if window else behind >= 0
+    query = queries[rows].transpose(1, 2)
+    return functional.scaled_dot_product_attention(query, keys, values, visible, enable_gqa=True).transpose(
+        1, 2
+    )
+
+
+def _attention_twin(qkv: torch.Tensor, cache: KVCache, layout: Layout, window: int) -> torch.Tensor:
+    _, kv_heads, _, size = cache.keys.shape
+    queries = qkv.view(len(qkv), -1, size)[:, : -2 * kv_heads]
+    decodes, slots = int(layout.sizes[0]), layout.slots.tolist()
+
+    # Decode rows go together when their lengths are alike, which bounds the padding.
+    alike: dict[int, list[list[int]]] = defaultdict(list)
+    for row, position in enumerate(layout.positions[:decodes].tolist()):
+        alike[max(position.bit_length(), 8)].append([row])
+    groups = []
+    for bits, members in alike.items():
+        most = max(_TWIN_KEYS_AT_ONCE >> bits, 1)
+        groups += [members[start : start + most] for start in range(0, len(members), most)]
+    chunks: dict[int, list[int]] = defaultdict(list)
+    for row in range(decodes, len(slots)):
+        chunks[slots[row]].append(row)
+    groups += [[chunk] for slot, chunk in chunks.items() if slot >= 0]
+
+    out = qkv.new_zeros(queries.shape)
+    for group in groups:
+        rows = torch.tensor(group, device=qkv.device)
+        out[rows] = _attend_sequences(queries, rows, cache, layout, window)
+    return out.flatten(1)
+
+
+@with_twin(_attention_twin)
+def attention(qkv: torch.Tensor, cache: KVCache, layout: Layout, window: int) -> torch.Tensor:
+    """The step's own keys are already in `cache`. A `window` of 0 is no window."""
+    gpu = gpu_of(qkv.device)
+    _, kv_heads, page, size = cache.keys.shape
+    group, block = qkv.shape[1] // (kv_heads * size) - 2, triton.next_power_of_2(size)
+    out = qkv.new_empty(len(qkv), group * kv_heads * size)
+    common = (
+        qkv,
+        out,
+        *(TensorDescriptor.from_tensor(part.view(-1, size), [page, block]) for part in cache),
+        layout.block_table,
+        layout.block_table.stride(0),
+        layout.slots,
+        layout.positions,
+        layout.sizes,
+        math.log2(math.e) / math.sqrt(size),
+    )
+
+    def options(shape: TileShape) -> dict[str, int]:
+        rows = max(shape.rows, triton.next_power_of_2(group))
+        stages = gpu.stages(shape.stages, 2 * page * block * qkv.itemsize, rows * block * qkv.itemsize)
+        sizes = {"GROUP": group, "KV_HEADS": kv_heads, "SIZE": size, "BLOCK": block, "PAGE": page}
+        launch = {"num_warps": rows // 16, "num_stages": stages, **gpu.chained}
+        return {"ROWS": rows, "SEGMENT": SEGMENT, "WINDOW": window, **sizes, **launch}
+
+    # The number of spans is known only on the device, so programs take more than one if they must.
+    programs = 2 * min(len(qkv), len(layout.arrivals)) + triton.cdiv(2 * gpu.multiprocessors, kv_heads)
+    scratch = (layout.spans, layout.partials, layout.arrivals)
+    _decode[(kv_heads, programs)](*common, *scratch, **options(TileShape(16, DECODE_STAGES)))
+    if layout.tiles is not None:
+        _prefill[(kv_heads, len(layout.tiles))](*common, layout.tiles, **options(prefill_shape(page)))
+    return out

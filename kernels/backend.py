@@ -1,0 +1,81 @@
+"""What all kernels share: the choice between a kernel and its twin, and facts about the GPU.
+
+Every kernel is batch-invariant: a row's result has the same bits whatever else is in the batch. Its
+twin is plain PyTorch with the same signature, and is both the CPU path and the kernel's test oracle.
+
+This folder has no `__init__.py`: transformers would take it for Hugging Face's `kernels` package.
+"""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Generic, ParamSpec, TypeVar
+
+import torch
+
+try:
+    import triton
+    import triton.language as tl
+    from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+    from triton.tools.tensor_descriptor import TensorDescriptor
+except ImportError:  # Triton is built for Linux only. Elsewhere the twins must still import.
+    from unittest.mock import MagicMock
+
+    triton = tl = TensorDescriptor = MagicMock()
+
+__all__ = ["Gpu", "TensorDescriptor", "follow_previous", "gpu_of", "tl", "triton", "with_twin"]
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+@dataclass(frozen=True)
+class Op(Generic[P, R]):
+    """Runs the kernel when its first argument is on a GPU, and otherwise the twin."""
+
+    kernel: Callable[P, R]
+    twin: Callable[P, R]
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        first: Any = args[0]
+        return (self.kernel if first.is_cuda else self.twin)(*args, **kwargs)
+
+
+def with_twin(twin: Callable[P, R]) -> Callable[[Callable[P, R]], Op[P, R]]:
+    return lambda kernel: Op(kernel, twin)
+
+
+@dataclass(frozen=True)
+class Gpu:
+    multiprocessors: int
+    shared_memory: int
+    chains_launches: bool
+
+    @property
+    def chained(self) -> dict[str, bool]:
+        """Launch options for a kernel that begins with `follow_previous(CHAINED)`."""
+        return {"CHAINED": True, "launch_pdl": True} if self.chains_launches else {"CHAINED": False}
+
+    def stages(self, wanted: int, stage_bytes: int, other_bytes: int = 0) -> int:
+        """The deepest pipeline up to `wanted` that fits in shared memory."""
+        return max(1, min(wanted, (self.shared_memory - other_bytes - 2048) // stage_bytes))
+
+
+@functools.cache
+def gpu_of(device: torch.device) -> Gpu:
+    if device.type != "cuda":  # Triton's interpreter
+        return Gpu(multiprocessors=4, shared_memory=227 * 1024, chains_launches=False)
+    card = torch.cuda.get_device_properties(device)
+    return Gpu(card.multi_processor_count, card.shared_memory_per_block_optin, card.major >= 9)
+
+
+@triton.jit
+def follow_previous(CHAINED: tl.constexpr) -> None:
+    """Wait for the previous kernel, and let the next one be scheduled while this one runs.
+
+    A decode step is hundreds of kernels of a few microseconds, so the gaps between them count. Before
+    this call, a kernel may touch only memory that no kernel writes.
+    """
+    if CHAINED:
+        gdc_wait()
+        gdc_launch_dependents()

@@ -1,0 +1,146 @@
+"""Seeded sampling: the arg-max of logit / temperature + Gumbel noise.
+
+The noise is a hash of (seed, position, token id) and of nothing else. So a sample comes out the same
+in any batch, after a preemption, on another executor, and with or without speculation.
+"""
+
+import math
+
+import torch
+
+from tokenbus.kernels.backend import tl, triton, with_twin
+from tokenbus.kernels.layout import SampleRows
+
+BLOCK = 4096
+
+
+@triton.jit
+def _scramble(bits: tl.tensor) -> tl.tensor:
+    """A bijection on uint32 in which every input bit affects every output bit."""
+    bits = (bits ^ (bits >> 16)) * 0x21F0AAAD
+    bits = (bits ^ (bits >> 15)) * 0x735A2D97
+    return bits ^ (bits >> 15)
+
+
+@triton.jit
+def _noise(seed: tl.tensor, position: tl.tensor, token: tl.tensor) -> tl.tensor:
+    low, high, step = seed.to(tl.uint32), (seed >> 32).to(tl.uint32), _scramble(position.to(tl.uint32))
+    inner, outer = _scramble(low ^ step) ^ high, _scramble(high + step) ^ low
+    bits = _scramble(_scramble(token.to(tl.uint32) + _scramble(inner)) ^ _scramble(outer))
+    # The winners are the draws nearest zero. A series keeps their precision, which 1 - uniform loses.
+    uniform = tl.minimum((bits.to(tl.float32) + 0.5) * 2.0**-32, 1 - 2.0**-24)
+    series = uniform * (1 + uniform * (1 / 2 + uniform * (1 / 3 + uniform / 4)))
+    return -tl.log(tl.where(uniform < 1 / 32, series, -tl.log(1 - uniform)))
+
+
+@triton.jit
+def _best_of_block(
+    logits: tl.tensor,
+    best_scores: tl.tensor,
+    best_tokens: tl.tensor,
+    slots: tl.tensor,
+    positions: tl.tensor,
+    temperatures: tl.tensor,
+    seeds: tl.tensor,
+    cutoffs: tl.tensor,
+    vocab: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> None:
+    row, block = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    slot = tl.load(slots + row)
+    token = block * BLOCK + tl.arange(0, BLOCK)
+    scores = tl.load(logits + row * vocab + token, (token < vocab) & (slot >= 0), float("-inf"))
+    cutoff = -1e38 if cutoffs is None else tl.load(cutoffs + row)
+    scores = tl.where(scores >= cutoff, scores, float("-inf"))
+    temperature = tl.load(temperatures + slot, slot >= 0, 0.0)
+    if (temperature > 0) & (tl.max(scores) > float("-inf")):
+        scores = scores / temperature + _noise(tl.load(seeds + slot), tl.load(positions + row), token)
+    score, index = tl.max(scores, 0, return_indices=True)
+    tl.store(best_scores + row * tl.num_programs(1) + block, score)
+    tl.store(best_tokens + row * tl.num_programs(1) + block, block * BLOCK + index)
+
+
+@triton.jit
+def _best_of_row(
+    best_scores: tl.tensor,
+    best_tokens: tl.tensor,
+    out: tl.tensor,
+    tokens: tl.tensor,
+    tokens_width: tl.tensor,
+    slots: tl.tensor,
+    positions: tl.tensor,
+    blocks: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> None:
+    row, block = tl.program_id(0), tl.arange(0, BLOCK)
+    best = tl.argmax(tl.load(best_scores + row * blocks + block, block < blocks, float("-inf")), 0)
+    token, slot = tl.load(best_tokens + row * blocks + best), tl.load(slots + row)
+    tl.store(out + row, token, slot >= 0)
+    tl.store(tokens + slot.to(tl.int64) * tokens_width + tl.load(positions + row) + 1, token, slot >= 0)
+
+
+def _scramble_twin(bits: torch.Tensor) -> torch.Tensor:
+    """On int32, whose products wrap as uint32's do but whose shifts carry the sign."""
+    bits = (bits ^ (bits >> 16 & 0xFFFF)) * 0x21F0AAAD
+    bits = (bits ^ (bits >> 15 & 0x1FFFF)) * 0x735A2D97
+    return bits ^ (bits >> 15 & 0x1FFFF)
+
+
+def _noise_twin(seeds: torch.Tensor, positions: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
+    low, high, step = seeds.int(), (seeds >> 32).int(), _scramble_twin(positions)
+    inner, outer = _scramble_twin(low ^ step) ^ high, _scramble_twin(high + step) ^ low
+    bits = _scramble_twin(_scramble_twin(tokens + _scramble_twin(inner)) ^ _scramble_twin(outer))
+    uniform = ((bits.view(torch.uint32).float() + 0.5) * 2.0**-32).clamp_(max=1 - 2.0**-24)
+    return uniform.neg_().log1p_().neg_().log_().neg_()
+
+
+def _sample_twin(
+    logits: torch.Tensor,
+    rows: SampleRows,
+    temperatures: torch.Tensor,
+    seeds: torch.Tensor,
+    cutoffs: torch.Tensor | None,
+    tokens: torch.Tensor,
+    out: torch.Tensor,
+) -> None:
+    count = int((rows.slots >= 0).sum())
+    slots, positions, logits = rows.slots[:count], rows.positions[:count], logits[:count]
+    scores = logits.where(logits >= (-1e38 if cutoffs is None else cutoffs[:count, None]), -math.inf)
+    if (warm := temperatures[slots] > 0).any():
+        ids = torch.arange(logits.shape[1], dtype=torch.int32, device=logits.device)
+        noise = _noise_twin(seeds[slots[warm], None], positions[warm, None], ids)
+        scores[warm] = scores[warm] / temperatures[slots[warm], None] + noise
+    tokens[slots, positions + 1] = out[:count] = scores.argmax(1).int()
+
+
+@with_twin(_sample_twin)
+def sample(
+    logits: torch.Tensor,
+    rows: SampleRows,
+    temperatures: torch.Tensor,
+    seeds: torch.Tensor,
+    cutoffs: torch.Tensor | None,
+    tokens: torch.Tensor,
+    out: torch.Tensor,
+) -> None:
+    """Write each row's token to `out`, and to `tokens` after the row's position, for the next step.
+
+    `temperatures` and `seeds` go by slot, and `cutoffs` by row. Temperature 0 takes the first maximum.
+    """
+    count, vocab = logits.shape
+    blocks = triton.cdiv(vocab, BLOCK)
+    scores = logits.new_empty(count, blocks)
+    best = torch.empty_like(scores, dtype=torch.int32)
+    place = (rows.slots, rows.positions)
+    _best_of_block[(count, blocks)](logits, scores, best, *place, temperatures, seeds, cutoffs, vocab, BLOCK)
+    _best_of_row[(count,)](
+        scores,
+        best,
+        out,
+        tokens,
+        tokens.stride(0),
+        *place,
+        blocks,
+        triton.next_power_of_2(blocks),
+        num_warps=1,
+    )

@@ -1,0 +1,53 @@
+"""How a step's tokens and the paged KV cache are laid out, as the kernels see them.
+
+A step is a flat list of rows, one a token: first those that decode, then the prefill chunks. Its sizes
+are read from device memory, so one captured graph serves every step that fits in it.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+SEGMENT = 1024
+"""Attention's softmax restarts at every multiple of this position. Changing it changes results' bits."""
+
+
+class KVCache(NamedTuple):
+    """One layer's blocks, each tensor [blocks, KV heads, block size, head size]. Always finite."""
+
+    keys: torch.Tensor
+    values: torch.Tensor
+
+
+@dataclass(frozen=True)
+class Layout:
+    """All tensors are int32 unless they say otherwise."""
+
+    block_table: torch.Tensor
+    """[slots, blocks a sequence]"""
+    slots: torch.Tensor
+    """[rows], -1 for a row that is padding."""
+    positions: torch.Tensor
+    """[rows]"""
+    sizes: torch.Tensor
+    """How many decode rows, spans and tiles there are."""
+    spans: torch.Tensor
+    """[spans, 2]: a decode row, and one segment of its context. A row's spans are adjacent and in order."""
+    tiles: torch.Tensor | None
+    """[tiles, 2]: the first row and the length of a piece of a prefill chunk. None without prefill."""
+    partials: torch.Tensor
+    """Scratch, float32 [spans, heads, head size + 4]: a span's weighted values, maximum and weight."""
+    arrivals: torch.Tensor
+    """Scratch, [decode rows, KV heads]: spans done so far. All zero between kernels."""
+
+
+class SampleRows(NamedTuple):
+    """The rows that a token is sampled for, each tensor int32 [rows]. A sequence's rows are adjacent."""
+
+    slots: torch.Tensor
+    """-1 for padding."""
+    positions: torch.Tensor
+    """Of the token that the row's logits follow."""
+    drafts: torch.Tensor
+    """How many of the tokens up to there are drafts: 0 in a sequence's first row, then 1, 2, ..."""

@@ -1,0 +1,144 @@
+"""out = x @ weight.T, with the bias, the residual or the gated activation applied on the way out.
+
+Each element is one pass over K into a float32 accumulator, never split. So its bits do not depend on
+the tile shape, and tiles can be chosen freely for speed.
+"""
+
+import enum
+import functools
+from typing import NamedTuple
+
+import torch
+from torch.nn import functional
+
+from tokenbus.kernels.backend import Gpu, TensorDescriptor, follow_previous, gpu_of, tl, triton, with_twin
+
+
+class Epilogue(enum.Enum):
+    STORE = enum.auto()
+    ADD = enum.auto()
+    """Add to what `out` holds."""
+    SWIGLU = enum.auto()
+    """The weight's rows alternate gate and up, and `out` gets silu(gate) * up."""
+
+
+class Tiles(NamedTuple):
+    m: int
+    n: int
+    k: int
+    warps: int
+    stages: int
+    persistent: bool = False
+    """One program a multiprocessor, so that a tile's epilogue overlaps the next one's loads."""
+
+
+@functools.cache
+def choose_tiles(rows: int, columns: int, itemsize: int, gpu: Gpu) -> Tiles:
+    if rows <= 16:
+        tiles = Tiles(16, 64 if columns >= 6144 else 32, 256, 4, 4)
+    elif rows <= 64:
+        tiles = Tiles(64, 64, 128, 4, 6) if columns >= 6144 else Tiles(64, 32, 256, 4, 4)
+    elif rows <= 512:
+        tiles = Tiles(128, 128, 64, 8, 6) if columns >= 6144 else Tiles(128, 64, 128, 4, 4)
+    else:
+        tiles = Tiles(128, 256, 64, 8, 4)
+    k = tiles.k * 2 // itemsize
+    return tiles._replace(k=k, stages=gpu.stages(tiles.stages, (tiles.m + tiles.n) * k * itemsize))
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _matmul(
+    x: tl.tensor,
+    weight: tl.tensor,
+    out: tl.tensor,
+    bias: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    depth: tl.tensor,
+    ADD: tl.constexpr,
+    SWIGLU: tl.constexpr,
+    M: tl.constexpr,
+    N: tl.constexpr,
+    K: tl.constexpr,
+    PERSISTENT: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:
+    follow_previous(CHAINED)
+    down, across = tl.cdiv(rows, M), tl.cdiv(columns, N)
+    for tile in tl.range(tl.program_id(0), down * across, tl.num_programs(0), flatten=PERSISTENT):
+        # Tiles run down bands of eight, so that those in flight share their operands in L2.
+        band = tile // (8 * across) * 8
+        height = tl.minimum(down - band, 8)
+        first_row = (band + tile % (8 * across) % height) * M
+        first_column = tile % (8 * across) // height * N
+
+        total = tl.zeros([M, N], tl.float32)
+        for step in range(tl.cdiv(depth, K)):
+            left, right = x.load([first_row, step * K]), weight.load([first_column, step * K])
+            total = tl.dot(left, right.T, total, input_precision="ieee")
+
+        column, width = first_column + tl.arange(0, N), columns
+        if bias is not None:
+            total += tl.load(bias + column, column < columns).to(tl.float32)[None, :]
+        if SWIGLU:
+            gate, up = tl.split(tl.reshape(total, [M, N // 2, 2]))
+            total = gate * tl.sigmoid(gate) * up
+            column, width = first_column // 2 + tl.arange(0, N // 2), columns // 2
+        row = first_row + tl.arange(0, M)
+        target = out + row.to(tl.int64)[:, None] * width + column[None, :]
+        inside = (row < rows)[:, None] & (column < width)[None, :]
+        if ADD:
+            total += tl.load(target, inside).to(tl.float32)
+        tl.store(target, total, inside)
+
+
+def launch_matmul(
+    x: torch.Tensor,
+    weight: torch.Tensor,
+    out: torch.Tensor,
+    bias: torch.Tensor | None,
+    epilogue: Epilogue,
+    tiles: Tiles,
+) -> None:
+    gpu = gpu_of(x.device)
+    rows, (columns, depth) = len(x), weight.shape
+    programs = triton.cdiv(rows, tiles.m) * triton.cdiv(columns, tiles.n)
+    _matmul[(min(programs, gpu.multiprocessors) if tiles.persistent else programs,)](
+        TensorDescriptor.from_tensor(x, [tiles.m, tiles.k]),
+        TensorDescriptor.from_tensor(weight, [tiles.n, tiles.k]),
+        out,
+        bias,
+        rows,
+        columns,
+        depth,
+        ADD=epilogue is Epilogue.ADD,
+        SWIGLU=epilogue is Epilogue.SWIGLU,
+        M=tiles.m,
+        N=tiles.n,
+        K=tiles.k,
+        PERSISTENT=tiles.persistent,
+        num_warps=tiles.warps,
+        num_stages=tiles.stages,
+        **gpu.chained,
+    )
+
+
+def _matmul_twin(
+    x: torch.Tensor, weight: torch.Tensor, out: torch.Tensor, bias: torch.Tensor | None, epilogue: Epilogue
+) -> None:
+    product = functional.linear(x, weight, bias)
+    if epilogue is Epilogue.SWIGLU:
+        torch.mul(functional.silu(product[:, 0::2]), product[:, 1::2], out=out)
+    elif epilogue is Epilogue.ADD:
+        out += product
+    else:
+        out.copy_(product)
+
+
+@with_twin(_matmul_twin)
+def matmul(
+    x: torch.Tensor, weight: torch.Tensor, out: torch.Tensor, bias: torch.Tensor | None, epilogue: Epilogue
+) -> None:
+    """`out` is contiguous, and may be of a wider type than `x`."""
+    tiles = choose_tiles(len(x), len(weight), x.itemsize, gpu_of(x.device))
+    launch_matmul(x, weight, out, bias, epilogue, tiles)

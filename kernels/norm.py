@@ -1,0 +1,37 @@
+"""Root-mean-square normalisation of each row, scaled by a weight."""
+
+import torch
+from torch.nn import functional
+
+from tokenbus.kernels.backend import follow_previous, gpu_of, tl, triton, with_twin
+
+
+@triton.jit
+def _rms_norm(
+    x: tl.tensor,
+    weight: tl.tensor,
+    out: tl.tensor,
+    eps: tl.tensor,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:
+    column = tl.arange(0, BLOCK)
+    scale = tl.load(weight + column, column < WIDTH).to(tl.float32)
+    follow_previous(CHAINED)
+    at = tl.program_id(0).to(tl.int64) * WIDTH + column
+    values = tl.load(x + at, column < WIDTH, 0.0).to(tl.float32)
+    tl.store(out + at, values * tl.rsqrt(tl.sum(values * values) / WIDTH + eps) * scale, column < WIDTH)
+
+
+def _rms_norm_twin(x: torch.Tensor, weight: torch.Tensor, eps: float) -> torch.Tensor:
+    return functional.rms_norm(x, weight.shape, weight, eps)
+
+
+@with_twin(_rms_norm_twin)
+def rms_norm(x: torch.Tensor, weight: torch.Tensor, eps: float) -> torch.Tensor:
+    out = torch.empty_like(x)
+    block = triton.next_power_of_2(len(weight))
+    warps = min(max(block // 512, 1), 8)
+    _rms_norm[(len(x),)](x, weight, out, eps, len(weight), block, num_warps=warps, **gpu_of(x.device).chained)
+    return out

@@ -1,0 +1,140 @@
+"""All that happens between the QKV projection and attention, in one pass.
+
+Queries and keys are normalised by head and rotated, where the model does so. Queries are rewritten in
+place, and keys and values go to their rows' places in the cache.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch.nn import functional
+
+from tokenbus.kernels.backend import follow_previous, gpu_of, tl, triton, with_twin
+from tokenbus.kernels.layout import KVCache, Layout
+
+
+class HeadNorm(NamedTuple):
+    query: torch.Tensor
+    key: torch.Tensor
+    eps: float
+
+
+@triton.jit
+def _prepare_heads(
+    source: tl.tensor,
+    target: tl.tensor,
+    inside: tl.tensor,
+    weight: tl.tensor,
+    angles: tl.tensor,
+    position: tl.tensor,
+    eps: tl.tensor,
+    HALF: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    lane = tl.arange(0, BLOCK)[None, :]
+    inside = inside & (lane < HALF)
+    low = tl.load(source + lane, inside, 0.0).to(tl.float32)
+    high = tl.load(source + HALF + lane, inside, 0.0).to(tl.float32)
+    if weight is not None:
+        scale = tl.rsqrt(tl.sum(low * low + high * high, 1) / (2 * HALF) + eps)[:, None]
+        low *= scale * tl.load(weight + lane, lane < HALF).to(tl.float32)
+        high *= scale * tl.load(weight + HALF + lane, lane < HALF).to(tl.float32)
+    if angles is not None:
+        cos = tl.load(angles + position * 2 * HALF + lane, lane < HALF)
+        sin = tl.load(angles + position * 2 * HALF + HALF + lane, lane < HALF)
+        low, high = low * cos - high * sin, high * cos + low * sin
+    tl.store(target + lane, low, inside)
+    tl.store(target + HALF + lane, high, inside)
+
+
+@triton.jit
+def _rope_and_store(
+    qkv: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    block_table: tl.tensor,
+    table_width: tl.tensor,
+    slots: tl.tensor,
+    positions: tl.tensor,
+    angles: tl.tensor,
+    query_weight: tl.tensor,
+    key_weight: tl.tensor,
+    eps: tl.tensor,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    SIZE: tl.constexpr,
+    PAGE: tl.constexpr,
+    HEAD_BLOCK: tl.constexpr,
+    BLOCK: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:
+    """A program takes as many of a row's heads as there are KV heads: keys, values, or some queries."""
+    follow_previous(CHAINED)
+    row, part = tl.program_id(0), tl.program_id(1)
+    slot, position = tl.load(slots + row), tl.load(positions + row)
+    head = tl.arange(0, HEAD_BLOCK)[:, None]
+    inside = (head < KV_HEADS) & (slot >= 0)
+    source = qkv + (row.to(tl.int64) * (HEADS + 2 * KV_HEADS) + part * KV_HEADS + head) * SIZE
+    if part < HEADS // KV_HEADS:
+        _prepare_heads(source, source, inside, query_weight, angles, position, eps, SIZE // 2, BLOCK // 2)
+    else:
+        block = tl.load(block_table + slot * table_width + position // PAGE, slot >= 0, 0)
+        at = ((block.to(tl.int64) * KV_HEADS + head) * PAGE + position % PAGE) * SIZE
+        if part == HEADS // KV_HEADS:
+            _prepare_heads(
+                source, keys + at, inside, key_weight, angles, position, eps, SIZE // 2, BLOCK // 2
+            )
+        else:
+            # Attention multiplies masked values by zero, so an overflow here would outlive its request.
+            lane = tl.arange(0, BLOCK)[None, :]
+            value = tl.load(source + lane, inside & (lane < SIZE))
+            finite = tl.abs(value.to(tl.float32)) < float("inf")
+            tl.store(values + at + lane, tl.where(finite, value, 0.0), inside & (lane < SIZE))
+
+
+def _rope_and_store_twin(
+    qkv: torch.Tensor, cache: KVCache, layout: Layout, angles: torch.Tensor | None, norm: HeadNorm | None
+) -> None:
+    _, kv_heads, page, size = cache.keys.shape
+    heads = qkv.view(len(qkv), -1, size)
+    queries, keys, values = heads.split([heads.shape[1] - 2 * kv_heads, kv_heads, kv_heads], 1)
+    if norm is not None:
+        queries.copy_(functional.rms_norm(queries, [size], norm.query, norm.eps))
+        keys.copy_(functional.rms_norm(keys, [size], norm.key, norm.eps))
+    if angles is not None:
+        cos, sin = angles[layout.positions, None].chunk(2, -1)
+        low, high = heads[:, :-kv_heads].chunk(2, -1)
+        heads[:, :-kv_heads] = torch.cat([low * cos - high * sin, high * cos + low * sin], -1)
+    rows = int((layout.slots >= 0).sum())
+    positions = layout.positions[:rows]
+    blocks, offsets = layout.block_table[layout.slots[:rows], positions // page], positions % page
+    cache.keys[blocks, :, offsets] = keys[:rows].nan_to_num(0, 0, 0)
+    cache.values[blocks, :, offsets] = values[:rows].nan_to_num(0, 0, 0)
+
+
+@with_twin(_rope_and_store_twin)
+def rope_and_store(
+    qkv: torch.Tensor, cache: KVCache, layout: Layout, angles: torch.Tensor | None, norm: HeadNorm | None
+) -> None:
+    """`angles` is [positions, head size]: the cosines, then the sines. None rotates nothing."""
+    _, kv_heads, page, size = cache.keys.shape
+    parts = qkv.shape[1] // (kv_heads * size)
+    head_block, block = triton.next_power_of_2(kv_heads), triton.next_power_of_2(size)
+    _rope_and_store[(len(qkv), parts)](
+        qkv,
+        *cache,
+        layout.block_table,
+        layout.block_table.stride(0),
+        layout.slots,
+        layout.positions,
+        angles,
+        *(norm or (None, None, 0.0)),
+        HEADS=(parts - 2) * kv_heads,
+        KV_HEADS=kv_heads,
+        SIZE=size,
+        PAGE=page,
+        HEAD_BLOCK=head_block,
+        BLOCK=block,
+        num_warps=min(max(head_block * block // 512, 1), 8),
+        **gpu_of(qkv.device).chained,
+    )

@@ -1,0 +1,85 @@
+"""The arithmetic of attention, shared by the decode and prefill kernels so that their bits agree.
+
+A tile's rows are query tokens times the query heads of one KV head, and keys come a page at a time.
+The running softmax restarts at every segment, and segments merge in order. Prefill does that in a
+loop; decode runs segments side by side. The results are equal because:
+
+- a page or segment that a row cannot see changes nothing, the running maximum being finite;
+- every multiply-add is explicit, so the compiler cannot fuse one here and not there;
+- each warp owns whole rows, so sums run in one order. Launch 16 rows or more for each warp.
+"""
+
+from tokenbus.kernels.backend import tl, triton
+
+
+@triton.jit
+def empty_softmax(ROWS: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:
+    """The maximum, the total weight and the weighted values of no keys."""
+    return (
+        tl.full([ROWS], -1e30, tl.float32),
+        tl.zeros([ROWS], tl.float32),
+        tl.zeros([ROWS, BLOCK], tl.float32),
+    )
+
+
+@triton.jit
+def attend_pages(
+    top: tl.tensor,
+    weight: tl.tensor,
+    total: tl.tensor,
+    query: tl.tensor,
+    query_positions: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    blocks: tl.tensor,
+    kv_head: tl.tensor,
+    first_page: tl.tensor,
+    end_page: tl.tensor,
+    scale: tl.tensor,
+    KV_HEADS: tl.constexpr,
+    PAGE: tl.constexpr,
+    WINDOW: tl.constexpr,
+    MASKED: tl.constexpr,
+) -> tl.tensor:
+    """Add pages to a running softmax in base 2. Without MASKED, every row must see all of them."""
+    for page in range(first_page, end_page):
+        at = (tl.load(blocks + page) * KV_HEADS + kv_head) * PAGE
+        scores = tl.dot(query, keys.load([at, 0]).T, input_precision="ieee")
+        if MASKED:
+            behind = query_positions[:, None] - (page * PAGE + tl.arange(0, PAGE))[None, :]
+            visible = behind >= 0
+            if WINDOW:
+                visible &= behind < WINDOW
+            scores = tl.where(visible, scores, float("-inf"))
+        new_top = tl.maximum(top, tl.max(scores, 1) * scale)
+        shares = tl.exp2(tl.fma(scores, scale, -new_top[:, None]))
+        decay = tl.exp2(top - new_top)
+        weight = tl.fma(weight, decay, tl.sum(shares, 1))
+        total = tl.dot(shares.to(query.dtype), values.load([at, 0]), total * decay[:, None], "ieee")
+        top = new_top
+    return top, weight, total
+
+
+@triton.jit
+def merge_softmax(
+    top: tl.tensor,
+    weight: tl.tensor,
+    total: tl.tensor,
+    next_top: tl.tensor,
+    next_weight: tl.tensor,
+    next_total: tl.tensor,
+) -> tl.tensor:
+    new_top = tl.maximum(top, next_top)
+    old, new = tl.exp2(top - new_top), tl.exp2(next_top - new_top)
+    weight = tl.fma(weight, old, next_weight * new)
+    return new_top, weight, tl.fma(total, old[:, None], next_total * new[:, None])
+
+
+@triton.jit
+def finish_softmax(weight: tl.tensor, total: tl.tensor) -> tl.tensor:
+    return total * (1.0 / weight)[:, None]
+
+
+@triton.jit
+def first_visible(position: tl.tensor, WINDOW: tl.constexpr) -> tl.tensor:
+    return tl.maximum(position - WINDOW + 1, 0) if WINDOW else position * 0

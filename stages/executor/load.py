@@ -1,0 +1,121 @@
+"""Builds an engine from the settings. All that can go wrong here is a one-line StartupError."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+
+from tokenbus.infra.errors import StartupError
+from tokenbus.infra.settings import Settings
+from tokenbus.schemas.model import ModelCard
+from tokenbus.stages.executor import memory
+from tokenbus.stages.executor.blocks import BlockPool
+from tokenbus.stages.executor.device import Graphs
+from tokenbus.stages.executor.engine import Engine
+from tokenbus.stages.executor.grammar import Grammars
+from tokenbus.stages.executor.limits import Limits
+from tokenbus.stages.executor.models.architecture import Architecture, read_architecture
+from tokenbus.stages.executor.models.decoder import Decoder
+from tokenbus.stages.executor.models.weights import CheckpointWeights, DummyWeights, Weights
+from tokenbus.stages.executor.runner import Runner
+from tokenbus.stages.executor.sampling.sampler import Sampler
+from tokenbus.stages.executor.scheduler import Scheduler
+from tokenbus.stages.executor.speculation import NgramProposer
+from tokenbus.stages.executor.warm_up import exercise_options
+from tokenbus.stages.vocab import Vocab
+
+BLOCK_SIZES = (16, 32, 64, 128)
+
+
+def load_engine(
+    settings: Settings,
+    card: ModelCard,
+    folder: Path,
+    vocab: Vocab,
+    *,
+    name: str,
+    progress: Callable[[str], None],
+) -> Engine:
+    shape = read_architecture(folder, card.max_model_len)
+    device = _choose_device(settings.device)
+    dtype = _choose_dtype(settings.dtype, shape, device)
+    limits = _choose_limits(settings, card, device)
+    memory.check_weights_fit(shape, dtype, device, settings)
+    weights: Weights = (
+        DummyWeights(device, dtype)
+        if settings.load_format == "dummy"
+        else CheckpointWeights(folder, device, dtype)
+    )
+    try:
+        graphs = Graphs(device, enabled=not settings.enforce_eager)
+        runner = Runner(Decoder(shape, weights, card.max_model_len, progress), limits, graphs)
+        sampler = Sampler(runner, graphs, card.markers, vocab.pieces)
+        blocks = memory.cache_blocks(shape, dtype, device, limits, settings)
+        runner.allocate_cache(blocks)
+
+        def new_engine(*, prefix_caching: bool) -> Engine:
+            pool = BlockPool(blocks, limits.block_size, prefix_caching=prefix_caching)
+            proposer = NgramProposer(limits.drafts) if limits.drafts else None
+            return Engine(
+                name, Scheduler(pool, limits.slots, limits.step_tokens, proposer), runner, sampler, grammars
+            )
+
+        grammars = Grammars(vocab, card)
+        if device.type == "cuda":
+            progress("compiling kernels and capturing graphs")
+            runner.warm_up()
+            sampler.warm_up()
+            exercise_options(new_engine(prefix_caching=False), card, runner.logits)
+    except (torch.OutOfMemoryError, MemoryError) as error:
+        raise StartupError(
+            f"Too little memory on {device}. Lower --max-num-seqs, --max-num-batched-tokens or --max-model-len."
+        ) from error
+    progress(
+        f"the KV cache holds {blocks * limits.block_size:,} tokens ({device}, {str(dtype).split('.')[1]})"
+    )
+    return new_engine(prefix_caching=settings.enable_prefix_caching)
+
+
+def _choose_device(name: str) -> torch.device:
+    kind, _, index = name.partition(":")
+    gpus = torch.cuda.device_count() if kind != "cpu" and torch.cuda.is_available() else 0
+    if name == "cpu" or (name == "auto" and not gpus):
+        return torch.device("cpu")
+    if kind not in ("auto", "cuda") or not (index or "0").isdecimal():
+        raise StartupError(f"--device {name} is not known. Pass auto, cpu, cuda or cuda:N.")
+    if int(index or 0) >= gpus:
+        raise StartupError(f"--device {name} is not available: torch sees {gpus} GPUs. Pass --device auto.")
+    device = torch.device("cuda", int(index or 0))
+    if torch.cuda.get_device_capability(device) < (8, 0):
+        raise StartupError(f"{torch.cuda.get_device_name(device)} is older than Ampere. Pass --device cpu.")
+    torch.cuda.set_device(device)
+    return device
+
+
+def _choose_dtype(name: str, shape: Architecture, device: torch.device) -> torch.dtype:
+    if device.type == "cuda":
+        if name == "float64":
+            raise StartupError("float64 runs on the CPU only. Pass --device cpu, or another --dtype.")
+        if any(size % 8 for size in (shape.hidden_size, shape.intermediate_size, shape.head_size)):
+            raise StartupError("On a GPU, a model's widths must be multiples of 8. Pass --device cpu.")
+    if name != "auto":
+        chosen: torch.dtype = getattr(torch, name)
+        return chosen
+    if device.type == "cuda":
+        return torch.float16 if shape.stored_dtype == torch.float16 else torch.bfloat16
+    # Where the processor must emulate bfloat16, float32 is several times faster.
+    native = torch.ops.mkldnn._is_mkldnn_bf16_supported() if torch.backends.mkldnn.is_available() else False  # type: ignore[no-untyped-call]
+    return torch.bfloat16 if native and shape.stored_dtype == torch.bfloat16 else torch.float32
+
+
+def _choose_limits(settings: Settings, card: ModelCard, device: torch.device) -> Limits:
+    slots, step_tokens, block_size = (256, 8192, 64) if device.type == "cuda" else (64, 512, 16)
+    if settings.block_size not in (None, *BLOCK_SIZES):
+        raise StartupError(f"--block-size must be one of {', '.join(map(str, BLOCK_SIZES))}.")
+    return Limits(
+        slots=settings.max_num_seqs or slots,
+        step_tokens=settings.max_num_batched_tokens or step_tokens,
+        max_model_len=card.max_model_len,
+        block_size=settings.block_size or block_size,
+        drafts=settings.speculative_ngram,
+    )

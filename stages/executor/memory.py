@@ -1,0 +1,93 @@
+"""Checks that the model fits, and gives what is left to the KV cache."""
+
+from pathlib import Path
+
+import psutil
+import torch
+
+from tokenbus.infra.errors import StartupError
+from tokenbus.infra.settings import Settings
+from tokenbus.stages.executor.limits import Limits
+from tokenbus.stages.executor.models.architecture import Architecture
+from tokenbus.stages.executor.sampling.logprobs import PROMPT_ROWS_AT_ONCE
+
+GIB = 2**30
+CPU_CACHE_BYTES = 2 * GIB
+"""Main memory is shared with everything else, so the cache takes this much unless one sequence needs more."""
+_GPU_RESERVE = GIB // 2
+"""For graphs, kernel code and fragmentation."""
+_CGROUP = Path("/sys/fs/cgroup")
+
+
+def available_bytes(device: torch.device, utilization: float) -> int:
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+        free, total = torch.cuda.mem_get_info(device)
+        return min(free, int(total * utilization) - torch.cuda.memory_reserved(device))
+    available: int = psutil.virtual_memory().available
+    try:  # a container's limit, less what it cannot reclaim
+        usage = dict(line.split() for line in (_CGROUP / "memory.stat").read_text().splitlines())
+        return min(available, int((_CGROUP / "memory.max").read_text()) - int(usage["anon"]))
+    except (OSError, ValueError, KeyError):
+        return available
+
+
+def check_weights_fit(
+    shape: Architecture, dtype: torch.dtype, device: torch.device, settings: Settings
+) -> None:
+    needed, available = (
+        shape.parameters * dtype.itemsize,
+        available_bytes(device, settings.gpu_memory_utilization),
+    )
+    if needed > available:
+        raise StartupError(
+            f"Too little memory: the weights need {_gib(needed)} and {device} has {_gib(available)} to use. "
+            f"Choose a smaller model or {_more_memory(device)}."
+        )
+
+
+def cache_blocks(
+    shape: Architecture, dtype: torch.dtype, device: torch.device, limits: Limits, settings: Settings
+) -> int:
+    """Call it with the weights and the tables in place."""
+    block_bytes = shape.cache_values_per_token * limits.block_size * dtype.itemsize
+    spare = available_bytes(device, settings.gpu_memory_utilization) - _step_bytes(
+        shape, dtype, device, limits
+    )
+    fitting, least = max(spare // block_bytes, 0), limits.blocks_per_sequence
+    if (blocks := settings.num_gpu_blocks_override) is not None:
+        if not least <= blocks <= fitting:
+            raise StartupError(
+                f"--num-gpu-blocks-override {blocks} does not fit: the longest sequence needs {least} blocks "
+                f"and memory holds {fitting}. Choose a number between them, or lower --max-model-len."
+            )
+        return blocks
+    if fitting < least:
+        shorter = (
+            f"Pass --max-model-len {fitting * limits.block_size}" if fitting else "Choose a smaller model"
+        )
+        raise StartupError(
+            f"Too little memory: a context of {limits.max_model_len} tokens needs {_gib(least * block_bytes)} "
+            f"of KV cache and {_gib(spare)} is left. {shorter} or {_more_memory(device)}."
+        )
+    return fitting if device.type == "cuda" else min(fitting, max(least, CPU_CACHE_BYTES // block_bytes))
+
+
+def _step_bytes(shape: Architecture, dtype: torch.dtype, device: torch.device, limits: Limits) -> int:
+    """A bound on what a step allocates: a layer's activations, and copies of logits for logprobs."""
+    width = shape.hidden_size + shape.intermediate_size + 2 * (shape.heads + shape.kv_heads) * shape.head_size
+    logits = (limits.sample_rows + 2 * PROMPT_ROWS_AT_ONCE) * shape.vocab_size * 4
+    # Twice, since captured work and eager work draw on different pools.
+    return (
+        2 * limits.step_tokens * width * dtype.itemsize
+        + logits
+        + (_GPU_RESERVE if device.type == "cuda" else 0)
+    )
+
+
+def _more_memory(device: torch.device) -> str:
+    return "free the GPU, or raise --gpu-memory-utilization" if device.type == "cuda" else "free some memory"
+
+
+def _gib(size: int) -> str:
+    return f"{max(size, 0) / GIB:.1f} GiB"

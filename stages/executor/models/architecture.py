@@ -1,0 +1,148 @@
+"""Reads a config into the few ways in which the supported families differ from one another."""
+
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from transformers import AutoConfig
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+from tokenbus.infra.errors import StartupError
+
+# The others change their frequencies as a sequence grows, which would void its cached keys.
+_ROPE_TYPES = ("default", "linear", "llama3", "yarn", "dynamic")
+
+
+class LayerKind(NamedTuple):
+    window: int = 0
+    """How many tokens attention sees, the current one included. 0 is all."""
+    rotates: bool = True
+
+
+class Traits(NamedTuple):
+    layers: list[LayerKind]
+    qkv_bias: bool = False
+    out_bias: bool = False
+    mlp_bias: bool = False
+    head_norm: bool = False
+
+
+def _windows(config: Any) -> list[int]:
+    return [(config.sliding_window or 0) if kind == "sliding_attention" else 0 for kind in config.layer_types]
+
+
+def _llama(config: Any) -> Traits:
+    bias = config.attention_bias
+    return Traits([LayerKind()] * config.num_hidden_layers, bias, bias, config.mlp_bias)
+
+
+def _mistral(config: Any) -> Traits:
+    return Traits([LayerKind(config.sliding_window or 0)] * config.num_hidden_layers)
+
+
+def _qwen2(config: Any) -> Traits:
+    return Traits([LayerKind(window) for window in _windows(config)], qkv_bias=True)
+
+
+def _qwen3(config: Any) -> Traits:
+    bias = config.attention_bias
+    return Traits([LayerKind(window) for window in _windows(config)], bias, bias, head_norm=True)
+
+
+def _smollm3(config: Any) -> Traits:
+    kinds = zip(_windows(config), config.no_rope_layers, strict=False)  # despite its name, 1 rotates
+    return _llama(config)._replace(layers=[LayerKind(window, bool(rotates)) for window, rotates in kinds])
+
+
+FAMILIES: dict[str, Callable[[Any], Traits]] = {
+    "LlamaForCausalLM": _llama,
+    "MistralForCausalLM": _mistral,
+    "Qwen2ForCausalLM": _qwen2,
+    "Qwen3ForCausalLM": _qwen3,
+    "SmolLM3ForCausalLM": _smollm3,
+}
+
+
+@dataclass(frozen=True)
+class Architecture:
+    vocab_size: int
+    hidden_size: int
+    intermediate_size: int
+    heads: int
+    kv_heads: int
+    head_size: int
+    eps: float
+    tied: bool
+    traits: Traits
+    frequencies: torch.Tensor
+    rope_scale: float
+    stored_dtype: torch.dtype | None
+
+    @property
+    def parameters(self) -> int:
+        """Norms and biases aside."""
+        attention = 2 * (self.heads + self.kv_heads) * self.head_size
+        layer = self.hidden_size * (attention + 3 * self.intermediate_size)
+        return len(self.traits.layers) * layer + (1 if self.tied else 2) * self.vocab_size * self.hidden_size
+
+    @property
+    def cache_values_per_token(self) -> int:
+        return 2 * len(self.traits.layers) * self.kv_heads * self.head_size
+
+
+def read_architecture(folder: Path, max_model_len: int) -> Architecture:
+    raw = json.loads((folder / "config.json").read_text(encoding="utf-8"))
+    family = next(iter(raw.get("architectures") or []), None) or raw.get("model_type", "unnamed")
+    if family not in FAMILIES:
+        raise StartupError(
+            f"The architecture {family} is not supported. Choose a model that is one of: {', '.join(FAMILIES)}."
+        )
+    if raw.get("quantization_config"):
+        raise StartupError(
+            "Quantised checkpoints are not supported. Choose the model's bfloat16 or float16 one."
+        )
+    try:
+        config: Any = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    except Exception as error:  # transformers raises many kinds for a config that it rejects
+        reason = " ".join(str(error).split())
+        raise StartupError(
+            f"transformers cannot read {folder / 'config.json'}; correct it: {reason}"
+        ) from error
+
+    rope = config.rope_parameters
+    for setting, value, known in [
+        ("hidden_act", config.hidden_act, ("silu", "swish")),
+        ("rope_type", rope.get("rope_type"), _ROPE_TYPES),
+        ("partial_rotary_factor", rope.get("partial_rotary_factor") or 1, (1,)),
+    ]:
+        if value not in known:
+            raise StartupError(
+                f"This model has {setting} {value!r}, which is not supported. Choose another model."
+            )
+    if rope["rope_type"] == "dynamic" and max_model_len > config.max_position_embeddings:
+        raise StartupError(
+            f"Dynamic RoPE scaling is supported up to the model's own length. Pass --max-model-len {config.max_position_embeddings}."
+        )
+
+    head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    if rope["rope_type"] == "default":
+        frequencies, rope_scale = 1.0 / rope["rope_theta"] ** (torch.arange(0, head_size, 2) / head_size), 1.0
+    else:
+        frequencies, rope_scale = ROPE_INIT_FUNCTIONS[rope["rope_type"]](config)
+    return Architecture(
+        vocab_size=config.vocab_size,
+        hidden_size=config.hidden_size,
+        intermediate_size=config.intermediate_size,
+        heads=config.num_attention_heads,
+        kv_heads=config.num_key_value_heads,
+        head_size=head_size,
+        eps=config.rms_norm_eps,
+        tied=config.tie_word_embeddings,
+        traits=FAMILIES[family](config),
+        frequencies=frequencies,
+        rope_scale=rope_scale,
+        stored_dtype=config.dtype,
+    )

@@ -1,0 +1,105 @@
+"""The pre-norm decoder that Llama, Mistral, Qwen2, Qwen3 and SmolLM3 all are."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+
+from tokenbus.kernels.attention import attention
+from tokenbus.kernels.layout import KVCache, Layout
+from tokenbus.kernels.matmul import Epilogue, matmul
+from tokenbus.kernels.norm import rms_norm
+from tokenbus.kernels.rope import HeadNorm, rope_and_store
+from tokenbus.stages.executor.models.architecture import Architecture, LayerKind
+from tokenbus.stages.executor.models.weights import Weights
+
+
+class Linear(NamedTuple):
+    weight: torch.Tensor
+    bias: torch.Tensor | None
+
+    def __call__(self, x: torch.Tensor) -> torch.Tensor:
+        out = x.new_empty(len(x), len(self.weight))
+        matmul(x, self.weight, out, self.bias, Epilogue.STORE)
+        return out
+
+    def swiglu(self, x: torch.Tensor) -> torch.Tensor:
+        out = x.new_empty(len(x), len(self.weight) // 2)
+        matmul(x, self.weight, out, self.bias, Epilogue.SWIGLU)
+        return out
+
+    def add_to(self, residual: torch.Tensor, x: torch.Tensor) -> None:
+        matmul(x, self.weight, residual, self.bias, Epilogue.ADD)
+
+
+class Layer:
+    def __init__(self, shape: Architecture, kind: LayerKind, weights: Weights, prefix: str) -> None:
+        def vector(name: str, size: int) -> torch.Tensor:
+            return weights.get(f"{prefix}.{name}.weight", size)
+
+        def linear(
+            outputs: dict[str, int],
+            inputs: int,
+            bias: bool,
+            join: Callable[[list[torch.Tensor]], torch.Tensor] = torch.cat,
+        ) -> Linear:
+            names = {f"{prefix}.{name}_proj": size for name, size in outputs.items()}
+            weight = join([weights.get(f"{name}.weight", size, inputs) for name, size in names.items()])
+            biases = [weights.get(f"{name}.bias", size) for name, size in names.items() if bias]
+            return Linear(weight, join(biases) if bias else None)
+
+        hidden, wide, size, traits = shape.hidden_size, shape.intermediate_size, shape.head_size, shape.traits
+        queries, keys = shape.heads * size, shape.kv_heads * size
+        self.kind, self.eps = kind, shape.eps
+        self.attention_norm = vector("input_layernorm", hidden)
+        self.qkv = linear(
+            {"self_attn.q": queries, "self_attn.k": keys, "self_attn.v": keys}, hidden, traits.qkv_bias
+        )
+        self.head_norm = None
+        if traits.head_norm:
+            self.head_norm = HeadNorm(
+                vector("self_attn.q_norm", size), vector("self_attn.k_norm", size), shape.eps
+            )
+        self.out = linear({"self_attn.o": hidden}, queries, traits.out_bias)
+        self.mlp_norm = vector("post_attention_layernorm", hidden)
+        self.gate_up = linear({"mlp.gate": wide, "mlp.up": wide}, hidden, traits.mlp_bias, _interleave)
+        self.down = linear({"mlp.down": hidden}, wide, traits.mlp_bias)
+
+    def __call__(self, hidden: torch.Tensor, cache: KVCache, layout: Layout, angles: torch.Tensor) -> None:
+        qkv = self.qkv(rms_norm(hidden, self.attention_norm, self.eps))
+        rope_and_store(qkv, cache, layout, angles if self.kind.rotates else None, self.head_norm)
+        self.out.add_to(hidden, attention(qkv, cache, layout, self.kind.window))
+        self.down.add_to(hidden, self.gate_up.swiglu(rms_norm(hidden, self.mlp_norm, self.eps)))
+
+
+class Decoder:
+    def __init__(
+        self, shape: Architecture, weights: Weights, max_len: int, progress: Callable[[str], None]
+    ) -> None:
+        self.shape, self.device, self.dtype = shape, weights.device, weights.dtype
+        self.logits_dtype = torch.promote_types(self.dtype, torch.float32)
+        table = (shape.vocab_size, shape.hidden_size)
+        self.embedding = weights.get("model.embed_tokens.weight", *table)
+        self.head = self.embedding if shape.tied else weights.get("lm_head.weight", *table)
+        self.norm = weights.get("model.norm.weight", shape.hidden_size)
+        self.layers = []
+        for index, kind in enumerate(shape.traits.layers):
+            progress(f"loading layer {index + 1} of {len(shape.traits.layers)}")
+            self.layers.append(Layer(shape, kind, weights, f"model.layers.{index}"))
+        turns = torch.arange(max_len, dtype=torch.float32)[:, None] * shape.frequencies
+        self.angles = (torch.cat([turns.cos(), turns.sin()], 1) * shape.rope_scale).to(self.device)
+
+    def run_layers(
+        self, token_ids: torch.Tensor, caches: list[KVCache], layout: Layout, hidden: torch.Tensor
+    ) -> None:
+        """Fill `hidden`, which is the residual stream throughout."""
+        torch.index_select(self.embedding, 0, token_ids, out=hidden)
+        for layer, cache in zip(self.layers, caches, strict=True):
+            layer(hidden, cache, layout, self.angles)
+
+    def project(self, hidden: torch.Tensor, logits: torch.Tensor) -> None:
+        matmul(rms_norm(hidden, self.norm, self.shape.eps), self.head, logits, None, Epilogue.STORE)
+
+
+def _interleave(parts: list[torch.Tensor]) -> torch.Tensor:
+    return torch.stack(parts, 1).flatten(0, 1)

@@ -1,0 +1,68 @@
+"""Where a model's tensors come from, under their Hugging Face names: a checkpoint, or a seed."""
+
+import json
+import zlib
+from pathlib import Path
+from typing import Protocol
+
+import torch
+from safetensors import SafetensorError, safe_open
+
+from tokenbus.infra.errors import StartupError
+
+
+class Weights(Protocol):
+    device: torch.device
+    dtype: torch.dtype
+
+    def get(self, name: str, *shape: int) -> torch.Tensor: ...
+
+
+class CheckpointWeights:
+    def __init__(self, folder: Path, device: torch.device, dtype: torch.dtype) -> None:
+        self.device, self.dtype = device, dtype
+        self._folder = folder
+        index = folder / "model.safetensors.index.json"
+        if index.exists():
+            paths = {folder / name for name in json.loads(index.read_bytes())["weight_map"].values()}
+        else:
+            paths = set(folder.glob("*.safetensors"))
+        self._paths: dict[str, Path] = {}
+        for path in sorted(paths):
+            try:
+                with safe_open(path, "pt") as file:
+                    self._paths |= dict.fromkeys(file.keys(), path)
+            except (OSError, SafetensorError) as error:
+                raise StartupError(f"Cannot read {path} ({error}). Download the model again.") from error
+
+    def get(self, name: str, *shape: int) -> torch.Tensor:
+        if name not in self._paths:
+            raise StartupError(f"The checkpoint in {self._folder} lacks {name}. Download the model again.")
+        # A mapping lasts as long as a tensor from it, so each tensor has its own.
+        with safe_open(self._paths[name], "pt") as file:
+            tensor: torch.Tensor = file.get_tensor(name)
+        if tensor.shape != shape:
+            raise StartupError(
+                f"{name} has shape {list(tensor.shape)}, but config.json implies {list(shape)}. "
+                f"Check that the files in {self._folder} are of one model."
+            )
+        return tensor.to(self.device, self.dtype, copy=True)
+
+
+class DummyWeights:
+    """Seeded by name, and scaled so that logits spread widely and depend on the context.
+
+    With the usual small weights, noise alone would pick the tokens and exactness would prove nothing.
+    """
+
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        self.device, self.dtype = device, dtype
+
+    def get(self, name: str, *shape: int) -> torch.Tensor:
+        generator = torch.Generator(self.device).manual_seed(zlib.crc32(name.encode()))
+        values = torch.randn(shape, generator=generator, device=self.device)
+        if len(shape) == 1:
+            values = values * 0.1 + ("norm" in name)
+        else:
+            values *= (2 if "embed_tokens" in name or "lm_head" in name else 1) * shape[1] ** -0.5
+        return values.to(self.dtype)

@@ -1,0 +1,66 @@
+"""Launches a step's forward pass. It never waits for the device."""
+
+from functools import partial
+from typing import NamedTuple
+
+import torch
+
+from tokenbus.kernels.layout import KVCache
+from tokenbus.stages.executor.device import Graphs, zeros
+from tokenbus.stages.executor.inputs import StepInputs, StepRows
+from tokenbus.stages.executor.limits import Limits
+from tokenbus.stages.executor.models.decoder import Decoder
+from tokenbus.stages.executor.plan import StepPlan
+
+
+class Forward(NamedTuple):
+    """A launched forward pass. Its tensors are valid until the next one."""
+
+    rows: StepRows
+    hidden: torch.Tensor
+    logits: torch.Tensor
+    """One row for each sample, and padding after them."""
+
+
+class Runner:
+    def __init__(self, model: Decoder, limits: Limits, graphs: Graphs) -> None:
+        shape, device = model.shape, model.device
+        self.model = model
+        self.inputs = StepInputs(shape, limits, device)
+        self.logits = zeros((limits.sample_rows, shape.vocab_size), model.logits_dtype, device)
+        self.sample_ladder = graphs.ladder(limits.sample_rows)
+        self._step_ladder = graphs.ladder(limits.step_tokens)
+        self._hidden = zeros((limits.step_tokens, shape.hidden_size), model.dtype, device)
+        self._block_size = limits.block_size
+        self._graphs = graphs
+        self._caches: list[KVCache] = []
+
+    def allocate_cache(self, blocks: int) -> None:
+        model = self.model
+        size = (blocks, model.shape.kv_heads, self._block_size, model.shape.head_size)
+        self._caches = [KVCache(*zeros((2, *size), model.dtype, model.device)) for _ in model.layers]
+
+    def warm_up(self) -> None:
+        """Compile and capture every size, the largest first so that the others fit in its memory."""
+        for rows in reversed(self._step_ladder.sizes):
+            self._graphs.prepare(("body", rows, True), partial(self._body, rows, True))
+        for rows in reversed(self.sample_ladder.sizes):
+            self._graphs.prepare(("body", rows, False), partial(self._body, rows, False))
+            self._graphs.prepare(("head", rows), partial(self._head, rows))
+
+    def forward(self, plan: StepPlan) -> Forward:
+        staged, prefill = self.inputs.stage(plan), bool(plan.prefills)
+        rows = (self._step_ladder if prefill else self.sample_ladder).fit(staged.row_count)
+        self._graphs.run(("body", rows, prefill), partial(self._body, rows, prefill))
+        samples = staged.sample_count and self.sample_ladder.fit(staged.sample_count)
+        if samples:
+            self._graphs.run(("head", samples), partial(self._head, samples))
+        return Forward(staged, self._hidden, self.logits[:samples])
+
+    def _body(self, rows: int, prefill: bool) -> None:
+        layout = self.inputs.layout(rows, prefill=prefill)
+        token_ids = self.inputs.tokens[layout.slots, layout.positions]
+        self.model.run_layers(token_ids, self._caches, layout, self._hidden[:rows])
+
+    def _head(self, rows: int) -> None:
+        self.model.project(self._hidden.index_select(0, self.inputs.picks(rows)), self.logits[:rows])

@@ -1,0 +1,116 @@
+"""Logprobs of output and prompt tokens, from the model's logits before anything has changed them."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from tokenbus.kernels.logits import log_normalizer
+from tokenbus.schemas.outputs import Logprob, PositionLogprobs
+from tokenbus.schemas.params import LogprobParams
+from tokenbus.stages.executor.device import download, upload
+from tokenbus.stages.executor.inputs import StepRows
+from tokenbus.stages.executor.models.decoder import Decoder
+from tokenbus.stages.executor.runner import Forward
+from tokenbus.stages.executor.sampling.concern import Concern
+from tokenbus.stages.executor.sequence import Sequence
+
+PROMPT_ROWS_AT_ONCE = 128
+_LOWEST = -9999.0
+"""Stands for minus infinity, which JSON lacks."""
+
+
+class Scores:
+    """Logprobs on their way to the host. Each row has its token, the top ones, then the chosen ones."""
+
+    def __init__(self, logits: torch.Tensor, tokens: torch.Tensor, wanted: list[LogprobParams]) -> None:
+        self._wanted = wanted
+        self._top = min(max(params.top for params in wanted), logits.shape[1])
+        columns = [tokens.long()[:, None], logits.topk(self._top).indices]
+        if most_chosen := max(len(params.token_ids) for params in wanted):
+            chosen = [params.token_ids + [0] * (most_chosen - len(params.token_ids)) for params in wanted]
+            columns.append(upload(chosen, logits.device, np.int64))
+        ids = torch.cat(columns, 1)
+        values = logits.gather(1, ids) - log_normalizer(logits)[:, None]
+        self._ids, self._values = download(ids), download(values.nan_to_num(_LOWEST).clamp(_LOWEST, 0))
+
+    def read(self) -> list[PositionLogprobs]:
+        positions = []
+        for params, ids, values in zip(self._wanted, self._ids.tolist(), self._values.tolist(), strict=True):
+            token, *rest = (
+                Logprob(token_id=id_, logprob=value) for id_, value in zip(ids, values, strict=True)
+            )
+            top, chosen = rest[: min(params.top, self._top)], rest[self._top :][: len(params.token_ids)]
+            positions.append(PositionLogprobs(token=token, top=top, chosen=chosen))
+        return positions
+
+
+class RawLogits(NamedTuple):
+    """A copy of the rows whose logprobs are wanted, kept until their tokens are known."""
+
+    rows: list[int]
+    on_device: torch.Tensor
+    logits: torch.Tensor
+    wanted: list[LogprobParams]
+
+    def score(self, tokens: torch.Tensor) -> Scores:
+        return Scores(self.logits, tokens.index_select(0, self.on_device), self.wanted)
+
+
+class PromptScores(NamedTuple):
+    offset: int
+    first: list[PositionLogprobs]
+    """The prompt's first token, which has no logprob, if it is due."""
+    pieces: list[Scores]
+
+    def read(self) -> list[PositionLogprobs]:
+        return self.first + [position for piece in self.pieces for position in piece.read()]
+
+
+class Logprobs(Concern):
+    def __init__(self, model: Decoder, tokens: torch.Tensor) -> None:
+        super().__init__(len(tokens))
+        self._model = model
+        self._tokens = tokens
+
+    def wanted_by(self, sequence: Sequence) -> bool:
+        return sequence.job.logprobs is not None
+
+    def keep_raw(self, logits: torch.Tensor, rows: StepRows) -> RawLogits | None:
+        wanted = {
+            row + draft: params
+            for row, chunk in self.users(rows)
+            if (params := chunk.sequence.job.logprobs)
+            for draft in range(chunk.samples)
+        }
+        if not wanted:
+            return None
+        on_device = upload(list(wanted), logits.device)
+        return RawLogits(list(wanted), on_device, logits.index_select(0, on_device), list(wanted.values()))
+
+    def score_prompts(self, forward: Forward) -> dict[Sequence, PromptScores]:
+        scores = {}
+        rows = forward.rows
+        for index in self._used[rows.slots].nonzero()[0].tolist():
+            chunk = rows.chunks[index]
+            sequence, params = chunk.sequence, chunk.sequence.job.logprobs
+            # The row at one position scores the token at the next.
+            offset, end = (
+                sequence.next_prompt_logprob,
+                min(chunk.start + chunk.length + 1, sequence.prompt_len),
+            )
+            if params is None or not chunk.live or offset >= end:
+                continue
+            unscored = PositionLogprobs(token=Logprob(token_id=sequence.job.input_ids[0], logprob=None))
+            scores[sequence] = prompt = PromptScores(offset, [unscored] if offset == 0 else [], [])
+            for start in range(max(offset, 1), end, PROMPT_ROWS_AT_ONCE):
+                count = min(PROMPT_ROWS_AT_ONCE, end - start)
+                hidden = forward.hidden.narrow(
+                    0, int(rows.first_rows[index]) + start - 1 - chunk.start, count
+                )
+                logits = forward.logits.new_empty(count, self._model.shape.vocab_size)
+                self._model.project(hidden, logits)
+                prompt.pieces.append(
+                    Scores(logits, self._tokens[chunk.slot, start : start + count], [params] * count)
+                )
+        return scores

@@ -1,0 +1,98 @@
+"""Each family's logits against transformers', and checkpoints that must be refused."""
+
+import json
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from tests.stages.executor.harness import VOCAB, make_engine, make_job, random_tokens, run, save_model
+from tokenbus.infra.errors import StartupError
+from tokenbus.schemas.params import LogprobParams
+
+
+def rope(kind, **more):
+    return {"rope_parameters": {"rope_type": kind, "rope_theta": 500.0, "factor": 4.0, **more}}
+
+
+SHORTER = {"original_max_position_embeddings": 64}
+WINDOW = {"use_sliding_window": True, "sliding_window": 21}
+MODELS = {
+    "llama": ("Llama", {}),
+    "llama tied, with biases": (
+        "Llama",
+        {"tie_word_embeddings": True, "attention_bias": True, "mlp_bias": True},
+    ),
+    "llama 3 scaling": ("Llama", rope("llama3", low_freq_factor=1.0, high_freq_factor=4.0, **SHORTER)),
+    "linear scaling": ("Llama", rope("linear")),
+    "dynamic scaling": ("Llama", rope("dynamic")),
+    "odd heads": (
+        "Llama",
+        {"hidden_size": 72, "num_attention_heads": 3, "num_key_value_heads": 1, "head_dim": 24},
+    ),
+    "mistral window": ("Mistral", {"sliding_window": 21}),
+    "mistral": ("Mistral", {"sliding_window": None, "head_dim": 32}),
+    "qwen2 window": ("Qwen2", {**WINDOW, "max_window_layers": 1}),
+    "qwen3": ("Qwen3", {"tie_word_embeddings": True, "head_dim": 32}),
+    "qwen3 yarn": ("Qwen3", rope("yarn", **SHORTER)),
+    "smollm3": ("SmolLM3", {"no_rope_layer_interval": 2}),
+    "smollm3 window": ("SmolLM3", {"no_rope_layer_interval": 2, **WINDOW}),
+}
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_logits_match_transformers_in_prefill_and_decode(name, tmp_path):
+    family, changes = MODELS[name]
+    reference = save_model(tmp_path, family, **changes)
+    engine = make_engine(tmp_path, dtype="float32", max_num_batched_tokens=32, enforce_eager=True)
+    prompt = random_tokens(70, seed=1)
+    everything = LogprobParams(token_ids=list(range(VOCAB)), prompt_from=0)
+    [result] = run(engine, [make_job(prompt, 12, logprobs=everything)])
+
+    ours = [[entry.logprob for entry in at.chosen] for at in result.prompt_logprobs[1:] + result.logprobs]
+    with torch.no_grad():
+        logits = reference(torch.tensor([prompt + result.tokens[:-1]])).logits[0]
+    assert logits.std() > 1
+    torch.testing.assert_close(torch.tensor(ours), logits.log_softmax(1), atol=2e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        ({"architectures": ["GPT2LMHeadModel"]}, "GPT2LMHeadModel is not supported"),
+        ({"quantization_config": {"quant_method": "awq"}}, "Quantised"),
+        ({"hidden_act": "gelu"}, "hidden_act 'gelu'"),
+        ({"intermediate_size": 128}, "config.json implies"),
+        (
+            {"num_hidden_layers": 10**4, "hidden_size": 2**16, "layer_types": None},
+            "Too little memory: the weights",
+        ),
+    ],
+)
+def test_a_model_that_cannot_run_is_refused_in_one_line(changes, words, tmp_path):
+    save_model(tmp_path)
+    config = tmp_path / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | changes))
+    with pytest.raises(StartupError, match=words) as refusal:
+        make_engine(tmp_path)
+    assert "\n" not in str(refusal.value)
+
+
+def test_a_damaged_checkpoint_is_refused(tmp_path):
+    save_model(tmp_path)
+    path = tmp_path / "model.safetensors"
+    tensors = {
+        name: tensor.clone() for name, tensor in load_file(path).items() if name != "model.norm.weight"
+    }
+    save_file(tensors, path)
+    with pytest.raises(StartupError, match=r"lacks model\.norm\.weight"):
+        make_engine(tmp_path)
+    path.write_bytes(path.read_bytes()[:1000])
+    with pytest.raises(StartupError, match="Download the model again"):
+        make_engine(tmp_path)
+
+
+def test_a_cache_too_small_for_one_sequence_is_refused(tmp_path):
+    save_model(tmp_path)
+    with pytest.raises(StartupError, match="needs 16 blocks"):
+        make_engine(tmp_path, num_gpu_blocks_override=15)
