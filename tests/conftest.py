@@ -1,6 +1,6 @@
 import pytest
 
-from tests.rig import MODEL, THINKING_FLAGS, Server, any_broker
+from tests.rig import MODEL, THINKING_FLAGS, Server, any_broker, own_bus
 
 
 @pytest.fixture(scope="session")
@@ -21,3 +21,9 @@ def server():
 def anyio_backend():
     """Runs the tests that are marked `pytest.mark.anyio` on the loop that the stages use."""
     return "asyncio", {"use_uvloop": True}
+
+
+@pytest.fixture
+async def bus(broker, anyio_backend):
+    async with own_bus(broker) as connection:
+        yield connection

@@ -1,12 +1,15 @@
 """Real processes for tests: a broker, and `tokenbus serve` with ways to look at it from outside."""
 
+import asyncio
+import inspect
 import os
+import secrets
 import socket
 import subprocess
 import sys
 import tempfile
 import time
-from contextlib import contextmanager
+from contextlib import asynccontextmanager, contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
 
@@ -16,6 +19,8 @@ import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 from tokenbus.infra.broker import find_nats_server, free_port
+from tokenbus.infra.bus import Bus
+from tokenbus.infra.settings import Settings
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 APPLE = 11977
@@ -36,6 +41,44 @@ def wait_until(condition, timeout=60):
         assert time.monotonic() < deadline, f"still false after {timeout} s: {condition}"
         time.sleep(0.02)
     return value
+
+
+async def eventually(condition, patience=30):
+    """`wait_until` for asynchronous tests. The condition may be asynchronous too."""
+    async with asyncio.timeout(patience):
+        while True:
+            value = condition()
+            if value := await value if inspect.isawaitable(value) else value:
+                return value
+            await asyncio.sleep(0.01)
+
+
+@asynccontextmanager
+async def running(coroutine):
+    """Run it beside the block, and raise what it raises."""
+    task = asyncio.create_task(coroutine)
+    try:
+        yield
+    finally:
+        task.cancel()
+        with suppress(asyncio.CancelledError):
+            await task
+
+
+@asynccontextmanager
+async def own_bus(url):
+    """A connection whose streams no other test uses."""
+    bus = await Bus.connect(Settings(nats_url=url, model=secrets.token_hex(4)), "test")
+    try:
+        yield bus
+    finally:
+        await bus.close()
+
+
+async def take(source, count):
+    """The next items of an asynchronous iterator."""
+    async with asyncio.timeout(30):
+        return [await anext(source) for _ in range(count)]
 
 
 def environment(extra=None):

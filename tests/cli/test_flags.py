@@ -1,0 +1,81 @@
+import re
+from pathlib import Path
+
+import pytest
+from typer.testing import CliRunner
+
+from tokenbus.cli import serve
+from tokenbus.cli.app import app
+from tokenbus.cli.flags import flag_of
+from tokenbus.infra.errors import StartupError
+from tokenbus.infra.settings import Settings, to_environment, variable_of
+
+
+@pytest.fixture
+def parse(monkeypatch):
+    for field in Settings.__struct_fields__:
+        monkeypatch.delenv(variable_of(field), raising=False)
+    parsed = []
+    monkeypatch.setattr(serve, "run_server", parsed.append)
+
+    def parse(*words, env=None):
+        result = CliRunner().invoke(app, ["serve", *words], env=env, catch_exceptions=False)
+        assert result.exit_code == 0, result.output
+        return parsed.pop()
+
+    return parse
+
+
+def test_vllms_spellings_are_accepted(parse):
+    words = (
+        "org/model --dtype half --max_model_len 32K --max-num-batched-tokens=2k --no-enable-prefix-caching"
+    )
+    assert parse(*words.split()) == Settings(
+        model="org/model",
+        dtype="float16",
+        max_model_len=32768,
+        max_num_batched_tokens=2000,
+        enable_prefix_caching=False,
+    )
+
+
+def test_a_flag_beats_its_variable(parse):
+    env = {"TOKENBUS_PORT": "9000", "TOKENBUS_HOST": "::1", "TOKENBUS_MODEL": "old"}
+    assert parse("new", "--port", "9001", env=env) == Settings(model="new", port=9001, host="::1")
+
+
+def test_a_stage_gets_its_servers_settings_exactly(parse):
+    settings = Settings(
+        reasoning_force=" Time is up.\n</think>\n",
+        served_model_name="null",
+        api_key="0123",
+        enable_prefix_caching=False,
+        enforce_eager=True,
+        gpu_memory_utilization=0.5,
+        thinking_token_budget=0,
+    )
+    assert parse(env=to_environment(settings)) == settings
+
+
+@pytest.mark.parametrize(
+    ("words", "problem"),
+    [
+        ("--port 70000", "--port .* <= 65535"),
+        ("--max-num-seqs 0", "--max-num-seqs .* >= 1"),
+        ("--max-model-len long", "--max-model-len .* whole number"),
+        ("--gpu-memory-utilization nan", "--gpu-memory-utilization .* number"),
+        ("--thinking-token-budget -2", ">= -1"),
+        ("--dtype int4", "one of auto, bfloat16"),
+        ("--api-key=", "--api-key .* some text"),
+        ("one --model two", "Two models"),
+    ],
+)
+def test_a_bad_value_is_refused_by_name(parse, words, problem):
+    with pytest.raises(StartupError, match=problem):
+        parse(*words.split())
+
+
+def test_the_manual_lists_exactly_the_flags():
+    manual = (Path(__file__).parents[2] / "docs" / "operations.md").read_text()
+    listed = re.findall(r"^\| `(--[a-z-]+)", manual, re.MULTILINE)
+    assert sorted(listed) == sorted(map(flag_of, Settings.__struct_fields__))

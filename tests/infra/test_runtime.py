@@ -1,0 +1,117 @@
+import threading
+from functools import partial
+
+import pytest
+
+from tests.messages import CARD, ROUTE, new_rid, rows, tokenize_request
+from tests.rig import eventually, running, take
+from tokenbus.infra.bus import CONTROL, PARTITIONS, REQUESTS, TEXT, TOKENS
+from tokenbus.infra.runtime import heartbeat, log_stage
+from tokenbus.infra.runtime.log_stage import Bookmark, LogStage
+from tokenbus.infra.runtime.queue_stage import QueueStage
+from tokenbus.schemas.control import EndThinkingReq, StopReq
+from tokenbus.schemas.ids import partition_of
+from tokenbus.schemas.outputs import BatchTokenIDOutput
+from tokenbus.schemas.requests import TokenizerVerdict
+
+pytestmark = pytest.mark.anyio
+
+
+def run(stage):
+    return running(stage.run(lambda: None))
+
+
+def accept(request, _position):
+    return [TokenizerVerdict(rid=request.rid, route=request.route)]
+
+
+async def is_empty(bus, queue):
+    return (await bus.link.js.stream_info(bus.layout.stream(queue))).state.messages == 0
+
+
+class StopAtOne:
+    """An output stage whose samples finish at offset 1."""
+
+    def __init__(self, seen):
+        self.seen, self.live = seen, set()
+
+    def __len__(self):
+        return len(self.live)
+
+    def handle(self, message, position):
+        self.seen.append(position)
+        if isinstance(message, EndThinkingReq):
+            return [message]
+        [rid], [offset] = message.rids, message.offsets
+        judged = rows([rid], offset, kind=BatchTokenIDOutput, reasoning_tokens=[0])
+        self.live ^= {rid}
+        return [StopReq(rids=[rid]), judged] if offset else [judged]
+
+
+async def test_heartbeats_go_on_during_a_slow_request_and_say_when_it_has_stalled(bus, monkeypatch):
+    release = threading.Event()
+
+    def slow(request, position):
+        release.wait(30)
+        return accept(request, position)
+
+    roster = await bus.roster()
+    assert roster.problems()["tokenizer"] == "silent"
+    async with run(QueueStage(bus, CARD, slow)):
+        assert await roster.card() == CARD
+        await bus.send(tokenize_request("slow"))
+        await eventually(lambda: roster.workers()[0].activity == "working")
+        assert "tokenizer" not in roster.problems()
+        monkeypatch.setattr(heartbeat, "STALLED_AFTER", 0)
+        await eventually(lambda: roster.problems().get("tokenizer") == "stalled")
+        assert not await is_empty(bus, REQUESTS)
+        release.set()
+        await eventually(partial(is_empty, bus, REQUESTS))
+        assert await bus.end_of(TEXT) == 1
+
+
+async def test_a_request_that_breaks_the_tokenizer_fails_alone(bus):
+    def fragile(request, position):
+        assert request.prompt.text != "bad"
+        return accept(request, position)
+
+    replies = aiter(await bus.follow(TEXT, ROUTE))
+    bad, good = tokenize_request("bad"), tokenize_request("good")
+    async with run(QueueStage(bus, CARD, fragile)):
+        for request in (bad, tokenize_request("no route", route=">"), good):
+            await bus.send(request)
+        failures = {verdict.rid: verdict.failure for _, verdict in await take(replies, 2)}
+        assert (failures[bad.rid].status, failures[good.rid]) == (500, None)
+        await eventually(partial(is_empty, bus, REQUESTS))
+
+
+async def test_executors_are_told_to_stop_only_once_the_finish_is_stored(bus):
+    rid, js = new_rid(), bus.link.js
+    control = aiter(await bus.follow(CONTROL))
+    tokens = (await js.stream_info(bus.layout.stream(TOKENS))).config
+    await js.delete_stream(tokens.name)
+    async with run(LogStage(bus, "output-processor", CARD, partial(StopAtOne, []))):
+        await bus.send(rows([rid], offset=1))
+        await eventually(lambda: bus.outbox.stuck_for > 0.2)
+        assert await bus.end_of(CONTROL) == 0
+        await js.add_stream(tokens)
+        assert await take(control, 1) == [(1, StopReq(rids=[rid]))]
+        assert await bus.end_of(TOKENS) == 1
+
+        order = EndThinkingReq(rid=rid, route=ROUTE, rids=[rid])
+        await bus.send(order)
+        assert await take(control, 1) == [(2, order)]
+
+
+async def test_a_new_worker_reads_again_only_what_was_unfinished(bus, monkeypatch):
+    monkeypatch.setattr(log_stage, "BOOKMARK_INTERVAL", 0.01)
+    rid = new_rid()
+    bookmark = Bookmark(bus, "output-processor", partition_of(rid, PARTITIONS))
+    first, second = [], []
+    for offset in (0, 1, 0):
+        await bus.send(rows([rid], offset))
+    async with run(LogStage(bus, "output-processor", CARD, partial(StopAtOne, first))):
+        await eventually(lambda: first == [1, 2, 3])
+        assert await eventually(bookmark.load) == 2
+    async with run(LogStage(bus, "output-processor", CARD, partial(StopAtOne, second))):
+        assert await eventually(lambda: second) == [3]

@@ -1,0 +1,51 @@
+"""Small valid messages, for tests of what carries them."""
+
+from tokenbus.schemas.ids import new_request_id, sample_id
+from tokenbus.schemas.model import ModelCard
+from tokenbus.schemas.outputs import BatchSampledOutput
+from tokenbus.schemas.params import StopParams
+from tokenbus.schemas.requests import Sample, TextPrompt, TokenizedGenerateReqInput, TokenizeReqInput
+
+ROUTE = "route"
+CARD = ModelCard(
+    name="model",
+    source="model",
+    vocab_size=100,
+    max_model_len=100,
+    eos_token_ids=(2,),
+    markers=None,
+    tool_format=None,
+)
+
+
+def new_rid():
+    return sample_id(new_request_id(), 0)
+
+
+def rows(rids, offset=0, token_ids=(7,), kind=BatchSampledOutput, **columns):
+    count = len(rids)
+    return kind(
+        rids=list(rids),
+        routes=[ROUTE] * count,
+        attempts=[1] * count,
+        offsets=[offset] * count,
+        token_ids=[list(token_ids)] * count,
+        extras=[None] * count,
+        **columns,
+    )
+
+
+def job(n=1, priority=0):
+    request = new_request_id()
+    return TokenizedGenerateReqInput(
+        rid=sample_id(request, 0),
+        route=ROUTE,
+        input_ids=[3, 4, 5],
+        samples=[Sample(rid=sample_id(request, index), seed=index) for index in range(n)],
+        stop=StopParams(max_tokens=5),
+        priority=priority,
+    )
+
+
+def tokenize_request(text, route=ROUTE):
+    return TokenizeReqInput(rid=new_request_id(), route=route, prompt=TextPrompt(text=text))

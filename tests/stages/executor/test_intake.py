@@ -1,0 +1,97 @@
+import asyncio
+from contextlib import asynccontextmanager
+from functools import partial
+from queue import SimpleQueue
+
+import pytest
+
+from tests.messages import CARD, ROUTE, job
+from tests.rig import eventually, running, take
+from tokenbus.infra.bus import CONTROL, JOBS, PARTITIONS, SAMPLED
+from tokenbus.schemas.control import EndThinkingReq, StopReq
+from tokenbus.schemas.ids import partition_of
+from tokenbus.schemas.status import EngineStatus
+from tokenbus.stages.executor import intake as intake_module
+from tokenbus.stages.executor.intake import Intake, Report
+
+pytestmark = pytest.mark.anyio
+
+
+@asynccontextmanager
+async def executor(bus, room):
+    commands = SimpleQueue()
+    intake = Intake(bus, CARD, "executor-1", commands)
+    intake.update(Report(room, None, EngineStatus()))
+
+    async def next_command():
+        await eventually(lambda: not commands.empty())
+        return commands.get()
+
+    async with running(intake.run(await bus.follow(CONTROL))):
+        yield intake, next_command
+
+
+async def holds(bus, count):
+    return (await bus.link.js.stream_info(bus.layout.stream(JOBS))).state.messages == count
+
+
+async def test_only_what_fits_is_taken_but_priority_is_taken_even_when_full(bus):
+    jobs, urgent = [job() for _ in range(5)], job(priority=1)
+    for one in jobs:
+        await bus.send(one)
+    async with executor(bus, room=2) as (intake, next_command):
+        assert {(await next_command()).job.rid for _ in range(2)} == {one.rid for one in jobs[:2]}
+        await bus.send(urgent)
+        assert (await next_command()).job == urgent
+        assert (await bus.backlog()).jobs == 3
+        intake.update(Report(4, None, EngineStatus()))
+        assert (await next_command()).job == jobs[2]
+        assert (await bus.backlog()).jobs == 2
+
+
+async def test_the_attempt_is_the_claims_position_and_the_job_is_held_until_every_sample_stops(bus):
+    work = job(n=2)
+    rids = [sample.rid for sample in work.samples]
+    log = aiter(await bus.follow(SAMPLED, partition_of(work.rid, PARTITIONS)))
+    async with executor(bus, room=8) as (_, next_command):
+        await bus.send(work)
+        await bus.send(work)  # as a tokenizer does that repeats its work
+        [(position, claim)] = await take(log, 1)
+        assert (claim.rids, claim.executor) == (rids, "executor-1")
+        assert await next_command() == (work, position)
+        await bus.send(StopReq(rids=["another's", rids[0]]))
+        assert await next_command() == StopReq(rids=rids[:1])
+        assert await holds(bus, 2)
+        await bus.send(StopReq(rids=rids))
+        assert await next_command() == StopReq(rids=rids[1:])
+        await eventually(partial(holds, bus, 0))
+        assert await bus.end_of(SAMPLED) == 1
+
+
+async def test_orders_that_overtake_the_claim_take_effect(bus):
+    work = job(n=2)
+    stopped, kept = work.samples
+    order = EndThinkingReq(rid=work.rid, route=ROUTE, rids=[kept.rid])
+    gate = asyncio.get_running_loop().create_future()
+    partition = bus.layout.subject(SAMPLED, partition_of(work.rid, PARTITIONS))
+    bus.outbox.put(partition, order, after=[gate])  # the claim waits behind this
+    async with executor(bus, room=8) as (_, next_command):
+        await bus.send(work)
+        await eventually(lambda: len(bus.outbox) == 2)
+        await bus.send(StopReq(rids=[stopped.rid]))
+        await bus.outbox.put(bus.layout.subject(CONTROL), order)
+        await eventually(lambda: bus.counters["received"] == 3)
+        gate.set_result(0)
+        assert (await next_command()).job.samples == [kept]
+        assert await next_command() == order
+
+
+async def test_a_job_is_renewed_until_the_engine_stalls(bus, monkeypatch):
+    monkeypatch.setattr(intake_module, "RENEW_INTERVAL", 0.02)
+    renewals = await bus.link.nc.subscribe(f"$JS.ACK.{bus.layout.stream(JOBS)}.>")
+    async with executor(bus, room=8) as (intake, next_command):
+        await bus.send(job())
+        await next_command()
+        assert (await renewals.next_msg(30)).data == b"+WPI"
+        intake.update(Report(8, float("-inf"), EngineStatus()))
+        await eventually(lambda: bus.counters["received"] == 2)  # its lease ran out

@@ -1,0 +1,57 @@
+import json
+import subprocess
+import sys
+
+import pytest
+
+from tests.rig import MODEL, environment
+from tokenbus.infra.errors import StartupError
+from tokenbus.infra.settings import Settings
+from tokenbus.stages.checkpoint import fetch
+
+FETCH = """
+import sys
+from tokenbus.infra.settings import Settings
+from tokenbus.stages.checkpoint import fetch
+print(fetch(Settings(load_format=sys.argv[1]), weights=True))
+"""
+
+
+def fetch_with(cache, load_format, **env):
+    env = environment({"HF_HUB_CACHE": str(cache), **env})
+    return subprocess.run([sys.executable, "-c", FETCH, load_format], env=env, capture_output=True, text=True)
+
+
+def test_dummy_weights_download_only_the_small_files_which_then_serve_offline(tmp_path):
+    online = fetch_with(tmp_path, "dummy")
+    assert online.returncode == 0, online.stderr
+    assert {path.name for path in tmp_path.glob("*/snapshots/*/*")} == {
+        "config.json",
+        "generation_config.json",
+        "special_tokens_map.json",
+        "tokenizer.json",
+        "tokenizer_config.json",
+    }
+    assert fetch_with(tmp_path, "dummy", HF_HUB_OFFLINE="1").stdout == online.stdout
+    assert f"Cannot download {MODEL}" in fetch_with(tmp_path, "auto", HF_HUB_OFFLINE="1").stderr
+
+
+@pytest.mark.parametrize(
+    ("files", "problem"),
+    [
+        ({}, "has no config.json"),
+        ({"config.json": {}, "pytorch_model.bin": {}}, "has no .safetensors"),
+        ({"config.json": {}, "model.safetensors.index.json": []}, "is damaged"),
+        ({"config.json": {}, "model.safetensors.index.json": {"weight_map": {"w": "two"}}}, "lacks two"),
+    ],
+)
+def test_an_incomplete_folder_is_refused_by_what_it_lacks(tmp_path, files, problem):
+    for name, content in files.items():
+        (tmp_path / name).write_text(json.dumps(content))
+    with pytest.raises(StartupError, match=problem):
+        fetch(Settings(model=str(tmp_path)), weights=True)
+
+
+def test_a_path_that_is_no_folder_is_not_taken_for_a_hub_name(tmp_path):
+    with pytest.raises(StartupError, match="is not a folder"):
+        fetch(Settings(model=str(tmp_path / "absent")), weights=False)
