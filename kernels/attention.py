@@ -85,7 +85,7 @@ def _decode(
             tl.store(target, finish_softmax(weight, total), inside)
         else:
             stride: tl.constexpr = GROUP * KV_HEADS * (SIZE + 4)
-            part = partials + span.to(tl.int64) * stride + head * (SIZE + 4)
+            part = partials + tl.cast(span, tl.int64) * stride + head * (SIZE + 4)
             tl.store(part[:, None] + lane, total, inside)
             tl.store(part + SIZE, top, real)
             tl.store(part + SIZE + 1, weight, real)

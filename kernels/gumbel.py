@@ -49,7 +49,7 @@ def _best_of_block(
     row, block = tl.program_id(0).to(tl.int64), tl.program_id(1)
     slot = tl.load(slots + row)
     token = block * BLOCK + tl.arange(0, BLOCK)
-    scores = tl.load(logits + row * vocab + token, (token < vocab) & (slot >= 0), float("-inf"))
+    scores = tl.load(logits + row * vocab + token, token < vocab, float("-inf"))
     cutoff = -1e38 if cutoffs is None else tl.load(cutoffs + row)
     scores = tl.where(scores >= cutoff, scores, float("-inf"))
     temperature = tl.load(temperatures + slot, slot >= 0, 0.0)

@@ -72,13 +72,15 @@ def _rope_and_store(
     follow_previous(CHAINED)
     row, part = tl.program_id(0), tl.program_id(1)
     slot, position = tl.load(slots + row), tl.load(positions + row)
+    if slot < 0:
+        return
     head = tl.arange(0, HEAD_BLOCK)[:, None]
-    inside = (head < KV_HEADS) & (slot >= 0)
+    inside = head < KV_HEADS
     source = qkv + (row.to(tl.int64) * (HEADS + 2 * KV_HEADS) + part * KV_HEADS + head) * SIZE
     if part < HEADS // KV_HEADS:
         _prepare_heads(source, source, inside, query_weight, angles, position, eps, SIZE // 2, BLOCK // 2)
     else:
-        block = tl.load(block_table + slot * table_width + position // PAGE, slot >= 0, 0)
+        block = tl.load(block_table + slot * table_width + position // PAGE)
         at = ((block.to(tl.int64) * KV_HEADS + head) * PAGE + position % PAGE) * SIZE
         if part == HEADS // KV_HEADS:
             _prepare_heads(

@@ -68,7 +68,7 @@ def load_engine(
             exercise_options(new_engine(prefix_caching=False), card, runner.logits)
     except (torch.OutOfMemoryError, MemoryError) as error:
         raise StartupError(
-            f"Too little memory on {device}. Lower --max-num-seqs, --max-num-batched-tokens or --max-model-len."
+            "Too little memory. Lower --max-num-seqs, --max-num-batched-tokens or --max-model-len."
         ) from error
     progress(
         f"the KV cache holds {blocks * limits.block_size:,} tokens ({device}, {str(dtype).split('.')[1]})"

@@ -67,7 +67,7 @@ def cache_blocks(
             f"Pass --max-model-len {fitting * limits.block_size}" if fitting else "Choose a smaller model"
         )
         raise StartupError(
-            f"Too little memory: a context of {limits.max_model_len} tokens needs {_gib(least * block_bytes)} "
+            f"Too little memory: {limits.max_model_len} tokens of context need {_gib(least * block_bytes)} "
             f"of KV cache and {_gib(spare)} is left. {shorter} or {_more_memory(device)}."
         )
     return fitting if device.type == "cuda" else min(fitting, max(least, CPU_CACHE_BYTES // block_bytes))

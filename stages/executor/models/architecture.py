@@ -98,7 +98,7 @@ def read_architecture(folder: Path, max_model_len: int) -> Architecture:
     family = next(iter(raw.get("architectures") or []), None) or raw.get("model_type", "unnamed")
     if family not in FAMILIES:
         raise StartupError(
-            f"The architecture {family} is not supported. Choose a model that is one of: {', '.join(FAMILIES)}."
+            f"The architecture {family} is not supported. Choose one of {', '.join(FAMILIES)}."
         )
     if raw.get("quantization_config"):
         raise StartupError(
@@ -124,7 +124,8 @@ def read_architecture(folder: Path, max_model_len: int) -> Architecture:
             )
     if rope["rope_type"] == "dynamic" and max_model_len > config.max_position_embeddings:
         raise StartupError(
-            f"Dynamic RoPE scaling is supported up to the model's own length. Pass --max-model-len {config.max_position_embeddings}."
+            "Dynamic RoPE scaling is supported up to the model's own length. "
+            f"Pass --max-model-len {config.max_position_embeddings}."
         )
 
     head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads

@@ -1,0 +1,53 @@
+"""The matmul and norm kernels against their twins."""
+
+import pytest
+import torch
+
+from tokenbus.kernels.matmul import Epilogue, matmul
+from tokenbus.kernels.norm import rms_norm
+
+TOLERANCE = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+
+
+def assert_close(ours, exact):
+    tolerance = TOLERANCE[ours.dtype]
+    torch.testing.assert_close(ours.double(), exact, atol=tolerance, rtol=tolerance)
+
+
+@pytest.mark.parametrize("epilogue", Epilogue)
+@pytest.mark.parametrize(("rows", "has_bias"), [(1, False), (37, True), (1100, False)])
+def test_matmul_matches_its_twin_on_ragged_shapes(rows, has_bias, epilogue, device, dtype):
+    columns, depth = 272, 328
+    x = torch.randn(rows, depth, device=device, dtype=dtype)
+    weight = torch.randn(columns, depth, device=device, dtype=dtype) / depth**0.5
+    bias = torch.randn(columns, device=device, dtype=dtype) if has_bias else None
+    out = torch.randn(rows, columns // (1 + (epilogue is Epilogue.SWIGLU)), device=device, dtype=dtype)
+    exact = out.to(torch.float64, copy=True)
+    matmul.kernel(x, weight, out, bias, epilogue)
+    matmul.twin(x.double(), weight.double(), exact, bias.double() if has_bias else None, epilogue)
+    assert_close(out, exact)
+
+
+@pytest.mark.parametrize("epilogue", Epilogue)
+@pytest.mark.parametrize("columns", [1024, 6144])
+def test_a_matmul_row_has_the_same_bits_in_any_batch(columns, epilogue, gpu):
+    x = torch.randn(4096, 1024, device=gpu, dtype=torch.bfloat16)
+    weight = torch.randn(columns, 1024, device=gpu, dtype=torch.bfloat16) / 32
+
+    def product(rows):
+        out = x.new_ones(rows, columns // (1 + (epilogue is Epilogue.SWIGLU)))
+        matmul(x[-rows:], weight, out, None, epilogue)
+        return out
+
+    whole = product(len(x))
+    for rows in (1, 16, 32, 64, 128, 256, 512, 1024):
+        assert torch.equal(product(rows), whole[-rows:]), rows
+
+
+@pytest.mark.parametrize("width", [64, 576, 4096])
+def test_norm_matches_its_twin(width, device, dtype):
+    x, weight = (
+        3 * torch.randn(5, width, device=device, dtype=dtype),
+        torch.randn(width, device=device, dtype=dtype),
+    )
+    assert_close(rms_norm.kernel(x, weight, 1e-5), rms_norm.twin(x.double(), weight.double(), 1e-5))
