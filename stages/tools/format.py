@@ -40,8 +40,11 @@ class ToolFormat(ABC):
             "call: " + " | ".join(f"call_{index}" for index in range(len(functions))),
         ]
         for index, function in enumerate(functions):
-            head = f'{{"name": {json.dumps(function["name"], ensure_ascii=False)}, "{self.arguments_key}": '
+            name = json.dumps(function["name"], ensure_ascii=False)
+            # Lexemes as JSON has them: one long literal would outrun a JSON answer that begins alike.
+            lexemes = ("{", '"name"', ": ", name, ", ", f'"{self.arguments_key}"', ": ")
+            head = " ".join(json.dumps(lexeme, ensure_ascii=False) for lexeme in lexemes)
             schema = {"type": "object", **(function.get("parameters") or _NO_PARAMETERS)}
-            rules.append(f'call_{index}: {json.dumps(head, ensure_ascii=False)} arguments_{index} "}}"')
+            rules.append(f'call_{index}: {head} arguments_{index} "}}"')
             rules.append(f"arguments_{index}: %json {json.dumps(schema)}")
         return "\n".join(rules) + "\n"

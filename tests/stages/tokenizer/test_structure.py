@@ -114,6 +114,14 @@ def test_tools_together_with_a_format(small, choice, good):
     assert matching(small(), ['{"ok":true}', PING, "Hi"], prompt, output_format=schema) == good
 
 
+@pytest.mark.parametrize("schema", [{"type": "object"}, {"properties": {"name": {"type": "string"}}}])
+def test_a_json_answer_may_begin_like_a_bare_call(small, schema):
+    call = '{"name": "ping", "parameters": {}}'
+    good = ['{"name":"Ann"}', '{"name": "ping"}', '{"name": "ping", "age": 3}', '{"n": 1}', f"{call}; {call}"]
+    prompt, answer = chat("Hi", tools=TOOLS), output("json_schema", schema)
+    assert matching(small(m.LLAMA3), [*good, "{} {}"], prompt, output_format=answer) == good
+
+
 def test_auto_alone_leaves_the_answer_free(small):
     assert small().job(chat("Hi", tools=TOOLS)).sampling.grammar is None
 
