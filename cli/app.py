@@ -8,6 +8,7 @@ from typing import Any, cast, get_args
 import typer
 
 from tokenbus import __version__
+from tokenbus.cli.bench.command import bench
 from tokenbus.cli.decode import decode
 from tokenbus.cli.flags import flag_of, parse_settings, with_settings
 from tokenbus.infra.errors import StartupError
@@ -85,6 +86,7 @@ def stage(name: str = typer.Argument(metavar="NAME", help=", ".join(STAGES)), **
         raise
 
 
+app.command()(bench)
 app.command()(decode)
 
 

@@ -15,15 +15,14 @@ import signal
 import socket
 import sys
 import time
-from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import get_args
 
 import msgspec
 from rich.console import Console
-from rich.text import Text
 
+from tokenbus.cli.progress import Progress
 from tokenbus.cli.stage import CHECKPOINT
 from tokenbus.infra.broker import EmbeddedBroker
 from tokenbus.infra.bus import Bus
@@ -54,10 +53,10 @@ def run_server(settings: Settings) -> None:
         embedded = list(supervisor.children)
         asyncio.run(_prepare_bus(settings, fresh=bool(embedded)))
         console.print(f"Fetching {settings.model}")
-        folder = fetch(settings, weights=True)
+        folder = fetch(settings, weights=False)
         gateway, *workers = [supervisor.start(_stage(name, settings, folder)) for name in get_args(Stage)]
-        with _progress_line(console) as show:
-            _wait_until_ready(supervisor, settings, show)
+        with closing(Progress(console)) as progress:
+            _wait_until_ready(supervisor, settings, progress)
         try:
             _welcome(console, settings, time.monotonic() - began)
             _keep_running(supervisor)
@@ -113,16 +112,7 @@ def _stage(name: Stage, settings: Settings, folder: Path) -> Child:
     return Child(name, [sys.executable, "-P", "-m", "tokenbus", "stage", name], env)
 
 
-@contextmanager
-def _progress_line(console: Console) -> Iterator[Callable[[str], None]]:
-    if console.is_terminal:
-        with console.status("Starting the stages") as status:
-            yield lambda text: status.update(Text(text))
-    else:
-        yield console.print
-
-
-def _wait_until_ready(supervisor: Supervisor, settings: Settings, show: Callable[[str], None]) -> None:
+def _wait_until_ready(supervisor: Supervisor, settings: Settings, progress: Progress) -> None:
     loading = set[str](WORKER_STAGES)
     while loading or not _is_healthy(settings):
         # Look before reading, so that a child's last words are read before its death is reported.
@@ -133,7 +123,7 @@ def _wait_until_ready(supervisor: Supervisor, settings: Settings, show: Callable
             if news.kind == "ready":
                 loading.discard(news.child)
             else:
-                show(news.text)
+                progress.show(f"{news.child}: {news.text}")
         for child in dead:
             if child.exit_code == -signal.SIGKILL:
                 raise StartupError(

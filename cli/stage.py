@@ -15,7 +15,7 @@ from tokenbus.infra.runtime.queue_stage import QueueStage
 from tokenbus.infra.settings import Settings
 from tokenbus.infra.supervisor import Report, report
 from tokenbus.schemas.status import Stage
-from tokenbus.stages.checkpoint import fetch
+from tokenbus.stages.checkpoint import fetch, fetch_weights
 
 CHECKPOINT = "TOKENBUS_INTERNAL_CHECKPOINT"
 """The folder that the supervisor fetched, so that its stages agree and restart without the hub."""
@@ -39,13 +39,16 @@ def _run_executor(settings: Settings) -> None:
     from tokenbus.stages.executor.service import ExecutorService
     from tokenbus.stages.vocab import Vocab
 
-    folder = _checkpoint(settings, weights=True)
+    folder = _checkpoint(settings)
     vocab = Vocab.load(folder)
     card = load_card(settings, folder, vocab)
     service = ExecutorService(settings, card)
-    _progress("Importing PyTorch")
+    _progress("importing PyTorch")
     from tokenbus.stages.executor.load import load_engine
+    from tokenbus.stages.executor.models.architecture import read_architecture
 
+    read_architecture(folder, card.max_model_len)  # refuse a model before its weights are downloaded
+    fetch_weights(settings, folder)
     engine = load_engine(settings, card, folder, vocab, name=service.name, progress=_progress)
     service.run(engine, partial(_ready, "executor"))
 
@@ -54,7 +57,7 @@ async def _run_text_stage(stage: Stage, settings: Settings) -> None:
     from tokenbus.stages.card import load_card
     from tokenbus.stages.vocab import Vocab
 
-    folder = _checkpoint(settings, weights=False)
+    folder = _checkpoint(settings)
     vocab = Vocab.load(folder)
     card = load_card(settings, folder, vocab)
     worker: QueueStage | LogStage
@@ -76,8 +79,8 @@ async def _run_text_stage(stage: Stage, settings: Settings) -> None:
     await worker.run(partial(_ready, stage))
 
 
-def _checkpoint(settings: Settings, *, weights: bool) -> Path:
-    return Path(os.environ[CHECKPOINT]) if CHECKPOINT in os.environ else fetch(settings, weights=weights)
+def _checkpoint(settings: Settings) -> Path:
+    return Path(os.environ[CHECKPOINT]) if CHECKPOINT in os.environ else fetch(settings, weights=False)
 
 
 def _progress(text: str) -> None:

@@ -18,7 +18,7 @@ LOCK_FILE = "lock"
 # unless all of their limits together fitted the free disk.
 CONFIG = """\
 listen: "127.0.0.1:{port}"
-authorization {{ token: "{token}" }}
+authorization {{ token: "{token}", timeout: 30 }}
 jetstream {{ store_dir: ".", max_file_store: 1024GB }}
 """
 

@@ -4,6 +4,7 @@ Only what serving needs is downloaded: configuration, tokenizer, chat template a
 """
 
 import json
+from contextlib import suppress
 from fnmatch import fnmatch
 from pathlib import Path
 
@@ -28,24 +29,42 @@ HUB_TIMEOUT = 10.0
 
 def fetch(settings: Settings, *, weights: bool) -> Path:
     """The model's local folder. It holds the weights only if asked, and if they are to be loaded."""
-    weights = weights and settings.load_format != "dummy"
     folder = Path(settings.model).expanduser()
     if not folder.is_dir():
         if folder.exists() or settings.model.startswith((".", "/", "~")):
             raise StartupError(f"{settings.model} is not a folder. Give --model a folder or a hub name.")
-        folder = _from_hub(settings.model, settings.revision, weights)
+        try:
+            folder = _download_small_files(settings.model, settings.revision)
+        except Exception as error:  # the hub's HTTP library, and so its errors, vary by version
+            if (cached := _cached(settings)) is None:
+                raise _hub_error(settings, error) from None
+            folder = cached
     if not (folder / CONFIG).is_file():
-        raise StartupError(f"{settings.model} has no {CONFIG}. Give --model a model in Hugging Face format.")
+        raise _no_config(settings.model)
     if weights:
-        names = _weight_files(folder, [path.name for path in folder.iterdir()])
-        if not names:
-            raise StartupError(
-                f"{settings.model} has no .safetensors weights. Convert them, or use --load-format dummy."
-            )
-        for name in names:
-            if not (folder / name).is_file():
-                raise StartupError(f"{settings.model} lacks {name}. Download the whole model again.")
+        fetch_weights(settings, folder)
     return folder
+
+
+def fetch_weights(settings: Settings, folder: Path) -> None:
+    """Complete a folder from `fetch`. If nothing is missing, the hub is not asked."""
+    if settings.load_format == "dummy":
+        return
+    if _lack_of_weights(folder) and not Path(settings.model).expanduser().is_dir():
+        try:
+            _download_weights(settings.model, folder)
+        except Exception as error:
+            raise _hub_error(settings, error) from None
+    if lack := _lack_of_weights(folder):
+        raise StartupError(f"{settings.model} {lack}")
+
+
+def _lack_of_weights(folder: Path) -> str | None:
+    names = _weight_files(folder, [path.name for path in folder.iterdir()])
+    if not names:
+        return "has no .safetensors weights. Convert them, or use --load-format dummy."
+    missing = [name for name in names if not (folder / name).is_file()]
+    return f"lacks {missing[0]}. Download the whole model again." if missing else None
 
 
 def _weight_files(folder: Path, available: list[str]) -> list[str]:
@@ -60,52 +79,71 @@ def _weight_files(folder: Path, available: list[str]) -> list[str]:
     return [name for name in available if name.endswith(".safetensors") and "/" not in name]
 
 
-def _from_hub(name: str, revision: str | None, weights: bool) -> Path:
-    # Imported here because serving from a folder should not pay for it.
+# huggingface_hub is imported where it is used, so that serving from a folder does not pay for it.
+
+
+def _hub_files(name: str, revision: str | None) -> list[str]:
     import huggingface_hub as hub
-    from huggingface_hub import errors
 
     hub.logging.set_verbosity_error()
-    try:
-        return _download(name, revision, weights)
-    except StartupError:
-        raise
-    except errors.GatedRepoError:
-        problem = f"{name} is gated. Accept its terms at https://huggingface.co/{name} and set HF_TOKEN."
-    except errors.RevisionNotFoundError:
-        problem = f"{name} has no revision {revision!r}. Check --revision."
-    except Exception as error:  # the hub's HTTP library, and so its errors, vary by version
-        status = getattr(getattr(error, "response", None), "status_code", None)
-        if isinstance(error, errors.HFValidationError) or status in (401, 403, 404):
-            problem = (
-                f"There is no folder or hub model named {name!r}. "
-                f"Check --model (such as {DEMO_MODEL}), or set HF_TOKEN if it is private."
-            )
-        else:
-            reason = str(error).partition("\n")[0] or type(error).__name__
-            problem = f"Cannot download {name} ({reason}). Check the network and disk, or give a folder."
-    try:
-        config = hub.try_to_load_from_cache(name, CONFIG, revision=revision)
-    except errors.HFValidationError:
-        config = None
-    if not isinstance(config, str) or (weights and not any(Path(config).parent.glob("*.safetensors"))):
-        raise StartupError(problem)
-    return Path(config).parent
-
-
-def _download(name: str, revision: str | None, weights: bool) -> Path:
-    import huggingface_hub as hub
-
     info = hub.model_info(name, revision=revision, timeout=HUB_TIMEOUT)
-    available = [file.rfilename for file in info.siblings or []]
+    return [file.rfilename for file in info.siblings or []]
+
+
+def _download_small_files(name: str, revision: str | None) -> Path:
+    from huggingface_hub import hf_hub_download
+
+    available = _hub_files(name, revision)
     if CONFIG not in available:
-        raise StartupError(f"{name} has no {CONFIG}. Give --model a model in Hugging Face format.")
+        raise _no_config(name)
     # Asking by branch records its commit in the cache, which is how an offline start finds it.
-    folder = Path(hub.hf_hub_download(name, CONFIG, revision=revision)).parent
+    # The folder is named after that commit.
+    folder = Path(hf_hub_download(name, CONFIG, revision=revision)).parent
     patterns = SMALL_FILES if "tokenizer.json" in available else SMALL_FILES + SLOW_TOKENIZER_FILES
     for file in available:
         if any(fnmatch(file, pattern) for pattern in patterns):
-            hub.hf_hub_download(name, file, revision=folder.name)
-    for file in _weight_files(folder, available) if weights else ():
-        hub.hf_hub_download(name, file, revision=folder.name)
+            hf_hub_download(name, file, revision=folder.name)
     return folder
+
+
+def _download_weights(name: str, folder: Path) -> None:
+    from huggingface_hub import hf_hub_download
+
+    for file in _weight_files(folder, _hub_files(name, folder.name)):
+        hf_hub_download(name, file, revision=folder.name)
+
+
+def _cached(settings: Settings) -> Path | None:
+    from huggingface_hub import errors, try_to_load_from_cache
+
+    with suppress(errors.HFValidationError):
+        config = try_to_load_from_cache(settings.model, CONFIG, revision=settings.revision)
+        if isinstance(config, str):
+            return Path(config).parent
+    return None
+
+
+def _no_config(name: str) -> StartupError:
+    return StartupError(f"{name} has no {CONFIG}. Give --model a model in Hugging Face format.")
+
+
+def _hub_error(settings: Settings, error: Exception) -> StartupError:
+    from huggingface_hub import errors
+
+    name = settings.model
+    status = getattr(getattr(error, "response", None), "status_code", None)
+    if isinstance(error, StartupError):
+        return error
+    if isinstance(error, errors.GatedRepoError):
+        problem = f"{name} is gated. Accept its terms at https://huggingface.co/{name} and set HF_TOKEN."
+    elif isinstance(error, errors.RevisionNotFoundError):
+        problem = f"{name} has no revision {settings.revision!r}. Check --revision."
+    elif isinstance(error, errors.HFValidationError) or status in (401, 403, 404):
+        problem = (
+            f"There is no folder or hub model named {name!r}. "
+            f"Check --model (such as {DEMO_MODEL}), or set HF_TOKEN if it is private."
+        )
+    else:
+        reason = str(error).partition("\n")[0] or type(error).__name__
+        problem = f"Cannot download {name} ({reason}). Check the network and disk, or give a folder."
+    return StartupError(problem)

@@ -31,7 +31,7 @@ MAX_AGE = 6 * 3600.0
 DUPLICATE_WINDOW = 60.0
 MIB = 2**20
 
-_KEY = re.compile(r"[0-9A-Za-z_-]{1,64}")
+KEY = re.compile(r"[0-9A-Za-z_-]{1,64}")
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,7 +77,7 @@ class Layout:
         return f"tokenbus_{self.namespace}_{stream.name}"
 
     def subject(self, stream: Stream, key: int | str = ALL) -> str:
-        if isinstance(key, str) and not _KEY.fullmatch(key):
+        if isinstance(key, str) and not KEY.fullmatch(key):
             raise ValueError(f"{key[:80]!r} cannot be part of a subject")
         return f"tokenbus.{self.namespace}.{stream.name}.{key}"
 

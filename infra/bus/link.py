@@ -13,9 +13,9 @@ from nats.aio.client import Client
 from nats.js import api
 from nats.js.errors import NotFoundError
 
-from tokenbus.infra.bus.layout import Layout
+from tokenbus.infra.bus.layout import KEY, Layout
 from tokenbus.infra.errors import StartupError
-from tokenbus.schemas.base import Message
+from tokenbus.schemas.base import BaseBatchReq, BaseReq, Message
 from tokenbus.schemas.codec import CodecError, ObjectRef, decode, encode
 
 T = TypeVar("T")
@@ -38,6 +38,12 @@ def redact(url: str) -> str:
     return ",".join(server.rpartition("@")[2] for server in re.split(r",(?=\w+://)", url))
 
 
+def _routes_of(message: Message) -> set[str]:
+    if isinstance(message, BaseBatchReq):
+        return set(message.routes)
+    return {message.route} if isinstance(message, BaseReq) else set()
+
+
 class Link:
     def __init__(self, layout: Layout) -> None:
         self.layout = layout
@@ -45,7 +51,7 @@ class Link:
         self.js = self.nc.jetstream(timeout=API_TIMEOUT)
         self.counters = Counter(received=0, published=0, garbage=0, errors=0)
         self.on_reconnect: set[Callable[[], None]] = set()
-        self._last_error: Exception | None = None
+        self._refused = False
 
     async def connect(self, url: str, name: str) -> None:
         try:
@@ -55,12 +61,11 @@ class Link:
                 error_cb=self._note_error,
                 reconnected_cb=self._reconnected,
                 reconnect_time_wait=0.1,  # type: ignore[arg-type]
-                max_reconnect_attempts=1,
+                max_reconnect_attempts=2,
                 ping_interval=5,
             )
-        except (*TRANSIENT, ValueError) as error:
-            cause = self._last_error or error
-            if "authorization" in str(cause).lower():
+        except (*TRANSIENT, ValueError):
+            if self._refused:
                 problem = "refused the credentials. Put the right ones in --nats-url."
             else:
                 problem = "cannot be reached. Start it with `nats-server -js`, or check --nats-url."
@@ -69,7 +74,7 @@ class Link:
         self.nc.options["max_reconnect_attempts"] = -1
 
     async def _note_error(self, error: Exception) -> None:
-        self._last_error = error
+        self._refused |= "authorization" in str(error).lower()
         logger.debug("broker connection: %r", error)
 
     async def _reconnected(self) -> None:
@@ -121,6 +126,9 @@ class Link:
                 message = decode(await self.retry(lambda: self._get_object(name)))
             if not isinstance(message, expected):
                 raise CodecError(f"a {type(message).__name__} does not belong on this subject")
+            # Caught here, or the batch that its rows end up in could not be addressed.
+            if not all(map(KEY.fullmatch, _routes_of(message))):
+                raise CodecError("its route cannot be part of a subject")
         except CodecError as error:
             self.counters["garbage"] += 1
             if self.counters["garbage"].bit_count() == 1:  # ever more seldom

@@ -74,10 +74,7 @@ class QueueStage:
 
     async def _refuse(self, request: BaseReq) -> None:
         failure = Failure(message="The tokenizer failed on this request. See the server's log.", status=500)
-        try:
-            await self._bus.send(TokenizerVerdict(rid=request.rid, route=request.route, failure=failure))
-        except ValueError:
-            self._bus.counters["garbage"] += 1  # its route is none
+        await self._bus.send(TokenizerVerdict(rid=request.rid, route=request.route, failure=failure))
 
     async def _renew(self) -> None:
         while True:

@@ -116,7 +116,7 @@ def test_a_stage_without_a_broker_is_one_line(tmp_path):
 
 def test_an_unsupported_architecture_is_one_line(tmp_path):
     flags = model_with(tmp_path / "model", architectures=["MambaForCausalLM"], model_type="mamba")
-    assert "mamba" in refusal(*flags).lower()
+    assert "MambaForCausalLM" in refusal(*flags, "--load-format", "auto")  # before weights are looked for
 
 
 def test_too_little_memory_is_one_line(tmp_path):

@@ -141,6 +141,7 @@ async def test_a_cursor_says_when_its_start_was_discarded(bus):
 
 async def test_garbage_is_counted_and_skipped(bus):
     garbage = [b"", b"\xc1", encode(StopReq(rids=[])), *(encode(ObjectRef(name=n)) for n in ("0" * 24, ">"))]
+    garbage += [encode(verdict("x", route=">")), encode(tokenize_request("x", route=">"))]
     cursor = aiter(await bus.follow(TEXT, ROUTE))
     for subject in (bus.layout.subject(TEXT, ROUTE), bus.layout.subject(REQUESTS)):
         for payload in garbage:

@@ -78,7 +78,7 @@ async def test_a_request_that_breaks_the_tokenizer_fails_alone(bus):
     replies = aiter(await bus.follow(TEXT, ROUTE))
     bad, good = tokenize_request("bad"), tokenize_request("good")
     async with run(QueueStage(bus, CARD, fragile)):
-        for request in (bad, tokenize_request("no route", route=">"), good):
+        for request in (bad, good):
             await bus.send(request)
         failures = {verdict.rid: verdict.failure for _, verdict in await take(replies, 2)}
         assert (failures[bad.rid].status, failures[good.rid]) == (500, None)

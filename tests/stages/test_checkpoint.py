@@ -1,6 +1,8 @@
 import json
 import subprocess
 import sys
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
@@ -34,6 +36,30 @@ def test_dummy_weights_download_only_the_small_files_which_then_serve_offline(tm
     }
     assert fetch_with(tmp_path, "dummy", HF_HUB_OFFLINE="1").stdout == online.stdout
     assert f"Cannot download {MODEL}" in fetch_with(tmp_path, "auto", HF_HUB_OFFLINE="1").stderr
+
+
+@pytest.mark.parametrize(
+    ("status", "code", "problem"),
+    [
+        (401, "GatedRepo", "is gated"),
+        (401, "RepoNotFound", "no folder or hub model"),
+        (404, "RevisionNotFound", "--revision"),
+    ],
+)
+def test_the_hubs_refusals_say_what_to_do(tmp_path, status, code, problem):
+    class Hub(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response(status)
+            self.send_header("X-Error-Code", code)
+            self.end_headers()
+
+    with HTTPServer(("127.0.0.1", 0), Hub) as hub:
+        threading.Thread(target=hub.serve_forever, args=(0.01,), daemon=True).start()
+        done = fetch_with(
+            tmp_path, "auto", HF_ENDPOINT=f"http://127.0.0.1:{hub.server_port}", HF_HUB_OFFLINE="0"
+        )
+        hub.shutdown()
+    assert problem in done.stderr.splitlines()[-1]
 
 
 @pytest.mark.parametrize(

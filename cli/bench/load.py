@@ -1,0 +1,61 @@
+"""Closed-loop load: each stream sends its next request when its last one ends.
+
+Many streams are shared among processes, which start together with their requests already encoded.
+"""
+
+import asyncio
+import gc
+import multiprocessing
+import signal
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing.synchronize import Barrier
+
+import msgspec
+import uvloop
+
+from tokenbus.cli.bench.client import Endpoint
+from tokenbus.cli.bench.stream import Stopwatch, Timing
+from tokenbus.cli.bench.workloads import Json
+
+MOST_PROCESSES = 4
+STREAMS_WORTH_A_PROCESS = 16
+START_PATIENCE = 120
+
+Request = tuple[bytes, int]
+"""A body and its max_tokens."""
+
+
+def run_load(endpoint: Endpoint, streams: int, bodies: list[Json]) -> list[Timing]:
+    requests = [(msgspec.json.encode(body), body["max_tokens"]) for body in bodies]
+    count = min(streams // STREAMS_WORTH_A_PROCESS, MOST_PROCESSES)
+    if count <= 1:
+        return _run_share(endpoint, streams, requests)
+    context = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(count, context, _line_up, (context.Barrier(count),)) as pool:
+        shares = [
+            pool.submit(_run_share, endpoint, len(range(index, streams, count)), requests[index::count])
+            for index in range(count)
+        ]
+        return [timing for share in shares for timing in share.result()]
+
+
+def _line_up(start: Barrier) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # the parent alone reports an interrupt
+    start.wait(START_PATIENCE)
+
+
+def _run_share(endpoint: Endpoint, streams: int, requests: list[Request]) -> list[Timing]:
+    pending, timings = iter(requests), []
+
+    async def stream() -> None:
+        for body, max_tokens in pending:
+            stopwatch = Stopwatch()
+            await endpoint.send("/v1/completions", body, stopwatch.receive)
+            timings.append(stopwatch.stop(max_tokens))
+
+    async def all_streams() -> None:
+        await asyncio.gather(*(stream() for _ in range(streams)))
+
+    gc.freeze()  # a full collection would pass for a pause of the server's
+    uvloop.run(all_streams())
+    return timings
