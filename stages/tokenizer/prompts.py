@@ -65,10 +65,12 @@ class PromptEncoder:
     def _encode(self, text: str, add_special_tokens: bool, limit: int, param: str) -> Encoding:
         size = (limit + CUT_SLACK) * CHARACTERS_PER_TOKEN
         while size < len(text):
-            if len(self._tokenizer.encode(text[:size])) > limit + CUT_SLACK:
+            if len(self._tokenizer.encode_batch([text[:size]])[0]) > limit + CUT_SLACK:
                 raise too_long(self._card.max_model_len, f"more than {limit} for its {param} alone", param)
             size *= 2
-        return self._tokenizer.encode(text, add_special_tokens=add_special_tokens)
+        # Unlike `encode`, this releases the GIL, so heartbeats go on.
+        encoding: Encoding = self._tokenizer.encode_batch([text], add_special_tokens=add_special_tokens)[0]
+        return encoding
 
 
 def param_of(prompt: Prompt) -> str:
