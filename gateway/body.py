@@ -23,14 +23,18 @@ _SUBSCRIPTS = re.compile(r"(\[[^\[\]]*\])+$")
 
 
 async def read_fields(request: Request) -> dict[str, Any]:
-    """The body's JSON object, whatever its content type. A null field counts as absent."""
+    """The body's JSON object, whatever its content type. A null field counts as absent, and 5.0 as 5."""
     try:
         fields = _decode(await _read(request))
     except RecursionError:
         raise refusal("The request body is nested too deeply.") from None
     if not isinstance(fields, dict):
         raise refusal("The request body must be a JSON object.")
-    return {name: value for name, value in fields.items() if value is not None}
+    return {
+        name: int(value) if isinstance(value, float) and value.is_integer() else value
+        for name, value in fields.items()
+        if value is not None
+    }
 
 
 def parse(fields: dict[str, Any], shape: type[T]) -> T:

@@ -5,6 +5,7 @@ On SIGTERM or SIGINT it stops accepting, and lets open replies finish.
 
 import asyncio
 import gc
+import logging
 import secrets
 import signal
 import socket
@@ -25,6 +26,9 @@ from tokenbus.infra.errors import StartupError
 from tokenbus.infra.settings import Settings
 from tokenbus.schemas.status import WorkerStatus
 
+logger = logging.getLogger(__name__)
+
+PATIENCE = 30.0
 BACKLOG = 4096
 IDLE_CONNECTION_SECONDS = 75
 """Longer than clients and proxies keep theirs, so that they close first."""
@@ -55,7 +59,11 @@ async def _serve(settings: Settings, listener: socket.socket) -> None:
     bus = await Bus.connect(settings, "gateway")
     try:
         roster = await bus.roster()
+        notice = loop.call_later(
+            PATIENCE, logger.warning, "no worker of %s is on the bus yet", settings.model
+        )
         card = await roster.card()
+        notice.cancel()
         route = secrets.token_hex(8)
         replies = await bus.follow(TEXT, route)
         metrics = RequestMetrics(card.name)

@@ -48,7 +48,9 @@ class ChoiceRenderer(ABC):
         choice: Json = {"index": delta.sample.index, key: content, "logprobs": None, "finish_reason": None}
         if finish := delta.finish:
             choice["finish_reason"] = finish.reason
-            choice["stop_reason"] = finish.matched
+            choice["matched_stop"] = matched = finish.matched  # SGLang's name. vLLM's leaves out EOS.
+            is_eos = isinstance(matched, int) and matched not in self._body.stop_token_ids
+            choice["stop_reason"] = None if is_eos else matched
             choice["reasoning_end"] = finish.reasoning_end
         if self._body.return_token_ids:
             choice["token_ids"] = delta.token_ids

@@ -72,7 +72,7 @@ def test_null_content_is_empty(server):
 
 def test_unknown_keys_nulls_and_idle_options_are_tolerated(server):
     unknown = {"store": True, "num_ctx": 4096, "stop": None, "tools": [], "n": None, "user": "me"}
-    idle = {"best_of": 1, "use_beam_search": False, "modalities": ["text"], "top_k": -1, "seed": -(2**80)}
+    idle = {"best_of": 1, "use_beam_search": False, "modalities": ["text"], "top_k": -1.0, "seed": -(2**80)}
     body = chat(messages=[USER | {"name": "ann"}], stream_options=None, **unknown, **idle)
     assert said(whole(server, body)) == (None, " apple" * 20, None)
 

@@ -38,6 +38,16 @@ def test_where_the_text_ends(server, fields, text, reason, tokens):
     )
 
 
+@pytest.mark.parametrize(("token", "stop_reason"), [(APPLE, APPLE), (EOS, None)])
+def test_the_token_that_stopped_a_choice_is_named(server, token, stop_reason):
+    choice = first(server, completion(logit_bias={str(token): 100}, stop_token_ids=[APPLE]))
+    assert (choice["finish_reason"], choice["matched_stop"], choice["stop_reason"]) == (
+        "stop",
+        token,
+        stop_reason,
+    )
+
+
 def test_a_batch_is_ordered_by_prompt_and_then_choice(server):
     prompts = ["One", "Two and\u2028three 🦊"]
     reply = same(server, completion(prompt=prompts, n=2, max_tokens=2, echo=True))

@@ -2,6 +2,7 @@
 
 import json
 import math
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -83,14 +84,14 @@ def test_room_is_left_for_the_answer(server):
     assert said(reply) == (" apple" * 8 + PHRASE, " apple" * 4, "budget")
 
 
-@pytest.mark.parametrize("max_tokens", range(1, 15))
-def test_thinking_that_is_cut_off_is_never_served_as_the_answer(server, max_tokens):
-    reply = same(server, thinking(4, max_tokens=max_tokens))
-    reasoning, content, _ = said(reply)
-    assert reasoning.startswith(" apple" * min(max_tokens, 4))
-    assert CUT_AT_FOUR[0].startswith(reasoning)
-    assert content == (" apple" * (max_tokens - 12) or None)
-    assert reply["choices"][0]["finish_reason"] == "length"
+def test_thinking_that_is_cut_off_is_never_served_as_the_answer(server):
+    lengths = range(1, 15)
+    with ThreadPoolExecutor(len(lengths)) as pool:
+        replies = list(pool.map(lambda length: same(server, thinking(4, max_tokens=length)), lengths))
+    pieces = [" apple"] * 4 + [" Time", " is", " up", ".", "\n"]
+    for length, reply in zip(lengths, replies, strict=True):
+        assert said(reply)[:2] == ("".join(pieces[:length]), " apple" * (length - 12) or None)
+        assert reply["choices"][0]["finish_reason"] == "length"
 
 
 def test_stop_strings_see_only_the_answer(server):
