@@ -44,7 +44,8 @@ class Endpoint:
     async def send(self, path: str, body: bytes, receive: Callable[[bytes], None]) -> None:
         """POST the body, or GET if it is empty. `receive` sees only a reply whose status is 200."""
         loop, path = asyncio.get_running_loop(), self._root + path
-        head = f"{'POST' if body else 'GET'} {path} HTTP/1.1\r\n{self._headers}content-length: {len(body)}\r\n\r\n"
+        method = "POST" if body else "GET"
+        head = f"{method} {path} HTTP/1.1\r\n{self._headers}content-length: {len(body)}\r\n\r\n"
         try:
             transport, reply = await loop.create_connection(
                 lambda: _Reply(receive), self._host, self._port, ssl=_tls_context() if self._tls else None

@@ -6,7 +6,9 @@ Many streams are shared among processes, which start together with their request
 import asyncio
 import gc
 import multiprocessing
+import os
 import signal
+import threading
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing.synchronize import Barrier
 
@@ -41,7 +43,16 @@ def run_load(endpoint: Endpoint, streams: int, bodies: list[Json]) -> list[Timin
 
 def _line_up(start: Barrier) -> None:
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # the parent alone reports an interrupt
+    threading.Thread(target=_end_with_parent, daemon=True).start()
     start.wait(START_PATIENCE)
+
+
+def _end_with_parent() -> None:
+    """A pool's workers would outlive a killed parent, and go on loading the server."""
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    parent.join()
+    os._exit(1)
 
 
 def _run_share(endpoint: Endpoint, streams: int, requests: list[Request]) -> list[Timing]:

@@ -2,6 +2,7 @@ import json
 import subprocess
 import sys
 from array import array
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -9,7 +10,9 @@ import pytest
 from tests.gateway.calls import first, wait_until_idle
 from tests.rig import TOKENBUS, Server, environment
 from tokenbus.cli.bench import BenchError
+from tokenbus.cli.bench.client import Endpoint
 from tokenbus.cli.bench.figures import figures_of, median_of
+from tokenbus.cli.bench.measure import Bench
 from tokenbus.cli.bench.stream import Stopwatch, Timing, Usage
 from tokenbus.cli.bench.workloads import WORKLOADS
 
@@ -44,6 +47,10 @@ def bench(server, *words, **extra):
     return subprocess.run([*command, *words], env=environment(), capture_output=True, text=True)
 
 
+def added_since(before, server):
+    return {name: value - before.get(name, 0) for name, value in wait_until_idle(server).items()}
+
+
 def test_the_made_model_thinks_without_marker_flags(tiny):
     body = {
         "messages": [{"role": "user", "content": "한"}],
@@ -59,18 +66,25 @@ def test_the_made_model_thinks_without_marker_flags(tiny):
 
 def test_it_sends_the_workloads_and_reports_what_the_server_did(tiny):
     before = wait_until_idle(tiny)
-    done = bench(tiny, "cpu-solo", "budget", "--json", max_tokens=2, temperature=0)
+    done = bench(tiny, "cpu-solo", "cpu-batch", "--json", max_tokens=2, temperature=0)
     assert (done.returncode, done.stderr) == (0, "")
-    solo, budget = map(json.loads, done.stdout.splitlines())
-    assert (solo["workload"], budget["workload"]) == ("cpu-solo", "budget")
+    solo, batch = map(json.loads, done.stdout.splitlines())
+    assert (solo["workload"], batch["workload"]) == ("cpu-solo", "cpu-batch")
     assert solo["prompt_tok_s"] / solo["output_tok_s"] == pytest.approx(64 / 2, rel=0.01)
-    assert 0 < budget["ttft_ms_p50"] < budget["ttft_ms_p99"]
+    assert 0 < batch["ttft_ms_p50"] < batch["ttft_ms_p99"]
 
     # Each stream warms up with one request.
-    added = {name: value - before.get(name, 0) for name, value in wait_until_idle(tiny).items()}
-    assert added["prompt_tokens_total"] == (1 + 3) * 64 + (256 + 256) * 256
-    assert added["generation_tokens_total"] == (1 + 3 + 256 + 256) * 2
+    added = added_since(before, tiny)
+    assert added["prompt_tokens_total"] == (1 + 3) * 64 + (16 + 32) * 128
+    assert added["generation_tokens_total"] == (1 + 3 + 16 + 32) * 2
     assert added["prefix_cache_hits_total"] == 0
+
+
+def test_processes_share_the_requests_of_many_streams(tiny):
+    workload = replace(WORKLOADS["budget"], streams=33, requests=35, prompt_tokens=4, output_tokens=1)
+    before = wait_until_idle(tiny)
+    Bench(Endpoint(tiny.url, KEY), None, {"temperature": 0}, "<think>").measure(workload, runs=1)
+    assert added_since(before, tiny)["prompt_tokens_total"] == (33 + 35) * 4
 
 
 def test_several_runs_make_one_row_of_a_table(tiny):
@@ -85,7 +99,7 @@ def test_several_runs_make_one_row_of_a_table(tiny):
     ("words", "extra", "problem"),
     [
         (["cpu-solo"], {"logit_bias": {"7": 100}, "stop_token_ids": [7]}, "asked for 16 tokens and got 1"),
-        (["chat"], {}, "maximum context length is"),
+        (["prefill"], {}, "maximum context length is"),
         (["solo", "--api-key", "wrong"], {}, "HTTP 401"),
         (["solo", "--url", "localhost"], {}, "--url must"),
         (["solo", "--extra", "[]"], {}, "--extra must"),
@@ -125,9 +139,13 @@ def test_figures_follow_from_the_timings():
     merged = Timing(1, array("d", [4, 10]), 10, Usage(30, 4))
     figures = figures_of([steady, merged])
     assert figures == {
-        **{"output_tok_s": 0.7, "prompt_tok_s": 4},
-        **{"ttft_ms_p50": 2000, "ttft_ms_p99": 3000},
-        **{"itl_ms_p50": 1000, "itl_ms_p99": 6000},
-        **{"tpot_ms_p50": 1500, "tpot_ms_p99": 2000},
+        "output_tok_s": 0.7,
+        "prompt_tok_s": 4,
+        "ttft_ms_p50": 2000,
+        "ttft_ms_p99": 3000,
+        "itl_ms_p50": 1000,
+        "itl_ms_p99": 6000,
+        "tpot_ms_p50": 1500,
+        "tpot_ms_p99": 2000,
     }
     assert median_of([dict.fromkeys(figures, 0), dict.fromkeys(figures, 1e9), figures]) == figures
