@@ -61,7 +61,6 @@ def _decode(
     CHAINED: tl.constexpr,
 ) -> None:
     """A program attends one span for one KV head. The last of a row's spans to finish merges them."""
-    follow_previous(CHAINED)
     kv_head = tl.program_id(0)
     member, lane = tl.arange(0, ROWS), tl.arange(0, BLOCK)[None, :]
     head, real = kv_head * GROUP + member, member < GROUP
@@ -70,6 +69,7 @@ def _decode(
         row, segment = tl.load(spans + 2 * span), tl.load(spans + 2 * span + 1)
         position = tl.load(positions + row)
         blocks = block_table + tl.load(slots + row) * table_width
+        follow_previous(CHAINED)
         query = tl.load(qkv + (row * (GROUP + 2) * KV_HEADS + head[:, None]) * SIZE + lane, inside, 0.0)
         first_page = tl.maximum(segment * SEGMENT, first_visible(position, WINDOW)) // PAGE
         end_page = tl.minimum(segment * SEGMENT + SEGMENT - 1, position) // PAGE + 1
@@ -104,6 +104,7 @@ def _decode(
                         tl.load(at[:, None] + lane, inside, 0.0, cache_modifier=".cg"),
                     )
                 tl.store(target, finish_softmax(all_weight, all_total), inside)
+    follow_previous(CHAINED)  # with no span at all, this kernel must still end after the previous one
 
 
 @triton.jit

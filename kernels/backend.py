@@ -74,7 +74,7 @@ def follow_previous(CHAINED: tl.constexpr) -> None:
     """Wait for the previous kernel, and let the next one be scheduled while this one runs.
 
     A decode step is hundreds of kernels of a few microseconds, so the gaps between them count. Before
-    this call, a kernel may touch only memory that no kernel writes.
+    this call, a kernel may only read, and only what the previous one does not write.
     """
     if CHAINED:
         gdc_wait()

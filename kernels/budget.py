@@ -12,7 +12,7 @@ from tokenbus.kernels.backend import tl, triton, with_twin
 from tokenbus.kernels.budget_state import CHARACTER_WAIT, FORCED_LOGIT, Field, MarkerTable
 from tokenbus.kernels.layout import SampleRows
 
-SCAN_BLOCK = 8192
+SCAN_BLOCK = 1024
 
 _FIELDS = tl.constexpr(len(Field))
 _SCAN_FROM, _PROMPT_LEN, _BUDGET, _CLOSE_AT, _SCANNED, _OPENED_AT, _SPENT, _IN_TOOL_CALL = (
@@ -85,7 +85,8 @@ def _save(
 
 
 @triton.jit
-def _scan_history(
+def _flag_blocks(
+    flags: tl.tensor,
     states: tl.tensor,
     slots: tl.tensor,
     all_tokens: tl.tensor,
@@ -95,30 +96,60 @@ def _scan_history(
     END: tl.constexpr,
     TOOL: tl.constexpr,
     BLOCK: tl.constexpr,
+    BLOCKS: tl.constexpr,
 ) -> None:
-    slot = tl.load(slots + tl.program_id(0)).to(tl.int64)
+    """Note the blocks of positions at which any marker ends. They are few, and the scan visits no other."""
+    slot, block = tl.load(slots + tl.program_id(0)).to(tl.int64), tl.program_id(1)
+    state, tokens = states + slot * _FIELDS, all_tokens + slot * tokens_width
+    scan_from, length = tl.load(state + _SCAN_FROM), tl.load(state + _SCANNED)
+    if block * BLOCK <= length:
+        at = tl.minimum(block * BLOCK + tl.arange(0, BLOCK), length)
+        start, end, tool = _markers_at(tokens, at, scan_from, markers, START, END, TOOL)
+        tl.store(flags + tl.program_id(0) * BLOCKS + block, tl.max((start | end | tool).to(tl.int32)))
+
+
+@triton.jit
+def _scan_history(
+    flags: tl.tensor,
+    states: tl.tensor,
+    slots: tl.tensor,
+    all_tokens: tl.tensor,
+    tokens_width: tl.tensor,
+    markers: tl.tensor,
+    START: tl.constexpr,
+    END: tl.constexpr,
+    TOOL: tl.constexpr,
+    BLOCK: tl.constexpr,
+    BLOCKS: tl.constexpr,
+) -> None:
+    slot, blocks = tl.load(slots + tl.program_id(0)).to(tl.int64), tl.arange(0, BLOCKS)
     state, tokens = states + slot * _FIELDS, all_tokens + slot * tokens_width
     scan_from, prompt_len = tl.load(state + _SCAN_FROM), tl.load(state + _PROMPT_LEN)
     length = tl.load(state + _SCANNED)
+    flagged = tl.load(flags + tl.program_id(0) * BLOCKS + blocks, blocks * BLOCK <= length, 0) != 0
 
-    # Only a block that the prompt leaves open counts, so go back no further than its last closing marker.
-    opened_at, upper = tl.full([], _NOWHERE, tl.int32), prompt_len
-    while upper > scan_from:
-        at = upper - BLOCK + 1 + tl.arange(0, BLOCK)
+    # Only thinking that the prompt leaves open counts, so go back no further than its last closing marker.
+    opened_at = tl.full([], _NOWHERE, tl.int32)
+    block = tl.max(tl.where(flagged & (blocks * BLOCK <= prompt_len), blocks, -1))
+    while block >= 0:
+        at = tl.minimum(block * BLOCK + tl.arange(0, BLOCK), prompt_len)
         start, end, tool = _markers_at(tokens, at, scan_from, markers, START, END, TOOL)
         closed_at = tl.max(tl.where(end | tool, at, -1))
         opened_at = tl.minimum(opened_at, tl.min(tl.where(start & (at > closed_at), at, _NOWHERE)))
-        upper = tl.where(closed_at >= 0, 0, upper - BLOCK)
+        block = tl.where(closed_at >= 0, -1, tl.max(tl.where(flagged & (blocks < block), blocks, -1)))
     spent = tl.maximum(prompt_len - opened_at, 0)
     opened_at = tl.where(opened_at == _NOWHERE, -1, opened_at)
 
-    # Every block of the output counts. Jump from one marker that changes the state to the next.
+    # All thinking in the output counts. Jump from one marker that changes the state to the next.
     in_tool_call, position = tl.zeros([], tl.int32), prompt_len
     while (position < length) & (in_tool_call == 0):
-        ahead = tl.minimum(position + 1 + tl.arange(0, BLOCK), length)
+        first = BLOCK * tl.min(
+            tl.where(flagged & (blocks >= (position + 1) // BLOCK), blocks, length // BLOCK)
+        )
+        ahead = tl.minimum(tl.maximum(first + tl.arange(0, BLOCK), position + 1), length)
         opens, closes, calls = _markers_at(tokens, ahead, scan_from, markers, START, END, TOOL)
         matters = calls | tl.where(opened_at >= 0, closes, opens)
-        to = tl.min(tl.where(matters, ahead, tl.minimum(position + BLOCK, length)))
+        to = tl.min(tl.where(matters, ahead, tl.minimum(first + BLOCK - 1, length)))
         opened_at, spent, in_tool_call = _advance(
             opened_at, spent, in_tool_call, position, to, tokens, scan_from, markers, START, END, TOOL
         )
@@ -208,9 +239,11 @@ def scan_history(
 ) -> None:
     """Fill the cache of each of `slots` from its tokens, up to the length that `Field.SCANNED` names."""
     lengths = (len(markers.start), len(markers.end), len(markers.tool))
-    _scan_history[(len(slots),)](
-        states, slots, tokens, tokens.stride(0), markers.packed, *lengths, SCAN_BLOCK, num_warps=32
-    )
+    blocks = triton.cdiv(tokens.shape[1] + 1, SCAN_BLOCK)
+    flags = states.new_empty(len(slots), triton.next_power_of_2(blocks))
+    tables = (flags, states, slots, tokens, tokens.stride(0), markers.packed)
+    _flag_blocks[(len(slots), blocks)](*tables, *lengths, SCAN_BLOCK, flags.shape[1])
+    _scan_history[(len(slots),)](*tables, *lengths, SCAN_BLOCK, flags.shape[1])
 
 
 @with_twin(budget_twin.force_phrase)

@@ -48,11 +48,13 @@ def _best_of_block(
 ) -> None:
     row, block = tl.program_id(0).to(tl.int64), tl.program_id(1)
     slot = tl.load(slots + row)
+    if slot < 0:
+        return
     token = block * BLOCK + tl.arange(0, BLOCK)
     scores = tl.load(logits + row * vocab + token, token < vocab, float("-inf"))
     cutoff = -1e38 if cutoffs is None else tl.load(cutoffs + row)
     scores = tl.where(scores >= cutoff, scores, float("-inf"))
-    temperature = tl.load(temperatures + slot, slot >= 0, 0.0)
+    temperature = tl.load(temperatures + slot)
     if (temperature > 0) & (tl.max(scores) > float("-inf")):
         scores = scores / temperature + _noise(tl.load(seeds + slot), tl.load(positions + row), token)
     score, index = tl.max(scores, 0, return_indices=True)
@@ -73,10 +75,12 @@ def _best_of_row(
     BLOCK: tl.constexpr,
 ) -> None:
     row, block = tl.program_id(0), tl.arange(0, BLOCK)
-    best = tl.argmax(tl.load(best_scores + row * blocks + block, block < blocks, float("-inf")), 0)
-    token, slot = tl.load(best_tokens + row * blocks + best), tl.load(slots + row)
-    tl.store(out + row, token, slot >= 0)
-    tl.store(tokens + slot.to(tl.int64) * tokens_width + tl.load(positions + row) + 1, token, slot >= 0)
+    slot = tl.load(slots + row).to(tl.int64)
+    if slot >= 0:
+        best = tl.argmax(tl.load(best_scores + row * blocks + block, block < blocks, float("-inf")), 0)
+        token = tl.load(best_tokens + row * blocks + best)
+        tl.store(out + row, token)
+        tl.store(tokens + slot * tokens_width + tl.load(positions + row) + 1, token)
 
 
 def _scramble_twin(bits: torch.Tensor) -> torch.Tensor:

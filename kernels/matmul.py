@@ -32,18 +32,46 @@ class Tiles(NamedTuple):
     """One program a multiprocessor, so that a tile's epilogue overlaps the next one's loads."""
 
 
+# What one tile of each shape costs a multiprocessor, relatively, as `benchmarks/matmul_tiles.py` found on
+# an H100. Large tiles do more for each byte loaded, but a small product would leave most of the GPU idle.
+_COSTS = {
+    Tiles(128, 256, 64, 8, 3, persistent=True): 132,
+    Tiles(128, 128, 64, 8, 5, persistent=True): 76,
+    Tiles(64, 128, 64, 4, 8): 57,
+    Tiles(64, 64, 128, 4, 5): 42,
+    Tiles(64, 32, 256, 4, 4): 31,
+    Tiles(64, 16, 256, 4, 5): 26,
+}
+WIDE = Tiles(16, 64, 128, 4, 5)
+NARROW = Tiles(16, 32, 256, 4, 4)
+
+
 @functools.cache
-def choose_tiles(rows: int, columns: int, itemsize: int, gpu: Gpu) -> Tiles:
-    if rows <= 16:
-        tiles = Tiles(16, 64 if columns >= 6144 else 32, 256, 4, 4)
-    elif rows <= 64:
-        tiles = Tiles(64, 64, 128, 4, 6) if columns >= 6144 else Tiles(64, 32, 256, 4, 4)
-    elif rows <= 512:
-        tiles = Tiles(128, 128, 64, 8, 6) if columns >= 6144 else Tiles(128, 64, 128, 4, 4)
+def choose_tiles(rows: int, columns: int, in_size: int, out_size: int, gpu: Gpu) -> Tiles:
+    """The sizes are those of an operand's element and of a result's, in bytes."""
+
+    def cost(tiles: Tiles) -> int:
+        count = triton.cdiv(rows, tiles.m) * triton.cdiv(columns, tiles.n)
+        return int(_COSTS[tiles] * triton.cdiv(count, gpu.multiprocessors))
+
+    def fits(tiles: Tiles) -> bool:
+        return tiles.m < rows + 64 and gpu.stages(3, (tiles.m + tiles.n) * tiles.k * 2) == 3
+
+    if in_size == 4:  # float32 is for checking results, and gets no tensor cores
+        return Tiles(16 if rows <= 16 else 64, 64, 32, 4, 3)
+    if rows <= 32:  # only the weights' bytes matter
+        wide = columns > 32 * gpu.multiprocessors
+        tiles = (WIDE if wide else NARROW)._replace(m=16 if rows <= 16 else 32)
     else:
-        tiles = Tiles(128, 256, 64, 8, 4)
-    k = tiles.k * 2 // itemsize
-    return tiles._replace(k=k, stages=gpu.stages(tiles.stages, (tiles.m + tiles.n) * k * itemsize))
+        tiles = min(filter(fits, _COSTS), key=cost)
+    stage_bytes = (tiles.m + tiles.n) * tiles.k * 2
+    # A persistent program stages its output while the next tile's operands are loading.
+    if (
+        tiles.persistent
+        and gpu.stages(tiles.stages, stage_bytes, tiles.m * tiles.n * out_size) < tiles.stages
+    ):
+        tiles = tiles._replace(persistent=False, stages=tiles.stages + 1)
+    return tiles._replace(stages=gpu.stages(tiles.stages, stage_bytes))
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -140,5 +168,5 @@ def matmul(
     x: torch.Tensor, weight: torch.Tensor, out: torch.Tensor, bias: torch.Tensor | None, epilogue: Epilogue
 ) -> None:
     """`out` is contiguous, and may be of a wider type than `x`."""
-    tiles = choose_tiles(len(x), len(weight), x.itemsize, gpu_of(x.device))
+    tiles = choose_tiles(len(x), len(weight), x.itemsize, out.itemsize, gpu_of(x.device))
     launch_matmul(x, weight, out, bias, epilogue, tiles)

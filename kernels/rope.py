@@ -69,9 +69,10 @@ def _rope_and_store(
     CHAINED: tl.constexpr,
 ) -> None:
     """A program takes as many of a row's heads as there are KV heads: keys, values, or some queries."""
-    follow_previous(CHAINED)
     row, part = tl.program_id(0), tl.program_id(1)
     slot, position = tl.load(slots + row), tl.load(positions + row)
+    block = tl.load(block_table + tl.maximum(slot, 0) * table_width + position // PAGE)
+    follow_previous(CHAINED)
     if slot < 0:
         return
     head = tl.arange(0, HEAD_BLOCK)[:, None]
@@ -80,7 +81,6 @@ def _rope_and_store(
     if part < HEADS // KV_HEADS:
         _prepare_heads(source, source, inside, query_weight, angles, position, eps, SIZE // 2, BLOCK // 2)
     else:
-        block = tl.load(block_table + slot * table_width + position // PAGE)
         at = ((block.to(tl.int64) * KV_HEADS + head) * PAGE + position % PAGE) * SIZE
         if part == HEADS // KV_HEADS:
             _prepare_heads(

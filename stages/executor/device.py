@@ -66,8 +66,8 @@ class Graphs:
             self._pool, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
 
     def ladder(self, most: int) -> "Ladder":
-        sizes = [1, 2, 4, 8, *range(16, 128, 16), *range(128, 512, 32), *range(512, 2048, 128)]
-        sizes += range(2048, most, 256)
+        """Sizes are whole matmul tiles: a partial one takes longer than a full one."""
+        sizes = [16, 32, *range(64, 256, 64), *range(256, 2048, 128), *range(2048, most, 256)]
         return Ladder([*(size for size in sizes if size < most), most], pads=self.enabled)
 
     def prepare(self, key: Hashable, work: Callable[[], None]) -> None:

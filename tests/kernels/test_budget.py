@@ -1,6 +1,7 @@
 """The budget kernels and their twins against the plain-Python rule, for any markers, history and drafts."""
 
 import copy
+import itertools
 from unittest import mock
 
 import pytest
@@ -52,7 +53,8 @@ class OnDevice:
             markers.start, markers.end, markers.tool, markers.force, PIECES, device
         )
         self.committed = prompt + resumed
-        self.tokens = self.ints([markers.start * (len(self.committed) + 64)] * 2)  # stale tokens all around
+        stale = list(itertools.islice(itertools.cycle(markers.start), len(self.committed) + 40))
+        self.tokens = self.ints([stale] * 2)
         self.tokens[SLOT, : len(self.committed)] = self.ints(self.committed)
         state = [params.scan_from, len(prompt), params.budget, params.close_at, len(self.committed), 7, 7, 1]
         self.states = self.ints([[-1] * len(Field), state])

@@ -1,0 +1,100 @@
+"""Times the thinking-budget kernels (their twins, without a GPU) at several lengths of history.
+
+    python benchmarks/budget_kernels.py --max-slowdown 1.5
+
+With --max-slowdown, it fails if a mode that runs in every decode step costs more than that many times
+as much at the longest history as at the shortest. Cold scans run once a sequence, and do grow.
+"""
+
+import argparse
+import sys
+from typing import NamedTuple
+
+import torch
+from timing import microseconds
+
+from tokenbus.kernels.budget import force_phrase, scan_history
+from tokenbus.kernels.budget_state import FORCED_LOGIT, Field, MarkerTable
+from tokenbus.kernels.layout import SampleRows
+
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+START, END, TOOL, FORCE, VOCAB, CALLS = [1], [2], [3], [4, 5, 6, 2], 4096, 32
+
+
+class Mode(NamedTuple):
+    requests: int = 1
+    budgeted: int = 1
+    """Every how manieth request has a budget."""
+    new_tokens: int = 1
+    spent: bool = False
+    cold: str | None = None
+    """Which part of the sequence the history is."""
+
+
+MODES = {
+    "cached": Mode(new_tokens=0),
+    "incremental decode": Mode(),
+    "cold prefill": Mode(cold="prompt"),
+    "cold resume (worst case)": Mode(cold="output"),
+    "forced end": Mode(spent=True),
+    "batched budgeted": Mode(requests=256),
+    "batched mixed": Mode(requests=256, budgeted=2),
+}
+
+
+def ints(values):
+    return torch.tensor(values, dtype=torch.int32, device=DEVICE)
+
+
+def measure(mode, history):
+    """One block has been open since the first token, so no scan can stop early."""
+    markers = MarkerTable.build(START, END, TOOL, FORCE, [b"a"] * VOCAB, DEVICE)
+    tokens = torch.randint(10, VOCAB, (mode.requests, history + 1), dtype=torch.int32, device=DEVICE)
+    tokens[:, 0] = START[0]
+    prompt_len, budget = 1 if mode.cold == "output" else history, 0 if mode.spent else 2 * history
+    state = [0, prompt_len, budget, 2**31 - 1, history, 0, 0, 0]
+    states = ints([[-1] * len(Field) if slot % mode.budgeted else state for slot in range(mode.requests)])
+    scanned = ints(range(0, mode.requests, mode.budgeted))
+    scan_history(states, scanned, tokens, markers)
+    assert states[0, Field.SPENT] == history - 1
+    if mode.cold:
+        return microseconds(
+            lambda: [scan_history(states, scanned, tokens, markers) for _ in range(CALLS)], CALLS
+        )
+
+    # Each call gets a copy of the cache, as a call leaves nothing new for the next to read.
+    fresh, copies = states.repeat(CALLS, 1, 1), states.repeat(CALLS, 1, 1)
+    logits, slots = torch.zeros(mode.requests, VOCAB, device=DEVICE), ints(range(mode.requests))
+    rows = SampleRows(slots, torch.full_like(slots, history - 1 + mode.new_tokens), torch.zeros_like(slots))
+
+    def steps():
+        copies.copy_(fresh)
+        for copy in copies:
+            force_phrase(logits, rows, copy, tokens, markers)
+
+    time = microseconds(steps, CALLS)
+    assert (logits[0, FORCE[0]] == FORCED_LOGIT) == mode.spent
+    return time
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--histories", type=int, nargs="+", default=[1024, 16384, 131072])
+    parser.add_argument("--max-slowdown", type=float)
+    arguments = parser.parse_args()
+    histories, too_slow = sorted(arguments.histories), []
+    print(f"Microseconds a call on {torch.cuda.get_device_name() if DEVICE.type == 'cuda' else 'the CPU'}")
+    print(f"{'tokens of history':26}", *(f"{history:>9}" for history in histories))
+    for name, mode in MODES.items():
+        times = [measure(mode, history) for history in histories]
+        print(f"{name:26}", *(f"{time:9.1f}" for time in times))
+        if arguments.max_slowdown and not mode.cold and times[-1] > arguments.max_slowdown * times[0]:
+            too_slow.append(name)
+    if too_slow:
+        sys.exit(
+            f"Cost grows with history by more than {arguments.max_slowdown} times: {', '.join(too_slow)}"
+        )
+
+
+if __name__ == "__main__":
+    main()
