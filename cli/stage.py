@@ -43,6 +43,8 @@ def _run_executor(settings: Settings) -> None:
     vocab = Vocab.load(folder)
     card = load_card(settings, folder, vocab)
     service = ExecutorService(settings, card)
+    # OpenMP's threads spin for milliseconds by default, on cores that the other stages need.
+    os.environ.setdefault("GOMP_SPINCOUNT", "2000")
     _progress("importing PyTorch")
     from tokenbus.stages.executor.load import load_engine
     from tokenbus.stages.executor.models.architecture import read_architecture

@@ -1,6 +1,14 @@
+import os
+import shutil
+
 import pytest
 
 from tests.rig import MODEL, THINKING_FLAGS, Server, any_broker, own_bus
+
+# Both are read when their libraries are imported, which is after this.
+os.environ.setdefault("GOMP_SPINCOUNT", "2000")
+if not shutil.which("nvidia-smi"):
+    os.environ["TRITON_INTERPRET"] = "1"
 
 
 @pytest.fixture(scope="session")
