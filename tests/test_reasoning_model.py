@@ -55,7 +55,7 @@ def test_thinking_ends_by_itself_within_a_large_budget(smollm3):
 
 
 def test_a_forced_end_is_followed_by_the_right_answer(smollm3):
-    choice, _ = ask(smollm3, "What is 17 times 3?", max_tokens=64, extra={"thinking_token_budget": 8})
+    choice, _ = ask(smollm3, "What is 17 times 3?", max_tokens=128, extra={"thinking_token_budget": 8})
     assert choice.reasoning_end == "budget"
     assert "51" in choice.message.content
 
