@@ -13,7 +13,7 @@ from tokenbus.cli.decode import decode
 from tokenbus.cli.flags import flag_of, parse_settings, with_settings
 from tokenbus.infra.errors import StartupError
 from tokenbus.infra.settings import variable_of
-from tokenbus.infra.supervisor import Report, report
+from tokenbus.infra.supervisor import report
 from tokenbus.schemas.status import Stage
 
 STAGES = get_args(Stage)
@@ -81,7 +81,7 @@ def stage(name: str = typer.Argument(metavar="NAME", help=", ".join(STAGES)), **
         run_stage(cast(Stage, name), settings)
     except StartupError as error:
         # Several stages may meet the same problem, and a supervisor tells it once.
-        if report(Report(name, "failed", str(error))):
+        if report("failed", str(error)):
             raise typer.Exit(1) from None
         raise
 

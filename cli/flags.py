@@ -3,13 +3,14 @@
 import inspect
 import re
 from collections.abc import Callable
-from typing import Any, Literal, get_args, get_origin, get_type_hints
+from typing import Any, Literal, cast, get_args, get_origin, get_type_hints
 
 import msgspec
 import typer
 
 from tokenbus.infra.errors import StartupError
 from tokenbus.infra.settings import Settings, variable_of
+from tokenbus.schemas.status import Stage
 
 HINTS = get_type_hints(Settings, include_extras=True)
 TYPES = get_type_hints(Settings)
@@ -19,6 +20,7 @@ ALIASES = {
     "dtype": {"half": "float16", "float": "float32"},
     "load_format": {"safetensors": "auto"},
 }
+REPEATABLE = ("replicas",)
 SIZES = {"k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}
 
 
@@ -33,6 +35,19 @@ def with_settings(command: Callable[..., None]) -> Callable[..., None]:
 
 def parse_settings(flags: dict[str, Any]) -> Settings:
     return Settings(**{name: _parse(name, value) for name, value in flags.items() if value is not None})
+
+
+def replica_counts(settings: Settings) -> dict[Stage, int]:
+    counts: dict[Stage, int] = dict.fromkeys(get_args(Stage), 1)
+    for entry in filter(None, (settings.replicas or "").split(",")):
+        name, _, count = entry.strip().replace("_", "-").partition("=")
+        if name not in counts or not re.fullmatch(r"[0-9]{1,3}", count) or int(count) == 0:
+            raise StartupError(
+                f"--replicas must be STAGE=N, not {entry!r}. N is from 1 to 999, "
+                f"and STAGE is one of {', '.join(counts)}."
+            )
+        counts[cast(Stage, name)] = int(count)
+    return counts
 
 
 def flag_of(field: str) -> str:
@@ -55,12 +70,14 @@ def _parameter(name: str, default: object) -> inspect.Parameter:
         show_default=False,
         show_envvar=False,
     )
-    annotation = bool | None if kind is bool else str | None
+    annotation = bool | None if kind is bool else list[str] | None if name in REPEATABLE else str | None
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=option, annotation=annotation)
 
 
 def _parse(name: str, given: Any) -> Any:
     kind = TYPES[name]
+    if name in REPEATABLE:
+        given = ",".join(given)
     value = ALIASES.get(name, {}).get(given, given)
     try:
         if kind in (int, int | None):

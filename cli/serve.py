@@ -5,7 +5,6 @@ any failure ends it with one line; from then on, a process that dies is restarte
 """
 
 import asyncio
-import errno
 import http.client
 import json
 import logging
@@ -17,25 +16,25 @@ import sys
 import time
 from contextlib import closing, suppress
 from pathlib import Path
-from typing import get_args
 
 import msgspec
 from rich.console import Console
 
+from tokenbus.cli.flags import replica_counts
 from tokenbus.cli.progress import Progress
-from tokenbus.cli.stage import CHECKPOINT
+from tokenbus.cli.stage import CHECKPOINT, REPLICA
 from tokenbus.infra.broker import EmbeddedBroker
 from tokenbus.infra.bus import Bus
 from tokenbus.infra.errors import StartupError
+from tokenbus.infra.listener import LISTENER_FD, listen
 from tokenbus.infra.runtime.log_stage import abandon_unfinished
 from tokenbus.infra.settings import Settings, to_environment, variable_of
 from tokenbus.infra.supervisor import Child, Supervisor
-from tokenbus.schemas.status import WORKER_STAGES, Stage
+from tokenbus.schemas.status import Stage
 from tokenbus.stages.checkpoint import fetch
 
 logger = logging.getLogger(__name__)
 
-POLL = 0.05
 GATEWAY_GRACE = 60.0
 WORKER_GRACE = 5.0
 
@@ -46,40 +45,33 @@ def run_server(settings: Settings) -> None:
             signal.signal(number, signal.default_int_handler)
     began = time.monotonic()
     console = Console(highlight=False, markup=False, soft_wrap=True)
-    _check_port(settings.host, settings.port)
-    with suppress(KeyboardInterrupt), Supervisor() as supervisor:
+    replicas = replica_counts(settings)
+    listener = listen(settings.host, settings.port)
+    with listener, suppress(KeyboardInterrupt), Supervisor() as supervisor:
         if settings.nats_url is None:
             settings = msgspec.structs.replace(settings, nats_url=_start_broker(supervisor, settings))
         embedded = list(supervisor.children)
         asyncio.run(_prepare_bus(settings, fresh=bool(embedded)))
         console.print(f"Fetching {settings.model}")
         folder = fetch(settings, weights=False)
-        gateway, *workers = [supervisor.start(_stage(name, settings, folder)) for name in get_args(Stage)]
+        gateways: list[Child] = []
+        workers: list[Child] = []
+        for stage, count in replicas.items():
+            for index in range(count):
+                child = supervisor.start(_replica(stage, index, count, settings, folder, listener))
+                (gateways if stage == "gateway" else workers).append(child)
         with closing(Progress(console)) as progress:
             _wait_until_ready(supervisor, settings, progress)
         try:
             _welcome(console, settings, time.monotonic() - began)
-            _keep_running(supervisor)
+            while True:
+                supervisor.tend()
         except KeyboardInterrupt:
-            # The gateway goes first, since it needs the rest to finish its replies. A second signal kills.
-            supervisor.stop([gateway], GATEWAY_GRACE)
+            # Gateways go first, since they need the rest to finish their replies. A second signal kills.
+            listener.close()
+            supervisor.stop(gateways, GATEWAY_GRACE)
             supervisor.stop(workers, WORKER_GRACE)
             supervisor.stop(embedded, WORKER_GRACE)
-
-
-def _check_port(host: str, port: int) -> None:
-    try:
-        family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
-        socket.create_server(address, family=family).close()
-    except (OSError, UnicodeError) as error:
-        code = getattr(error, "errno", None)
-        if code == errno.EADDRINUSE:
-            problem = f"Port {port} on {host} is already in use. Stop what uses it, or give another --port."
-        elif code == errno.EACCES:
-            problem = f"This user may not listen on port {port}. Give a --port above 1023."
-        else:
-            problem = f"{host} is not an address of this machine. Give another --host, such as 127.0.0.1."
-        raise StartupError(problem) from None
 
 
 def _start_broker(supervisor: Supervisor, settings: Settings) -> str:
@@ -90,10 +82,11 @@ def _start_broker(supervisor: Supervisor, settings: Settings) -> str:
         supervisor.start(child)
     except OSError as error:
         raise StartupError(f"Cannot run {broker.command[0]} ({error.strerror}). Install it again.") from None
-    while not broker.accepts_connections():
+    while not broker.answers():
         if child.exit_code is not None:
             raise StartupError(f"nats-server {child.fate} while starting. See {broker.log}.")
-        time.sleep(POLL / 5)
+        time.sleep(0.01)
+    child.ready, child.answers = True, broker.answers
     return broker.url
 
 
@@ -104,26 +97,29 @@ async def _prepare_bus(settings: Settings, *, fresh: bool) -> None:
     await bus.close()
 
 
-def _stage(name: Stage, settings: Settings, folder: Path) -> Child:
-    env = os.environ | to_environment(settings) | {CHECKPOINT: str(folder)}
-    if name != "gateway":
-        env.pop(variable_of("api_key"), None)
+def _replica(
+    stage: Stage, index: int, count: int, settings: Settings, folder: Path, listener: socket.socket
+) -> Child:
+    env = os.environ | to_environment(settings) | {CHECKPOINT: str(folder), REPLICA: f"{index}/{count}"}
     # -P: a module in the working directory must not stand in for one of ours.
-    return Child(name, [sys.executable, "-P", "-m", "tokenbus", "stage", name], env)
+    command = [sys.executable, "-P", "-m", "tokenbus", "stage", stage]
+    child = Child(stage if count == 1 else f"{stage} {index}", command, env)
+    if stage == "gateway":
+        env[LISTENER_FD], child.keep_fds = str(listener.fileno()), (listener.fileno(),)
+    else:
+        env.pop(variable_of("api_key"), None)
+    return child
 
 
 def _wait_until_ready(supervisor: Supervisor, settings: Settings, progress: Progress) -> None:
-    loading = set[str](WORKER_STAGES)
-    while loading or not _is_healthy(settings):
+    while not (all(child.ready for child in supervisor.children) and _is_healthy(settings)):
         # Look before reading, so that a child's last words are read before its death is reported.
         dead = [child for child in supervisor.children if child.exit_code is not None]
-        for news in supervisor.reports(POLL):
-            if news.kind == "failed":
-                raise StartupError(news.text)
-            if news.kind == "ready":
-                loading.discard(news.child)
-            else:
-                progress.show(f"{news.child}: {news.text}")
+        for child, kind, text in supervisor.reports():
+            if kind == "failed":
+                raise StartupError(text)
+            if kind == "progress":
+                progress.show(f"{child.name}: {text}")
         for child in dead:
             if child.exit_code == -signal.SIGKILL:
                 raise StartupError(
@@ -156,13 +152,3 @@ def _welcome(console: Console, settings: Settings, seconds: float) -> None:
         f"Try it:\n  curl {url}/v1/chat/completions -H 'Content-Type: application/json'{key} \\\n"
         f"    -d {shlex.quote(body)}"
     )
-
-
-def _keep_running(supervisor: Supervisor) -> None:
-    while True:
-        for news in supervisor.reports(POLL):
-            if news.kind == "failed":
-                logger.error("the %s cannot start: %s", news.child, news.text)
-            elif news.kind == "ready":
-                logger.info("the %s is ready again", news.child)
-        supervisor.restart_dead()

@@ -10,15 +10,18 @@ import uvloop
 
 from tokenbus.infra.broker import running_broker_url
 from tokenbus.infra.bus import Bus
+from tokenbus.infra.listener import gateway_listener
 from tokenbus.infra.runtime.log_stage import LogStage
 from tokenbus.infra.runtime.queue_stage import QueueStage
 from tokenbus.infra.settings import Settings
-from tokenbus.infra.supervisor import Report, report
+from tokenbus.infra.supervisor import report
 from tokenbus.schemas.status import Stage
 from tokenbus.stages.checkpoint import fetch, fetch_weights
 
 CHECKPOINT = "TOKENBUS_INTERNAL_CHECKPOINT"
 """The folder that the supervisor fetched, so that its stages agree and restart without the hub."""
+REPLICA = "TOKENBUS_INTERNAL_REPLICA"
+"""Which of its stage's replicas a process is, as INDEX/COUNT."""
 
 
 def run_stage(stage: Stage, settings: Settings) -> None:
@@ -27,7 +30,7 @@ def run_stage(stage: Stage, settings: Settings) -> None:
     if stage == "gateway":
         from tokenbus.gateway.server import run
 
-        run(settings)
+        run(settings, gateway_listener(settings), partial(_ready, stage))
     elif stage == "executor":
         _run_executor(settings)
     else:
@@ -48,7 +51,10 @@ def _run_executor(settings: Settings) -> None:
     _progress("importing PyTorch")
     from tokenbus.stages.executor.load import load_engine
     from tokenbus.stages.executor.models.architecture import read_architecture
+    from tokenbus.stages.executor.placement import take_share
 
+    index, count = map(int, os.environ.get(REPLICA, "0/1").split("/"))
+    settings = msgspec.structs.replace(settings, device=take_share(settings.device, index, count))
     read_architecture(folder, card.max_model_len)  # refuse a model before its weights are downloaded
     fetch_weights(settings, folder)
     engine = load_engine(settings, card, folder, vocab, name=service.name, progress=_progress)
@@ -86,7 +92,7 @@ def _checkpoint(settings: Settings) -> Path:
 
 
 def _progress(text: str) -> None:
-    if not report(Report("executor", "progress", text)):
+    if not report("progress", text):
         print(text, flush=True)
 
 
@@ -94,5 +100,5 @@ def _ready(stage: Stage) -> None:
     # A full collection would otherwise walk all that start-up made, and stall every stream meanwhile.
     gc.collect()
     gc.freeze()
-    if not report(Report(stage, "ready")):
+    if not report("ready"):
         print(f"The {stage} is ready.", flush=True)

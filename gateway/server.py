@@ -4,11 +4,11 @@ On SIGTERM or SIGINT it stops accepting, and lets open replies finish.
 """
 
 import asyncio
-import gc
 import logging
 import secrets
 import signal
 import socket
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext, suppress
 
 import uvicorn
@@ -22,36 +22,26 @@ from tokenbus.gateway.monitor import Monitor
 from tokenbus.gateway.openai.routes import OpenAIRoutes
 from tokenbus.gateway.streams import StreamRoutes
 from tokenbus.infra.bus import TEXT, Bus
-from tokenbus.infra.errors import StartupError
+from tokenbus.infra.listener import BACKLOG
+from tokenbus.infra.runtime.heartbeat import Vitals, reassure_supervisor
 from tokenbus.infra.settings import Settings
 from tokenbus.schemas.status import WorkerStatus
 
 logger = logging.getLogger(__name__)
 
 PATIENCE = 30.0
-BACKLOG = 4096
 IDLE_CONNECTION_SECONDS = 75
 """Longer than clients and proxies keep theirs, so that they close first."""
 SIGNALS = (signal.SIGTERM, signal.SIGINT)
 
 
-def run(settings: Settings) -> None:
+def run(settings: Settings, listener: socket.socket, on_ready: Callable[[], None]) -> None:
     """Serve until told to stop. Raises StartupError."""
-    with _listen(settings.host, settings.port) as listener, suppress(asyncio.CancelledError):
-        uvloop.run(_serve(settings, listener))
+    with listener, suppress(asyncio.CancelledError):
+        uvloop.run(_serve(settings, listener, on_ready))
 
 
-def _listen(host: str, port: int) -> socket.socket:
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    try:
-        return socket.create_server((host, port), family=family, backlog=BACKLOG)
-    except (OSError, OverflowError) as error:
-        raise StartupError(
-            f"Cannot listen on {host}:{port} ({error}). Choose another --port or --host."
-        ) from None
-
-
-async def _serve(settings: Settings, listener: socket.socket) -> None:
+async def _serve(settings: Settings, listener: socket.socket, on_ready: Callable[[], None]) -> None:
     loop, main = asyncio.get_running_loop(), asyncio.current_task()
     assert main is not None
     for number in SIGNALS:
@@ -81,10 +71,12 @@ async def _serve(settings: Settings, listener: socket.socket) -> None:
         server = _HttpServer(build_app(routes, settings.api_key))
         for number in SIGNALS:
             loop.add_signal_handler(number, server.handle_exit, number, None)
-        gc.freeze()  # Full collections then skip all that start-up made.
+        on_ready()
         async with asyncio.TaskGroup() as tasks:
             reader = tasks.create_task(dispatcher.read(replies))
+            alive = tasks.create_task(reassure_supervisor(Vitals))
             await server.serve([listener])
+            alive.cancel()
             reader.cancel()
     finally:
         await bus.close()

@@ -87,12 +87,13 @@ class EmbeddedBroker:
         fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         return lock
 
-    def accepts_connections(self) -> bool:
+    def answers(self) -> bool:
+        """Whether it greets a new connection. The kernel would accept one for a frozen broker too."""
         try:
-            socket.create_connection(("127.0.0.1", self.port), timeout=1).close()
+            with socket.create_connection(("127.0.0.1", self.port), timeout=0.25) as connection:
+                return connection.recv(4) == b"INFO"
         except OSError:
             return False
-        return True
 
 
 def _write_private(path: Path, text: str) -> None:

@@ -42,7 +42,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     ] = -1
     min_answer_tokens: Annotated[Count, "Close thinking in time to leave this many of max_tokens."] = 0
     reasoning_effort_budgets: Annotated[str, "The budget that each reasoning_effort stands for."] = (
-        "minimal=128,low=1024,medium=4096,high=16384,xhigh=-1"
+        "minimal=128,low=1024,medium=4096,high=16384,xhigh=-1,max=-1"
     )
 
     # The executor. None takes a default that suits the device.
@@ -72,6 +72,11 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     host: Annotated[Text, "The address to listen on."] = "127.0.0.1"
     port: Annotated[int, Meta(ge=1, le=65535), "The port to listen on."] = 8000
     api_key: Annotated[Text | None, "Require this bearer token of clients."] = None
+
+    # Processes
+    replicas: Annotated[
+        Text | None, "STAGE=N runs N processes of a stage, such as executor=2. It may be repeated."
+    ] = None
 
     # The bus
     data_dir: Annotated[

@@ -14,7 +14,7 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -28,27 +28,25 @@ GUARD = ["/bin/sh", "-c", "trap '' HUP INT TERM; read _; kill -s KILL 0"]
 PR_SET_PDEATHSIG = 1
 FIRST_BACKOFF = 0.1
 MAX_BACKOFF = 5.0
-STABLE_AFTER = 10.0
+HUNG_AFTER = 60.0
+"""Seconds without a sign of life after which a child is replaced. A shorter freeze is left alone."""
+POLL = 0.05
+
+Kind = Literal["progress", "ready", "alive", "failed"]
 
 
-class Report(NamedTuple):
-    child: str
-    kind: Literal["progress", "ready", "failed"]
-    text: str = ""
-
-
-def report(news: Report) -> bool:
-    """Tell the supervisor of this process. False if there is none."""
+def report(kind: Kind, text: str = "") -> bool:
+    """Tell the supervisor of this process, without ever waiting for it. False if there is none."""
     if REPORT_FD not in os.environ:
         return False
     # All children share one pipe, so a line must be short enough to be written whole.
-    line = json.dumps(news._replace(text=news.text[:1000]), ensure_ascii=False) + "\n"
+    line = json.dumps([os.getpid(), kind, text[:1000]], ensure_ascii=False) + "\n"
     with suppress(OSError):
         os.write(int(os.environ[REPORT_FD]), line.encode(errors="replace"))
     return True
 
 
-@dataclass
+@dataclass(eq=False)
 class Child:
     name: str
     command: list[str]
@@ -56,10 +54,14 @@ class Child:
     cwd: Path | None = None
     log: Path | None = None
     keep_fds: tuple[int, ...] = ()
+    answers: Callable[[], bool] | None = None
+    """Whether it is alive, for a program that does not `report`."""
     process: subprocess.Popen[bytes] | None = None
-    started: float = 0.0
+    ready: bool = False
+    silent_for: float = 0.0
     backoff: float = FIRST_BACKOFF
     restart_at: float | None = None
+    retired: bool = False
 
     @property
     def exit_code(self) -> int | None:
@@ -71,12 +73,21 @@ class Child:
         return f"was killed by signal {-code}" if code < 0 else f"exited with code {code}"
 
 
+class Report(NamedTuple):
+    child: Child
+    kind: Kind
+    text: str
+
+
 class Supervisor:
     """Use it on the main thread: Linux ties a child's life to the thread that started it."""
 
-    def __init__(self) -> None:
+    def __init__(self, hung_after: float = HUNG_AFTER) -> None:
         self.children: list[Child] = []
+        self._hung_after = hung_after
+        self._tended = time.monotonic()
         self._reports, self._report_fd = os.pipe()
+        os.set_blocking(self._report_fd, False)
         self._partial = b""
         self._guard = subprocess.Popen(GUARD, stdin=subprocess.PIPE, process_group=0)
         self._die_with_parent = (
@@ -101,41 +112,71 @@ class Supervisor:
         self.children.append(child)
         return child
 
-    def reports(self, patience: float) -> list[Report]:
-        """What the children have said. Waits up to `patience` seconds for the first of it."""
-        if select.select([self._reports], [], [], patience)[0]:
+    def reports(self) -> list[Report]:
+        """What the children have said. Waits a moment for the first of it."""
+        if select.select([self._reports], [], [], POLL)[0]:
             self._partial += os.read(self._reports, 2**16)
         *lines, self._partial = self._partial.split(b"\n")
-        return [Report(*json.loads(line)) for line in lines]
+        by_pid = {child.process.pid: child for child in self.children if child.process is not None}
+        reports = [Report(by_pid[pid], *rest) for pid, *rest in map(json.loads, lines) if pid in by_pid]
+        for child, kind, _ in reports:
+            child.silent_for = 0.0
+            child.ready |= kind == "ready"
+        return reports
 
-    def restart_dead(self) -> None:
-        """Call it often. A child that keeps dying waits longer each time."""
+    def tend(self) -> None:
+        """Restart what has died or hung. Call it in a loop: it takes a moment."""
+        for child, kind, text in self.reports():
+            if kind == "failed":
+                logger.error("the %s cannot start: %s", child.name, text)
+            elif kind == "ready":
+                logger.info("the %s is ready again", child.name)
         now = time.monotonic()
+        # A pause of the supervisor, or of the whole machine, is not held against the children.
+        elapsed, self._tended = min(now - self._tended, 1.0), now
         for child in self.children:
-            if child.restart_at is None and child.exit_code is not None:
-                if now - child.started > STABLE_AFTER:
-                    child.backoff = FIRST_BACKOFF
-                logger.warning("the %s %s; restarting it in %.1f s", child.name, child.fate, child.backoff)
-                child.restart_at = now + child.backoff
-                child.backoff = min(2 * child.backoff, MAX_BACKOFF)
-            if child.restart_at is not None and now >= child.restart_at:
-                child.restart_at = None
-                try:
-                    self._spawn(child)
-                except OSError as error:
-                    child.started = now
-                    logger.error("cannot restart the %s: %s", child.name, error)
+            if child.retired:
+                continue
+            if child.exit_code is None:
+                self._kill_if_hung(child, elapsed)
+            else:
+                self._restart(child, now)
 
-    def stop(self, children: Iterable[Child], patience: float) -> None:
-        """Ask children to end, and wait for them. Those that do not are killed on exit."""
-        processes = [child.process for child in children if child.process is not None]
-        for process in processes:
-            process.terminate()
-            process.send_signal(signal.SIGCONT)
+    def stop(self, children: Sequence[Child], patience: float) -> None:
+        """Ask children to end, and tend the others until they have. Those that do not are killed on exit."""
+        for child in children:
+            child.retired = True
+            if child.process is not None:
+                child.process.terminate()
+                child.process.send_signal(signal.SIGCONT)
         deadline = time.monotonic() + patience
-        for process in processes:
-            with suppress(subprocess.TimeoutExpired):
-                process.wait(deadline - time.monotonic())
+        while any(child.exit_code is None for child in children) and time.monotonic() < deadline:
+            self.tend()
+
+    def _kill_if_hung(self, child: Child, elapsed: float) -> None:
+        child.silent_for += elapsed
+        due = not child.ready or child.silent_for > self._hung_after / 4
+        if child.answers is not None and due and child.answers():
+            child.ready, child.silent_for = True, 0.0
+        # Loading has no time limit: a download may take hours.
+        if child.ready and child.silent_for > self._hung_after and child.process is not None:
+            logger.error("the %s has been frozen or stuck for %.0f s", child.name, child.silent_for)
+            child.process.kill()
+            child.silent_for = 0.0
+
+    def _restart(self, child: Child, now: float) -> None:
+        """At once, unless it died while starting: then it waits longer each time."""
+        if child.restart_at is None:
+            wait = 0.0 if child.ready else child.backoff
+            child.backoff = min(max(2 * wait, FIRST_BACKOFF), MAX_BACKOFF)
+            child.restart_at = now + wait
+            logger.warning("the %s %s; restarting it in %.1f s", child.name, child.fate, wait)
+        if now >= child.restart_at:
+            child.restart_at, child.ready = None, False
+            try:
+                self._spawn(child)
+            except OSError as error:
+                logger.error("cannot restart the %s: %s", child.name, error)
 
     def _spawn(self, child: Child) -> None:
         with ExitStack() as files:
@@ -151,4 +192,3 @@ class Supervisor:
                 process_group=self._guard.pid,
                 preexec_fn=self._die_with_parent,
             )
-        child.started = time.monotonic()

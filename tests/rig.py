@@ -218,19 +218,23 @@ class Server:
         """Everything that it has started."""
         return psutil.Process(self.process.pid).children(recursive=True)
 
-    def pids(self):
-        """The pid of each running stage by name, and of "broker"."""
+    def replicas(self):
+        """The pids of each stage's running processes, oldest first, by its name, and of "broker"."""
         pids = {}
         for child in psutil.Process(self.process.pid).children():
             try:
-                words = child.cmdline()
+                words, born = child.cmdline(), child.create_time()
             except psutil.NoSuchProcess:
                 continue
             if "stage" in words:
-                pids[words[words.index("stage") + 1]] = child.pid
+                pids.setdefault(words[words.index("stage") + 1], []).append((born, child.pid))
             elif words and words[0].endswith("nats-server"):
-                pids["broker"] = child.pid
-        return pids
+                pids["broker"] = [(born, child.pid)]
+        return {name: [pid for _, pid in sorted(found)] for name, found in pids.items()}
+
+    def pids(self):
+        """`replicas`, with only the first of each."""
+        return {name: pids[0] for name, pids in self.replicas().items()}
 
     def _is_ready(self):
         assert self.process.poll() is None, f"tokenbus serve exited:\n{self.log}"

@@ -10,6 +10,7 @@ from nats.aio.msg import Msg
 
 from tokenbus.infra.bus import Bus
 from tokenbus.infra.bus.roster import HEARTBEAT_INTERVAL
+from tokenbus.infra.supervisor import report
 from tokenbus.schemas.codec import encode
 from tokenbus.schemas.model import ModelCard
 from tokenbus.schemas.status import Activity, EngineStatus, Stage, WorkerStatus
@@ -58,6 +59,16 @@ async def beat(bus: Bus, stage: Stage, worker: str, card: ModelCard, vitals: Cal
         await bus.link.tell(bus.layout.status, encode(status))
 
     await bus.link.nc.subscribe(bus.layout.roll_call, cb=publish)
+    async with asyncio.TaskGroup() as tasks:
+        tasks.create_task(reassure_supervisor(vitals))
+        while True:
+            await bus.link.retry(publish)
+            await asyncio.sleep(HEARTBEAT_INTERVAL)
+
+
+async def reassure_supervisor(vitals: Callable[[], Vitals]) -> None:
+    """Not by the bus, since a worker is not to blame for the broker's absence. `beat` does it too."""
     while True:
-        await bus.link.retry(publish)
-        await asyncio.sleep(HEARTBEAT_INTERVAL)
+        if vitals().activity != "stalled":
+            report("alive")
+        await asyncio.sleep(4 * HEARTBEAT_INTERVAL)

@@ -30,5 +30,5 @@ def test_a_child_that_keeps_dying_waits_longer_each_time(tmp_path):
     log = tmp_path / "log"
     with Supervisor() as supervisor:
         child = supervisor.start(Child("echo", ["/bin/sh", "-c", "echo"], {}, log=log))
-        wait_until(lambda: supervisor.restart_dead() or log.read_text() == "\n" * 3)
+        wait_until(lambda: supervisor.tend() or log.read_text() == "\n" * 3)
     assert child.backoff >= 4 * FIRST_BACKOFF
