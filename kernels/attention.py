@@ -5,17 +5,14 @@ A token gets the same bits from the decode kernel and from the prefill kernel, i
 """
 
 import math
-from collections import defaultdict
 from typing import NamedTuple
 
 import torch
-from torch.nn import functional
 
+from tokenbus.kernels import attention_twin
 from tokenbus.kernels.backend import TensorDescriptor, follow_previous, gpu_of, tl, triton, with_twin
 from tokenbus.kernels.layout import SEGMENT, KVCache, Layout
 from tokenbus.kernels.softmax import attend_pages, empty_softmax, finish_softmax, first_visible, merge_softmax
-
-_TWIN_KEYS_AT_ONCE = 32768
 
 
 class TileShape(NamedTuple):
@@ -23,11 +20,11 @@ class TileShape(NamedTuple):
     stages: int
 
 
-DECODE_STAGES = 3
+DECODE_STAGES = 2
 
 
 def prefill_shape(page: int) -> TileShape:
-    return TileShape(128, 2) if page >= 128 else TileShape(64, 2)
+    return TileShape(128 if page >= 128 else 64, 3)
 
 
 def tokens_per_tile(group: int, page: int) -> int:
@@ -165,53 +162,7 @@ def _prefill(
         tl.store(target, finish_softmax(all_weight, all_total), inside)
 
 
-def _attend_sequences(
-    queries: torch.Tensor, rows: torch.Tensor, cache: KVCache, layout: Layout, window: int
-) -> torch.Tensor:
-    """Attention for `rows`, [sequences, tokens], with each sequence's keys padded to the longest."""
-    _, kv_heads, page, size = cache.keys.shape
-    positions = layout.positions[rows]
-    length = int(positions.max()) + 1
-    blocks = layout.block_table[layout.slots[rows[:, 0]], : math.ceil(length / page)]
-    pages = (blocks[:, None, :] * kv_heads + torch.arange(kv_heads, device=rows.device)[:, None]).flatten()
-    keys, values = (
-        part.flatten(0, 1).index_select(0, pages).view(len(rows), kv_heads, -1, size)[:, :, :length]
-        for part in cache
-    )
-    behind = positions[:, None, :, None] - torch.arange(length, device=rows.device)
-    visible = (behind >= 0) & (behind < window) if window else behind >= 0
-    query = queries[rows].transpose(1, 2)
-    return functional.scaled_dot_product_attention(query, keys, values, visible, enable_gqa=True).transpose(
-        1, 2
-    )
-
-
-def _attention_twin(qkv: torch.Tensor, cache: KVCache, layout: Layout, window: int) -> torch.Tensor:
-    _, kv_heads, _, size = cache.keys.shape
-    queries = qkv.view(len(qkv), -1, size)[:, : -2 * kv_heads]
-    decodes, slots = int(layout.sizes[0]), layout.slots.tolist()
-
-    # Decode rows go together when their lengths are alike, which bounds the padding.
-    alike: dict[int, list[list[int]]] = defaultdict(list)
-    for row, position in enumerate(layout.positions[:decodes].tolist()):
-        alike[max(position.bit_length(), 8)].append([row])
-    groups = []
-    for bits, members in alike.items():
-        most = max(_TWIN_KEYS_AT_ONCE >> bits, 1)
-        groups += [members[start : start + most] for start in range(0, len(members), most)]
-    chunks: dict[int, list[int]] = defaultdict(list)
-    for row in range(decodes, len(slots)):
-        chunks[slots[row]].append(row)
-    groups += [[chunk] for slot, chunk in chunks.items() if slot >= 0]
-
-    out = qkv.new_zeros(queries.shape)
-    for group in groups:
-        rows = torch.tensor(group, device=qkv.device)
-        out[rows] = _attend_sequences(queries, rows, cache, layout, window)
-    return out.flatten(1)
-
-
-@with_twin(_attention_twin)
+@with_twin(attention_twin.attention)
 def attention(qkv: torch.Tensor, cache: KVCache, layout: Layout, window: int) -> torch.Tensor:
     """The step's own keys are already in `cache`. A `window` of 0 is no window."""
     gpu = gpu_of(qkv.device)

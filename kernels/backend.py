@@ -23,7 +23,9 @@ except ImportError:  # Triton is built for Linux only. Elsewhere the twins must 
 
     triton = tl = TensorDescriptor = MagicMock()
 
-__all__ = ["Gpu", "TensorDescriptor", "follow_previous", "gpu_of", "tl", "triton", "with_twin"]
+__all__ = ["INTERPRETED", "Gpu", "TensorDescriptor", "follow_previous", "gpu_of", "tl", "triton", "with_twin"]
+
+INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -65,7 +67,7 @@ class Gpu:
 def gpu_of(device: torch.device) -> Gpu:
     if device.type != "cuda":  # Triton's interpreter
         return Gpu(multiprocessors=4, shared_memory=227 * 1024, chains_launches=False)
-    card = torch.cuda.get_device_properties(device)
+    card: Any = torch.cuda.get_device_properties(device)
     return Gpu(card.multi_processor_count, card.shared_memory_per_block_optin, card.major >= 9)
 
 

@@ -4,10 +4,13 @@ A step is a flat list of rows, one a token: first those that decode, then the pr
 are read from device memory, so one captured graph serves every step that fits in it.
 """
 
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeVar
 
 import torch
+
+T = TypeVar("T")
 
 SEGMENT = 1024
 """Attention's softmax restarts at every multiple of this position. Changing it changes results' bits."""
@@ -40,6 +43,15 @@ class Layout:
     """Scratch, float32 [spans, heads, head size + 4]: a span's weighted values, maximum and weight."""
     arrivals: torch.Tensor
     """Scratch, [decode rows, KV heads]: spans done so far. All zero between kernels."""
+    _derived: dict[Hashable, Any] = field(default_factory=dict)
+
+    def once(self, derive: Callable[..., T], *arguments: Hashable) -> T:
+        """`derive(self, *arguments)`, for indices that a twin would otherwise work out in every layer."""
+        key = (derive, *arguments)
+        if key not in self._derived:
+            self._derived[key] = derive(self, *arguments)
+        derived: T = self._derived[key]
+        return derived
 
 
 class SampleRows(NamedTuple):

@@ -42,8 +42,6 @@ _COSTS = {
     Tiles(64, 32, 256, 4, 4): 31,
     Tiles(64, 16, 256, 4, 5): 26,
 }
-WIDE = Tiles(16, 64, 128, 4, 5)
-NARROW = Tiles(16, 32, 256, 4, 4)
 
 
 @functools.cache
@@ -60,8 +58,8 @@ def choose_tiles(rows: int, columns: int, in_size: int, out_size: int, gpu: Gpu)
     if in_size == 4:  # float32 is for checking results, and gets no tensor cores
         return Tiles(16 if rows <= 16 else 64, 64, 32, 4, 3)
     if rows <= 32:  # only the weights' bytes matter
-        wide = columns > 32 * gpu.multiprocessors
-        tiles = (WIDE if wide else NARROW)._replace(m=16 if rows <= 16 else 32)
+        m, wide = 16 if rows <= 16 else 32, columns > 32 * gpu.multiprocessors
+        tiles = Tiles(m, 64, 128, 4, 5) if wide else Tiles(m, 32, 512, 4, 4)
     else:
         tiles = min(filter(fits, _COSTS), key=cost)
     stage_bytes = (tiles.m + tiles.n) * tiles.k * 2
@@ -151,12 +149,26 @@ def launch_matmul(
     )
 
 
+def cpu_has_bfloat16() -> bool:
+    return bool(torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported())  # type: ignore[no-untyped-call]
+
+
+def pack(weight: torch.Tensor) -> torch.Tensor:
+    """The weight in the form that `matmul` reads fastest. oneDNN would otherwise reorder it in every call."""
+    if weight.is_cpu and weight.dtype == torch.bfloat16 and cpu_has_bfloat16():
+        weight = torch.ops.mkldnn._reorder_linear_weight(weight, 16)
+    return weight
+
+
 def _matmul_twin(
     x: torch.Tensor, weight: torch.Tensor, out: torch.Tensor, bias: torch.Tensor | None, epilogue: Epilogue
 ) -> None:
-    product = functional.linear(x, weight, bias)
-    if epilogue is Epilogue.SWIGLU:
-        torch.mul(functional.silu(product[:, 0::2]), product[:, 1::2], out=out)
+    if weight.is_mkldnn:
+        product = torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+    else:
+        product = functional.linear(x, weight, bias)
+    if epilogue is Epilogue.SWIGLU:  # silu of the whole is vectorised, and of every other column is not
+        torch.mul(functional.silu(product)[:, 0::2], product[:, 1::2], out=out)
     elif epilogue is Epilogue.ADD:
         out += product
     else:

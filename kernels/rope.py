@@ -94,24 +94,38 @@ def _rope_and_store(
             tl.store(values + at + lane, tl.where(finite, value, 0.0), inside & (lane < SIZE))
 
 
+def _turns(layout: Layout, angles: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """What to multiply a head by, and what to multiply it by with its halves swapped."""
+    cos, sin = angles[layout.positions, None].chunk(2, -1)
+    return torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
+
+
+def _places(layout: Layout, kv_heads: int, page: int) -> torch.Tensor:
+    """Where each real row's heads go, in a cache seen as a list of heads."""
+    real = layout.slots >= 0
+    positions = layout.positions[real, None].long()
+    blocks = layout.block_table[layout.slots[real, None], positions // page].long()
+    heads = torch.arange(kv_heads, device=blocks.device)
+    return ((blocks * kv_heads + heads) * page + positions % page).flatten()
+
+
 def _rope_and_store_twin(
     qkv: torch.Tensor, cache: KVCache, layout: Layout, angles: torch.Tensor | None, norm: HeadNorm | None
 ) -> None:
     _, kv_heads, page, size = cache.keys.shape
-    heads = qkv.view(len(qkv), -1, size)
-    queries, keys, values = heads.split([heads.shape[1] - 2 * kv_heads, kv_heads, kv_heads], 1)
+    heads = qkv.view(qkv.shape[0], -1, size)
+    queries, keys, values = heads.split_with_sizes([heads.shape[1] - 2 * kv_heads, kv_heads, kv_heads], 1)
     if norm is not None:
         queries.copy_(functional.rms_norm(queries, [size], norm.query, norm.eps))
         keys.copy_(functional.rms_norm(keys, [size], norm.key, norm.eps))
     if angles is not None:
-        cos, sin = angles[layout.positions, None].chunk(2, -1)
-        low, high = heads[:, :-kv_heads].chunk(2, -1)
-        heads[:, :-kv_heads] = torch.cat([low * cos - high * sin, high * cos + low * sin], -1)
-    rows = int((layout.slots >= 0).sum())
-    positions = layout.positions[:rows]
-    blocks, offsets = layout.block_table[layout.slots[:rows], positions // page], positions % page
-    cache.keys[blocks, :, offsets] = keys[:rows].nan_to_num(0, 0, 0)
-    cache.values[blocks, :, offsets] = values[:rows].nan_to_num(0, 0, 0)
+        straight, crossed = layout.once(_turns, angles)
+        rotated = heads[:, :-kv_heads]
+        wide = rotated.to(torch.promote_types(qkv.dtype, angles.dtype))
+        rotated.copy_((wide * straight).addcmul_(wide.roll(size // 2, -1), crossed))
+    places = layout.once(_places, kv_heads, page)
+    for part, new in ((cache.keys, keys), (cache.values, values)):
+        part.view(-1, size).index_copy_(0, places, new.nan_to_num(0, 0, 0).view(-1, size)[: places.shape[0]])
 
 
 @with_twin(_rope_and_store_twin)

@@ -9,7 +9,7 @@ loop; decode runs segments side by side. The results are equal because:
 - each warp owns whole rows, so sums run in one order. Launch 16 rows or more for each warp.
 """
 
-from tokenbus.kernels.backend import tl, triton
+from tokenbus.kernels.backend import INTERPRETED, tl, triton
 
 
 @triton.jit
@@ -20,6 +20,16 @@ def empty_softmax(ROWS: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:
         tl.zeros([ROWS], tl.float32),
         tl.zeros([ROWS, BLOCK], tl.float32),
     )
+
+
+@triton.jit
+def _block_at(entry: tl.tensor) -> tl.tensor:
+    """A plain load, hidden from Triton, which would spend pipeline stages on it and not on the pages."""
+    if INTERPRETED:
+        block = tl.load(entry)
+    else:
+        block = tl.inline_asm_elementwise("ld.global.nc.b32 $0, [$1];", "=r,l", [entry], tl.int32, True, 1)
+    return block
 
 
 @triton.jit
@@ -42,21 +52,24 @@ def attend_pages(
     MASKED: tl.constexpr,
 ) -> tl.tensor:
     """Add pages to a running softmax in base 2. Without MASKED, every row must see all of them."""
-    for page in range(first_page, end_page):
-        at = (tl.load(blocks + page) * KV_HEADS + kv_head) * PAGE
-        scores = tl.dot(query, keys.load([at, 0]).T, input_precision="ieee")
-        if MASKED:
-            behind = query_positions[:, None] - (page * PAGE + tl.arange(0, PAGE))[None, :]
-            visible = behind >= 0
-            if WINDOW:
-                visible &= behind < WINDOW
-            scores = tl.where(visible, scores, float("-inf"))
-        new_top = tl.maximum(top, tl.max(scores, 1) * scale)
-        shares = tl.exp2(tl.fma(scores, scale, -new_top[:, None]))
-        decay = tl.exp2(top - new_top)
-        weight = tl.fma(weight, decay, tl.sum(shares, 1))
-        total = tl.dot(shares.to(query.dtype), values.load([at, 0]), total * decay[:, None], "ieee")
-        top = new_top
+    # Unless it knows that the loop runs, the assembler makes each tensor-core instruction wait for the last.
+    if first_page < end_page:
+        tl.assume(first_page < end_page)
+        for page in range(first_page, end_page):
+            at = (_block_at(blocks + tl.minimum(page, end_page - 1)) * KV_HEADS + kv_head) * PAGE
+            scores = tl.dot(query, keys.load([at, 0]).T, input_precision="ieee")
+            if MASKED:
+                behind = query_positions[:, None] - (page * PAGE + tl.arange(0, PAGE))[None, :]
+                visible = behind >= 0
+                if WINDOW:
+                    visible &= behind < WINDOW
+                scores = tl.where(visible, scores, float("-inf"))
+            new_top = tl.maximum(top, tl.max(scores, 1) * scale)
+            shares = tl.exp2(tl.fma(scores, scale, -new_top[:, None]))
+            decay = tl.exp2(top - new_top)
+            weight = tl.fma(weight, decay, tl.sum(shares, 1))
+            total = tl.dot(shares.to(query.dtype), values.load([at, 0]), total * decay[:, None], "ieee")
+            top = new_top
     return top, weight, total
 
 

@@ -21,13 +21,13 @@ class Message(msgspec.Struct, frozen=True, kw_only=True, tag=True, tag_field="ty
     version: int = FORMAT_VERSION
 
 
-class BaseReq(Message, kw_only=True):
+class BaseReq(Message, frozen=True, kw_only=True):
     rid: str
     route: str
     """Names the gateway that reads the replies. It never changes."""
 
 
-class BaseBatchReq(Message, kw_only=True):
+class BaseBatchReq(Message, frozen=True, kw_only=True):
     """Rows stored as columns: every field but `version` is a list with one entry a row.
 
     A sample may have several rows in one batch, in order.
@@ -59,7 +59,7 @@ class BaseBatchReq(Message, kw_only=True):
         return cls(**joined)
 
 
-class Failure(Record, kw_only=True):
+class Failure(Record, frozen=True, kw_only=True):
     """Why a request was refused or cut short, in terms that any HTTP dialect can render."""
 
     message: str

@@ -14,7 +14,7 @@ from tokenbus.schemas.requests import (
 from tokenbus.schemas.status import WorkerStatus
 
 
-class ObjectRef(Message, kw_only=True):
+class ObjectRef(Message, frozen=True, kw_only=True):
     """Stands in for a message that is too large for the broker, and lies in the Object Store."""
 
     name: str

@@ -4,7 +4,7 @@ from tokenbus.schemas.base import BaseReq, Failure, Message, Record
 from tokenbus.schemas.params import StopParams, TextParams, ThinkingParams
 
 
-class OutputSpec(Record, kw_only=True):
+class OutputSpec(Record, frozen=True, kw_only=True):
     """All that the output stages need to know about a job."""
 
     prompt_len: int
@@ -16,7 +16,7 @@ class OutputSpec(Record, kw_only=True):
     text: TextParams
 
 
-class Claim(BaseReq, kw_only=True):
+class Claim(BaseReq, frozen=True, kw_only=True):
     """An executor takes a job. Logged in its partition before any row; the position is the attempt."""
 
     rids: list[str]
@@ -24,7 +24,7 @@ class Claim(BaseReq, kw_only=True):
     spec: OutputSpec
 
 
-class AbortReq(BaseReq, kw_only=True):
+class AbortReq(BaseReq, frozen=True, kw_only=True):
     """Ends a request's samples, even those not yet claimed. Logged in its partition."""
 
     rids: list[str]
@@ -32,13 +32,13 @@ class AbortReq(BaseReq, kw_only=True):
     """None when the client asked for it or left."""
 
 
-class EndThinkingReq(BaseReq, kw_only=True):
+class EndThinkingReq(BaseReq, frozen=True, kw_only=True):
     """Closes the thinking of a request's samples now. Logged in its partition, and passed to executors."""
 
     rids: list[str]
 
 
-class StopReq(Message, kw_only=True):
+class StopReq(Message, frozen=True, kw_only=True):
     """Output processor to executors: these samples have finished, and their finish is stored."""
 
     rids: list[str]

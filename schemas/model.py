@@ -3,7 +3,7 @@
 from tokenbus.schemas.base import Record
 
 
-class Markers(Record, kw_only=True):
+class Markers(Record, frozen=True, kw_only=True):
     """The token sequences that delimit thinking."""
 
     start: tuple[int, ...]
@@ -14,7 +14,7 @@ class Markers(Record, kw_only=True):
     """Opens a tool call, which also ends thinking. Empty when the model has none."""
 
 
-class ModelCard(Record, kw_only=True):
+class ModelCard(Record, frozen=True, kw_only=True):
     name: str
     """The name that clients use."""
     source: str

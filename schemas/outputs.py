@@ -14,7 +14,7 @@ from tokenbus.schemas.control import OutputSpec
 ReasoningEnd = Literal["natural", "budget", "tool_call", "requested"]
 
 
-class Logprob(Record, kw_only=True, omit_defaults=True):
+class Logprob(Record, frozen=True, kw_only=True, omit_defaults=True):
     token_id: int
     logprob: float | None
     """Finite, and from the raw distribution. None for a prompt's first token."""
@@ -22,7 +22,7 @@ class Logprob(Record, kw_only=True, omit_defaults=True):
     """The token's true bytes, which the detokenizer adds."""
 
 
-class PositionLogprobs(Record, kw_only=True, omit_defaults=True):
+class PositionLogprobs(Record, frozen=True, kw_only=True, omit_defaults=True):
     token: Logprob
     top: list[Logprob] = []
     """Likeliest first."""
@@ -30,7 +30,7 @@ class PositionLogprobs(Record, kw_only=True, omit_defaults=True):
     """For `LogprobParams.token_ids`, in that order."""
 
 
-class SampleStats(Record, kw_only=True):
+class SampleStats(Record, frozen=True, kw_only=True):
     """The executor's account of a sample. Sent with its first row, and again when it changes."""
 
     executor: str
@@ -41,7 +41,7 @@ class SampleStats(Record, kw_only=True):
     """When it first got a slot. Both times are on the executor's clock."""
 
 
-class Finish(Record, kw_only=True):
+class Finish(Record, frozen=True, kw_only=True):
     reason: Literal["stop", "length", "tool_calls", "abort", "error"]
     matched: int | str | None = None
     """The stop id or stop string."""
@@ -49,7 +49,7 @@ class Finish(Record, kw_only=True):
     reasoning_end: ReasoningEnd | None = None
 
 
-class ToolCallDelta(Record, kw_only=True, omit_defaults=True):
+class ToolCallDelta(Record, frozen=True, kw_only=True, omit_defaults=True):
     index: int
     id: str | None = None
     name: str | None = None
@@ -57,7 +57,7 @@ class ToolCallDelta(Record, kw_only=True, omit_defaults=True):
     arguments: str = ""
 
 
-class Extras(Record, kw_only=True, omit_defaults=True):
+class Extras(Record, frozen=True, kw_only=True, omit_defaults=True):
     """The sparse part of a row. Each stage passes on what it was given and adds its own."""
 
     logprobs: list[PositionLogprobs] = []
@@ -78,7 +78,7 @@ class Extras(Record, kw_only=True, omit_defaults=True):
     """From the detokenizer."""
 
 
-class BatchOutput(BaseBatchReq, kw_only=True):
+class BatchOutput(BaseBatchReq, frozen=True, kw_only=True):
     attempts: list[int] = []
     """The log position of the claim under which the row was sampled."""
     offsets: list[int] = []
@@ -86,18 +86,18 @@ class BatchOutput(BaseBatchReq, kw_only=True):
     extras: list[Extras | None] = []
 
 
-class BatchSampledOutput(BatchOutput, kw_only=True):
+class BatchSampledOutput(BatchOutput, frozen=True, kw_only=True):
     """Executor to output processor. It may run past a finish that the executor cannot see."""
 
 
-class BatchTokenIDOutput(BatchOutput, kw_only=True):
+class BatchTokenIDOutput(BatchOutput, frozen=True, kw_only=True):
     """Output processor to detokenizer. Nothing follows a row with a finish."""
 
     reasoning_tokens: list[int] = []
     """How many of the sample's tokens so far, this row's included, belong to thinking blocks."""
 
 
-class BatchStrOutput(BatchOutput, kw_only=True):
+class BatchStrOutput(BatchOutput, frozen=True, kw_only=True):
     """Detokenizer to gateway. Text may lag its tokens while it is held back."""
 
     reasoning_tokens: list[int] = []

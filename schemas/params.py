@@ -5,7 +5,7 @@ from tokenbus.schemas.base import Record
 INT32_MAX = 2**31 - 1
 
 
-class SamplingParams(Record, kw_only=True):
+class SamplingParams(Record, frozen=True, kw_only=True):
     """How the executor picks a token."""
 
     temperature: float = 1.0
@@ -21,7 +21,7 @@ class SamplingParams(Record, kw_only=True):
     """A validated llguidance grammar for the answer."""
 
 
-class StopParams(Record, kw_only=True):
+class StopParams(Record, frozen=True, kw_only=True):
     """When a sample ends."""
 
     max_tokens: int
@@ -34,7 +34,7 @@ class StopParams(Record, kw_only=True):
     strings: list[str] = []
 
 
-class ThinkingParams(Record, kw_only=True):
+class ThinkingParams(Record, frozen=True, kw_only=True):
     """Where markers count, and how long thinking may last. `stages.thinking` has the rule."""
 
     scan_from: int = 0
@@ -44,7 +44,7 @@ class ThinkingParams(Record, kw_only=True):
     """From this position of prompt plus output on, any open block is closed."""
 
 
-class LogprobParams(Record, kw_only=True):
+class LogprobParams(Record, frozen=True, kw_only=True):
     top: int = 0
     """How many of the likeliest tokens to report at each position."""
     token_ids: list[int] = []
@@ -53,7 +53,7 @@ class LogprobParams(Record, kw_only=True):
     """The first prompt position to report, or None for the output alone."""
 
 
-class TextParams(Record, kw_only=True):
+class TextParams(Record, frozen=True, kw_only=True):
     """How the detokenizer turns tokens into text."""
 
     split_reasoning: bool = False

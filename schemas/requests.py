@@ -6,16 +6,16 @@ from tokenbus.schemas.base import BaseReq, Failure, Record
 from tokenbus.schemas.params import LogprobParams, SamplingParams, StopParams, TextParams, ThinkingParams
 
 
-class TextPrompt(Record, kw_only=True, tag="text", tag_field="kind"):
+class TextPrompt(Record, frozen=True, kw_only=True, tag="text", tag_field="kind"):
     text: str
     add_special_tokens: bool = True
 
 
-class TokenPrompt(Record, kw_only=True, tag="tokens", tag_field="kind"):
+class TokenPrompt(Record, frozen=True, kw_only=True, tag="tokens", tag_field="kind"):
     token_ids: list[int]
 
 
-class ChatPrompt(Record, kw_only=True, tag="chat", tag_field="kind"):
+class ChatPrompt(Record, frozen=True, kw_only=True, tag="chat", tag_field="kind"):
     messages: list[dict[str, Any]]
     """In OpenAI's form, with each `content` a string."""
     tools: list[dict[str, Any]] = []
@@ -32,7 +32,7 @@ class ChatPrompt(Record, kw_only=True, tag="chat", tag_field="kind"):
 Prompt = TextPrompt | TokenPrompt | ChatPrompt
 
 
-class OutputFormat(Record, kw_only=True):
+class OutputFormat(Record, frozen=True, kw_only=True):
     kind: Literal["json_object", "json_schema", "regex", "grammar", "choice"]
     source: str = ""
     """The schema or list of choices as JSON, the pattern, or the grammar."""
@@ -40,7 +40,7 @@ class OutputFormat(Record, kw_only=True):
     """The field to blame when it is invalid."""
 
 
-class GenerateOptions(Record, kw_only=True):
+class GenerateOptions(Record, frozen=True, kw_only=True):
     """What the caller asked for. None takes the default of the model or the server.
 
     The gateway has checked types and ranges; the tokenizer checks what depends on the model.
@@ -70,7 +70,7 @@ class GenerateOptions(Record, kw_only=True):
     output_format: OutputFormat | None = None
 
 
-class GenerateReqInput(BaseReq, kw_only=True):
+class GenerateReqInput(BaseReq, frozen=True, kw_only=True):
     """One HTTP call. The tokenizer accepts all of its prompts or none."""
 
     prompts: list[Prompt]
@@ -86,31 +86,31 @@ class GenerateReqInput(BaseReq, kw_only=True):
     received_time: float
 
 
-class TokenizeReqInput(BaseReq, kw_only=True):
+class TokenizeReqInput(BaseReq, frozen=True, kw_only=True):
     """Asks only for a prompt's ids and text: the verdict is the whole reply."""
 
     prompt: Prompt
 
 
-class PromptInfo(Record, kw_only=True):
+class PromptInfo(Record, frozen=True, kw_only=True):
     num_tokens: int
     token_ids: list[int] | None = None
     text: str | None = None
 
 
-class TokenizerVerdict(BaseReq, kw_only=True):
+class TokenizerVerdict(BaseReq, frozen=True, kw_only=True):
     """Sent to the reply route. It may arrive after the first output, and more than once."""
 
     prompts: list[PromptInfo] = []
     failure: Failure | None = None
 
 
-class Sample(Record, kw_only=True):
+class Sample(Record, frozen=True, kw_only=True):
     rid: str
     seed: int
 
 
-class TokenizedGenerateReqInput(BaseReq, kw_only=True):
+class TokenizedGenerateReqInput(BaseReq, frozen=True, kw_only=True):
     """An executor's job: one prompt and all of its samples. `rid` is the first sample's."""
 
     input_ids: list[int]

@@ -12,7 +12,7 @@ WORKER_STAGES: tuple[Stage, ...] = ("tokenizer", "executor", "output-processor",
 """The stages behind the gateway."""
 
 
-class EngineStatus(Record, kw_only=True):
+class EngineStatus(Record, frozen=True, kw_only=True):
     """An executor's load. The first four are levels, and the rest are totals since it started."""
 
     running: int = 0
@@ -30,7 +30,7 @@ class EngineStatus(Record, kw_only=True):
     accepted_tokens: int = 0
 
 
-class WorkerStatus(Message, kw_only=True):
+class WorkerStatus(Message, frozen=True, kw_only=True):
     stage: Stage
     worker: str
     """New each time that a process starts."""

@@ -85,7 +85,7 @@ def _weight_files(folder: Path, available: list[str]) -> list[str]:
 def _hub_files(name: str, revision: str | None) -> list[str]:
     import huggingface_hub as hub
 
-    hub.logging.set_verbosity_error()
+    hub.logging.set_verbosity_error()  # type: ignore[no-untyped-call]
     info = hub.model_info(name, revision=revision, timeout=HUB_TIMEOUT)
     return [file.rfilename for file in info.siblings or []]
 

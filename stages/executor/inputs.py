@@ -14,6 +14,7 @@ from tokenbus.stages.executor.models.architecture import Architecture
 from tokenbus.stages.executor.plan import Chunk, StepPlan
 
 Ints = npt.NDArray[np.int32]
+_NONE: Ints = np.zeros(0, np.int32)
 
 
 class StepRows(NamedTuple):
@@ -101,8 +102,10 @@ class StepInputs:
         decode_rows = int(lengths[:decodes].sum())
         _, span_rows, segments = _expand(positions[:decode_rows] // SEGMENT + 1)
         self._put("spans", np.stack([span_rows, segments], 1).ravel())
-        tiles = self._cut_tiles(first_rows[decodes:], lengths[decodes:], positions) if plan.prefills else []
-        self._put("tiles", np.ravel(tiles))
+        tiles = (
+            self._cut_tiles(first_rows[decodes:], lengths[decodes:], positions) if plan.prefills else _NONE
+        )
+        self._put("tiles", tiles.ravel())
         self._host["sizes"][:] = decode_rows, len(segments), len(tiles)
 
         used = self._spans_at + 2 * len(segments)

@@ -7,6 +7,7 @@ import torch
 
 from tokenbus.infra.errors import StartupError
 from tokenbus.infra.settings import Settings
+from tokenbus.kernels.matmul import cpu_has_bfloat16
 from tokenbus.schemas.model import ModelCard
 from tokenbus.stages.executor import memory
 from tokenbus.stages.executor.blocks import BlockPool
@@ -40,6 +41,7 @@ def load_engine(
     device = _choose_device(settings.device)
     dtype = _choose_dtype(settings.dtype, shape, device)
     limits = _choose_limits(settings, card, device)
+    grammars = Grammars(vocab, card)  # early, as it prepares in the background
     memory.check_weights_fit(shape, dtype, device, settings)
     weights: Weights = (
         DummyWeights(device, dtype)
@@ -60,7 +62,6 @@ def load_engine(
                 name, Scheduler(pool, limits.slots, limits.step_tokens, proposer), runner, sampler, grammars
             )
 
-        grammars = Grammars(vocab, card)
         if device.type == "cuda":
             progress("compiling kernels and capturing graphs")
             runner.warm_up()
@@ -104,8 +105,7 @@ def _choose_dtype(name: str, shape: Architecture, device: torch.device) -> torch
     if device.type == "cuda":
         return torch.float16 if shape.stored_dtype == torch.float16 else torch.bfloat16
     # Where the processor must emulate bfloat16, float32 is several times faster.
-    native = torch.ops.mkldnn._is_mkldnn_bf16_supported() if torch.backends.mkldnn.is_available() else False  # type: ignore[no-untyped-call]
-    return torch.bfloat16 if native and shape.stored_dtype == torch.bfloat16 else torch.float32
+    return torch.bfloat16 if shape.stored_dtype == torch.bfloat16 and cpu_has_bfloat16() else torch.float32
 
 
 def _choose_limits(settings: Settings, card: ModelCard, device: torch.device) -> Limits:

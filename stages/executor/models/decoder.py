@@ -7,7 +7,7 @@ import torch
 
 from tokenbus.kernels.attention import attention
 from tokenbus.kernels.layout import KVCache, Layout
-from tokenbus.kernels.matmul import Epilogue, matmul
+from tokenbus.kernels.matmul import Epilogue, matmul, pack
 from tokenbus.kernels.norm import rms_norm
 from tokenbus.kernels.rope import HeadNorm, rope_and_store
 from tokenbus.stages.executor.models.architecture import Architecture, LayerKind
@@ -19,12 +19,12 @@ class Linear(NamedTuple):
     bias: torch.Tensor | None
 
     def __call__(self, x: torch.Tensor) -> torch.Tensor:
-        out = x.new_empty(len(x), len(self.weight))
+        out = x.new_empty(x.shape[0], self.weight.shape[0])
         matmul(x, self.weight, out, self.bias, Epilogue.STORE)
         return out
 
     def swiglu(self, x: torch.Tensor) -> torch.Tensor:
-        out = x.new_empty(len(x), len(self.weight) // 2)
+        out = x.new_empty(x.shape[0], self.weight.shape[0] // 2)
         matmul(x, self.weight, out, self.bias, Epilogue.SWIGLU)
         return out
 
@@ -46,7 +46,7 @@ class Layer:
             names = {f"{prefix}.{name}_proj": size for name, size in outputs.items()}
             weight = join([weights.get(f"{name}.weight", size, inputs) for name, size in names.items()])
             biases = [weights.get(f"{name}.bias", size) for name, size in names.items() if bias]
-            return Linear(weight, join(biases) if bias else None)
+            return Linear(pack(weight), join(biases) if bias else None)
 
         hidden, wide, size, traits = shape.hidden_size, shape.intermediate_size, shape.head_size, shape.traits
         queries, keys = shape.heads * size, shape.kv_heads * size
@@ -80,7 +80,7 @@ class Decoder:
         self.logits_dtype = torch.promote_types(self.dtype, torch.float32)
         table = (shape.vocab_size, shape.hidden_size)
         self.embedding = weights.get("model.embed_tokens.weight", *table)
-        self.head = self.embedding if shape.tied else weights.get("lm_head.weight", *table)
+        self.head = pack(self.embedding if shape.tied else weights.get("lm_head.weight", *table))
         self.norm = weights.get("model.norm.weight", shape.hidden_size)
         self.layers = []
         for index, kind in enumerate(shape.traits.layers):

@@ -1,4 +1,4 @@
-"""The engine on a tiny model: a sample depends on its request alone, and every option is right on every row."""
+"""The engine on a tiny model: a sample depends on its request alone, and options hold on every row."""
 
 import pytest
 import torch

@@ -1,4 +1,4 @@
-"""On a GPU: a model of Qwen3-0.6B's width in bfloat16, under graphs, against transformers and against itself."""
+"""On a GPU: a model of Qwen3-0.6B's width in bfloat16, under graphs, against transformers and itself."""
 
 import pytest
 import torch

@@ -1,0 +1,135 @@
+"""Drives the engine in this process, with no bus and no other stage: what `tokenbus bench` is compared with.
+
+    python benchmarks/engine_direct.py models/qwen3-8b solo chat reasoning prefill
+    python benchmarks/engine_direct.py models/qwen3-8b --profile reasoning
+    python benchmarks/engine_direct.py models/qwen3-0.6b --scaling
+
+--profile lists where the GPU's time goes. --scaling shows the host's cost a token, without its waits for
+the device, as outputs and the queue grow tenfold.
+"""
+
+import argparse
+import gc
+import itertools
+import statistics
+import time
+from dataclasses import replace
+from pathlib import Path
+from unittest import mock
+
+from torch.profiler import ProfilerActivity, profile
+
+from tokenbus.cli.bench.workloads import WORKLOADS, Workload
+from tokenbus.infra.settings import Settings
+from tokenbus.schemas.params import SamplingParams, StopParams, ThinkingParams
+from tokenbus.schemas.requests import Sample, TokenizedGenerateReqInput
+from tokenbus.stages.card import load_card
+from tokenbus.stages.executor.device import Fence
+from tokenbus.stages.executor.load import load_engine
+from tokenbus.stages.vocab import Vocab
+
+_ids = itertools.count()
+
+
+def job_of(body):
+    sample, budget = Sample(rid=str(seed := next(_ids)), seed=seed), body.get("thinking_token_budget")
+    return TokenizedGenerateReqInput(
+        rid=sample.rid,
+        route="direct",
+        input_ids=body["prompt"],
+        samples=[sample],
+        sampling=SamplingParams(
+            **{name: body[name] for name in ("temperature", "top_k", "top_p") if name in body}
+        ),
+        stop=StopParams(max_tokens=body["max_tokens"]),
+        thinking=None if budget is None else ThinkingParams(budget=budget),
+    )
+
+
+def drive(engine, card, workload):
+    """A closed loop, as the HTTP client's is. Returns the seconds, and each request's to its first token."""
+    jobs = iter([job_of(body) for body in workload.bodies(list(card.markers.start) * workload.thinks, {})])
+    started, waits = {}, []
+
+    def start(count):
+        for job in itertools.islice(jobs, count):
+            started[job.rid] = time.perf_counter()
+            engine.add(job, attempt=0)
+
+    begun = time.perf_counter()
+    start(workload.streams)
+    while engine.busy:
+        batch = engine.step()
+        if 0 in batch.offsets:
+            firsts = (rid for rid, offset in zip(batch.rids, batch.offsets, strict=True) if offset == 0)
+            waits += [time.perf_counter() - started[rid] for rid in firsts]
+        start(batch.offsets.count(workload.output_tokens - 1))
+    return time.perf_counter() - begun, waits
+
+
+def report_speed(engine, card, name):
+    workload = WORKLOADS[name]
+    seconds, waits = drive(engine, card, workload)
+    output, prompt = (
+        workload.requests * size / seconds for size in (workload.output_tokens, workload.prompt_tokens)
+    )
+    print(
+        f"{name}: {output:.1f} output and {prompt:.0f} prompt tokens a second, "
+        f"the first after {1e3 * statistics.median(waits):.2f} ms"
+    )
+
+
+def report_profile(engine, card, name):
+    with profile(activities=[ProfilerActivity.CUDA]) as trace:
+        drive(engine, card, replace(WORKLOADS[name], requests=WORKLOADS[name].streams))
+    kernels = sorted(trace.key_averages(), key=lambda kernel: -kernel.device_time_total)
+    total = sum(kernel.device_time_total for kernel in kernels)
+    print(f"{name}:", ", ".join(f"{one.key[:24]} {one.device_time_total / total:.1%}" for one in kernels[:8]))
+
+
+def report_scaling(engine, card):
+    waited, wait = 0.0, Fence.wait
+
+    def timed_wait(fence):
+        nonlocal waited
+        before = time.perf_counter()
+        wait(fence)
+        waited += time.perf_counter() - before
+
+    # All requests are handed over at once, so those beyond the slots wait in the scheduler.
+    for requests, output in [(64, 400), (64, 4000), (512, 40), (2816, 40)]:
+        waited = 0.0
+        with mock.patch.object(Fence, "wait", timed_wait):
+            seconds, _ = drive(
+                engine, card, Workload(requests, requests, 32, output, WORKLOADS["reasoning"].options)
+            )
+        print(
+            f"{requests} requests of {output} tokens: "
+            f"{1e6 * (seconds - waited) / (requests * output):.2f} us a token"
+        )
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("folder", type=Path, help="a model folder; its weights are not read")
+    parser.add_argument("workloads", nargs="*", help=", ".join(WORKLOADS))
+    parser.add_argument("--profile", nargs="+", default=[], choices=WORKLOADS)
+    parser.add_argument("--scaling", action="store_true")
+    arguments = parser.parse_args()
+    folder = arguments.folder
+    settings = Settings(model=str(folder), load_format="dummy", max_model_len=16384, max_num_seqs=256)
+    vocab = Vocab.load(folder)
+    card = load_card(settings, folder, vocab)
+    engine = load_engine(settings, card, folder, vocab, name="direct", progress=lambda _: None)
+    drive(engine, card, Workload(16, 16, 128, 16, WORKLOADS["reasoning"].options))
+    gc.freeze()  # as the server does
+    for name in arguments.workloads:
+        report_speed(engine, card, name)
+    if arguments.scaling:
+        report_scaling(engine, card)
+    for name in arguments.profile:
+        report_profile(engine, card, name)
+
+
+if __name__ == "__main__":
+    main()

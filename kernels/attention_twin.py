@@ -1,0 +1,75 @@
+"""The PyTorch twin of `attention`. It gathers each sequence's pages, and attends like sequences together."""
+
+import math
+from collections import defaultdict
+from typing import NamedTuple
+
+import torch
+from torch.nn import functional
+
+from tokenbus.kernels.layout import KVCache, Layout
+
+KEYS_AT_ONCE = 32768
+
+
+class Batch(NamedTuple):
+    """Sequences with equally many rows in this step, their keys padded to the longest."""
+
+    sequences: int
+    rows: torch.Tensor
+    pages: torch.Tensor
+    """By sequence, KV head and position, in a cache seen as a list of one head's pages."""
+    mask: torch.Tensor
+    """[sequences, 1, tokens, keys]: 0 where a key is visible, and minus infinity elsewhere."""
+
+
+def attention(qkv: torch.Tensor, cache: KVCache, layout: Layout, window: int) -> torch.Tensor:
+    _, kv_heads, page, size = cache.keys.shape
+    queries = qkv[:, : -2 * kv_heads * size]
+    out = qkv.new_zeros(queries.shape)
+    for batch in layout.once(_batches, kv_heads, page, window, torch.promote_types(qkv.dtype, torch.float32)):
+        count, dtype = batch.sequences, batch.mask.dtype
+        keys, values = (
+            part.flatten(0, 1).index_select(0, batch.pages).view(count, kv_heads, -1, size).to(dtype)
+            for part in cache
+        )
+        query = queries.index_select(0, batch.rows).to(dtype)
+        if batch.mask.shape[2] == 1:  # the heads that share keys stand in for tokens, and read them once
+            query = query.view(count, kv_heads, -1, size)
+            mixed = functional.scaled_dot_product_attention(query, keys, values, batch.mask)
+        else:
+            query = query.view(count, batch.mask.shape[2], -1, size).transpose(1, 2)
+            mixed = functional.scaled_dot_product_attention(query, keys, values, batch.mask, enable_gqa=True)
+            mixed = mixed.transpose(1, 2)
+        out.index_copy_(0, batch.rows, mixed.reshape(-1, out.shape[1]).to(out.dtype))
+    return out
+
+
+def _batches(layout: Layout, kv_heads: int, page: int, window: int, dtype: torch.dtype) -> list[Batch]:
+    batches, device = [], layout.slots.device
+    for group in _groups(layout):
+        rows = torch.tensor(group, device=device)
+        positions = layout.positions[rows]
+        blocks = layout.block_table[layout.slots[rows[:, 0]], : int(positions.max()) // page + 1]
+        pages = blocks[:, None, :] * kv_heads + torch.arange(kv_heads, device=device)[:, None]
+        behind = positions[:, None, :, None] - torch.arange(blocks.shape[1] * page, device=device)
+        hidden = (behind < 0) | (behind >= (window or math.inf))
+        mask = torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -math.inf)
+        batches.append(Batch(len(group), rows.flatten(), pages.flatten(), mask))
+    return batches
+
+
+def _groups(layout: Layout) -> list[list[list[int]]]:
+    """A prefill chunk goes alone. Decode rows go together when their lengths are alike, to bound padding."""
+    decodes, slots = int(layout.sizes[0]), layout.slots.tolist()
+    alike: dict[int, list[list[int]]] = defaultdict(list)
+    for row, position in enumerate(layout.positions[:decodes].tolist()):
+        alike[max(position.bit_length(), 8)].append([row])
+    groups = []
+    for bits, members in alike.items():
+        most = max(KEYS_AT_ONCE >> bits, 1)
+        groups += [members[start : start + most] for start in range(0, len(members), most)]
+    chunks: dict[int, list[int]] = defaultdict(list)
+    for row in range(decodes, len(slots)):
+        chunks[slots[row]].append(row)
+    return groups + [[chunk] for slot, chunk in chunks.items() if slot >= 0]
