@@ -3,7 +3,7 @@
 import msgspec
 
 from tokenbus.schemas.base import FORMAT_VERSION, BaseBatchReq, Message
-from tokenbus.schemas.control import AbortReq, Claim, EndThinkingReq, StopReq
+from tokenbus.schemas.control import AbortReq, Claim, ClaimVerdict, EndThinkingReq, HolderNote, StopReq
 from tokenbus.schemas.outputs import BatchSampledOutput, BatchStrOutput, BatchTokenIDOutput
 from tokenbus.schemas.requests import (
     GenerateReqInput,
@@ -31,6 +31,8 @@ _decoder: msgspec.msgpack.Decoder[Message] = msgspec.msgpack.Decoder(
     | TokenizerVerdict
     | TokenizedGenerateReqInput
     | Claim
+    | ClaimVerdict
+    | HolderNote
     | AbortReq
     | EndThinkingReq
     | StopReq

@@ -1,7 +1,9 @@
 """Messages that start, steer and stop samples."""
 
+from typing import Literal
+
 from tokenbus.schemas.base import BaseReq, Failure, Message, Record
-from tokenbus.schemas.params import StopParams, TextParams, ThinkingParams
+from tokenbus.schemas.params import INT32_MAX, StopParams, TextParams, ThinkingParams
 
 
 class OutputSpec(Record, frozen=True, kw_only=True):
@@ -22,6 +24,45 @@ class Claim(BaseReq, frozen=True, kw_only=True):
     rids: list[str]
     executor: str
     spec: OutputSpec
+    optimistic: bool = False
+    """The executor has started from nothing, without a verdict. That is void if the job was begun."""
+    copy: int = 0
+    """The job's position in its queue."""
+
+
+class Progress(Record, kw_only=True):
+    """How much of a sample the output processor had accepted at a claim."""
+
+    rid: str
+    tokens: int = 0
+    prompt_offset: int = 0
+    """The prompt position after the last logprob, or 0 before any."""
+    close_thinking_at: int = INT32_MAX
+
+
+class ClaimVerdict(BaseReq, kw_only=True):
+    """Output processor to executors. An optimistic claim that stands gets none."""
+
+    attempt: int
+    granted: bool
+    """If so, every earlier holder is superseded."""
+    copy: int = 0
+    first_attempt: int = 0
+    """Where the job's rows begin."""
+    samples: list[Progress] = []
+    """Those that have not finished."""
+    suspect: bool = False
+
+
+HolderEvent = Literal["released", "alone", "survived"]
+
+
+class HolderNote(BaseReq, kw_only=True):
+    """An executor gives a job back, begins to run it alone, or has done so. Logged in its partition."""
+
+    rids: list[str]
+    attempt: int
+    event: HolderEvent
 
 
 class AbortReq(BaseReq, frozen=True, kw_only=True):

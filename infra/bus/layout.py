@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from nats.js import api
 
 from tokenbus.schemas.base import Message
-from tokenbus.schemas.control import AbortReq, Claim, EndThinkingReq, StopReq
+from tokenbus.schemas.control import AbortReq, Claim, ClaimVerdict, EndThinkingReq, HolderNote, StopReq
 from tokenbus.schemas.ids import partition_of
 from tokenbus.schemas.outputs import BatchOutput, BatchSampledOutput, BatchStrOutput, BatchTokenIDOutput
 from tokenbus.schemas.requests import (
@@ -52,10 +52,10 @@ class Log(Stream):
 REQUESTS = Queue("requests", (GenerateReqInput, TokenizeReqInput), 256 * MIB)
 JOBS = Queue("jobs", (TokenizedGenerateReqInput,), 512 * MIB)
 PRIORITY_JOBS = Queue("priority-jobs", (TokenizedGenerateReqInput,), 256 * MIB)
-SAMPLED = Log("sampled", (BatchSampledOutput, Claim, AbortReq, EndThinkingReq), 2048 * MIB)
+SAMPLED = Log("sampled", (BatchSampledOutput, Claim, HolderNote, AbortReq, EndThinkingReq), 2048 * MIB)
 TOKENS = Log("tokens", (BatchTokenIDOutput,), 2048 * MIB)
 TEXT = Log("text", (BatchStrOutput, TokenizerVerdict), 2048 * MIB)
-CONTROL = Log("control", (StopReq, EndThinkingReq), 64 * MIB)
+CONTROL = Log("control", (StopReq, ClaimVerdict, EndThinkingReq), 64 * MIB)
 
 QUEUES = (REQUESTS, JOBS, PRIORITY_JOBS)
 LOGS = (SAMPLED, TOKENS, TEXT, CONTROL)
@@ -89,7 +89,7 @@ class Layout:
             case BatchOutput():
                 log = SAMPLED if isinstance(message, BatchSampledOutput) else TOKENS
                 return self._divide(message, log, [partition_of(rid, PARTITIONS) for rid in message.rids])
-            case Claim() | AbortReq() | EndThinkingReq():
+            case Claim() | HolderNote() | AbortReq() | EndThinkingReq():
                 subject = self.subject(SAMPLED, partition_of(message.rid, PARTITIONS))
             case GenerateReqInput() | TokenizeReqInput():
                 subject = self.subject(REQUESTS)
@@ -97,7 +97,7 @@ class Layout:
                 subject = self.subject(PRIORITY_JOBS if message.priority > 0 else JOBS)
             case TokenizerVerdict():
                 subject = self.subject(TEXT, message.route)
-            case StopReq():
+            case StopReq() | ClaimVerdict():
                 subject = self.subject(CONTROL)
             case _:
                 raise ValueError(f"no stream carries a {type(message).__name__}")

@@ -16,9 +16,10 @@ from tokenbus.infra.bus.link import RETRY_WAIT, Link
 from tokenbus.schemas.base import Message
 
 CONSUMER = "workers"
-LEASE = 4.0
-RENEW_INTERVAL = 1.0
+LEASE = 3.0
+RENEW_INTERVAL = 0.75
 PULL_EXPIRY = 1.0
+GLANCE = 0.005
 EXPIRED = "408"
 
 CONSUMER_CONFIG = api.ConsumerConfig(
@@ -26,16 +27,29 @@ CONSUMER_CONFIG = api.ConsumerConfig(
 )
 
 
+class Leftovers(int):
+    """A number of messages that a busy worker would take, but only if no idle one is waiting for them.
+
+    The broker deals in turn to all pulls that are open, so such a pull is open only for a glance.
+    """
+
+
 @dataclass(frozen=True)
 class Delivery:
     message: Message
     position: int
+    count: int
+    """1 the first time that it is delivered."""
     link: Link
     reply: str
 
     async def renew(self) -> None:
         """Keep it for another LEASE seconds."""
         await self.link.tell(self.reply, b"+WPI")
+
+    async def give_back(self) -> None:
+        """Have it delivered again now."""
+        await self.link.tell(self.reply, b"-NAK")
 
     async def ack(self) -> None:
         """Delete it, even if another worker holds it by now. If this is lost, it is delivered again."""
@@ -57,7 +71,8 @@ class Puller:
                 msg = None
                 while True:
                     owed = await wanted()
-                    request = json.dumps({"batch": owed, "expires": int(PULL_EXPIRY * 1e9)})
+                    expiry = GLANCE if isinstance(owed, Leftovers) else PULL_EXPIRY
+                    request = json.dumps({"batch": owed, "expires": int(expiry * 1e9)})
                     await link.tell(self._subject, request.encode(), reply)
                     while owed and (msg := await inbox.get(2 * PULL_EXPIRY)) and not status_of(msg):
                         owed -= 1
@@ -66,7 +81,8 @@ class Puller:
                             await link.tell(msg.reply)
                         else:
                             link.counters["received"] += 1
-                            yield Delivery(message, msg.metadata.sequence.stream, link, msg.reply)
+                            meta = msg.metadata
+                            yield Delivery(message, meta.sequence.stream, meta.num_delivered, link, msg.reply)
                     if msg is None:
                         break  # the pull may still be open, so leave its inbox
                     if status_of(msg) not in (None, EXPIRED):

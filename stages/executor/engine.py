@@ -5,13 +5,16 @@ are read. The engine frees a sequence on a stop id or at its length. Any other f
 """
 
 import time
+from collections.abc import Iterator, Mapping
 from concurrent import futures
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
 from tokenbus.schemas.base import Failure
 from tokenbus.schemas.outputs import BatchSampledOutput, Extras, PositionLogprobs, SampleStats
 from tokenbus.schemas.requests import TokenizedGenerateReqInput
+from tokenbus.stages.executor.commands import Past
 from tokenbus.stages.executor.grammar import Constraint, Grammars
 from tokenbus.stages.executor.plan import Chunk
 from tokenbus.stages.executor.runner import Runner
@@ -20,9 +23,6 @@ from tokenbus.stages.executor.sampling.sampler import Sampled, Sampler
 from tokenbus.stages.executor.scheduler import Scheduler
 from tokenbus.stages.executor.sequence import NO_SLOT, Sequence
 from tokenbus.stages.executor.speculation import accepted
-
-LOOK_AHEAD = 8
-"""How many samples may wait here beyond the free slots. The rest of the backlog stays on the bus."""
 
 
 @dataclass
@@ -54,6 +54,7 @@ class Engine:
         self._compiling: dict[Sequence, futures.Future[Constraint]] = {}
         self._news: dict[Sequence, dict[str, Any]] = {}  # fields of Extras, for the sequence's next row
         self._in_flight: Sampled | None = None
+        self._ended: list[str] = []
         self._counts = EngineStats()
 
     @property
@@ -62,7 +63,8 @@ class Engine:
 
     @property
     def room(self) -> int:
-        return self._scheduler.free_slots + len(self._scheduler.running) + LOOK_AHEAD - len(self._sequences)
+        """How many more samples would find a slot. Negative when some are waiting for one."""
+        return self._scheduler.free_slots + len(self._scheduler.running) - len(self._sequences)
 
     def stats(self) -> EngineStats:
         scheduler = self._scheduler
@@ -75,11 +77,15 @@ class Engine:
             preemptions=scheduler.preemptions,
         )
 
-    def add(self, job: TokenizedGenerateReqInput, attempt: int) -> None:
+    def add(
+        self, job: TokenizedGenerateReqInput, attempt: int, pasts: Mapping[str, Past] | None = None
+    ) -> None:
         grammar = self._grammars.compile(job) if job.sampling.grammar is not None else None
         for sample in job.samples:
             self.stop(sample.rid)
             sequence = Sequence(sample.rid, job, sample.seed, attempt, queued_time=time.time())
+            if pasts:
+                sequence.resume(pasts[sample.rid])
             self._sequences[sample.rid] = sequence
             if grammar is None:
                 self._scheduler.add(sequence)
@@ -91,6 +97,27 @@ class Engine:
             self._news.pop(sequence, None)
             if self._compiling.pop(sequence, None) is None:
                 self._scheduler.remove(sequence)
+
+    def take_ended(self) -> list[str]:
+        """The samples that have ended without a `stop`, since the last call."""
+        ended, self._ended = self._ended, []
+        return ended
+
+    @contextmanager
+    def emptied(self) -> Iterator[None]:
+        """Set every sample aside for the block. Those that were running come back as if preempted."""
+        sequences, compiling = self._sequences, self._compiling
+        self._sequences, self._compiling = {}, {}
+        scheduled = [*self._scheduler.running, *self._scheduler.waiting]
+        for sequence in scheduled:
+            sequence.preemptions += sequence.slot != NO_SLOT
+            self._scheduler.remove(sequence)
+        self._settle(BatchSampledOutput())  # its rows are void, but it must be off the device
+        yield
+        self._sequences |= sequences
+        self._compiling |= compiling
+        for sequence in scheduled:
+            self._scheduler.add(sequence)
 
     def end_thinking(self, rid: str) -> None:
         """It takes effect at the first token whose sampling has not been launched."""
@@ -183,11 +210,15 @@ class Engine:
         self._counts.generation_tokens += len(sent)
         self._scheduler.settle(sequence, new)
         if new[-1] in sequence.stop_ids or sequence.length >= sequence.max_len:
-            self.stop(sequence.rid)
+            self._end(sequence)
 
     def _fail(self, out: BatchSampledOutput, sequence: Sequence, failure: Failure) -> None:
         self._tell(sequence, failure=failure)
         self._emit(out, sequence, [])
+        self._end(sequence)
+
+    def _end(self, sequence: Sequence) -> None:
+        self._ended.append(sequence.rid)
         self.stop(sequence.rid)
 
     def _tell(self, sequence: Sequence, **extras: object) -> None:

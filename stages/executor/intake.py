@@ -2,54 +2,70 @@
 
 A job is claimed in its partition before the engine sees it, renewed while steps advance, and
 acknowledged only when the output processor has stopped every one of its samples.
+
+A first delivery is claimed optimistically, and starts at once. Should it be a second copy of work that
+was begun, the output processor refuses the claim, and the job goes back to the queue. A redelivery
+waits for the verdict on its claim, and reads back its tokens. The same verdict makes earlier holders
+drop the job. Whenever an answer may have been missed, the job goes back, and its next claim asks again.
 """
 
 import asyncio
+import logging
+import time
+from contextlib import aclosing, suppress
 from dataclasses import dataclass, field
 from queue import SimpleQueue
-from typing import NamedTuple
 
 import msgspec
+from msgspec.structs import replace
 
 from tokenbus.infra.bus import JOBS, PRIORITY_JOBS, Bus, Cursor, Delivery
 from tokenbus.infra.bus.layout import Queue
-from tokenbus.infra.bus.queue import RENEW_INTERVAL
+from tokenbus.infra.bus.queue import RENEW_INTERVAL, Leftovers
 from tokenbus.infra.runtime.heartbeat import Vitals, beat
-from tokenbus.schemas.control import Claim, EndThinkingReq, StopReq
+from tokenbus.schemas.base import Failure
+from tokenbus.schemas.control import Claim, ClaimVerdict, EndThinkingReq, StopReq
 from tokenbus.schemas.model import ModelCard
 from tokenbus.schemas.requests import TokenizedGenerateReqInput as Job
 from tokenbus.schemas.status import EngineStatus
+from tokenbus.stages.executor.commands import Command, Past, Report, Start
+from tokenbus.stages.executor.readback import ReadBack
 from tokenbus.stages.text.spec import output_spec
 
+logger = logging.getLogger(__name__)
+
 MAX_PULL = 16
-PRIORITY_OVERDRAFT = 64
-"""How many samples of positive priority are taken beyond the engine's room, so that they can go first."""
+LOOK_AHEAD = 8
+"""How many samples may wait here beyond the free slots. The rest of the backlog stays on the bus."""
+PRIORITY_LOOK_AHEAD = 64
+"""The same for positive priorities, which go first once they are here."""
+GLANCE_INTERVAL = 0.05
+"""How long an executor without a free slot leaves the queue to others, after finding it empty."""
+ANSWER_PATIENCE = 15.0
+DRAIN_PATIENCE = 3.0
+
+TRUNCATED = Failure(
+    message="This request lost its executor, and the log no longer holds its earlier tokens.",
+    status=500,
+    code="history_lost",
+)
 
 
-class Start(NamedTuple):
-    job: Job
-    attempt: int
-
-
-Command = Start | StopReq | EndThinkingReq
-
-
-class Report(NamedTuple):
-    """The engine's state after a step or a command."""
-
-    limit: int
-    """The number of samples that it has been given so far, plus its room."""
-    busy_since: float | None
-    stats: object
-
-
-@dataclass
+@dataclass(eq=False)
 class HeldJob:
+    job: Job
     live: set[str]
     """The samples that have not been stopped."""
     deliveries: dict[int, Delivery]
-    """By position: a tokenizer that repeats its work queues the same job twice."""
+    """By position, since a job may have been queued twice."""
+    task: asyncio.Task[None] = field(init=False)
+    attempt: int | None = None
+    verdicts: asyncio.Queue[ClaimVerdict] = field(default_factory=asyncio.Queue)
     started: bool = False
+    ended: set[str] = field(default_factory=set)
+    """The samples that the engine is done with."""
+    waiting_since: float | None = None
+    """Since when nothing but the output processor's answer has been missing."""
     end_thinking: set[str] = field(default_factory=set)
     """Asked for before the engine had the job."""
 
@@ -60,94 +76,210 @@ class Intake:
         self._card = card
         self._name = name
         self._commands = commands
+        self._read_back = ReadBack(bus)
         self._jobs: dict[str, HeldJob] = {}
-        self._job_of: dict[str, str] = {}
+        self._job_of: dict[str, HeldJob] = {}
         self._taken = 0
         self._samples_per_job = 1
         self._report: Report | None = None
         self._room_changed = asyncio.Event()
+        self._draining = asyncio.Event()
 
     async def run(self, control: Cursor) -> None:
+        """Returns once it has drained."""
         async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(beat(self._bus, "executor", self._name, self._card, self._vitals))
-            tasks.create_task(self._obey(control))
-            tasks.create_task(self._pull(JOBS, 0, tasks))
-            tasks.create_task(self._pull(PRIORITY_JOBS, PRIORITY_OVERDRAFT, tasks))
-            tasks.create_task(self._renew())
+            work = [
+                tasks.create_task(beat(self._bus, "executor", self._name, self._card, self._vitals)),
+                tasks.create_task(self._obey(control)),
+                tasks.create_task(self._pull(JOBS, LOOK_AHEAD, tasks)),
+                tasks.create_task(self._pull(PRIORITY_JOBS, PRIORITY_LOOK_AHEAD, tasks)),
+                tasks.create_task(self._read_back.run()),
+                tasks.create_task(self._keep_leases(control)),
+            ]
+            await self._draining.wait()
+            for task in [*work, *(held.task for held in self._jobs.values())]:
+                task.cancel()
+        with suppress(TimeoutError):  # without a broker, the leases run out instead
+            async with asyncio.timeout(DRAIN_PATIENCE):
+                await self._give_back(list(self._jobs.values()))
+                await self._bus.link.retry(self._bus.link.nc.flush)
+
+    def drain(self) -> None:
+        self._draining.set()
 
     def update(self, report: Report) -> None:
         self._report = report
         self._room_changed.set()
+        for rid in report.ended:
+            if held := self._job_of.get(rid):
+                held.ended.add(rid)
 
-    async def _pull(self, queue: Queue, overdraft: int, tasks: asyncio.TaskGroup) -> None:
+    async def _pull(self, queue: Queue, look_ahead: int, tasks: asyncio.TaskGroup) -> None:
+        unfilled = 0
+
         async def wanted() -> int:
-            while self._report is None or (room := self._report.limit + overdraft - self._taken) <= 0:
+            nonlocal unfilled
+            next_glance = time.monotonic() + GLANCE_INTERVAL if unfilled else 0.0
+            while (room := self._room()) is None or (
+                room <= 0 and (room + look_ahead <= 0 or time.monotonic() < next_glance)
+            ):
                 self._room_changed.clear()
                 await self._room_changed.wait()
-            return min(max(room // self._samples_per_job, 1), MAX_PULL)
+            samples = room if room > 0 else room + look_ahead
+            unfilled = min(max(samples // self._samples_per_job, 1), MAX_PULL)
+            return unfilled if room > 0 else Leftovers(unfilled)
 
-        async for delivery in self._bus.puller(queue).deliveries(wanted):
-            job = delivery.message
-            assert isinstance(job, Job)
-            if held := self._jobs.get(job.rid):
-                held.deliveries[delivery.position] = delivery
-            elif (claim := self._claim_for(job)) is None:
-                await delivery.ack()
-            else:
-                # Held before it is claimed, since a StopReq can overtake the claim's acknowledgement.
-                held = self._jobs[job.rid] = HeldJob(set(claim.rids), {delivery.position: delivery})
-                self._job_of.update(dict.fromkeys(claim.rids, job.rid))
-                self._samples_per_job = len(job.samples)
-                self._taken += len(job.samples)
-                tasks.create_task(self._start(job, held, claim))
+        async with aclosing(self._bus.puller(queue).deliveries(wanted)) as deliveries:
+            async for delivery in deliveries:
+                unfilled -= 1
+                job = delivery.message
+                assert isinstance(job, Job)
+                if held := self._jobs.get(job.rid):
+                    held.deliveries[delivery.position] = delivery
+                elif (claim := self._claim_for(job, delivery)) is None:
+                    await delivery.ack()
+                else:
+                    # Held before it is claimed, since its answers can overtake the claim's acknowledgement.
+                    held = self._jobs[job.rid] = HeldJob(job, set(claim.rids), {delivery.position: delivery})
+                    self._job_of.update(dict.fromkeys(claim.rids, held))
+                    self._samples_per_job = len(job.samples)
+                    self._taken += len(job.samples)
+                    held.task = tasks.create_task(self._hold(held, claim))
 
-    def _claim_for(self, job: Job) -> Claim | None:
+    def _room(self) -> int | None:
+        return None if self._report is None or self._stalled else self._report.limit - self._taken
+
+    def _claim_for(self, job: Job, delivery: Delivery) -> Claim | None:
         rids = [sample.rid for sample in job.samples]
         if rids[:1] != [job.rid] or any(rid in self._job_of for rid in rids):
             self._bus.counters["garbage"] += 1
             return None
-        spec = output_spec(job, self._card)
-        return Claim(rid=job.rid, route=job.route, rids=rids, executor=self._name, spec=spec)
+        return Claim(
+            rid=job.rid,
+            route=job.route,
+            rids=rids,
+            executor=self._name,
+            spec=output_spec(job, self._card),
+            optimistic=delivery.count == 1,
+            copy=delivery.position,
+        )
 
-    async def _start(self, job: Job, held: HeldJob, claim: Claim) -> None:
-        attempt = await self._bus.send(claim)
+    async def _hold(self, held: HeldJob, claim: Claim) -> None:
+        """A job's life here, from its claim until it is dropped."""
+        attempt = held.attempt = await self._bus.send(claim)
+        if claim.optimistic:
+            self._start(held, Start(held.job, attempt))
+        else:
+            held.waiting_since = time.monotonic()
+        while True:
+            verdict = await held.verdicts.get()
+            if verdict.attempt == attempt and not verdict.granted:
+                self._drop(held)
+                for delivery in held.deliveries.values():
+                    await delivery.give_back()
+            elif verdict.attempt == attempt and not held.started:
+                held.waiting_since = None
+                await self._resume(held, verdict)
+            elif verdict.attempt > attempt and verdict.granted:
+                logger.info("job %s has passed to another executor", claim.rid)
+                self._drop(held)
+                # Two copies would take the job from each other for ever, so the later one goes.
+                for position, delivery in held.deliveries.items():
+                    if position > verdict.copy:
+                        await delivery.ack()
+            if not held.live:
+                return
+
+    async def _resume(self, held: HeldJob, verdict: ClaimVerdict) -> None:
+        start = Start(held.job, verdict.attempt)
+        if (outputs := await self._read_back.outputs(verdict)) is None:
+            logger.error("cannot take over job %s: the log has discarded its tokens", verdict.rid)
+            self._bus.post(start.refusal(TRUNCATED))
+            held.ended |= held.live
+        else:
+            pasts = {sample.rid: Past(outputs[sample.rid], sample) for sample in verdict.samples}
+            self._forget(held, held.live - pasts.keys())
+            self._start(held, start._replace(pasts=pasts, suspect=verdict.suspect))
+
+    def _start(self, held: HeldJob, start: Start) -> None:
         held.started = True
-        samples = [sample for sample in job.samples if sample.rid in held.live]
-        if len(samples) < len(job.samples):
-            self._taken -= len(job.samples) - len(samples)
-            self._room_changed.set()
-            job = msgspec.structs.replace(job, samples=samples)
-        if samples:
-            self._commands.put(Start(job, attempt))
-            if held.end_thinking:
-                self._commands.put(EndThinkingReq(rid=job.rid, route=job.route, rids=list(held.end_thinking)))
+        job = held.job
+        if len(held.live) < len(job.samples):
+            job = replace(job, samples=[sample for sample in job.samples if sample.rid in held.live])
+        self._commands.put(start._replace(job=job))
+        if held.end_thinking:
+            self._commands.put(EndThinkingReq(rid=job.rid, route=job.route, rids=list(held.end_thinking)))
 
     async def _obey(self, control: Cursor) -> None:
         async for _, order in control:
+            if isinstance(order, ClaimVerdict):
+                if held := self._jobs.get(order.rid):
+                    held.verdicts.put_nowait(order)
+                continue
             assert isinstance(order, StopReq | EndThinkingReq)
             mine = [rid for rid in dict.fromkeys(order.rids) if rid in self._job_of]
-            if running := [rid for rid in mine if self._jobs[self._job_of[rid]].started]:
-                self._commands.put(msgspec.structs.replace(order, rids=running))
+            if running := [rid for rid in mine if self._job_of[rid].started]:
+                self._commands.put(replace(order, rids=running))
             done: list[Delivery] = []
             for rid in mine:
-                key = self._job_of[rid]
-                held = self._jobs[key]
+                held = self._job_of[rid]
                 if isinstance(order, EndThinkingReq):
                     held.end_thinking.add(rid)
                     continue
-                del self._job_of[rid]
-                held.live.remove(rid)
+                self._forget(held, {rid})
                 if not held.live:
-                    done += self._jobs.pop(key).deliveries.values()
+                    done += held.deliveries.values()
             for delivery in done:
                 await delivery.ack()
 
-    async def _renew(self) -> None:
+    def _forget(self, held: HeldJob, rids: set[str]) -> None:
+        for rid in rids:
+            del self._job_of[rid]
+        if not held.started:
+            self._taken -= len(rids)
+            self._room_changed.set()
+        held.live -= rids
+        if not held.live:
+            del self._jobs[held.job.rid]
+            if held.task is not asyncio.current_task():
+                held.task.cancel()
+
+    def _drop(self, held: HeldJob) -> None:
+        if held.started:
+            self._commands.put(StopReq(rids=sorted(held.live)))
+        self._forget(held, set(held.live))
+
+    async def _give_back(self, jobs: list[HeldJob], *, blameless: bool = True) -> None:
+        """Return jobs to the queue. The note that this was no crash must precede their next claims."""
+        notes = []
+        for held in jobs:
+            self._drop(held)
+            if blameless and held.attempt is not None:
+                notes += self._bus.post(Start(held.job, held.attempt).note("released"))
+        if notes:
+            await asyncio.wait(notes, timeout=RENEW_INTERVAL)
+        for held in jobs:
+            for delivery in held.deliveries.values():
+                await delivery.give_back()
+
+    async def _keep_leases(self, control: Cursor) -> None:
         while True:
             await asyncio.sleep(RENEW_INTERVAL)
-            if self._vitals().activity != "stalled":
-                for delivery in [one for held in self._jobs.values() for one in held.deliveries.values()]:
+            self._room_changed.set()  # a slow step must not put off the next glance
+            jobs = list(self._jobs.values())
+            if self._stalled:
+                await self._give_back(jobs, blameless=False)
+            elif control.truncated:
+                control.truncated = False
+                await self._give_back(jobs)
+            else:
+                for delivery in [one for held in jobs for one in held.deliveries.values()]:
                     await delivery.renew()
+                await self._give_back([held for held in self._jobs.values() if _unanswered(held)])
+
+    @property
+    def _stalled(self) -> bool:
+        return self._report is not None and Vitals(busy_since=self._report.busy_since).activity == "stalled"
 
     def _vitals(self) -> Vitals:
         if self._report is None:
@@ -157,3 +289,9 @@ class Intake:
             tables={"jobs": len(self._jobs), "samples": len(self._job_of)},
             engine=msgspec.convert(self._report.stats, EngineStatus, from_attributes=True),
         )
+
+
+def _unanswered(held: HeldJob) -> bool:
+    if held.waiting_since is None and held.live <= held.ended:
+        held.waiting_since = time.monotonic()
+    return held.waiting_since is not None and time.monotonic() - held.waiting_since > ANSWER_PATIENCE

@@ -18,6 +18,8 @@ from tokenbus.stages.executor.sequence import NO_SLOT, Sequence
 from tokenbus.stages.executor.speculation import Proposer
 
 _rank = attrgetter("rank")
+_HEAD_START = 1 << 48
+"""A stream that has lost its executor goes before those that have not begun."""
 
 
 class Scheduler:
@@ -38,7 +40,8 @@ class Scheduler:
         return len(self._free_slots)
 
     def add(self, sequence: Sequence) -> None:
-        sequence.rank = (-sequence.job.priority, next(self._arrivals))
+        head_start = _HEAD_START if sequence.taken_over else 0
+        sequence.rank = (-sequence.job.priority, next(self._arrivals) - head_start)
         bisect.insort(self.waiting, sequence, key=_rank)
 
     def remove(self, sequence: Sequence) -> None:

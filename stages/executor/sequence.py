@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from tokenbus.schemas.params import INT32_MAX
 from tokenbus.schemas.requests import TokenizedGenerateReqInput
+from tokenbus.stages.executor.commands import Past
 
 NO_SLOT = -1
 
@@ -18,6 +19,7 @@ class Sequence:
     """The tokens that have been read back from the device."""
     close_thinking_at: int = INT32_MAX
     """The position at which `end_thinking` took effect."""
+    taken_over: bool = False
     queued_time: float = 0.0
     scheduled_time: float = 0.0
 
@@ -52,6 +54,14 @@ class Sequence:
         self.stop_ids = frozenset([*stop.token_ids, *stop.eos_token_ids])
         wanted = logprobs.prompt_from if logprobs else None
         self.next_prompt_logprob = self.prompt_len if wanted is None else min(wanted, self.prompt_len)
+
+    def resume(self, past: Past) -> None:
+        """Go on where earlier holders left off. All other state follows from the tokens."""
+        self.taken_over = True
+        self.output = past.output
+        self.close_thinking_at = past.progress.close_thinking_at
+        reported = self.prompt_len if past.output else past.progress.prompt_offset
+        self.next_prompt_logprob = max(self.next_prompt_logprob, reported)
 
     @property
     def length(self) -> int:

@@ -1,17 +1,21 @@
 """Connects an engine to the bus: the engine on the main thread, and all I/O on another.
 
 The two share nothing but two queues: commands in, and rows and reports out. The engine never waits for
-the bus, unless MAX_UNSTORED_STEPS of its steps have yet to be stored.
+the bus, unless MAX_UNSTORED_STEPS of its steps have yet to be stored, or it is trying a suspect: a job that
+earlier executors died with. That runs alone for a few steps, between two stored notes, so that a crash
+can be laid at its door. SIGTERM hands every job back and exits, without waiting for the step.
 """
 
 import asyncio
 import logging
 import os
+import signal
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
+from contextlib import AbstractContextManager
 from queue import SimpleQueue
 from typing import NoReturn, Protocol
 
@@ -21,17 +25,22 @@ from tokenbus.infra.bus import CONTROL, Bus
 from tokenbus.infra.runtime.heartbeat import new_worker_id
 from tokenbus.infra.settings import Settings
 from tokenbus.schemas.base import Failure
-from tokenbus.schemas.control import StopReq
+from tokenbus.schemas.control import HolderNote, StopReq
 from tokenbus.schemas.model import ModelCard
-from tokenbus.schemas.outputs import BatchSampledOutput, Extras
+from tokenbus.schemas.outputs import BatchSampledOutput
 from tokenbus.schemas.requests import TokenizedGenerateReqInput as Job
-from tokenbus.stages.executor.intake import Command, Intake, Report, Start
+from tokenbus.stages.executor.commands import Command, Past, Report, Start
+from tokenbus.stages.executor.intake import Intake
 
 logger = logging.getLogger(__name__)
 
 MAX_UNSTORED_STEPS = 64
 SWITCH_INTERVAL = 0.0005
 """How long the I/O thread may wait for the GIL. Python's 5 ms would be paid on every hop."""
+TRIAL_STEPS = 8
+"""How many steps with tokens a suspect must survive."""
+
+REFUSED = Failure(message="The executor cannot run this request. See the server's log.", status=500)
 
 
 class Engine(Protocol):
@@ -39,7 +48,9 @@ class Engine(Protocol):
     def busy(self) -> bool: ...
     @property
     def room(self) -> int: ...
-    def add(self, job: Job, attempt: int, /) -> None: ...
+    def add(self, job: Job, attempt: int, pasts: Mapping[str, Past] | None, /) -> None: ...
+    def emptied(self) -> AbstractContextManager[None]: ...
+    def take_ended(self) -> list[str]: ...
     def stop(self, rid: str, /) -> None: ...
     def end_thinking(self, rid: str, /) -> None: ...
     def step(self) -> BatchSampledOutput: ...
@@ -57,6 +68,7 @@ class ExecutorService:
         io = self._run_io(settings, card, joined)
         threading.Thread(target=uvloop.run, args=(io,), name="bus", daemon=True).start()
         self._loop, self._bus, self._intake = joined.result()
+        signal.signal(signal.SIGTERM, lambda *_: self._loop.call_soon_threadsafe(self._intake.drain))
 
     def run(self, engine: Engine, on_ready: Callable[[], None]) -> NoReturn:
         sys.setswitchinterval(SWITCH_INTERVAL)
@@ -73,23 +85,44 @@ class ExecutorService:
 
     def _apply(self, engine: Engine, command: Command) -> None:
         if isinstance(command, Start):
-            self._given += len(command.job.samples)
-            try:
-                engine.add(command.job, command.attempt)
-            except Exception:
-                logger.exception("cannot run job %s", command.job.rid)
-                for sample in command.job.samples:
-                    engine.stop(sample.rid)
-                self._hand_over(engine, _refusal(command))
+            (self._try_alone if command.suspect else self._add)(engine, command)
         else:
             act = engine.stop if isinstance(command, StopReq) else engine.end_thinking
             for rid in command.rids:
                 act(rid)
 
-    def _hand_over(self, engine: Engine, rows: BatchSampledOutput | None) -> None:
+    def _add(self, engine: Engine, start: Start) -> None:
+        self._given += len(start.job.samples)
+        try:
+            engine.add(start.job, start.attempt, start.pasts)
+        except Exception:
+            logger.exception("cannot run job %s", start.job.rid)
+            for rid in start.rids:
+                engine.stop(rid)
+            self._hand_over(engine, start.refusal(REFUSED))
+
+    def _try_alone(self, engine: Engine, start: Start) -> None:
+        logger.warning("running job %s alone, as its last executors died with it", start.job.rid)
+        room = engine.room - len(start.job.samples)
+        with engine.emptied():
+            self._store(start.note("alone"))
+            self._add(engine, start)
+            self._hand_over(engine, None, room)
+            steps = 0
+            while engine.busy and steps < TRIAL_STEPS:
+                rows = engine.step()
+                steps += any(rows.token_ids)
+                self._hand_over(engine, rows, room)
+            self._store(start.note("survived"))
+
+    def _store(self, note: HolderNote) -> None:
+        asyncio.run_coroutine_threadsafe(self._bus.send(note), self._loop).result()
+
+    def _hand_over(self, engine: Engine, rows: BatchSampledOutput | None, room: int | None = None) -> None:
         if rows:
             self._unstored.acquire()
-        report = Report(self._given + engine.room, time.monotonic() if engine.busy else None, engine.stats())
+        limit = self._given + (engine.room if room is None else room)
+        report = Report(limit, time.monotonic() if engine.busy else None, engine.stats(), engine.take_ended())
         self._loop.call_soon_threadsafe(self._receive, rows, report)
 
     # The rest runs on the I/O thread.
@@ -119,16 +152,4 @@ class ExecutorService:
         except Exception:
             logger.exception("lost the bus")
             os._exit(1)  # the main thread may be inside a kernel, or waiting for this one
-
-
-def _refusal(start: Start) -> BatchSampledOutput:
-    count = len(start.job.samples)
-    failure = Failure(message="The executor cannot run this request. See the server's log.", status=500)
-    return BatchSampledOutput(
-        rids=[sample.rid for sample in start.job.samples],
-        routes=[start.job.route] * count,
-        attempts=[start.attempt] * count,
-        offsets=[0] * count,
-        token_ids=[[]] * count,
-        extras=[Extras(failure=failure)] * count,
-    )
+        os._exit(0)

@@ -9,9 +9,10 @@ from typing import Self
 import msgspec
 from msgspec.structs import replace
 
-from tokenbus.schemas.control import OutputSpec
+from tokenbus.schemas.control import OutputSpec, Progress
 from tokenbus.schemas.outputs import Extras, Finish
 from tokenbus.schemas.params import INT32_MAX
+from tokenbus.stages.output_processor.custody import Custody
 from tokenbus.stages.text.lexicon import Lexicon
 from tokenbus.stages.text.reader import Reader
 from tokenbus.stages.text.rows import NO_EXTRAS, Cursor, failed
@@ -19,7 +20,7 @@ from tokenbus.stages.text.rows import NO_EXTRAS, Cursor, failed
 
 class LiveSample(msgspec.Struct, kw_only=True):
     route: str
-    attempt: int
+    custody: Custody
     prompt_len: int
     max_tokens: int
     cursor: Cursor
@@ -32,7 +33,7 @@ class LiveSample(msgspec.Struct, kw_only=True):
     def open(cls, lexicon: Lexicon, spec: OutputSpec, route: str, attempt: int) -> Self:
         return cls(
             route=route,
-            attempt=attempt,
+            custody=Custody(first_attempt=attempt, attempt=attempt),
             prompt_len=spec.prompt_len,
             max_tokens=spec.stop.max_tokens,
             cursor=Cursor(),
@@ -51,6 +52,18 @@ class LiveSample(msgspec.Struct, kw_only=True):
         if not self.end_requested or split is None:
             return False
         return split.requested_at == INT32_MAX or split.scan.is_open
+
+    def pass_to(self, attempt: int) -> None:
+        self.custody.pass_to(attempt, self.cursor.offset + self.cursor.prompt_offset)
+
+    def progress(self, rid: str) -> Progress:
+        split = self.reader.split
+        return Progress(
+            rid=rid,
+            tokens=self.cursor.offset,
+            prompt_offset=self.cursor.prompt_offset,
+            close_thinking_at=INT32_MAX if split is None else split.requested_at,
+        )
 
     def judge(
         self, lexicon: Lexicon, offset: int, tokens: list[int], extras: Extras | None

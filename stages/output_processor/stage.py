@@ -1,14 +1,18 @@
 """The output processor of one partition: claims, sampled rows and aborts in, judged rows and stops out.
 
 Every sample that it hears of finishes exactly once. Its output is a function of its input log.
+
+It also decides who holds a job. A claim on live samples supersedes their holder, and is answered with
+how far they have come. An optimistic one is refused instead, since its executor has started afresh.
 """
 
 import msgspec
 
 from tokenbus.schemas.base import Message
-from tokenbus.schemas.control import AbortReq, Claim, EndThinkingReq, StopReq
+from tokenbus.schemas.control import AbortReq, Claim, ClaimVerdict, EndThinkingReq, HolderNote, StopReq
 from tokenbus.schemas.model import ModelCard
 from tokenbus.schemas.outputs import BatchSampledOutput, BatchTokenIDOutput, Extras, Finish
+from tokenbus.stages.output_processor.custody import POISON
 from tokenbus.stages.output_processor.sample import LiveSample
 from tokenbus.stages.text.lexicon import Lexicon
 from tokenbus.stages.text.rows import MAX_LIVE, NO_EXTRAS, OVERLOADED, UNKNOWN, RecentIds, bad_row, failed
@@ -74,6 +78,10 @@ class OutputProcessor:
                 return self._judge(message)
             case Claim():
                 return self._claim(message, position)
+            case HolderNote():
+                for rid in message.rids:
+                    if (sample := self._live.get(rid)) is not None:
+                        sample.custody.note(message.attempt, message.event)
             case AbortReq():
                 return self._abort(message)
             case EndThinkingReq():
@@ -101,7 +109,7 @@ class OutputProcessor:
                 if not self._has_finished(rid):
                     self._refuse(out, rid, route, failed(UNKNOWN), offset)
                 continue
-            if attempt < sample.attempt:
+            if attempt != sample.custody.attempt:
                 continue
             start, count = sample.cursor.offset, sample.reasoning_tokens
             try:
@@ -118,24 +126,37 @@ class OutputProcessor:
         return out.messages()
 
     def _claim(self, claim: Claim, position: int) -> list[Message]:
-        out, to_end = _Output(), []
-        for rid in claim.rids:
-            if self._aborted_early.pop(rid) or rid in self._finished:
+        out = _Output()
+        begun = any(rid in self._live for rid in claim.rids)
+        granted = not (begun and claim.optimistic)
+        for rid in dict.fromkeys(claim.rids):
+            if rid in self._live:
+                if granted:
+                    self._live[rid].pass_to(position)
+            # A job's samples begin together, so one that is missing has finished, tombstone or not.
+            elif self._aborted_early.pop(rid) or begun or rid in self._finished:
                 self._retire(out, rid)
-            elif (sample := self._live.get(rid) or self._admit(out, rid, claim)) is not None:
-                sample.attempt = max(sample.attempt, position)
-                sample.end_requested |= self._ended_early.pop(rid)
-                if sample.owes_end_thinking:
-                    to_end.append(rid)
-        again = [EndThinkingReq(rid=claim.rid, route=claim.route, rids=to_end)] if to_end else []
-        return [*out.messages(), *again]
+            else:
+                self._admit(out, rid, claim, position)
+        samples = {rid: self._live[rid] for rid in claim.rids if rid in self._live}
+        if any(sample.custody.guilty for sample in samples.values()):
+            for rid, sample in samples.items():
+                self._cut(out, rid, sample, failed(POISON), sample.cursor.offset, sample.reasoning_tokens)
+            return out.messages()
 
-    def _admit(self, out: _Output, rid: str, claim: Claim) -> LiveSample | None:
+        answers = out.messages()
+        if samples and (begun or not claim.optimistic):
+            answers.append(_verdict(claim, position, samples, granted=granted))
+        if to_end := [rid for rid, sample in samples.items() if granted and sample.owes_end_thinking]:
+            answers.append(EndThinkingReq(rid=claim.rid, route=claim.route, rids=to_end))
+        return answers
+
+    def _admit(self, out: _Output, rid: str, claim: Claim, position: int) -> None:
         if len(self._live) >= self._capacity:
             self._refuse(out, rid, claim.route, failed(OVERLOADED))
-            return None
-        sample = self._live[rid] = LiveSample.open(self._lexicon, claim.spec, claim.route, attempt=0)
-        return sample
+        else:
+            sample = self._live[rid] = LiveSample.open(self._lexicon, claim.spec, claim.route, position)
+            sample.end_requested = self._ended_early.pop(rid)
 
     def _abort(self, abort: AbortReq) -> list[Message]:
         out = _Output()
@@ -166,7 +187,7 @@ class OutputProcessor:
     ) -> None:
         """End a live sample with a row that has no tokens."""
         extras = Extras(finish=finish, spec=sample.unsent_spec)
-        out.add(rid, sample.route, sample.attempt, offset, [], extras, count)
+        out.add(rid, sample.route, sample.custody.attempt, offset, [], extras, count)
         self._retire(out, rid)
 
     def _refuse(self, out: _Output, rid: str, route: str, finish: Finish, offset: int = 0) -> None:
@@ -179,3 +200,16 @@ class OutputProcessor:
         self._ended_early.pop(rid)
         self._finished.add(rid)
         out.stopped.append(rid)
+
+
+def _verdict(claim: Claim, position: int, samples: dict[str, LiveSample], *, granted: bool) -> ClaimVerdict:
+    return ClaimVerdict(
+        rid=claim.rid,
+        route=claim.route,
+        attempt=position,
+        granted=granted,
+        copy=claim.copy,
+        first_attempt=min(sample.custody.first_attempt for sample in samples.values()),
+        samples=[sample.progress(rid) for rid, sample in samples.items()],
+        suspect=any(sample.custody.suspect for sample in samples.values()),
+    )

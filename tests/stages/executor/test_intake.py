@@ -12,7 +12,8 @@ from tokenbus.schemas.control import EndThinkingReq, StopReq
 from tokenbus.schemas.ids import partition_of
 from tokenbus.schemas.status import EngineStatus
 from tokenbus.stages.executor import intake as intake_module
-from tokenbus.stages.executor.intake import Intake, Report
+from tokenbus.stages.executor.commands import Report, Start
+from tokenbus.stages.executor.intake import Intake
 
 pytestmark = pytest.mark.anyio
 
@@ -35,7 +36,8 @@ async def holds(bus, count):
     return (await bus.link.js.stream_info(bus.layout.stream(JOBS))).state.messages == count
 
 
-async def test_only_what_fits_is_taken_but_priority_is_taken_even_when_full(bus):
+async def test_only_what_fits_is_taken_but_priority_is_taken_even_when_full(bus, monkeypatch):
+    monkeypatch.setattr(intake_module, "LOOK_AHEAD", 0)
     jobs, urgent = [job() for _ in range(5)], job(priority=1)
     for one in jobs:
         await bus.send(one)
@@ -58,7 +60,7 @@ async def test_the_attempt_is_the_claims_position_and_the_job_is_held_until_ever
         await bus.send(work)  # as a tokenizer does that repeats its work
         [(position, claim)] = await take(log, 1)
         assert (claim.rids, claim.executor) == (rids, "executor-1")
-        assert await next_command() == (work, position)
+        assert await next_command() == Start(work, position)
         await bus.send(StopReq(rids=["another's", rids[0]]))
         assert await next_command() == StopReq(rids=rids[:1])
         assert await holds(bus, 2)
@@ -86,12 +88,20 @@ async def test_orders_that_overtake_the_claim_take_effect(bus):
         assert await next_command() == order
 
 
-async def test_a_job_is_renewed_until_the_engine_stalls(bus, monkeypatch):
+async def test_a_job_is_renewed_until_the_engine_stalls_and_then_given_up(bus, monkeypatch):
     monkeypatch.setattr(intake_module, "RENEW_INTERVAL", 0.02)
     renewals = await bus.link.nc.subscribe(f"$JS.ACK.{bus.layout.stream(JOBS)}.>")
-    async with executor(bus, room=8) as (intake, next_command):
-        await bus.send(job())
+    roster, work = await bus.roster(), job()
+    async with executor(bus, room=1) as (intake, next_command):
+        await bus.send(work)
         await next_command()
         assert (await renewals.next_msg(30)).data == b"+WPI"
         intake.update(Report(8, float("-inf"), EngineStatus()))
-        await eventually(lambda: bus.counters["received"] == 2)  # its lease ran out
+        assert await next_command() == StopReq(rids=[work.rid])
+        await eventually(lambda: roster.problems().get("executor") == "stalled")
+        async with executor(bus, room=1):
+            await eventually(partial(logged, bus, 2))
+
+
+async def logged(bus, count):
+    return await bus.end_of(SAMPLED) >= count

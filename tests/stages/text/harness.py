@@ -9,7 +9,7 @@ from hypothesis import HealthCheck, settings
 from tokenizers import Tokenizer, decoders, models, normalizers
 
 from tokenbus.infra.settings import DEMO_MODEL
-from tokenbus.schemas.control import Claim
+from tokenbus.schemas.control import Claim, ClaimVerdict
 from tokenbus.schemas.model import Markers, ModelCard
 from tokenbus.schemas.outputs import BatchSampledOutput, BatchTokenIDOutput, Finish, Logprob, PositionLogprobs
 from tokenbus.schemas.params import StopParams, TextParams
@@ -101,6 +101,7 @@ class Stages:
         self.attempts = {}
         self.judged = []
         self.control = []
+        self.verdicts = []
         self.replies = {}
 
     def claim(self, rid="a", prompt=(1,), thinking=None, text=None, **stop):
@@ -143,6 +144,8 @@ class Stages:
             if isinstance(output, BatchTokenIDOutput):
                 self.judged.append(output)
                 self.detokenize(output)
+            elif isinstance(output, ClaimVerdict):
+                self.verdicts.append(output)
             else:
                 self.control.append(output)
 

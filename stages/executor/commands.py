@@ -1,0 +1,57 @@
+"""What passes between the executor's two threads: commands to the engine, and its reports."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from tokenbus.schemas.base import Failure
+from tokenbus.schemas.control import EndThinkingReq, HolderEvent, HolderNote, Progress, StopReq
+from tokenbus.schemas.outputs import BatchSampledOutput, Extras
+from tokenbus.schemas.requests import TokenizedGenerateReqInput as Job
+
+
+class Past(NamedTuple):
+    """What earlier holders did of a sample."""
+
+    output: list[int]
+    progress: Progress
+
+
+class Start(NamedTuple):
+    job: Job
+    attempt: int
+    pasts: Mapping[str, Past] | None = None
+    suspect: bool = False
+    """It must run alone at first."""
+
+    @property
+    def rids(self) -> list[str]:
+        return [sample.rid for sample in self.job.samples]
+
+    def note(self, event: HolderEvent) -> HolderNote:
+        job = self.job
+        return HolderNote(rid=job.rid, route=job.route, rids=self.rids, attempt=self.attempt, event=event)
+
+    def refusal(self, failure: Failure) -> BatchSampledOutput:
+        count = len(self.job.samples)
+        return BatchSampledOutput(
+            rids=self.rids,
+            routes=[self.job.route] * count,
+            attempts=[self.attempt] * count,
+            offsets=[0] * count,
+            token_ids=[[]] * count,
+            extras=[Extras(failure=failure)] * count,
+        )
+
+
+Command = Start | StopReq | EndThinkingReq
+
+
+class Report(NamedTuple):
+    """The engine's state after a step or a command."""
+
+    limit: int
+    """The number of samples that it has been given so far, plus its room."""
+    busy_since: float | None
+    stats: object
+    ended: Sequence[str] = ()
+    """The samples that it has ended by itself since the last report."""

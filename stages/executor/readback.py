@@ -1,0 +1,111 @@
+"""Reads the tokens of earlier holders back from a partition of the sampled log.
+
+One scan serves all the jobs that are waiting when it starts. As in the output processor, a row counts
+only under the latest granted claim before it. The verdict says how many tokens there must be, so a
+log that has lost any gives an error, and never a shorter history.
+"""
+
+import asyncio
+from collections import defaultdict
+from contextlib import aclosing
+from dataclasses import dataclass, field
+
+from tokenbus.infra.bus import PARTITIONS, SAMPLED, Bus
+from tokenbus.schemas.base import Message
+from tokenbus.schemas.control import Claim, ClaimVerdict
+from tokenbus.schemas.ids import partition_of
+from tokenbus.schemas.outputs import BatchSampledOutput
+
+GATHER = 0.02
+"""A dead executor's jobs come back together, in several pulls."""
+
+Outputs = dict[str, list[int]]
+
+
+@dataclass
+class History:
+    """One job's tokens, as a scan finds them."""
+
+    verdict: ClaimVerdict
+    outputs: Outputs = field(init=False)
+    attempt: int | None = None
+    """None until its first claim is seen. If that is lost, nothing says which rows are void."""
+
+    def __post_init__(self) -> None:
+        self.outputs = {sample.rid: [] for sample in self.verdict.samples}
+
+    def on_claim(self, claim: Claim, position: int) -> None:
+        if position == self.verdict.first_attempt or (self.attempt is not None and not claim.optimistic):
+            self.attempt = position
+
+    def on_row(self, rid: str, attempt: int, offset: int, tokens: list[int]) -> None:
+        output = self.outputs[rid]
+        if attempt == self.attempt and offset <= len(output):
+            output += tokens[len(output) - offset :]
+
+    def result(self) -> Outputs | None:
+        whole = all(len(self.outputs[sample.rid]) == sample.tokens for sample in self.verdict.samples)
+        return self.outputs if whole else None
+
+
+_Wish = tuple[History, asyncio.Future[Outputs | None]]
+
+
+class ReadBack:
+    def __init__(self, bus: Bus) -> None:
+        self._bus = bus
+        self._wishes: defaultdict[int, list[_Wish]] = defaultdict(list)
+        self._wished = [asyncio.Event() for _ in range(PARTITIONS)]
+
+    async def run(self) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            for partition in range(PARTITIONS):
+                tasks.create_task(self._serve(partition))
+
+    async def outputs(self, verdict: ClaimVerdict) -> Outputs | None:
+        """Each live sample's tokens up to the claim, or None if the log no longer has them all."""
+        history = History(verdict)
+        if (nothing_to_read := history.result()) is not None:
+            return nothing_to_read
+        partition = partition_of(verdict.rid, PARTITIONS)
+        found: asyncio.Future[Outputs | None] = asyncio.get_running_loop().create_future()
+        self._wishes[partition].append((history, found))
+        self._wished[partition].set()
+        return await found
+
+    async def _serve(self, partition: int) -> None:
+        while True:
+            await self._wished[partition].wait()
+            await asyncio.sleep(GATHER)
+            self._wished[partition].clear()
+            if wishes := [wish for wish in self._wishes.pop(partition) if not wish[1].done()]:
+                await self._scan(partition, wishes)
+
+    async def _scan(self, partition: int, wishes: list[_Wish]) -> None:
+        histories = {rid: history for history, _ in wishes for rid in history.outputs}
+        start = min(history.verdict.first_attempt for history, _ in wishes)
+        wishes.sort(key=lambda wish: -wish[0].verdict.attempt)
+        cursor = await self._bus.follow(SAMPLED, partition, after=start - 1)
+        async with aclosing(cursor.__aiter__()) as log:
+            async for position, message in log:
+                while wishes and (wishes[-1][1].done() or wishes[-1][0].verdict.attempt <= position):
+                    history, found = wishes.pop()
+                    for rid in history.outputs:
+                        del histories[rid]
+                    if not found.done():
+                        found.set_result(history.result())
+                if not wishes:
+                    return
+                _show(histories, message, position)
+                await asyncio.sleep(0)  # the running jobs' rows and renewals share this thread
+
+
+def _show(histories: dict[str, History], message: Message, position: int) -> None:
+    if isinstance(message, BatchSampledOutput):
+        for row, rid in enumerate(message.rids):
+            if history := histories.get(rid):
+                history.on_row(rid, message.attempts[row], message.offsets[row], message.token_ids[row])
+    elif isinstance(message, Claim):
+        for rid in message.rids:
+            if history := histories.get(rid):
+                history.on_claim(message, position)
