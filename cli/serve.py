@@ -27,7 +27,6 @@ from tokenbus.infra.broker import EmbeddedBroker
 from tokenbus.infra.bus import Bus
 from tokenbus.infra.errors import StartupError
 from tokenbus.infra.listener import LISTENER_FD, listen
-from tokenbus.infra.runtime.log_stage import abandon_unfinished
 from tokenbus.infra.settings import Settings, to_environment, variable_of
 from tokenbus.infra.supervisor import Child, Supervisor
 from tokenbus.schemas.status import Stage
@@ -51,7 +50,7 @@ def run_server(settings: Settings) -> None:
         if settings.nats_url is None:
             settings = msgspec.structs.replace(settings, nats_url=_start_broker(supervisor, settings))
         embedded = list(supervisor.children)
-        asyncio.run(_prepare_bus(settings, fresh=bool(embedded)))
+        asyncio.run(_prepare_bus(settings))
         console.print(f"Fetching {settings.model}")
         folder = fetch(settings, weights=False)
         gateways: list[Child] = []
@@ -90,10 +89,8 @@ def _start_broker(supervisor: Supervisor, settings: Settings) -> str:
     return broker.url
 
 
-async def _prepare_bus(settings: Settings, *, fresh: bool) -> None:
+async def _prepare_bus(settings: Settings) -> None:
     bus = await Bus.connect(settings, "serve")
-    if fresh:  # nobody waits for old work, and it may be in another model's token ids
-        await abandon_unfinished(bus)
     await bus.close()
 
 

@@ -1,7 +1,10 @@
 """`tokenbus stage NAME`: builds one stage and runs it. A process imports only its own stage."""
 
+import asyncio
 import gc
 import os
+import signal
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
@@ -18,6 +21,7 @@ from tokenbus.infra.supervisor import report
 from tokenbus.schemas.status import Stage
 from tokenbus.stages.checkpoint import fetch, fetch_weights
 
+SIGNALS = (signal.SIGTERM, signal.SIGINT)
 CHECKPOINT = "TOKENBUS_INTERNAL_CHECKPOINT"
 """The folder that the supervisor fetched, so that its stages agree and restart without the hub."""
 REPLICA = "TOKENBUS_INTERNAL_REPLICA"
@@ -84,7 +88,21 @@ async def _run_text_stage(stage: Stage, settings: Settings) -> None:
         from tokenbus.stages.detokenizer.stage import Detokenizer
 
         worker = LogStage(await Bus.connect(settings, stage), stage, card, lambda: Detokenizer(vocab, card))
+    if isinstance(worker, LogStage):
+        _drain_on_signal(worker.drain)
     await worker.run(partial(_ready, stage))
+
+
+def _drain_on_signal(drain: Callable[[], None]) -> None:
+    """A second signal ends the process at once."""
+
+    def begin() -> None:
+        for number in SIGNALS:
+            signal.signal(number, signal.SIG_DFL)
+        drain()
+
+    for number in SIGNALS:
+        asyncio.get_running_loop().add_signal_handler(number, begin)
 
 
 def _checkpoint(settings: Settings) -> Path:

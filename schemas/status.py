@@ -10,6 +10,7 @@ Activity = Literal["idle", "working", "stalled"]
 
 WORKER_STAGES: tuple[Stage, ...] = ("tokenizer", "executor", "output-processor", "detokenizer")
 """The stages behind the gateway."""
+OUTPUT_STAGES: tuple[Stage, ...] = ("output-processor", "detokenizer")
 
 
 class EngineStatus(Record, frozen=True, kw_only=True):
@@ -42,3 +43,5 @@ class WorkerStatus(Message, frozen=True, kw_only=True):
     tables: dict[str, int] = {}
     """The size of each table of live work, such as "samples". All are 0 on an idle server."""
     engine: EngineStatus | None = None
+    partitions: dict[int, int] = {}
+    """Those that an output stage owns, and its position in each. This is its lease on them."""

@@ -128,11 +128,6 @@ class Bus:
             raise BusError(f"the broker does not answer ({error})") from error
         return Backlog(requests, sum(jobs))
 
-    async def empty_queues(self) -> None:
-        for queue in QUEUES:
-            await self.link.js.delete_stream(self.layout.stream(queue))
-        await self._declare()
-
     def _log_failure(self, stored: asyncio.Future[int]) -> None:
         if not stored.cancelled() and (error := stored.exception()) is not None:
             self.counters["errors"] += 1

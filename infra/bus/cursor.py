@@ -5,8 +5,10 @@ reconnect, a gap in its deliveries, or silence. nats-py's ordered consumer is sl
 restart, and loses messages when its queue overflows.
 """
 
+import asyncio
 import logging
-from collections.abc import AsyncGenerator
+import time
+from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import suppress
 
 from nats.aio.msg import Msg
@@ -21,6 +23,8 @@ logger = logging.getLogger(__name__)
 
 HEARTBEAT = 0.5
 SILENCE = 2.0
+FAR_BEHIND = 16
+"""Messages. A reader with more to come looks, once a second, whether the log's edge has passed it."""
 
 
 class Cursor:
@@ -30,10 +34,13 @@ class Cursor:
         self._link = link
         self._log = log
         self._subject = link.layout.subject(log, key)
+        self._looked = 0.0
         self.position = after
         """Everything up to here has been yielded."""
         self.truncated = False
         """Whether the log has discarded messages that the cursor had not passed."""
+        self.rescue: Callable[[], Awaitable[None]] | None = None
+        """Called before that is concluded. It may move `position` on."""
 
     async def __aiter__(self) -> AsyncGenerator[tuple[int, Message], None]:
         link = self._link
@@ -46,9 +53,14 @@ class Cursor:
                         if not await self._answer_control(msg, delivered):
                             break
                         continue
-                    sequence = msg.metadata.sequence
+                    metadata = msg.metadata
+                    sequence = metadata.sequence
                     delivered += 1
                     if sequence.consumer != delivered:
+                        break
+                    if sequence.stream <= self.position:
+                        continue  # a cluster's node that lags starts earlier than it was asked to
+                    if metadata.num_pending > FAR_BEHIND and await self._is_past_the_edge():
                         break
                     message = await link.unpack(msg.data, self._log.carries)
                     self.position = sequence.stream
@@ -56,12 +68,29 @@ class Cursor:
                         link.counters["received"] += 1
                         yield sequence.stream, message
 
+    async def _is_past_the_edge(self) -> bool:
+        """The broker moves a slow consumer past what it discards, without a word."""
+        if time.monotonic() - self._looked < 1.0:
+            return False
+        return (await self._link.retry(self._bounds)).first_seq > self.position + 1
+
+    async def _bounds(self) -> api.StreamState:
+        info = await self._link.js.stream_info(self._link.layout.stream(self._log))
+        self._looked = time.monotonic()
+        return info.state
+
     async def _start_consumer(self, inbox: Inbox) -> None:
         stream = self._link.layout.stream(self._log)
         # The broker would silently clamp a start that is out of range.
-        state = (await self._link.js.stream_info(stream)).state
+        state = await self._bounds()
+        if self.position > state.last_seq:  # a cluster's new leader may be about to catch up
+            await asyncio.sleep(SILENCE)
+            state = await self._bounds()
+        if self.position < state.first_seq - 1 and self.rescue is not None:
+            await self.rescue()
+            state = await self._bounds()
         if not state.first_seq - 1 <= self.position <= state.last_seq:
-            logger.warning("%s no longer reaches position %d; reading what is left", stream, self.position)
+            logger.info("%s no longer reaches position %d; reading what is left", stream, self.position)
             self.position, self.truncated = max(state.first_seq - 1, 0), True
         config = api.ConsumerConfig(
             deliver_subject=await inbox.renew(),

@@ -56,6 +56,7 @@ SAMPLED = Log("sampled", (BatchSampledOutput, Claim, HolderNote, AbortReq, EndTh
 TOKENS = Log("tokens", (BatchTokenIDOutput,), 2048 * MIB)
 TEXT = Log("text", (BatchStrOutput, TokenizerVerdict), 2048 * MIB)
 CONTROL = Log("control", (StopReq, ClaimVerdict, EndThinkingReq), 64 * MIB)
+SNAPSHOTS = Stream("snapshots", (), 512 * MIB)
 
 QUEUES = (REQUESTS, JOBS, PRIORITY_JOBS)
 LOGS = (SAMPLED, TOKENS, TEXT, CONTROL)
@@ -67,6 +68,7 @@ class Layout:
     def __init__(self, model_name: str) -> None:
         readable = re.sub(r"[^a-z0-9]+", "-", model_name.rstrip("/").rpartition("/")[2].lower())[:40]
         digest = hashlib.sha256(model_name.encode()).hexdigest()[:6]
+        self.model = model_name
         self.namespace = f"{readable}-{digest}".lstrip("-")
         self.status = f"tokenbus.{self.namespace}.status"
         self.roll_call = f"tokenbus.{self.namespace}.roll-call"
@@ -125,7 +127,7 @@ class Layout:
                 subjects=[f"tokenbus.{self.namespace}.{stream.name}.*"],
                 max_bytes=stream.max_bytes,
             )
-            for stream in (*QUEUES, *LOGS)
+            for stream in (*QUEUES, *LOGS, SNAPSHOTS)
         ]
         # The client's own Object Store would refuse new objects when full. This one ages like a log.
         objects = base.evolve(

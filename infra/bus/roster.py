@@ -2,16 +2,20 @@
 
 import asyncio
 import time
+from collections.abc import Callable
 from contextlib import suppress
 
 from nats.aio.msg import Msg
 
+from tokenbus.infra.bus.layout import PARTITIONS
 from tokenbus.infra.bus.link import Link
 from tokenbus.schemas.model import ModelCard
-from tokenbus.schemas.status import WORKER_STAGES, Stage, WorkerStatus
+from tokenbus.schemas.status import OUTPUT_STAGES, WORKER_STAGES, Stage, WorkerStatus
 
 HEARTBEAT_INTERVAL = 0.5
 SILENT_AFTER = 3.0
+UNOWNED_AFTER = 5.0
+"""A live worker takes a free partition well within this."""
 
 
 class Roster:
@@ -19,6 +23,8 @@ class Roster:
         self._link = link
         self._heard: dict[str, tuple[float, WorkerStatus]] = {}
         self._news = asyncio.Event()
+        self._all_owned_at: dict[Stage, float] = {}
+        self.on_status: set[Callable[[WorkerStatus], None]] = set()
 
     async def listen(self) -> None:
         await self._link.nc.subscribe(self._link.layout.status, cb=self._hear)
@@ -30,7 +36,7 @@ class Roster:
         return [status for heard, status in self._heard.values() if heard > horizon]
 
     def problems(self) -> dict[Stage, str]:
-        """Each stage without a healthy worker: "silent", "starting" or "stalled". Empty when all is well."""
+        """Each stage that is "silent", "starting", "stalled" or has "unowned partitions"."""
         workers = self.workers()
         problems: dict[Stage, str] = {}
         for stage in WORKER_STAGES:
@@ -38,6 +44,8 @@ class Roster:
             ready = [status for status in own if status.ready]
             if all(status.activity == "stalled" for status in ready):
                 problems[stage] = "stalled" if ready else "starting" if own else "silent"
+            elif stage in OUTPUT_STAGES and time.monotonic() - self._all_owned_at[stage] > UNOWNED_AFTER:
+                problems[stage] = "unowned partitions"
         return problems
 
     async def card(self) -> ModelCard:
@@ -64,5 +72,14 @@ class Roster:
         if isinstance(status, WorkerStatus):
             now = time.monotonic()
             self._heard = {key: entry for key, entry in self._heard.items() if entry[0] > now - SILENT_AFTER}
+            is_first = all(one.stage != status.stage for _, one in self._heard.values())
             self._heard[status.worker] = now, status
+            if status.stage in OUTPUT_STAGES and (is_first or self._all_owned(status.stage)):
+                self._all_owned_at[status.stage] = now
             self._news.set()
+            for listener in self.on_status:
+                listener(status)
+
+    def _all_owned(self, stage: Stage) -> bool:
+        working = [one for one in self.workers() if one.stage == stage and one.activity != "stalled"]
+        return len({number for one in working for number in one.partitions}) == PARTITIONS

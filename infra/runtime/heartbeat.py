@@ -29,6 +29,7 @@ class Vitals:
     """When its current piece of work began, by `time.monotonic`."""
     tables: dict[str, int] = field(default_factory=dict)
     engine: EngineStatus | None = None
+    partitions: dict[int, int] = field(default_factory=dict)
 
     @property
     def activity(self) -> Activity:
@@ -55,6 +56,7 @@ async def beat(bus: Bus, stage: Stage, worker: str, card: ModelCard, vitals: Cal
             counters=dict(bus.counters),
             tables=now.tables,
             engine=now.engine,
+            partitions=now.partitions,
         )
         await bus.link.tell(bus.layout.status, encode(status))
 

@@ -1,103 +1,30 @@
-"""Runs an output stage's logic on each partition of its input log.
-
-A log has no acknowledgements. Each partition has a bookmark instead: a position at which no sample was
-live and whose outputs are all stored. A worker starts from there, and readers drop what it repeats.
-"""
+"""Runs an output stage: it takes and gives up partitions as the other workers of its stage come and go."""
 
 import asyncio
 import logging
 import time
 from collections.abc import Callable
-from typing import Any, Protocol
+from contextlib import suppress
+from dataclasses import dataclass
 
-from nats.js.errors import KeyNotFoundError
-
-from tokenbus.infra.bus import CONTROL, PARTITIONS, SAMPLED, TOKENS, Bus
-from tokenbus.infra.bus.layout import Log
+from tokenbus.infra.bus import Bus
 from tokenbus.infra.runtime.heartbeat import Vitals, beat, new_worker_id
-from tokenbus.schemas.base import Message
+from tokenbus.infra.runtime.leases import Leases
+from tokenbus.infra.runtime.partition import Logic, Partition
 from tokenbus.schemas.model import ModelCard
-from tokenbus.schemas.status import Stage
+from tokenbus.schemas.status import Stage, WorkerStatus
 
 logger = logging.getLogger(__name__)
 
-INPUTS: dict[Stage, Log] = {"output-processor": SAMPLED, "detokenizer": TOKENS}
-BOOKMARK_INTERVAL = 1.0
+TICK = 0.1
+HANDOVER = 1.0
+"""How long a last snapshot may take. Without it, the next owner starts from the one before."""
 
 
-class Logic(Protocol):
-    def handle(self, message: Any, position: int, /) -> list[Message]: ...
-
-    def __len__(self) -> int: ...
-
-
-class Bookmark:
-    def __init__(self, bus: Bus, stage: Stage, partition: int) -> None:
-        self._link = bus.link
-        self._key = f"bookmark.{stage}.{partition}"
-
-    async def load(self) -> int:
-        async def get() -> int:
-            bucket = await self._link.js.key_value(self._link.layout.state)
-            try:
-                return int((await bucket.get(self._key)).value or 0)
-            except (KeyNotFoundError, ValueError):
-                return 0
-
-        return await self._link.retry(get)
-
-    async def save(self, position: int) -> None:
-        async def put() -> None:
-            bucket = await self._link.js.key_value(self._link.layout.state)
-            await bucket.put(self._key, b"%d" % position)
-
-        await self._link.retry(put)
-
-
-class Partition:
-    """One partition's logic, and how far it has read."""
-
-    def __init__(self, bus: Bus, stage: Stage, number: int, logic: Logic) -> None:
-        self.logic = logic
-        self._bus = bus
-        self._log = INPUTS[stage]
-        self._number = number
-        self._bookmark = Bookmark(bus, stage, number)
-        self._settled = 0
-        self._latest_rows: list[asyncio.Future[int]] = []
-
-    async def run(self) -> None:
-        self._settled = await self._bookmark.load()
-        async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(self._keep_bookmark(self._settled))
-            async for position, message in await self._bus.follow(
-                self._log, self._number, after=self._settled
-            ):
-                try:
-                    self._publish(self.logic.handle(message, position))
-                except Exception:
-                    self._bus.counters["errors"] += 1
-                    logger.exception("failed on position %d of the %s log", position, self._log.name)
-                if len(self.logic) == 0:
-                    self._settled = position
-                await self._bus.outbox.room()
-
-    def _publish(self, outputs: list[Message]) -> None:
-        for output in outputs:
-            if not isinstance(output, CONTROL.carries):
-                self._latest_rows = self._bus.post(output) or self._latest_rows
-        # An executor gives up its job on a StopReq, so the finish must be stored first.
-        for output in outputs:
-            if isinstance(output, CONTROL.carries):
-                self._bus.outbox.put(self._bus.layout.subject(CONTROL), output, after=self._latest_rows)
-
-    async def _keep_bookmark(self, saved: int) -> None:
-        while True:
-            await asyncio.sleep(BOOKMARK_INTERVAL)
-            if self._settled != saved:
-                saved = self._settled
-                await self._bus.outbox.flush()
-                await self._bookmark.save(saved)
+@dataclass
+class _Owned:
+    partition: Partition
+    tasks: list[asyncio.Task[None]]
 
 
 class LogStage:
@@ -105,25 +32,88 @@ class LogStage:
         self._bus = bus
         self._stage: Stage = stage
         self._card = card
-        self._partitions = [Partition(bus, stage, number, new_logic()) for number in range(PARTITIONS)]
+        self._new_logic = new_logic
+        self._name = new_worker_id(stage)
+        self._leases = Leases(self._name)
+        self._owned: dict[int, _Owned] = {}
+        self._news = asyncio.Event()
+        self._draining = False
 
     async def run(self, on_ready: Callable[[], None]) -> None:
-        async with asyncio.TaskGroup() as tasks:
-            for partition in self._partitions:
-                tasks.create_task(partition.run())
+        """Returns once it has been drained."""
+        heart = asyncio.create_task(beat(self._bus, self._stage, self._name, self._card, self._vitals))
+        try:
+            roster = await self._bus.roster()
+            roster.on_status.add(self._hear)
             on_ready()
-            await beat(self._bus, self._stage, new_worker_id(self._stage), self._card, self._vitals)
+            while not self._draining:
+                for task in [heart, *(task for owned in self._owned.values() for task in owned.tasks)]:
+                    if task.done():
+                        task.result()
+                await self._own(self._leases.wanted(self._positions(), time.monotonic()))
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(TICK):
+                        await self._news.wait()
+                self._news.clear()
+            await self._own(set())
+            with suppress(TimeoutError):  # the peers take over sooner if they hear of it
+                async with asyncio.timeout(HANDOVER):
+                    while any(
+                        one.worker == self._name and (one.ready or one.partitions) for one in roster.workers()
+                    ):
+                        self._news.clear()
+                        await self._news.wait()
+        finally:
+            await _end([heart, *(task for owned in self._owned.values() for task in owned.tasks)])
+
+    def drain(self) -> None:
+        self._draining = True
+        self._news.set()
+
+    def logics(self) -> list[Logic]:
+        """Those of the partitions that it owns now."""
+        return [owned.partition.logic for owned in self._owned.values()]
+
+    def _hear(self, status: WorkerStatus) -> None:
+        if status.stage == self._stage:
+            self._leases.hear(status, time.monotonic())
+            self._news.set()
+
+    async def _own(self, wanted: set[int]) -> None:
+        if wanted == self._owned.keys() and not self._draining:
+            return
+        for number in wanted - self._owned.keys():
+            partition = Partition(self._bus, self._stage, number, self._new_logic())
+            work = [partition.read(), partition.keep_snapshots()]
+            self._owned[number] = _Owned(partition, [asyncio.create_task(one) for one in work])
+        await asyncio.gather(*map(self._give_up, self._owned.keys() - wanted))
+        logger.debug("owns partitions %s", sorted(self._owned))
+        await self._bus.link.tell(self._bus.layout.roll_call)  # so that all hear of it now
+
+    async def _give_up(self, number: int) -> None:
+        owned = self._owned[number]
+        await _end(owned.tasks)
+        if not self._leases.overtaken(number, owned.partition.position):
+            owned.tasks = [asyncio.create_task(owned.partition.save())]
+            await asyncio.wait(owned.tasks, timeout=HANDOVER)
+            await _end(owned.tasks)
+        del self._owned[number]
+
+    def _positions(self) -> dict[int, int]:
+        return {number: owned.partition.position for number, owned in self._owned.items()}
 
     def _vitals(self) -> Vitals:
         # The logic runs on this loop, so if it is stuck, the heartbeat is silent.
-        samples = sum(len(partition.logic) for partition in self._partitions)
-        return Vitals(busy_since=time.monotonic() if samples else None, tables={"samples": samples})
+        samples = sum(map(len, self.logics()))
+        return Vitals(
+            ready=not self._draining,
+            busy_since=time.monotonic() if samples else None,
+            tables={"samples": samples},
+            partitions=self._positions(),
+        )
 
 
-async def abandon_unfinished(bus: Bus) -> None:
-    """Forget the work that an earlier run left. Only for a bus that has no worker or gateway on it."""
-    await bus.empty_queues()
-    for stage, log in INPUTS.items():
-        end = await bus.end_of(log)
-        for partition in range(PARTITIONS):
-            await Bookmark(bus, stage, partition).save(end)
+async def _end(tasks: list[asyncio.Task[None]]) -> None:
+    """Cancel until it takes: nats-py, and Python 3.11's `wait_for`, can swallow a cancellation."""
+    while running := [task for task in tasks if task.cancel()]:
+        await asyncio.wait(running, timeout=TICK)

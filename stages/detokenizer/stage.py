@@ -6,7 +6,7 @@ with an error. Its output is a function of its input log.
 
 import msgspec
 
-from tokenbus.schemas.base import Message
+from tokenbus.schemas.base import Failure, Message
 from tokenbus.schemas.model import ModelCard
 from tokenbus.schemas.outputs import BatchStrOutput, BatchTokenIDOutput, Extras, Finish
 from tokenbus.stages.detokenizer.status import DecodeStatus
@@ -41,7 +41,7 @@ class Detokenizer:
         bodies = zip(message.offsets, message.token_ids, message.extras, strict=True)
         rows = list(zip(headers, bodies, strict=True))  # a ragged batch raises before it changes anything
         for (rid, route, attempt, reasoning_tokens), body in rows:
-            if (row := self._read(rid, *body)) is None:
+            if (row := self._read(rid, route, *body)) is None:
                 continue
             offset, tokens, reasoning, answer, extras = row
             out.rids.append(rid)
@@ -58,6 +58,19 @@ class Detokenizer:
                 self._finished.add(rid)
         return [out] if out.rids else []
 
+    def fail_all(self, failure: Failure) -> list[Message]:
+        live, count = self._decode_status, len(self)
+        finishes = BatchTokenIDOutput(
+            rids=list(live),
+            routes=[status.route for status in live.values()],
+            attempts=[0] * count,
+            offsets=[status.cursor.offset for status in live.values()],
+            token_ids=[[]] * count,
+            extras=[Extras(finish=failed(failure))] * count,
+            reasoning_tokens=[0] * count,
+        )
+        return self.handle(finishes, 0)
+
     def snapshot(self) -> bytes:
         return msgspec.msgpack.encode(_Snapshot(self._decode_status, list(self._finished)))
 
@@ -65,7 +78,9 @@ class Detokenizer:
         state = msgspec.msgpack.decode(data, type=_Snapshot)
         self._decode_status, self._finished = state.decode_status, RecentIds(state.finished)
 
-    def _read(self, rid: str, offset: int, tokens: list[int], extras: Extras | None) -> _Row | None:
+    def _read(
+        self, rid: str, route: str, offset: int, tokens: list[int], extras: Extras | None
+    ) -> _Row | None:
         """Return None for a row that has nothing new."""
         status = self._decode_status.get(rid)
         if status is None:
@@ -76,6 +91,7 @@ class Detokenizer:
             if len(self._decode_status) >= self._capacity:
                 return _ending(offset, failed(OVERLOADED))
             status = self._decode_status[rid] = DecodeStatus.open(self._lexicon, extras.spec, rid)
+            status.route = route
         start = status.cursor.offset
         if offset + len(tokens) < start and _own_finish(extras) is None:
             return None  # its counts are out of date too

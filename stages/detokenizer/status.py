@@ -20,6 +20,7 @@ class DecodeStatus(msgspec.Struct, kw_only=True):
     cursor: Cursor
     reader: Reader
     calls: CallParser | None
+    route: str = ""
 
     @classmethod
     def open(cls, lexicon: Lexicon, spec: OutputSpec, rid: str) -> Self:

@@ -8,7 +8,7 @@ how far they have come. An optimistic one is refused instead, since its executor
 
 import msgspec
 
-from tokenbus.schemas.base import Message
+from tokenbus.schemas.base import Failure, Message
 from tokenbus.schemas.control import AbortReq, Claim, ClaimVerdict, EndThinkingReq, HolderNote, StopReq
 from tokenbus.schemas.model import ModelCard
 from tokenbus.schemas.outputs import BatchSampledOutput, BatchTokenIDOutput, Extras, Finish
@@ -87,6 +87,12 @@ class OutputProcessor:
             case EndThinkingReq():
                 return self._end_thinking(message)
         return []
+
+    def fail_all(self, failure: Failure) -> list[Message]:
+        out = _Output()
+        for rid, sample in list(self._live.items()):
+            self._cut(out, rid, sample, failed(failure), sample.cursor.offset, sample.reasoning_tokens)
+        return out.messages()
 
     def snapshot(self) -> bytes:
         recent = (self._finished, self._aborted_early, self._ended_early)

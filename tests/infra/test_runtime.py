@@ -5,12 +5,11 @@ import pytest
 
 from tests.messages import CARD, ROUTE, new_rid, rows, tokenize_request
 from tests.rig import eventually, running, take
-from tokenbus.infra.bus import CONTROL, PARTITIONS, REQUESTS, TEXT, TOKENS
-from tokenbus.infra.runtime import heartbeat, log_stage
-from tokenbus.infra.runtime.log_stage import Bookmark, LogStage
+from tokenbus.infra.bus import CONTROL, REQUESTS, TEXT, TOKENS
+from tokenbus.infra.runtime import heartbeat
+from tokenbus.infra.runtime.log_stage import LogStage
 from tokenbus.infra.runtime.queue_stage import QueueStage
 from tokenbus.schemas.control import EndThinkingReq, StopReq
-from tokenbus.schemas.ids import partition_of
 from tokenbus.schemas.outputs import BatchTokenIDOutput
 from tokenbus.schemas.requests import TokenizerVerdict
 
@@ -37,6 +36,9 @@ class StopAtOne:
 
     def __len__(self):
         return len(self.live)
+
+    def snapshot(self):
+        return b""
 
     def handle(self, message, position):
         self.seen.append(position)
@@ -101,17 +103,3 @@ async def test_executors_are_told_to_stop_only_once_the_finish_is_stored(bus):
         order = EndThinkingReq(rid=rid, route=ROUTE, rids=[rid])
         await bus.send(order)
         assert await take(control, 1) == [(2, order)]
-
-
-async def test_a_new_worker_reads_again_only_what_was_unfinished(bus, monkeypatch):
-    monkeypatch.setattr(log_stage, "BOOKMARK_INTERVAL", 0.01)
-    rid = new_rid()
-    bookmark = Bookmark(bus, "output-processor", partition_of(rid, PARTITIONS))
-    first, second = [], []
-    for offset in (0, 1, 0):
-        await bus.send(rows([rid], offset))
-    async with run(LogStage(bus, "output-processor", CARD, partial(StopAtOne, first))):
-        await eventually(lambda: first == [1, 2, 3])
-        assert await eventually(bookmark.load) == 2
-    async with run(LogStage(bus, "output-processor", CARD, partial(StopAtOne, second))):
-        assert await eventually(lambda: second) == [3]

@@ -1,0 +1,82 @@
+"""Keeps a partition's latest snapshot, of any size, whoever else writes one at the same time.
+
+A snapshot is a run of chunks on the partition's subject. A writer that has stored all of its chunks
+deletes what lies before the first of them, so a whole one is always there, and leftovers do not last.
+"""
+
+import secrets
+from collections import defaultdict
+from functools import partial
+from typing import NamedTuple
+
+import msgspec
+from nats.js import api
+from nats.js.errors import NotFoundError
+
+from tokenbus.infra.bus.layout import SNAPSHOTS
+from tokenbus.infra.bus.link import Link
+from tokenbus.schemas.base import FORMAT_VERSION
+from tokenbus.schemas.status import Stage
+
+CHUNK_BYTES = 2**17
+"""Rows share the connection, and wait behind one chunk at most."""
+FRAME_BYTES = 128
+
+
+class Snapshot(NamedTuple):
+    position: int
+    """The state is that after this input, and all outputs up to it are stored."""
+    state: bytes
+
+
+class _Chunk(msgspec.Struct):
+    version: int
+    snapshot: str
+    position: int
+    index: int
+    count: int
+    data: bytes
+
+
+class Snapshots:
+    def __init__(self, link: Link, stage: Stage, partition: int) -> None:
+        self._link = link
+        self._stream = link.layout.stream(SNAPSHOTS)
+        self._subject = link.layout.subject(SNAPSHOTS, f"{stage}-{partition}")
+
+    async def save(self, snapshot: Snapshot) -> None:
+        link, name = self._link, secrets.token_hex(8)
+        size = min(link.max_payload - FRAME_BYTES, CHUNK_BYTES)
+        starts = range(0, max(len(snapshot.state), 1), size)
+        places = []
+        for index, start in enumerate(starts):
+            data = snapshot.state[start : start + size]
+            chunk = msgspec.msgpack.encode(
+                _Chunk(FORMAT_VERSION, name, snapshot.position, index, len(starts), data)
+            )
+            places.append((await link.retry(partial(link.js.publish, self._subject, chunk))).seq)
+        if places[0] > 1:  # the broker takes 1 to mean everything
+            await link.retry(partial(link.js.purge_stream, self._stream, places[0], self._subject))
+
+    async def load(self) -> Snapshot | None:
+        runs: defaultdict[str, dict[int, bytes]] = defaultdict(dict)
+        best, place = None, 0
+        while stored := await self._link.retry(partial(self._next_after, place)):
+            place = stored.seq or 0
+            try:
+                chunk = msgspec.msgpack.decode(stored.data or b"", type=_Chunk)
+            except msgspec.DecodeError:
+                self._link.counters["garbage"] += 1
+                continue
+            run = runs[chunk.snapshot]
+            run[chunk.index] = chunk.data
+            whole = len(run) == chunk.count and chunk.version == FORMAT_VERSION
+            if whole and (best is None or chunk.position >= best.position):
+                best = Snapshot(chunk.position, b"".join(run[index] for index in sorted(run)))
+        return best
+
+    async def _next_after(self, place: int) -> api.RawStreamMsg | None:
+        try:
+            return await self._link.js.get_msg(self._stream, place + 1, self._subject, next=True)
+        except NotFoundError:
+            return None

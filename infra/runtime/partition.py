@@ -1,0 +1,124 @@
+"""Runs an output stage's logic on one partition: from its snapshot on, and snapshotting as it goes.
+
+A snapshot is stored only after all outputs up to its position. So a new owner repeats about a second
+of rows, however long the streams are, and readers drop what it repeats.
+"""
+
+import asyncio
+import logging
+import random
+import time
+from contextlib import aclosing
+from functools import partial
+from typing import Any, Protocol
+
+from tokenbus.infra.bus import CONTROL, SAMPLED, TOKENS, Bus, Cursor
+from tokenbus.infra.bus.layout import Log
+from tokenbus.infra.bus.snapshots import Snapshot, Snapshots
+from tokenbus.infra.runtime.leases import LEASE
+from tokenbus.schemas.base import Failure, Message
+from tokenbus.schemas.status import Stage
+
+logger = logging.getLogger(__name__)
+
+INPUTS: dict[Stage, Log] = {"output-processor": SAMPLED, "detokenizer": TOKENS}
+SNAPSHOT_INTERVAL = 1.0
+SNAPSHOT_SHARE = 0.02
+"""The most of its time that a partition spends on encoding snapshots."""
+DISCARDED = Failure(
+    message="The log discarded part of this stream before it was read.", status=500, code="log_truncated"
+)
+
+
+class Logic(Protocol):
+    def handle(self, message: Any, position: int, /) -> list[Message]: ...
+    def fail_all(self, failure: Failure, /) -> list[Message]: ...
+    def snapshot(self) -> bytes: ...
+    def restore(self, data: bytes, /) -> None: ...
+    def __len__(self) -> int: ...
+
+
+class Partition:
+    def __init__(self, bus: Bus, stage: Stage, number: int, logic: Logic) -> None:
+        self.logic = logic
+        self._bus = bus
+        self._log = INPUTS[stage]
+        self._number = number
+        self._snapshots = Snapshots(bus.link, stage, number)
+        self._cursor: Cursor | None = None
+        self._changes = self._saved = 0
+        self._encoding_time = 0.0
+        self._latest_rows: list[asyncio.Future[int]] = []
+
+    @property
+    def position(self) -> int:
+        return 0 if self._cursor is None else self._cursor.position
+
+    async def read(self) -> None:
+        cursor = self._cursor = await self._bus.follow(self._log, self._number, after=0)
+        # An owner that wakes far behind must not fail samples that another has carried on.
+        cursor.rescue = partial(self._restore, cursor)
+        await self._restore(cursor)
+        async with aclosing(aiter(cursor)) as messages:
+            async for position, message in messages:
+                if cursor.truncated:
+                    self._fail_live_samples(cursor)
+                self._changes += 1
+                try:
+                    self._publish(self.logic.handle(message, position))
+                except Exception:
+                    self._bus.counters["errors"] += 1
+                    logger.exception("failed on position %d of the %s log", position, self._log.name)
+                await self._bus.outbox.room()
+
+    async def keep_snapshots(self) -> None:
+        await asyncio.sleep(random.random() * SNAPSHOT_INTERVAL)  # so that partitions take turns
+        while True:
+            wait, began = max(SNAPSHOT_INTERVAL, self._encoding_time / SNAPSHOT_SHARE), time.monotonic()
+            await asyncio.sleep(wait)
+            if time.monotonic() - began < wait + LEASE:  # or it was frozen, and another's is newer
+                await self.save()
+
+    async def save(self) -> None:
+        """Store a snapshot, unless nothing has changed since the last."""
+        if self._cursor is not None and self._cursor.truncated:
+            self._fail_live_samples(self._cursor)
+        if (changes := self._changes) != self._saved:
+            began = time.thread_time()
+            snapshot = Snapshot(self.position, self.logic.snapshot())
+            self._encoding_time = time.thread_time() - began
+            await self._bus.outbox.flush()
+            await self._snapshots.save(snapshot)
+            self._saved = changes
+
+    async def _restore(self, cursor: Cursor) -> None:
+        snapshot = await self._snapshots.load()
+        if snapshot is not None and snapshot.position > cursor.position:
+            try:
+                self.logic.restore(snapshot.state)
+                cursor.position = snapshot.position
+            except Exception:
+                self._bus.counters["errors"] += 1
+                logger.exception("cannot use the snapshot of partition %d; reading its log", self._number)
+
+    def _fail_live_samples(self, cursor: Cursor) -> None:
+        """Any of them may have lost its finish. One that lost its beginning fails on its next row."""
+        cursor.truncated = False
+        if count := len(self.logic):
+            self._bus.counters["errors"] += 1
+            logger.error(
+                "the %s log discarded unread messages, so %d samples fail. Raise --retention-bytes.",
+                self._log.name,
+                count,
+            )
+            self._changes += 1
+            self._publish(self.logic.fail_all(DISCARDED))
+
+    def _publish(self, outputs: list[Message]) -> None:
+        for output in outputs:
+            if not isinstance(output, CONTROL.carries):
+                self._latest_rows = self._bus.post(output) or self._latest_rows
+        # An executor gives up its job on a StopReq, so the finish must be stored first.
+        for output in outputs:
+            if isinstance(output, CONTROL.carries):
+                self._bus.outbox.put(self._bus.layout.subject(CONTROL), output, after=self._latest_rows)

@@ -1,0 +1,42 @@
+import asyncio
+import os
+
+import pytest
+
+from tests.rig import Broker, own_bus
+from tokenbus.infra.bus.layout import SNAPSHOTS
+from tokenbus.infra.bus.snapshots import Snapshot, Snapshots
+
+pytestmark = pytest.mark.anyio
+
+
+async def stored_bytes(bus):
+    return (await bus.link.js.stream_info(bus.layout.stream(SNAPSHOTS))).state.bytes
+
+
+async def test_a_snapshot_may_be_any_size_and_replaces_the_one_before():
+    with Broker("max_payload: 16KB") as broker:
+        async with own_bus(broker.url) as bus:
+            mine, other = (Snapshots(bus.link, "detokenizer", number) for number in (0, 1))
+            assert await mine.load() is None
+            await other.save(Snapshot(9, b"other"))
+            for position, size in enumerate((0, 16_000, 500_000, 10), 1):
+                snapshot = Snapshot(position, os.urandom(size))
+                await mine.save(snapshot)
+                assert await mine.load() == snapshot
+            assert await other.load() == (9, b"other")
+            assert await stored_bytes(bus) < 1000
+
+
+async def test_writers_that_overlap_or_die_leave_a_whole_snapshot(bus):
+    store = Snapshots(bus.link, "detokenizer", 0)
+    snapshots = [Snapshot(position, os.urandom(400_000)) for position in (1, 2, 3)]
+    await asyncio.gather(*map(store.save, snapshots))
+    assert await store.load() in snapshots
+
+    before = await stored_bytes(bus)
+    dying = asyncio.create_task(store.save(Snapshot(4, bytes(50_000_000))))
+    while await stored_bytes(bus) == before:
+        pass
+    dying.cancel()
+    assert await store.load() in snapshots
