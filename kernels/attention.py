@@ -5,7 +5,6 @@ A token gets the same bits from the decode kernel and from the prefill kernel, i
 """
 
 import math
-from typing import NamedTuple
 
 import torch
 
@@ -14,22 +13,16 @@ from tokenbus.kernels.backend import TensorDescriptor, follow_previous, gpu_of, 
 from tokenbus.kernels.layout import SEGMENT, KVCache, Layout
 from tokenbus.kernels.softmax import attend_pages, empty_softmax, finish_softmax, first_visible, merge_softmax
 
-
-class TileShape(NamedTuple):
-    rows: int
-    stages: int
+_STAGES = 3
 
 
-DECODE_STAGES = 2
-
-
-def prefill_shape(page: int) -> TileShape:
-    return TileShape(128 if page >= 128 else 64, 3)
+def _prefill_rows(page: int) -> int:
+    return max(page, 64)
 
 
 def tokens_per_tile(group: int, page: int) -> int:
     """The most tokens in one of `Layout.tiles`, for `group` query heads a KV head."""
-    return max(prefill_shape(page).rows // group, 1)
+    return max(_prefill_rows(page) // group, 1)
 
 
 @triton.jit
@@ -181,9 +174,9 @@ def attention(qkv: torch.Tensor, cache: KVCache, layout: Layout, window: int) ->
         math.log2(math.e) / math.sqrt(size),
     )
 
-    def options(shape: TileShape) -> dict[str, int]:
-        rows = max(shape.rows, triton.next_power_of_2(group))
-        stages = gpu.stages(shape.stages, 2 * page * block * qkv.itemsize, rows * block * qkv.itemsize)
+    def options(least_rows: int) -> dict[str, int]:
+        rows = max(least_rows, triton.next_power_of_2(group))
+        stages = gpu.stages(_STAGES, 2 * page * block * qkv.itemsize, rows * block * qkv.itemsize)
         sizes = {"GROUP": group, "KV_HEADS": kv_heads, "SIZE": size, "BLOCK": block, "PAGE": page}
         launch = {"num_warps": rows // 16, "num_stages": stages, **gpu.chained}
         return {"ROWS": rows, "SEGMENT": SEGMENT, "WINDOW": window, **sizes, **launch}
@@ -191,7 +184,7 @@ def attention(qkv: torch.Tensor, cache: KVCache, layout: Layout, window: int) ->
     # The number of spans is known only on the device, so programs take more than one if they must.
     programs = 2 * min(len(qkv), len(layout.arrivals)) + triton.cdiv(2 * gpu.multiprocessors, kv_heads)
     scratch = (layout.spans, layout.partials, layout.arrivals)
-    _decode[(kv_heads, programs)](*common, *scratch, **options(TileShape(16, DECODE_STAGES)))
+    _decode[(kv_heads, programs)](*common, *scratch, **options(16))
     if layout.tiles is not None:
-        _prefill[(kv_heads, len(layout.tiles))](*common, layout.tiles, **options(prefill_shape(page)))
+        _prefill[(kv_heads, len(layout.tiles))](*common, layout.tiles, **options(_prefill_rows(page)))
     return out

@@ -1,7 +1,7 @@
 """Min-p, top-k and top-p, in that order, as one number a row: the lowest logit that may be sampled.
 
-Nothing is sorted. The maxima of a row's tiles give a bound that rules out most tiles, and a bisection
-over the rest finds the exact value. Logits that tie with it are kept.
+Nothing is sorted. A bisection finds the value, and the maxima of the row's tiles let each round skip
+most of them. Logits that tie with it are kept.
 """
 
 import math
@@ -13,6 +13,8 @@ from tokenbus.kernels.backend import tl, triton, with_twin
 
 TILE = 128
 TILES_AT_ONCE = 32
+_NEGLIGIBLE = tl.constexpr(28.0)
+"""A whole vocabulary of tokens e**28 times less likely than the first is lost in float32's rounding."""
 
 
 class Filters(NamedTuple):
@@ -28,19 +30,10 @@ class Filters(NamedTuple):
 
 @triton.jit
 def _load_tiles(
-    values: tl.tensor,
-    length: tl.tensor,
-    tiles: tl.tensor,
-    count: tl.tensor,
-    first: tl.tensor,
-    TILE: tl.constexpr,
-    AT_ONCE: tl.constexpr,
+    values: tl.tensor, vocab: tl.tensor, tile: tl.tensor, wanted: tl.tensor, TILE: tl.constexpr
 ) -> tl.tensor:
-    """Tiles `first` onward of the `count` that `tiles` lists, or of all if it is None."""
-    entry = first + tl.arange(0, AT_ONCE)
-    tile = entry if tiles is None else tl.load(tiles + entry, entry < count, 0)
     at = tile[:, None] * TILE + tl.arange(0, TILE)[None, :]
-    loaded = tl.load(values + at, (entry < count)[:, None] & (at < length), float("-inf"))
+    loaded = tl.load(values + at, wanted[:, None] & (at < vocab), float("-inf"))
     return tl.where(loaded == loaded, loaded, float("-inf"))
 
 
@@ -48,18 +41,36 @@ def _load_tiles(
 def _tile_maxima(
     logits: tl.tensor, maxima: tl.tensor, vocab: tl.tensor, TILE: tl.constexpr, AT_ONCE: tl.constexpr
 ) -> None:
-    row, first, count = tl.program_id(0).to(tl.int64), tl.program_id(1) * AT_ONCE, tl.cdiv(vocab, TILE)
-    values = _load_tiles(logits + row * vocab, vocab, None, count, first, TILE, AT_ONCE)
-    tile = first + tl.arange(0, AT_ONCE)
+    row, count = tl.program_id(0).to(tl.int64), tl.cdiv(vocab, TILE)
+    tile = tl.program_id(1) * AT_ONCE + tl.arange(0, AT_ONCE)
+    values = _load_tiles(logits + row * vocab, vocab, tile, tile < count, TILE)
     tl.store(maxima + row * count + tile, tl.max(values, 1), tile < count)
+
+
+@triton.jit
+def _between(low: tl.tensor, high: tl.tensor) -> tl.tensor:
+    middle = low * 0.5 + high * 0.5
+    return tl.where(middle > low, middle, high)
+
+
+@triton.jit
+def _kth_greatest(values: tl.tensor, low: tl.tensor, high: tl.tensor, k: tl.tensor) -> tl.tensor:
+    """Or `low`, if that is higher. Each round moves an end onto a real value, so rounds are few."""
+    while low < high:
+        kept = values >= _between(low, high)
+        if tl.sum(kept.to(tl.int32)) >= k:
+            low = tl.min(tl.where(kept, values, float("inf")))
+        else:
+            high = tl.max(tl.where(kept, float("-inf"), values))
+    return low
 
 
 @triton.jit
 def _weigh(
     values: tl.tensor,
-    length: tl.tensor,
+    vocab: tl.tensor,
+    maxima: tl.tensor,
     tiles: tl.tensor,
-    count: tl.tensor,
     level: tl.tensor,
     top: tl.tensor,
     sharpness: tl.tensor,
@@ -68,54 +79,24 @@ def _weigh(
 ) -> tl.tensor:
     """The weight of the values from `level` up, the least of them, and the greatest of the others.
 
-    A value weighs exp(sharpness * (value - top)), so a sharpness of 0 counts them.
+    A value weighs exp(sharpness * (value - top)), so a sharpness of 0 counts them. Only the tiles that
+    reach the level are read, by way of a list in the scratch `tiles`.
     """
+    reach = (maxima >= level).to(tl.int32)
+    tl.debug_barrier()
+    tl.store(tiles + tl.cumsum(reach) - 1, tl.arange(0, maxima.shape[0]), reach != 0)
+    tl.debug_barrier()
+    count = tl.sum(reach)
     weight = tl.zeros([AT_ONCE, TILE], tl.float32)
-    above, below = weight + float("inf"), weight - float("inf")
+    above, below = weight + float("inf"), weight + tl.max(tl.where(reach != 0, float("-inf"), maxima))
     for first in range(0, count, AT_ONCE):
-        loaded = _load_tiles(values, length, tiles, count, first, TILE, AT_ONCE)
+        entry = first + tl.arange(0, AT_ONCE)
+        loaded = _load_tiles(values, vocab, tl.load(tiles + entry, entry < count, 0), entry < count, TILE)
         kept = loaded >= level
         weight += tl.where(kept, tl.exp(sharpness * (tl.where(kept, loaded, top) - top)), 0.0)
         above = tl.minimum(above, tl.where(kept, loaded, float("inf")))
         below = tl.maximum(below, tl.where(kept, float("-inf"), loaded))
     return tl.sum(weight), tl.min(above), tl.max(below)
-
-
-@triton.jit
-def _bisect(
-    values: tl.tensor,
-    length: tl.tensor,
-    tiles: tl.tensor,
-    count: tl.tensor,
-    low: tl.tensor,
-    top: tl.tensor,
-    sharpness: tl.tensor,
-    needed: tl.tensor,
-    TILE: tl.constexpr,
-    AT_ONCE: tl.constexpr,
-) -> tl.tensor:
-    """The highest level with the needed weight at or above it, or `low` if that is higher.
-
-    Each round moves one end onto a real value, so few values take few rounds.
-    """
-    high = top
-    while low < high:
-        middle = low * 0.5 + high * 0.5
-        middle = tl.where(middle > low, middle, high)
-        weight, above, below = _weigh(values, length, tiles, count, middle, top, sharpness, TILE, AT_ONCE)
-        low = tl.where(weight >= needed, above, low)
-        high = tl.where(weight >= needed, high, below)
-    return low
-
-
-@triton.jit
-def _list_tiles(maxima: tl.tensor, tiles: tl.tensor, level: tl.tensor) -> tl.tensor:
-    """List the tiles that reach `level`, and count them."""
-    reach = (maxima >= level).to(tl.int32)
-    tl.debug_barrier()
-    tl.store(tiles + tl.cumsum(reach) - 1, tl.arange(0, maxima.shape[0]), reach != 0)
-    tl.debug_barrier()
-    return tl.sum(reach)
 
 
 @triton.jit
@@ -139,9 +120,9 @@ def _cutoffs(
     temperature = tl.load(temperatures + slot, slot >= 0, 0.0)
     level = tl.full([], -1e38, tl.float32)
     if temperature > 0:
-        count = tl.cdiv(vocab, TILE)
-        values, peaks, tiles = logits + row * vocab, all_maxima + row * count, all_tiles + row * count
-        maxima = tl.load(peaks + tl.arange(0, BLOCK), tl.arange(0, BLOCK) < count, float("-inf"))
+        count, tile = tl.cdiv(vocab, TILE), tl.arange(0, BLOCK)
+        values, tiles = logits + row * vocab, all_tiles + row * count
+        maxima = tl.load(all_maxima + row * count + tile, tile < count, float("-inf"))
         top = tl.minimum(tl.max(maxima), 1e38)
         min_p, top_k, top_p = tl.load(min_ps + slot), tl.load(top_ks + slot), tl.load(top_ps + slot)
         if min_p > 0:
@@ -150,14 +131,20 @@ def _cutoffs(
             if tl.where(by_mass == 1, top_p < 1, top_k > 0):
                 sharpness, needed = by_mass / temperature, top_k.to(tl.float32)
                 if by_mass == 1:
-                    listed = _list_tiles(maxima, tiles, level)
-                    mass, _, _ = _weigh(values, vocab, tiles, listed, level, top, sharpness, TILE, AT_ONCE)
+                    level = tl.maximum(level, top - temperature * _NEGLIGIBLE)
+                    mass, level, _ = _weigh(
+                        values, vocab, maxima, tiles, level, top, sharpness, TILE, AT_ONCE
+                    )
                     needed = mass * top_p
-                # The maxima are some of the values, so their answer cannot be above the true one.
-                peak_tiles = tl.cdiv(count, TILE)
-                level = _bisect(peaks, count, None, peak_tiles, level, top, sharpness, needed, TILE, AT_ONCE)
-                listed = _list_tiles(maxima, tiles, level)
-                level = _bisect(values, vocab, tiles, listed, level, top, sharpness, needed, TILE, AT_ONCE)
+                else:  # the maxima are some of the values, so their answer cannot be above the true one
+                    level = _kth_greatest(maxima, level, top, top_k)
+                high = top
+                while level < high:
+                    weight, above, below = _weigh(
+                        values, vocab, maxima, tiles, _between(level, high), top, sharpness, TILE, AT_ONCE
+                    )
+                    level = tl.where(weight >= needed, above, level)
+                    high = tl.where(weight >= needed, high, below)
     tl.store(out + row, level)
 
 
