@@ -1,87 +1,195 @@
-"""The gateway's end of the bus: it sends requests, and hands each reply row to its open request.
+"""The gateway's end of the bus: its table of open requests, and how each one enters and leaves it.
 
-A request is in the table from `submit` to `close`, and whatever is unfinished then is aborted.
+A request that this gateway sent is in the table until it ends, with or without a client, and whatever
+is unfinished then is aborted. A reader of a response that is being resumed only reads: its leaving
+ends nothing.
 """
 
 import asyncio
+import logging
 import time
+from dataclasses import dataclass
 from functools import partial
 
-from tokenbus.gateway.errors import refusal
+from msgspec.structs import replace
+
+from tokenbus.gateway import records
+from tokenbus.gateway.admission import BROKER_AWAY, Admission
+from tokenbus.gateway.errors import ApiError
+from tokenbus.gateway.feeds import Feeds
+from tokenbus.gateway.limits import MAX_OPEN_SAMPLES
 from tokenbus.gateway.metrics import RequestMetrics
-from tokenbus.gateway.state import ReqState, Sample
-from tokenbus.infra.bus import Bus, Cursor
+from tokenbus.gateway.state import ReqState
+from tokenbus.gateway.watchdog import Watchdog
+from tokenbus.infra.bus import TEXT, Bus, Cursor, notices
+from tokenbus.infra.settings import Settings
 from tokenbus.schemas.base import Failure
-from tokenbus.schemas.control import AbortReq, EndThinkingReq
-from tokenbus.schemas.outputs import BatchStrOutput
+from tokenbus.schemas.control import AbortReq
+from tokenbus.schemas.records import TIMED_OUT, RouteLease
 from tokenbus.schemas.requests import TokenizerVerdict
 
-_NOT_STORED = Failure(message="The message bus did not take the request. Try again.", status=503)
+logger = logging.getLogger(__name__)
+
+MAX_RESUBMITS = 3
+
+BUSY = Failure(message="The server has too many open requests. Try again.", status=429, code="overloaded")
+LOST = Failure(message="The server has lost this request. Try again.", status=500, code="request_lost")
+SHUTTING_DOWN = Failure(message="The server is shutting down. Try again.", status=503, code="shutting_down")
+
+
+@dataclass(slots=True)
+class _Ticket:
+    state: ReqState
+    stored: asyncio.Future[int]
+    recorded: asyncio.Future[int] | None = None
+    resubmits: int = 0
 
 
 class Dispatcher:
-    def __init__(self, bus: Bus, route: str, metrics: RequestMetrics) -> None:
-        self.route = route
+    def __init__(
+        self, bus: Bus, settings: Settings, route: str, replies: Cursor, metrics: RequestMetrics
+    ) -> None:
+        self.route, self.settings = route, settings
+        self.admission, self.watchdog = Admission(bus), Watchdog()
+        self.feeds = Feeds(bus, route, replies, self._on_verdict, metrics.on_tokens)
         self._bus, self._metrics = bus, metrics
-        self._requests: dict[str, ReqState] = {}
-        self._samples: dict[str, tuple[ReqState, Sample]] = {}
+        self._tickets: dict[str, _Ticket] = {}
+        self._readers: set[ReqState] = set()
+        self._samples = 0
+        self._closing = False
 
     def tables(self) -> dict[str, int]:
-        return {"requests": len(self._requests), "samples": len(self._samples)}
+        return {"requests": len(self._tickets), "readers": len(self._readers), **self.feeds.tables()}
 
-    def submit(self, state: ReqState) -> None:
-        if self._bus.outbox.full:
-            raise refusal("The message bus is not keeping up. Try again.", status=503)
-        self._requests[state.request.rid] = state
-        self._samples |= {sample.rid: (state, sample) for sample in state.samples}
-        for stored in self._bus.post(state.request):
-            stored.add_done_callback(partial(_fail_unless_stored, state))
+    def find(self, request_id: str) -> ReqState | None:
+        ticket = self._tickets.get(request_id)
+        return ticket.state if ticket else None
 
-    def close(self, state: ReqState) -> None:
-        if self._requests.pop(state.request.rid, None) is None:
+    async def open(self, state: ReqState) -> None:
+        """Return once a request is accepted, or a reader is being fed. Always `release` it afterwards."""
+        if self._closing:
+            raise ApiError(SHUTTING_DOWN)
+        # Readers are counted apart, so that new work cannot keep a client from resuming.
+        count = len(self._readers if state.reads_back else self._tickets)
+        crowded = not state.reads_back and self._samples + len(state.samples) > MAX_OPEN_SAMPLES
+        if crowded or count >= self.settings.max_concurrent_requests:
+            raise ApiError(BUSY)
+        if state.reads_back:
+            self._readers.add(state)
+            if not state.ended:
+                self.feeds.join(state)
             return
-        for sample in state.samples:
-            del self._samples[sample.rid]
-        if state.verdict is not None and state.verdict.failure is not None:
-            return  # No job was made.
-        if rids := state.unfinished_rids():
-            self._bus.post(AbortReq(rid=state.request.rid, route=self.route, rids=rids))
-        self._metrics.on_close(state)
+        ticket = self._submit(state)
+        await state.accepted()
+        if state.lasts and ticket.recorded is not None:  # Its client may resume as soon as it has the id.
+            await state.until(ticket.recorded)
 
-    async def end_thinking(self, request_id: str) -> bool:
-        """False if no such request is open."""
-        state = self._requests.get(request_id)
-        if state is None:
-            return False
-        await self._bus.send(EndThinkingReq(rid=request_id, route=self.route, rids=state.unfinished_rids()))
-        return True
+    def release(self, state: ReqState) -> None:
+        """Its client has had the whole reply, or has left."""
+        if state.reads_back:
+            self._close_reader(state)
+        elif state.lasts and state.verdict is not None and not state.ended:
+            state.detach()
+            if state.parked:
+                self.feeds.join(state)
+        else:
+            self._close(state)
 
-    async def read(self, replies: Cursor) -> None:
-        """Deliver this route's replies, for as long as the bus is open."""
-        async for _, message in replies:
-            if isinstance(message, BatchStrOutput):
-                self._deliver(message)
-            elif isinstance(message, TokenizerVerdict) and (state := self._requests.get(message.rid)):
-                state.on_verdict(message)
+    def lease(self) -> RouteLease:
+        own = [ticket.state for ticket in self._tickets.values()]
+        held = [s.request.rid for s in (*own, *self._readers) if s.attended or s.lifetime == "background"]
+        # A parked request is left out, or one slow client could close the server to all others.
+        oldest = notices.least(state.record.log_ends for state in own if state.record and not state.parked)
+        return RouteLease(route=self.route, rids=held, oldest=oldest)
 
-    def _deliver(self, batch: BatchStrOutput) -> None:
-        now, find, on_tokens = time.monotonic(), self._samples.get, self._metrics.on_tokens
-        for rid, offset, token_ids, text, reasoning, reasoning_tokens, extras in zip(
-            batch.rids,
-            batch.offsets,
-            batch.token_ids,
-            batch.texts,
-            batch.reasonings,
-            batch.reasoning_tokens,
-            batch.extras,
-            strict=True,
-        ):
-            if (found := find(rid)) is not None:
-                state, sample = found
-                if state.on_row(sample, offset, token_ids, text, reasoning, reasoning_tokens, extras):
-                    on_tokens(state, sample, now)
+    def sweep(self) -> None:
+        """End what is overdue, and close what has ended while nobody was reading."""
+        horizon = time.monotonic() - self.settings.request_timeout
+        for ticket in list(self._tickets.values()):
+            state = ticket.state
+            if self.admission.stuck and state.verdict is None and not ticket.stored.done():
+                state.fail(BROKER_AWAY)
+            elif state.opened_time < horizon and not state.ended:
+                state.fail(TIMED_OUT)
+            if state.ended:
+                self._close(state)
+        for state in list(self._readers):
+            if state.opened_time < horizon and not state.ended:
+                state.fail(TIMED_OUT)
+            if state.ended:
+                self._close_reader(state)
+
+    def resubmit(self, state: ReqState) -> None:
+        ticket = self._tickets[state.request.rid]
+        ticket.resubmits += 1
+        if ticket.resubmits > MAX_RESUBMITS:
+            state.fail(LOST)
+        else:
+            logger.warning("request %s is silent and not queued, so it is sent again", state.request.rid)
+            self._bus.counters["resubmitted"] += 1
+            self._bus.post(state.request)
+
+    def shut(self) -> None:
+        """Fail every request that no other gateway can carry on."""
+        self._closing = True
+        for ticket in list(self._tickets.values()):
+            if not ticket.state.ended and not (ticket.state.lasts and ticket.state.announced):
+                ticket.state.fail(SHUTTING_DOWN)
+        self.sweep()
+
+    def _submit(self, state: ReqState) -> _Ticket:
+        self.admission.check()
+        (stored,) = self._bus.post(state.request)
+        stored.add_done_callback(partial(_fail_unless_stored, state))
+        self.admission.expect(stored)
+        if state.record is not None:
+            state.record = replace(state.record, log_ends=self.admission.log_ends)
+        state.position = max(self.feeds.position, self.admission.log_ends.get(TEXT.name, 0)) + 1
+        ticket = self._tickets[state.request.rid] = _Ticket(state, stored)
+        self._samples += len(state.samples)
+        self.feeds.join(state)
+        self.watchdog.add(state)
+        return ticket
+
+    def _on_verdict(self, verdict: TokenizerVerdict, position: int) -> None:
+        ticket = self._tickets.get(verdict.rid)
+        if ticket is None or ticket.state.verdict is not None:
+            return
+        state = ticket.state
+        state.on_verdict(verdict)
+        if state.record is not None and verdict.failure is None:
+            state.record = records.accepted(state.record, state, position)
+            (ticket.recorded,) = self._bus.post(state.record)  # It is stored while the prompt is prefilled.
+
+    def _close(self, state: ReqState) -> None:
+        if self._tickets.pop(state.request.rid, None) is None:
+            return
+        self._samples -= len(state.samples)
+        self.feeds.leave(state)
+        self.watchdog.remove(state)
+        self._settle(state)
+        if not state.refused:
+            self._metrics.on_close(state)
+
+    def _close_reader(self, state: ReqState) -> None:
+        if state not in self._readers:
+            return
+        self._readers.remove(state)
+        self.feeds.leave(state)
+        assert state.record is not None
+        # The gateway that sent it may be gone, so whoever finds its end in the log writes that down.
+        found_end = state.last_position is not None and state.record.outcome is None
+        if found_end and state.request.rid not in self._tickets:
+            self._settle(state)
+
+    def _settle(self, state: ReqState) -> None:
+        if not state.refused and (rids := state.running_rids()):
+            request = state.request
+            self._bus.post(AbortReq(rid=request.rid, route=request.route, rids=rids, failure=state.failure))
+        if state.record is not None:
+            self._bus.post(records.ended(state.record, state))
 
 
 def _fail_unless_stored(state: ReqState, stored: asyncio.Future[int]) -> None:
     if stored.cancelled() or stored.exception() is not None:
-        state.fail(_NOT_STORED)
+        state.fail(BROKER_AWAY)

@@ -15,6 +15,10 @@ MAX_PROMPTS = 2048
 MAX_CHOICES = 128
 MAX_SAMPLES = 4096
 """Prompts times choices."""
+MAX_RESUMABLE_SAMPLES = 256
+"""An event's id has the offsets of them all, and must fit in a header."""
+MAX_OPEN_SAMPLES = 2**17
+"""Over all of a gateway's requests."""
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 1024
 MAX_STOP_TOKEN_IDS = 256

@@ -1,8 +1,11 @@
 """/health and /metrics: the whole pipeline, as this gateway hears it on the bus."""
 
+import asyncio
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 
+from nats.aio.msg import Msg
 from prometheus_client.core import Metric
 from prometheus_client.exposition import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from starlette.requests import Request
@@ -12,7 +15,14 @@ from starlette.routing import Route
 from tokenbus.gateway.metrics import RequestMetrics, StageMetrics
 from tokenbus.gateway.reply import JsonResponse
 from tokenbus.infra.bus import Bus, BusError, Roster
+from tokenbus.infra.bus.link import TRANSIENT
+from tokenbus.schemas.codec import encode
+from tokenbus.schemas.records import Ledger
 from tokenbus.schemas.status import WorkerStatus
+
+COUNT_INTERVAL = 1.0
+"""Shorter than the roster remembers a worker, so that its last report is counted."""
+LEDGER_PATIENCE = 0.5
 
 
 @dataclass(frozen=True)
@@ -33,6 +43,20 @@ class Monitor:
     def routes(self) -> list[Route]:
         return [Route("/health", self.health), Route("/metrics", self.metrics)]
 
+    async def inherit(self) -> None:
+        """Take another gateway's totals, or this one's would lack the workers that left before it came."""
+        link = self._bus.link
+        with suppress(*TRANSIENT):
+            reply = await link.nc.request(link.layout.ledger, timeout=LEDGER_PATIENCE)
+            if isinstance(ledger := await link.unpack(reply.data, (Ledger,)), Ledger):
+                self._stages.inherit(ledger)
+
+    async def run(self) -> None:
+        await self._bus.link.nc.subscribe(self._bus.layout.ledger, cb=self._bequeath)
+        while True:
+            self._count()
+            await asyncio.sleep(COUNT_INTERVAL)
+
     async def health(self, request: Request) -> Response:
         # Without the broker every stage is silent, and none is to blame.
         problems = self._roster.problems() if self._bus.connected else {"broker": "unreachable"}
@@ -46,7 +70,17 @@ class Monitor:
             backlog = await self._bus.backlog()
         except BusError:
             backlog = None
+        workers = self._count()
+        families = [*self._stages.families(workers, backlog), *self._requests.families(self._stages.totals)]
+        return Response(generate_latest(_Scrape(families)), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+    def _count(self) -> list[WorkerStatus]:
         own = self._status()
         workers = [own, *(worker for worker in self._roster.workers() if worker.worker != own.worker)]
-        scrape = _Scrape([*self._stages.families(workers, backlog), *self._requests.families()])
-        return Response(generate_latest(scrape), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+        self._stages.count(workers)
+        return workers
+
+    async def _bequeath(self, asked: Msg) -> None:
+        payload = encode(self._stages.ledger())
+        if asked.reply and len(payload) <= self._bus.link.max_payload:
+            await self._bus.link.tell(asked.reply, payload)

@@ -1,13 +1,13 @@
 """Sending a request's output, streamed or whole, in any dialect.
 
 No byte is sent before the tokenizer's verdict, so a refusal is always an HTTP status. After the
-first byte, a failure is an event. However a reply ends, its request is closed.
+first byte, a failure is an event. However a reply ends, its request is released.
 """
 
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from typing import Any, Protocol
+from typing import Any
 
 import msgspec
 from starlette.responses import Response
@@ -15,24 +15,12 @@ from starlette.types import Receive, Scope, Send
 
 from tokenbus.gateway import sse
 from tokenbus.gateway.dispatcher import Dispatcher
-from tokenbus.gateway.state import Delta, ReqState
-from tokenbus.schemas.base import Failure
-from tokenbus.schemas.requests import PromptInfo
+from tokenbus.gateway.event_ids import Place
+from tokenbus.gateway.events import Events, NumberedEvents, Renderer
+from tokenbus.gateway.state import ReqState
 
 KEEP_ALIVE_SECONDS = 2.5
 """A stream that was silent for one whole period gets a comment."""
-
-HUNG_UP = Failure(message="The client closed the connection.", status=499)
-
-
-class Renderer(Protocol):
-    """A dialect's view of one request's output."""
-
-    def events(self, deltas: list[Delta]) -> bytes: ...
-
-    def last_events(self, failure: Failure | None) -> bytes: ...
-
-    def whole(self, deltas: list[Delta]) -> object: ...
 
 
 class JsonResponse(Response):
@@ -43,53 +31,83 @@ class JsonResponse(Response):
 
 
 @asynccontextmanager
-async def serving(
-    dispatcher: Dispatcher, state: ReqState, receive: Receive
-) -> AsyncIterator[list[PromptInfo]]:
-    """Submit a request and wait for its verdict. It fails as soon as its client hangs up."""
+async def serving(dispatcher: Dispatcher, state: ReqState, receive: Receive) -> AsyncIterator[None]:
+    """Open a request for the length of the block. Every wait on it ends as soon as its client hangs up."""
 
     async def watch() -> None:
         while (await receive())["type"] != "http.disconnect":
             pass
-        state.fail(HUNG_UP)
+        state.hang_up()
 
     watcher = asyncio.create_task(watch())
     try:
-        dispatcher.submit(state)
-        yield await state.accepted()
+        await dispatcher.open(state)
+        yield
     finally:
         watcher.cancel()
-        dispatcher.close(state)
+        dispatcher.release(state)
 
 
 class Reply(Response):
-    def __init__(self, dispatcher: Dispatcher, state: ReqState, renderer: Renderer, *, stream: bool) -> None:
+    """Its request is released before the last byte, so that its client finds the metrics up to date."""
+
+    def __init__(self, dispatcher: Dispatcher, state: ReqState, renderer: Renderer) -> None:
         super().__init__()
-        self._dispatcher, self._state, self._renderer, self._stream = dispatcher, state, renderer, stream
+        self._dispatcher, self._state, self._renderer = dispatcher, state, renderer
+        self._location = f"/v1/streams/{renderer.id}"
+
+
+class WholeReply(Reply):
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async with serving(self._dispatcher, self._state, receive):
+            deltas = await self._state.joined()
+        await JsonResponse(self._renderer.whole(deltas))(scope, receive, send)
+
+
+class Receipt(Reply):
+    """Only the id, as soon as the request is safe on the bus."""
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async with serving(self._dispatcher, self._state, receive):
+            self._state.announced = True
+        await JsonResponse(self._renderer.receipt(), 202, {"location": self._location})(scope, receive, send)
+
+
+class StreamedReply(Reply):
+    def __init__(
+        self, dispatcher: Dispatcher, state: ReqState, renderer: Renderer, place: Place | None = None
+    ) -> None:
+        super().__init__(dispatcher, state, renderer)
+        self._place = place
         self._written = False
         self._silent = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        # The request is closed before its last byte, so a client that has it finds the metrics up to date.
-        if self._stream:
-            async with serving(self._dispatcher, self._state, receive):
-                await send({"type": "http.response.start", "status": 200, "headers": sse.HEADERS})
-                last = await self._send_events(send)
-            await send({"type": "http.response.body", "body": last})
-        else:
-            async with serving(self._dispatcher, self._state, receive):
-                deltas = await self._state.joined()
-            await JsonResponse(self._renderer.whole(deltas))(scope, receive, send)
+        state = self._state
+        async with serving(self._dispatcher, state, receive):
+            headers = [*sse.HEADERS, (b"location", self._location.encode())] if state.lasts else sse.HEADERS
+            state.announced = True
+            await send({"type": "http.response.start", "status": 200, "headers": headers})
+            last = await self._send_events(self._events(), send)
+        await send({"type": "http.response.body", "body": last})
 
-    async def _send_events(self, send: Send) -> bytes:
+    def _events(self) -> Events:
+        state, record = self._state, self._state.record
+        if record is None or not state.lasts:
+            return Events(state, self._renderer)
+        place = self._place or Place(record.first_position, 0, 0, [None] * len(state.samples))
+        return NumberedEvents(state, self._renderer, record.secret, place)
+
+    async def _send_events(self, events: Events, send: Send) -> bytes:
         """Write all that is queued at once, each time. Returns the last write, unsent."""
-        state, render = self._state, self._renderer.events
+        state = self._state
         self._timer = asyncio.get_running_loop().call_later(KEEP_ALIVE_SECONDS, self._tick)
         try:
-            while state.unfinished and state.failure is None:
-                if deltas := state.take():
-                    body = render(deltas)
+            while state.attended and not state.ended:
+                if body := events.take():
                     self._written = True
+                    if state.parked:
+                        self._dispatcher.feeds.join(state)
                 elif self._silent:
                     body = sse.KEEP_ALIVE
                     self._silent = False
@@ -99,10 +117,15 @@ class Reply(Response):
                 await send({"type": "http.response.body", "body": body, "more_body": True})
         finally:
             self._timer.cancel()
-        return render(state.take()) + self._renderer.last_events(state.failure)
+        return events.last() if state.attended else b""
 
     def _tick(self) -> None:
         self._timer = asyncio.get_running_loop().call_later(KEEP_ALIVE_SECONDS, self._tick)
         self._silent, self._written = not self._written, False
         if self._silent:
             self._state.wake()
+
+
+def reply_to(dispatcher: Dispatcher, state: ReqState, renderer: Renderer, *, stream: bool) -> Reply:
+    kind = StreamedReply if stream else Receipt if state.lifetime == "background" else WholeReply
+    return kind(dispatcher, state, renderer)

@@ -2,21 +2,35 @@
 
 Rows come at least once, and are delivered exactly once: a row behind its sample's offset is dropped,
 and one ahead of it fails the request. Whatever arrives between two takes is merged, so a reply that
-takes only at the end gets the stream, joined.
+takes only at the end gets the stream, joined. A reply that takes as it goes has only so much room.
 """
 
 import asyncio
 import logging
+import sys
 import time
 from dataclasses import dataclass, field
+from typing import Literal
 
 from tokenbus.gateway.errors import ApiError
 from tokenbus.schemas.base import Failure
 from tokenbus.schemas.ids import sample_id
 from tokenbus.schemas.outputs import Extras, Finish, PositionLogprobs, SampleStats, ToolCallDelta
+from tokenbus.schemas.records import Lifetime, RequestRecord
 from tokenbus.schemas.requests import GenerateReqInput, PromptInfo, TokenizeReqInput, TokenizerVerdict
 
 logger = logging.getLogger(__name__)
+
+ROOM = 16384
+"""Tokens that may wait for a stream's client."""
+LOGPROB_WEIGHT = 16
+"""What a token's logprobs count for against that."""
+
+HUNG_UP = Failure(message="The client closed the connection.", status=499)
+
+Mark = tuple[int, int, int, int, Literal[0, 1, 2]] | None
+"""How much of a sample a client has: tokens, reasoning tokens, cached tokens, memo, and 1 if that
+includes its finish or 2 if its abort. None for nothing."""
 
 
 @dataclass(slots=True)
@@ -31,9 +45,18 @@ class Sample:
     prompt_logprobs: list[PositionLogprobs] = field(default_factory=list)
     """Complete before the sample's first delta."""
     stats: SampleStats | None = None
+    cached_tokens: int = 0
+    memo: int = 0
+    """The renderer's."""
     finish: Finish | None = None
     first_token_time: float = 0.0
     last_token_time: float = 0.0
+
+    def mark(self) -> Mark:
+        end: Literal[0, 1, 2] = 0
+        if self.finish is not None and self.finish.failure is None:  # A failure is read from the log again.
+            end = 2 if self.finish.reason == "abort" else 1
+        return self.tokens, self.reasoning_tokens, self.cached_tokens, self.memo, end
 
 
 @dataclass(slots=True)
@@ -41,6 +64,8 @@ class Delta:
     """What is new for a sample. It has a token or the finish, so only the first has offset 0."""
 
     sample: Sample
+    position: int
+    """In the text log, of the first row that it draws on."""
     offset: int
     token_ids: list[int]
     texts: list[str]
@@ -59,21 +84,61 @@ class Usage:
 
 
 class ReqState:
-    def __init__(self, request: GenerateReqInput | TokenizeReqInput) -> None:
-        self.request = request
+    def __init__(
+        self,
+        request: GenerateReqInput | TokenizeReqInput | RequestRecord,
+        record: RequestRecord | None = None,
+    ) -> None:
+        """Given a record for a request, it reads back the output of one that was sent earlier."""
+        self.request, self.record = request, record
+        self.reads_back = isinstance(request, RequestRecord)
+        self.lifetime: Lifetime = record.lifetime if record else "plain"
+        self.lasts = self.lifetime != "plain"
         self.opened_time = time.monotonic()
         self.n = count = self._prompt_from = 0
-        if isinstance(request, GenerateReqInput):
-            self.n, count = request.n, request.n * len(request.prompts)
+        if not isinstance(request, TokenizeReqInput):
+            prompts = request.num_prompts if isinstance(request, RequestRecord) else len(request.prompts)
+            self.n, count = request.n, request.n * prompts
             if logprobs := request.options.logprobs:
                 self._prompt_from = logprobs.prompt_from or 0
         self.samples = [Sample(sample_id(request.rid, index), index) for index in range(count)]
         self.unfinished = count
         self.verdict: TokenizerVerdict | None = None
         self.failure: Failure | None = None
+        self.position = 0
+        """Where in the text log its feed starts."""
+        self.last_position: int | None = None
+        """Where its end was found."""
+        self.room = sys.maxsize
+        self.parked = False
+        """It ran out of room, and is not being fed."""
+        self.attended = True
+        self.announced = False
+        """Its client has been told its id."""
         self._pending: dict[int, Delta] = {}
+        self._held: dict[int, int] = {}
+        """By sample, the position of rows that have given no delta yet."""
         self._waiter: asyncio.Future[None] | None = None
         self._wants_deltas = False
+        self._detached = False
+
+    @property
+    def ended(self) -> bool:
+        return self.failure is not None or (self.verdict is not None and not self.unfinished)
+
+    @property
+    def refused(self) -> bool:
+        return self.verdict is not None and self.verdict.failure is not None
+
+    def carry_on(self, position: int, marks: list[Mark]) -> None:
+        """Start where a client broke off."""
+        self.position = position
+        for sample, mark in zip(self.samples, marks, strict=True):
+            if mark is not None:
+                sample.tokens, sample.reasoning_tokens, sample.cached_tokens, sample.memo, end = mark
+                if end:
+                    sample.finish = Finish(reason="abort" if end == 2 else "stop")
+                    self.unfinished -= 1
 
     def on_verdict(self, verdict: TokenizerVerdict) -> None:
         if self.verdict is None:
@@ -84,6 +149,7 @@ class ReqState:
     def on_row(
         self,
         sample: Sample,
+        position: int,
         offset: int,
         token_ids: list[int],
         text: str,
@@ -95,40 +161,63 @@ class ReqState:
         if sample.finish is not None or self.failure is not None:
             return False
         finish = extras.finish if extras else None
+        if finish is not None and finish.failure is not None:
+            sample.finish, self.last_position = finish, position
+            self.fail(finish.failure)
+            return False
         if offset != sample.tokens:
             if finish is not None or offset + len(token_ids) > sample.tokens:
-                self._lost(sample, "output", offset, sample.tokens, finish)
+                self._lost(sample, "output", offset, sample.tokens)
             return False
         if extras is not None:
-            sample.stats = extras.stats or sample.stats
+            if extras.stats is not None:
+                sample.stats, sample.cached_tokens = extras.stats, extras.stats.cached_tokens
             if extras.prompt_logprobs and not self._add_prompt_logprobs(sample, extras):
                 return False
-        if finish is not None and finish.failure is not None:
-            self.fail(finish.failure)
-        elif finish is None and not token_ids:
+        if finish is None and not token_ids:
+            if sample.index not in self._pending:
+                self._held.setdefault(sample.index, position)
             return False
 
         sample.tokens += len(token_ids)
         sample.reasoning_tokens = reasoning_tokens
+        if finish is not None:
+            sample.finish = finish
+            self.unfinished -= 1
+            if not self.unfinished:
+                self.last_position = position
+        if self._detached:
+            return bool(token_ids)
+
+        self.room -= len(token_ids)
         delta = self._pending.get(sample.index)
         if delta is None:
+            since = self._held.pop(sample.index, position)
+            # The ids are copied, since other readers are given the same list.
             delta = self._pending[sample.index] = Delta(
-                sample, offset, token_ids, [text], [reasoning], [], []
+                sample, since, offset, token_ids[:], [text], [reasoning], [], []
             )
         else:
             delta.token_ids += token_ids
             delta.texts.append(text)
             delta.reasonings.append(reasoning)
         if extras is not None:
+            self.room -= LOGPROB_WEIGHT * len(extras.logprobs)
             delta.logprobs += extras.logprobs
             delta.tool_calls += extras.tool_calls
-            if finish is not None:
-                sample.finish = finish
-                delta.finish = None if finish.failure else finish
-                self.unfinished -= 1
+            delta.finish = finish
         if self._wants_deltas or not self.unfinished:
             self.wake()
         return bool(token_ids)
+
+    def hang_up(self) -> None:
+        self.attended = False
+        self.wake()
+
+    def detach(self) -> None:
+        """From now on, only keep count."""
+        self.attended, self._detached, self.room = False, True, sys.maxsize
+        self._pending.clear()
 
     def fail(self, failure: Failure) -> None:
         """End the request. The first failure stands."""
@@ -146,32 +235,40 @@ class ReqState:
         self._waiter = asyncio.get_running_loop().create_future()
         return self._waiter
 
-    async def accepted(self) -> list[PromptInfo]:
+    async def accepted(self) -> None:
         """Wait for the tokenizer's verdict. Rows that overtake it are kept."""
-        while self.verdict is None and self.failure is None:
-            await self.changed()
-        if self.verdict is None or self.verdict.failure is not None:
-            assert self.failure is not None
-            raise ApiError(self.failure)
-        return self.verdict.prompts
+        while self.verdict is None or self.refused:
+            await self._change_or_raise()
+
+    async def until(self, event: asyncio.Future[int]) -> None:
+        event.add_done_callback(lambda _: self.wake())
+        while not event.done():
+            await self._change_or_raise()
 
     async def joined(self) -> list[Delta]:
         """Wait for the end, and take each sample's whole output, in order."""
-        while self.unfinished and self.failure is None:
-            await self.changed()
-        if self.failure is not None:
-            raise ApiError(self.failure)
+        while self.unfinished or self.failure is not None:
+            await self._change_or_raise()
         return sorted(self.take(), key=lambda delta: delta.sample.index)
 
     def take(self) -> list[Delta]:
         """All that is new. From the first call on, every new delta wakes the reader."""
-        self._wants_deltas = True
+        self._wants_deltas, self.room = True, ROOM
         deltas = list(self._pending.values())
         self._pending.clear()
         return deltas
 
-    def unfinished_rids(self) -> list[str]:
-        return [sample.rid for sample in self.samples if sample.finish is None]
+    def unsent_from(self) -> int | None:
+        """The position of the first row that has arrived and not been taken."""
+        return min(
+            [*self._held.values(), *(delta.position for delta in self._pending.values())], default=None
+        )
+
+    def running_rids(self) -> list[str]:
+        """The samples that an executor may have. It knows nothing of an error in the detokenizer."""
+        return [
+            sample.rid for sample in self.samples if sample.finish is None or sample.finish.reason == "error"
+        ]
 
     def prompt_of(self, sample: Sample) -> PromptInfo:
         assert self.verdict is not None
@@ -182,20 +279,25 @@ class ReqState:
         firsts = samples[:: self.n]
         return Usage(
             prompt_tokens=sum(self.prompt_of(sample).num_tokens for sample in firsts),
-            cached_tokens=sum(sample.stats.cached_tokens for sample in firsts if sample.stats),
+            cached_tokens=sum(sample.cached_tokens for sample in firsts),
             completion_tokens=sum(sample.tokens for sample in samples),
             reasoning_tokens=sum(sample.reasoning_tokens for sample in samples),
         )
 
+    async def _change_or_raise(self) -> None:
+        if self.failure is not None or not self.attended:
+            raise ApiError(self.failure or HUNG_UP)
+        await self.changed()
+
     def _add_prompt_logprobs(self, sample: Sample, extras: Extras) -> bool:
         expected = self._prompt_from + len(sample.prompt_logprobs)
         if extras.prompt_offset > expected:
-            self._lost(sample, "prompt logprobs", extras.prompt_offset, expected, extras.finish)
+            self._lost(sample, "prompt logprobs", extras.prompt_offset, expected)
             return False
         sample.prompt_logprobs += extras.prompt_logprobs[expected - extras.prompt_offset :]
         return True
 
-    def _lost(self, sample: Sample, what: str, offset: int, expected: int, finish: Finish | None) -> None:
+    def _lost(self, sample: Sample, what: str, offset: int, expected: int) -> None:
         message = f"The stream is broken: {what} arrived for position {offset} where {expected} was due."
         logger.error("%s: %s", sample.rid, message)
-        self.fail((finish and finish.failure) or Failure(message=message, status=500, code="stream_gap"))
+        self.fail(Failure(message=message, status=500, code="stream_gap"))

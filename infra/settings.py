@@ -72,6 +72,16 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     host: Annotated[Text, "The address to listen on."] = "127.0.0.1"
     port: Annotated[int, Meta(ge=1, le=65535), "The port to listen on."] = 8000
     api_key: Annotated[Text | None, "Require this bearer token of clients."] = None
+    max_concurrent_requests: Annotated[Positive, "The most requests that one gateway keeps open."] = 4096
+    request_timeout: Annotated[
+        float, Meta(gt=0, le=18000), "Seconds after which an unfinished request fails."
+    ] = 7200.0
+    resume_grace: Annotated[
+        float, Meta(ge=0, le=18000), "Seconds for which a resumable request runs on without a client."
+    ] = 60.0
+    drain_timeout: Annotated[
+        float, Meta(ge=0, le=18000), "Seconds that a gateway gives its open replies after SIGTERM."
+    ] = 30.0
 
     # Processes
     replicas: Annotated[

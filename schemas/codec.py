@@ -5,6 +5,7 @@ import msgspec
 from tokenbus.schemas.base import FORMAT_VERSION, BaseBatchReq, Message
 from tokenbus.schemas.control import AbortReq, Claim, ClaimVerdict, EndThinkingReq, HolderNote, StopReq
 from tokenbus.schemas.outputs import BatchSampledOutput, BatchStrOutput, BatchTokenIDOutput
+from tokenbus.schemas.records import ClaimsNotice, Ledger, RequestRecord, RouteLease
 from tokenbus.schemas.requests import (
     GenerateReqInput,
     TokenizedGenerateReqInput,
@@ -39,6 +40,10 @@ _decoder: msgspec.msgpack.Decoder[Message] = msgspec.msgpack.Decoder(
     | BatchSampledOutput
     | BatchTokenIDOutput
     | BatchStrOutput
+    | RequestRecord
+    | RouteLease
+    | ClaimsNotice
+    | Ledger
     | WorkerStatus
     | ObjectRef
 )

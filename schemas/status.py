@@ -45,3 +45,5 @@ class WorkerStatus(Message, frozen=True, kw_only=True):
     engine: EngineStatus | None = None
     partitions: dict[int, int] = {}
     """Those that an output stage owns, and its position in each. This is its lease on them."""
+    totals: dict[str, float] = {}
+    """A gateway's counts and histogram buckets since it started."""

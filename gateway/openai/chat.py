@@ -1,11 +1,13 @@
 """/v1/chat/completions. A whole reply's message is what a client gets by adding up the deltas."""
 
+from msgspec.structs import replace
+
 from tokenbus.gateway import limits, sse
 from tokenbus.gateway.errors import invalid
 from tokenbus.gateway.openai import logprobs
 from tokenbus.gateway.openai.options import GenerateBody
-from tokenbus.gateway.openai.render import ChoiceRenderer, Json
-from tokenbus.gateway.state import Delta, ReqState, Sample
+from tokenbus.gateway.openai.render import ChoiceRenderer, Json, View
+from tokenbus.gateway.state import Delta, Sample
 from tokenbus.schemas.outputs import ToolCallDelta
 from tokenbus.schemas.requests import ChatPrompt, GenerateReqInput
 
@@ -26,30 +28,22 @@ class ChatBody(GenerateBody, kw_only=True):
             raise invalid("top_logprobs", "it needs `logprobs: true`")
         return self.request(route, [prompt], top_logprobs=self.top, default_max_tokens=None)
 
+    def view(self, prompt: ChatPrompt) -> View:
+        last = prompt.messages[-1]
+        echoed = last["content"] if self.echo and last["role"] == "assistant" else ""
+        return replace(self.shared_view(self.top), echoed=echoed, include_reasoning=self.include_reasoning)
+
 
 class ChatRenderer(ChoiceRenderer):
     ID_PREFIX = "chatcmpl-"
     WHOLE_OBJECT = "chat.completion"
     CHUNK_OBJECT = "chat.completion.chunk"
 
-    def __init__(self, body: ChatBody, prompt: ChatPrompt, state: ReqState, model: str) -> None:
-        super().__init__(body, state, model, body.top)
-        last = prompt.messages[-1]
-        self._echoed: str = last["content"] if body.echo and last["role"] == "assistant" else ""
-        self._include_reasoning = body.include_reasoning
-        self._opened = False
-        self._spoke = [False] * len(state.samples)
-
-    def events(self, deltas: list[Delta]) -> bytes:
-        events = []
-        if deltas and not self._opened:
-            events = self._opening(deltas[0].sample)
-        for delta in deltas:
-            message = self._message(delta)
-            if delta.tool_calls:
-                message["tool_calls"] = [{"index": i} | call for i, call in _calls(delta.tool_calls).items()]
-            events.append(sse.event(self._chunk(delta.sample, self._chat_choice(delta, "delta", message))))
-        return b"".join(events)
+    def event(self, delta: Delta) -> bytes:
+        message = self._message(delta)
+        if delta.tool_calls:
+            message["tool_calls"] = [{"index": i} | call for i, call in _calls(delta.tool_calls).items()]
+        return sse.event(self._chunk(delta.sample, self._chat_choice(delta, "delta", message)))
 
     def whole(self, deltas: list[Delta]) -> object:
         choices = []
@@ -58,11 +52,10 @@ class ChatRenderer(ChoiceRenderer):
             if delta.tool_calls:
                 message["tool_calls"] = list(_calls(delta.tool_calls).values())
             choices.append(self._chat_choice(delta, "message", message))
-        return self._with_usage(choices) | self._about_chat_prompt(deltas[0].sample)
+        return self._whole(choices) | self._about_chat_prompt(deltas[0].sample)
 
-    def _opening(self, first: Sample) -> list[bytes]:
+    def opening(self, first: Sample) -> list[bytes]:
         """Every choice's role, in order, as the SDK needs. It waits for output, so it fakes no latency."""
-        self._opened = True
         chunks = []
         for sample in self._state.samples:
             choice = {
@@ -71,26 +64,28 @@ class ChatRenderer(ChoiceRenderer):
                 "logprobs": None,
                 "finish_reason": None,
             }
-            chunks.append(self._chunk(Sample(sample.rid, sample.index, stats=sample.stats), choice))
+            chunks.append(
+                self._chunk(Sample(sample.rid, sample.index, cached_tokens=sample.cached_tokens), choice)
+            )
         chunks[0] |= self._about_chat_prompt(first)
         return [sse.event(chunk) for chunk in chunks]
 
     def _about_chat_prompt(self, sample: Sample) -> Json:
-        top = self._body.prompt_logprobs
-        return self._about_prompt(sample, self._top_logprobs if top is None and self._body.echo else top)
+        top = self._view.prompt_logprobs
+        return self._about_prompt(sample, self._top_logprobs if top is None and self._view.echo else top)
 
     def _message(self, delta: Delta) -> Json:
         message: Json = {}
         text, reasoning = "".join(delta.texts), "".join(delta.reasonings)
         if delta.offset == 0:
-            text = self._echoed + text
-        if reasoning and self._include_reasoning:
+            text = self._view.echoed + text
+        if reasoning and self._view.include_reasoning:
             message["reasoning"] = message["reasoning_content"] = reasoning
         if text:
             message["content"] = text
         if message or delta.tool_calls:
-            self._spoke[delta.sample.index] = True
-        elif delta.finish and not self._spoke[delta.sample.index]:
+            delta.sample.memo = 1  # It has said something.
+        elif delta.finish and not delta.sample.memo:
             message["content"] = ""  # Content is null only beside reasoning or calls.
         return message
 

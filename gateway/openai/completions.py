@@ -4,7 +4,7 @@ from tokenbus.gateway import limits, normalize, sse
 from tokenbus.gateway.openai import logprobs
 from tokenbus.gateway.openai.options import GenerateBody
 from tokenbus.gateway.openai.render import ChoiceRenderer, Json
-from tokenbus.gateway.state import Delta, ReqState
+from tokenbus.gateway.state import Delta
 from tokenbus.schemas.requests import GenerateReqInput
 
 DEFAULT_MAX_TOKENS = 16
@@ -25,22 +25,18 @@ class CompletionRenderer(ChoiceRenderer):
     ID_PREFIX = "cmpl-"
     WHOLE_OBJECT = CHUNK_OBJECT = "text_completion"
 
-    def __init__(self, body: CompletionBody, state: ReqState, model: str) -> None:
-        super().__init__(body, state, model, body.logprobs)
-        self._text_offsets = [0] * len(state.samples)
-
-    def events(self, deltas: list[Delta]) -> bytes:
-        return b"".join([sse.event(self._chunk(delta.sample, self._text_choice(delta))) for delta in deltas])
+    def event(self, delta: Delta) -> bytes:
+        return sse.event(self._chunk(delta.sample, self._text_choice(delta)))
 
     def whole(self, deltas: list[Delta]) -> object:
-        return self._with_usage([self._text_choice(delta) for delta in deltas])
+        return self._whole([self._text_choice(delta) for delta in deltas])
 
     def _text_choice(self, delta: Delta) -> Json:
         choice = self._choice(delta, "text", "".join(delta.texts))
         echoed = None
         if delta.offset == 0:
-            choice |= self._about_prompt(delta.sample, self._body.prompt_logprobs)
-            if self._body.echo:
+            choice |= self._about_prompt(delta.sample, self._view.prompt_logprobs)
+            if self._view.echo:
                 echoed = self._state.prompt_of(delta.sample).text or ""
                 choice["text"] = echoed + choice["text"]
         if self._top_logprobs is not None:
@@ -48,12 +44,12 @@ class CompletionRenderer(ChoiceRenderer):
         return choice
 
     def _logprobs(self, delta: Delta, echoed: str | None, top: int) -> Json:
-        index, positions, offsets = delta.sample.index, delta.logprobs, []
+        sample, positions, offsets = delta.sample, delta.logprobs, []
         if echoed is not None:
-            positions = delta.sample.prompt_logprobs + positions
-            offsets = logprobs.offsets_in(echoed, delta.sample.prompt_logprobs)
-            self._text_offsets[index] = len(echoed)
+            positions = sample.prompt_logprobs + positions
+            offsets = logprobs.offsets_in(echoed, sample.prompt_logprobs)
+            sample.memo = len(echoed)
         for position in delta.logprobs:
-            offsets.append(self._text_offsets[index])
-            self._text_offsets[index] += logprobs.characters(position.token.piece or b"")
+            offsets.append(sample.memo)  # the length of its text so far
+            sample.memo += logprobs.characters(position.token.piece or b"")
         return logprobs.legacy_logprobs(positions, offsets, top, self._name)

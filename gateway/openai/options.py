@@ -7,7 +7,9 @@ from msgspec import Struct, field
 from tokenbus.gateway import limits, normalize
 from tokenbus.gateway.errors import invalid
 from tokenbus.gateway.openai.formats import FormatFields
+from tokenbus.gateway.openai.render import View
 from tokenbus.schemas.params import LogprobParams
+from tokenbus.schemas.records import Lifetime
 from tokenbus.schemas.requests import GenerateOptions, GenerateReqInput, Prompt
 
 Budget = int | float | None
@@ -62,11 +64,28 @@ class GenerateBody(FormatFields, kw_only=True):
     min_answer_tokens: limits.TokenCount | None = None
 
     stream: bool = False
+    resumable: bool = False
+    background: bool = False
     stream_options: StreamOptions = field(default_factory=StreamOptions)
     echo: bool = False
     prompt_logprobs: limits.TopLogprobs | None = None
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
+
+    @property
+    def lifetime(self) -> Lifetime:
+        return "background" if self.background else "resumable" if self.resumable else "plain"
+
+    def shared_view(self, top_logprobs: int | None) -> View:
+        return View(
+            include_usage=bool(self.stream_options.include_usage) or not self.stream,
+            continuous_usage=bool(self.stream_options.continuous_usage_stats),
+            echo=self.echo,
+            top_logprobs=top_logprobs,
+            prompt_logprobs=self.prompt_logprobs,
+            return_token_ids=self.return_token_ids,
+            name_tokens_by_id=self.return_tokens_as_token_ids,
+        )
 
     def request(
         self, route: str, prompts: list[Prompt], *, top_logprobs: int | None, default_max_tokens: int | None

@@ -1,69 +1,93 @@
 """What chat and text completions share on the way out: the envelope, the finish and usage."""
 
-import time
 from abc import ABC, abstractmethod
 from typing import Any, ClassVar
+
+from msgspec import Struct
 
 from tokenbus.gateway import sse
 from tokenbus.gateway.openai import logprobs
 from tokenbus.gateway.openai.errors import error_body
-from tokenbus.gateway.openai.options import GenerateBody
 from tokenbus.gateway.state import Delta, ReqState, Sample
 from tokenbus.schemas.base import Failure
 
 Json = dict[str, Any]
 
-DONE = b"data: [DONE]\n\n"
+
+class View(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """The options that shape a reply and not its tokens. A request's record keeps them."""
+
+    include_usage: bool = False
+    continuous_usage: bool = False
+    echo: bool = False
+    echoed: str = ""
+    """Chat: the message that goes before the reply."""
+    include_reasoning: bool = True
+    top_logprobs: int | None = None
+    prompt_logprobs: int | None = None
+    return_token_ids: bool = False
+    name_tokens_by_id: bool = False
 
 
 class ChoiceRenderer(ABC):
     ID_PREFIX: ClassVar[str]
     WHOLE_OBJECT: ClassVar[str]
     CHUNK_OBJECT: ClassVar[str]
+    DONE: ClassVar[bytes] = b"data: [DONE]\n\n"
 
-    def __init__(self, body: GenerateBody, state: ReqState, model: str, top_logprobs: int | None) -> None:
-        self._body, self._state, self._top_logprobs = body, state, top_logprobs
-        self._name = logprobs.name_by_id if body.return_tokens_as_token_ids else logprobs.name_by_text
+    def __init__(self, view: View, state: ReqState, model: str) -> None:
+        assert state.record is not None
+        self.id = self.ID_PREFIX + state.request.rid
+        self._view, self._state, self._top_logprobs = view, state, view.top_logprobs
+        self._stop_token_ids = state.record.options.stop_token_ids
+        self._name = logprobs.name_by_id if view.name_tokens_by_id else logprobs.name_by_text
         self._envelope: Json = {
-            "id": self.ID_PREFIX + state.request.rid,
-            "object": self.CHUNK_OBJECT if body.stream else self.WHOLE_OBJECT,
-            "created": int(time.time()),
+            "id": self.id,
+            "object": self.CHUNK_OBJECT,
+            "created": int(state.record.received_time),
             "model": model,
         }
 
+    def opening(self, first: Sample) -> list[bytes]:
+        return []
+
     @abstractmethod
-    def events(self, deltas: list[Delta]) -> bytes: ...
+    def event(self, delta: Delta) -> bytes: ...
 
     @abstractmethod
     def whole(self, deltas: list[Delta]) -> object: ...
 
-    def last_events(self, failure: Failure | None) -> bytes:
+    def summary(self, failure: Failure | None) -> bytes:
         if failure is not None:
-            return sse.event(error_body(failure)) + DONE
-        if self._body.stream_options.include_usage:
-            return sse.event(self._with_usage([])) + DONE
-        return DONE
+            return sse.event(error_body(failure))
+        if self._view.include_usage:
+            return sse.event({**self._envelope, "choices": [], "usage": self._usage(self._state.samples)})
+        return b""
+
+    def receipt(self) -> object:
+        return {**self._envelope, "object": self.WHOLE_OBJECT, "choices": [], "status": "in_progress"}
 
     def _choice(self, delta: Delta, key: str, content: object) -> Json:
         choice: Json = {"index": delta.sample.index, key: content, "logprobs": None, "finish_reason": None}
         if finish := delta.finish:
             choice["finish_reason"] = finish.reason
             choice["matched_stop"] = matched = finish.matched  # SGLang's name. vLLM's leaves out EOS.
-            is_eos = isinstance(matched, int) and matched not in self._body.stop_token_ids
+            is_eos = isinstance(matched, int) and matched not in self._stop_token_ids
             choice["stop_reason"] = None if is_eos else matched
             choice["reasoning_end"] = finish.reasoning_end
-        if self._body.return_token_ids:
+        if self._view.return_token_ids:
             choice["token_ids"] = delta.token_ids
         return choice
 
     def _chunk(self, sample: Sample, choice: Json) -> Json:
         chunk = {**self._envelope, "choices": [choice]}
-        if self._body.stream_options.continuous_usage_stats:
+        if self._view.continuous_usage:
             chunk["usage"] = self._usage([sample])
         return chunk
 
-    def _with_usage(self, choices: list[Json]) -> Json:
-        return {**self._envelope, "choices": choices, "usage": self._usage(self._state.samples)}
+    def _whole(self, choices: list[Json]) -> Json:
+        usage = self._usage(self._state.samples)
+        return {**self._envelope, "object": self.WHOLE_OBJECT, "choices": choices, "usage": usage}
 
     def _usage(self, samples: list[Sample]) -> Json:
         usage = self._state.usage(samples)
@@ -77,7 +101,7 @@ class ChoiceRenderer(ABC):
 
     def _about_prompt(self, sample: Sample, top_logprobs: int | None) -> Json:
         about: Json = {}
-        if self._body.return_token_ids:
+        if self._view.return_token_ids:
             about["prompt_token_ids"] = self._state.prompt_of(sample).token_ids
         if top_logprobs is not None:
             about["prompt_logprobs"] = logprobs.prompt_logprobs(sample.prompt_logprobs, top_logprobs)

@@ -1,26 +1,40 @@
 """The dialect's routes: each reads a body, translates it, and hands it to the dispatcher."""
 
 import time
+from functools import partial
 from typing import Any
 
-from msgspec import Struct
+from msgspec import Struct, convert, to_builtins
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
+from tokenbus.gateway import records
 from tokenbus.gateway.body import parse, read_fields
 from tokenbus.gateway.dispatcher import Dispatcher
 from tokenbus.gateway.errors import invalid, refusal
+from tokenbus.gateway.events import Renderer
 from tokenbus.gateway.limits import TokenId
 from tokenbus.gateway.openai.chat import ChatBody, ChatRenderer
 from tokenbus.gateway.openai.completions import CompletionBody, CompletionRenderer
 from tokenbus.gateway.openai.messages import Conversation
+from tokenbus.gateway.openai.options import GenerateBody
+from tokenbus.gateway.openai.render import ChoiceRenderer, View
 from tokenbus.gateway.openai.unsupported import refuse_unsupported
-from tokenbus.gateway.reply import JsonResponse, Reply, serving
+from tokenbus.gateway.reply import JsonResponse, reply_to, serving
 from tokenbus.gateway.state import ReqState
+from tokenbus.gateway.streams import Dialects
 from tokenbus.schemas.ids import new_request_id
 from tokenbus.schemas.model import ModelCard
-from tokenbus.schemas.requests import Prompt, PromptInfo, TextPrompt, TokenizeReqInput, TokenPrompt
+from tokenbus.schemas.records import RequestRecord
+from tokenbus.schemas.requests import (
+    GenerateReqInput,
+    Prompt,
+    PromptInfo,
+    TextPrompt,
+    TokenizeReqInput,
+    TokenPrompt,
+)
 
 
 class TokenizeBody(Struct):
@@ -55,18 +69,22 @@ class OpenAIRoutes:
             Route("/detokenize", self.detokenize, methods=["POST"]),
         ]
 
+    def dialects(self) -> Dialects:
+        return {
+            kind.ID_PREFIX: partial(self._renderer_again, kind) for kind in (ChatRenderer, CompletionRenderer)
+        }
+
     async def chat(self, request: Request) -> Response:
         fields = await self._fields(request)
         prompt, body = parse(fields, Conversation).prompt(), parse(fields, ChatBody)
-        state = ReqState(body.translate(self._dispatcher.route, prompt))
-        renderer = ChatRenderer(body, prompt, state, self._card.name)
-        return Reply(self._dispatcher, state, renderer, stream=body.stream)
+        return self._reply(
+            body, body.translate(self._dispatcher.route, prompt), ChatRenderer, body.view(prompt)
+        )
 
     async def complete(self, request: Request) -> Response:
         body = parse(await self._fields(request), CompletionBody)
-        state = ReqState(body.translate(self._dispatcher.route))
-        renderer = CompletionRenderer(body, state, self._card.name)
-        return Reply(self._dispatcher, state, renderer, stream=body.stream)
+        view = body.shared_view(body.logprobs)
+        return self._reply(body, body.translate(self._dispatcher.route), CompletionRenderer, view)
 
     async def models(self, request: Request) -> Response:
         return JsonResponse({"object": "list", "data": [self._model]})
@@ -99,8 +117,20 @@ class OpenAIRoutes:
 
     async def _ask_tokenizer(self, request: Request, prompt: Prompt) -> PromptInfo:
         state = ReqState(TokenizeReqInput(rid=new_request_id(), route=self._dispatcher.route, prompt=prompt))
-        async with serving(self._dispatcher, state, request.receive) as prompts:
-            return prompts[0]
+        async with serving(self._dispatcher, state, request.receive):
+            assert state.verdict is not None
+            return state.verdict.prompts[0]
+
+    def _reply(
+        self, body: GenerateBody, request: GenerateReqInput, kind: type[ChoiceRenderer], view: View
+    ) -> Response:
+        kept = {} if body.lifetime == "plain" else to_builtins(view)
+        record = records.opened(request, self._dispatcher.settings, body.lifetime, kind.ID_PREFIX, kept)
+        state = ReqState(request, record)
+        return reply_to(self._dispatcher, state, kind(view, state, self._card.name), stream=body.stream)
+
+    def _renderer_again(self, kind: type[ChoiceRenderer], record: RequestRecord, state: ReqState) -> Renderer:
+        return kind(convert(record.view, View), state, self._card.name)
 
     async def _fields(self, request: Request) -> dict[str, Any]:
         fields = await read_fields(request)

@@ -19,7 +19,6 @@ _HARMLESS: dict[str, tuple[object, ...]] = {
     (
         "allowed_token_ids",
         "audio",
-        "background",
         "bad_words",
         "bootstrap_host",
         "chat_template",
@@ -34,7 +33,6 @@ _HARMLESS: dict[str, tuple[object, ...]] = {
         "mm_processor_kwargs",
         "moderation",
         "prompt_embeds",
-        "resumable",
         "return_hidden_states",
         "return_token_strs",
         "session_params",

@@ -15,6 +15,7 @@ from tokenbus.schemas.base import Message
 from tokenbus.schemas.control import AbortReq, Claim, ClaimVerdict, EndThinkingReq, HolderNote, StopReq
 from tokenbus.schemas.ids import partition_of
 from tokenbus.schemas.outputs import BatchOutput, BatchSampledOutput, BatchStrOutput, BatchTokenIDOutput
+from tokenbus.schemas.records import RequestRecord
 from tokenbus.schemas.requests import (
     GenerateReqInput,
     TokenizedGenerateReqInput,
@@ -57,9 +58,10 @@ TOKENS = Log("tokens", (BatchTokenIDOutput,), 2048 * MIB)
 TEXT = Log("text", (BatchStrOutput, TokenizerVerdict), 2048 * MIB)
 CONTROL = Log("control", (StopReq, ClaimVerdict, EndThinkingReq), 64 * MIB)
 SNAPSHOTS = Stream("snapshots", (), 512 * MIB)
+RECORDS = Log("records", (RequestRecord,), 256 * MIB)
 
 QUEUES = (REQUESTS, JOBS, PRIORITY_JOBS)
-LOGS = (SAMPLED, TOKENS, TEXT, CONTROL)
+LOGS = (SAMPLED, TOKENS, TEXT, CONTROL, RECORDS)
 
 
 class Layout:
@@ -72,6 +74,8 @@ class Layout:
         self.namespace = f"{readable}-{digest}".lstrip("-")
         self.status = f"tokenbus.{self.namespace}.status"
         self.roll_call = f"tokenbus.{self.namespace}.roll-call"
+        self.notices = f"tokenbus.{self.namespace}.notices"
+        self.ledger = f"tokenbus.{self.namespace}.ledger"
         self.objects = f"tokenbus_{self.namespace}_objects"
         self.state = f"tokenbus_{self.namespace}_state"
 
@@ -101,6 +105,8 @@ class Layout:
                 subject = self.subject(TEXT, message.route)
             case StopReq() | ClaimVerdict():
                 subject = self.subject(CONTROL)
+            case RequestRecord():
+                subject = self.subject(RECORDS, message.rid)
             case _:
                 raise ValueError(f"no stream carries a {type(message).__name__}")
         return [(subject, message)]

@@ -30,6 +30,7 @@ class Vitals:
     tables: dict[str, int] = field(default_factory=dict)
     engine: EngineStatus | None = None
     partitions: dict[int, int] = field(default_factory=dict)
+    totals: dict[str, float] = field(default_factory=dict)
 
     @property
     def activity(self) -> Activity:
@@ -57,6 +58,7 @@ async def beat(bus: Bus, stage: Stage, worker: str, card: ModelCard, vitals: Cal
             tables=now.tables,
             engine=now.engine,
             partitions=now.partitions,
+            totals=now.totals,
         )
         await bus.link.tell(bus.layout.status, encode(status))
 

@@ -45,7 +45,7 @@ def spell(ids):
 
 def feed(state, offset, ids, **extras):
     extras = Extras(logprobs=scores(ids), **extras)
-    state.on_row(state.samples[0], offset, list(ids), spell(ids), "", 0, extras)
+    state.on_row(state.samples[0], 1, offset, list(ids), spell(ids), "", 0, extras)
 
 
 @settings(derandomize=True, deadline=None)

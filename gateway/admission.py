@@ -1,0 +1,88 @@
+"""Whether the bus can take new work. A refusal costs what is already running nothing."""
+
+import asyncio
+import time
+from collections import deque
+
+from nats.js import api
+
+from tokenbus.gateway.errors import ApiError
+from tokenbus.infra.bus import Bus, notices
+from tokenbus.infra.bus.layout import QUEUES, RECORDS, SAMPLED, TEXT, TOKENS
+from tokenbus.infra.bus.records import describe
+from tokenbus.schemas.base import Failure
+
+KEPT_LOGS = (SAMPLED, TOKENS, TEXT, RECORDS)
+"""Those that a live request may need to read back."""
+LOG_SHARE = 0.75
+"""How much of a log may lie after the oldest live request's start. The rest is for finishing in."""
+QUEUE_SHARE = 0.9
+STORE_ROUNDS = 3
+NOTICE_SECONDS = 3 * notices.INTERVAL
+
+BROKER_AWAY = Failure(
+    message="The message bus does not answer. Try again.", status=503, code="bus_unavailable"
+)
+BUS_FULL = Failure(
+    message="The message bus has no room for new requests. Try again.", status=503, code="bus_full"
+)
+
+
+class Admission:
+    def __init__(self, bus: Bus) -> None:
+        self._bus = bus
+        self.log_ends: dict[str, int] = {}
+        """As last seen. It is replaced, never changed."""
+        self.text_start = 0
+        self._full = False
+        self._oldest: deque[tuple[float, dict[str, int]]] = deque(maxlen=1024)
+        self._unstored = 0
+        self._stuck_rounds = 0
+
+    @property
+    def stuck(self) -> bool:
+        """Whether requests wait to be stored, and none has been for some seconds."""
+        return self._stuck_rounds >= STORE_ROUNDS
+
+    def check(self) -> None:
+        if self.stuck or not self._bus.connected:
+            raise ApiError(BROKER_AWAY)
+        if self._full or self._bus.outbox.full:
+            raise ApiError(BUS_FULL)
+
+    def expect(self, stored: asyncio.Future[int]) -> None:
+        self._unstored += 1
+        stored.add_done_callback(self._settle)
+
+    def count_round(self) -> None:
+        self._stuck_rounds += self._unstored > 0
+
+    def hear(self, oldest: dict[str, int]) -> None:
+        if oldest:
+            self._oldest.append((time.monotonic(), oldest))
+
+    async def survey(self) -> None:
+        """Look at how full the streams are. Raises BusError."""
+        infos = await asyncio.gather(*(describe(self._bus, stream) for stream in (*KEPT_LOGS, *QUEUES)))
+        logs = {log.name: info for log, info in zip(KEPT_LOGS, infos, strict=False)}
+        self.log_ends = {name: info.state.last_seq for name, info in logs.items()}
+        self.text_start = logs[TEXT.name].state.first_seq
+        while self._oldest and self._oldest[0][0] < time.monotonic() - NOTICE_SECONDS:
+            self._oldest.popleft()
+        oldest = notices.least(positions for _, positions in self._oldest)
+        self._full = any(
+            _share(info, info.state.last_seq - oldest[name]) > LOG_SHARE
+            for name, info in logs.items()
+            if name in oldest
+        ) or any(_share(info, info.state.messages) > QUEUE_SHARE for info in infos[len(logs) :])
+
+    def _settle(self, _: asyncio.Future[int]) -> None:
+        self._unstored -= 1
+        self._stuck_rounds = 0
+
+
+def _share(info: api.StreamInfo, messages: int) -> float:
+    """How much of a stream's limit that many of its messages take, at their mean size."""
+    size = messages * info.state.bytes / (info.state.messages or 1)
+    limits = ((size, info.config.max_bytes), (messages, info.config.max_msgs))
+    return max((used / limit for used, limit in limits if limit and limit > 0), default=0.0)

@@ -1,0 +1,70 @@
+"""A request's record at the three moments of its life. No I/O."""
+
+import secrets
+import time
+from typing import Any, Literal
+
+from msgspec.structs import replace
+
+from tokenbus.gateway.errors import invalid
+from tokenbus.gateway.limits import MAX_RESUMABLE_SAMPLES
+from tokenbus.gateway.state import ReqState
+from tokenbus.infra.bus import PARTITIONS
+from tokenbus.infra.settings import Settings
+from tokenbus.schemas.ids import partition_of
+from tokenbus.schemas.records import Lifetime, Outcome, RequestRecord
+from tokenbus.schemas.requests import GenerateReqInput
+
+
+def opened(
+    request: GenerateReqInput, settings: Settings, lifetime: Lifetime, dialect: str, view: dict[str, Any]
+) -> RequestRecord:
+    lasts = lifetime != "plain"
+    if lasts and len(request.prompts) * request.n > MAX_RESUMABLE_SAMPLES:
+        raise invalid(
+            lifetime, f"such a request may have {MAX_RESUMABLE_SAMPLES} choices over all of its prompts"
+        )
+    return RequestRecord(
+        rid=request.rid,
+        route=request.route,
+        partition=partition_of(request.rid, PARTITIONS),
+        num_prompts=len(request.prompts),
+        n=request.n,
+        seed=request.seed,
+        priority=request.priority,
+        options=request.options,
+        lifetime=lifetime,
+        dialect=dialect,
+        view=view,
+        secret=secrets.token_bytes(16) if lasts else b"",
+        grace=settings.resume_grace,
+        received_time=request.received_time,
+        deadline=request.received_time + settings.request_timeout,
+    )
+
+
+def accepted(record: RequestRecord, state: ReqState, verdict_position: int) -> RequestRecord:
+    first = min(verdict_position, state.unsent_from() or verdict_position)
+    return replace(record, accepted_time=time.time(), first_position=first, verdict_position=verdict_position)
+
+
+def ended(record: RequestRecord, state: ReqState) -> RequestRecord:
+    kind: Literal["completed", "refused", "aborted", "failed"]
+    if state.refused:
+        kind = "refused"
+    elif state.failure is not None:
+        kind = "failed"
+    elif all(sample.finish and sample.finish.reason != "abort" for sample in state.samples):
+        kind = "completed"
+    else:
+        kind = "aborted"
+    firsts = [sample.first_token_time for sample in state.samples if sample.first_token_time]
+    outcome = Outcome(
+        kind=kind,
+        failure=state.failure,
+        finished_time=time.time(),
+        first_token_time=record.received_time + min(firsts) - state.opened_time if firsts else None,
+        completion_tokens=sum(sample.tokens for sample in state.samples),
+        last_position=state.last_position,
+    )
+    return replace(record, outcome=outcome)

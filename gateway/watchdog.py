@@ -1,0 +1,100 @@
+"""Finds the requests that the bus seems to have lost. No I/O.
+
+Silence alone proves nothing, since a request may be queued behind others. It is suspect only while
+the workers that should have it are idle, or while one that was sent well after it has got further in
+the same queue. Sending it again is harmless: it has the same ids and seeds, and repeats are dropped.
+"""
+
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field
+
+from tokenbus.gateway.state import ReqState
+from tokenbus.schemas.ids import request_id_of, sample_index_of
+from tokenbus.schemas.requests import GenerateReqInput
+from tokenbus.schemas.status import Stage
+
+PATIENCE = 10
+"""Suspect rounds in a row. Longer than a dead worker's lease, which repairs most losses by itself."""
+LATER = 2
+"""Rounds by which a request must follow another, for its turn to be surely after the other's."""
+
+
+@dataclass(slots=True)
+class _Watch:
+    queued: int
+    """The round in which it was last seen to enter a queue."""
+    accepted: bool = False
+    claimed: set[int] = field(default_factory=set)
+    """Its prompts that an executor has taken."""
+    progress: tuple[int, ...] = ()
+    suspect: int = 0
+
+
+class Watchdog:
+    def __init__(self) -> None:
+        self._round = 0
+        self._watched: dict[str, tuple[ReqState, _Watch]] = {}
+        self._passed: dict[str, int] = {}
+        """For each queue, the latest round of entry of anything that has left it."""
+
+    def add(self, state: ReqState) -> None:
+        self._watched[state.request.rid] = state, _Watch(self._round)
+
+    def remove(self, state: ReqState) -> None:
+        self._observe(*self._watched.pop(state.request.rid))
+
+    def on_claims(self, rids: Iterable[str]) -> None:
+        for rid in rids:
+            if (found := self._watched.get(request_id_of(rid))) is not None:
+                found[1].claimed.add(sample_index_of(rid) // found[0].n)
+
+    def lost(self, idle: Collection[Stage], *, healthy: bool) -> list[ReqState]:
+        """Call it once a round. `idle` has the stages in which no worker has work."""
+        self._round += 1
+        for state, watch in self._watched.values():
+            self._observe(state, watch)
+        lost = []
+        for state, watch in self._watched.values():
+            tokens = sum(sample.tokens for sample in state.samples)
+            progress = (watch.accepted, len(watch.claimed), tokens, state.unfinished)
+            silent, watch.progress = progress == watch.progress, progress
+            suspect = healthy and silent and self._is_suspect(state, watch, idle)
+            watch.suspect = watch.suspect + 1 if suspect else 0
+            if watch.suspect >= PATIENCE:
+                watch.suspect, watch.queued = 0, self._round
+                lost.append(state)
+        return lost
+
+    def _observe(self, state: ReqState, watch: _Watch) -> None:
+        if state.verdict is not None and not watch.accepted:
+            self._pass("requests", watch)
+            watch.accepted, entered = True, self._round
+        else:
+            entered = watch.queued
+        watch.claimed.update(
+            sample.index // state.n
+            for sample in state.samples
+            if sample.stats or sample.tokens or (sample.finish and sample.finish.reason != "abort")
+        )
+        if watch.claimed:
+            self._pass(_job_queue(state), watch)
+        else:
+            watch.queued = entered
+
+    def _pass(self, queue: str, watch: _Watch) -> None:
+        self._passed[queue] = max(self._passed.get(queue, 0), watch.queued)
+
+    def _is_suspect(self, state: ReqState, watch: _Watch, idle: Collection[Stage]) -> bool:
+        if state.ended or state.parked:
+            return False
+        if not watch.accepted:
+            return "tokenizer" in idle or self._passed.get("requests", 0) >= watch.queued + LATER
+        unclaimed = len(watch.claimed) * state.n < len(state.samples)
+        return "executor" in idle or (
+            unclaimed and self._passed.get(_job_queue(state), 0) >= watch.queued + LATER
+        )
+
+
+def _job_queue(state: ReqState) -> str:
+    urgent = isinstance(state.request, GenerateReqInput) and state.request.priority > 0
+    return "priority-jobs" if urgent else "jobs"

@@ -1,0 +1,47 @@
+"""Broadcasts between gateways and the partitions' owners. Any one may be lost, since all are repeated."""
+
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping
+from contextlib import asynccontextmanager, suppress
+
+from msgspec.structs import replace
+from nats.aio.msg import Msg
+
+from tokenbus.infra.bus.client import Bus
+from tokenbus.infra.bus.link import TRANSIENT
+from tokenbus.schemas.codec import encode
+from tokenbus.schemas.records import Notice
+
+INTERVAL = 1.0
+BYTES_PER_ID = 40
+"""With room to spare for the other fields."""
+
+
+async def announce(bus: Bus, notice: Notice) -> None:
+    size = bus.link.max_payload // BYTES_PER_ID
+    with suppress(*TRANSIENT):
+        for start in range(0, len(notice.rids) or 1, size):
+            part = replace(notice, rids=notice.rids[start : start + size])
+            await bus.link.tell(bus.layout.notices, encode(part))
+
+
+@asynccontextmanager
+async def listening(bus: Bus, hear: Callable[[Notice], None]) -> AsyncIterator[None]:
+    async def receive(msg: Msg) -> None:
+        if isinstance(notice := await bus.link.unpack(msg.data, (Notice,)), Notice):
+            hear(notice)
+
+    subscription = await bus.link.nc.subscribe(bus.layout.notices, cb=receive)
+    try:
+        yield
+    finally:
+        with suppress(*TRANSIENT):
+            await subscription.unsubscribe()
+
+
+def least(positions: Iterable[Mapping[str, int]]) -> dict[str, int]:
+    """The earliest position in each log."""
+    found: dict[str, int] = {}
+    for by_log in positions:
+        for log, position in by_log.items():
+            found[log] = min(position, found.get(log, position))
+    return found

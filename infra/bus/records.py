@@ -1,0 +1,57 @@
+"""Single look-ups on the bus: a request's record, one message of a log, how full a stream is.
+
+Someone is waiting for each of them, so they raise BusError when the broker is away and do not retry.
+"""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
+
+from nats.js import api
+from nats.js.errors import NotFoundError
+
+from tokenbus.infra.bus.client import Bus
+from tokenbus.infra.bus.layout import RECORDS, Log, Stream
+from tokenbus.infra.bus.link import TRANSIENT, BusError
+from tokenbus.schemas.base import Message
+from tokenbus.schemas.records import RequestRecord
+
+T = TypeVar("T")
+
+PATIENCE = 3.0
+
+
+async def find_record(bus: Bus, request_id: str) -> RequestRecord | None:
+    stream, subject = bus.layout.stream(RECORDS), bus.layout.subject(RECORDS, request_id)
+    record = await _fetch(bus, RECORDS, lambda: bus.link.js.get_last_msg(stream, subject))
+    return record if isinstance(record, RequestRecord) and record.rid == request_id else None
+
+
+async def message_at(bus: Bus, log: Log, position: int) -> Message | None:
+    """None once it has been discarded."""
+    return await _fetch(bus, log, lambda: bus.link.js.get_msg(bus.layout.stream(log), position))
+
+
+async def describe(bus: Bus, stream: Stream) -> api.StreamInfo:
+    return await promptly(bus, lambda: bus.link.js.stream_info(bus.layout.stream(stream)))
+
+
+async def promptly(bus: Bus, operation: Callable[[], Awaitable[T]]) -> T:
+    if not bus.connected:
+        raise BusError("the broker is away")
+    try:
+        async with asyncio.timeout(PATIENCE):
+            return await operation()
+    except TRANSIENT as error:
+        raise BusError(f"the broker does not answer ({error!r})") from error
+
+
+async def _fetch(bus: Bus, log: Log, get: Callable[[], Awaitable[api.RawStreamMsg]]) -> Message | None:
+    async def read() -> Message | None:
+        try:
+            stored = await get()
+        except NotFoundError:
+            return None
+        return await bus.link.unpack(stored.data or b"", log.carries)
+
+    return await promptly(bus, read)

@@ -1,0 +1,87 @@
+"""What outlives a gateway: the record of each request, and the notices that say who attends to it."""
+
+from typing import Any, Literal
+
+from tokenbus.schemas.base import BaseReq, Failure, Message, Record
+from tokenbus.schemas.control import AbortReq
+from tokenbus.schemas.ids import sample_id
+from tokenbus.schemas.requests import GenerateOptions
+
+Lifetime = Literal["plain", "resumable", "background"]
+"""Without a client, a request is aborted, runs on for a grace period, or runs to its end."""
+
+TIMED_OUT = Failure(
+    message="The request ran past the server's deadline.", status=504, code="deadline_exceeded"
+)
+
+
+class Outcome(Record, frozen=True, kw_only=True, omit_defaults=True):
+    kind: Literal["completed", "refused", "aborted", "failed"]
+    failure: Failure | None = None
+    finished_time: float
+    first_token_time: float | None = None
+    completion_tokens: int | None = None
+    last_position: int | None = None
+    """Of its last finish in the text log. None when it was ended before that came."""
+
+
+class RequestRecord(BaseReq, frozen=True, kw_only=True):
+    """Written on acceptance and again at the end; the latest counts. It holds no prompt and no output.
+
+    Times are seconds since the epoch, on the writer's clock.
+    """
+
+    partition: int
+    num_prompts: int
+    n: int
+    seed: int
+    priority: int
+    options: GenerateOptions
+    lifetime: Lifetime
+    dialect: str
+    view: dict[str, Any] = {}
+    """The dialect's own options, with which any gateway renders the same events. Empty if plain."""
+    secret: bytes = b""
+    """Signs its event ids."""
+    grace: float
+    received_time: float
+    deadline: float
+    accepted_time: float | None = None
+    log_ends: dict[str, int] = {}
+    """For each log, a position that precedes all of its messages."""
+    first_position: int = 0
+    """Of its first message in the text log."""
+    verdict_position: int = 0
+    outcome: Outcome | None = None
+
+    def sample_ids(self) -> list[str]:
+        return [sample_id(self.rid, index) for index in range(self.num_prompts * self.n)]
+
+    def abort(self, failure: Failure | None = None) -> AbortReq:
+        return AbortReq(rid=self.rid, route=self.route, rids=self.sample_ids(), failure=failure)
+
+
+class Notice(Message, frozen=True, kw_only=True):
+    """Broadcast every second and never stored. A long one is sent in parts."""
+
+    rids: list[str] = []
+    oldest: dict[str, int] = {}
+    """The least `log_ends` of the unfinished requests that the sender answers for."""
+
+
+class RouteLease(Notice, frozen=True, kw_only=True):
+    """From a gateway: it is alive, and `rids` are the requests that it wants to go on."""
+
+    route: str
+
+
+class ClaimsNotice(Notice, frozen=True, kw_only=True):
+    """From a partition's owner: `rids` are the samples that are claimed and have no token yet."""
+
+
+class Ledger(Message, frozen=True, kw_only=True):
+    """From a gateway to one that is starting: the totals of /metrics, those of departed workers included."""
+
+    totals: dict[str, float] = {}
+    counted: dict[str, dict[str, float]] = {}
+    """The part of them that each recent worker has reported."""

@@ -1,0 +1,170 @@
+"""Real gateways on a real broker. The test plays the workers, so it decides every row and its timing."""
+
+import asyncio
+import json
+import subprocess
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager
+
+import httpx
+from msgspec.structs import replace
+from prometheus_client.parser import text_string_to_metric_families
+
+from tests.gateway.calls import path_of
+from tests.rig import TOKENBUS, environment, eventually, running
+from tokenbus.infra.broker import free_port
+from tokenbus.infra.bus import PARTITIONS, REQUESTS, SAMPLED, Bus
+from tokenbus.infra.runtime.heartbeat import Vitals, beat
+from tokenbus.infra.settings import Settings, to_environment
+from tokenbus.schemas.ids import partition_of, sample_id
+from tokenbus.schemas.model import Markers, ModelCard
+from tokenbus.schemas.outputs import BatchStrOutput, Extras, Finish
+from tokenbus.schemas.requests import PromptInfo, TokenizerVerdict
+
+CARD = ModelCard(
+    name="m",
+    source="m",
+    vocab_size=9,
+    max_model_len=99,
+    eos_token_ids=(),
+    markers=Markers(start=(1,), end=(2,), force=(2,)),
+    tool_format=None,
+)
+STOP = Extras(finish=Finish(reason="stop"))
+
+
+class Gateway:
+    def __init__(self, process, port, http):
+        self.process, self.port, self.http = process, port, http
+
+    async def metrics(self, **labels):
+        totals = {}
+        for family in text_string_to_metric_families((await self.http.get("/metrics")).text):
+            for sample in family.samples:
+                if labels.items() <= sample.labels.items():
+                    name = sample.name.removeprefix("tokenbus_")
+                    totals[name] = totals.get(name, 0) + sample.value
+        return totals
+
+    async def has(self, table, size):
+        """Wait until all gateways' tables of that name add up to `size`."""
+
+        async def check():
+            return (await self.metrics(stage="gateway", table=table))["table_size"] == size
+
+        await eventually(check)
+
+    async def resume(self, name, last_id=None):
+        headers = {} if last_id is None else {"last-event-id": last_id}
+        return await self.http.get(f"/v1/streams/{name}", headers=headers)
+
+    async def kill(self):
+        if self.process.returncode is None:
+            self.process.kill()
+        await self.process.wait()
+
+
+class Stand:
+    def __init__(self, stack, bus, settings):
+        self.stack, self.bus, self._settings = stack, bus, settings
+
+    async def play(self, stage, vitals=Vitals):
+        await self.stack.enter_async_context(running(beat(self.bus, stage, f"{stage}-1", CARD, vitals)))
+
+    async def gateway(self, **settings):
+        port = free_port()
+        env = environment(to_environment(replace(self._settings, port=port, **settings)))
+        process = await asyncio.create_subprocess_exec(
+            *TOKENBUS, "stage", "gateway", env=env, stdout=subprocess.DEVNULL
+        )
+        transport = httpx.AsyncHTTPTransport(retries=8, limits=httpx.Limits(max_connections=None))
+        http = httpx.AsyncClient(base_url=f"http://127.0.0.1:{port}", transport=transport, timeout=60)
+        gateway = Gateway(process, port, await self.stack.enter_async_context(http))
+        self.stack.push_async_callback(gateway.kill)
+        await http.get("/v1/models")
+        return gateway
+
+    async def next_request(self):
+        async def one():
+            return 1
+
+        async with asyncio.timeout(60), aclosing(self.bus.puller(REQUESTS).deliveries(one)) as deliveries:
+            delivery = await anext(deliveries)
+            await delivery.ack()
+            return delivery.message
+
+    async def post(self, gateway, body):
+        """Send a request. Returns its message on the bus, and a task for its response's head."""
+        call = gateway.http.build_request("POST", path_of(body), json=body)
+        head = asyncio.create_task(gateway.http.send(call, stream=True))
+        return await self.next_request(), head
+
+    async def accept(self, request):
+        prompts = [PromptInfo(num_tokens=2, token_ids=[5, 6], text="Hi") for _ in request.prompts]
+        await self.bus.send(TokenizerVerdict(rid=request.rid, route=request.route, prompts=prompts))
+
+    async def begin(self, gateway, body):
+        """An accepted request, and its response with the body unread."""
+        request, head = await self.post(gateway, body)
+        await self.accept(request)
+        return request, await head
+
+    async def say(self, request, *rows):
+        await self.bus.send(BatchStrOutput.concat([row(request, *fields) for fields in rows]))
+
+    async def order(self, request, kind):
+        """The first message of that kind that is logged about a request."""
+        log = await self.bus.follow(SAMPLED, partition_of(request.rid, PARTITIONS), after=0)
+        async with asyncio.timeout(60), aclosing(aiter(log)) as messages:
+            async for _, message in messages:
+                if isinstance(message, kind) and message.rid == request.rid:
+                    return message
+
+
+@asynccontextmanager
+async def stand_on(url):
+    """Its gateways hear from a tokenizer, and from no other stage unless the test plays it."""
+    settings = Settings(model=f"stand-{free_port()}", nats_url=url)
+    async with AsyncExitStack() as stack:
+        bus = await Bus.connect(settings, "test")
+        stack.push_async_callback(bus.close)
+        stand = Stand(stack, bus, settings)
+        await stand.play("tokenizer")
+        yield stand
+
+
+def row(request, index, offset, text, extras=None, reasoning="", reasoning_tokens=0):
+    """Each character is a token."""
+    return BatchStrOutput(
+        rids=[sample_id(request.rid, index)],
+        routes=[request.route],
+        attempts=[1],
+        offsets=[offset],
+        token_ids=[list(map(ord, reasoning + text))],
+        extras=[extras],
+        texts=[text],
+        reasonings=[reasoning],
+        reasoning_tokens=[reasoning_tokens],
+    )
+
+
+def parse_event(block):
+    """An event's id and data. The data of the last is "[DONE]"."""
+    fields = dict(line.split(": ", 1) for line in block.split("\n"))
+    return fields.get("id"), fields["data"] if fields["data"] == "[DONE]" else json.loads(fields["data"])
+
+
+def events_of(text):
+    return [parse_event(block) for block in text.split("\n\n") if block and not block.startswith(":")]
+
+
+async def arriving(response):
+    rest = ""
+    async for text in response.aiter_text():
+        whole, _, rest = (rest + text).rpartition("\n\n")
+        for event in events_of(whole):
+            yield event
+
+
+def text_of(events):
+    choices = [choice for _, data in events if data != "[DONE]" for choice in data.get("choices", ())]
+    return "".join(choice.get("text") or choice.get("delta", {}).get("content", "") for choice in choices)

@@ -1,0 +1,211 @@
+"""Wherever a client breaks off, what it has and what any gateway then sends add up to the one stream."""
+
+import asyncio
+import random
+from itertools import chain
+
+import pytest
+
+from tests.gateway.calls import chat, completion
+from tests.gateway.stand import STOP, arriving, events_of, row, text_of
+from tests.rig import take
+from tokenbus.infra.bus import TEXT
+from tokenbus.infra.bus.layout import RECORDS
+from tokenbus.schemas.base import Failure
+from tokenbus.schemas.outputs import (
+    BatchStrOutput,
+    Extras,
+    Finish,
+    Logprob,
+    PositionLogprobs,
+    SampleStats,
+    ToolCallDelta,
+)
+
+pytestmark = pytest.mark.anyio
+
+RESUMABLE = {"stream": True, "resumable": True, "stream_options": {"include_usage": True}}
+STATS = SampleStats(executor="e", cached_tokens=1, preemptions=0, queued_time=0, scheduled_time=0)
+CRASH = Extras(finish=Finish(reason="error", failure=Failure(message="It broke.", status=500)))
+
+
+def scores(text):
+    return [PositionLogprobs(token=Logprob(token_id=ord(c), logprob=-1.0, piece=c.encode())) for c in text]
+
+
+def script(index, is_chat):
+    """One choice's rows. The prompt's logprobs come in two rows of their own."""
+    yield index, 0, "", Extras(stats=STATS, prompt_logprobs=scores("H"))
+    yield index, 0, "", Extras(prompt_logprobs=scores("i"), prompt_offset=1)
+    if index == 1:
+        yield index, 0, "", STOP
+        return
+    yield (
+        (index, 0, "", Extras(logprobs=scores("hm")), "hm", 2)
+        if is_chat
+        else (index, 0, "hé", Extras(logprobs=scores("hé")))
+    )
+    calls = [
+        ToolCallDelta(index=0, id="call_1", name="f", arguments="{"),
+        ToolCallDelta(index=0, arguments="}"),
+    ]
+    for offset, (text, call) in enumerate(zip("ab", calls, strict=True), 2):
+        yield index, offset, text, Extras(logprobs=scores(text), tool_calls=[call] * is_chat), "", 2 * is_chat
+    yield index, 4, "", STOP, "", 2 * is_chat
+
+
+def added(old, new):
+    if old is None or new is None:
+        return new if old is None else old
+    if isinstance(old, dict):
+        return {key: added(old.get(key), new.get(key)) for key in old | new}
+    return old + new
+
+
+def joined(events):
+    """Everything is concatenated, so that whatever is sent twice shows."""
+    choices, others, envelopes = {}, [], set()
+    for _, data in events:
+        if data == "[DONE]" or not data.get("choices"):
+            others.append(data)
+            continue
+        rest = dict(data)
+        envelopes.add(tuple(rest.pop(key) for key in ("id", "object", "created", "model")))
+        (choice,) = map(dict, rest.pop("choices"))
+        if "delta" in choice:
+            delta = choice["delta"] = dict(choice["delta"])
+            delta["tool_calls"] = {call["index"]: call for call in delta.get("tool_calls", ())}
+        index = choice.pop("index")
+        choices[index] = added(choices.get(index), choice)
+        others += [rest] if rest else []
+    return choices, others, envelopes
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        chat(n=3, logprobs=True, prompt_logprobs=0, return_token_ids=True),
+        completion(prompt=["Hi", "Hi"], n=2, logprobs=0, echo=True, return_token_ids=True),
+    ],
+    ids=["chat", "completions"],
+)
+async def test_a_stream_broken_off_at_any_event_and_again_adds_up_to_the_same(stand, body):
+    first, second = await asyncio.gather(stand.gateway(), stand.gateway())
+    request, response = await stand.begin(first, body | RESUMABLE)
+    count, is_chat, rng = request.n * len(request.prompts), "messages" in body, random.Random(0)
+    scripts, sent = [list(script(index, is_chat)) for index in range(count)], []
+    while scripts := [rows for rows in scripts if rows]:
+        step = [rows.pop(0) for rows in scripts if rng.random() < 0.6]
+        if step:
+            sent += step
+            await stand.say(request, *step)
+            if rng.random() < 0.4:  # as after a detokenizer's death
+                await stand.say(request, *sent[-rng.randint(1, 6) :])
+            await first.http.get("/v1/models")  # so that not all is merged into one write
+    events = events_of((await response.aread()).decode())
+    name, expected = events[0][1]["id"], joined(events)
+    assert response.headers["location"] == f"/v1/streams/{name}"
+    assert len({last_id for last_id, _ in events} - {None}) == len(events) > 2 * count
+    assert expected[1][-2]["usage"]["completion_tokens"] == 4 * (count - 1)
+    if is_chat:
+        call = {"index": 0, "id": "call_1", "type": "function", "function": {"name": "f", "arguments": "{}"}}
+        assert expected[0][0]["delta"]["tool_calls"] == {0: call}
+    else:
+        assert expected[0][3]["text"] == "Hihéab"
+        assert expected[0][3]["logprobs"]["text_offset"] == [0, 1, 2, 3, 4, 5]
+
+    async def check(had, again):
+        rest = events_of((await second.resume(name, had[-1][0] if had else None)).raise_for_status().text)
+        assert joined(had + rest) == expected
+        if again and rest:
+            await check(had + rest[: rng.randint(1, len(rest))], again=False)
+
+    await asyncio.gather(*(check(events[:cut], again=True) for cut in range(len(events) + 1)))
+    await second.has("scans", 0)
+
+
+async def test_bad_ids_failures_and_the_end_of_retention_are_explicit(stand):
+    gateway = await stand.gateway()
+    streams = []
+    for body in (RESUMABLE, RESUMABLE, {"stream": True}):
+        request, response = await stand.begin(gateway, completion(**body))
+        await stand.say(request, (0, 0, "ab"))
+        await stand.say(request, (0, 2, "c"), (0, 3, "", CRASH))
+        streams.append(events_of((await response.aread()).decode()))
+    events, other, plain = streams
+    name, good = events[0][1]["id"], events[0][0]
+    assert (text_of(events), events[-2][1]["error"]["message"]) == ("abc", "It broke.")
+    for cut in range(1, len(events) + 1):
+        rest = events_of((await gateway.resume(name, events[cut - 1][0])).text)
+        assert joined(events[:cut] + rest) == joined(events)
+
+    altered = [good[:at] + ("A" if good[at] != "A" else "B") + good[at + 1 :] for at in range(len(good))]
+    for bad in ("0", "-1", "=", "é".encode(), "A" * 5000, good[:-1], good + "A", other[0][0], *altered):
+        response = await gateway.resume(name, bad)
+        assert (response.status_code, response.json()["error"]["param"]) == (400, "Last-Event-ID")
+    assert {last_id for last_id, _ in plain} == {None}
+    for unknown in (plain[0][1]["id"], "cmpl-" + "0" * 24, "cmpl-*", "x", name.replace("cmpl", "chatcmpl")):
+        assert (await gateway.resume(unknown)).status_code == 404
+
+    for log, status in ((TEXT, 410), (RECORDS, 404)):
+        await stand.bus.link.js.purge_stream(stand.bus.layout.stream(log))
+        assert [(await gateway.resume(name, last)).status_code for last in (None, good)] == [status] * 2
+
+
+async def test_clients_of_a_dead_gateway_share_a_scan_that_starts_where_they_broke_off(stand):
+    first, second = await asyncio.gather(stand.gateway(), stand.gateway())
+    clients, old, missed = 64, 200, 100
+    body = completion(**RESUMABLE)
+    begun = [await stand.begin(first, body) for _ in range(clients)]
+
+    async def step(offset, extras=None):
+        await stand.bus.send(BatchStrOutput.concat([row(one, 0, offset, "x", extras) for one, _ in begun]))
+
+    async def read(response):
+        had = []
+        async for event in arriving(response):
+            had.append(event)
+            if len(text_of(had)) == old + 1:
+                return had
+
+    reading = asyncio.gather(*(read(response) for _, response in begun))
+    await stand.bus.send(BatchStrOutput.concat([row(one, 0, 0, "x") for one, _ in begun]))
+    for offset in range(1, old):  # Only the first client's rows, to make the log long cheaply.
+        await stand.say(begun[0][0], (0, offset, "x"))
+    await stand.bus.send(BatchStrOutput.concat([row(one, 0, 1, "x" * (old - 1)) for one, _ in begun[1:]]))
+    await asyncio.sleep(0.2)
+    await step(old)
+    had = await reading
+    await first.kill()
+    for offset in range(old + 1, old + missed):
+        await step(offset)
+
+    async def received():
+        return (await second.metrics(stage="gateway", event="received"))["bus_messages_total"]
+
+    before = await received()
+    calls = (second.resume(events[0][1]["id"], events[-1][0]) for events in had)
+    resuming = asyncio.gather(*calls)
+    await second.has("readers", clients)
+    await step(old + missed, STOP)
+    for events, response in zip(had, await resuming, strict=True):
+        assert text_of(chain(events, events_of(response.text))) == "x" * (old + missed + 1)
+    assert await received() - before < clients * missed / 6
+
+
+async def test_a_background_request_gives_its_id_at_once_and_its_reply_on_any_gateway(stand):
+    first, second = await asyncio.gather(stand.gateway(), stand.gateway())
+    request, response = await stand.begin(first, chat(background=True))
+    await response.aread()
+    name, place = response.json()["id"], response.headers["location"]
+    assert (response.status_code, place) == (202, f"/v1/streams/{name}")
+    await stand.say(request, (0, 0, "ab"))
+    async with first.http.stream("GET", place) as live:
+        assert text_of(await take(arriving(live), 2)) == "ab"
+    await first.kill()
+    await stand.say(request, (0, 2, "c", STOP))
+    reply = (await second.http.get(place, params={"stream": "false"})).json()
+    assert (reply["id"], reply["object"]) == (name, "chat.completion")
+    assert (reply["choices"][0]["message"]["content"], reply["usage"]["total_tokens"]) == ("abc", 5)
+    assert (await second.http.get(place, params={"stream": "maybe"})).status_code == 400
+    assert (await second.http.post(f"{place}/end_thinking")).status_code == 404
