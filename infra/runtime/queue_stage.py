@@ -2,6 +2,9 @@
 
 A request is acknowledged only once its outputs are stored. The logic runs on a thread of its own, so
 that heartbeats and lease renewals go on during a slow request.
+
+That thread works on one request at a time. For one that two workers have already lost, it first notes
+the trial in the broker, so that a crash is laid at that request's door and not at those held with it.
 """
 
 import asyncio
@@ -9,11 +12,13 @@ import logging
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import aclosing, suppress
 from typing import Any
 
 from tokenbus.infra.bus import REQUESTS, Bus, Delivery
 from tokenbus.infra.bus.queue import RENEW_INTERVAL
 from tokenbus.infra.runtime.heartbeat import Vitals, beat, new_worker_id
+from tokenbus.infra.runtime.trials import Trials
 from tokenbus.schemas.base import BaseReq, Failure, Message
 from tokenbus.schemas.model import ModelCard
 from tokenbus.schemas.requests import TokenizerVerdict
@@ -23,6 +28,15 @@ logger = logging.getLogger(__name__)
 Handler = Callable[[Any, int], list[Message]]
 
 MAX_HELD = 16
+SUSPECT_AFTER = 2
+GUILTY_AFTER = 2
+"""Crashes on trial. One may be chance."""
+DRAIN_PATIENCE = 10.0
+
+BROKEN = Failure(message="The tokenizer failed on this request. See the server's log.", status=500)
+POISON = Failure(
+    message="This request crashes the tokenizer. See the server's log.", status=500, code="quarantined"
+)
 
 
 class QueueStage:
@@ -32,49 +46,77 @@ class QueueStage:
         self._handle = handle
         self._thread = ThreadPoolExecutor(1, "tokenizer")
         self._held: dict[int, Delivery] = {}
+        self._serving: set[asyncio.Task[None]] = set()
         self._freed = asyncio.Event()
+        self._draining = asyncio.Event()
         self._busy_since: float | None = None
 
     async def run(self, on_ready: Callable[[], None]) -> None:
+        """Returns once it has drained."""
         async with asyncio.TaskGroup() as tasks:
             worker = new_worker_id("tokenizer")
-            tasks.create_task(beat(self._bus, "tokenizer", worker, self._card, self._vitals))
-            tasks.create_task(self._renew())
+            heartbeat = tasks.create_task(beat(self._bus, "tokenizer", worker, self._card, self._vitals))
+            renewing = tasks.create_task(self._renew())
+            pulling = tasks.create_task(self._pull(tasks))
             on_ready()
-            async for delivery in self._bus.puller(REQUESTS).deliveries(self._wanted):
+            await self._draining.wait()
+            pulling.cancel()
+            with suppress(TimeoutError):  # what is left is delivered again
+                async with asyncio.timeout(DRAIN_PATIENCE):
+                    while self._held:
+                        await self._next_change()
+                    await self._bus.link.retry(self._bus.link.nc.flush)
+            for task in (heartbeat, renewing, *self._serving):
+                task.cancel()
+
+    def drain(self) -> None:
+        self._draining.set()
+
+    async def _pull(self, tasks: asyncio.TaskGroup) -> None:
+        async with aclosing(self._bus.puller(REQUESTS).deliveries(self._wanted)) as deliveries:
+            async for delivery in deliveries:
                 if delivery.position not in self._held:
-                    tasks.create_task(self._serve(delivery))
+                    self._serving.add(task := tasks.create_task(self._serve(delivery)))
+                    task.add_done_callback(self._serving.discard)
                 self._held[delivery.position] = delivery
 
     async def _wanted(self) -> int:
-        while len(self._held) >= MAX_HELD:
-            self._freed.clear()
-            await self._freed.wait()
+        while len(self._held) >= MAX_HELD or self._vitals().activity == "stalled":
+            await self._next_change()
         return MAX_HELD - len(self._held)
 
+    async def _next_change(self) -> None:
+        self._freed.clear()
+        await self._freed.wait()
+
     async def _serve(self, delivery: Delivery) -> None:
-        request = delivery.message
+        request, loop = delivery.message, asyncio.get_running_loop()
+        assert isinstance(request, BaseReq)
+        trials = Trials(self._bus.link, request.rid) if delivery.count > SUSPECT_AFTER else None
         try:
-            outputs = await asyncio.get_running_loop().run_in_executor(self._thread, self._work, delivery)
+            outputs = await loop.run_in_executor(self._thread, self._work, request, delivery, trials, loop)
             await asyncio.gather(*(stored for output in outputs for stored in self._bus.post(output)))
         except Exception:
             self._bus.counters["errors"] += 1
             logger.exception("failed on the request at position %d", delivery.position)
-            if isinstance(request, BaseReq):
-                await self._refuse(request)
-        await self._held.pop(delivery.position).ack()
+            await self._bus.send(_refusal(request, BROKEN))
+        await self._held[delivery.position].ack()
+        del self._held[delivery.position]
         self._freed.set()
 
-    def _work(self, delivery: Delivery) -> list[Message]:
+    def _work(
+        self, request: BaseReq, delivery: Delivery, trials: Trials | None, loop: asyncio.AbstractEventLoop
+    ) -> list[Message]:
         self._busy_since = time.monotonic()
         try:
-            return self._handle(delivery.message, delivery.position)
+            if trials and asyncio.run_coroutine_threadsafe(trials.begin(), loop).result() >= GUILTY_AFTER:
+                logger.error("request %s has crashed tokenizers, and is refused", request.rid)
+                return [_refusal(request, POISON)]
+            return self._handle(request, delivery.position)
         finally:
+            if trials:
+                asyncio.run_coroutine_threadsafe(trials.clear(), loop).result()
             self._busy_since = None
-
-    async def _refuse(self, request: BaseReq) -> None:
-        failure = Failure(message="The tokenizer failed on this request. See the server's log.", status=500)
-        await self._bus.send(TokenizerVerdict(rid=request.rid, route=request.route, failure=failure))
 
     async def _renew(self) -> None:
         while True:
@@ -85,3 +127,7 @@ class QueueStage:
 
     def _vitals(self) -> Vitals:
         return Vitals(busy_since=self._busy_since, tables={"requests": len(self._held)})
+
+
+def _refusal(request: BaseReq, failure: Failure) -> TokenizerVerdict:
+    return TokenizerVerdict(rid=request.rid, route=request.route, failure=failure)
