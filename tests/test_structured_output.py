@@ -70,6 +70,11 @@ def test_a_model_may_open_its_own_block_before_a_formatted_answer(server):
     assert reply.choices[0].message.content in ("yes", "no")
 
 
+def test_a_format_does_not_push_the_model_into_thinking(server):
+    request = request_for(server, extra={"guided_regex": "pear"}, logit_bias={})
+    assert server.client.chat.completions.create(**request).choices[0].message.content == "pear"
+
+
 def test_each_sample_has_its_own_place_in_the_grammar(server):
     reply = server.client.completions.create(
         model=server.model,

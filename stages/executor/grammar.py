@@ -32,6 +32,7 @@ class Grammars:
     def __init__(self, vocab: Vocab, card: ModelCard) -> None:
         self.words = -(-card.vocab_size // 32)
         self._card = card
+        self._pieces = vocab.pieces
         self._workers = ThreadPoolExecutor(2, thread_name_prefix="grammar")
         self._tokenizer = self._workers.submit(grammar_tokenizer, vocab, card)
 
@@ -46,7 +47,23 @@ class Grammars:
             return Constraint(self._card, matcher)
         first = job.thinking.scan_from
         scan = ThinkingScan.after_prompt(markers, job.input_ids[first:], first)
-        return Constraint(self._card, matcher, _Thinking(markers, scan, None if scan.is_open else 0))
+        params = job.thinking
+        may_open = (
+            not scan.is_open
+            and params.budget > 0
+            and len(job.input_ids) + len(markers.start) < params.close_at
+            and not self._ends_past_thinking(markers, job.input_ids[first:])
+        )
+        return Constraint(self._card, matcher, _Thinking(markers, scan, 0 if may_open else None))
+
+    def _ends_past_thinking(self, markers: Markers, prompt: list[int]) -> bool:
+        """A chat template turns thinking off by ending in a closed block."""
+        for end in range(len(prompt), 0, -1):
+            if tuple(prompt[max(end - len(markers.end), 0) : end]) == markers.end:
+                return True
+            if not self._pieces[prompt[end - 1]].isspace():
+                break
+        return False
 
 
 @dataclass(slots=True)
@@ -105,6 +122,18 @@ class Constraint:
                 return
             ahead._consume(draft)
             ahead._write(rows[row])
+
+    def doubtful_token(self) -> int | None:
+        """Before any output: the first of several tokens of the start marker, if no answer begins so.
+
+        It commits the model to thinking, yet is ordinary text. So it is offered only where the model
+        would have chosen it freely, and not because the grammar has left it nothing likelier.
+        """
+        thinking = self._thinking
+        if thinking is None or thinking.opening != 0 or len(thinking.markers.start) == 1:
+            return None
+        token = thinking.markers.start[0]
+        return None if self._matcher.deep_copy().try_consume_tokens([token]) else token
 
     def _consume(self, token: int) -> None:
         self._seen += 1

@@ -29,15 +29,24 @@ class GrammarMask(Concern):
             return failures
         targets = [row + draft for row, chunk in users for draft in range(chunk.samples)]
         masks, at = np.full((len(targets), -(-logits.shape[1] // 32)), -1, np.int32), 0
-        for _, chunk in users:
+        for row, chunk in users:
             sequence = chunk.sequence
             try:
-                self.constraints[sequence].fill(sequence.output, chunk.drafts, masks[at : at + chunk.samples])
+                constraint = self.constraints[sequence]
+                constraint.fill(sequence.output, chunk.drafts, masks[at : at + chunk.samples])
+                if not sequence.output and (token := constraint.doubtful_token()) is not None:
+                    _drop_unless_meant(logits[row], token, sequence)
             except GrammarError as error:
                 failures[sequence] = grammar_failure(error)
             at += chunk.samples
         mask_tokens(logits, upload(targets, logits.device), upload(masks, logits.device))
         return failures
+
+
+def _drop_unless_meant(logits: torch.Tensor, token: int, sequence: Sequence) -> None:
+    """Keep a token only if it is the model's likeliest, or the caller has favoured it."""
+    if dict(sequence.job.sampling.logit_bias).get(token, 0) <= 0:
+        logits[token].masked_fill_(logits[token] < logits.max(), -torch.inf)
 
 
 def grammar_failure(error: BaseException) -> Failure:

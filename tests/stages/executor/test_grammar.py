@@ -20,9 +20,10 @@ class Model:
         self.grammars = Grammars(self.served.vocab, self.served.card)
         self.ids = self.served.ids
 
-    def constraint(self, kind, source, prompt="Q"):
+    def constraint(self, kind, source, prompt="Q", **options):
         source = source if isinstance(source, str) else json.dumps(source)
-        job = self.served.job(TextPrompt(text=prompt), output_format=OutputFormat(kind=kind, source=source))
+        form = OutputFormat(kind=kind, source=source)
+        job = self.served.job(TextPrompt(text=prompt), output_format=form, **options)
         return self.grammars.compile(job).result()
 
     def allowed(self, constraint, output, drafts=()):
@@ -78,6 +79,20 @@ def test_the_start_marker_may_share_tokens_with_the_answer(thinker):
     assert thinker.after(constraint, "<t") == set(thinker.ids("b>"))
     assert thinker.after(constraint, "<tb") == EOS
     assert thinker.after(constraint, "<t></>") == set(thinker.ids("<a"))
+
+
+@pytest.mark.parametrize(
+    ("options", "allowed"),
+    [
+        ({"thinking_budget": 1}, "<a"),
+        ({"prompt": "<t></>Q"}, "<a"),
+        ({"thinking_budget": 0}, "a"),
+        ({"max_tokens": 10, "min_answer_tokens": 9}, "a"),
+        ({"prompt": "Q<t>\n</>\n\n"}, "a"),
+    ],
+)
+def test_the_start_marker_is_offered_only_while_thinking_is_on(thinker, options, allowed):
+    assert thinker.after(thinker.constraint("choice", ["a"], **options), "") == set(thinker.ids(allowed))
 
 
 def test_no_block_opens_within_the_answer_unless_the_grammar_insists(thinker):
