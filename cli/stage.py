@@ -88,8 +88,7 @@ async def _run_text_stage(stage: Stage, settings: Settings) -> None:
         from tokenbus.stages.detokenizer.stage import Detokenizer
 
         worker = LogStage(await Bus.connect(settings, stage), stage, card, lambda: Detokenizer(vocab, card))
-    if isinstance(worker, LogStage):
-        _drain_on_signal(worker.drain)
+    _drain_on_signal(worker.drain)
     await worker.run(partial(_ready, stage))
 
 

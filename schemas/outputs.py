@@ -72,6 +72,8 @@ class Extras(Record, frozen=True, kw_only=True, omit_defaults=True):
     """From the executor: it cannot go on with this sample."""
     spec: OutputSpec | None = None
     """From the output processor to the detokenizer, on a sample's first row."""
+    source: int = 0
+    """With `spec`: the position in the sampled log that gave rise to that row."""
     finish: Finish | None = None
     """From the output processor, on a sample's last row."""
     tool_calls: list[ToolCallDelta] = []

@@ -21,6 +21,7 @@ _Row = tuple[int, list[int], str, str, Extras | None]
 class _Snapshot(msgspec.Struct):
     decode_status: dict[str, DecodeStatus]
     finished: list[str]
+    latest_source: int
 
 
 class Detokenizer:
@@ -29,6 +30,7 @@ class Detokenizer:
         self._capacity = capacity
         self._decode_status: dict[str, DecodeStatus] = {}
         self._finished = RecentIds()
+        self._latest_source = 0
 
     def __len__(self) -> int:
         return len(self._decode_status)
@@ -72,11 +74,14 @@ class Detokenizer:
         return self.handle(finishes, 0)
 
     def snapshot(self) -> bytes:
-        return msgspec.msgpack.encode(_Snapshot(self._decode_status, list(self._finished)))
+        return msgspec.msgpack.encode(
+            _Snapshot(self._decode_status, list(self._finished), self._latest_source)
+        )
 
     def restore(self, data: bytes) -> None:
         state = msgspec.msgpack.decode(data, type=_Snapshot)
         self._decode_status, self._finished = state.decode_status, RecentIds(state.finished)
+        self._latest_source = state.latest_source
 
     def _read(
         self, rid: str, route: str, offset: int, tokens: list[int], extras: Extras | None
@@ -88,6 +93,9 @@ class Detokenizer:
                 return None
             if extras is None or extras.spec is None:
                 return _ending(offset, _own_finish(extras) or failed(UNKNOWN))
+            if extras.finish is None and self._is_repeat(extras.source):
+                self._finished.add(rid)
+                return None
             if len(self._decode_status) >= self._capacity:
                 return _ending(offset, failed(OVERLOADED))
             status = self._decode_status[rid] = DecodeStatus.open(self._lexicon, extras.spec, rid)
@@ -103,6 +111,16 @@ class Detokenizer:
         if extras is not None and extras == NO_EXTRAS:
             extras = None
         return (start, tokens, reasoning, answer, extras) if tokens or extras is not None else None
+
+    def _is_repeat(self, source: int) -> bool:
+        """Whether a first row is from an output processor that lags by more than the tombstones reach.
+
+        First rows come in the order of their sources. A repeat's finish may never follow it.
+        """
+        if source < self._latest_source and self._finished.full:
+            return True
+        self._latest_source = source
+        return False
 
 
 def _own_finish(extras: Extras | None) -> Finish | None:

@@ -45,6 +45,7 @@ class DecodeStatus(msgspec.Struct, kw_only=True):
             extras = replace(
                 extras,
                 spec=None,
+                source=0,
                 logprobs=_with_pieces(extras.logprobs, pieces),
                 prompt_logprobs=_with_pieces(extras.prompt_logprobs, pieces),
             )

@@ -6,6 +6,7 @@ log that has lost any gives an error, and never a shorter history.
 """
 
 import asyncio
+import time
 from collections import defaultdict
 from contextlib import aclosing
 from dataclasses import dataclass, field
@@ -18,6 +19,8 @@ from tokenbus.schemas.outputs import BatchSampledOutput
 
 GATHER = 0.02
 """A dead executor's jobs come back together, in several pulls."""
+TURN = 0.005
+"""How long a scan may keep the thread from the running jobs' rows and renewals."""
 
 Outputs = dict[str, list[int]]
 
@@ -86,6 +89,7 @@ class ReadBack:
         start = min(history.verdict.first_attempt for history, _ in wishes)
         wishes.sort(key=lambda wish: -wish[0].verdict.attempt)
         cursor = await self._bus.follow(SAMPLED, partition, after=start - 1)
+        turn_ends = 0.0
         async with aclosing(cursor.__aiter__()) as log:
             async for position, message in log:
                 while wishes and (wishes[-1][1].done() or wishes[-1][0].verdict.attempt <= position):
@@ -97,7 +101,9 @@ class ReadBack:
                 if not wishes:
                     return
                 _show(histories, message, position)
-                await asyncio.sleep(0)  # the running jobs' rows and renewals share this thread
+                if time.monotonic() > turn_ends:
+                    await asyncio.sleep(0)
+                    turn_ends = time.monotonic() + TURN
 
 
 def _show(histories: dict[str, History], message: Message, position: int) -> None:

@@ -68,7 +68,8 @@ class ExecutorService:
         io = self._run_io(settings, card, joined)
         threading.Thread(target=uvloop.run, args=(io,), name="bus", daemon=True).start()
         self._loop, self._bus, self._intake = joined.result()
-        signal.signal(signal.SIGTERM, lambda *_: self._loop.call_soon_threadsafe(self._intake.drain))
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, lambda *_: self._loop.call_soon_threadsafe(self._intake.drain))
 
     def run(self, engine: Engine, on_ready: Callable[[], None]) -> NoReturn:
         sys.setswitchinterval(SWITCH_INTERVAL)

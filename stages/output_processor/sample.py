@@ -66,7 +66,7 @@ class LiveSample(msgspec.Struct, kw_only=True):
         )
 
     def judge(
-        self, lexicon: Lexicon, offset: int, tokens: list[int], extras: Extras | None
+        self, lexicon: Lexicon, offset: int, tokens: list[int], extras: Extras | None, position: int
     ) -> tuple[list[int], Extras | None]:
         """Return the part of an executor's row that is new and precedes any finish."""
         room = self.max_tokens - self.cursor.offset
@@ -95,7 +95,10 @@ class LiveSample(msgspec.Struct, kw_only=True):
             extras = replace(extras, logprobs=extras.logprobs[:kept], finish=self.close(lexicon, finish))
             tokens = tokens[:kept]
         if self.unsent_spec is not None:
-            extras, self.unsent_spec = replace(extras or NO_EXTRAS, spec=self.unsent_spec), None
+            extras, self.unsent_spec = (
+                replace(extras or NO_EXTRAS, spec=self.unsent_spec, source=position),
+                None,
+            )
         return tokens, extras
 
     def close(self, lexicon: Lexicon, finish: Finish) -> Finish:

@@ -75,7 +75,7 @@ class OutputProcessor:
     def handle(self, message: Message, position: int) -> list[Message]:
         match message:
             case BatchSampledOutput():
-                return self._judge(message)
+                return self._judge(message, position)
             case Claim():
                 return self._claim(message, position)
             case HolderNote():
@@ -105,7 +105,7 @@ class OutputProcessor:
         self._aborted_early = RecentIds(state.aborted_early)
         self._ended_early = RecentIds(state.ended_early)
 
-    def _judge(self, batch: BatchSampledOutput) -> list[Message]:
+    def _judge(self, batch: BatchSampledOutput, position: int) -> list[Message]:
         out = _Output()
         columns = (batch.rids, batch.routes, batch.attempts, batch.offsets, batch.token_ids, batch.extras)
         rows = list(zip(*columns, strict=True))  # a ragged batch raises before it changes anything
@@ -119,7 +119,7 @@ class OutputProcessor:
                 continue
             start, count = sample.cursor.offset, sample.reasoning_tokens
             try:
-                tokens, extras = sample.judge(self._lexicon, offset, tokens, extras)
+                tokens, extras = sample.judge(self._lexicon, offset, tokens, extras, position)
             except Exception as error:  # a bad row fails its sample alone
                 reported = extras.failure if extras is not None else None
                 finish = failed(reported) if reported is not None else bad_row(rid, error)

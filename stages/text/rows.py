@@ -67,6 +67,11 @@ class RecentIds:
     def __iter__(self) -> Iterator[str]:
         return iter(self._rids)
 
+    @property
+    def full(self) -> bool:
+        """If not, it has forgotten nothing."""
+        return len(self._rids) >= MAX_RECENT
+
     def add(self, rid: str) -> None:
         self._rids[rid] = None
         if len(self._rids) > MAX_RECENT:

@@ -1,6 +1,6 @@
 import asyncio
-import multiprocessing
 import os
+import sys
 import threading
 
 import pytest
@@ -9,7 +9,6 @@ from tests.messages import CARD, ROUTE, tokenize_request
 from tests.rig import eventually, running
 from tokenbus.infra.bus import REQUESTS, TEXT, Bus
 from tokenbus.infra.bus.queue import CONSUMER_CONFIG
-from tokenbus.infra.runtime import queue_stage
 from tokenbus.infra.runtime.queue_stage import QueueStage
 from tokenbus.infra.settings import Settings
 from tokenbus.schemas.requests import TokenizerVerdict
@@ -17,25 +16,33 @@ from tokenbus.schemas.requests import TokenizerVerdict
 pytestmark = pytest.mark.anyio
 
 
+WORKER = """
+import asyncio, os, sys
+from tests.messages import CARD
+from tokenbus.infra.bus import Bus
+from tokenbus.infra.runtime import queue_stage
+from tokenbus.infra.settings import Settings
+from tokenbus.schemas.requests import TokenizerVerdict
+
 def accept_or_die(request, _position):
     if request.prompt.text == "poison":
         os._exit(9)
     return [TokenizerVerdict(rid=request.rid, route=request.route)]
 
+async def run():
+    bus = await Bus.connect(Settings(nats_url=sys.argv[1], model=sys.argv[2]), "tokenizer")
+    await queue_stage.QueueStage(bus, CARD, accept_or_die).run(lambda: None)
 
-def serve(settings):
-    async def run():
-        await QueueStage(await Bus.connect(settings, "tokenizer"), CARD, accept_or_die).run(lambda: None)
-
-    queue_stage.RENEW_INTERVAL = 0.05
-    asyncio.run(run())
+queue_stage.RENEW_INTERVAL = 0.05
+asyncio.run(run())
+"""
 
 
 async def stored(bus, stream):
     return (await bus.link.js.stream_info(stream)).state.messages
 
 
-async def test_a_request_that_kills_tokenizers_fails_alone(broker):
+async def test_a_request_that_kills_tokenizers_fails_alone(broker, pytestconfig):
     settings = Settings(nats_url=broker, model=os.urandom(4).hex())
     bus, failures, processes = await Bus.connect(settings, "test"), {}, []
     await bus.link.js.add_consumer(bus.layout.stream(REQUESTS), CONSUMER_CONFIG.evolve(ack_wait=0.3))
@@ -50,24 +57,26 @@ async def test_a_request_that_kills_tokenizers_fails_alone(broker):
     try:
         async with running(listen()):
             while len(failures) < len(requests):
-                processes.append(multiprocessing.get_context("spawn").Process(target=serve, args=(settings,)))
-                processes[-1].start()
-                await eventually(lambda: processes[-1].exitcode or len(failures) == len(requests))
+                command = [sys.executable, "-c", WORKER, broker, settings.model]
+                processes.append(await asyncio.create_subprocess_exec(*command, cwd=pytestconfig.rootpath))
+                await eventually(lambda: processes[-1].returncode or len(failures) == len(requests))
         codes = [failures[request.rid] and failures[request.rid].code for request in requests]
         assert codes == [None, "quarantined", None, None]
         assert await stored(bus, f"KV_{bus.layout.state}") == 0
     finally:
-        processes[-1].kill()
+        if processes[-1].returncode is None:
+            processes[-1].kill()
+            await processes[-1].wait()
         await bus.close()
 
 
 async def test_a_draining_tokenizer_finishes_what_it_holds_and_takes_no_more(bus):
     begun, release = threading.Event(), threading.Event()
 
-    def slow(request, position):
+    def slow(request, _position):
         begun.set()
         release.wait(30)
-        return accept_or_die(request, position)
+        return [TokenizerVerdict(rid=request.rid, route=request.route)]
 
     stage = QueueStage(bus, CARD, slow)
     task = asyncio.create_task(stage.run(lambda: None))

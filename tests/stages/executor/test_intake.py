@@ -4,16 +4,19 @@ from functools import partial
 from queue import SimpleQueue
 
 import pytest
+from msgspec.structs import replace
 
-from tests.messages import CARD, ROUTE, job
+from tests.messages import CARD, ROUTE, job, rows
 from tests.rig import eventually, running, take
 from tokenbus.infra.bus import CONTROL, JOBS, PARTITIONS, SAMPLED
-from tokenbus.schemas.control import EndThinkingReq, StopReq
-from tokenbus.schemas.ids import partition_of
+from tokenbus.schemas.control import Claim, ClaimVerdict, EndThinkingReq, Progress, StopReq
+from tokenbus.schemas.ids import new_request_id, partition_of, request_id_of, sample_id
 from tokenbus.schemas.status import EngineStatus
 from tokenbus.stages.executor import intake as intake_module
 from tokenbus.stages.executor.commands import Report, Start
 from tokenbus.stages.executor.intake import Intake
+from tokenbus.stages.executor.readback import ReadBack
+from tokenbus.stages.text.spec import output_spec
 
 pytestmark = pytest.mark.anyio
 
@@ -101,6 +104,49 @@ async def test_a_job_is_renewed_until_the_engine_stalls_and_then_given_up(bus, m
         await eventually(lambda: roster.problems().get("executor") == "stalled")
         async with executor(bus, room=1):
             await eventually(partial(logged, bus, 2))
+
+
+async def test_a_job_whose_stop_never_comes_is_claimed_again(bus, monkeypatch):
+    monkeypatch.setattr(intake_module, "RENEW_INTERVAL", 0.02)
+    monkeypatch.setattr(intake_module, "ANSWER_PATIENCE", 0.1)
+    work = job()
+    log = aiter(await bus.follow(SAMPLED, partition_of(work.rid, PARTITIONS)))
+    async with executor(bus, room=8) as (intake, next_command):
+        await bus.send(work)
+        await next_command()
+        intake.update(Report(9, None, EngineStatus(), ended=[work.rid]))
+        first, note, second, _, third = [message for _, message in await take(log, 5)]  # nor a verdict
+        assert (first.optimistic, note.event, second.optimistic, third) == (True, "released", False, second)
+        await eventually(partial(stops, bus, work))
+
+
+async def stops(bus, work):
+    await bus.send(StopReq(rids=[work.rid]))
+    return await holds(bus, 0)
+
+
+async def test_jobs_of_one_partition_are_read_back_in_one_scan(bus):
+    rids = [sample_id(new_request_id(), 0)]
+    rids += [sample_id(request_id_of(rids[0]), index) for index in range(1, 20)]
+    verdicts, spec = [], output_spec(job(), CARD)
+    for index, rid in enumerate(rids):
+        claim = Claim(rid=rid, route=ROUTE, rids=[rid], executor="", spec=spec)
+        first = await bus.send(claim)
+        refused = await bus.send(replace(claim, optimistic=True))
+        for attempt, offset, tokens in [(refused, 0, [99]), (first, 0, [index]), (first, 0, [index, 1])]:
+            await bus.send(replace(rows([rid], offset, tokens), attempts=[attempt]))
+        second = await bus.send(claim)
+        for attempt, offset, tokens in [(first, 2, [99]), (second, 2, [2])]:
+            await bus.send(replace(rows([rid], offset, tokens), attempts=[attempt]))
+        known = {"first_attempt": first, "samples": [Progress(rid=rid, tokens=3)]}
+        verdicts.append(
+            ClaimVerdict(rid=rid, route=ROUTE, attempt=await bus.send(claim), granted=True, **known)
+        )
+    read_back = ReadBack(bus)
+    async with running(read_back.run()):
+        outputs = await asyncio.gather(*map(read_back.outputs, verdicts))
+    assert outputs == [{rid: [index, 1, 2]} for index, rid in enumerate(rids)]
+    assert bus.counters["received"] == await bus.end_of(SAMPLED)
 
 
 async def logged(bus, count):
