@@ -22,6 +22,7 @@ class _Snapshot(msgspec.Struct):
     decode_status: dict[str, DecodeStatus]
     finished: list[str]
     latest_source: int
+    position: int
 
 
 class Detokenizer:
@@ -30,7 +31,7 @@ class Detokenizer:
         self._capacity = capacity
         self._decode_status: dict[str, DecodeStatus] = {}
         self._finished = RecentIds()
-        self._latest_source = 0
+        self._latest_source = self._position = 0
 
     def __len__(self) -> int:
         return len(self._decode_status)
@@ -38,6 +39,9 @@ class Detokenizer:
     def handle(self, message: Message, position: int) -> list[Message]:
         if not isinstance(message, BatchTokenIDOutput):
             return []
+        if 0 < position < self._position:  # the broker has lost its logs, and counts from 1 again
+            self._latest_source = 0
+        self._position = position or self._position
         out = BatchStrOutput()
         headers = zip(message.rids, message.routes, message.attempts, message.reasoning_tokens, strict=True)
         bodies = zip(message.offsets, message.token_ids, message.extras, strict=True)
@@ -74,14 +78,13 @@ class Detokenizer:
         return self.handle(finishes, 0)
 
     def snapshot(self) -> bytes:
-        return msgspec.msgpack.encode(
-            _Snapshot(self._decode_status, list(self._finished), self._latest_source)
-        )
+        state = _Snapshot(self._decode_status, list(self._finished), self._latest_source, self._position)
+        return msgspec.msgpack.encode(state)
 
     def restore(self, data: bytes) -> None:
         state = msgspec.msgpack.decode(data, type=_Snapshot)
         self._decode_status, self._finished = state.decode_status, RecentIds(state.finished)
-        self._latest_source = state.latest_source
+        self._latest_source, self._position = state.latest_source, state.position
 
     def _read(
         self, rid: str, route: str, offset: int, tokens: list[int], extras: Extras | None
@@ -94,8 +97,7 @@ class Detokenizer:
             if extras is None or extras.spec is None:
                 return _ending(offset, _own_finish(extras) or failed(UNKNOWN))
             if extras.finish is None and self._is_repeat(extras.source):
-                self._finished.add(rid)
-                return None
+                return _ending(offset, failed(UNKNOWN))  # behind its true finish, so no reader takes it
             if len(self._decode_status) >= self._capacity:
                 return _ending(offset, failed(OVERLOADED))
             status = self._decode_status[rid] = DecodeStatus.open(self._lexicon, extras.spec, rid)

@@ -156,3 +156,11 @@ def test_tables_stay_flat_over_many_requests_with_aborts(stages, monkeypatch):
     traffic(stages, random.Random(0), 600)
     assert (len(stages.processor), len(stages.detokenizer)) == (0, 0)
     assert len(stages.processor.snapshot()) + len(stages.detokenizer.snapshot()) < 300
+
+
+def test_new_samples_are_not_taken_for_repeats_when_the_logs_begin_again(stages, monkeypatch):
+    monkeypatch.setattr(rows, "MAX_RECENT", 2)
+    traffic(stages, random.Random(0), 10)
+    stages.position = 0
+    stages.claim()
+    assert stages.stream([APPLE, EOS]).text == " apple"
