@@ -3,7 +3,7 @@
 import inspect
 import re
 from collections.abc import Callable
-from typing import Any, Literal, cast, get_args, get_origin, get_type_hints
+from typing import Any, Literal, get_args, get_origin, get_type_hints
 
 import msgspec
 import typer
@@ -21,7 +21,7 @@ ALIASES = {
     "load_format": {"safetensors": "auto"},
 }
 REPEATABLE = ("replicas",)
-SIZES = {"k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}
+SIZES = {"k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20, "g": 10**9, "G": 2**30}
 
 
 def with_settings(command: Callable[..., None]) -> Callable[..., None]:
@@ -46,7 +46,7 @@ def replica_counts(settings: Settings) -> dict[Stage, int]:
                 f"--replicas must be STAGE=N, not {entry!r}. N is from 1 to 999, "
                 f"and STAGE is one of {', '.join(counts)}."
             )
-        counts[cast(Stage, name)] = int(count)
+        counts[name] = int(count)
     return counts
 
 
@@ -81,7 +81,7 @@ def _parse(name: str, given: Any) -> Any:
     value = ALIASES.get(name, {}).get(given, given)
     try:
         if kind in (int, int | None):
-            size = re.fullmatch(r"(\d+(?:\.\d+)?)([kKmM])", value)
+            size = re.fullmatch(r"(\d+(?:\.\d+)?)([kKmMgG])", value)
             value = int(float(size[1]) * SIZES[size[2]]) if size else int(value)
         elif kind is float:
             value = float(value)

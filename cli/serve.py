@@ -14,7 +14,7 @@ import signal
 import socket
 import sys
 import time
-from contextlib import closing, suppress
+from contextlib import aclosing, closing, suppress
 from pathlib import Path
 
 import msgspec
@@ -25,12 +25,13 @@ from tokenbus.cli.progress import Progress
 from tokenbus.cli.stage import CHECKPOINT, REPLICA
 from tokenbus.infra.broker import EmbeddedBroker
 from tokenbus.infra.bus import Bus
+from tokenbus.infra.bus.identity import WEIGHTS, drop_work_of_another, has_unfinished_work
 from tokenbus.infra.errors import StartupError
 from tokenbus.infra.listener import LISTENER_FD, listen
 from tokenbus.infra.settings import Settings, to_environment, variable_of
 from tokenbus.infra.supervisor import Child, Supervisor
 from tokenbus.schemas.status import Stage
-from tokenbus.stages.checkpoint import fetch
+from tokenbus.stages.checkpoint import fetch, fetch_weights
 
 logger = logging.getLogger(__name__)
 
@@ -50,14 +51,17 @@ def run_server(settings: Settings) -> None:
         if settings.nats_url is None:
             settings = msgspec.structs.replace(settings, nats_url=_start_broker(supervisor, settings))
         embedded = list(supervisor.children)
-        asyncio.run(_prepare_bus(settings))
+        unfinished = asyncio.run(_prepare_bus(settings))
         console.print(f"Fetching {settings.model}")
         folder = fetch(settings, weights=False)
+        if embedded and unfinished:
+            asyncio.run(_keep_or_drop_old_work(settings, folder))
         gateways: list[Child] = []
         workers: list[Child] = []
         for stage, count in replicas.items():
             for index in range(count):
-                child = supervisor.start(_replica(stage, index, count, settings, folder, listener))
+                own = _with_probe(settings, len(gateways) + len(workers))
+                child = supervisor.start(_replica(stage, index, count, own, folder, listener))
                 (gateways if stage == "gateway" else workers).append(child)
         with closing(Progress(console)) as progress:
             _wait_until_ready(supervisor, settings, progress)
@@ -89,9 +93,28 @@ def _start_broker(supervisor: Supervisor, settings: Settings) -> str:
     return broker.url
 
 
-async def _prepare_bus(settings: Settings) -> None:
-    bus = await Bus.connect(settings, "serve")
-    await bus.close()
+async def _prepare_bus(settings: Settings) -> bool:
+    async with aclosing(await Bus.connect(settings, "serve")) as bus:
+        return await has_unfinished_work(bus)
+
+
+async def _keep_or_drop_old_work(settings: Settings, folder: Path) -> None:
+    """The stages would refuse to go on with another model's work, and nobody else can finish it."""
+    from tokenbus.stages.card import load_card
+    from tokenbus.stages.fingerprint import describe_model, describe_weights
+    from tokenbus.stages.vocab import Vocab
+
+    vocab = Vocab.load(folder)
+    identity = describe_model(folder, vocab, load_card(settings, folder, vocab))
+    fetch_weights(settings, folder)
+    identity[WEIGHTS] = describe_weights(settings, folder)
+    async with aclosing(await Bus.connect(settings, "serve")) as bus:
+        await drop_work_of_another(bus, identity)
+
+
+def _with_probe(settings: Settings, number: int) -> Settings:
+    port = settings.probe_port
+    return msgspec.structs.replace(settings, probe_port=port and port + number)
 
 
 def _replica(

@@ -5,6 +5,7 @@ import gc
 import os
 import signal
 from collections.abc import Callable
+from contextlib import aclosing
 from functools import partial
 from pathlib import Path
 
@@ -13,11 +14,13 @@ import uvloop
 
 from tokenbus.infra.broker import running_broker_url
 from tokenbus.infra.bus import Bus
+from tokenbus.infra.bus.identity import WEIGHTS, Identity, join
 from tokenbus.infra.listener import gateway_listener
+from tokenbus.infra.probe import Probe
 from tokenbus.infra.runtime.log_stage import LogStage
 from tokenbus.infra.runtime.queue_stage import QueueStage
 from tokenbus.infra.settings import Settings
-from tokenbus.infra.supervisor import report
+from tokenbus.infra.supervisor import report, witnesses
 from tokenbus.schemas.status import Stage
 from tokenbus.stages.checkpoint import fetch, fetch_weights
 
@@ -31,9 +34,14 @@ REPLICA = "TOKENBUS_INTERNAL_REPLICA"
 def run_stage(stage: Stage, settings: Settings) -> None:
     if settings.nats_url is None:
         settings = msgspec.structs.replace(settings, nats_url=running_broker_url(settings))
+    for number in SIGNALS:  # until it has work to finish
+        signal.signal(number, lambda *_: os._exit(0))
+    if settings.probe_port is not None:
+        witnesses.append(Probe(settings.host, settings.probe_port).note)
     if stage == "gateway":
         from tokenbus.gateway.server import run
 
+        uvloop.run(_join(settings, {}))
         run(settings, gateway_listener(settings), partial(_ready, stage))
     elif stage == "executor":
         _run_executor(settings)
@@ -44,12 +52,14 @@ def run_stage(stage: Stage, settings: Settings) -> None:
 def _run_executor(settings: Settings) -> None:
     from tokenbus.stages.card import load_card
     from tokenbus.stages.executor.service import ExecutorService
+    from tokenbus.stages.fingerprint import describe_model, describe_weights
     from tokenbus.stages.vocab import Vocab
 
     folder = _checkpoint(settings)
     vocab = Vocab.load(folder)
     card = load_card(settings, folder, vocab)
-    service = ExecutorService(settings, card)
+    identity = describe_model(folder, vocab, card)
+    uvloop.run(_join(settings, identity))
     # OpenMP's threads spin for milliseconds by default, on cores that the other stages need.
     os.environ.setdefault("GOMP_SPINCOUNT", "2000")
     _progress("importing PyTorch")
@@ -61,17 +71,21 @@ def _run_executor(settings: Settings) -> None:
     settings = msgspec.structs.replace(settings, device=take_share(settings.device, index, count))
     read_architecture(folder, card.max_model_len)  # refuse a model before its weights are downloaded
     fetch_weights(settings, folder)
+    uvloop.run(_join(settings, identity | {WEIGHTS: describe_weights(settings, folder)}))
+    service = ExecutorService(settings, card)
     engine = load_engine(settings, card, folder, vocab, name=service.name, progress=_progress)
     service.run(engine, partial(_ready, "executor"))
 
 
 async def _run_text_stage(stage: Stage, settings: Settings) -> None:
     from tokenbus.stages.card import load_card
+    from tokenbus.stages.fingerprint import describe_model
     from tokenbus.stages.vocab import Vocab
 
     folder = _checkpoint(settings)
     vocab = Vocab.load(folder)
     card = load_card(settings, folder, vocab)
+    await _join(settings, describe_model(folder, vocab, card))
     worker: QueueStage | LogStage
     if stage == "tokenizer":
         from tokenbus.stages.tokenizer.stage import Tokenizer
@@ -92,12 +106,19 @@ async def _run_text_stage(stage: Stage, settings: Settings) -> None:
     await worker.run(partial(_ready, stage))
 
 
+async def _join(settings: Settings, identity: Identity) -> None:
+    async with aclosing(await Bus.connect(settings, "joining")) as bus:
+        if await join(bus, identity) and REPLICA not in os.environ:
+            print(f"This is the first worker of {bus.layout.model} on this broker.", flush=True)
+
+
 def _drain_on_signal(drain: Callable[[], None]) -> None:
     """A second signal ends the process at once."""
 
     def begin() -> None:
         for number in SIGNALS:
             signal.signal(number, signal.SIG_DFL)
+        report("draining")
         drain()
 
     for number in SIGNALS:

@@ -87,12 +87,30 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     replicas: Annotated[
         Text | None, "STAGE=N runs N processes of a stage, such as executor=2. It may be repeated."
     ] = None
+    probe_port: Annotated[
+        Annotated[int, Meta(ge=1, le=65535)] | None,
+        "Answer /live and /ready for this process. Those of `serve` count up from it.",
+    ] = None
 
     # The bus
     data_dir: Annotated[
         Text | None, "The embedded broker's folder. Default: ~/.local/state/tokenbus/PORT."
     ] = None
     nats_url: Annotated[Text | None, "Use this NATS server, and not an embedded one."] = None
+    nats_creds: Annotated[Text | None, "A .creds file, with a NATS user's JWT and seed."] = None
+    nats_ca: Annotated[Text | None, "Use TLS, and trust the certificates in this PEM file."] = None
+    nats_cert: Annotated[Text | None, "A PEM client certificate for the broker."] = None
+    nats_key: Annotated[Text | None, "Its key, unless that is in the same file."] = None
+    nats_replicas: Annotated[
+        Annotated[int, Meta(ge=1, le=5)] | None, "Keep each stream on this many nodes of a cluster."
+    ] = None
+    retention_seconds: Annotated[
+        Positive | None, "How long the broker keeps a message. Default: as before, or six hours."
+    ] = None
+    retention_bytes: Annotated[
+        Annotated[int, Meta(ge=256 * 10**6)] | None,
+        "The most disk that the broker uses, such as 20G. Default: as before, or 9G.",
+    ] = None
 
 
 def variable_of(field: str) -> str:

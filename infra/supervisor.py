@@ -32,11 +32,16 @@ HUNG_AFTER = 60.0
 """Seconds without a sign of life after which a child is replaced. A shorter freeze is left alone."""
 POLL = 0.05
 
-Kind = Literal["progress", "ready", "alive", "failed"]
+Kind = Literal["progress", "ready", "alive", "draining", "failed"]
+
+witnesses: list[Callable[[Kind], None]] = []
+"""Whoever else, within this process, hears what it reports."""
 
 
 def report(kind: Kind, text: str = "") -> bool:
     """Tell the supervisor of this process, without ever waiting for it. False if there is none."""
+    for witness in witnesses:
+        witness(kind)
     if REPORT_FD not in os.environ:
         return False
     # All children share one pipe, so a line must be short enough to be written whole.

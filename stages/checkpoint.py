@@ -59,6 +59,10 @@ def fetch_weights(settings: Settings, folder: Path) -> None:
         raise StartupError(f"{settings.model} {lack}")
 
 
+def weight_paths(folder: Path) -> list[Path]:
+    return [folder / name for name in _weight_files(folder, [path.name for path in folder.iterdir()])]
+
+
 def _lack_of_weights(folder: Path) -> str | None:
     names = _weight_files(folder, [path.name for path in folder.iterdir()])
     if not names:

@@ -13,14 +13,12 @@ from collections import Counter
 from contextlib import suppress
 from typing import NamedTuple, Self
 
-from nats.js import api
-from nats.js.errors import APIError, NotFoundError, ServiceUnavailableError
-
 from tokenbus.infra.bus.cursor import Cursor
-from tokenbus.infra.bus.layout import ALL, MIB, QUEUES, Layout, Log, Queue
-from tokenbus.infra.bus.link import TRANSIENT, BusError, Link, redact
+from tokenbus.infra.bus.declare import declare, declare_at_start
+from tokenbus.infra.bus.layout import ALL, QUEUES, Layout, Log, Queue, Stream
+from tokenbus.infra.bus.link import TRANSIENT, BusError, Link
 from tokenbus.infra.bus.outbox import Outbox
-from tokenbus.infra.bus.queue import CONSUMER, CONSUMER_CONFIG, Puller
+from tokenbus.infra.bus.queue import CONSUMER, Puller
 from tokenbus.infra.bus.roster import Roster
 from tokenbus.infra.errors import StartupError
 from tokenbus.infra.settings import Settings
@@ -39,7 +37,8 @@ class Backlog(NamedTuple):
 
 
 class Bus:
-    def __init__(self, link: Link) -> None:
+    def __init__(self, link: Link, settings: Settings) -> None:
+        self._settings = settings
         self.link = link
         self.layout = link.layout
         self.outbox = Outbox(link)
@@ -48,20 +47,13 @@ class Bus:
     @classmethod
     async def connect(cls, settings: Settings, name: str) -> Self:
         """Connect to `settings.nats_url`, and create the streams that are missing. Raises StartupError."""
-        if settings.nats_url is None:
-            raise StartupError("A stage needs a broker. Give --nats-url, or a running server's --data-dir.")
-        bus = cls(Link(Layout(settings.served_model_name or settings.model)))
-        await bus.link.connect(settings.nats_url, f"tokenbus {name}")
+        bus = cls(Link(Layout(settings.served_model_name or settings.model)), settings)
+        await bus.link.connect(settings, f"tokenbus {name}")
         try:
-            await bus._declare()
-        except TRANSIENT as error:
+            await declare_at_start(bus.link, settings)
+        except StartupError:
             await bus.close()
-            if isinstance(error, ServiceUnavailableError) and error.err_code is None:
-                problem = "has no JetStream. Start it with `nats-server -js`."
-            else:
-                reason = error.description if isinstance(error, APIError) else error
-                problem = f"cannot create the streams ({reason}). Check its storage limits and permissions."
-            raise StartupError(f"The NATS server at {redact(settings.nats_url)} {problem}") from None
+            raise
         bus.link.on_reconnect.add(bus._redeclare)
         return bus
 
@@ -72,6 +64,8 @@ class Bus:
             self._redeclaring.cancel()
         with suppress(*TRANSIENT):
             await self.link.nc.close()
+
+    aclose = close
 
     @property
     def connected(self) -> bool:
@@ -103,7 +97,7 @@ class Bus:
         """Read a partition or route of a log, after a position. By default: all that is stored from now."""
         return Cursor(self.link, log, key, await self.end_of(log) if after is None else after)
 
-    async def end_of(self, log: Log) -> int:
+    async def end_of(self, log: Stream) -> int:
         """The position of a log's latest message."""
         info = await self.link.retry(lambda: self.link.js.stream_info(self.layout.stream(log)))
         return info.state.last_seq
@@ -128,30 +122,20 @@ class Bus:
             raise BusError(f"the broker does not answer ({error})") from error
         return Backlog(requests, sum(jobs))
 
+    async def erase(self) -> None:
+        """Delete all that the broker holds for this model."""
+        for config in self.layout.stream_configs():
+            await self.link.js.delete_stream(config.name or "")
+        await declare_at_start(self.link, self._settings)
+
     def _log_failure(self, stored: asyncio.Future[int]) -> None:
         if not stored.cancelled() and (error := stored.exception()) is not None:
             self.counters["errors"] += 1
             logger.error("a message was not stored: %s", error)
 
-    async def _declare(self) -> None:
-        """Create what is missing. What exists is left alone, so an operator may change its limits."""
-        js = self.link.js
-        for config in self.layout.stream_configs():
-            try:
-                await js.stream_info(config.name or "")
-            except NotFoundError:
-                await js.add_stream(config)
-        for queue in QUEUES:
-            try:
-                await js.consumer_info(self.layout.stream(queue), CONSUMER)
-            except NotFoundError:
-                await js.add_consumer(self.layout.stream(queue), CONSUMER_CONFIG)
-        try:
-            await js.key_value(self.layout.state)
-        except NotFoundError:
-            await js.create_key_value(api.KeyValueConfig(bucket=self.layout.state, max_bytes=64 * MIB))
-
     def _redeclare(self) -> None:
         """The broker may have come back without its storage."""
         if self._redeclaring is None or self._redeclaring.done():
-            self._redeclaring = asyncio.create_task(self.link.retry(self._declare))
+            self._redeclaring = asyncio.create_task(
+                self.link.retry(lambda: declare(self.link, self._settings))
+            )

@@ -40,6 +40,7 @@ class Stream:
     name: str
     carries: tuple[type[Message], ...]
     max_bytes: int
+    """By default. --retention-bytes is divided in the same proportions."""
 
 
 class Queue(Stream):
@@ -143,4 +144,12 @@ class Layout:
             allow_rollup_hdrs=True,
             allow_direct=True,
         )
-        return [*configs, objects]
+        state = api.StreamConfig(
+            name=f"KV_{self.state}",
+            subjects=[f"$KV.{self.state}.>"],
+            discard=api.DiscardPolicy.NEW,
+            max_bytes=16 * MIB,
+            max_msgs_per_subject=1,
+            allow_rollup_hdrs=True,
+        )
+        return [*configs, objects, state]

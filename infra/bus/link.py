@@ -4,17 +4,18 @@ import asyncio
 import logging
 import re
 import secrets
+import time
 from collections import Counter
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
 import nats.errors
-from nats.aio.client import Client
 from nats.js import api
 from nats.js.errors import NotFoundError
 
+from tokenbus.infra.bus.connection import Connection
 from tokenbus.infra.bus.layout import KEY, Layout
-from tokenbus.infra.errors import StartupError
+from tokenbus.infra.settings import Settings
 from tokenbus.schemas.base import BaseBatchReq, BaseReq, Message
 from tokenbus.schemas.codec import CodecError, ObjectRef, decode, encode
 
@@ -23,7 +24,8 @@ logger = logging.getLogger(__name__)
 
 TRANSIENT = (nats.errors.Error, TimeoutError, OSError)
 RETRY_WAIT = 0.05
-API_TIMEOUT = 5.0
+API_TIMEOUT = 2.0
+"""A request that a dying broker took with it is repeated after this long."""
 OBJECT_TIMEOUT = 30.0
 HEADER_ROOM = 256
 """The server counts headers toward its payload limit, and hangs up for good on a client that exceeds it."""
@@ -31,11 +33,6 @@ HEADER_ROOM = 256
 
 class BusError(Exception):
     """The broker cannot be asked now, or the connection has been closed."""
-
-
-def redact(url: str) -> str:
-    """A URL, or a list of them, without credentials."""
-    return ",".join(server.rpartition("@")[2] for server in re.split(r",(?=\w+://)", url))
 
 
 def _routes_of(message: Message) -> set[str]:
@@ -47,35 +44,20 @@ def _routes_of(message: Message) -> set[str]:
 class Link:
     def __init__(self, layout: Layout) -> None:
         self.layout = layout
-        self.nc = Client()
+        self.nc = Connection()
         self.js = self.nc.jetstream(timeout=API_TIMEOUT)
         self.counters = Counter(received=0, published=0, garbage=0, errors=0)
         self.on_reconnect: set[Callable[[], None]] = set()
-        self._refused = False
+        self._failing_since: dict[object, float] = {}
 
-    async def connect(self, url: str, name: str) -> None:
-        try:
-            await self.nc.connect(
-                url.split(","),
-                name=name,
-                error_cb=self._note_error,
-                reconnected_cb=self._reconnected,
-                reconnect_time_wait=0.1,  # type: ignore[arg-type]
-                max_reconnect_attempts=2,
-                ping_interval=5,
-            )
-        except (*TRANSIENT, ValueError):
-            if self._refused:
-                problem = "refused the credentials. Put the right ones in --nats-url."
-            else:
-                problem = "cannot be reached. Start it with `nats-server -js`, or check --nats-url."
-            raise StartupError(f"The NATS server at {redact(url)} {problem}") from None
-        # Set only now, so that a broker that was never there is an error and not a wait.
-        self.nc.options["max_reconnect_attempts"] = -1
+    async def connect(self, settings: Settings, name: str) -> None:
+        await self.nc.open(settings, name, self._reconnected)
 
-    async def _note_error(self, error: Exception) -> None:
-        self._refused |= "authorization" in str(error).lower()
-        logger.debug("broker connection: %r", error)
+    @property
+    def failing_for(self) -> float:
+        """For how many seconds the broker has been failing an operation that is still being retried."""
+        now = time.monotonic()
+        return now - min(self._failing_since.values(), default=now)
 
     async def _reconnected(self) -> None:
         logger.info("reconnected to the broker")
@@ -85,15 +67,20 @@ class Link:
     async def retry(self, operation: Callable[[], Awaitable[T]]) -> T:
         """Repeat an idempotent operation until it succeeds, or the connection is closed."""
         failures = 0
-        while not self.nc.is_closed:
-            if self.nc.is_connected:  # or each attempt would be buffered, and sent later
-                try:
-                    return await operation()
-                except TRANSIENT as error:
-                    failures += 1
-                    if failures % 200 == 5:
-                        logger.warning("retrying, as the broker keeps failing: %s", error)
-            await asyncio.sleep(RETRY_WAIT)
+        try:
+            while not self.nc.is_closed:
+                if self.nc.is_connected:  # or each attempt would be buffered, and sent later
+                    try:
+                        return await operation()
+                    except TRANSIENT as error:
+                        failures += 1
+                        self._failing_since.setdefault(operation, time.monotonic())
+                        if failures % 200 == 5:
+                            logger.warning("retrying, as the broker keeps failing: %s", error)
+                await asyncio.sleep(RETRY_WAIT)
+        finally:
+            if failures:
+                self._failing_since.pop(operation, None)
         raise BusError(f"the connection to the broker is closed ({self.nc.last_error})")
 
     async def tell(self, subject: str, payload: bytes = b"", reply: str = "") -> None:

@@ -53,7 +53,9 @@ async def beat(bus: Bus, stage: Stage, worker: str, card: ModelCard, vitals: Cal
             worker=worker,
             card=card,
             ready=now.ready,
-            activity="stalled" if bus.outbox.stuck_for > UNSTORED_AFTER else now.activity,
+            activity="stalled"
+            if max(bus.outbox.stuck_for, bus.link.failing_for) > UNSTORED_AFTER
+            else now.activity,
             counters=dict(bus.counters),
             tables=now.tables,
             engine=now.engine,

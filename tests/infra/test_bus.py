@@ -6,8 +6,8 @@ import pytest
 from tests.messages import ROUTE, job, new_rid, rows, tokenize_request
 from tests.rig import Broker, eventually, own_bus, running, take
 from tokenbus.infra.bus import JOBS, PARTITIONS, PRIORITY_JOBS, REQUESTS, SAMPLED, TEXT, BusError, outbox
+from tokenbus.infra.bus.connection import redact
 from tokenbus.infra.bus.layout import Layout
-from tokenbus.infra.bus.link import redact
 from tokenbus.schemas.codec import CodecError, ObjectRef, encode
 from tokenbus.schemas.control import StopReq
 from tokenbus.schemas.ids import partition_of

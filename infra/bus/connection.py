@@ -1,0 +1,117 @@
+"""Opens a connection to the broker: credentials, TLS, and reconnecting for ever and promptly."""
+
+import logging
+import re
+import ssl
+from collections.abc import Awaitable, Callable
+from importlib.util import find_spec
+from pathlib import Path
+
+import nats.errors
+from nats.aio.client import Client
+
+from tokenbus.infra.errors import StartupError
+from tokenbus.infra.settings import Settings
+
+logger = logging.getLogger(__name__)
+
+PING_INTERVAL = 1
+UNANSWERED_PINGS = 3
+
+
+def redact(url: str) -> str:
+    """A URL, or a list of them, without credentials."""
+    return ",".join(server.rpartition("@")[2] for server in re.split(r",(?=\w+://)", url))
+
+
+class Connection(Client):
+    async def open(self, settings: Settings, name: str, on_reconnect: Callable[[], Awaitable[None]]) -> None:
+        """Raises StartupError."""
+        if (url := settings.nats_url) is None:
+            raise StartupError("A stage needs a broker. Give --nats-url, or a running server's --data-dir.")
+        errors: dict[type, Exception] = {}
+
+        async def note(error: Exception) -> None:
+            errors[type(error)] = error
+            logger.debug("broker connection: %r", error)
+
+        tls, credentials = _tls_context(settings), _credentials_file(settings)
+        try:
+            await self.connect(
+                [server.strip() for server in url.split(",")],
+                name=name,
+                tls=tls,
+                user_credentials=credentials,
+                error_cb=note,
+                reconnected_cb=on_reconnect,
+                reconnect_time_wait=0.1,  # type: ignore[arg-type]
+                max_reconnect_attempts=2,
+                ping_interval=PING_INTERVAL,
+                max_outstanding_pings=UNANSWERED_PINGS,
+            )
+        except (nats.errors.Error, OSError, ValueError):
+            problem = self._diagnose(list(errors.values()))
+            raise StartupError(f"The NATS server at {redact(url)} {problem}") from None
+        # Set only now, so that a broker that was never there is an error and not a wait.
+        self.options["max_reconnect_attempts"] = -1
+
+    def _diagnose(self, errors: list[Exception]) -> str:
+        for error in errors:
+            if "authorization" in str(error).lower():
+                return "refused the credentials. Put the right ones in --nats-url or --nats-creds."
+            if isinstance(error, ssl.SSLCertVerificationError):
+                return f"has a certificate that is not trusted ({error.verify_message}). Check --nats-ca."
+            if isinstance(error, nats.errors.SecureConnWantedError):
+                return "does not offer TLS. Turn it on there, or do without tls:// and --nats-ca."
+        if self._server_info.get("tls_verify"):
+            return "wants a client certificate that it trusts. Check --nats-cert and --nats-key."
+        return "cannot be reached. Start it with `nats-server -js`, or check --nats-url."
+
+    # Two mends to nats-py. Each has a test, which fails if its internals move.
+
+    async def _attempt_reconnect(self) -> None:
+        """It would wait for the old socket's unsent bytes, for as long as their peer is out of reach."""
+        if (writer := getattr(self._transport, "_io_writer", None)) is not None:
+            writer.transport.abort()
+        await super()._attempt_reconnect()
+
+    async def _process_err(self, err_msg: str) -> None:
+        """It would close for good on most errors from the server, such as a revoked password."""
+        if "permissions violation" in err_msg:
+            logger.error("the broker says: %s", err_msg)
+        elif "maximum payload" in err_msg:  # the same publish would be retried for ever
+            await super()._process_err(err_msg)
+        else:
+            logger.warning("the broker says: %s", err_msg)
+            await self._process_op_err(nats.errors.Error(err_msg))
+
+
+def _tls_context(settings: Settings) -> ssl.SSLContext | None:
+    if not (settings.nats_ca or settings.nats_cert or settings.nats_key):
+        return None
+    try:
+        context = ssl.create_default_context(cafile=settings.nats_ca)
+    except OSError as error:
+        raise StartupError(f"--nats-ca must be a file of PEM certificates ({error.strerror}).") from None
+    if settings.nats_cert or settings.nats_key:
+        try:
+            context.load_cert_chain(settings.nats_cert or "", settings.nats_key, password="")
+        except OSError as error:
+            raise StartupError(
+                f"--nats-cert and --nats-key must be a PEM certificate and its plain key ({error.strerror})."
+            ) from None
+    return context
+
+
+def _credentials_file(settings: Settings) -> str | None:
+    if settings.nats_creds is None:
+        return None
+    try:
+        content = Path(settings.nats_creds).read_bytes()
+    except OSError as error:
+        raise StartupError(f"Cannot read --nats-creds {settings.nats_creds} ({error.strerror}).") from None
+    if b"BEGIN NATS USER JWT" not in content or b"BEGIN USER NKEY SEED" not in content:
+        raise StartupError("--nats-creds must be a .creds file, with a user's JWT and seed.")
+    if find_spec("nkeys") is None:
+        raise StartupError("--nats-creds needs the nkeys package. Run `pip install 'nats-py[nkeys]'`.")
+    return settings.nats_creds

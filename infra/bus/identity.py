@@ -1,0 +1,135 @@
+"""Keeps workers of different models off one bus, and a new model away from an old one's work.
+
+The bus records what its workers agree on. A worker that differs is refused while another worker is
+alive or work is unfinished. Otherwise the bus is free, and takes the newcomer's identity.
+"""
+
+import asyncio
+import json
+import logging
+from contextlib import suppress
+from functools import partial
+
+import msgspec
+from nats.aio.msg import Msg
+from nats.js.errors import KeyNotFoundError, KeyWrongLastSequenceError
+
+from tokenbus.infra.bus.client import Bus
+from tokenbus.infra.bus.layout import JOBS, PRIORITY_JOBS, QUEUES, SAMPLED, SNAPSHOTS, TOKENS
+from tokenbus.infra.bus.queue import CONSUMER
+from tokenbus.infra.errors import StartupError
+from tokenbus.schemas.base import FORMAT_VERSION
+
+logger = logging.getLogger(__name__)
+
+Identity = dict[str, str]
+"""By aspect, such as "tokenizer". A worker gives the aspects that it knows, and only those are compared."""
+
+VERSION = {"message version": str(FORMAT_VERSION)}
+KEY = "identity"
+WEIGHTS = "weights"
+"""The aspect that matters to executors alone."""
+LISTEN = 1.5
+
+
+class _AnyStatus(msgspec.Struct):
+    """A heartbeat of any message version."""
+
+    stage: str = ""
+
+
+async def join(bus: Bus, mine: Identity) -> bool:
+    """Raises StartupError if the worker does not belong here. True if it is the bus's first."""
+    mine = VERSION | mine
+    while True:
+        recorded, revision = await _recorded(bus)
+        agreed = recorded | mine
+        if differing := _differing(recorded, mine):
+            only_weights = differing == [WEIGHTS]
+            obstacle = await _obstacle(bus, only_weights=only_weights)
+            ends = {log: await bus.end_of(log) for log in (SAMPLED, TOKENS, SNAPSHOTS)}
+            if (await _recorded(bus))[1] != revision:
+                continue  # a worker like this one was quicker
+            if obstacle is not None:
+                aspect = differing[0]
+                raise StartupError(
+                    f"This worker differs in its {aspect} ({mine[aspect]}, not {recorded[aspect]}) from "
+                    f"{obstacle} of {bus.layout.model} on this broker. "
+                    "Give it the same version, model and flags, or another --served-model-name."
+                )
+            if not only_weights:  # what these hold would be misread
+                agreed = mine
+                for log, end in ends.items():
+                    if end:
+                        await bus.link.retry(
+                            partial(bus.link.js.purge_stream, bus.layout.stream(log), end + 1)
+                        )
+        if agreed == recorded or await bus.link.retry(partial(_record, bus, agreed, revision)):
+            return not recorded
+
+
+async def drop_work_of_another(bus: Bus, mine: Identity) -> None:
+    """Start afresh if the bus was left by another model. Only for a bus that nobody else is on."""
+    if differing := _differing((await _recorded(bus))[0], VERSION | mine):
+        logger.warning("dropping the last run's requests, as its %s differed", " and ".join(differing))
+        await bus.erase()
+
+
+async def has_unfinished_work(bus: Bus) -> bool:
+    asks = [partial(bus.link.js.stream_info, bus.layout.stream(queue)) for queue in QUEUES]
+    return any([(await bus.link.retry(ask)).state.messages for ask in asks])
+
+
+def _differing(recorded: Identity, mine: Identity) -> list[str]:
+    return [aspect for aspect, value in mine.items() if recorded.get(aspect, value) != value]
+
+
+async def _obstacle(bus: Bus, *, only_weights: bool) -> str | None:
+    alive = await _stages_alive(bus)
+    if "executor" in alive if only_weights else alive:
+        return "the running workers"
+    if only_weights:  # a job that no executor has begun suits any weights
+        asks = [
+            partial(bus.link.js.consumer_info, bus.layout.stream(q), CONSUMER) for q in (JOBS, PRIORITY_JOBS)
+        ]
+        unfinished = any([(await bus.link.retry(ask)).num_ack_pending for ask in asks])
+    else:
+        unfinished = await has_unfinished_work(bus)
+    return "the unfinished requests" if unfinished else None
+
+
+async def _stages_alive(bus: Bus) -> set[str]:
+    stages = set()
+
+    async def hear(msg: Msg) -> None:
+        with suppress(msgspec.DecodeError):
+            stages.add(msgspec.msgpack.decode(msg.data, type=_AnyStatus).stage)
+
+    subscription = await bus.link.nc.subscribe(bus.layout.status, cb=hear)
+    await asyncio.sleep(LISTEN)
+    await subscription.unsubscribe()
+    return stages
+
+
+async def _recorded(bus: Bus) -> tuple[Identity, int]:
+    async def get() -> tuple[Identity, int]:
+        try:
+            entry = await (await bus.link.js.key_value(bus.layout.state)).get(KEY)
+        except KeyNotFoundError as absent:
+            return {}, absent.entry.revision if absent.entry else 0
+        try:
+            return msgspec.json.decode(entry.value or b"", type=Identity), entry.revision or 0
+        except msgspec.DecodeError:
+            return {}, entry.revision or 0
+
+    return await bus.link.retry(get)
+
+
+async def _record(bus: Bus, identity: Identity, revision: int) -> bool:
+    """False if someone else has written since that revision."""
+    bucket = await bus.link.js.key_value(bus.layout.state)
+    try:
+        await bucket.update(KEY, json.dumps(identity).encode(), revision)
+    except KeyWrongLastSequenceError:
+        return False
+    return True

@@ -1,0 +1,57 @@
+"""Describes a model by its content, so that copies of it on machines with no shared disk compare equal."""
+
+import hashlib
+import json
+import struct
+from pathlib import Path
+
+from tokenbus.infra.errors import StartupError
+from tokenbus.infra.settings import Settings
+from tokenbus.schemas.model import ModelCard
+from tokenbus.stages.card import read_json
+from tokenbus.stages.checkpoint import CONFIG, weight_paths
+from tokenbus.stages.vocab import Vocab
+
+INCIDENTAL = ("_name_or_path", "transformers_version", "use_cache")
+SAMPLE_BYTES = 4096
+
+
+def describe_model(folder: Path, vocab: Vocab, card: ModelCard) -> dict[str, str]:
+    config = {key: value for key, value in read_json(folder / CONFIG).items() if key not in INCIDENTAL}
+    return {
+        "model configuration": _digest(json.dumps([config, card.eos_token_ids], sort_keys=True).encode()),
+        "tokenizer": _digest(b"\xff\x00".join(vocab.pieces), str(sorted(vocab.special_ids)).encode()),
+        "thinking markers": _digest(repr(card.markers).encode()) if card.markers else "none",
+        "tool call format": card.tool_format or "none",
+        "--max-model-len": str(card.max_model_len),
+    }
+
+
+def describe_weights(settings: Settings, folder: Path) -> str:
+    """From a little of every tensor: that takes milliseconds, and training leaves little unchanged."""
+    if settings.load_format == "dummy":
+        return "dummy"
+    samples = {}
+    for path in weight_paths(folder):
+        try:
+            samples |= _sample_tensors(path)
+        except (OSError, ValueError, LookupError, TypeError, AttributeError, struct.error):
+            raise StartupError(f"{path} is damaged. Download the model again.") from None
+    return _digest(*(name.encode() + sample for name, sample in sorted(samples.items())))
+
+
+def _sample_tensors(path: Path) -> dict[str, bytes]:
+    samples = {}
+    with path.open("rb") as file:
+        [length] = struct.unpack("<Q", file.read(8))
+        for name, tensor in json.loads(file.read(min(length, path.stat().st_size))).items():
+            if name != "__metadata__":
+                start, end = tensor["data_offsets"]
+                size = min(end - start, SAMPLE_BYTES)
+                file.seek(8 + length + (start + end - size) // 2)
+                samples[name] = file.read(size)
+    return samples
+
+
+def _digest(*parts: bytes) -> str:
+    return hashlib.sha256(b"".join(parts)).hexdigest()[:12]
