@@ -34,7 +34,13 @@ def with_settings(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def parse_settings(flags: dict[str, Any]) -> Settings:
-    return Settings(**{name: _parse(name, value) for name, value in flags.items() if value is not None})
+    settings = Settings(**{name: _parse(name, value) for name, value in flags.items() if value is not None})
+    if settings.retention_seconds is not None and settings.retention_seconds <= settings.request_timeout:
+        raise StartupError(
+            f"--retention-seconds must be more than --request-timeout, which is {settings.request_timeout:g}."
+        )
+    replica_counts(settings)
+    return settings
 
 
 def replica_counts(settings: Settings) -> dict[Stage, int]:

@@ -35,8 +35,7 @@ from tokenbus.stages.checkpoint import fetch, fetch_weights
 
 logger = logging.getLogger(__name__)
 
-GATEWAY_GRACE = 60.0
-WORKER_GRACE = 5.0
+GRACE = 5.0
 
 
 def run_server(settings: Settings) -> None:
@@ -46,6 +45,8 @@ def run_server(settings: Settings) -> None:
     began = time.monotonic()
     console = Console(highlight=False, markup=False, soft_wrap=True)
     replicas = replica_counts(settings)
+    if (settings.probe_port or 0) + sum(replicas.values()) > 2**16:
+        raise StartupError("Each process takes a port from --probe-port up. Give a lower one.")
     listener = listen(settings.host, settings.port)
     with listener, suppress(KeyboardInterrupt), Supervisor() as supervisor:
         if settings.nats_url is None:
@@ -72,9 +73,9 @@ def run_server(settings: Settings) -> None:
         except KeyboardInterrupt:
             # Gateways go first, since they need the rest to finish their replies. A second signal kills.
             listener.close()
-            supervisor.stop(gateways, GATEWAY_GRACE)
-            supervisor.stop(workers, WORKER_GRACE)
-            supervisor.stop(embedded, WORKER_GRACE)
+            supervisor.stop(gateways, settings.drain_timeout + GRACE)
+            supervisor.stop(workers, GRACE)
+            supervisor.stop(embedded, GRACE)
 
 
 def _start_broker(supervisor: Supervisor, settings: Settings) -> str:

@@ -1,10 +1,8 @@
 """`tokenbus stage NAME`: builds one stage and runs it. A process imports only its own stage."""
 
-import asyncio
 import gc
 import os
 import signal
-from collections.abc import Callable
 from contextlib import aclosing
 from functools import partial
 from pathlib import Path
@@ -19,12 +17,12 @@ from tokenbus.infra.listener import gateway_listener
 from tokenbus.infra.probe import Probe
 from tokenbus.infra.runtime.log_stage import LogStage
 from tokenbus.infra.runtime.queue_stage import QueueStage
+from tokenbus.infra.runtime.signals import SIGNALS, drain_on_signal
 from tokenbus.infra.settings import Settings
 from tokenbus.infra.supervisor import report, witnesses
 from tokenbus.schemas.status import Stage
 from tokenbus.stages.checkpoint import fetch, fetch_weights
 
-SIGNALS = (signal.SIGTERM, signal.SIGINT)
 CHECKPOINT = "TOKENBUS_INTERNAL_CHECKPOINT"
 """The folder that the supervisor fetched, so that its stages agree and restart without the hub."""
 REPLICA = "TOKENBUS_INTERNAL_REPLICA"
@@ -102,7 +100,7 @@ async def _run_text_stage(stage: Stage, settings: Settings) -> None:
         from tokenbus.stages.detokenizer.stage import Detokenizer
 
         worker = LogStage(await Bus.connect(settings, stage), stage, card, lambda: Detokenizer(vocab, card))
-    _drain_on_signal(worker.drain)
+    drain_on_signal(worker.drain)
     await worker.run(partial(_ready, stage))
 
 
@@ -110,19 +108,6 @@ async def _join(settings: Settings, identity: Identity) -> None:
     async with aclosing(await Bus.connect(settings, "joining")) as bus:
         if await join(bus, identity) and REPLICA not in os.environ:
             print(f"This is the first worker of {bus.layout.model} on this broker.", flush=True)
-
-
-def _drain_on_signal(drain: Callable[[], None]) -> None:
-    """A second signal ends the process at once."""
-
-    def begin() -> None:
-        for number in SIGNALS:
-            signal.signal(number, signal.SIG_DFL)
-        report("draining")
-        drain()
-
-    for number in SIGNALS:
-        asyncio.get_running_loop().add_signal_handler(number, begin)
 
 
 def _checkpoint(settings: Settings) -> Path:

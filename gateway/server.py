@@ -27,6 +27,7 @@ from tokenbus.gateway.upkeep import Upkeep
 from tokenbus.infra.bus import TEXT, Bus
 from tokenbus.infra.listener import BACKLOG
 from tokenbus.infra.runtime.heartbeat import Vitals, beat
+from tokenbus.infra.runtime.signals import SIGNALS, drain_on_signal
 from tokenbus.infra.settings import Settings
 from tokenbus.schemas.codec import encode
 from tokenbus.schemas.status import WorkerStatus
@@ -40,7 +41,6 @@ SETTLE_SECONDS = 0.1
 """For a connection that was just accepted to send its request, which would otherwise be dropped."""
 PARTING_SECONDS = 1.0
 """For error events to be written, and then for the last aborts and records to be stored."""
-SIGNALS = (signal.SIGTERM, signal.SIGINT)
 
 
 def run(settings: Settings, listener: socket.socket, on_ready: Callable[[], None]) -> None:
@@ -90,8 +90,7 @@ async def _serve(settings: Settings, listener: socket.socket, on_ready: Callable
             *monitor.routes(),
         ]
         server = _HttpServer(build_app(routes, settings.api_key), settings.drain_timeout, dispatcher.shut)
-        for number in SIGNALS:
-            loop.add_signal_handler(number, server.handle_exit, number, None)
+        drain_on_signal(lambda: server.handle_exit(signal.SIGTERM, None))
         on_ready()
         async with asyncio.TaskGroup() as tasks:
             heart = beat(bus, "gateway", route, card, vitals)

@@ -66,9 +66,9 @@ async def running(coroutine):
 
 
 @asynccontextmanager
-async def own_bus(url):
+async def own_bus(url, **settings):
     """A connection whose streams no other test uses."""
-    bus = await Bus.connect(Settings(nats_url=url, model=secrets.token_hex(4)), "test")
+    bus = await Bus.connect(Settings(nats_url=url, **{"model": secrets.token_hex(4)} | settings), "test")
     try:
         yield bus
     finally:

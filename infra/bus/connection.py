@@ -6,6 +6,8 @@ import ssl
 from collections.abc import Awaitable, Callable
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
+from urllib.parse import unquote, urlsplit
 
 import nats.errors
 from nats.aio.client import Client
@@ -36,9 +38,10 @@ class Connection(Client):
             logger.debug("broker connection: %r", error)
 
         tls, credentials = _tls_context(settings), _credentials_file(settings)
+        servers = [server.strip() for server in url.split(",")]
         try:
             await self.connect(
-                [server.strip() for server in url.split(",")],
+                servers,
                 name=name,
                 tls=tls,
                 user_credentials=credentials,
@@ -48,6 +51,7 @@ class Connection(Client):
                 max_reconnect_attempts=2,
                 ping_interval=PING_INTERVAL,
                 max_outstanding_pings=UNANSWERED_PINGS,
+                **_login(servers),
             )
         except (nats.errors.Error, OSError, ValueError):
             problem = self._diagnose(list(errors.values()))
@@ -84,6 +88,17 @@ class Connection(Client):
         else:
             logger.warning("the broker says: %s", err_msg)
             await self._process_op_err(nats.errors.Error(err_msg))
+
+
+def _login(servers: list[str]) -> dict[str, Any]:
+    """The first credentials among the URLs serve for all. nats-py would not percent-decode them."""
+    for server in servers:
+        parts = urlsplit(server if "://" in server else f"nats://{server}")
+        if parts.password is not None:
+            return {"user": unquote(parts.username or ""), "password": unquote(parts.password)}
+        if parts.username:
+            return {"token": unquote(parts.username)}
+    return {}
 
 
 def _tls_context(settings: Settings) -> ssl.SSLContext | None:

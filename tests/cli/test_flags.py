@@ -6,7 +6,7 @@ from typer.testing import CliRunner
 
 from tokenbus.cli import serve
 from tokenbus.cli.app import app
-from tokenbus.cli.flags import flag_of
+from tokenbus.cli.flags import flag_of, replica_counts
 from tokenbus.infra.errors import StartupError
 from tokenbus.infra.settings import Settings, to_environment, variable_of
 
@@ -44,6 +44,13 @@ def test_a_flag_beats_its_variable(parse):
     assert parse("new", "--port", "9001", env=env) == Settings(model="new", port=9001, host="::1")
 
 
+def test_replicas_may_be_repeated_listed_or_a_variable(parse):
+    repeated = parse("--replicas", "executor=2", "--replicas", "output_processor=3")
+    listed = parse(env={"TOKENBUS_REPLICAS": "executor=2, output-processor=3"})
+    expected = {"gateway": 1, "tokenizer": 1, "executor": 2, "output-processor": 3, "detokenizer": 1}
+    assert replica_counts(repeated) == replica_counts(listed) == expected
+
+
 def test_a_stage_gets_its_servers_settings_exactly(parse):
     settings = Settings(
         reasoning_force=" Time is up.\n</think>\n",
@@ -53,6 +60,8 @@ def test_a_stage_gets_its_servers_settings_exactly(parse):
         enforce_eager=True,
         gpu_memory_utilization=0.5,
         thinking_token_budget=0,
+        replicas="executor=2,gateway=3",
+        retention_bytes=2**40,
     )
     assert parse(env=to_environment(settings)) == settings
 
@@ -67,6 +76,11 @@ def test_a_stage_gets_its_servers_settings_exactly(parse):
         ("--thinking-token-budget -2", ">= -1"),
         ("--dtype int4", "one of auto, bfloat16"),
         ("--api-key=", "--api-key .* some text"),
+        ("--replicas executor", "--replicas must be STAGE=N"),
+        ("--replicas executor=0", "--replicas must be STAGE=N"),
+        ("--replicas broker=2", "STAGE is one of gateway"),
+        ("--retention-bytes 1M", "--retention-bytes .* >= 256000000"),
+        ("--retention-seconds 60", "more than --request-timeout"),
         ("one --model two", "Two models"),
     ],
 )

@@ -169,6 +169,7 @@ def test_a_server_restarts_what_dies_leaves_nothing_when_killed_and_starts_again
     with Server(*flags, data_dir=tmp_path / "data") as server:
         assert complete(server) == 3
         assert server.metrics()["generation_tokens_total"] == 3  # and none for the job that was left
+        assert "its model configuration differed" in server.log
         processes = server.processes()
         server.process.send_signal(signal.SIGINT)
         assert server.process.wait(60) == 0

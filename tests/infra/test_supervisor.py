@@ -1,3 +1,5 @@
+import os
+import signal
 import subprocess
 import sys
 
@@ -32,3 +34,28 @@ def test_a_child_that_keeps_dying_waits_longer_each_time(tmp_path):
         child = supervisor.start(Child("echo", ["/bin/sh", "-c", "echo"], {}, log=log))
         wait_until(lambda: supervisor.tend() or log.read_text() == "\n" * 3)
     assert child.backoff >= 4 * FIRST_BACKOFF
+
+
+WORKER = """
+import time
+from tokenbus.infra.supervisor import report
+report("ready")
+while report("alive"):
+    time.sleep(0.05)
+"""
+
+
+def tend_until(supervisor, condition):
+    wait_until(lambda: supervisor.tend() or condition())
+
+
+def test_a_child_that_had_started_is_restarted_at_once_and_a_hung_one_is_replaced(caplog):
+    with Supervisor(hung_after=1.0) as supervisor:
+        child = supervisor.start(Child("worker", [sys.executable, "-c", WORKER], dict(os.environ)))
+        for fault in (signal.SIGKILL, signal.SIGKILL, signal.SIGSTOP):
+            tend_until(supervisor, lambda: child.ready)
+            old = child.process
+            old.send_signal(fault)
+            tend_until(supervisor, lambda old=old: child.process is not old)
+            assert old.returncode == -signal.SIGKILL
+    assert caplog.text.count("restarting it in 0.0 s") == 3

@@ -1,0 +1,23 @@
+import pytest
+
+from tokenbus.infra.errors import StartupError
+from tokenbus.stages.executor.placement import device_of_replica
+
+
+@pytest.mark.parametrize(
+    ("device", "gpus", "expected"),
+    [
+        ("auto", 0, ["auto", "auto"]),
+        ("cpu", 4, ["cpu", "cpu"]),
+        ("auto", 2, ["cuda:0", "cuda:1"]),
+        ("cuda:2", 4, ["cuda:2", "cuda:3"]),
+    ],
+)
+def test_each_executor_has_a_gpu_of_its_own(device, gpus, expected):
+    assert [device_of_replica(device, index, 2, gpus) for index in range(2)] == expected
+
+
+@pytest.mark.parametrize(("device", "gpus"), [("auto", 1), ("cuda", 0), ("cuda:3", 4)])
+def test_too_few_gpus_are_refused(device, gpus):
+    with pytest.raises(StartupError, match="needs 2 GPUs"):
+        device_of_replica(device, 0, 2, gpus)
