@@ -3,9 +3,11 @@
 import gc
 import os
 import signal
+from collections.abc import Callable
 from contextlib import aclosing
 from functools import partial
 from pathlib import Path
+from typing import cast
 
 import msgspec
 import uvloop
@@ -17,6 +19,7 @@ from tokenbus.infra.listener import gateway_listener
 from tokenbus.infra.probe import Probe
 from tokenbus.infra.runtime.log_stage import LogStage
 from tokenbus.infra.runtime.queue_stage import QueueStage
+from tokenbus.infra.runtime.reaper import Reaper
 from tokenbus.infra.runtime.signals import SIGNALS, drain_on_signal
 from tokenbus.infra.settings import Settings
 from tokenbus.infra.supervisor import report, witnesses
@@ -93,9 +96,10 @@ async def _run_text_stage(stage: Stage, settings: Settings) -> None:
     elif stage == "output-processor":
         from tokenbus.stages.output_processor.stage import OutputProcessor
 
-        worker = LogStage(
-            await Bus.connect(settings, stage), stage, card, lambda: OutputProcessor(vocab, card)
-        )
+        bus = await Bus.connect(settings, stage)
+        worker = LogStage(bus, stage, card, lambda: OutputProcessor(vocab, card))
+        owned = cast(Callable[[], list[OutputProcessor]], worker.logics)
+        worker.duties.append(Reaper(bus, lambda: (one for logic in owned() for one in logic.live())).run)
     else:
         from tokenbus.stages.detokenizer.stage import Detokenizer
 

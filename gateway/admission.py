@@ -1,6 +1,7 @@
 """Whether the bus can take new work. A refusal costs what is already running nothing."""
 
 import asyncio
+import math
 import time
 from collections import deque
 
@@ -16,6 +17,7 @@ KEPT_LOGS = (SAMPLED, TOKENS, TEXT, RECORDS)
 """Those that a live request may need to read back."""
 LOG_SHARE = 0.75
 """How much of a log may lie after the oldest live request's start. The rest is for finishing in."""
+AGE_SHARE = 0.9
 QUEUE_SHARE = 0.9
 STORE_ROUNDS = 3
 NOTICE_SECONDS = 3 * notices.INTERVAL
@@ -34,6 +36,7 @@ class Admission:
         self.log_ends: dict[str, int] = {}
         """As last seen. It is replaced, never changed."""
         self.text_start = 0
+        self.longest_life = math.inf
         self._full = False
         self._oldest: deque[tuple[float, dict[str, int]]] = deque(maxlen=1024)
         self._unstored = 0
@@ -67,6 +70,7 @@ class Admission:
         logs = {log.name: info for log, info in zip(KEPT_LOGS, infos, strict=False)}
         self.log_ends = {name: info.state.last_seq for name, info in logs.items()}
         self.text_start = logs[TEXT.name].state.first_seq
+        self.longest_life = AGE_SHARE * min(info.config.max_age or math.inf for info in logs.values())
         while self._oldest and self._oldest[0][0] < time.monotonic() - NOTICE_SECONDS:
             self._oldest.popleft()
         oldest = notices.least(positions for _, positions in self._oldest)

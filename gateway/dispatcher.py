@@ -25,7 +25,7 @@ from tokenbus.infra.bus import TEXT, Bus, Cursor, notices
 from tokenbus.infra.settings import Settings
 from tokenbus.schemas.base import Failure
 from tokenbus.schemas.control import AbortReq
-from tokenbus.schemas.records import TIMED_OUT, RouteLease
+from tokenbus.schemas.records import TIMED_OUT, RequestRecord, RouteLease
 from tokenbus.schemas.requests import TokenizerVerdict
 
 logger = logging.getLogger(__name__)
@@ -55,15 +55,24 @@ class Dispatcher:
         self._bus, self._metrics = bus, metrics
         self._tickets: dict[str, _Ticket] = {}
         self._readers: set[ReqState] = set()
+        self._read_lately: set[str] = set()
+        """So that a resume renews its request's grace, however briefly it lasts."""
+        self._unstored: dict[str, RequestRecord] = {}
         self._samples = 0
         self._closing = False
+
+    @property
+    def timeout(self) -> float:
+        """A request must end before the logs forget its beginning."""
+        return min(self.settings.request_timeout, self.admission.longest_life)
 
     def tables(self) -> dict[str, int]:
         return {"requests": len(self._tickets), "readers": len(self._readers), **self.feeds.tables()}
 
-    def find(self, request_id: str) -> ReqState | None:
+    def record_of(self, request_id: str) -> RequestRecord | None:
+        """None unless this gateway may know better than the bus."""
         ticket = self._tickets.get(request_id)
-        return ticket.state if ticket else None
+        return ticket.state.record if ticket else self._unstored.get(request_id)
 
     async def open(self, state: ReqState) -> None:
         """Return once a request is accepted, or a reader is being fed. Always `release` it afterwards."""
@@ -76,6 +85,7 @@ class Dispatcher:
             raise ApiError(BUSY)
         if state.reads_back:
             self._readers.add(state)
+            self._read_lately.add(state.request.rid)
             if not state.ended:
                 self.feeds.join(state)
             return
@@ -97,14 +107,15 @@ class Dispatcher:
 
     def lease(self) -> RouteLease:
         own = [ticket.state for ticket in self._tickets.values()]
-        held = [s.request.rid for s in (*own, *self._readers) if s.attended or s.lifetime == "background"]
+        held, self._read_lately = self._read_lately, set()
+        held.update(s.request.rid for s in (*own, *self._readers) if s.attended or s.lifetime == "background")
         # A parked request is left out, or one slow client could close the server to all others.
         oldest = notices.least(state.record.log_ends for state in own if state.record and not state.parked)
-        return RouteLease(route=self.route, rids=held, oldest=oldest)
+        return RouteLease(route=self.route, rids=list(held), oldest=oldest)
 
     def sweep(self) -> None:
         """End what is overdue, and close what has ended while nobody was reading."""
-        horizon = time.monotonic() - self.settings.request_timeout
+        horizon = time.monotonic() - self.timeout
         for ticket in list(self._tickets.values()):
             state = ticket.state
             if self.admission.stuck and state.verdict is None and not ticket.stored.done():
@@ -187,7 +198,9 @@ class Dispatcher:
             request = state.request
             self._bus.post(AbortReq(rid=request.rid, route=request.route, rids=rids, failure=state.failure))
         if state.record is not None:
-            self._bus.post(records.ended(state.record, state))
+            record = self._unstored[state.record.rid] = records.ended(state.record, state)
+            (stored,) = self._bus.post(record)
+            stored.add_done_callback(lambda _: self._unstored.pop(record.rid, None))
 
 
 def _fail_unless_stored(state: ReqState, stored: asyncio.Future[int]) -> None:

@@ -31,23 +31,22 @@ class Place(NamedTuple):
 
 
 def event_id(secret: bytes, place: Place) -> bytes:
-    payload = VERSION + _encode(place)
-    return urlsafe_b64encode(payload + _sign(secret, payload)).rstrip(b"=")
+    return _signed(secret, VERSION + _encode(place))
 
 
 def place_of(secret: bytes, given: str) -> Place:
     try:
         payload = urlsafe_b64decode(given + "==")[:-SIGNATURE_BYTES]
-        place = msgspec.msgpack.decode(payload[len(VERSION) :], type=Place)
-    except (ValueError, msgspec.DecodeError):
+    except ValueError:
         raise _not_ours() from None
-    if not hmac.compare_digest(event_id(secret, place), given.encode()):
+    if not (hmac.compare_digest(_signed(secret, payload), given.encode()) and payload.startswith(VERSION)):
         raise _not_ours()
-    return place
+    return msgspec.msgpack.decode(payload[len(VERSION) :], type=Place)
 
 
-def _sign(secret: bytes, payload: bytes) -> bytes:
-    return hashlib.blake2b(payload, key=secret, digest_size=SIGNATURE_BYTES).digest()
+def _signed(secret: bytes, payload: bytes) -> bytes:
+    signature = hashlib.blake2b(payload, key=secret, digest_size=SIGNATURE_BYTES).digest()
+    return urlsafe_b64encode(payload + signature).rstrip(b"=")
 
 
 def _not_ours() -> ApiError:

@@ -10,14 +10,19 @@ from tokenbus.gateway.errors import invalid
 from tokenbus.gateway.limits import MAX_RESUMABLE_SAMPLES
 from tokenbus.gateway.state import ReqState
 from tokenbus.infra.bus import PARTITIONS
-from tokenbus.infra.settings import Settings
 from tokenbus.schemas.ids import partition_of
 from tokenbus.schemas.records import Lifetime, Outcome, RequestRecord
 from tokenbus.schemas.requests import GenerateReqInput
 
 
 def opened(
-    request: GenerateReqInput, settings: Settings, lifetime: Lifetime, dialect: str, view: dict[str, Any]
+    request: GenerateReqInput,
+    lifetime: Lifetime,
+    dialect: str,
+    view: dict[str, Any],
+    *,
+    grace: float,
+    timeout: float,
 ) -> RequestRecord:
     lasts = lifetime != "plain"
     if lasts and len(request.prompts) * request.n > MAX_RESUMABLE_SAMPLES:
@@ -37,9 +42,9 @@ def opened(
         dialect=dialect,
         view=view,
         secret=secrets.token_bytes(16) if lasts else b"",
-        grace=settings.resume_grace,
+        grace=grace,
         received_time=request.received_time,
-        deadline=request.received_time + settings.request_timeout,
+        deadline=request.received_time + timeout,
     )
 
 

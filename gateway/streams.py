@@ -86,8 +86,7 @@ class StreamRoutes:
     async def _record(self, request: Request) -> RequestRecord:
         record = None
         if parts := _RESPONSE_ID.fullmatch(request.path_params["id"]):
-            own = self._dispatcher.find(parts[2])
-            record = own.record if own is not None else await find_record(self._bus, parts[2])
+            record = self._dispatcher.record_of(parts[2]) or await find_record(self._bus, parts[2])
         if parts is None or record is None or record.accepted_time is None or record.dialect != parts[1]:
             raise _not_found("There is no response with this id, or it is no longer kept.")
         return record

@@ -125,7 +125,8 @@ class OpenAIRoutes:
         self, body: GenerateBody, request: GenerateReqInput, kind: type[ChoiceRenderer], view: View
     ) -> Response:
         kept = {} if body.lifetime == "plain" else to_builtins(view)
-        record = records.opened(request, self._dispatcher.settings, body.lifetime, kind.ID_PREFIX, kept)
+        grace, timeout = self._dispatcher.settings.resume_grace, self._dispatcher.timeout
+        record = records.opened(request, body.lifetime, kind.ID_PREFIX, kept, grace=grace, timeout=timeout)
         state = ReqState(request, record)
         return reply_to(self._dispatcher, state, kind(view, state, self._card.name), stream=body.stream)
 

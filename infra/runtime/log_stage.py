@@ -3,9 +3,10 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import Any
 
 from tokenbus.infra.bus import Bus
 from tokenbus.infra.runtime.heartbeat import Vitals, beat, new_worker_id
@@ -38,16 +39,19 @@ class LogStage:
         self._owned: dict[int, _Owned] = {}
         self._news = asyncio.Event()
         self._draining = False
+        self.duties: list[Callable[[], Coroutine[Any, Any, None]]] = []
+        """Run beside the partitions, for as long as the stage runs."""
 
     async def run(self, on_ready: Callable[[], None]) -> None:
         """Returns once it has been drained."""
-        heart = asyncio.create_task(beat(self._bus, self._stage, self._name, self._card, self._vitals))
+        heart = beat(self._bus, self._stage, self._name, self._card, self._vitals)
+        beside = [asyncio.create_task(work) for work in (heart, *(duty() for duty in self.duties))]
         try:
             roster = await self._bus.roster()
             roster.on_status.add(self._hear)
             on_ready()
             while not self._draining:
-                for task in [heart, *(task for owned in self._owned.values() for task in owned.tasks)]:
+                for task in [*beside, *(task for owned in self._owned.values() for task in owned.tasks)]:
                     if task.done():
                         task.result()
                 await self._own(self._leases.wanted(self._positions(), time.monotonic()))
@@ -64,7 +68,7 @@ class LogStage:
                         self._news.clear()
                         await self._news.wait()
         finally:
-            await _end([heart, *(task for owned in self._owned.values() for task in owned.tasks)])
+            await _end([*beside, *(task for owned in self._owned.values() for task in owned.tasks)])
 
     def drain(self) -> None:
         self._draining = True

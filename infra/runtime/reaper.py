@@ -16,7 +16,8 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from tokenbus.infra.bus import Bus, BusError, notices
-from tokenbus.infra.bus.records import find_record, promptly
+from tokenbus.infra.bus.layout import RECORDS
+from tokenbus.infra.bus.records import describe, find_record
 from tokenbus.schemas.base import Failure
 from tokenbus.schemas.control import AbortReq
 from tokenbus.schemas.ids import request_id_of
@@ -60,7 +61,8 @@ class Reaper:
             while True:
                 await asyncio.sleep(self._interval)
                 with suppress(BusError):
-                    await promptly(self._bus, self._bus.link.js.account_info)
+                    if any(self._live()):
+                        await describe(self._bus, RECORDS)  # or this is no round
                     await self._inspect()
 
     def _hear(self, lease: Notice) -> None:

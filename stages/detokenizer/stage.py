@@ -7,6 +7,8 @@ with an error. Its output is a function of its input log.
 import msgspec
 
 from tokenbus.schemas.base import Failure, Message
+from tokenbus.schemas.control import AbortReq
+from tokenbus.schemas.ids import request_id_of
 from tokenbus.schemas.model import ModelCard
 from tokenbus.schemas.outputs import BatchStrOutput, BatchTokenIDOutput, Extras, Finish
 from tokenbus.stages.detokenizer.status import DecodeStatus
@@ -43,6 +45,7 @@ class Detokenizer:
             self._latest_source = 0
         self._position = position or self._position
         out = BatchStrOutput()
+        aborts: list[Message] = []
         headers = zip(message.rids, message.routes, message.attempts, message.reasoning_tokens, strict=True)
         bodies = zip(message.offsets, message.token_ids, message.extras, strict=True)
         rows = list(zip(headers, bodies, strict=True))  # a ragged batch raises before it changes anything
@@ -62,7 +65,11 @@ class Detokenizer:
             if extras is not None and extras.finish is not None:
                 self._decode_status.pop(rid, None)
                 self._finished.add(rid)
-        return [out] if out.rids else []
+                if extras.finish.reason == "error" and (body[2] is None or body[2].finish is None):
+                    # The error is this stage's own, so the executor is still at work.
+                    failure = extras.finish.failure
+                    aborts.append(AbortReq(rid=request_id_of(rid), route=route, rids=[rid], failure=failure))
+        return [out, *aborts] if out.rids else []
 
     def fail_all(self, failure: Failure) -> list[Message]:
         live, count = self._decode_status, len(self)

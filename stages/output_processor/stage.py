@@ -6,6 +6,8 @@ It also decides who holds a job. A claim on live samples supersedes their holder
 how far they have come. An optimistic one is refused instead, since its executor has started afresh.
 """
 
+from collections.abc import Iterator
+
 import msgspec
 
 from tokenbus.schemas.base import Failure, Message
@@ -71,6 +73,10 @@ class OutputProcessor:
 
     def __len__(self) -> int:
         return len(self._live)
+
+    def live(self) -> Iterator[tuple[str, str, bool]]:
+        """Each live sample's id and route, and whether it has a token yet."""
+        return ((rid, sample.route, sample.cursor.offset > 0) for rid, sample in self._live.items())
 
     def handle(self, message: Message, position: int) -> list[Message]:
         match message:

@@ -15,6 +15,7 @@ from tokenbus.infra.broker import free_port
 from tokenbus.infra.bus import PARTITIONS, REQUESTS, SAMPLED, Bus
 from tokenbus.infra.runtime.heartbeat import Vitals, beat
 from tokenbus.infra.settings import Settings, to_environment
+from tokenbus.schemas.base import Failure
 from tokenbus.schemas.ids import partition_of, sample_id
 from tokenbus.schemas.model import Markers, ModelCard
 from tokenbus.schemas.outputs import BatchStrOutput, Extras, Finish
@@ -29,6 +30,7 @@ CARD = ModelCard(
     markers=Markers(start=(1,), end=(2,), force=(2,)),
     tool_format=None,
 )
+CRASH = Extras(finish=Finish(reason="error", failure=Failure(message="It broke.", status=500)))
 STOP = Extras(finish=Finish(reason="stop"))
 
 
@@ -70,8 +72,8 @@ class Stand:
     async def play(self, stage, vitals=Vitals):
         await self.stack.enter_async_context(running(beat(self.bus, stage, f"{stage}-1", CARD, vitals)))
 
-    async def gateway(self, **settings):
-        port = free_port()
+    async def gateway(self, port=None, **settings):
+        port = port or free_port()
         env = environment(to_environment(replace(self._settings, port=port, **settings)))
         process = await asyncio.create_subprocess_exec(
             *TOKENBUS, "stage", "gateway", env=env, stdout=subprocess.DEVNULL
@@ -118,6 +120,7 @@ class Stand:
             async for _, message in messages:
                 if isinstance(message, kind) and message.rid == request.rid:
                     return message
+        raise AssertionError("a cursor never ends")
 
 
 @asynccontextmanager

@@ -1,5 +1,6 @@
 """A server with one slot, so that requests queue. It also has a key, and a natural end of two apples."""
 
+import asyncio
 import json
 from concurrent.futures import ThreadPoolExecutor
 
@@ -20,6 +21,10 @@ from tests.gateway.calls import (
     whole,
 )
 from tests.rig import APPLE, MODEL, Server, wait_until
+from tokenbus.infra.bus import SAMPLED, Bus
+from tokenbus.infra.bus.records import message_at
+from tokenbus.infra.settings import Settings
+from tokenbus.schemas.control import AbortReq
 
 KEY = "open-sesame"
 ENDLESS = chat(max_tokens=4000, n=2)
@@ -37,6 +42,19 @@ def next_line(lines, prefix):
     return next(line for line in lines if line.startswith(prefix))
 
 
+async def steps_after_the_last_abort(server):
+    """By the log, since a count that the test took at the hang-up would include its own delays."""
+    bus = await Bus.connect(Settings(model="org/small", nats_url=server.nats_url), "test")
+    try:
+        end = await bus.end_of(SAMPLED)
+        for steps in range(end):
+            if isinstance(await message_at(bus, SAMPLED, end - steps), AbortReq):
+                return steps
+        raise AssertionError("nothing was aborted")
+    finally:
+        await bus.link.nc.close()
+
+
 def test_nothing_is_forced_after_a_natural_end(narrow):
     reply = whole(narrow, thinking(50, return_token_ids=True))
     assert reply["choices"][0]["token_ids"] == [APPLE] * 20
@@ -48,8 +66,8 @@ def test_generation_stops_when_the_client_hangs_up(narrow, stream):
     before = wait_until_idle(narrow)["generation_tokens_total"]
     with connection(narrow, ENDLESS | {"stream": stream}):
         wait_until(lambda: narrow.metrics()["generation_tokens_total"] > before + 2)
-        at_hang_up = narrow.metrics()["generation_tokens_total"]
-    assert wait_until_idle(narrow)["generation_tokens_total"] < at_hang_up + 100
+    assert wait_until_idle(narrow)["generation_tokens_total"] < before + ENDLESS["max_tokens"]
+    assert asyncio.run(steps_after_the_last_abort(narrow)) <= 5
 
 
 def test_a_queued_stream_gets_comments_and_never_runs_if_its_client_leaves(narrow):

@@ -2,20 +2,21 @@
 
 import asyncio
 import random
+import subprocess
+import sys
 from itertools import chain
+from pathlib import Path
 
 import pytest
 
 from tests.gateway.calls import chat, completion
-from tests.gateway.stand import STOP, arriving, events_of, row, text_of
+from tests.gateway.stand import CRASH, STOP, arriving, events_of, row, text_of
 from tests.rig import take
 from tokenbus.infra.bus import TEXT
 from tokenbus.infra.bus.layout import RECORDS
-from tokenbus.schemas.base import Failure
 from tokenbus.schemas.outputs import (
     BatchStrOutput,
     Extras,
-    Finish,
     Logprob,
     PositionLogprobs,
     SampleStats,
@@ -26,7 +27,6 @@ pytestmark = pytest.mark.anyio
 
 RESUMABLE = {"stream": True, "resumable": True, "stream_options": {"include_usage": True}}
 STATS = SampleStats(executor="e", cached_tokens=1, preemptions=0, queued_time=0, scheduled_time=0)
-CRASH = Extras(finish=Finish(reason="error", failure=Failure(message="It broke.", status=500)))
 
 
 def scores(text):
@@ -166,14 +166,15 @@ async def test_clients_of_a_dead_gateway_share_a_scan_that_starts_where_they_bro
         async for event in arriving(response):
             had.append(event)
             if len(text_of(had)) == old + 1:
-                return had
+                break
+        return had
 
     reading = asyncio.gather(*(read(response) for _, response in begun))
     await stand.bus.send(BatchStrOutput.concat([row(one, 0, 0, "x") for one, _ in begun]))
     for offset in range(1, old):  # Only the first client's rows, to make the log long cheaply.
         await stand.say(begun[0][0], (0, offset, "x"))
     await stand.bus.send(BatchStrOutput.concat([row(one, 0, 1, "x" * (old - 1)) for one, _ in begun[1:]]))
-    await asyncio.sleep(0.2)
+    await first.http.get("/v1/models")
     await step(old)
     had = await reading
     await first.kill()
@@ -209,3 +210,20 @@ async def test_a_background_request_gives_its_id_at_once_and_its_reply_on_any_ga
     assert (reply["choices"][0]["message"]["content"], reply["usage"]["total_tokens"]) == ("abc", 5)
     assert (await second.http.get(place, params={"stream": "maybe"})).status_code == 400
     assert (await second.http.post(f"{place}/end_thinking")).status_code == 404
+
+
+async def test_the_example_client_outlives_its_gateway(stand):
+    gateway = await stand.gateway()
+    example = Path(__file__).parents[2] / "examples" / "reconnect.py"
+    words = (sys.executable, example, f"http://127.0.0.1:{gateway.port}", "Hi")
+    client = await asyncio.create_subprocess_exec(*words, stdout=subprocess.PIPE, env={"no_proxy": "*"})
+    stand.stack.callback(lambda: client.returncode is None and client.kill())
+    request = await stand.next_request()
+    await stand.accept(request)
+    await stand.say(request, (0, 0, "one "))
+    assert await client.stdout.readexactly(4) == b"one "
+    await gateway.kill()
+    await stand.say(request, (0, 4, "two "))
+    await stand.gateway(gateway.port)
+    await stand.say(request, (0, 8, "three", STOP))
+    assert (await client.stdout.read(), await client.wait()) == (b"two three\n", 0)

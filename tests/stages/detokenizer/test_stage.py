@@ -151,6 +151,17 @@ def test_a_sample_whose_state_is_gone_ends_with_an_error():
     assert stages.row(1, [EOS]).finish.failure.code == "stream_lost"
 
 
+def test_an_error_of_its_own_stops_the_executor():
+    stages = Stages()
+    stages.claim()
+    stages.row(0, [APPLE])
+    stages.detokenizer = Detokenizer(stages.vocab, stages.card)
+    stages.row(1, [APPLE])
+    (abort,) = stages.aborts
+    stages.send(abort)
+    assert (stages.control[-1].rids, len(stages.processor)) == (abort.rids, 0)
+
+
 def test_a_missing_row_is_an_error():
     stages = Stages()
     stages.claim()

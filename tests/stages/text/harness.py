@@ -9,7 +9,7 @@ from hypothesis import HealthCheck, settings
 from tokenizers import Tokenizer, decoders, models, normalizers
 
 from tokenbus.infra.settings import DEMO_MODEL
-from tokenbus.schemas.control import Claim, ClaimVerdict
+from tokenbus.schemas.control import AbortReq, Claim, ClaimVerdict
 from tokenbus.schemas.model import Markers, ModelCard
 from tokenbus.schemas.outputs import BatchSampledOutput, BatchTokenIDOutput, Finish, Logprob, PositionLogprobs
 from tokenbus.schemas.params import StopParams, TextParams
@@ -102,6 +102,7 @@ class Stages:
         self.judged = []
         self.control = []
         self.verdicts = []
+        self.aborts = []
         self.replies = {}
 
     def claim(self, rid="a", prompt=(1,), thinking=None, text=None, **stop):
@@ -151,6 +152,9 @@ class Stages:
 
     def detokenize(self, judged):
         for batch in self.detokenizer.handle(judged, self.position):
+            if isinstance(batch, AbortReq):
+                self.aborts.append(batch)
+                continue
             for row, rid in enumerate(batch.rids):
                 self._join(self.replies.setdefault(rid, Reply()), batch, row)
 
