@@ -23,6 +23,7 @@ import uvloop
 
 from tokenbus.infra.bus import CONTROL, Bus
 from tokenbus.infra.runtime.heartbeat import new_worker_id
+from tokenbus.infra.runtime.signals import SIGNALS
 from tokenbus.infra.settings import Settings
 from tokenbus.schemas.base import Failure
 from tokenbus.schemas.control import HolderNote, StopReq
@@ -68,8 +69,13 @@ class ExecutorService:
         io = self._run_io(settings, card, joined)
         threading.Thread(target=uvloop.run, args=(io,), name="bus", daemon=True).start()
         self._loop, self._bus, self._intake = joined.result()
-        for number in (signal.SIGTERM, signal.SIGINT):
-            signal.signal(number, lambda *_: self._loop.call_soon_threadsafe(self._intake.drain))
+        for number in SIGNALS:
+            signal.signal(number, self._drain)
+
+    def _drain(self, *_: object) -> None:
+        for number in SIGNALS:  # a second one ends the process at once
+            signal.signal(number, signal.SIG_DFL)
+        self._loop.call_soon_threadsafe(self._intake.drain)
 
     def run(self, engine: Engine, on_ready: Callable[[], None]) -> NoReturn:
         sys.setswitchinterval(SWITCH_INTERVAL)
