@@ -153,6 +153,7 @@ def test_a_server_restarts_what_dies_leaves_nothing_when_killed_and_starts_again
             old = server.pids()[name]
             os.kill(old, signal.SIGKILL)
             wait_until(lambda name=name, old=old: server.pids().get(name, old) != old)
+            wait_until(lambda: server.http.get("/health").is_success)
             assert complete(server, Authorization="Bearer s3cret") == 3
 
         os.kill(server.pids()["executor"], signal.SIGSTOP)
