@@ -2,7 +2,8 @@
 
 A holder that is superseded without having released the sample has crashed. After two such crashes
 without progress the sample is a suspect, and its next holders run it alone for a few steps. Surviving
-that clears it. Only crashes during those steps can fail it, and it takes several, as one may be chance.
+that clears it. Only crashes alone and without progress can fail it, and it takes several,
+as one may be chance.
 """
 
 import msgspec
@@ -40,7 +41,7 @@ class Custody(msgspec.Struct, kw_only=True):
 
     def pass_to(self, attempt: int, progress: int) -> None:
         if self.latest == "alone":
-            self.lone_crashes += 1
+            self.lone_crashes = 0 if progress > self.progress else self.lone_crashes + 1
         elif progress > self.progress:
             self.crashes = self.lone_crashes = 0
         elif self.latest != "released":
