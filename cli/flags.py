@@ -8,6 +8,7 @@ from typing import Any, Literal, get_args, get_origin, get_type_hints
 import msgspec
 import typer
 
+from tokenbus.cli.foreign import FOREIGN, check_foreign
 from tokenbus.infra.errors import StartupError
 from tokenbus.infra.settings import Settings, variable_of
 from tokenbus.schemas.status import Stage
@@ -28,13 +29,22 @@ def with_settings(command: Callable[..., None]) -> Callable[..., None]:
     """Give a command a flag for each setting. It takes them as `**flags`, for `parse_settings`."""
     own = [one for one in inspect.signature(command).parameters.values() if one.kind != one.VAR_KEYWORD]
     flags = [_parameter(field.name, field.default) for field in msgspec.structs.fields(Settings)]
+    flags += map(_hidden_parameter, FOREIGN)
     command.__signature__ = inspect.Signature(own + flags)  # type: ignore[attr-defined]
     command.__annotations__ = {one.name: one.annotation for one in own + flags}
     return command
 
 
 def parse_settings(flags: dict[str, Any]) -> Settings:
-    settings = Settings(**{name: _parse(name, value) for name, value in flags.items() if value is not None})
+    given = {name: value for name, value in flags.items() if value is not None}
+    for name in FOREIGN:
+        if name in given:
+            check_foreign(flag_of(name), FOREIGN[name], given.pop(name))
+    if given.get("max_model_len") in ("auto", "-1"):
+        raise StartupError(
+            "--max-model-len cannot be fitted to memory. Give a number, or leave it out for the model's own."
+        )
+    settings = Settings(**{name: _parse(name, value) for name, value in given.items()})
     if settings.retention_seconds is not None and settings.retention_seconds <= settings.request_timeout:
         raise StartupError(
             f"--retention-seconds must be more than --request-timeout, which is {settings.request_timeout:g}."
@@ -77,6 +87,12 @@ def _parameter(name: str, default: object) -> inspect.Parameter:
         show_envvar=False,
     )
     annotation = bool | None if kind is bool else list[str] | None if name in REPEATABLE else str | None
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=option, annotation=annotation)
+
+
+def _hidden_parameter(name: str) -> inspect.Parameter:
+    option = typer.Option(None, flag_of(name), *FOREIGN[name].short, hidden=True)
+    annotation = str | None if FOREIGN[name].values else bool | None
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=option, annotation=annotation)
 
 

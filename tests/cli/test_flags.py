@@ -39,6 +39,12 @@ def test_vllms_spellings_are_accepted(parse):
     )
 
 
+def test_vllms_flags_for_what_is_done_anyway_are_accepted(parse, caplog):
+    words = "--enable-auto-tool-choice --reasoning-parser qwen3 --enable_chunked_prefill --trust-remote-code"
+    assert parse(*words.split(), "-tp", "1") == parse("--tensor-parallel-size=1") == Settings()
+    assert "never runs" in caplog.text
+
+
 def test_a_flag_beats_its_variable(parse):
     env = {"TOKENBUS_PORT": "9000", "TOKENBUS_HOST": "::1", "TOKENBUS_MODEL": "old"}
     assert parse("new", "--port", "9001", env=env) == Settings(model="new", port=9001, host="::1")
@@ -81,6 +87,10 @@ def test_a_stage_gets_its_servers_settings_exactly(parse):
         ("--replicas broker=2", "STAGE is one of gateway"),
         ("--retention-bytes 1M", "--retention-bytes .* >= 256000000"),
         ("--retention-seconds 60", "more than --request-timeout"),
+        ("-tp 2", "--tensor-parallel-size 2 .* one device"),
+        ("--reasoning-parser mistral", "--reasoning-start"),
+        ("--max-model-len auto", "fitted to memory"),
+        ("--max-model-len -1", "fitted to memory"),
         ("one --model two", "Two models"),
     ],
 )
