@@ -28,6 +28,8 @@ class PositionLogprobs(Record, frozen=True, kw_only=True, omit_defaults=True):
     """Likeliest first."""
     chosen: list[Logprob] = []
     """For `LogprobParams.token_ids`, in that order."""
+    skipped: bool = False
+    """From the detokenizer: a special token, which an output's text leaves out."""
 
 
 class SampleStats(Record, frozen=True, kw_only=True):

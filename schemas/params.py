@@ -42,6 +42,8 @@ class ThinkingParams(Record, frozen=True, kw_only=True):
     budget: int = INT32_MAX
     close_at: int = INT32_MAX
     """From this position of prompt plus output on, any open block is closed."""
+    switched_off: bool = False
+    """The request has told the chat template not to think, whether or not that has a switch."""
 
 
 class LogprobParams(Record, frozen=True, kw_only=True):
@@ -61,6 +63,8 @@ class TextParams(Record, frozen=True, kw_only=True):
     continues_message: bool = False
     """Chat: the output goes on from text of the same message, so a leading space is kept."""
     parse_tools: bool = False
+    calls_only: bool = False
+    """A grammar holds the answer to calls, so it has no content and no place for a stop string."""
     parallel_tool_calls: bool = True
     skip_special_tokens: bool = True
     include_stop: bool = False

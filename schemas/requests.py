@@ -64,6 +64,8 @@ class GenerateOptions(Record, frozen=True, kw_only=True):
     include_stop: bool = False
     thinking_budget: int | None = None
     """-1: unlimited."""
+    thinking_budget_param: str = "thinking_token_budget"
+    """How the caller spelled it."""
     reasoning_effort: str | None = None
     min_answer_tokens: int | None = None
     logprobs: LogprobParams | None = None
@@ -90,6 +92,8 @@ class TokenizeReqInput(BaseReq, frozen=True, kw_only=True):
     """Asks only for a prompt's ids and text: the verdict is the whole reply."""
 
     prompt: Prompt
+    options: GenerateOptions = GenerateOptions()
+    """Those of thinking can change how a chat is rendered."""
 
 
 class PromptInfo(Record, frozen=True, kw_only=True):

@@ -94,17 +94,22 @@ class ThinkingScan(msgspec.Struct, kw_only=True):
 
     def forced_token(self, markers: Markers, params: ThinkingParams, pieces: Sequence[bytes]) -> int | None:
         """The token that must come next, if any. `pieces` has each token's bytes."""
+        index = self.forced_index(markers, params, pieces)
+        return None if index is None else markers.force[index]
+
+    def forced_index(self, markers: Markers, params: ThinkingParams, pieces: Sequence[bytes]) -> int | None:
+        """Where that token is in the phrase."""
         overdue = self.overdue(params)
         if self.opened_at is None or overdue < 0:
             return None
         inside = self.position - self.opened_at
         for written in range(min(inside, len(markers.force) - 1), 0, -1):
             if self.ends_with(markers.force[:written]):
-                return markers.force[written]
+                return written
         latest = self.tail[len(self.tail) - min(inside, MAX_CHARACTER_WAIT) :]
         if overdue < MAX_CHARACTER_WAIT and bytes_missing(b"".join(pieces[token] for token in latest)):
             return None
-        return markers.force[0]
+        return 0
 
 
 def bytes_missing(text: bytes) -> int:

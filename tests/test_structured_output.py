@@ -75,6 +75,20 @@ def test_a_format_does_not_push_the_model_into_thinking(server):
     assert server.client.chat.completions.create(**request).choices[0].message.content == "pear"
 
 
+@pytest.mark.parametrize("kind", ["json_schema", "choice"])
+def test_a_greeting_gets_its_formatted_answer(server, kind):
+    extra, pattern = FORMATS[kind]
+    request = request_for(server, extra=extra, logit_bias={}, messages=[{"role": "user", "content": "Hi"}])
+    assert re.fullmatch(pattern, server.client.chat.completions.create(**request).choices[0].message.content)
+
+
+def test_a_strict_function_leaves_the_answer_free_under_auto(server):
+    tools = [{"type": "function", "function": {"name": "f", "strict": True, "parameters": FLAG}}]
+    request = request_for(server, thinking=True, tools=tools, max_tokens=14)
+    message = server.client.chat.completions.create(**request).choices[0].message
+    assert (message.reasoning, message.content) == (THOUGHT, " apple" * 2)
+
+
 def test_each_sample_has_its_own_place_in_the_grammar(server):
     reply = server.client.completions.create(
         model=server.model,

@@ -51,5 +51,6 @@ class CompletionRenderer(ChoiceRenderer):
             sample.memo = len(echoed)
         for position in delta.logprobs:
             offsets.append(sample.memo)  # the length of its text so far
-            sample.memo += logprobs.characters(position.token.piece or b"")
+            if not position.skipped:
+                sample.memo += logprobs.characters(position.token.piece or b"")
         return logprobs.legacy_logprobs(positions, offsets, top, self._name)

@@ -30,6 +30,16 @@ class NamedTool(Struct):
     function: Function
 
 
+class AllowedTools(Struct):
+    tools: Annotated[list[NamedTool], Meta(max_length=MAX_TOOLS)]
+    mode: Literal["auto", "required"] = "auto"
+
+
+class ToolChoice(Struct):
+    function: Function | None = None
+    allowed_tools: AllowedTools | None = None
+
+
 class Message(Struct):
     role: Annotated[str, Meta(min_length=1)]
     content: str | list[Part | str] | None = None
@@ -43,7 +53,7 @@ class Message(Struct):
 class Conversation(Struct):
     messages: Annotated[list[Message], Meta(min_length=1, max_length=MAX_MESSAGES)]
     tools: Annotated[list[dict[str, Any]], Meta(max_length=MAX_TOOLS)] = []
-    tool_choice: Literal["auto", "none", "required"] | NamedTool = "auto"
+    tool_choice: Literal["auto", "none", "required"] | ToolChoice = "auto"
     parallel_tool_calls: bool = True
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
@@ -56,17 +66,23 @@ class Conversation(Struct):
         if self.continue_final_message and self.add_generation_prompt:
             raise invalid("continue_final_message", "it cannot be combined with `add_generation_prompt`")
         names = [_tool_name(tool, f"tools[{index}]") for index, tool in enumerate(self.tools)]
-        choice, named = self.tool_choice, None
-        if isinstance(choice, NamedTool):
-            named = choice.function.name
-            choice = "required"
-            if named not in names:
+        choice, named, tools = self.tool_choice, None, self.tools
+        if isinstance(choice, ToolChoice):
+            if choice.function is not None:
+                named = choice.function.name
+                choice, chosen = "required", {named}
+            elif (allowed := choice.allowed_tools) is not None:
+                choice, chosen = allowed.mode, {tool.function.name for tool in allowed.tools}
+                tools = [tool for tool, name in zip(tools, names, strict=True) if name in chosen]
+            else:
+                raise invalid("tool_choice", "expected an object with `function` or `allowed_tools`")
+            if not chosen.issubset(names):
                 raise invalid("tool_choice", "it names a function that is not in `tools`")
-        if choice == "required" and not names:
+        if choice == "required" and not tools:
             raise invalid("tool_choice", "it requires a call, but there are no `tools`")
         return ChatPrompt(
             messages=[_message(message, f"messages[{index}]") for index, message in enumerate(self.messages)],
-            tools=portable(self.tools, "tools"),
+            tools=portable(tools, "tools"),
             tool_choice=choice,
             tool_name=named,
             parallel_tool_calls=self.parallel_tool_calls,

@@ -3,6 +3,7 @@
 from typing import Literal
 
 from msgspec import Struct, field
+from msgspec.structs import replace
 
 from tokenbus.gateway import limits, normalize
 from tokenbus.gateway.errors import invalid
@@ -103,13 +104,29 @@ class GenerateBody(FormatFields, kw_only=True):
             return_prompts=self.echo or self.return_token_ids,
         )
 
+    def thinking_options(self) -> GenerateOptions:
+        spellings = {
+            "thinking_token_budget": self.thinking_token_budget,
+            "thinking_budget_tokens": self.thinking_budget_tokens,
+            "max_thinking_tokens": self.max_thinking_tokens,
+            "custom_params.thinking_budget": self.custom_params.thinking_budget,
+            "thinking.budget_tokens": self.thinking.budget_tokens,
+        }
+        given = normalize.agreed(spellings)
+        return GenerateOptions(
+            thinking_budget=normalize.thinking_budget(spellings),
+            thinking_budget_param=given[0] if given else "thinking_token_budget",
+            reasoning_effort="none" if self.thinking.type == "disabled" else self.reasoning_effort,
+        )
+
     def _options(self, top_logprobs: int | None, default_max_tokens: int | None) -> GenerateOptions:
         limits_given = (self.max_completion_tokens, self.max_tokens, default_max_tokens)
         max_tokens = next((limit for limit in limits_given if limit is not None), None)
         if max_tokens is not None and self.min_tokens > max_tokens:
             raise invalid("min_tokens", f"it exceeds `max_tokens`, which is {max_tokens}")
         greedy = self.top_p == 0  # The smallest nucleus still holds the likeliest token.
-        return GenerateOptions(
+        return replace(
+            self.thinking_options(),
             max_tokens=max_tokens,
             min_tokens=self.min_tokens,
             temperature=self.temperature,
@@ -125,16 +142,6 @@ class GenerateBody(FormatFields, kw_only=True):
             ignore_eos=self.ignore_eos,
             skip_special_tokens=self.skip_special_tokens,
             include_stop=self.include_stop_str_in_output or self.no_stop_trim,
-            thinking_budget=normalize.thinking_budget(
-                {
-                    "thinking_token_budget": self.thinking_token_budget,
-                    "thinking_budget_tokens": self.thinking_budget_tokens,
-                    "max_thinking_tokens": self.max_thinking_tokens,
-                    "custom_params.thinking_budget": self.custom_params.thinking_budget,
-                    "thinking.budget_tokens": self.thinking.budget_tokens,
-                }
-            ),
-            reasoning_effort="none" if self.thinking.type == "disabled" else self.reasoning_effort,
             min_answer_tokens=self.min_answer_tokens,
             logprobs=self._logprobs(top_logprobs),
             output_format=self.output_format(),

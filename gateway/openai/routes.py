@@ -28,6 +28,7 @@ from tokenbus.schemas.ids import new_request_id
 from tokenbus.schemas.model import ModelCard
 from tokenbus.schemas.records import RequestRecord
 from tokenbus.schemas.requests import (
+    GenerateOptions,
     GenerateReqInput,
     Prompt,
     PromptInfo,
@@ -96,14 +97,16 @@ class OpenAIRoutes:
     async def tokenize(self, request: Request) -> Response:
         fields = await self._fields(request)
         prompt: Prompt
+        options = GenerateOptions()
         if "messages" in fields:
             if "prompt" in fields:
                 raise invalid("prompt", "it cannot be combined with `messages`")
             prompt = parse(fields, Conversation).prompt()
+            options = parse(fields, GenerateBody).thinking_options()
         else:
             body = parse(fields, TokenizeBody)
             prompt = TextPrompt(text=body.prompt, add_special_tokens=body.add_special_tokens)
-        info = await self._ask_tokenizer(request, prompt)
+        info = await self._ask_tokenizer(request, prompt, options)
         return JsonResponse(
             {"count": info.num_tokens, "max_model_len": self._card.max_model_len, "tokens": info.token_ids}
         )
@@ -112,11 +115,12 @@ class OpenAIRoutes:
         tokens = parse(await self._fields(request), DetokenizeBody).tokens
         if max(tokens, default=0) >= self._card.vocab_size:
             raise invalid("tokens", f"ids must be below the vocabulary size, {self._card.vocab_size}")
-        info = await self._ask_tokenizer(request, TokenPrompt(token_ids=tokens))
+        info = await self._ask_tokenizer(request, TokenPrompt(token_ids=tokens), GenerateOptions())
         return JsonResponse({"prompt": info.text})
 
-    async def _ask_tokenizer(self, request: Request, prompt: Prompt) -> PromptInfo:
-        state = ReqState(TokenizeReqInput(rid=new_request_id(), route=self._dispatcher.route, prompt=prompt))
+    async def _ask_tokenizer(self, request: Request, prompt: Prompt, options: GenerateOptions) -> PromptInfo:
+        route = self._dispatcher.route
+        state = ReqState(TokenizeReqInput(rid=new_request_id(), route=route, prompt=prompt, options=options))
         async with serving(self._dispatcher, state, request.receive):
             assert state.verdict is not None
             return state.verdict.prompts[0]

@@ -33,6 +33,7 @@ _HARMLESS: dict[str, tuple[object, ...]] = {
         "mm_processor_kwargs",
         "moderation",
         "prompt_embeds",
+        "repetition_detection",
         "return_hidden_states",
         "return_token_strs",
         "session_params",

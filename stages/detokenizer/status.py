@@ -1,7 +1,6 @@
 """One live sample in the detokenizer: a row's tokens in, its text, tool calls and logprob bytes out."""
 
 import hashlib
-from collections.abc import Sequence
 from typing import Self
 
 import msgspec
@@ -9,6 +8,7 @@ from msgspec.structs import replace
 
 from tokenbus.schemas.control import OutputSpec
 from tokenbus.schemas.outputs import Extras, Logprob, PositionLogprobs
+from tokenbus.schemas.params import TextParams
 from tokenbus.stages.text.lexicon import Lexicon
 from tokenbus.stages.text.reader import Reader
 from tokenbus.stages.text.rows import Cursor
@@ -36,30 +36,32 @@ class DecodeStatus(msgspec.Struct, kw_only=True):
     ) -> tuple[str, str, Extras | None]:
         """Return the reasoning, the answer and the extras for a row's new tokens."""
         reader = self.reader
+        if extras is not None:
+            reader.note(extras)
         for token in tokens:
             reader.push(lexicon, token)
         if extras is not None:
             if extras.finish is not None:
                 reader.finish(lexicon)
-            pieces = lexicon.vocab.pieces
             extras = replace(
                 extras,
                 spec=None,
                 source=0,
-                logprobs=_with_pieces(extras.logprobs, pieces),
-                prompt_logprobs=_with_pieces(extras.prompt_logprobs, pieces),
+                logprobs=_with_pieces(extras.logprobs, lexicon, reader.params),
+                prompt_logprobs=_with_pieces(extras.prompt_logprobs, lexicon, reader.params),
             )
         reasoning, answer = reader.take()
         if self.calls is not None and lexicon.tools is not None:
             answer, extras = _parse_calls(self.calls, lexicon.tools, answer, extras)
-        return reasoning, answer, extras
+        return reasoning, "" if reader.params.calls_only else answer, extras
 
 
 def _parse_calls(
     parser: CallParser, form: ToolFormat, answer: str, extras: Extras | None
 ) -> tuple[str, Extras | None]:
     finish = extras.finish if extras is not None else None
-    parsed = parser.feed(form, answer, last=finish is not None)
+    cut = finish is not None and finish.reason != "stop"
+    parsed = parser.feed(form, answer, last=finish is not None, cut=cut)
     if finish is not None and finish.reason == "stop" and parser.complete:
         finish = replace(finish, reason="tool_calls")
     if parsed.calls or finish is not None:
@@ -67,11 +69,20 @@ def _parse_calls(
     return parsed.content, extras
 
 
-def _with_pieces(positions: list[PositionLogprobs], pieces: Sequence[bytes]) -> list[PositionLogprobs]:
+def _with_pieces(
+    positions: list[PositionLogprobs], lexicon: Lexicon, text: TextParams
+) -> list[PositionLogprobs]:
+    pieces, special_ids = lexicon.vocab.pieces, lexicon.vocab.special_ids
+
     def fill(entry: Logprob) -> Logprob:
         return Logprob(token_id=entry.token_id, logprob=entry.logprob, piece=pieces[entry.token_id])
 
     return [
-        PositionLogprobs(token=fill(at.token), top=[*map(fill, at.top)], chosen=[*map(fill, at.chosen)])
+        PositionLogprobs(
+            token=fill(at.token),
+            top=[*map(fill, at.top)],
+            chosen=[*map(fill, at.chosen)],
+            skipped=at.token.token_id in special_ids and lexicon.hides(at.token.token_id, text),
+        )
         for at in positions
     ]

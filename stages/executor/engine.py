@@ -50,6 +50,7 @@ class Engine:
         self._runner = runner
         self._sampler = sampler
         self._grammars = grammars
+        self._phrase = sampler.budget.phrase if sampler.budget else ()
         self._sequences: dict[str, Sequence] = {}
         self._compiling: dict[Sequence, futures.Future[Constraint]] = {}
         self._news: dict[Sequence, dict[str, Any]] = {}  # fields of Extras, for the sequence's next row
@@ -209,7 +210,8 @@ class Engine:
         self._emit(out, sequence, sent)
         self._counts.generation_tokens += len(sent)
         self._scheduler.settle(sequence, new)
-        if new[-1] in sequence.stop_ids or sequence.length >= sequence.max_len:
+        stops = new[-1] in sequence.stop_ids and sequence.surely_stops(self._phrase)
+        if stops or sequence.length >= sequence.max_len:
             self._end(sequence)
 
     def _fail(self, out: BatchSampledOutput, sequence: Sequence, failure: Failure) -> None:

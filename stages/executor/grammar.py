@@ -50,6 +50,7 @@ class Grammars:
         params = job.thinking
         may_open = (
             not scan.is_open
+            and not params.switched_off
             and params.budget > 0
             and len(job.input_ids) + len(markers.start) < params.close_at
             and not self._ends_past_thinking(markers, job.input_ids[first:])

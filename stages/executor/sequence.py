@@ -63,6 +63,14 @@ class Sequence:
         reported = self.prompt_len if past.output else past.progress.prompt_offset
         self.next_prompt_logprob = max(self.next_prompt_logprob, reported)
 
+    def surely_stops(self, phrase: tuple[int, ...]) -> bool:
+        """Whether the latest token, one of `stop_ids`, is certain to finish the sample.
+
+        One that may have been forced, as part of `phrase`, is left to the output processor.
+        """
+        stop, token = self.job.stop, self.output[-1]
+        return token not in phrase and (len(self.output) > stop.min_tokens or token in stop.eos_token_ids)
+
     @property
     def length(self) -> int:
         return self.prompt_len + len(self.output)

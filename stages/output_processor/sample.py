@@ -72,8 +72,8 @@ class LiveSample(msgspec.Struct, kw_only=True):
         room = self.max_tokens - self.cursor.offset
         tokens, extras = self.cursor.trim(offset, tokens, extras)
         reader = self.reader
-        if extras is not None and extras.close_thinking_at is not None and reader.split is not None:
-            reader.split.requested_at = min(reader.split.requested_at, extras.close_thinking_at)
+        if extras is not None:
+            reader.note(extras)
 
         kept, finish = 0, None
         for token in tokens[:room]:

@@ -4,25 +4,32 @@ Both output stages run it on the same tokens, so the output processor's verdict 
 text always agree. Its state is plain data that does not grow with the output.
 """
 
+from itertools import groupby
 from typing import Self
 
 import msgspec
 
 from tokenbus.schemas.control import OutputSpec
+from tokenbus.schemas.outputs import Extras
 from tokenbus.schemas.params import TextParams
 from tokenbus.stages.text.decode import Decoder
 from tokenbus.stages.text.lexicon import Lexicon
 from tokenbus.stages.text.split import BLANK, Sorted, Split
 from tokenbus.stages.text.stops import StopStrings
+from tokenbus.stages.tools.parser import CallParser
 
 
 class Reader(msgspec.Struct, kw_only=True):
     params: TextParams
     stop_ids: frozenset[int]
+    eos_ids: tuple[int, ...]
     min_tokens: int
     split: Split | None
     decoder: Decoder | None
     stops: StopStrings | None
+    calls: CallParser | None
+    """It only finds where calls are, since stop strings do not apply there."""
+    pushed: int = 0
     decoded: int = 0
     in_reasoning: bool = False
     matched: int | str | None = None
@@ -34,7 +41,7 @@ class Reader(msgspec.Struct, kw_only=True):
     @classmethod
     def open(cls, lexicon: Lexicon, spec: OutputSpec, *, wants_text: bool) -> Self:
         """Without `wants_text`, it decodes only to find stop strings."""
-        strings = [string for string in spec.stop.strings if string]
+        strings = [string for string in spec.stop.strings if string and not spec.text.calls_only]
         split = decoder = None
         if spec.thinking is not None and lexicon.markers is not None:
             split = Split.after_prompt(lexicon.markers, spec, spec.thinking)
@@ -43,16 +50,24 @@ class Reader(msgspec.Struct, kw_only=True):
         return cls(
             params=spec.text,
             stop_ids=frozenset((*spec.stop.token_ids, *spec.stop.eos_token_ids)),
+            eos_ids=tuple(spec.stop.eos_token_ids),
             min_tokens=spec.stop.min_tokens,
             split=split,
             decoder=decoder,
             stops=StopStrings(strings=strings, include=spec.text.include_stop) if strings else None,
+            calls=CallParser(id_prefix="") if strings and spec.text.parse_tools else None,
         )
+
+    def note(self, extras: Extras) -> None:
+        """Take what a row says about its tokens, before they are pushed."""
+        if extras.close_thinking_at is not None and self.split is not None:
+            self.split.requested_at = min(self.split.requested_at, extras.close_thinking_at)
 
     def push(self, lexicon: Lexicon, token: int) -> None:
         if not 0 <= token < len(lexicon.vocab.pieces):
             raise ValueError(f"token id {token} is not in the vocabulary")
-        is_stop = token in self.stop_ids
+        self.pushed += 1
+        is_stop = token in self.stop_ids and self._may_stop(lexicon, token)
         shown = BLANK if is_stop and not self.params.include_stop else token
         tokens = None if self.split is None else self.split.push(lexicon, token, shown)
         if self.decoder is not None:
@@ -68,7 +83,7 @@ class Reader(msgspec.Struct, kw_only=True):
         if self.decoder is not None:
             if self.params.split_reasoning:
                 self._decode(lexicon, self.decoder, tokens)
-            self._write(self.decoder.flush(lexicon.vocab))
+            self._write(lexicon, self.decoder.flush(lexicon.vocab))
         if self.stops is not None:
             self.answer += self.stops.held
 
@@ -78,21 +93,27 @@ class Reader(msgspec.Struct, kw_only=True):
         self.reasoning = self.answer = ""
         return ready
 
+    def _may_stop(self, lexicon: Lexicon, token: int) -> bool:
+        """An EOS comes before `min_tokens` only when a grammar has left nothing else."""
+        if self.pushed <= self.min_tokens and token not in self.eos_ids:
+            return False
+        return self.split is None or not self.split.forces_wording(lexicon)
+
     def _decode(self, lexicon: Lexicon, decoder: Decoder, tokens: Sorted) -> None:
         vocab = lexicon.vocab
         for token, is_reasoning in tokens:
             self.decoded += 1
             if token == BLANK or is_reasoning != self.in_reasoning:
                 # No character spans a marker, and what follows one is not the start of the text.
-                self._write(decoder.flush(vocab))
+                self._write(lexicon, decoder.flush(vocab))
                 self.in_reasoning = is_reasoning
                 if token == BLANK:
                     decoder.strip_space = False
                     continue
             if token not in vocab.special_ids or not lexicon.hides(token, self.params):
-                self._write(decoder.push(vocab, token))
+                self._write(lexicon, decoder.push(vocab, token))
 
-    def _write(self, text: str) -> None:
+    def _write(self, lexicon: Lexicon, text: str) -> None:
         stops = self.stops
         if stops is not None and stops.matched is not None:
             return
@@ -102,7 +123,14 @@ class Reader(msgspec.Struct, kw_only=True):
             self.answer += text
         else:
             assert self.decoder is not None
-            self.answer += stops.push(text, self.decoder.waiting(), armed=self.decoded > self.min_tokens)
+            armed, calls, form = self.decoded > self.min_tokens, self.calls, lexicon.tools
+            if calls is not None and form is not None:
+                for inside, run in groupby(text, lambda char: calls.covers(form, char)):
+                    if stops.matched is None:
+                        self.answer += stops.push("".join(run), "", armed=armed and not inside)
+                text, armed = "", armed and not calls.inside
+            if stops.matched is None:
+                self.answer += stops.push(text, self.decoder.waiting(), armed=armed)
             if self.matched is None:
                 self.matched = stops.matched
 

@@ -74,11 +74,21 @@ class Split(msgspec.Struct, kw_only=True):
             self._blank(len(self.held))
         return self._release(self.scan.is_open)
 
+    def forces_wording(self, lexicon: Lexicon) -> bool:
+        """Whether the next token is forced, and precedes the natural end that the phrase ends with."""
+        markers = lexicon.markers
+        assert markers is not None
+        index = self.scan.forced_index(markers, self._limits(), lexicon.vocab.pieces)
+        return index is not None and index < len(markers.force) - len(markers.end)
+
+    def _limits(self) -> ThinkingParams:
+        return msgspec.structs.replace(self.params, close_at=min(self.params.close_at, self.requested_at))
+
     def _cause(self, markers: Markers, pieces: Sequence[bytes], token: int) -> ReasoningEnd:
         """Why the block would close, if `token` came next and closed it."""
         if token != markers.end[-1]:
             return "natural"
-        params = msgspec.structs.replace(self.params, close_at=min(self.params.close_at, self.requested_at))
+        params = self._limits()
         if self.scan.forced_token(markers, params, pieces) != token:
             return "natural"
         return "requested" if self.scan.overdue(params) > self.scan.overdue(self.params) else "budget"

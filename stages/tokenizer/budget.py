@@ -6,7 +6,8 @@ from tokenbus.infra.errors import StartupError
 from tokenbus.infra.settings import Settings
 from tokenbus.schemas.model import Markers
 from tokenbus.schemas.params import INT32_MAX, ThinkingParams
-from tokenbus.schemas.requests import GenerateOptions
+from tokenbus.schemas.requests import ChatPrompt, GenerateOptions
+from tokenbus.stages.tokenizer.chat import SWITCHES
 from tokenbus.stages.tokenizer.prompts import EncodedPrompt
 from tokenbus.stages.tokenizer.refusal import Refusal
 
@@ -24,7 +25,7 @@ class Budgets:
         if effort is not None and effort not in self._efforts:
             raise Refusal(f"reasoning_effort must be one of {', '.join(self._efforts)}.", "reasoning_effort")
         if self._markers is None and (budget is not None or effort not in (None, "none")):
-            param = "reasoning_effort" if budget is None else "thinking_token_budget"
+            param = "reasoning_effort" if budget is None else options.thinking_budget_param
             raise Refusal(f"{param} needs a reasoning model, and this server has no thinking markers.", param)
         if budget is None:
             budget = self._default if effort is None else self._efforts[effort]
@@ -40,14 +41,15 @@ class Budgets:
         return None if options.reasoning_effort is None else True
 
     def params(
-        self, options: GenerateOptions, prompt: EncodedPrompt, max_tokens: int, *, chat: bool
+        self, options: GenerateOptions, prompt: EncodedPrompt, max_tokens: int, chat: ChatPrompt | None
     ) -> ThinkingParams | None:
         budget, markers = self.budget(options), self._markers
         if markers is None or (chat and _holds(prompt.ids[prompt.scan_from :], markers.tool)):
             return None  # A turn that has begun a tool call is past its thinking.
         answer = self._min_answer_tokens if options.min_answer_tokens is None else options.min_answer_tokens
         close_at = max(len(prompt.ids) + max_tokens - answer - len(markers.force), 0) if answer else INT32_MAX
-        return ThinkingParams(scan_from=prompt.scan_from, budget=budget, close_at=close_at)
+        off = chat is not None and any(chat.template_kwargs.get(switch) is False for switch in SWITCHES)
+        return ThinkingParams(scan_from=prompt.scan_from, budget=budget, close_at=close_at, switched_off=off)
 
 
 def _holds(ids: list[int], marker: tuple[int, ...]) -> bool:

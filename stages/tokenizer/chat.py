@@ -18,6 +18,7 @@ from tokenbus.stages.tools import ToolFormat
 ChatMessage = dict[str, Any]
 
 OUR_ARGUMENTS = {*inspect.signature(render_jinja_template).parameters, "messages"} - {"documents", "kwargs"}
+SWITCHES = ("enable_thinking", "thinking")
 HISTORY_END = "TOKENBUS_HISTORY_END"
 MAX_ERROR_LENGTH = 300
 
@@ -45,7 +46,7 @@ class ChatRenderer:
             raise Refusal("messages must hold at least one message.", "messages")
         if taken := sorted(chat.template_kwargs.keys() & (OUR_ARGUMENTS | self._tokens.keys())):
             raise Refusal(f"chat_template_kwargs cannot set {', '.join(taken)}.", "chat_template_kwargs")
-        switches = {} if thinking is None else {"enable_thinking": thinking, "thinking": thinking}
+        switches = {} if thinking is None else dict.fromkeys(SWITCHES, thinking)
         variables = self._tokens | switches | chat.template_kwargs
         try:
             try:

@@ -55,7 +55,7 @@ class Tokenizer:
             if isinstance(message, GenerateReqInput):
                 prompts, jobs = self._generate(message)
             else:
-                prompts, jobs = [self._tokenize(message.prompt)], []
+                prompts, jobs = [self._tokenize(message)], []
         except Refusal as refusal:
             failure = refusal.failure
         except (KeyboardInterrupt, SystemExit):
@@ -67,8 +67,10 @@ class Tokenizer:
             return [TokenizerVerdict(rid=message.rid, route=message.route, prompts=prompts), *jobs]
         return [TokenizerVerdict(rid=message.rid, route=message.route, failure=failure)]
 
-    def _tokenize(self, prompt: Prompt) -> PromptInfo:
-        encoded = self._prompts.encode(prompt, max(self._card.max_model_len, MAX_COUNTED_TOKENS))
+    def _tokenize(self, request: TokenizeReqInput) -> PromptInfo:
+        self._budgets.budget(request.options)  # It refuses what a chat would be refused for.
+        limit = max(self._card.max_model_len, MAX_COUNTED_TOKENS)
+        encoded = self._prompts.encode(request.prompt, limit, self._budgets.template_switch(request.options))
         return self._prompts.describe(encoded, in_full=True)
 
     def _generate(self, request: GenerateReqInput) -> tuple[list[PromptInfo], list[Message]]:
@@ -105,7 +107,7 @@ class Tokenizer:
             sampling=sampling_params(options, self._defaults, self._card, grammar),
             stop=stop,
             thinking=self._budgets.params(
-                options, encoded, stop.max_tokens, chat=isinstance(prompt, ChatPrompt)
+                options, encoded, stop.max_tokens, prompt if isinstance(prompt, ChatPrompt) else None
             ),
             logprobs=logprob_params(options, self._card, len(encoded.ids)),
             text=_text_params(prompt, options),
@@ -121,6 +123,7 @@ def _text_params(prompt: Prompt, options: GenerateOptions) -> TextParams:
         split_reasoning=chat is not None,
         continues_message=chat is not None and chat.continue_final_message,
         parse_tools=chat is not None and bool(chat.tools) and chat.tool_choice != "none",
+        calls_only=chat is not None and chat.tool_choice == "required",
         parallel_tool_calls=chat is None or chat.parallel_tool_calls,
         skip_special_tokens=options.skip_special_tokens,
         include_stop=options.include_stop,

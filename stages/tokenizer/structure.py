@@ -24,6 +24,8 @@ Grammar = dict[str, Any]
 JSON_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 LENIENT = {"lenient": True, "coerce_one_of": True}
 NO_PARAMETERS = {"properties": {}, "additionalProperties": False}
+NAMED_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
+MAX_BOUND = 9 * 10**18
 
 
 class Structures:
@@ -44,9 +46,9 @@ class Structures:
         if self._form is None:
             message = "This model's tool-call format is not known. Serve it with --tool-call-parser."
             raise Refusal(message, "tools")
-        if prompt.tool_choice == "auto" and answer is None:
-            return None
         with _blaming("tools"):
+            if prompt.tool_choice == "auto" and answer is None:
+                return self._strict_calls(self._form, functions)
             parallel = prompt.parallel_tool_calls and prompt.tool_name is None
             lark = self._form.grammar([_with_layout(each) for each in functions], parallel, self._spell)
             calls = {"name": "calls", "lark_grammar": lark}
@@ -55,6 +57,16 @@ class Structures:
             return self._validated(
                 {"lark_grammar": "start: @calls | @answer"}, calls, answer | {"name": "answer"}
             )
+
+    def _strict_calls(self, form: ToolFormat, functions: list[dict[str, Any]]) -> str | None:
+        """For a free answer. Only an opener can tell a grammar that a call has begun."""
+        if form.opener_optional or not any(function.get("strict") for function in functions):
+            return None
+        held = [
+            each if each.get("strict") else each | {"parameters": {"type": "object"}} for each in functions
+        ]
+        lark = form.grammar_amid_text([_with_layout(each) for each in held], self._spell_if_special)
+        return self._validated({"lark_grammar": lark})
 
     @cached_property
     def _tokenizer(self) -> LLTokenizer:
@@ -68,6 +80,10 @@ class Structures:
     def _spell(self, text: str) -> str:
         token = self._vocab.tokenizer.token_to_id(text)
         return json.dumps(text, ensure_ascii=False) if token is None else f"<[{token}]>"
+
+    def _spell_if_special(self, text: str) -> str:
+        is_special = self._vocab.tokenizer.token_to_id(text) in self._vocab.special_ids
+        return self._spell(text) if is_special else json.dumps(text, ensure_ascii=False)
 
 
 @contextmanager
@@ -84,7 +100,7 @@ def _answer_grammar(output: OutputFormat) -> Grammar:
             return {"json_schema": {"type": "object", "x-guidance": JSON_LAYOUT}}
         case "json_schema":
             schema = msgspec.json.decode(output.source, type=dict[str, Any])
-            return {"json_schema": schema | {"x-guidance": JSON_LAYOUT}}
+            return {"json_schema": _narrowed(schema) | {"x-guidance": JSON_LAYOUT}}
         case "regex":
             return {"lark_grammar": f"start: /{regex_to_lark(output.source, use_ascii='d')}/"}
         case "choice":
@@ -119,4 +135,24 @@ def _callable_functions(chat: ChatPrompt) -> list[dict[str, Any]]:
 def _with_layout(function: dict[str, Any]) -> dict[str, Any]:
     """As at OpenAI, only a strict function is refused for a keyword that cannot be enforced."""
     options = JSON_LAYOUT if function.get("strict") else JSON_LAYOUT | LENIENT
-    return function | {"parameters": (function.get("parameters") or NO_PARAMETERS) | {"x-guidance": options}}
+    schema = _narrowed(function.get("parameters") or NO_PARAMETERS)
+    return function | {"parameters": schema | {"x-guidance": options}}
+
+
+def _narrowed(schema: Any) -> Any:
+    """With bounds such as int64's drawn in to where llguidance can count. What fits these fits those."""
+    if isinstance(schema, list):
+        return [_narrowed(each) for each in schema]
+    if not isinstance(schema, dict):
+        return schema
+    narrowed = {}
+    for key, value in schema.items():
+        if key in NAMED_SCHEMAS and isinstance(value, dict):
+            narrowed[key] = {name: _narrowed(each) for name, each in value.items()}
+        elif key in ("maximum", "exclusiveMaximum") and isinstance(value, int | float):
+            narrowed[key] = min(value, MAX_BOUND)
+        elif key in ("minimum", "exclusiveMinimum") and isinstance(value, int | float):
+            narrowed[key] = max(value, -MAX_BOUND)
+        else:
+            narrowed[key] = value if key in ("const", "enum") else _narrowed(value)
+    return narrowed

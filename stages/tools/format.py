@@ -34,11 +34,27 @@ class ToolFormat(ABC):
 
     def grammar(self, functions: Sequence[Function], parallel: bool, spell: Spell) -> str:
         """An llguidance Lark grammar for an answer that is nothing but calls to `functions`."""
+        # Models like a blank line after their thinking.
+        return self._with_calls([rf"start: /\n\n?/? {self.layout(parallel, spell)}"], functions)
+
+    def grammar_amid_text(self, functions: Sequence[Function], spell: Spell) -> str:
+        """A grammar for any text in which each opener begins such a call. The opener must not be optional."""
+
+        def spell_after_text(tag: str) -> str:
+            return "opening" if tag == self.opener else spell(tag)
+
+        opener = json.dumps(self.opener, ensure_ascii=False)
         rules = [
-            # Models like a blank line after their thinking.
-            rf"start: /\n\n?/? {self.layout(parallel, spell)}",
-            "call: " + " | ".join(f"call_{index}" for index in range(len(functions))),
+            f"start: ({self.layout(False, spell_after_text)})* TEXT",
+            # A special token is not text to a grammar, but the parser takes its spelling for it too.
+            "opening: spelled" + (f" | TEXT {spell(self.opener)}" if spell(self.opener) != opener else ""),
+            f"spelled[lazy]: TEXT {opener}",
+            r"TEXT: /(.|\n)*/",
         ]
+        return self._with_calls(rules, functions)
+
+    def _with_calls(self, rules: list[str], functions: Sequence[Function]) -> str:
+        rules = [*rules, "call: " + " | ".join(f"call_{index}" for index in range(len(functions)))]
         for index, function in enumerate(functions):
             name = json.dumps(function["name"], ensure_ascii=False)
             # Lexemes as JSON has them: one long literal would outrun a JSON answer that begins alike.

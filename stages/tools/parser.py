@@ -2,7 +2,7 @@
 
 It reads a character at a time, so chunking cannot change the result. Text that may begin a call is
 held until the call is announced, and comes back as content if it never is. Nothing is dropped but
-the syntax of a call and the white space next to it.
+the syntax of a call, even one that is cut short, and the white space next to it.
 """
 
 import enum
@@ -88,11 +88,25 @@ class CallParser(msgspec.Struct, kw_only=True):
     at_start: bool = True
     after_call: bool = False
 
-    def feed(self, form: ToolFormat, text: str, *, last: bool = False) -> Parsed:
+    @property
+    def inside(self) -> bool:
+        """From a call's opener until other text follows the call."""
+        return self.call is not None or self.after_call
+
+    def covers(self, form: ToolFormat, char: str) -> bool:
+        """Take a character, and say only whether it is inside a call."""
+        was_inside = self.inside
+        self._read(form, char, Parsed())
+        return was_inside and self.inside
+
+    def feed(self, form: ToolFormat, text: str, *, last: bool = False, cut: bool = False) -> Parsed:
+        """If the `last` text was `cut`, what could be the beginning of a call is taken for one."""
         out = Parsed()
         for char in text:
             self._read(form, char, out)
         if last:
+            if cut and (not self.call.bare if self.call else self.held.strip(_SPACE)):
+                self.held = ""
             if self.call is not None:
                 self._end_call(out)
             if not (self.after_call and form.closer.startswith(self.held.lstrip(_SPACE + form.separator))):

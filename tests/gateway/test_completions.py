@@ -116,3 +116,16 @@ def test_only_requests_with_one_salt_share_the_cache(server):
     assert cached(salt) == 0
     assert 0 < cached(salt) < 70
     assert cached(salt + "x") == 0
+
+
+@pytest.mark.parametrize(("skip", "width"), [(True, 0), (False, len("<|im_start|>"))])
+def test_only_special_tokens_that_are_shown_take_room_in_the_text(server, skip, width):
+    fields = {"skip_special_tokens": skip, "spaces_between_special_tokens": True}
+    choice = first(server, completion(logit_bias={"1": 100}, max_tokens=3, logprobs=0, **fields))
+    assert (choice["logprobs"]["text_offset"], len(choice["text"])) == ([0, width, 2 * width], 3 * width)
+
+
+def test_a_stop_id_waits_for_the_end_of_the_forced_wording(server):
+    fields = {"logit_bias": {"30": 100}, "stop_token_ids": [30], "thinking_token_budget": 0}
+    choice = first(server, completion(prompt="<think>", **fields))
+    assert (choice["text"], choice["stop_reason"]) == (" Time is up.\n</think>", 30)

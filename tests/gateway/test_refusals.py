@@ -46,6 +46,8 @@ BAD = [
     *one_field(chat, "response_format", {"type": "json_schema"}),
     *one_field(chat, "guided_regex", "("),
     *one_field(chat, "use_beam_search", True),
+    *one_field(chat, "repetition_detection", {"max_pattern_size": 4, "min_count": 3}),
+    *one_field(chat, "tool_choice", {"type": "custom"}, {"allowed_tools": {"tools": [TOOL]}}),
     *one_field(chat, "best_of", 3),
     *one_field(chat, "functions", [TOOL["function"]]),
     *one_field(chat, "bad_words", ["apple"]),

@@ -105,6 +105,33 @@ def worker(bus, broker):
     return worker
 
 
+async def test_a_full_detokenizer_refuses_some_samples_and_serves_the_rest(bus, worker, monkeypatch):
+    tables = []
+
+    def with_one_place(vocab, card):
+        tables.append(Detokenizer(vocab, card, capacity=1))
+        return tables[-1]
+
+    monkeypatch.setitem(LOGIC, "detokenizer", with_one_place)
+    first, second = Traffic(bus), Traffic(bus)
+    async with worker("output-processor"), worker("detokenizer"), running(first.read()):
+        await first.claim()
+        await second.claim()
+        for traffic, token in [
+            (first, APPLE),
+            (second, APPLE + 1),
+            (first, APPLE),
+            (second, EOS),
+            (first, EOS),
+        ]:
+            await traffic.step(token)
+        await eventually(lambda: len(first.finishes) == len(first.attempts) + len(second.attempts))
+        assert sum(map(len, tables)) == 0
+    ends = [(first.texts[rid], end.failure and end.failure.code) for rid, end in first.finishes.items()]
+    assert set(ends) == {(" apple" * 2, None), ("", "overloaded")}
+    assert ends.count((" apple" * 2, None)) == PARTITIONS
+
+
 def shares(heard, stage):
     return sorted(sorted(one.partitions) for one in heard.workers() if one.stage == stage and one.ready)
 

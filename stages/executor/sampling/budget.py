@@ -23,6 +23,7 @@ class ThinkingBudget(Concern):
     def __init__(self, inputs: StepInputs, markers: Markers, pieces: abc.Sequence[bytes]) -> None:
         slots, device = len(inputs.tokens), inputs.tokens.device
         super().__init__(slots)
+        self.phrase = markers.force
         self._inputs = inputs
         self._markers = MarkerTable.build(
             markers.start, markers.end, markers.tool, markers.force, pieces, device

@@ -110,12 +110,41 @@ def test_a_call_cut_anywhere_ends_with_length_however_it_was_grouped():
         reply = replies[0]
         assert replies == [reply] * 3
         assert reply.finish.reason == ("tool_calls" if limit == len(tokens) else "length")
-        assert reply.calls or reply.text == stages.vocab.tokenizer.decode(tokens[:limit])
+        assert reply.text == ""
     assert json.loads(reply.calls[0][2]) == {"q": "a fox"}
 
 
-def test_a_call_cut_by_a_stop_string_is_not_complete():
-    assert think(encode(CALL), prefill="", text=TOOLS, strings=["fox"]).finish.reason == "stop"
+def test_a_call_cut_by_a_stop_id_is_not_complete():
+    assert think(encode(CALL), prefill="", text=TOOLS, token_ids=encode(" fox")).finish.reason == "stop"
+
+
+@pytest.mark.parametrize("stop", ["\n", "fox", "}", "</tool_call>"])
+def test_stop_strings_apply_around_calls_but_not_inside_them(stop):
+    reply = think(encode(f"So{CALL}\n{CALL}Done {stop} more"), prefill="", text=TOOLS, strings=[stop])
+    assert [call[1:] for call in reply.calls] == [["find", '{"q": "a fox"}']] * 2
+    assert (reply.text, reply.finish.matched) == ("SoDone ", stop)
+
+
+def test_a_forced_call_has_no_content_and_no_stop_string():
+    forced, tokens = TextParams(split_reasoning=True, parse_tools=True, calls_only=True), encode(f"\n{CALL}")
+    whole = think([*tokens, EOS], prefill="", text=forced, strings=["\n"])
+    assert (whole.calls[0][2], whole.finish.reason) == ('{"q": "a fox"}', "tool_calls")
+    assert {think(tokens, prefill="", text=forced, token_ids=[token]).text for token in tokens} == {""}
+
+
+@pytest.mark.parametrize(
+    ("stop", "min_tokens", "length"), [(".", 0, 20), ("\n", 0, 20), ("</", 0, 10), ("</", 10, 20)]
+)
+def test_a_stop_id_in_the_forced_phrase_counts_only_in_its_natural_end(stop, min_tokens, length):
+    assert len(think(on_budget(), token_ids=encode(stop), min_tokens=min_tokens).tokens) == length
+
+
+def test_a_phrase_forced_on_request_is_not_stopped_or_blanked():
+    stages = Stages(markers=markers_of())
+    stages.claim("a", encode("<think>"), ThinkingParams(), CHAT, token_ids=encode("."))
+    stages.row(0, [], Extras(close_thinking_at=3))
+    reply = stages.stream([*markers_of().force, APPLE, *encode(".")])
+    assert (reply.reasoning, reply.text, reply.finish.reason) == (" Time is up.\n", " apple", "stop")
 
 
 def test_a_special_opener_reaches_the_parser_and_call_ids_differ_by_sample():

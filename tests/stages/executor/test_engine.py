@@ -132,6 +132,12 @@ def test_a_stop_id_ends_a_sample_but_not_before_min_tokens(engine):
     assert (len(result.tokens), result.tokens.index(10)) == (4, 3)
 
 
+def test_a_stop_id_that_may_be_forced_is_held_back_but_frees_nothing(engine):
+    stop, bias = {"token_ids": [6], "min_tokens": 6}, {"logit_bias": [(6, 100.0), (10, 50.0)]}
+    [result] = run(engine, [make_job([1, 2], 8, sampling=bias, stop=stop, thinking=ThinkingParams(budget=0))])
+    assert result.tokens == [*MARKERS.force, 10, 10, 6, 6]
+
+
 def test_a_prompt_that_fills_the_context_can_be_scored_without_output(engine):
     prompt = random_tokens(256, seed=5)
     [result] = run(engine, [make_job(prompt, 0, logprobs=LogprobParams(prompt_from=0))])

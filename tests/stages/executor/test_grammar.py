@@ -95,6 +95,14 @@ def test_the_start_marker_is_offered_only_while_thinking_is_on(thinker, options,
     assert thinker.after(thinker.constraint("choice", ["a"], **options), "") == set(thinker.ids(allowed))
 
 
+@pytest.mark.parametrize("switch", ["enable_thinking", "thinking"])
+@pytest.mark.parametrize(("on", "allowed"), [(True, "<a"), (False, "a")])
+def test_a_switch_that_the_template_lacks_still_withholds_the_start_marker(thinker, switch, on, allowed):
+    form = OutputFormat(kind="regex", source="a")
+    job = thinker.served.job(m.chat("Hi", template_kwargs={switch: on}), output_format=form)
+    assert thinker.after(thinker.grammars.compile(job).result(), "") == set(thinker.ids(allowed))
+
+
 def test_no_block_opens_within_the_answer_unless_the_grammar_insists(thinker):
     assert thinker.after(thinker.constraint("regex", "a<t[>b]"), "a<t") == set(thinker.ids("b"))
     assert thinker.after(thinker.constraint("regex", "a<t>"), "a<t") == set(thinker.ids(">"))

@@ -38,6 +38,10 @@ class Case:
 
     def forced(self, tokens, labels):
         """The token that the executor forces after `tokens`, and why."""
+        index, why = self._forced_index(tokens, labels)
+        return (None if index is None else self.markers.force[index]), why
+
+    def _forced_index(self, tokens, labels):
         if labels.opened_at is None:
             return None, None
         by_budget = max(labels.spent - self.thinking.budget, len(tokens) - self.thinking.close_at)
@@ -53,7 +57,7 @@ class Case:
             and _ends_mid_character(b"".join(self.vocab.pieces[t] for t in block[-3:]))
         ):
             return None, None
-        return phrase[written], why
+        return written, why
 
     def label(self, output):
         tokens, markers = self.prompt + output, self.markers
@@ -119,7 +123,7 @@ class Case:
         for length in range(1, self.stop.max_tokens + 1):
             output = sampled[:length]
             labels = self.label(output)
-            is_stop_id = output[-1] in self.stop.token_ids + self.stop.eos_token_ids
+            is_stop_id = self._is_stop_id(output)
             shown = length - (labels.undecided if self.text.split_reasoning else 0)
             if is_stop_id:
                 shown = length if self.text.include_stop else length - 1
@@ -135,6 +139,13 @@ class Case:
         matched = output[-1] if is_stop_id else matched
         count = sum(labels.thinking[len(self.prompt) :])
         return output, reasoning, answer, count, "length" if matched is None else "stop", matched, labels.end
+
+    def _is_stop_id(self, output):
+        late_enough = len(output) > self.stop.min_tokens
+        if output[-1] not in self.stop.eos_token_ids + self.stop.token_ids * late_enough:
+            return False
+        index, _ = self._forced_index(self.prompt + output[:-1], self.label(output[:-1]))
+        return index is None or index >= len(self.markers.force) - len(self.markers.end)
 
     def _stop_string(self, output, labels):
         too_early = set()

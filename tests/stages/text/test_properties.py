@@ -51,7 +51,7 @@ def cases(draw, load, thinking):
     stop = StopParams(
         max_tokens=max(len(wishes) - draw(st.integers(0, 2)), 1),
         min_tokens=draw(st.integers(0, 6)),
-        token_ids=draw(st.sampled_from([[], [], [], words[1]])),
+        token_ids=draw(st.sampled_from([[], [], [], words[1], list(markers.force[:1]) if markers else []])),
         eos_token_ids=[EOS],
         strings=draw(st.lists(st.text("ab <\n한", min_size=1, max_size=4), max_size=3)),
     )

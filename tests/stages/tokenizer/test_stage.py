@@ -5,7 +5,7 @@ from tests.stages.tokenizer import models as m
 from tests.stages.tokenizer.models import RID, chat
 from tokenbus.schemas.ids import sample_seed
 from tokenbus.schemas.params import INT32_MAX, LogprobParams, SamplingParams
-from tokenbus.schemas.requests import TextPrompt, TokenizeReqInput, TokenPrompt
+from tokenbus.schemas.requests import GenerateOptions, TextPrompt, TokenizeReqInput, TokenPrompt
 
 HELLO = TextPrompt(text="Hello")
 
@@ -139,3 +139,16 @@ def test_min_answer_tokens_leaves_room_for_the_phrase_and_the_answer(smol, small
 def test_raw_completions_are_scanned_whole_and_not_split(smol):
     job = smol.job(TextPrompt(text="<tool_call>\n<think>"))
     assert (job.thinking.scan_from, job.text.split_reasoning) == (0, False)
+
+
+@pytest.mark.parametrize("effort", ["none", "low"])
+def test_a_chat_is_tokenized_as_it_would_be_for_its_reasoning_effort(small, effort):
+    served, options = small(m.QWEN3), GenerateOptions(reasoning_effort=effort)
+    request = TokenizeReqInput(rid=m.RID, route="route", prompt=m.chat("Hi"), options=options)
+    (verdict,) = served.stage.handle(request, 1)
+    assert verdict.prompts[0].token_ids == served.job(m.chat("Hi"), reasoning_effort=effort).input_ids
+
+
+def test_a_budget_without_markers_is_refused_as_it_was_spelled(small):
+    failure = small().refusal(HELLO, thinking_budget=4, thinking_budget_param="max_thinking_tokens")
+    assert failure.param == "max_thinking_tokens"

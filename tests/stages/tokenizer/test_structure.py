@@ -126,6 +126,24 @@ def test_auto_alone_leaves_the_answer_free(small):
     assert small().job(chat("Hi", tools=TOOLS)).sampling.grammar is None
 
 
+@pytest.mark.parametrize("tags", ["text", "added", "special"])
+def test_auto_holds_a_strict_function_to_its_schema_amid_free_text(tmp_path, tags):
+    served = m.Served(m.write_model(tmp_path, **({} if tags == "text" else {tags: m.CALL_TOKENS})))
+    good = ["", "Hi <b> 🦊\n<tool_", CHECK, f"So:\n{CHECK}\n{PING} Done.", PING.replace("{}", '{"a": 1}')]
+    bad = [f"So {CHECK.replace('true', '1')}", f"{PING}{CHECK.replace('check', 'other')}", "<tool_call>"]
+    prompt = chat("Hi", tools=[tool("check", FLAG, strict=True), tool("ping")])
+    assert matching(served, good + bad, prompt) == good
+
+
+@pytest.mark.parametrize(("kind", "most"), [("integer", 2**63), ("number", 1.7e308)])
+def test_the_bounds_of_machine_types_are_accepted(small, kind, most):
+    bounded = {"type": kind, "minimum": -most, "maximum": most - 1}
+    schema = {"properties": {"enum": bounded}, "additionalProperties": False}
+    good, served = ['{"enum":-12}', f'{{"enum":{2**62}}}'], small()
+    assert matching(served, [*good, '{"enum":"a"}'], output_format=output("json_schema", schema)) == good
+    assert served.job(chat("Hi", tools=[tool("f", schema)], tool_choice="required")).sampling.grammar
+
+
 def test_only_a_strict_function_is_refused_for_what_cannot_be_enforced(small):
     schema = {"properties": {"tags": {"type": "array", "uniqueItems": True}}}
     served = small()
