@@ -145,7 +145,7 @@ def _narrowed(schema: Any) -> Any:
         return [_narrowed(each) for each in schema]
     if not isinstance(schema, dict):
         return schema
-    narrowed = {}
+    narrowed: dict[str, Any] = {}
     for key, value in schema.items():
         if key in NAMED_SCHEMAS and isinstance(value, dict):
             narrowed[key] = {name: _narrowed(each) for name, each in value.items()}
