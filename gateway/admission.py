@@ -5,12 +5,10 @@ import math
 import time
 from collections import deque
 
-from nats.js import api
-
 from tokenbus.gateway.errors import ApiError
 from tokenbus.infra.bus import Bus, notices
 from tokenbus.infra.bus.layout import QUEUES, RECORDS, SAMPLED, TEXT, TOKENS
-from tokenbus.infra.bus.records import describe
+from tokenbus.infra.bus.records import describe, share_of_limit
 from tokenbus.schemas.base import Failure
 
 KEPT_LOGS = (SAMPLED, TOKENS, TEXT, RECORDS)
@@ -20,6 +18,7 @@ LOG_SHARE = 0.75
 AGE_SHARE = 0.9
 QUEUE_SHARE = 0.9
 STORE_ROUNDS = 3
+RESTART_PATIENCE = 3.0
 NOTICE_SECONDS = 3 * notices.INTERVAL
 
 BROKER_AWAY = Failure(
@@ -46,6 +45,12 @@ class Admission:
     def stuck(self) -> bool:
         """Whether requests wait to be stored, and none has been for some seconds."""
         return self._stuck_rounds >= STORE_ROUNDS
+
+    async def sit_out_restart(self) -> None:
+        """A broker that was killed is usually back at once, and a client should not need to know."""
+        deadline = time.monotonic() + RESTART_PATIENCE
+        while not self._bus.connected and time.monotonic() < deadline:  # noqa: ASYNC110 (nats-py has no event)
+            await asyncio.sleep(0.02)
 
     def check(self) -> None:
         if self.stuck or not self._bus.connected:
@@ -75,18 +80,11 @@ class Admission:
             self._oldest.popleft()
         oldest = notices.least(positions for _, positions in self._oldest)
         self._full = any(
-            _share(info, info.state.last_seq - oldest[name]) > LOG_SHARE
+            share_of_limit(info, info.state.last_seq - oldest[name]) > LOG_SHARE
             for name, info in logs.items()
             if name in oldest
-        ) or any(_share(info, info.state.messages) > QUEUE_SHARE for info in infos[len(logs) :])
+        ) or any(share_of_limit(info, info.state.messages) > QUEUE_SHARE for info in infos[len(logs) :])
 
     def _settle(self, _: asyncio.Future[int]) -> None:
         self._unstored -= 1
         self._stuck_rounds = 0
-
-
-def _share(info: api.StreamInfo, messages: int) -> float:
-    """How much of a stream's limit that many of its messages take, at their mean size."""
-    size = messages * info.state.bytes / (info.state.messages or 1)
-    limits = ((size, info.config.max_bytes), (messages, info.config.max_msgs))
-    return max((used / limit for used, limit in limits if limit and limit > 0), default=0.0)

@@ -76,6 +76,7 @@ class Dispatcher:
 
     async def open(self, state: ReqState) -> None:
         """Return once a request is accepted, or a reader is being fed. Always `release` it afterwards."""
+        await self.admission.sit_out_restart()
         if self._closing:
             raise ApiError(SHUTTING_DOWN)
         # Readers are counted apart, so that new work cannot keep a client from resuming.

@@ -2,10 +2,8 @@
 
 import asyncio
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
 
-from nats.aio.msg import Msg
 from prometheus_client.core import Metric
 from prometheus_client.exposition import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from starlette.requests import Request
@@ -14,15 +12,11 @@ from starlette.routing import Route
 
 from tokenbus.gateway.metrics import RequestMetrics, StageMetrics
 from tokenbus.gateway.reply import JsonResponse
-from tokenbus.infra.bus import Bus, BusError, Roster
-from tokenbus.infra.bus.link import TRANSIENT
-from tokenbus.schemas.codec import encode
-from tokenbus.schemas.records import Ledger
+from tokenbus.infra.bus import Bus, BusError, Roster, notices
 from tokenbus.schemas.status import WorkerStatus
 
 COUNT_INTERVAL = 1.0
 """Shorter than the roster remembers a worker, so that its last report is counted."""
-LEDGER_PATIENCE = 0.5
 
 
 @dataclass(frozen=True)
@@ -45,14 +39,11 @@ class Monitor:
 
     async def inherit(self) -> None:
         """Take another gateway's totals, or this one's would lack the workers that left before it came."""
-        link = self._bus.link
-        with suppress(*TRANSIENT):
-            reply = await link.nc.request(link.layout.ledger, timeout=LEDGER_PATIENCE)
-            if isinstance(ledger := await link.unpack(reply.data, (Ledger,)), Ledger):
-                self._stages.inherit(ledger)
+        if (ledger := await notices.ask_for_ledger(self._bus)) is not None:
+            self._stages.inherit(ledger)
 
     async def run(self) -> None:
-        await self._bus.link.nc.subscribe(self._bus.layout.ledger, cb=self._bequeath)
+        await notices.offer_ledger(self._bus, self._stages.ledger)
         while True:
             self._count()
             await asyncio.sleep(COUNT_INTERVAL)
@@ -79,8 +70,3 @@ class Monitor:
         workers = [own, *(worker for worker in self._roster.workers() if worker.worker != own.worker)]
         self._stages.count(workers)
         return workers
-
-    async def _bequeath(self, asked: Msg) -> None:
-        payload = encode(self._stages.ledger())
-        if asked.reply and len(payload) <= self._bus.link.max_payload:
-            await self._bus.link.tell(asked.reply, payload)

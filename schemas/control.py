@@ -30,7 +30,7 @@ class Claim(BaseReq, frozen=True, kw_only=True):
     """The job's position in its queue."""
 
 
-class Progress(Record, kw_only=True):
+class Progress(Record, frozen=True, kw_only=True):
     """How much of a sample the output processor had accepted at a claim."""
 
     rid: str
@@ -40,7 +40,7 @@ class Progress(Record, kw_only=True):
     close_thinking_at: int = INT32_MAX
 
 
-class ClaimVerdict(BaseReq, kw_only=True):
+class ClaimVerdict(BaseReq, frozen=True, kw_only=True):
     """Output processor to executors. An optimistic claim that stands gets none."""
 
     attempt: int
@@ -57,7 +57,7 @@ class ClaimVerdict(BaseReq, kw_only=True):
 HolderEvent = Literal["released", "alone", "survived"]
 
 
-class HolderNote(BaseReq, kw_only=True):
+class HolderNote(BaseReq, frozen=True, kw_only=True):
     """An executor gives a job back, begins to run it alone, or has done so. Logged in its partition."""
 
     rids: list[str]

@@ -39,5 +39,5 @@ def new_seed() -> int:
 
 def sample_seed(seed: int, choice: int) -> int:
     """The 63-bit seed of a prompt's `choice`-th sample."""
-    digest = hashlib.blake2b(f"{seed}:{choice}".encode(), digest_size=8).digest()
+    digest = hashlib.blake2b(f"{seed}:{choice}".encode(), digest_size=8, person=b"sample seed").digest()
     return int.from_bytes(digest) >> 1

@@ -21,7 +21,7 @@ def broker():
 @pytest.fixture(scope="session")
 def server():
     """SmolLM2-135M with thinking markers, shared by all tests. Leave it idle and whole."""
-    with Server("--model", MODEL, *THINKING_FLAGS) as running:
+    with Server("--model", MODEL, "--dtype", "float32", *THINKING_FLAGS) as running:
         yield running
 
 

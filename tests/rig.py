@@ -82,10 +82,9 @@ async def take(source, count):
 
 
 def environment(extra=None):
-    """This process's variables, without the developer's own settings."""
-    return {name: value for name, value in os.environ.items() if not name.startswith("TOKENBUS_")} | (
-        extra or {}
-    )
+    """This process's variables, without the developer's own settings. Servers could not share a GPU."""
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith("TOKENBUS_")}
+    return inherited | {"TOKENBUS_DEVICE": "cpu"} | (extra or {})
 
 
 def is_running(process):

@@ -9,9 +9,10 @@ from nats.aio.msg import Msg
 from tokenbus.infra.bus.client import Bus
 from tokenbus.infra.bus.link import TRANSIENT
 from tokenbus.schemas.codec import encode
-from tokenbus.schemas.records import Notice
+from tokenbus.schemas.records import Ledger, Notice
 
 INTERVAL = 1.0
+LEDGER_PATIENCE = 0.5
 BYTES_PER_ID = 40
 """With room to spare for the other fields."""
 
@@ -36,6 +37,24 @@ async def listening(bus: Bus, hear: Callable[[Notice], None]) -> AsyncIterator[N
     finally:
         with suppress(*TRANSIENT):
             await subscription.unsubscribe()
+
+
+async def ask_for_ledger(bus: Bus) -> Ledger | None:
+    """The totals of any gateway that offers them."""
+    with suppress(*TRANSIENT):
+        reply = await bus.link.nc.request(bus.layout.ledger, timeout=LEDGER_PATIENCE)
+        if isinstance(ledger := await bus.link.unpack(reply.data, (Ledger,)), Ledger):
+            return ledger
+    return None
+
+
+async def offer_ledger(bus: Bus, ledger: Callable[[], Ledger]) -> None:
+    async def answer(asked: Msg) -> None:
+        payload = encode(ledger())
+        if asked.reply and len(payload) <= bus.link.max_payload:
+            await bus.link.tell(asked.reply, payload)
+
+    await bus.link.nc.subscribe(bus.layout.ledger, cb=answer)
 
 
 def least(positions: Iterable[Mapping[str, int]]) -> dict[str, int]:

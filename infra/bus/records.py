@@ -36,6 +36,13 @@ async def describe(bus: Bus, stream: Stream) -> api.StreamInfo:
     return await promptly(bus, lambda: bus.link.js.stream_info(bus.layout.stream(stream)))
 
 
+def share_of_limit(info: api.StreamInfo, messages: int) -> float:
+    """How much of a stream's limit that many of its messages take, at their mean size."""
+    size = messages * info.state.bytes / (info.state.messages or 1)
+    limits = ((size, info.config.max_bytes), (messages, info.config.max_msgs))
+    return max((used / limit for used, limit in limits if limit and limit > 0), default=0.0)
+
+
 async def promptly(bus: Bus, operation: Callable[[], Awaitable[T]]) -> T:
     if not bus.connected:
         raise BusError("the broker is away")

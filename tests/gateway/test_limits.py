@@ -90,6 +90,17 @@ async def test_a_frozen_or_dead_broker_refuses_new_work_and_loses_none():
             assert await finishes(stand, request, response)
 
 
+async def test_a_request_that_arrives_while_the_broker_restarts_waits_for_it():
+    with Broker() as broker:
+        async with stand_on(broker.url) as stand:
+            gateway = await stand.gateway()
+            broker.kill()
+            await eventually(lambda: not stand.bus.connected)
+            begun = asyncio.create_task(stand.begin(gateway, STREAM))
+            await asyncio.to_thread(broker.start)
+            assert await finishes(stand, *await begun)
+
+
 async def test_a_slow_reader_is_left_to_the_log_and_holds_back_nobody(stand):
     gateway = await stand.gateway()
     with closing(HTTPConnection("127.0.0.1", gateway.port, timeout=60)) as slow:

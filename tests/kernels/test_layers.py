@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tokenbus.kernels.matmul import Epilogue, matmul
+from tokenbus.kernels.matmul import Epilogue, matmul, pack
 from tokenbus.kernels.norm import rms_norm
 
 TOLERANCE = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
@@ -42,6 +42,18 @@ def test_a_matmul_row_has_the_same_bits_in_any_batch(columns, epilogue, gpu):
     whole = product(len(x))
     for rows in (1, 16, 32, 64, 128, 256, 512, 1024):
         assert torch.equal(product(rows), whole[-rows:]), rows
+
+
+@pytest.mark.parametrize("epilogue", Epilogue)
+@pytest.mark.parametrize("rows", [1, 37])
+def test_a_weight_packed_for_the_cpu_gives_the_same_product(rows, epilogue):
+    x, weight, bias = (torch.randn(shape).bfloat16() for shape in [(rows, 328), (272, 328), (272,)])
+    weight /= 32
+    out = x.new_ones(rows, 272 // (1 + (epilogue is Epilogue.SWIGLU)))
+    exact = out.double()
+    matmul(x, pack(weight), out, bias, epilogue)
+    matmul(x.double(), weight.double(), exact, bias.double(), epilogue)
+    assert_close(out, exact)
 
 
 @pytest.mark.parametrize("width", [64, 576, 4096])
