@@ -31,7 +31,7 @@ def describe_weights(settings: Settings, folder: Path) -> str:
     """From a little of every tensor: that takes milliseconds, and training leaves little unchanged."""
     if settings.load_format == "dummy":
         return "dummy"
-    samples = {}
+    samples: dict[str, bytes] = {}
     for path in weight_paths(folder):
         try:
             samples |= _sample_tensors(path)
@@ -41,7 +41,7 @@ def describe_weights(settings: Settings, folder: Path) -> str:
 
 
 def _sample_tensors(path: Path) -> dict[str, bytes]:
-    samples = {}
+    samples: dict[str, bytes] = {}
     with path.open("rb") as file:
         [length] = struct.unpack("<Q", file.read(8))
         for name, tensor in json.loads(file.read(min(length, path.stat().st_size))).items():
