@@ -154,3 +154,8 @@ def test_only_a_strict_function_is_refused_for_what_cannot_be_enforced(small):
 
 def test_tools_in_an_unknown_format_are_refused(small):
     assert "--tool-call-parser" in small(m.GLM).refusal(chat("Hi", tools=TOOLS)).message
+
+
+@pytest.mark.parametrize("choice", ["auto", "none", "required"])
+def test_only_a_forced_call_rules_out_content(small, choice):
+    assert small().job(chat("Hi", tools=TOOLS, tool_choice=choice)).text.calls_only == (choice == "required")
