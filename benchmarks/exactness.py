@@ -6,9 +6,12 @@ It needs a GPU, and starts its servers one after another. Each condition must sh
 """
 
 import argparse
+import json
 import random
 import sys
+import urllib.request
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -16,7 +19,7 @@ import psutil
 sys.path.insert(0, str(Path(__file__).parent.parent))
 from tests.rig import Server, wait_until
 
-REQUESTS, CROWD, OUTPUT = 100, 256, 48
+REQUESTS, CROWD, OUTPUT = 100, 256, 96
 
 
 def request(seed):
@@ -36,17 +39,42 @@ def request(seed):
     }
 
 
-def ask(server, count, at_once, salt, meanwhile=lambda: None):
-    def one(seed):
-        body = request(seed) | {"model": model, "cache_salt": salt}
-        [choice] = server.http.post("/v1/completions", json=body).raise_for_status().json()["choices"]
-        return choice["token_ids"], choice["logprobs"]
+def complete(server, body):
+    """On a connection of its own, since httpx's pool is not safe among this many threads."""
+    with urllib.request.urlopen(f"{server.url}/v1/completions", json.dumps(body).encode(), 120) as response:
+        choice = json.load(response)["choices"][0]
+    return choice["token_ids"], choice["logprobs"]
 
-    model = server.http.get("/v1/models").json()["data"][0]["id"]
+
+def ask(server, salt, at_once=REQUESTS, meanwhile=lambda: None):
+    bodies = [request(seed) | {"cache_salt": salt} for seed in range(REQUESTS)]
     with ThreadPoolExecutor(at_once) as pool:
-        replies = pool.map(one, reversed(range(count)))  # those that are compared arrive in a full batch
+        replies = pool.map(partial(complete, server), bodies)
         meanwhile()
-        return list(replies)[-REQUESTS:]
+        return list(replies)
+
+
+def wait_for_running(server, count):
+    wait_until(lambda: server.metrics()["num_requests_running"] >= count, timeout=10)
+
+
+def in_a_crowd(server):
+    others = request(0) | {"prompt": [[1000 + index] for index in range(CROWD - REQUESTS)], "logprobs": None}
+    with ThreadPoolExecutor(1) as pool:
+        crowd = pool.submit(complete, server, others | {"max_tokens": 6 * OUTPUT})
+        wait_for_running(server, CROWD - REQUESTS)
+        replies = ask(server, "crowd", meanwhile=lambda: wait_for_running(server, CROWD))
+        crowd.result()
+    return replies
+
+
+def across_a_kill(server):
+    def kill():
+        wait_for_running(server, REQUESTS)
+        executor.kill()
+
+    executor = psutil.Process(server.pids()["executor"])
+    return ask(server, "kill", meanwhile=kill)
 
 
 def main():
@@ -56,31 +84,22 @@ def main():
     flags += ("--device", "cuda")
     failed = []
 
-    def check(condition, server, counter, *asking):
-        before = server.metrics().get(counter, 0)
-        equal = sum(reply == expected for reply, expected in zip(ask(server, *asking), alone, strict=True))
-        evidence = wait_until(lambda: server.metrics().get(counter, 0) - before)
-        print(f"{condition}: {equal} of {REQUESTS} equal; {counter} changed by {evidence:.0f}", flush=True)
+    def check(condition, replies, counter=None):
+        equal = sum(reply == expected for reply, expected in zip(replies, alone, strict=True))
+        evidence = f"; {counter} is {wait_until(lambda: server.metrics()[counter], 5):.0f}" if counter else ""
+        print(f"{condition}: {equal} of {REQUESTS} equal{evidence}", flush=True)
         if equal < REQUESTS:
             failed.append(condition)
 
-    def kill_executor():
-        before = server.metrics()["generation_tokens_total"]
-        wait_until(lambda: server.metrics()["generation_tokens_total"] > before + REQUESTS)
-        print(f"killing the executor with {server.metrics()['num_requests_running']:.0f} requests running")
-        psutil.Process(server.pids()["executor"]).kill()
-
     with Server(*flags) as server:
-        alone = ask(server, REQUESTS, 1, "alone")
-        check("among 255 others", server, "generation_tokens_total", CROWD, CROWD, "crowd")
-        check("from the prefix cache", server, "prefix_cache_hits_total", REQUESTS, REQUESTS, "alone")
-        check("executor killed", server, "generation_tokens_total", REQUESTS, REQUESTS, "kill", kill_executor)
-    with Server(*flags, "--max-num-batched-tokens", 333, "--num-gpu-blocks-override", 100) as server:
-        check("in chunks of 333, and preempted", server, "num_preemptions_total", REQUESTS, REQUESTS, "small")
+        alone = ask(server, "alone", at_once=1)
+        check("from the prefix cache", ask(server, "alone"), "prefix_cache_hits_total")
+        check(f"in a batch of {CROWD}", in_a_crowd(server))
+        check("after the executor is killed", across_a_kill(server))
+    with Server(*flags, "--max-num-batched-tokens", 333, "--num-gpu-blocks-override", 400) as server:
+        check("in chunks of 333, and preempted", ask(server, "small"), "num_preemptions_total")
     with Server(*flags, "--speculative-ngram", 4, "--max-num-batched-tokens", 1000) as server:
-        check(
-            "with speculation", server, "spec_decode_num_accepted_tokens_total", REQUESTS, REQUESTS, "drafts"
-        )
+        check("with speculation", ask(server, "drafts"), "spec_decode_num_accepted_tokens_total")
     if failed:
         sys.exit(f"Results differed: {'; '.join(failed)}")
 
