@@ -7,6 +7,7 @@ from tokenbus.schemas.base import Failure
 from tokenbus.schemas.control import EndThinkingReq, HolderEvent, HolderNote, Progress, StopReq
 from tokenbus.schemas.outputs import BatchSampledOutput, Extras
 from tokenbus.schemas.requests import TokenizedGenerateReqInput as Job
+from tokenbus.schemas.status import EngineStatus
 
 
 class Past(NamedTuple):
@@ -52,6 +53,6 @@ class Report(NamedTuple):
     limit: int
     """The number of samples that it has been given so far, plus its room."""
     busy_since: float | None
-    stats: object
+    stats: EngineStatus
     ended: Sequence[str] = ()
     """The samples that it has ended by itself since the last report."""

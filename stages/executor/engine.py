@@ -5,15 +5,16 @@ are read. The engine frees a sequence on a stop id or at its length. Any other f
 """
 
 import time
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from concurrent import futures
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
 from typing import Any
 
 from tokenbus.schemas.base import Failure
 from tokenbus.schemas.outputs import BatchSampledOutput, Extras, PositionLogprobs, SampleStats
 from tokenbus.schemas.requests import TokenizedGenerateReqInput
+from tokenbus.schemas.status import EngineStatus
 from tokenbus.stages.executor.commands import Past
 from tokenbus.stages.executor.grammar import Constraint, Grammars
 from tokenbus.stages.executor.plan import Chunk
@@ -23,22 +24,6 @@ from tokenbus.stages.executor.sampling.sampler import Sampled, Sampler
 from tokenbus.stages.executor.scheduler import Scheduler
 from tokenbus.stages.executor.sequence import NO_SLOT, Sequence
 from tokenbus.stages.executor.speculation import accepted
-
-
-@dataclass
-class EngineStats:
-    running: int = 0
-    waiting: int = 0
-    kv_blocks_used: int = 0
-    kv_blocks: int = 0
-    prompt_tokens: int = 0
-    generation_tokens: int = 0
-    prefix_cache_queries: int = 0
-    prefix_cache_hits: int = 0
-    preemptions: int = 0
-    steps: int = 0
-    draft_tokens: int = 0
-    accepted_tokens: int = 0
 
 
 class Engine:
@@ -56,7 +41,7 @@ class Engine:
         self._news: dict[Sequence, dict[str, Any]] = {}  # fields of Extras, for the sequence's next row
         self._in_flight: Sampled | None = None
         self._ended: list[str] = []
-        self._counts = EngineStats()
+        self._counts: Counter[str] = Counter()  # by field of EngineStatus
 
     @property
     def busy(self) -> bool:
@@ -67,10 +52,10 @@ class Engine:
         """How many more samples would find a slot. Negative when some are waiting for one."""
         return self._scheduler.free_slots + len(self._scheduler.running) - len(self._sequences)
 
-    def stats(self) -> EngineStats:
+    def stats(self) -> EngineStatus:
         scheduler = self._scheduler
-        return replace(
-            self._counts,
+        return EngineStatus(
+            **self._counts,
             running=len(scheduler.running),
             waiting=len(self._sequences) - len(scheduler.running),
             kv_blocks_used=scheduler.pool.count - scheduler.pool.free,
@@ -141,7 +126,7 @@ class Engine:
         self._settle(out)
         if forward:
             self._in_flight = self._sampler.sample(forward)
-            self._counts.steps += 1
+            self._counts["steps"] += 1
         if self._scheduler.proposer:  # drafts continue the latest token, so steps cannot overlap
             self._settle(out)
         return out
@@ -161,9 +146,9 @@ class Engine:
         for sequence in sequences:
             if sequence.preemptions == 0:
                 sequence.scheduled_time = time.time()
-                self._counts.prompt_tokens += sequence.prompt_len
-                self._counts.prefix_cache_queries += sequence.prompt_len
-                self._counts.prefix_cache_hits += sequence.cached_tokens
+                self._counts["prompt_tokens"] += sequence.prompt_len
+                self._counts["prefix_cache_queries"] += sequence.prompt_len
+                self._counts["prefix_cache_hits"] += sequence.cached_tokens
             stats = SampleStats(
                 executor=self._name,
                 cached_tokens=sequence.cached_tokens,
@@ -202,13 +187,13 @@ class Engine:
         sequence, new = chunk.sequence, tokens[row : row + chunk.samples]
         if chunk.drafts:
             new = accepted(chunk.drafts, new, sequence.stop_ids)
-            self._counts.draft_tokens += len(chunk.drafts)
-            self._counts.accepted_tokens += len(new) - 1
+            self._counts["draft_tokens"] += len(chunk.drafts)
+            self._counts["accepted_tokens"] += len(new) - 1
         sent = new if sequence.job.stop.max_tokens else []
         if row in logprobs:
             self._tell(sequence, logprobs=[logprobs[row + index] for index in range(len(sent))])
         self._emit(out, sequence, sent)
-        self._counts.generation_tokens += len(sent)
+        self._counts["generation_tokens"] += len(sent)
         self._scheduler.settle(sequence, new)
         stops = new[-1] in sequence.stop_ids and sequence.surely_stops(self._phrase)
         if stops or sequence.length >= sequence.max_len:

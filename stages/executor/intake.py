@@ -16,7 +16,6 @@ from contextlib import aclosing, suppress
 from dataclasses import dataclass, field
 from queue import SimpleQueue
 
-import msgspec
 from msgspec.structs import replace
 
 from tokenbus.infra.bus import JOBS, PRIORITY_JOBS, Bus, Cursor, Delivery
@@ -27,7 +26,6 @@ from tokenbus.schemas.base import Failure
 from tokenbus.schemas.control import Claim, ClaimVerdict, EndThinkingReq, StopReq
 from tokenbus.schemas.model import ModelCard
 from tokenbus.schemas.requests import TokenizedGenerateReqInput as Job
-from tokenbus.schemas.status import EngineStatus
 from tokenbus.stages.executor.commands import Command, Past, Report, Start
 from tokenbus.stages.executor.readback import ReadBack
 from tokenbus.stages.text.spec import output_spec
@@ -287,7 +285,7 @@ class Intake:
         return Vitals(
             busy_since=self._report.busy_since,
             tables={"jobs": len(self._jobs), "samples": len(self._job_of)},
-            engine=msgspec.convert(self._report.stats, EngineStatus, from_attributes=True),
+            engine=self._report.stats,
         )
 
 

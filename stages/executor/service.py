@@ -30,6 +30,7 @@ from tokenbus.schemas.control import HolderNote, StopReq
 from tokenbus.schemas.model import ModelCard
 from tokenbus.schemas.outputs import BatchSampledOutput
 from tokenbus.schemas.requests import TokenizedGenerateReqInput as Job
+from tokenbus.schemas.status import EngineStatus
 from tokenbus.stages.executor.commands import Command, Past, Report, Start
 from tokenbus.stages.executor.intake import Intake
 
@@ -55,7 +56,7 @@ class Engine(Protocol):
     def stop(self, rid: str, /) -> None: ...
     def end_thinking(self, rid: str, /) -> None: ...
     def step(self) -> BatchSampledOutput: ...
-    def stats(self) -> object: ...
+    def stats(self) -> EngineStatus: ...
 
 
 class ExecutorService:
