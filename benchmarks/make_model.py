@@ -69,12 +69,12 @@ CHAT_TEMPLATE = r"""
 {%- endif %}"""
 
 
-def make_tokenizer() -> Tokenizer:
+def make_tokenizer(vocab_size: int) -> Tokenizer:
     splitter = ByteLevel(add_prefix_space=False)
     [(space, _)] = splitter.pre_tokenize_str(" ")
     syllables = ["".join(pair) for pair in product("bdfgklmnprst", "aeiou")]
     pieces = sorted(ByteLevel.alphabet())
-    room = VOCAB_SIZE - len(pieces) - len(CONTROLS) - len(MARKERS)
+    room = vocab_size - len(pieces) - len(CONTROLS) - len(MARKERS)
     pieces += [space + "".join(word) for word in islice(product(syllables, repeat=3), room)]
 
     tokenizer = Tokenizer(BPE({piece: token for token, piece in enumerate(pieces)}, merges=[]))
@@ -84,9 +84,10 @@ def make_tokenizer() -> Tokenizer:
     return tokenizer
 
 
-def write_model(shape: str, folder: Path) -> None:
-    tokenizer = make_tokenizer()
-    config = FAMILY | SHAPES[shape] | {"eos_token_id": tokenizer.token_to_id(TURN_END)}
+def write_model(shape: str, folder: Path, **changes: int) -> None:
+    config = FAMILY | SHAPES[shape] | changes
+    tokenizer = make_tokenizer(config["vocab_size"])
+    config["eos_token_id"] = tokenizer.token_to_id(TURN_END)
     usage = {"eos_token": TURN_END, "pad_token": PAD, "chat_template": CHAT_TEMPLATE}
     folder.mkdir(parents=True, exist_ok=True)
     tokenizer.save(str(folder / "tokenizer.json"), pretty=False)

@@ -1,0 +1,53 @@
+"""Run it from the repository's root. It exits with 1 if the server falls short.
+
+python -m benchmarks.chaos storm          overlapping faults; each reply must equal its fault-free run
+python -m benchmarks.chaos pauses         one fault at a time; the longest pause that a client sees
+python -m benchmarks.chaos long-streams   an output stage's recovery with long streams, against short ones
+"""
+
+import argparse
+import sys
+from pathlib import Path
+
+import uvloop
+
+from benchmarks.chaos.faults import KINDS, TWO_OF_EACH, toy_server
+from benchmarks.chaos.pauses import long_streams, pauses
+from benchmarks.chaos.storm import report, storm
+
+# One narrow layer, so that two cores can attend to tens of thousands of tokens.
+THIN = {"num_hidden_layers": 1, "num_attention_heads": 1, "num_key_value_heads": 1, "head_dim": 8}
+
+
+def main() -> bool:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--log", type=Path, help="where to keep the server's output")
+    modes = parser.add_subparsers(dest="mode", required=True)
+    mode = modes.add_parser("storm")
+    mode.add_argument("--requests", type=int, default=5000)
+    mode.add_argument("--concurrency", type=int, default=64)
+    mode.add_argument("--faults", type=int, default=200)
+    mode.add_argument("--seed", type=int, default=0)
+    mode = modes.add_parser("pauses")
+    mode.add_argument("--only", choices=KINDS, nargs="+", default=KINDS)
+    mode.add_argument("--rounds", type=int, default=3)
+    mode = modes.add_parser("long-streams")
+    mode.add_argument("--lengths", type=int, nargs=2, default=(3000, 30_000))
+    mode.add_argument("--rounds", type=int, default=2)
+    args = parser.parse_args()
+
+    if args.mode == "long-streams":
+        room = 4 * max(args.lengths)
+        shape = THIN | {"max_position_embeddings": room, "max_model_len": room, "dtype": "float32"}
+        with toy_server(*TWO_OF_EACH, log=args.log, **shape) as server:
+            return uvloop.run(long_streams(server, args.lengths, args.rounds, limit=room - 100))
+    with toy_server(*TWO_OF_EACH, log=args.log) as server:
+        if args.mode == "pauses":
+            return uvloop.run(pauses(server, args.only, args.rounds))
+        outcome = uvloop.run(storm(server, args.requests, args.concurrency, args.faults, args.seed))
+        print(report(outcome), flush=True)
+        return outcome.passed
+
+
+if __name__ == "__main__":
+    sys.exit(0 if main() else 1)

@@ -1,0 +1,99 @@
+"""Signals the children of one server, and no other process."""
+
+import asyncio
+import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import psutil
+
+from benchmarks.chaos.client import Client
+from benchmarks.chaos.workload import model_flags
+from tests.rig import Server, is_running, wait_until
+from tokenbus.schemas.status import WORKER_STAGES
+
+STAGES = ("gateway", *WORKER_STAGES)
+KINDS = (*STAGES, "broker")
+TWO_OF_EACH = ("--replicas", ",".join(f"{stage}=2" for stage in STAGES))
+
+
+@dataclass
+class Fault:
+    kind: str
+    freeze: float | None = None
+    """For how many seconds the process is stopped. None kills it."""
+    began: float = 0.0
+    streams: int = 0
+    """How many were between their first event and their last when it struck."""
+
+    @property
+    def signal(self) -> str:
+        return "SIGKILL" if self.freeze is None else "SIGSTOP"
+
+    @property
+    def ended(self) -> float:
+        return self.began + (self.freeze or 0.0)
+
+
+async def inject(fault: Fault, server: Server, client: Client, tasks: asyncio.TaskGroup) -> None:
+    """Strike the oldest process of its kind that is running, once a stream is in flight. Waits for no thaw."""
+    while not (client.midstream and (victim := _victim(server, fault.kind))):  # noqa: ASYNC110
+        await asyncio.sleep(0.01)
+    fault.began, fault.streams = time.monotonic(), len(client.midstream)
+    if fault.freeze is None:
+        victim.kill()
+    else:
+        victim.suspend()
+        tasks.create_task(_thaw(victim, fault.freeze))
+
+
+def _victim(server: Server, kind: str) -> psutil.Process | None:
+    for pid in server.replicas().get(kind, ()):
+        with suppress(psutil.NoSuchProcess):
+            process = psutil.Process(pid)  # which refuses to signal a pid that has been reused
+            ours = process.ppid() == server.process.pid
+            if ours and is_running(process) and process.status() != psutil.STATUS_STOPPED:
+                return process
+    return None
+
+
+async def _thaw(victim: psutil.Process, seconds: float) -> None:
+    try:
+        await asyncio.sleep(seconds)
+    finally:
+        with suppress(psutil.NoSuchProcess):
+            victim.resume()
+
+
+def wait_for_replicas(server: Server) -> None:
+    """Until two workers of each stage are ready."""
+    wait_until(lambda: all(server.metrics(stage=stage)["workers"] == 2 for stage in WORKER_STAGES), 120)
+
+
+def leftovers(server: Server, patience: float) -> dict[str, float]:
+    """The work that the server still holds after that many seconds without a client."""
+    deadline = time.monotonic() + patience
+    while True:
+        metrics = server.metrics()
+        names = ("table_size", "bus_backlog", "num_requests_running", "kv_cache_usage_perc")
+        held = {name: metrics[name] for name in names if metrics.get(name)}
+        if not held or time.monotonic() > deadline:
+            return held
+        time.sleep(0.1)
+
+
+@contextmanager
+def toy_server(*flags: object, log: Path | None = None, **model: Any) -> Iterator[Server]:
+    """`tokenbus serve` with the toy model. Its output goes to `log` at the end."""
+    with TemporaryDirectory(prefix="tokenbus-toy-") as folder:
+        server = Server(*model_flags(Path(folder), **model), *flags).__enter__()
+        try:
+            yield server
+        finally:
+            with Path(log or os.devnull).open("w") as file, redirect_stdout(file):
+                server.stop()

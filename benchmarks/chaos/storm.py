@@ -1,0 +1,138 @@
+"""Runs the same requests without faults and with them, and compares every reply.
+
+The faults are spread over the requests, and overlap freely. The load goes round its requests again if
+any are still to come, so that each fault finds streams in flight.
+"""
+
+import asyncio
+import random
+import time
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import count
+
+from benchmarks.chaos.client import Client, Reply, difference
+from benchmarks.chaos.faults import KINDS, Fault, inject, leftovers
+from benchmarks.chaos.witness import Witness
+from benchmarks.chaos.workload import Request, mixed
+from tests.rig import Server, running
+from tokenbus.infra.bus import Bus
+from tokenbus.infra.settings import Settings
+
+LIFETIMES = (*["resumable"] * 5, *["background"] * 2, *["plain"] * 2, "whole")
+LONG_FREEZE = 12.0
+"""Longer than every lease."""
+WEIGHTS = {"gateway": 4, "tokenizer": 2, "executor": 3, "output-processor": 4, "detokenizer": 4, "broker": 2}
+"""Lower for those that are slow to start, or that stop everything."""
+MAX_GAP = 1.0
+CUT_DELAY = 2.0
+"""How long after a signal a request may still reach the dying gateway."""
+ORPHAN_PATIENCE = 120.0
+
+
+@dataclass
+class Outcome:
+    faults: list[Fault]
+    replies: list[Reply] = field(default_factory=list)
+    problems: dict[str, list[str]] = field(default_factory=lambda: {"lost": [], "stuck": [], "corrupt": []})
+    evidence: dict[str, int] = field(default_factory=dict)
+
+    @property
+    def passed(self) -> bool:
+        return not any(self.problems.values())
+
+
+def plan(faults: int, seed: int) -> list[Fault]:
+    """The first twelve are a kill and a freeze of each kind, in any order."""
+    draw = random.Random(seed)
+    each = [Fault(kind, freeze) for kind in KINDS for freeze in (None, 4.0)]
+    draw.shuffle(each)
+    while len(each) < faults:
+        [kind] = draw.choices(list(WEIGHTS), list(WEIGHTS.values()))
+        freezes = [None, draw.uniform(0.2, 1.5), draw.uniform(1.5, 4), LONG_FREEZE]
+        each.append(Fault(kind, *draw.choices(freezes, [10, 4, 4, 2])))
+    return each[:faults]
+
+
+async def storm(server: Server, requests: int, concurrency: int, faults: int, seed: int) -> Outcome:
+    work, outcome = mixed(requests, seed, LIFETIMES), Outcome(plan(faults, seed))
+    bus = await Bus.connect(Settings(nats_url=server.nats_url, model=server.model), "chaos")
+    witness = Witness(bus)
+    async with running(witness.watch()):
+        began = time.monotonic()
+        async with Client(server.url) as client:
+            calm = await client.fetch_all((Request(one.path, one.body) for one in work), concurrency)
+        if failed := [reply.error or reply.cuts for reply in calm if reply.error or reply.cuts]:
+            raise RuntimeError(f"{len(failed)} requests failed without any fault. The first: {failed[0]}")
+        outcome.evidence["seconds without faults"] = round(time.monotonic() - began)
+        witness.reset()
+        began = time.monotonic()
+        async with Client(server.url) as client, asyncio.TaskGroup() as tasks:
+            striking = tasks.create_task(_strike(outcome.faults, requests, seed, server, client, tasks))
+            outcome.replies = await client.fetch_all(_rounds(work, striking), concurrency)
+    await bus.close()
+    outcome.evidence |= {
+        "seconds with faults": round(time.monotonic() - began),
+        "tokens": sum(reply.tokens for reply in outcome.replies),
+        "resumes": sum(reply.resumes for reply in outcome.replies),
+        "samples taken over midway": witness.takeovers,
+        "partitions moved": witness.partition_moves,
+        "requests sent again": sum(len(reply.cuts) for reply in outcome.replies),
+        "refusals with Retry-After": client.counts["refused"],
+    }
+    for index, reply in enumerate(outcome.replies):
+        if problem := _judge(reply, calm[index % requests], outcome.faults):
+            outcome.problems[problem[0]].append(f"request {index} ({reply.id}): {problem[1]}")
+    if held := await asyncio.to_thread(leftovers, server, ORPHAN_PATIENCE):
+        outcome.problems["stuck"].append(f"the idle server still holds {held}")
+    return outcome
+
+
+def _rounds(work: list[Request], striking: asyncio.Task[None]) -> Iterator[Request]:
+    for index in count():
+        if index >= len(work) and striking.done():
+            return
+        yield work[index % len(work)]
+
+
+async def _strike(
+    faults: list[Fault], requests: int, seed: int, server: Server, client: Client, tasks: asyncio.TaskGroup
+) -> None:
+    draw = random.Random(seed)
+    for index, fault in enumerate(faults):
+        await asyncio.sleep(draw.uniform(0, MAX_GAP))
+        while client.counts["ended"] < index * requests // len(faults):  # noqa: ASYNC110
+            await asyncio.sleep(0.01)
+        await inject(fault, server, client, tasks)
+
+
+def _judge(reply: Reply, calm: Reply, faults: list[Fault]) -> tuple[str, str] | None:
+    if reply.error:
+        return "stuck" if reply.error.startswith("stuck") else "lost", reply.error
+    # Only a gateway may take a request with it, and only one that its client cannot resume.
+    gateways = [fault for fault in faults if fault.kind == "gateway"]
+    for start, end, fate in reply.cuts:
+        if not any(fault.began <= end and start <= fault.ended + CUT_DELAY for fault in gateways):
+            return "lost", f"cut off by {fate}, with no fault of a gateway"
+    found = difference(reply.content, calm.content)
+    return ("corrupt", found) if found else None
+
+
+def report(outcome: Outcome) -> str:
+    lines = [f"{'process':<17}{'SIGKILL':>8}{'SIGSTOP':>8}{'long':>6}{'streams in flight (fewest)':>28}"]
+    for kind in KINDS:
+        own = [fault for fault in outcome.faults if fault.kind == kind]
+        signals, streams = Counter(fault.signal for fault in own), [fault.streams for fault in own]
+        long, hit = sum(f.freeze == LONG_FREEZE for f in own), f"{sum(streams)} ({min(streams, default=0)})"
+        lines.append(f"{kind:<17}{signals['SIGKILL']:>8}{signals['SIGSTOP']:>8}{long:>6}{hit:>28}")
+    hit = sum(
+        any(reply.times[0] <= fault.began < reply.times[-1] for fault in outcome.faults)
+        for reply in outcome.replies
+        if reply.times
+    )
+    figures = {"requests": len(outcome.replies), "faults": len(outcome.faults), "streams hit": hit}
+    lines += [f"{name}: {value:,}" for name, value in (figures | outcome.evidence).items()]
+    for name, found in outcome.problems.items():
+        lines += [f"{name}: {len(found)}", *(f"  {line}" for line in found[:5])]
+    return "\n".join(lines)
