@@ -51,6 +51,10 @@ class Reply:
         """Of the gaps between its events, the longest that overlaps that time."""
         return max((b - a for a, b in pairwise(self.times) if b > start and a < end), default=0.0)
 
+    def start_again(self, began: float, fate: Exception) -> None:
+        self.cuts.append((began, time.monotonic(), repr(fate)))
+        self.id, self.choices, self.about, self.times = None, {}, {}, []
+
     def add(self, chunk: Json) -> None:
         if self.id not in (None, chunk["id"]):
             raise Failed(f"an event of {chunk['id']} in the stream of {self.id}")
@@ -137,11 +141,13 @@ class Client:
             await asyncio.sleep(1)
             return False
         except Failed as failure:
+            if not request.resumable and "abandoned" in str(failure):  # its gateway was taken for dead
+                reply.start_again(began, failure)
+                return False
             reply.error = str(failure)
         except (aiohttp.ClientError, TimeoutError) as error:
             if not (request.resumable and reply.id):
-                reply.cuts.append((began, time.monotonic(), repr(error)))
-                reply.id, reply.choices, reply.about, reply.times = None, {}, {}, []
+                reply.start_again(began, error)
             return False
         return True
 
@@ -153,6 +159,8 @@ class Client:
         if response.content_type == "application/json":
             reply.add(msgspec.json.decode(await response.read()))
             return
+        if location := response.headers.get("Location"):
+            reply.id = location.rpartition("/")[2]
         rest = b""
         while True:
             async with asyncio.timeout(reply.request.patience if reply.id else None):

@@ -18,11 +18,12 @@ from benchmarks.chaos.witness import Witness
 from benchmarks.chaos.workload import Request, mixed
 from tests.rig import Server, running
 from tokenbus.infra.bus import Bus
+from tokenbus.infra.runtime import reaper
 from tokenbus.infra.settings import Settings
 
 LIFETIMES = (*["resumable"] * 5, *["background"] * 2, *["plain"] * 2, "whole")
-LONG_FREEZE = 12.0
-"""Longer than every lease."""
+LONG_FREEZE = reaper.LEASE + 5.0
+"""Longer than every lease, of which a gateway's is the longest."""
 WEIGHTS = {"gateway": 4, "tokenizer": 2, "executor": 3, "output-processor": 4, "detokenizer": 4, "broker": 2}
 """Lower for those that are slow to start, or that stop everything."""
 MAX_GAP = 1.0
@@ -51,7 +52,7 @@ def plan(faults: int, seed: int) -> list[Fault]:
     while len(each) < faults:
         [kind] = draw.choices(list(WEIGHTS), list(WEIGHTS.values()))
         freezes = [None, draw.uniform(0.2, 1.5), draw.uniform(1.5, 4), LONG_FREEZE]
-        each.append(Fault(kind, *draw.choices(freezes, [10, 4, 4, 2])))
+        each.append(Fault(kind, *draw.choices(freezes, [10, 4, 4, 1.5])))
     return each[:faults]
 
 
