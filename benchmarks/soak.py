@@ -118,7 +118,9 @@ async def soak(server: Server, requests: int) -> list[Reading]:
 def problems(readings: list[Reading], retention: int) -> list[str]:
     first, last = readings[0], readings[-1]
     early, late = readings[ROUNDS // 2 - 2 : ROUNDS // 2], readings[-2:]
-    found = [f"after {one.requests} requests, the idle server held {one.held}" for one in readings if one.held]
+    found = [
+        f"after {one.requests} requests, the idle server held {one.held}" for one in readings if one.held
+    ]
     for kind in KINDS:
         growth = max(one.memory[kind] for one in late) - max(one.memory[kind] for one in early)
         if growth > GROWTH_MIB[kind]:
@@ -142,7 +144,9 @@ def main() -> bool:
     args = parser.parse_args()
     retention = args.retention_mib * MIB
     # The KV cache takes memory as it is first written, so a small one is soon at its full size.
-    with toy_server("--retention-bytes", retention, "--num-gpu-blocks-override", 1024, log=args.log) as server:
+    with toy_server(
+        "--retention-bytes", retention, "--num-gpu-blocks-override", 1024, log=args.log
+    ) as server:
         found = problems(uvloop.run(soak(server, args.requests)), retention)
     print("\n".join(found) or "flat")
     return not found

@@ -15,8 +15,8 @@ from benchmarks.chaos.faults import KINDS, TWO_OF_EACH, toy_server
 from benchmarks.chaos.pauses import long_streams, pauses
 from benchmarks.chaos.storm import report, storm
 
-# One narrow layer, so that two cores can attend to tens of thousands of tokens.
-THIN = {"num_hidden_layers": 1, "num_attention_heads": 1, "num_key_value_heads": 1, "head_dim": 8}
+# One narrow head, so that two cores can attend to tens of thousands of tokens.
+THIN = {"num_attention_heads": 1, "num_key_value_heads": 1, "head_dim": 8}
 
 
 def main() -> bool:

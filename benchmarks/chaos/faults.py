@@ -41,7 +41,7 @@ class Fault:
 
 
 async def inject(fault: Fault, server: Server, client: Client, tasks: asyncio.TaskGroup) -> None:
-    """Strike the oldest process of its kind that is running, once a stream is in flight. Waits for no thaw."""
+    """Strike the oldest running process of its kind, once a stream is in flight. `tasks` thaws it."""
     while not (client.midstream and (victim := _victim(server, fault.kind))):  # noqa: ASYNC110
         await asyncio.sleep(0.01)
     fault.began, fault.streams = time.monotonic(), len(client.midstream)

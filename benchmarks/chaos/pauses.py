@@ -36,9 +36,10 @@ async def pauses(server: Server, kinds: list[str], rounds: int) -> bool:
             gaps, waits = zip(*[await _one(server, fault) for fault in faults], strict=True)
             within = max(gaps) < LIMITS[kind]
             passed &= within
+            each = " ".join(f"{gap:.2f}" for gap in gaps)
             print(
                 f"{kind:<17}{faults[0].signal:<9}{LIMITS[kind]:>6}{max(gaps):>7.2f}{max(waits):>13.2f}"
-                f"{os.getloadavg()[0]:>6.1f}  {' '.join(f'{gap:.2f}' for gap in gaps)}{'' if within else '  OVER'}",
+                f"{os.getloadavg()[0]:>6.1f}  {each}{'' if within else '  OVER'}",
                 flush=True,
             )
     return passed
@@ -53,7 +54,9 @@ async def _one(server: Server, fault: Fault) -> tuple[float, float]:
         await _strike_and_settle(fault, server, client)
         over.set()
         replies = await load
-    if failed := [reply for reply in replies if reply.error or reply.tokens != reply.request.body["max_tokens"]]:
+    if failed := [
+        reply for reply in replies if reply.error or reply.tokens != reply.request.body["max_tokens"]
+    ]:
         raise RuntimeError(f"{len(failed)} streams broke after {fault}. The first: {failed[0].error}")
     return (
         max(reply.longest_pause(fault.began, time.monotonic()) for reply in replies),

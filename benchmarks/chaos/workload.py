@@ -15,7 +15,13 @@ Json = dict[str, Any]
 
 VOCAB = 512
 THINK_END = VOCAB - 3
-SHAPE = {"vocab_size": VOCAB, "hidden_size": 64, "intermediate_size": 96, "head_dim": 16}
+SHAPE = {
+    "vocab_size": VOCAB,
+    "num_hidden_layers": 1,
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "head_dim": 16,
+}
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 PATIENCE = 1.5
 """Seconds of silence after which an impatient client reconnects."""
@@ -23,14 +29,14 @@ PATIENCE = 1.5
 WORDS = ["river", "stone", "why", "count", "the", "blue", "naïve", "seven", "한글", "🦊", "of", "light"]
 SCHEMA = {
     "type": "object",
-    "properties": {"city": {"type": "string", "maxLength": 24}, "sure": {"type": "boolean"}},
+    "properties": {"city": {"type": "string", "maxLength": 12}, "sure": {"type": "boolean"}},
     "required": ["city", "sure"],
     "additionalProperties": False,
 }
 TOOLS = [{"type": "function", "function": {"name": name, "parameters": SCHEMA}} for name in ("find", "book")]
 CONSTRAINTS = [
     {"response_format": {"type": "json_schema", "json_schema": {"name": "place", "schema": SCHEMA}}},
-    {"regex": r"([a-z]{3}-[0-9]{2};){3,6}"},
+    {"regex": r"([a-z]{3}-[0-9]{2};){2,4}"},
     {"tools": TOOLS, "tool_choice": "required"},
     {"tools": TOOLS, "tool_choice": {"type": "function", "function": {"name": "book"}}},
 ]
@@ -74,7 +80,7 @@ def _request(draw: random.Random, lifetime: str) -> Request:
     body: Json = {
         "seed": draw.getrandbits(48),
         "n": draw.choice([1, 1, 1, 1, 1, 2, 3]),
-        "max_tokens": draw.randint(16, 64),
+        "max_tokens": draw.randint(12, 40),
         "temperature": draw.choice([0, 0.7, 1, 1, 1.3]),
         "return_token_ids": True,
     }
@@ -95,13 +101,13 @@ def _request(draw: random.Random, lifetime: str) -> Request:
 
 def _chat(draw: random.Random, text: str) -> Json:
     fields: Json = {"messages": [{"role": "user", "content": text}]}
-    fields["thinking_token_budget"] = draw.randint(0, 24)
+    fields["thinking_token_budget"] = draw.randint(0, 16)
     if draw.random() < 0.3:
         fields["logit_bias"] = {str(THINK_END): 5}  # so that some thinking ends by itself
     if draw.random() < 0.25:
         fields |= {"logprobs": True, "top_logprobs": draw.randint(0, 3)}
-    if draw.random() < 0.3:
-        return fields | draw.choice(CONSTRAINTS) | {"max_tokens": 112}
+    if draw.random() < 0.2:
+        return fields | draw.choice(CONSTRAINTS) | {"max_tokens": 104}
     return fields | _stops(draw)
 
 

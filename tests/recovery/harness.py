@@ -23,7 +23,9 @@ async def check_undisturbed_by(disturb, url):
         calm = await client.fetch_all(REQUESTS, CONCURRENCY)
         async with asyncio.TaskGroup() as tasks:
             task = tasks.create_task(disturbance())
-            replies = await client.fetch_all(takewhile(lambda _: not task.done(), cycle(REQUESTS)), CONCURRENCY)
+            replies = await client.fetch_all(
+                takewhile(lambda _: not task.done(), cycle(REQUESTS)), CONCURRENCY
+            )
     assert [reply.error or reply.cuts for reply in calm + replies if reply.error or reply.cuts] == []
     for reply, wanted in zip(replies, cycle(calm)):
         assert difference(reply.content, wanted.content) is None

@@ -15,7 +15,10 @@ from tests.rig import TOKENBUS, environment, wait_until
 from tokenbus.infra.broker import find_nats_server
 from tokenbus.infra.bus.queue import LEASE
 
-HOSTS = {stage: stage for stage in STAGES} | {"executor-2": "executor", "output-processor-2": "output-processor"}
+HOSTS = {stage: stage for stage in STAGES} | {
+    "executor-2": "executor",
+    "output-processor-2": "output-processor",
+}
 PARTITIONS = [("executor", "output-processor"), ("gateway", "tokenizer", "detokenizer", "executor-2")]
 """First those that others can stand in for, so that they come back to work that has moved on."""
 
