@@ -53,7 +53,9 @@ async def one_request(client: Client, seed: int) -> None:
         await abort(client, seed, delete=fate < 0.05, at_once=fate > 0.12)
         return
     request = steady(draw.randint(1, 8), seed, n=draw.choice([1, 1, 1, 2]), resumable=fate < 0.3)
-    if fate > 0.7:
+    if 0.25 < fate < 0.7:
+        request.body["logprobs"] = 20  # these fill the logs
+    elif fate > 0.7:
         chat = {"messages": [{"role": "user", "content": f"Hello {seed}"}], "thinking_token_budget": 2}
         request = Request(CHAT, chat | {key: value for key, value in request.body.items() if key != "prompt"})
     reply = await client.complete(Reply(request))
@@ -132,14 +134,14 @@ def problems(readings: list[Reading], retention: int) -> list[str]:
     if (disk := max(one.disk for one in readings)) > retention:
         found.append(f"the data folder took {disk / MIB:.1f} MiB, for a retention of {retention / MIB:.1f}")
     if unfilled := set(FAST_LOGS) - last.discarded:
-        found.append(f"the run never filled {sorted(unfilled)}: lower --retention-mib")
+        found.append(f"the run never filled {sorted(unfilled)}: raise --requests")
     return found
 
 
 def main() -> bool:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--requests", type=int, default=50_000)
-    parser.add_argument("--retention-mib", type=int, default=64)
+    parser.add_argument("--retention-mib", type=int, default=256)
     parser.add_argument("--log", type=Path, help="where to keep the server's output")
     args = parser.parse_args()
     retention = args.retention_mib * MIB
