@@ -22,6 +22,7 @@ SHAPE = {
     "intermediate_size": 96,
     "head_dim": 16,
 }
+SHAPE["tie_word_embeddings"] = False  # or it would mostly repeat its last token
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 PATIENCE = 1.5
 """Seconds of silence after which an impatient client reconnects."""
