@@ -26,9 +26,9 @@ async def check_undisturbed_by(disturb, url):
             replies = await client.fetch_all(
                 takewhile(lambda _: not task.done(), cycle(REQUESTS)), CONCURRENCY
             )
-    assert [reply.error or reply.cuts for reply in calm + replies if reply.error or reply.cuts] == []
-    for reply, wanted in zip(replies, cycle(calm)):
-        assert difference(reply.content, wanted.content) is None
+    for reply, wanted in zip(calm + replies, cycle(calm)):
+        problem = reply.error or reply.cuts or difference(reply.content, wanted.content)
+        assert not problem, problem
     return client.counts
 
 

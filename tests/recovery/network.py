@@ -61,11 +61,11 @@ class Network:
     def heal(self, host):
         self._ip(HUB, f"link set dev {self._port(host)} master switch")
 
-    def call(self, function):
-        """Run it on a thread that is in the hub's namespace, and so reaches every host."""
+    def call(self, host, function):
+        """Run it on a thread that is in that host's namespace."""
 
         def inside():
-            with Path("/var/run/netns", self._prefix + HUB).open("rb") as namespace:
+            with Path("/var/run/netns", self._prefix + host).open("rb") as namespace:
                 assert ctypes.CDLL(None).setns(namespace.fileno(), CLONE_NEWNET) == 0
             return function()
 

@@ -27,12 +27,12 @@ def test_stages_in_separate_namespaces_serve_through_partitions(tmp_path):
     with Network() as network:
         (tmp_path / "conf").write_text('jetstream { store_dir: ".", max_file_store: 1024GB }')
         network.start(HUB, [find_nats_server(), "-c", "conf", "-l", "log"], cwd=tmp_path)
-        network.call(lambda: wait_until(lambda: listens(network.address(HUB), 4222)))
+        network.call(HUB, lambda: wait_until(lambda: listens(network.address(HUB), 4222)))
         workers = {host: start_worker(network, host, tmp_path / host) for host in HOSTS}
         for host, worker in workers.items():
             wait_until(lambda: is_ready(worker, tmp_path / host), 240)  # noqa: B023
         url = f"http://{network.address('gateway')}:8000"
-        network.call(lambda: wait_until(lambda: httpx.get(f"{url}/health", trust_env=False).is_success))
+        network.call(HUB, lambda: wait_until(lambda: httpx.get(f"{url}/health", trust_env=False).is_success))
 
         async def partition(client):
             for hosts in PARTITIONS:
@@ -43,7 +43,8 @@ def test_stages_in_separate_namespaces_serve_through_partitions(tmp_path):
                     network.heal(host)
                 await served_again(client)
 
-        network.call(lambda: uvloop.run(check_undisturbed_by(partition, url)))
+        # The clients are beside the gateway, so they keep their connections when it loses the bus.
+        network.call("gateway", lambda: uvloop.run(check_undisturbed_by(partition, url)))
         assert [host for host, worker in workers.items() if worker.poll() is not None] == []
 
 
