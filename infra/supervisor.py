@@ -21,6 +21,8 @@ from functools import partial
 from pathlib import Path
 from typing import Literal, NamedTuple, Self
 
+import psutil
+
 logger = logging.getLogger(__name__)
 
 REPORT_FD = "TOKENBUS_INTERNAL_REPORT_FD"
@@ -30,6 +32,8 @@ FIRST_BACKOFF = 0.1
 MAX_BACKOFF = 5.0
 HUNG_AFTER = 60.0
 """Seconds without a sign of life after which a child is replaced. A shorter freeze is left alone."""
+FROZEN_AFTER = 2.0
+"""The same for the broker, which has no stand-in, if it also uses no CPU time: then it is not merely slow."""
 POLL = 0.05
 
 Kind = Literal["progress", "ready", "alive", "draining", "failed"]
@@ -64,6 +68,9 @@ class Child:
     process: subprocess.Popen[bytes] | None = None
     ready: bool = False
     silent_for: float = 0.0
+    still_for: float = 0.0
+    """Seconds in which it has neither answered nor added to `cpu_time`. Kept only if it has `answers`."""
+    cpu_time: float = 0.0
     backoff: float = FIRST_BACKOFF
     restart_at: float | None = None
     retired: bool = False
@@ -76,6 +83,14 @@ class Child:
     def fate(self) -> str:
         code = self.exit_code or 0
         return f"was killed by signal {-code}" if code < 0 else f"exited with code {code}"
+
+
+def _cpu_time(pid: int) -> float:
+    try:
+        times = psutil.Process(pid).cpu_times()
+    except psutil.Error:
+        return time.monotonic()  # unknown, so never the same twice
+    return times.user + times.system
 
 
 class Report(NamedTuple):
@@ -160,14 +175,21 @@ class Supervisor:
 
     def _kill_if_hung(self, child: Child, elapsed: float) -> None:
         child.silent_for += elapsed
-        due = not child.ready or child.silent_for > self._hung_after / 4
-        if child.answers is not None and due and child.answers():
-            child.ready, child.silent_for = True, 0.0
+        assert child.process is not None
+        if child.answers is not None:
+            used = _cpu_time(child.process.pid)
+            child.still_for = child.still_for + elapsed if used == child.cpu_time else 0.0
+            child.cpu_time = used
+            quiet = child.silent_for > self._hung_after / 4 or child.still_for > FROZEN_AFTER / 4
+            if (quiet or not child.ready) and child.answers():
+                child.ready, child.silent_for, child.still_for = True, 0.0, 0.0
+        frozen = child.still_for > FROZEN_AFTER
         # Loading has no time limit: a download may take hours.
-        if child.ready and child.silent_for > self._hung_after and child.process is not None:
-            logger.error("the %s has been frozen or stuck for %.0f s", child.name, child.silent_for)
+        if child.ready and (frozen or child.silent_for > self._hung_after):
+            seconds = child.still_for if frozen else child.silent_for
+            logger.error("the %s has been frozen or stuck for %.0f s", child.name, seconds)
             child.process.kill()
-            child.silent_for = 0.0
+            child.silent_for = child.still_for = 0.0
 
     def _restart(self, child: Child, now: float) -> None:
         """At once, unless it died while starting: then it waits longer each time."""

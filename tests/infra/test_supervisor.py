@@ -6,10 +6,12 @@ import sys
 import psutil
 
 from tests.rig import is_running, wait_until
+from tokenbus.infra import supervisor as supervision
 from tokenbus.infra.supervisor import FIRST_BACKOFF, Child, Supervisor
 
 PARENT = """
 import sys
+from tokenbus.infra import supervisor as supervision
 from tokenbus.infra.supervisor import Child, Supervisor
 supervisor = Supervisor()
 supervisor.start(Child("shell", ["/bin/sh", "-c", "sleep 600 & echo started; wait"], {}))
@@ -38,6 +40,7 @@ def test_a_child_that_keeps_dying_waits_longer_each_time(tmp_path):
 
 WORKER = """
 import time
+from tokenbus.infra import supervisor as supervision
 from tokenbus.infra.supervisor import report
 report("ready")
 while report("alive"):
@@ -59,3 +62,19 @@ def test_a_child_that_had_started_is_restarted_at_once_and_a_hung_one_is_replace
             tend_until(supervisor, lambda old=old: child.process is not old)
             assert old.returncode == -signal.SIGKILL
     assert caplog.text.count("restarting it in 0.0 s") == 3
+
+
+def test_a_broker_that_does_not_answer_is_replaced_soon_only_if_it_does_no_work(monkeypatch):
+    monkeypatch.setattr(supervision, "FROZEN_AFTER", 0.5)
+    with Supervisor(hung_after=600) as supervisor:
+        idle, busy, frozen = (
+            supervisor.start(Child("broker", ["/bin/sh", "-c", script], {}, answers=answers, ready=True))
+            for script, answers in (
+                ("exec sleep 600", lambda: True),
+                ("while :; do :; done", lambda: False),
+                ("kill -s STOP $$", lambda: False),
+            )
+        )
+        processes = [child.process for child in (idle, busy, frozen)]
+        tend_until(supervisor, lambda: frozen.process is not processes[2] and busy.silent_for > 1)
+        assert [process.poll() for process in processes] == [None, None, -signal.SIGKILL]
