@@ -121,7 +121,7 @@ class Client:
             reply.error = f"stuck: nothing for {STUCK_AFTER:.0f} s, after {reply.tokens} tokens"
         finally:
             self.open.remove(reply)
-        self.counts["ended"] += 1
+        self.counts.update(ended=1, failed=reply.error is not None)
         return reply
 
     async def _attempt(self, reply: Reply, limit: asyncio.Timeout) -> bool:

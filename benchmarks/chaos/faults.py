@@ -19,6 +19,8 @@ from tokenbus.schemas.status import WORKER_STAGES
 
 STAGES = ("gateway", *WORKER_STAGES)
 KINDS = (*STAGES, "broker")
+ONE_THREAD = {"OMP_NUM_THREADS": "1"}
+"""More are slower on a model of this size."""
 TWO_OF_EACH = ("--replicas", ",".join(f"{stage}=2" for stage in STAGES))
 
 
@@ -91,7 +93,7 @@ def leftovers(server: Server, patience: float) -> dict[str, float]:
 def toy_server(*flags: object, log: Path | None = None, **model: Any) -> Iterator[Server]:
     """`tokenbus serve` with the toy model. Its output goes to `log` at the end."""
     with TemporaryDirectory(prefix="tokenbus-toy-") as folder:
-        server = Server(*model_flags(Path(folder), **model), *flags).__enter__()
+        server = Server(*model_flags(Path(folder), **model), *flags, env=ONE_THREAD).__enter__()
         try:
             yield server
         finally:

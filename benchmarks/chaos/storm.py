@@ -106,6 +106,11 @@ async def _strike(
         while client.counts["ended"] < index * requests // len(faults):  # noqa: ASYNC110
             await asyncio.sleep(0.01)
         await inject(fault, server, client, tasks)
+        if index % 20 == 0:
+            print(
+                f"fault {index + 1}: {client.counts['ended']} ended, {client.counts['failed']} failed",
+                flush=True,
+            )
 
 
 def _judge(reply: Reply, calm: Reply, faults: list[Fault]) -> tuple[str, str] | None:
