@@ -6,6 +6,7 @@ There is no limit on deliveries: it would fail the batch-mates of a request that
 import asyncio
 import json
 from collections.abc import AsyncGenerator, Awaitable, Callable
+from contextlib import aclosing
 from dataclasses import dataclass
 
 from nats.js import api
@@ -13,6 +14,7 @@ from nats.js import api
 from tokenbus.infra.bus.inbox import Inbox, status_of
 from tokenbus.infra.bus.layout import Queue
 from tokenbus.infra.bus.link import RETRY_WAIT, Link
+from tokenbus.infra.bus.stale import keep_clearing
 from tokenbus.schemas.base import Message
 
 CONSUMER = "workers"
@@ -64,6 +66,16 @@ class Puller:
 
     async def deliveries(self, wanted: Callable[[], Awaitable[int]]) -> AsyncGenerator[Delivery, None]:
         """Yield messages as they arrive. Before each pull, `wanted` waits for room and says how many."""
+        stream = self._link.layout.stream(self._queue)
+        clearing = asyncio.create_task(keep_clearing(self._link, stream, CONSUMER))
+        try:
+            async with aclosing(self._pull(wanted)) as deliveries:
+                async for delivery in deliveries:
+                    yield delivery
+        finally:
+            clearing.cancel()
+
+    async def _pull(self, wanted: Callable[[], Awaitable[int]]) -> AsyncGenerator[Delivery, None]:
         link = self._link
         while True:
             async with Inbox(link) as inbox:
