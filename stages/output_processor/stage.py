@@ -17,7 +17,16 @@ from tokenbus.schemas.outputs import BatchSampledOutput, BatchTokenIDOutput, Ext
 from tokenbus.stages.output_processor.custody import POISON
 from tokenbus.stages.output_processor.sample import LiveSample
 from tokenbus.stages.text.lexicon import Lexicon
-from tokenbus.stages.text.rows import MAX_LIVE, NO_EXTRAS, OVERLOADED, UNKNOWN, RecentIds, bad_row, failed
+from tokenbus.stages.text.rows import (
+    EARLY,
+    MAX_LIVE,
+    NO_EXTRAS,
+    OVERLOADED,
+    UNKNOWN,
+    RecentIds,
+    bad_row,
+    failed,
+)
 from tokenbus.stages.vocab import Vocab
 
 
@@ -68,8 +77,8 @@ class OutputProcessor:
         self._finished = RecentIds()
         # Aborts and requests to end thinking that came before their claim. They are kept apart from
         # `_finished`, so that other traffic cannot push them out while their job waits in the queue.
-        self._aborted_early = RecentIds()
-        self._ended_early = RecentIds()
+        self._aborted_early = RecentIds(times=EARLY)
+        self._ended_early = RecentIds(times=EARLY)
 
     def __len__(self) -> int:
         return len(self._live)
@@ -108,8 +117,8 @@ class OutputProcessor:
         state = msgspec.msgpack.decode(data, type=_Snapshot)
         self._live = state.live
         self._finished = RecentIds(state.finished)
-        self._aborted_early = RecentIds(state.aborted_early)
-        self._ended_early = RecentIds(state.ended_early)
+        self._aborted_early = RecentIds(state.aborted_early, EARLY)
+        self._ended_early = RecentIds(state.ended_early, EARLY)
 
     def _judge(self, batch: BatchSampledOutput, position: int) -> list[Message]:
         out = _Output()

@@ -12,7 +12,10 @@ from tokenbus.schemas.outputs import Extras, Finish
 
 MAX_LIVE = 1 << 16
 """Samples in one partition of a stage."""
-MAX_RECENT = 1 << 14
+MAX_RECENT = 1 << 12
+"""Finished samples that a partition remembers. They are in every snapshot."""
+EARLY = 4
+"""It keeps this many times as many orders for samples that are still queued."""
 
 NO_EXTRAS = Extras()
 OVERLOADED = Failure(
@@ -58,8 +61,9 @@ class Cursor(msgspec.Struct):
 class RecentIds:
     """A set that forgets its oldest members."""
 
-    def __init__(self, rids: Iterable[str] = ()) -> None:
+    def __init__(self, rids: Iterable[str] = (), times: int = 1) -> None:
         self._rids = OrderedDict.fromkeys(rids)
+        self._times = times
 
     def __contains__(self, rid: str) -> bool:
         return rid in self._rids
@@ -70,11 +74,11 @@ class RecentIds:
     @property
     def full(self) -> bool:
         """If not, it has forgotten nothing."""
-        return len(self._rids) >= MAX_RECENT
+        return len(self._rids) >= self._times * MAX_RECENT
 
     def add(self, rid: str) -> None:
         self._rids[rid] = None
-        if len(self._rids) > MAX_RECENT:
+        if len(self._rids) > self._times * MAX_RECENT:
             self._rids.popitem(last=False)
 
     def pop(self, rid: str) -> bool:
