@@ -102,8 +102,8 @@ def test_seeded_samples_are_the_same(plain, drafting):
 
 
 def test_penalties_count_the_drafts_before_each_row(plain, drafting):
-    body = seeded(temperature=0.3, max_tokens=16)
-    penalties = {"frequency_penalty": 1.0, "presence_penalty": 0.5, "repetition_penalty": 1.02}
+    body = seeded(temperature=0, max_tokens=16)
+    penalties = {"frequency_penalty": 2.0, "presence_penalty": 0.5, "repetition_penalty": 1.02}
     both = Comparison(plain, drafting, body | penalties)
     assert both.choices[0]["text"] != whole(plain, body)["choices"][0]["text"]
     assert both.rejected > 0

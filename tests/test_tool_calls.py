@@ -139,6 +139,7 @@ def test_auto_with_a_response_format_allows_either(caller):
         ("think", "auto", "Ask.", "natural"),
         ("think", "required", "Ask.", "natural"),
         ("hurry", "auto", "Now.", "tool_call"),
+        ("hurry", "required", "Now.", "tool_call"),
     ],
 )
 def test_a_call_after_thinking(hermes, question, choice, reasoning, end):

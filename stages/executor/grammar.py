@@ -55,7 +55,8 @@ class Grammars:
             and len(job.input_ids) + len(markers.start) < params.close_at
             and not self._ends_past_thinking(markers, job.input_ids[first:])
         )
-        return Constraint(self._card, matcher, _Thinking(markers, scan, 0 if may_open else None))
+        may_call = matcher.deep_copy().try_consume_tokens(list(markers.tool)) == len(markers.tool)
+        return Constraint(self._card, matcher, _Thinking(markers, scan, 0 if may_open else None, may_call))
 
     def _ends_past_thinking(self, markers: Markers, prompt: list[int]) -> bool:
         """A chat template turns thinking off by ending in a closed block."""
@@ -73,15 +74,19 @@ class _Thinking:
     scan: ThinkingScan
     opening: int | None
     """While the output so far could be the start marker or the answer: its length."""
+    may_call: bool
+    """Whether the answer may begin with the tool opener, which can then end the block too."""
 
     def copy(self) -> Self:
-        return type(self)(self.markers, copy.copy(self.scan), self.opening)
+        return type(self)(self.markers, copy.copy(self.scan), self.opening, self.may_call)
 
     def answer_tokens(self, token: int) -> Sequence[int]:
         """Takes the next token, and returns those that are now known to be the answer's."""
         was_open, opening = self.scan.is_open, self.opening
-        self.scan.advance(self.markers, token)
+        marker = self.scan.advance(self.markers, token)
         self.opening = None
+        if was_open and marker is Marker.TOOL:
+            return self.markers.tool
         if opening is None:
             return () if was_open else (token,)
         if self.scan.is_open:
@@ -182,9 +187,8 @@ class Constraint:
         mask[:] = 0xFFFFFFFF
         mask[-1] >>= -self._card.vocab_size % 32
         banned = set(self._card.eos_token_ids)
-        banned.update(
-            last for last in thinking.markers.tool[-1:] if thinking.would_complete(Marker.TOOL, last)
-        )
+        if not thinking.may_call and thinking.would_complete(Marker.TOOL, thinking.markers.tool[-1]):
+            banned.add(thinking.markers.tool[-1])
         for token in banned:
             _flip(mask, token)
 

@@ -34,7 +34,7 @@ def test_seeded_choices_differ_finish_apart_and_repeat(server):
         options = {"n": 4, "seed": 11, "temperature": 1.5, "stop": ".", "max_tokens": 20}
         with server.client.chat.completions.stream(model=server.model, messages=[USER], **options) as stream:
             choices = [event.chunk.choices[0] for event in stream if event.type == "chunk"]
-            texts = [choice.message.content for choice in stream.get_final_completion().choices]
+            texts = [choice.message.content for choice in stream.current_completion_snapshot.choices]
         assert [choice.index for choice in choices if choice.delta.role] == [0, 1, 2, 3]
         assert sorted(choice.index for choice in choices if choice.finish_reason) == [0, 1, 2, 3]
         return texts
