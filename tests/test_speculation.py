@@ -104,7 +104,8 @@ def test_seeded_samples_are_the_same(plain, drafting):
 def test_penalties_count_the_drafts_before_each_row(plain, drafting):
     body = seeded(temperature=0, max_tokens=16)
     penalties = {"frequency_penalty": 2.0, "presence_penalty": 0.5, "repetition_penalty": 1.02}
-    both = Comparison(plain, drafting, body | penalties)
+    # The chant may break off just where a step has no draft, but not from both of these starts.
+    both = Comparison(plain, drafting, body | penalties, body | penalties | {"prompt": CHANT + " fish"})
     assert both.choices[0]["text"] != whole(plain, body)["choices"][0]["text"]
     assert both.rejected > 0
 
