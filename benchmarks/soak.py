@@ -76,6 +76,12 @@ async def abort(client: Client, seed: int, *, delete: bool, at_once: bool) -> No
     client.counts["aborted"] += 1
 
 
+def own_memory(pid: int) -> float:
+    """Without mapped files, whose pages the kernel may drop at any time and so hide a leak."""
+    memory = psutil.Process(pid).memory_info()
+    return (memory.rss - memory.shared) / MIB
+
+
 async def measure(server: Server, bus: Bus, requests: int) -> Reading:
     held = await asyncio.to_thread(leftovers, server, IDLE_PATIENCE)
     streams, pids = await bus.link.js.streams_info(), server.pids()
@@ -85,7 +91,7 @@ async def measure(server: Server, bus: Bus, requests: int) -> Reading:
             disk += path.stat().st_blocks * 512
     return Reading(
         requests,
-        {kind: psutil.Process(pids[kind]).memory_info().rss / MIB for kind in KINDS},
+        {kind: own_memory(pids[kind]) for kind in KINDS},
         pids,
         held,
         sum(stream.state.consumer_count for stream in streams),
