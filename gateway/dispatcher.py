@@ -7,6 +7,7 @@ ends nothing.
 
 import asyncio
 import logging
+import math
 import time
 from dataclasses import dataclass
 from functools import partial
@@ -31,6 +32,7 @@ from tokenbus.schemas.requests import TokenizerVerdict
 logger = logging.getLogger(__name__)
 
 MAX_RESUBMITS = 3
+CATCH_UP_SECONDS = 3.0
 
 BUSY = Failure(message="The server has too many open requests. Try again.", status=429, code="overloaded")
 LOST = Failure(message="The server has lost this request. Try again.", status=500, code="request_lost")
@@ -60,6 +62,7 @@ class Dispatcher:
         self._unstored: dict[str, RequestRecord] = {}
         self._samples = 0
         self._closing = False
+        self._swept, self._woke = time.monotonic(), -math.inf
 
     @property
     def timeout(self) -> float:
@@ -99,7 +102,7 @@ class Dispatcher:
         """Its client has had the whole reply, or has left."""
         if state.reads_back:
             self._close_reader(state)
-        elif state.lasts and state.verdict is not None and not state.ended:
+        elif state.lasts and state.announced and not state.ended:
             state.detach()
             if state.parked:
                 self.feeds.join(state)
@@ -116,7 +119,12 @@ class Dispatcher:
 
     def sweep(self) -> None:
         """End what is overdue, and close what has ended while nobody was reading."""
-        horizon = time.monotonic() - self.timeout
+        now = time.monotonic()
+        if now - self._swept > CATCH_UP_SECONDS:
+            self._woke = now
+        self._swept = now
+        # After a freeze, the log may hold the end of what looks overdue, so it is read first.
+        horizon = now - self.timeout if now - self._woke > CATCH_UP_SECONDS else -math.inf
         for ticket in list(self._tickets.values()):
             state = ticket.state
             if self.admission.stuck and state.verdict is None and not ticket.stored.done():

@@ -1,6 +1,7 @@
 """What becomes of a request when its client leaves, its gateway stops, or another gateway steers it."""
 
 import asyncio
+import signal
 
 import httpx
 import pytest
@@ -8,6 +9,7 @@ import pytest
 from tests.gateway.calls import COMPLETIONS, completion
 from tests.gateway.stand import STOP, arriving, events_of, text_of
 from tests.rig import eventually, take
+from tokenbus.gateway.dispatcher import CATCH_UP_SECONDS
 from tokenbus.infra.bus import PARTITIONS, TEXT, notices
 from tokenbus.infra.bus.records import find_record, message_at
 from tokenbus.schemas.control import AbortReq, EndThinkingReq
@@ -44,6 +46,24 @@ async def test_a_hang_up_aborts_a_plain_request_and_the_lease_keeps_only_what_is
     kinds = [(await outcome(stand, request)).kind for request in (plain, resumable, background)]
     assert kinds == ["aborted", "completed", "completed"]
     await first.has("samples", 0)
+
+
+async def test_a_resumable_request_whose_client_never_got_its_id_is_aborted(stand):
+    request, head = await stand.post(await stand.gateway(), completion(resumable=True))
+    await stand.accept(request)
+    await eventually(lambda: find_record(stand.bus, request.rid))
+    head.cancel()
+    assert (await stand.order(request, AbortReq)).failure is None
+
+
+async def test_a_gateway_that_wakes_past_a_deadline_delivers_what_ended_in_time(stand):
+    gateway = await stand.gateway(request_timeout=CATCH_UP_SECONDS)
+    request, response = await stand.begin(gateway, completion(stream=True))
+    gateway.process.send_signal(signal.SIGSTOP)
+    await stand.say(request, (0, 0, "abc", STOP))
+    await asyncio.sleep(CATCH_UP_SECONDS + 1)  # the freeze is the input, not a wait
+    gateway.process.send_signal(signal.SIGCONT)
+    assert text_of(events_of((await response.aread()).decode())) == "abc"
 
 
 async def test_any_gateway_steers_a_plain_request_and_its_record_tells_its_story(stand):
