@@ -23,9 +23,9 @@ from rich.console import Console
 from tokenbus.cli.flags import replica_counts
 from tokenbus.cli.progress import Progress
 from tokenbus.cli.stage import CHECKPOINT, REPLICA
-from tokenbus.infra.broker import EmbeddedBroker
+from tokenbus.infra.broker import EmbeddedBroker, data_folder
 from tokenbus.infra.bus import Bus
-from tokenbus.infra.bus.identity import WEIGHTS, drop_work_of_another, has_unfinished_work
+from tokenbus.infra.bus.identity import WEIGHTS, differences, has_unfinished_work
 from tokenbus.infra.errors import StartupError
 from tokenbus.infra.listener import LISTENER_FD, listen
 from tokenbus.infra.settings import Settings, to_environment, variable_of
@@ -56,7 +56,7 @@ def run_server(settings: Settings) -> None:
         console.print(f"Fetching {settings.model}")
         folder = fetch(settings, weights=False)
         if embedded and unfinished:
-            asyncio.run(_keep_or_drop_old_work(settings, folder))
+            asyncio.run(_check_old_work(settings, folder))
         gateways: list[Child] = []
         workers: list[Child] = []
         for stage, count in replicas.items():
@@ -99,8 +99,8 @@ async def _prepare_bus(settings: Settings) -> bool:
         return await has_unfinished_work(bus)
 
 
-async def _keep_or_drop_old_work(settings: Settings, folder: Path) -> None:
-    """The stages would refuse to go on with another model's work, and nobody else can finish it."""
+async def _check_old_work(settings: Settings, folder: Path) -> None:
+    """Another model's work cannot be finished, and only the operator may discard it."""
     from tokenbus.stages.card import load_card
     from tokenbus.stages.fingerprint import describe_model, describe_weights
     from tokenbus.stages.vocab import Vocab
@@ -110,7 +110,13 @@ async def _keep_or_drop_old_work(settings: Settings, folder: Path) -> None:
     fetch_weights(settings, folder)
     identity[WEIGHTS] = describe_weights(settings, folder)
     async with aclosing(await Bus.connect(settings, "serve")) as bus:
-        await drop_work_of_another(bus, identity)
+        differing = await differences(bus, identity)
+    if differing:
+        raise StartupError(
+            f"{data_folder(settings)} holds unfinished requests, and this server differs from theirs in its "
+            f"{' and '.join(differing)}. Start as before until they end, give another --data-dir, "
+            "or delete that folder to discard them and all stored responses."
+        )
 
 
 def _with_probe(settings: Settings, number: int) -> Settings:

@@ -3,6 +3,8 @@
 import gc
 import os
 import signal
+import sys
+import threading
 from collections.abc import Callable
 from contextlib import aclosing
 from functools import partial
@@ -12,7 +14,7 @@ from typing import cast
 import msgspec
 import uvloop
 
-from tokenbus.infra.broker import running_broker_url
+from tokenbus.infra.broker import data_folder, running_broker_url, wait_for_another_broker
 from tokenbus.infra.bus import Bus
 from tokenbus.infra.bus.identity import WEIGHTS, Identity, join
 from tokenbus.infra.listener import gateway_listener
@@ -35,6 +37,7 @@ REPLICA = "TOKENBUS_INTERNAL_REPLICA"
 def run_stage(stage: Stage, settings: Settings) -> None:
     if settings.nats_url is None:
         settings = msgspec.structs.replace(settings, nats_url=running_broker_url(settings))
+        threading.Thread(target=_exit_when_orphaned, args=(settings,), name="orphan", daemon=True).start()
     for number in SIGNALS:  # until it has work to finish
         signal.signal(number, lambda *_: os._exit(0))
     if settings.probe_port is not None:
@@ -48,6 +51,16 @@ def run_stage(stage: Stage, settings: Settings) -> None:
         _run_executor(settings)
     else:
         uvloop.run(_run_text_stage(stage, settings))
+
+
+def _exit_when_orphaned(settings: Settings) -> None:
+    """Without a drain, which needs the broker. The new server may not even have the same model."""
+    wait_for_another_broker(settings)
+    problem = f"The server in {data_folder(settings)} has started a new broker. Start this worker again."
+    try:
+        print("error:", problem, file=sys.stderr, flush=True)
+    finally:
+        os._exit(1)
 
 
 def _run_executor(settings: Settings) -> None:
@@ -80,18 +93,20 @@ def _run_executor(settings: Settings) -> None:
 
 async def _run_text_stage(stage: Stage, settings: Settings) -> None:
     from tokenbus.stages.card import load_card
-    from tokenbus.stages.fingerprint import describe_model
+    from tokenbus.stages.fingerprint import describe_model, describe_prompting
     from tokenbus.stages.vocab import Vocab
 
     folder = _checkpoint(settings)
     vocab = Vocab.load(folder)
     card = load_card(settings, folder, vocab)
-    await _join(settings, describe_model(folder, vocab, card))
+    identity = describe_model(folder, vocab, card)
+    await _join(settings, identity)
     worker: QueueStage | LogStage
     if stage == "tokenizer":
         from tokenbus.stages.tokenizer.stage import Tokenizer
 
         tokenizer = Tokenizer(settings, folder, vocab, card)
+        await _join(settings, identity | describe_prompting(settings, folder))
         worker = QueueStage(await Bus.connect(settings, stage), card, tokenizer.handle)
     elif stage == "output-processor":
         from tokenbus.stages.output_processor.stage import OutputProcessor

@@ -6,6 +6,7 @@ import secrets
 import shutil
 import socket
 import sys
+import time
 from pathlib import Path
 
 from tokenbus.infra.errors import StartupError
@@ -48,6 +49,12 @@ def running_broker_url(settings: Settings) -> str | None:
         return (data_folder(settings) / URL_FILE).read_text().strip()
     except OSError:
         return None
+
+
+def wait_for_another_broker(settings: Settings) -> None:
+    """Returns once a server has started in the data folder with a broker other than `nats_url`."""
+    while running_broker_url(settings) in (None, "", settings.nats_url):
+        time.sleep(0.5)
 
 
 class EmbeddedBroker:

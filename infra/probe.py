@@ -1,6 +1,6 @@
 """A process's own answer to an orchestrator. It has a thread of its own, and does not ask the broker.
 
-/live is 503 when the process should be restarted, and /ready also while it starts or drains.
+/live is 503 when the process should be restarted, and /ready also while it starts, drains or has no broker.
 """
 
 import socket
@@ -17,12 +17,16 @@ STUCK_AFTER = 10.0
 class Probe:
     def __init__(self, host: str, port: int) -> None:
         self._state = "starting"
+        self._connected = True
         self._heard = time.monotonic()
         self._listener = listen(host, port, "--probe-port")
         threading.Thread(target=self._serve, name="probe", daemon=True).start()
 
     def note(self, kind: Kind) -> None:
         """Take what the process would tell a supervisor."""
+        if kind in ("connected", "disconnected"):  # no sign that its work goes on
+            self._connected = kind == "connected"
+            return
         self._heard = time.monotonic()
         if kind in ("ready", "draining"):
             self._state = kind
@@ -40,6 +44,8 @@ class Probe:
         path = head.partition(b" ")[2].partition(b" ")[0].partition(b"?")[0]
         stuck = self._state == "ready" and time.monotonic() - self._heard > STUCK_AFTER
         state = "stuck" if stuck else self._state
+        if state == "ready" and not self._connected:
+            state = "no broker"
         if path not in (b"/live", b"/ready"):
             status, state = "404 Not Found", "ask /live or /ready"
         elif state == "ready" or (path == b"/live" and not stuck):

@@ -36,16 +36,20 @@ FROZEN_AFTER = 2.0
 """The same for the broker, which has no stand-in, if it also uses no CPU time: then it is not merely slow."""
 POLL = 0.05
 
-Kind = Literal["progress", "ready", "alive", "draining", "failed"]
+Kind = Literal["progress", "ready", "alive", "draining", "failed", "connected", "disconnected"]
 
 witnesses: list[Callable[[Kind], None]] = []
 """Whoever else, within this process, hears what it reports."""
 
 
-def report(kind: Kind, text: str = "") -> bool:
-    """Tell the supervisor of this process, without ever waiting for it. False if there is none."""
+def tell_witnesses(kind: Kind) -> None:
     for witness in witnesses:
         witness(kind)
+
+
+def report(kind: Kind, text: str = "") -> bool:
+    """Tell the supervisor of this process, without ever waiting for it. False if there is none."""
+    tell_witnesses(kind)
     if REPORT_FD not in os.environ:
         return False
     # All children share one pipe, so a line must be short enough to be written whole.

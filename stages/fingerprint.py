@@ -8,7 +8,7 @@ from pathlib import Path
 from tokenbus.infra.errors import StartupError
 from tokenbus.infra.settings import Settings
 from tokenbus.schemas.model import ModelCard
-from tokenbus.stages.card import read_json
+from tokenbus.stages.card import chat_templates, named_tokens, read_json
 from tokenbus.stages.checkpoint import CONFIG, weight_paths
 from tokenbus.stages.vocab import Vocab
 
@@ -24,6 +24,18 @@ def describe_model(folder: Path, vocab: Vocab, card: ModelCard) -> dict[str, str
         "thinking markers": _digest(repr(card.markers).encode()) if card.markers else "none",
         "tool call format": card.tool_format or "none",
         "--max-model-len": str(card.max_model_len),
+    }
+
+
+def describe_prompting(settings: Settings, folder: Path) -> dict[str, str]:
+    """What else decides the job that a tokenizer makes of a request."""
+    templates = json.dumps([chat_templates(settings, folder), named_tokens(folder)], sort_keys=True)
+    efforts = settings.reasoning_effort_budgets.replace(" ", "").split(",")
+    return {
+        "chat template": _digest(templates.encode()),
+        "--thinking-token-budget": str(settings.thinking_token_budget),
+        "--min-answer-tokens": str(settings.min_answer_tokens),
+        "--reasoning-effort-budgets": ",".join(sorted(efforts)),
     }
 
 

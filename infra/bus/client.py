@@ -122,12 +122,6 @@ class Bus:
             raise BusError(f"the broker does not answer ({error})") from error
         return Backlog(requests, sum(jobs))
 
-    async def erase(self) -> None:
-        """Delete all that the broker holds for this model."""
-        for config in self.layout.stream_configs():
-            await self.link.js.delete_stream(config.name or "")
-        await declare_at_start(self.link, self._settings)
-
     def _log_failure(self, stored: asyncio.Future[int]) -> None:
         if not stored.cancelled() and (error := stored.exception()) is not None:
             self.counters["errors"] += 1

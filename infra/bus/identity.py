@@ -1,12 +1,12 @@
 """Keeps workers of different models off one bus, and a new model away from an old one's work.
 
 The bus records what its workers agree on. A worker that differs is refused while another worker is
-alive or work is unfinished. Otherwise the bus is free, and takes the newcomer's identity.
+alive or work is unfinished. Otherwise the bus is free, and takes the newcomer's identity. An aspect that
+matters to one stage alone is held only by that stage's workers and work.
 """
 
 import asyncio
 import json
-import logging
 from contextlib import suppress
 from functools import partial
 
@@ -20,15 +20,15 @@ from tokenbus.infra.bus.queue import CONSUMER
 from tokenbus.infra.errors import StartupError
 from tokenbus.schemas.base import FORMAT_VERSION
 
-logger = logging.getLogger(__name__)
-
 Identity = dict[str, str]
 """By aspect, such as "tokenizer". A worker gives the aspects that it knows, and only those are compared."""
 
 VERSION = {"message version": str(FORMAT_VERSION)}
 KEY = "identity"
 WEIGHTS = "weights"
-"""The aspect that matters to executors alone."""
+PROMPTING = ("chat template", "--thinking-token-budget", "--min-answer-tokens", "--reasoning-effort-budgets")
+STAGE_OF = {WEIGHTS: "executor"} | dict.fromkeys(PROMPTING, "tokenizer")
+"""The aspects that matter to one stage alone."""
 LISTEN = 1.5
 
 
@@ -45,8 +45,8 @@ async def join(bus: Bus, mine: Identity) -> bool:
         recorded, revision = await _recorded(bus)
         agreed = recorded | mine
         if differing := _differing(recorded, mine):
-            only_weights = differing == [WEIGHTS]
-            obstacle = await _obstacle(bus, only_weights=only_weights)
+            stage = STAGE_OF.get(differing[0]) if STAGE_OF.keys() >= set(differing) else None
+            obstacle = await _obstacle(bus, stage)
             ends = {log: await bus.end_of(log) for log in (SAMPLED, TOKENS, SNAPSHOTS)}
             if (await _recorded(bus))[1] != revision:
                 continue  # a worker like this one was quicker
@@ -57,7 +57,7 @@ async def join(bus: Bus, mine: Identity) -> bool:
                     f"{obstacle} of {bus.layout.model} on this broker. "
                     "Give it the same version, model and flags, or another --served-model-name."
                 )
-            if not only_weights:  # what these hold would be misread
+            if stage is None:  # what these hold would be misread
                 agreed = mine
                 for log, end in ends.items():
                     if end:
@@ -68,11 +68,10 @@ async def join(bus: Bus, mine: Identity) -> bool:
             return not recorded
 
 
-async def drop_work_of_another(bus: Bus, mine: Identity) -> None:
-    """Start afresh if the bus was left by another model. Only for a bus that nobody else is on."""
-    if differing := _differing((await _recorded(bus))[0], VERSION | mine):
-        logger.warning("dropping the last run's requests, as its %s differed", " and ".join(differing))
-        await bus.erase()
+async def differences(bus: Bus, mine: Identity) -> list[str]:
+    """In words, how a model differs from the one that the bus was last used for."""
+    recorded, mine = (await _recorded(bus))[0], VERSION | mine
+    return [f"{aspect} ({mine[aspect]}, not {recorded[aspect]})" for aspect in _differing(recorded, mine)]
 
 
 async def has_unfinished_work(bus: Bus) -> bool:
@@ -84,11 +83,14 @@ def _differing(recorded: Identity, mine: Identity) -> list[str]:
     return [aspect for aspect, value in mine.items() if recorded.get(aspect, value) != value]
 
 
-async def _obstacle(bus: Bus, *, only_weights: bool) -> str | None:
+async def _obstacle(bus: Bus, stage: str | None) -> str | None:
+    """What stands against a change that matters to one stage, or with None to all."""
     alive = await _stages_alive(bus)
-    if "executor" in alive if only_weights else alive:
+    if stage in alive if stage else alive:
         return "the running workers"
-    if only_weights:  # a job that no executor has begun suits any weights
+    if stage == "tokenizer":  # a request is tokenized whole or not at all
+        return None
+    if stage == "executor":  # a job that no executor has begun suits any weights
         asks = [
             partial(bus.link.js.consumer_info, bus.layout.stream(q), CONSUMER) for q in (JOBS, PRIORITY_JOBS)
         ]

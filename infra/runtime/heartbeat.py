@@ -10,7 +10,7 @@ from nats.aio.msg import Msg
 
 from tokenbus.infra.bus import Bus
 from tokenbus.infra.bus.roster import HEARTBEAT_INTERVAL
-from tokenbus.infra.supervisor import report
+from tokenbus.infra.supervisor import report, tell_witnesses
 from tokenbus.schemas.codec import encode
 from tokenbus.schemas.model import ModelCard
 from tokenbus.schemas.status import Activity, EngineStatus, Stage, WorkerStatus
@@ -64,9 +64,15 @@ async def beat(bus: Bus, stage: Stage, worker: str, card: ModelCard, vitals: Cal
         )
         await bus.link.tell(bus.layout.status, encode(status))
 
+    async def watch_connection() -> None:
+        while True:
+            tell_witnesses("connected" if bus.link.nc.is_connected else "disconnected")
+            await asyncio.sleep(HEARTBEAT_INTERVAL)
+
     await bus.link.nc.subscribe(bus.layout.roll_call, cb=publish)
     async with asyncio.TaskGroup() as tasks:
         tasks.create_task(reassure_supervisor(vitals))
+        tasks.create_task(watch_connection())
         while True:
             await bus.link.retry(publish)
             await asyncio.sleep(HEARTBEAT_INTERVAL)

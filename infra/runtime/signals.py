@@ -1,4 +1,8 @@
-"""SIGTERM and SIGINT: the first drains a worker, and a second ends it at once."""
+"""SIGTERM and SIGINT: the first drains a worker, and a second ends it at once, unless it is supervised.
+
+A signal to all of a server's processes reaches a supervised worker twice, as the supervisor passes its
+own on. A supervisor in a hurry uses SIGKILL.
+"""
 
 import asyncio
 import signal
@@ -13,9 +17,9 @@ def drain_on_signal(drain: Callable[[], None]) -> None:
     """Call it on the main thread's event loop."""
 
     def begin() -> None:
+        supervised = report("draining")
         for number in SIGNALS:
-            signal.signal(number, signal.SIG_DFL)
-        report("draining")
+            signal.signal(number, signal.SIG_IGN if supervised else signal.SIG_DFL)
         drain()
 
     for number in SIGNALS:

@@ -162,17 +162,21 @@ def test_a_server_restarts_what_dies_leaves_nothing_when_killed_and_starts_again
         server.process.kill()
         wait_until(lambda: not any(map(is_running, processes)))
 
-    flags = (
-        *model_with(tmp_path / "second", **TINY | {"num_hidden_layers": 2}),
-        "--served-model-name",
-        "tiny",
-    )
+    other = model_with(tmp_path / "second", **TINY | {"num_hidden_layers": 2})
+    line = refusal(*other, "--served-model-name", "tiny", data_dir=tmp_path / "data")
+    assert "in its model configuration" in line
+    assert "delete that folder" in line
     with Server(*flags, data_dir=tmp_path / "data") as server:
-        assert complete(server) == 3
-        assert server.metrics()["generation_tokens_total"] == 3  # and none for the job that was left
-        assert "its model configuration differed" in server.log
+        assert complete(server, Authorization="Bearer s3cret") == 3
         processes = server.processes()
-        server.process.send_signal(signal.SIGINT)
+        body = {"prompt": "Hello", "max_tokens": 1000, "ignore_eos": True, "stream": True}
+        key = {"Authorization": "Bearer s3cret"}
+        with server.http.stream("POST", "/v1/completions", json=body, headers=key) as reply:
+            for process in processes:  # as systemd does by default
+                process.terminate()
+            server.process.send_signal(signal.SIGINT)
+            ending = reply.read()[-1000:]
+        assert b'"length"' in ending or b"shutting_down" in ending
         assert server.process.wait(60) == 0
         assert not any(map(is_running, processes))
         assert "Traceback" not in server.log

@@ -10,11 +10,11 @@ from tests.messages import CARD, job, new_rid, rows
 from tests.rig import running, take
 from tests.stages.text.harness import markers_of, sentencepiece, smollm
 from tokenbus.infra.bus import JOBS, SAMPLED, identity
-from tokenbus.infra.bus.identity import WEIGHTS, drop_work_of_another, has_unfinished_work, join
+from tokenbus.infra.bus.identity import WEIGHTS, differences, has_unfinished_work, join
 from tokenbus.infra.errors import StartupError
 from tokenbus.infra.runtime.heartbeat import Vitals, beat
 from tokenbus.infra.settings import Settings
-from tokenbus.stages.fingerprint import describe_model, describe_weights
+from tokenbus.stages.fingerprint import describe_model, describe_prompting, describe_weights
 
 pytestmark = pytest.mark.anyio
 
@@ -51,10 +51,31 @@ async def test_unfinished_work_keeps_another_model_out(bus):
     with pytest.raises(StartupError, match="unfinished requests"):
         await join(bus, OLD | {WEIGHTS: "c"})
 
-    await drop_work_of_another(bus, OLD | {WEIGHTS: "b"})
+    assert await differences(bus, OLD | {WEIGHTS: "b"}) == []
+    assert await differences(bus, OLD | {WEIGHTS: "c"}) == ["weights (c, not b)"]
     assert await has_unfinished_work(bus)
-    await drop_work_of_another(bus, OLD | {WEIGHTS: "c"})
-    assert not await has_unfinished_work(bus)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"chat_template": "{{ messages }}"},
+        {"thinking_token_budget": 5},
+        {"min_answer_tokens": 5},
+        {"reasoning_effort_budgets": "low=5"},
+    ],
+)
+async def test_only_a_running_tokenizer_keeps_out_one_that_makes_other_jobs(bus, tmp_path, change):
+    old, new = (OLD | describe_prompting(Settings(**flags), tmp_path) for flags in ({}, change))
+    await join(bus, old)
+    await bus.send(job())
+    await bus.send(rows([new_rid()]))
+    async with running(beat(bus, "tokenizer", "old", CARD, Vitals)):
+        with pytest.raises(StartupError, match=next(iter(change)).replace("_", ".")):
+            await join(bus, new)
+    async with running(beat(bus, "executor", "old", CARD, Vitals)):
+        await join(bus, new)
+    assert (await bus.link.js.stream_info(bus.layout.stream(SAMPLED))).state.messages == 1
 
 
 async def test_a_free_bus_goes_to_the_next_model_without_the_old_token_ids(bus):
