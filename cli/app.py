@@ -17,7 +17,7 @@ from tokenbus.infra.supervisor import report
 from tokenbus.schemas.status import Stage
 
 STAGES = get_args(Stage)
-SECRETS = ("api_key", "nats_url")
+SECRETS = ("api_key", "admin_key", "nats_url")
 
 app = typer.Typer(
     add_completion=False,

@@ -134,7 +134,8 @@ def _replica(
     if stage == "gateway":
         env[LISTENER_FD], child.keep_fds = str(listener.fileno()), (listener.fileno(),)
     else:
-        env.pop(variable_of("api_key"), None)
+        for secret in ("api_key", "admin_key"):
+            env.pop(variable_of(secret), None)
     return child
 
 

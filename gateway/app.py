@@ -1,4 +1,4 @@
-"""The ASGI application: the routes, the key, and an error body for everything that goes wrong."""
+"""The ASGI application: the routes, the keys, and an error body for everything that goes wrong."""
 
 from collections.abc import Sequence
 
@@ -7,32 +7,59 @@ from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
 from starlette.requests import Request
 from starlette.responses import Response
-from starlette.routing import Route
+from starlette.routing import Match, Route
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from tokenbus.gateway.admission import BROKER_AWAY
-from tokenbus.gateway.auth import RequireKey
+from tokenbus.gateway.auth import Keys
+from tokenbus.gateway.dialect import Dialect
 from tokenbus.gateway.errors import ApiError
-from tokenbus.gateway.openai.errors import error_response
 from tokenbus.infra.bus import BusError
 from tokenbus.schemas.base import Failure
 
 
-def build_app(routes: Sequence[Route], api_key: str | None) -> Starlette:
+def build_app(dialects: Sequence[Dialect], keys: Keys) -> Starlette:
+    """An error takes the form of its route's dialect. The first dialect answers for unknown routes."""
+
+    async def explain(request: Request, error: Exception) -> Response:
+        response = _dialect_of(request.scope, dialects).error_response(_failure_of(request, error))
+        if isinstance(error, HTTPException):
+            response.headers.update(error.headers or {})
+        return response
+
     return Starlette(
-        routes=routes,
-        middleware=[Middleware(RequireKey, api_key, error_response)] if api_key else [],
-        exception_handlers=dict.fromkeys((ApiError, BusError, HTTPException, Exception), _explain),
+        routes=[route for dialect in dialects for route in (*dialect.routes, *dialect.admin_routes)],
+        middleware=[Middleware(_RequireKeys, keys, dialects)],
+        exception_handlers=dict.fromkeys((ApiError, BusError, HTTPException, Exception), explain),
     )
 
 
-async def _explain(request: Request, error: Exception) -> Response:
+class _RequireKeys:
+    def __init__(self, app: ASGIApp, keys: Keys, dialects: Sequence[Dialect]) -> None:
+        self._app, self._keys, self._dialects = app, keys, dialects
+        self._admin_routes = [route for dialect in dialects for route in dialect.admin_routes]
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        objection = self._keys.objection(scope, admin=_is_among(scope, self._admin_routes))
+        app = _dialect_of(scope, self._dialects).error_response(objection) if objection else self._app
+        await app(scope, receive, send)
+
+
+def _is_among(scope: Scope, routes: Sequence[Route]) -> bool:
+    """By its path, whatever its method."""
+    return any(route.matches(scope)[0] != Match.NONE for route in routes)
+
+
+def _dialect_of(scope: Scope, dialects: Sequence[Dialect]) -> Dialect:
+    return next((one for one in dialects if _is_among(scope, [*one.routes, *one.admin_routes])), dialects[0])
+
+
+def _failure_of(request: Request, error: Exception) -> Failure:
     if isinstance(error, ApiError):
-        return error_response(error.failure)
+        return error.failure
     if isinstance(error, BusError):
-        return error_response(BROKER_AWAY)
+        return BROKER_AWAY
     if isinstance(error, HTTPException):
         message = f"{error.detail}: {request.method} {request.scope['path'][:200]}"
-        response = error_response(Failure(message=message, status=error.status_code))
-        response.headers.update(error.headers or {})
-        return response
-    return error_response(Failure(message="The gateway failed. Its log has the cause.", status=500))
+        return Failure(message=message, status=error.status_code)
+    return Failure(message="The gateway failed. Its log has the cause.", status=500)

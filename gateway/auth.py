@@ -1,11 +1,15 @@
-"""With an API key, every route but /health needs it."""
+"""Who may call what.
 
+With --api-key, every route but /health needs a key. With either key set, admin routes need
+--admin-key, which opens all other routes too.
+"""
+
+import base64
+import binascii
 import hashlib
 import hmac
-from collections.abc import Callable
 
-from starlette.responses import Response
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import Scope
 
 from tokenbus.schemas.base import Failure
 
@@ -14,20 +18,50 @@ _REFUSED = Failure(
     status=401,
     code="invalid_api_key",
 )
+NOT_ADMIN = Failure(
+    message="This route needs the server's --admin-key. Send it as `Authorization: Bearer KEY`.",
+    status=401,
+    code="invalid_admin_key",
+)
+_CLOSED = Failure(
+    message="This route needs --admin-key, and the server was started without one.",
+    status=403,
+    code="admin_key_not_set",
+)
 
 
-class RequireKey:
-    def __init__(self, app: ASGIApp, key: str, render: Callable[[Failure], Response]) -> None:
-        self._app, self._render = app, render
-        self._digest = hashlib.sha256(key.encode()).digest()
+class Keys:
+    def __init__(self, api_key: str | None, admin_key: str | None) -> None:
+        self._api, self._admin = (key and _digest(key.encode()) for key in (api_key, admin_key))
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        allowed = scope["path"] == "/health" or self._has_key(scope)
-        app = self._app if allowed else self._render(_REFUSED)
-        await app(scope, receive, send)
+    def objection(self, scope: Scope, *, admin: bool) -> Failure | None:
+        """Why this request may not go on, if it may not."""
+        if not (self._api or (admin and self._admin)) or scope["path"] == "/health":
+            return None
+        offered = [_digest(key) for key in _offered(dict(scope["headers"]), basic=admin)]
+        if self._admin and any(hmac.compare_digest(key, self._admin) for key in offered):
+            return None
+        if admin:
+            return NOT_ADMIN if self._admin else _CLOSED
+        if self._api and any(hmac.compare_digest(key, self._api) for key in offered):
+            return None
+        return _REFUSED
 
-    def _has_key(self, scope: Scope) -> bool:
-        scheme, _, key = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")
-        # Digests have one length, so the time taken says nothing about the key's.
-        matches = hmac.compare_digest(hashlib.sha256(key.strip()).digest(), self._digest)
-        return matches and scheme.lower() == b"bearer"
+
+def _digest(key: bytes) -> bytes:
+    """Digests have one length, so the time taken to compare them says nothing about the key's."""
+    return hashlib.sha256(key).digest()
+
+
+def _offered(headers: dict[bytes, bytes], *, basic: bool) -> list[bytes]:
+    """Anthropic's clients send `x-api-key`, and a browser can only be asked for a Basic password."""
+    scheme, _, value = headers.get(b"authorization", b"").partition(b" ")
+    keys = [headers.get(b"x-api-key", b"")]
+    if scheme.lower() == b"bearer":
+        keys.append(value.strip())
+    elif basic and scheme.lower() == b"basic":
+        try:
+            keys.append(base64.b64decode(value).partition(b":")[2])
+        except binascii.Error:
+            return keys
+    return keys

@@ -8,7 +8,6 @@ from prometheus_client.core import Metric
 from prometheus_client.exposition import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from starlette.requests import Request
 from starlette.responses import Response
-from starlette.routing import Route
 
 from tokenbus.gateway.metrics import RequestMetrics, StageMetrics
 from tokenbus.gateway.reply import JsonResponse
@@ -33,9 +32,6 @@ class Monitor:
     ) -> None:
         self._bus, self._roster, self._requests, self._status = bus, roster, requests, status
         self._stages = StageMetrics(status().card.name)
-
-    def routes(self) -> list[Route]:
-        return [Route("/health", self.health), Route("/metrics", self.metrics)]
 
     async def inherit(self) -> None:
         """Take another gateway's totals, or this one's would lack the workers that left before it came."""

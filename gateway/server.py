@@ -5,8 +5,6 @@ that can be resumed are cut, and the rest get an error. Requests that outlast th
 """
 
 import asyncio
-import logging
-import secrets
 import signal
 import socket
 from collections.abc import Callable
@@ -16,25 +14,16 @@ import uvicorn
 import uvloop
 from starlette.types import ASGIApp
 
+from tokenbus.gateway.apis import dialects
 from tokenbus.gateway.app import build_app
-from tokenbus.gateway.dispatcher import Dispatcher
-from tokenbus.gateway.metrics import RequestMetrics
-from tokenbus.gateway.monitor import Monitor
-from tokenbus.gateway.openai.routes import OpenAIRoutes
-from tokenbus.gateway.streams import StreamRoutes
-from tokenbus.gateway.tasks import cancel
-from tokenbus.gateway.upkeep import Upkeep
-from tokenbus.infra.bus import TEXT, Bus
+from tokenbus.gateway.auth import Keys
+from tokenbus.gateway.models import Models
+from tokenbus.gateway.pipeline import Pipeline
+from tokenbus.infra.bus import Bus
 from tokenbus.infra.listener import BACKLOG
-from tokenbus.infra.runtime.heartbeat import Vitals, beat
 from tokenbus.infra.runtime.signals import SIGNALS, drain_on_signal
 from tokenbus.infra.settings import Settings
-from tokenbus.schemas.codec import encode
-from tokenbus.schemas.status import WorkerStatus
 
-logger = logging.getLogger(__name__)
-
-PATIENCE = 30.0
 IDLE_CONNECTION_SECONDS = 75
 """Longer than clients and proxies keep theirs, so that they close first."""
 SETTLE_SECONDS = 0.1
@@ -56,53 +45,18 @@ async def _serve(settings: Settings, listener: socket.socket, on_ready: Callable
         loop.add_signal_handler(number, main.cancel)
     bus = await Bus.connect(settings, "gateway")
     try:
-        roster = await bus.roster()
-        notice = loop.call_later(
-            PATIENCE, logger.warning, "no worker of %s is on the bus yet", settings.model
-        )
-        card = await roster.card()
-        notice.cancel()
-        route = secrets.token_hex(8)
-        replies = await bus.follow(TEXT, route)
-        metrics = RequestMetrics(card.name)
-        dispatcher = Dispatcher(bus, settings, route, replies, metrics)
-
-        def vitals() -> Vitals:
-            return Vitals(tables=dispatcher.tables(), totals=metrics.totals())
-
-        def status() -> WorkerStatus:
-            now, counters = vitals(), dict(bus.counters)
-            return WorkerStatus(
-                stage="gateway",
-                worker=route,
-                card=card,
-                counters=counters,
-                tables=now.tables,
-                totals=now.totals,
-            )
-
-        openai, upkeep = OpenAIRoutes(dispatcher, card), Upkeep(bus, roster, dispatcher)
-        monitor = Monitor(bus, roster, metrics, status)
-        await monitor.inherit()
-        routes = [
-            *openai.routes(),
-            *StreamRoutes(bus, dispatcher, card, openai.dialects()).routes(),
-            *monitor.routes(),
-        ]
-        server = _HttpServer(build_app(routes, settings.api_key), settings.drain_timeout, dispatcher.shut)
+        pipeline = await Pipeline.join(settings, bus)
+        app = build_app(dialects(Models(pipeline)), Keys(settings.api_key, settings.admin_key))
+        server = _HttpServer(app, settings.drain_timeout, pipeline.dispatcher.shut)
         drain_on_signal(lambda: server.handle_exit(signal.SIGTERM, None))
         on_ready()
         async with asyncio.TaskGroup() as tasks:
-            heart = beat(bus, "gateway", route, card, vitals)
-            duties = (dispatcher.feeds.run(), upkeep.run(), upkeep.survey(), monitor.run(), heart)
-            running = [tasks.create_task(duty) for duty in duties]
+            duties = tasks.create_task(pipeline.run())
             await server.serve([listener])
             with suppress(TimeoutError):
                 async with asyncio.timeout(PARTING_SECONDS):
-                    await bus.link.tell(bus.layout.status, encode(status()))
-                    await bus.outbox.flush()
-            for task in running:
-                cancel(task)
+                    await pipeline.part()
+            duties.cancel()
     finally:
         await bus.close()
 

@@ -16,7 +16,7 @@ from tokenbus.gateway.errors import ApiError
 from tokenbus.schemas.base import Failure
 from tokenbus.schemas.ids import sample_id
 from tokenbus.schemas.outputs import Extras, Finish, PositionLogprobs, SampleStats, ToolCallDelta
-from tokenbus.schemas.records import Lifetime, RequestRecord
+from tokenbus.schemas.records import LabelRecord, Lifetime, RequestRecord
 from tokenbus.schemas.requests import GenerateReqInput, PromptInfo, TokenizeReqInput, TokenizerVerdict
 
 logger = logging.getLogger(__name__)
@@ -91,6 +91,7 @@ class ReqState:
     ) -> None:
         """Given a record for a request, it reads back the output of one that was sent earlier."""
         self.request, self.record = request, record
+        self.labels: list[LabelRecord] = []
         self.reads_back = isinstance(request, RequestRecord)
         self.lifetime: Lifetime = record.lifetime if record else "plain"
         self.lasts = self.lifetime != "plain"

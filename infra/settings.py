@@ -72,6 +72,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     host: Annotated[Text, "The address to listen on."] = "127.0.0.1"
     port: Annotated[int, Meta(ge=1, le=65535), "The port to listen on."] = 8000
     api_key: Annotated[Text | None, "Require this bearer token of clients."] = None
+    admin_key: Annotated[Text | None, "The bearer token for routes that steer or inspect the server."] = None
     max_concurrent_requests: Annotated[Positive, "The most requests that one gateway keeps open."] = 4096
     request_timeout: Annotated[
         float, Meta(gt=0, le=18000), "Seconds after which an unfinished request fails."
@@ -109,7 +110,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     ] = None
     retention_bytes: Annotated[
         Annotated[int, Meta(ge=256 * 10**6)] | None,
-        "The most disk that the broker uses, such as 20G. Default: as before, or 9G.",
+        "The most disk that the broker uses, such as 20G. Default: as before, or 10G.",
     ] = None
 
 

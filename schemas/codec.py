@@ -5,7 +5,14 @@ import msgspec
 from tokenbus.schemas.base import FORMAT_VERSION, BaseBatchReq, Message
 from tokenbus.schemas.control import AbortReq, Claim, ClaimVerdict, EndThinkingReq, HolderNote, StopReq
 from tokenbus.schemas.outputs import BatchSampledOutput, BatchStrOutput, BatchTokenIDOutput
-from tokenbus.schemas.records import ClaimsNotice, Ledger, RequestRecord, RouteLease
+from tokenbus.schemas.records import (
+    ClaimsNotice,
+    LabelRecord,
+    Ledger,
+    PromptRecord,
+    RequestRecord,
+    RouteLease,
+)
 from tokenbus.schemas.requests import (
     GenerateReqInput,
     TokenizedGenerateReqInput,
@@ -41,6 +48,8 @@ _decoder: msgspec.msgpack.Decoder[Message] = msgspec.msgpack.Decoder(
     | BatchTokenIDOutput
     | BatchStrOutput
     | RequestRecord
+    | PromptRecord
+    | LabelRecord
     | RouteLease
     | ClaimsNotice
     | Ledger

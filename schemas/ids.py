@@ -28,6 +28,11 @@ def sample_index_of(rid: str) -> int:
     return int(rid[REQUEST_ID_LENGTH:], 16)
 
 
+def label_key(label: str) -> str:
+    """A caller's own name for something, in a form that is safe in a subject."""
+    return hashlib.sha256(label.encode(errors="replace")).hexdigest()[:32]
+
+
 def partition_of(rid: str, partitions: int) -> int:
     """The same for a request and all of its samples, so that they share one ordered log."""
     return zlib.crc32(rid[:REQUEST_ID_LENGTH].encode()) % partitions

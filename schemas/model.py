@@ -1,6 +1,10 @@
 """What all stages must agree on about the model that they serve."""
 
+from typing import Literal
+
 from tokenbus.schemas.base import Record
+
+Task = Literal["generate", "embed", "classify"]
 
 
 class Markers(Record, frozen=True, kw_only=True):
@@ -26,3 +30,4 @@ class ModelCard(Record, frozen=True, kw_only=True):
     markers: Markers | None
     """None when the model does not reason."""
     tool_format: str | None
+    tasks: tuple[Task, ...] = ("generate",)

@@ -5,7 +5,7 @@ from typing import Any, Literal
 from tokenbus.schemas.base import BaseReq, Failure, Message, Record
 from tokenbus.schemas.control import AbortReq
 from tokenbus.schemas.ids import sample_id
-from tokenbus.schemas.requests import GenerateOptions
+from tokenbus.schemas.requests import GenerateOptions, GenerateReqInput, TokenizedGenerateReqInput
 
 Lifetime = Literal["plain", "resumable", "background"]
 """Without a client, a request is aborted, runs on for a grace period, or runs to its end."""
@@ -59,6 +59,22 @@ class RequestRecord(BaseReq, frozen=True, kw_only=True):
 
     def abort(self, failure: Failure | None = None) -> AbortReq:
         return AbortReq(rid=self.rid, route=self.route, rids=self.sample_ids(), failure=failure)
+
+
+class PromptRecord(BaseReq, frozen=True, kw_only=True):
+    """An accepted request, and what the tokenizer made of it. The queues forget both when they are done."""
+
+    request: GenerateReqInput
+    jobs: list[TokenizedGenerateReqInput]
+
+
+class LabelRecord(BaseReq, frozen=True, kw_only=True):
+    """Leads from a caller's own name for a request, which others may use too, to its id."""
+
+    key: str
+    """The name, by `label_key`."""
+    prompt: int | None = None
+    """The one prompt of a batch that it names."""
 
 
 class Notice(Message, frozen=True, kw_only=True):

@@ -9,33 +9,25 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from tokenbus.gateway import records
 from tokenbus.gateway.body import parse, read_fields
-from tokenbus.gateway.dispatcher import Dispatcher
-from tokenbus.gateway.errors import invalid, refusal
+from tokenbus.gateway.dialect import Dialect
+from tokenbus.gateway.errors import invalid
 from tokenbus.gateway.events import Renderer
 from tokenbus.gateway.limits import TokenId
+from tokenbus.gateway.models import Models
 from tokenbus.gateway.openai.chat import ChatBody, ChatRenderer
 from tokenbus.gateway.openai.completions import CompletionBody, CompletionRenderer
+from tokenbus.gateway.openai.errors import error_response
 from tokenbus.gateway.openai.messages import Conversation
 from tokenbus.gateway.openai.options import GenerateBody
 from tokenbus.gateway.openai.render import ChoiceRenderer, View
 from tokenbus.gateway.openai.unsupported import refuse_unsupported
-from tokenbus.gateway.reply import JsonResponse, reply_to, serving
+from tokenbus.gateway.pipeline import Pipeline
+from tokenbus.gateway.reply import JsonResponse, reply_to
 from tokenbus.gateway.state import ReqState
-from tokenbus.gateway.streams import Dialects
-from tokenbus.schemas.ids import new_request_id
-from tokenbus.schemas.model import ModelCard
+from tokenbus.schemas.model import ModelCard, Task
 from tokenbus.schemas.records import RequestRecord
-from tokenbus.schemas.requests import (
-    GenerateOptions,
-    GenerateReqInput,
-    Prompt,
-    PromptInfo,
-    TextPrompt,
-    TokenizeReqInput,
-    TokenPrompt,
-)
+from tokenbus.schemas.requests import GenerateOptions, GenerateReqInput, Prompt, TextPrompt, TokenPrompt
 
 
 class TokenizeBody(Struct):
@@ -48,20 +40,12 @@ class DetokenizeBody(Struct):
 
 
 class OpenAIRoutes:
-    def __init__(self, dispatcher: Dispatcher, card: ModelCard) -> None:
-        self._dispatcher, self._card = dispatcher, card
-        self._model = {
-            "id": card.name,
-            "object": "model",
-            "created": int(time.time()),
-            "owned_by": "tokenbus",
-            "root": card.source,
-            "parent": None,
-            "max_model_len": card.max_model_len,
-        }
+    def __init__(self, models: Models) -> None:
+        self._models = models
+        self._created = int(time.time())
 
-    def routes(self) -> list[Route]:
-        return [
+    def dialect(self) -> Dialect:
+        routes = [
             Route("/v1/chat/completions", self.chat, methods=["POST"]),
             Route("/v1/completions", self.complete, methods=["POST"]),
             Route("/v1/models", self.models),
@@ -69,33 +53,30 @@ class OpenAIRoutes:
             Route("/tokenize", self.tokenize, methods=["POST"]),
             Route("/detokenize", self.detokenize, methods=["POST"]),
         ]
+        kinds = (ChatRenderer, CompletionRenderer)
+        renderers = {kind.ID_PREFIX: partial(_renderer_again, kind) for kind in kinds}
+        return Dialect(error_response, routes, renderers=renderers)
 
-    def dialects(self) -> Dialects:
-        return {
-            kind.ID_PREFIX: partial(self._renderer_again, kind) for kind in (ChatRenderer, CompletionRenderer)
-        }
-
-    async def chat(self, request: Request) -> Response:
-        fields = await self._fields(request)
+    async def chat(self, http: Request) -> Response:
+        pipeline, fields = await self._read(http, "generate")
         prompt, body = parse(fields, Conversation).prompt(), parse(fields, ChatBody)
-        return self._reply(
-            body, body.translate(self._dispatcher.route, prompt), ChatRenderer, body.view(prompt)
-        )
+        request = body.translate(pipeline.route, prompt)
+        return _reply(pipeline, http, body, request, ChatRenderer, body.view(prompt))
 
-    async def complete(self, request: Request) -> Response:
-        body = parse(await self._fields(request), CompletionBody)
+    async def complete(self, http: Request) -> Response:
+        pipeline, fields = await self._read(http, "generate")
+        body = parse(fields, CompletionBody)
         view = body.shared_view(body.logprobs)
-        return self._reply(body, body.translate(self._dispatcher.route), CompletionRenderer, view)
+        return _reply(pipeline, http, body, body.translate(pipeline.route), CompletionRenderer, view)
 
-    async def models(self, request: Request) -> Response:
-        return JsonResponse({"object": "list", "data": [self._model]})
+    async def models(self, http: Request) -> Response:
+        return JsonResponse({"object": "list", "data": [self._describe(one.card) for one in self._models]})
 
-    async def model(self, request: Request) -> Response:
-        self._check_model(request.path_params["name"])
-        return JsonResponse(self._model)
+    async def model(self, http: Request) -> Response:
+        return JsonResponse(self._describe(self._models.named(http.path_params["name"]).card))
 
-    async def tokenize(self, request: Request) -> Response:
-        fields = await self._fields(request)
+    async def tokenize(self, http: Request) -> Response:
+        pipeline, fields = await self._read(http)
         prompt: Prompt
         options = GenerateOptions()
         if "messages" in fields:
@@ -106,44 +87,51 @@ class OpenAIRoutes:
         else:
             body = parse(fields, TokenizeBody)
             prompt = TextPrompt(text=body.prompt, add_special_tokens=body.add_special_tokens)
-        info = await self._ask_tokenizer(request, prompt, options)
+        info = await pipeline.tokenize(http, prompt, options)
         return JsonResponse(
-            {"count": info.num_tokens, "max_model_len": self._card.max_model_len, "tokens": info.token_ids}
+            {"count": info.num_tokens, "max_model_len": pipeline.card.max_model_len, "tokens": info.token_ids}
         )
 
-    async def detokenize(self, request: Request) -> Response:
-        tokens = parse(await self._fields(request), DetokenizeBody).tokens
-        if max(tokens, default=0) >= self._card.vocab_size:
-            raise invalid("tokens", f"ids must be below the vocabulary size, {self._card.vocab_size}")
-        info = await self._ask_tokenizer(request, TokenPrompt(token_ids=tokens), GenerateOptions())
+    async def detokenize(self, http: Request) -> Response:
+        pipeline, fields = await self._read(http)
+        tokens, vocab_size = parse(fields, DetokenizeBody).tokens, pipeline.card.vocab_size
+        if max(tokens, default=0) >= vocab_size:
+            raise invalid("tokens", f"ids must be below the vocabulary size, {vocab_size}")
+        info = await pipeline.tokenize(http, TokenPrompt(token_ids=tokens), GenerateOptions())
         return JsonResponse({"prompt": info.text})
 
-    async def _ask_tokenizer(self, request: Request, prompt: Prompt, options: GenerateOptions) -> PromptInfo:
-        route = self._dispatcher.route
-        state = ReqState(TokenizeReqInput(rid=new_request_id(), route=route, prompt=prompt, options=options))
-        async with serving(self._dispatcher, state, request.receive):
-            assert state.verdict is not None
-            return state.verdict.prompts[0]
-
-    def _reply(
-        self, body: GenerateBody, request: GenerateReqInput, kind: type[ChoiceRenderer], view: View
-    ) -> Response:
-        kept = {} if body.lifetime == "plain" else to_builtins(view)
-        grace, timeout = self._dispatcher.settings.resume_grace, self._dispatcher.timeout
-        record = records.opened(request, body.lifetime, kind.ID_PREFIX, kept, grace=grace, timeout=timeout)
-        state = ReqState(request, record)
-        return reply_to(self._dispatcher, state, kind(view, state, self._card.name), stream=body.stream)
-
-    def _renderer_again(self, kind: type[ChoiceRenderer], record: RequestRecord, state: ReqState) -> Renderer:
-        return kind(convert(record.view, View), state, self._card.name)
-
-    async def _fields(self, request: Request) -> dict[str, Any]:
-        fields = await read_fields(request)
-        self._check_model(fields.get("model"))
+    async def _read(self, http: Request, task: Task | None = None) -> tuple[Pipeline, dict[str, Any]]:
+        fields = await read_fields(http)
+        pipeline = self._models.named(fields.get("model"), task)
         refuse_unsupported(fields)
-        return fields
+        return pipeline, fields
 
-    def _check_model(self, name: object) -> None:
-        if name and name != self._card.name:
-            message = f"The model `{name!s:.200}` does not exist. This server has `{self._card.name}`."
-            raise refusal(message, status=404, param="model", code="model_not_found")
+    def _describe(self, card: ModelCard) -> dict[str, object]:
+        return {
+            "id": card.name,
+            "object": "model",
+            "created": self._created,
+            "owned_by": "tokenbus",
+            "root": card.source,
+            "parent": None,
+            "max_model_len": card.max_model_len,
+        }
+
+
+def _reply(
+    pipeline: Pipeline,
+    http: Request,
+    body: GenerateBody,
+    request: GenerateReqInput,
+    kind: type[ChoiceRenderer],
+    view: View,
+) -> Response:
+    kept = None if body.lifetime == "plain" else to_builtins(view)
+    state = pipeline.track(http, request, kind.ID_PREFIX, lifetime=body.lifetime, view=kept)
+    return reply_to(pipeline.dispatcher, state, kind(view, state, pipeline.card.name), stream=body.stream)
+
+
+def _renderer_again(
+    kind: type[ChoiceRenderer], record: RequestRecord, state: ReqState, card: ModelCard
+) -> Renderer:
+    return kind(convert(record.view, View), state, card.name)

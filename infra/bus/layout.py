@@ -1,7 +1,7 @@
 """Which streams there are, what each carries and for how long, and where a message belongs.
 
 Stream `tokenbus_MODEL_sampled` holds the subjects `tokenbus.MODEL.sampled.KEY`, and so on. A key is a
-partition number or a route, and never text from a user.
+partition number, a route, an id or a hash, and never text from a user.
 """
 
 import hashlib
@@ -15,7 +15,7 @@ from tokenbus.schemas.base import Message
 from tokenbus.schemas.control import AbortReq, Claim, ClaimVerdict, EndThinkingReq, HolderNote, StopReq
 from tokenbus.schemas.ids import partition_of
 from tokenbus.schemas.outputs import BatchOutput, BatchSampledOutput, BatchStrOutput, BatchTokenIDOutput
-from tokenbus.schemas.records import RequestRecord
+from tokenbus.schemas.records import LabelRecord, PromptRecord, RequestRecord
 from tokenbus.schemas.requests import (
     GenerateReqInput,
     TokenizedGenerateReqInput,
@@ -60,9 +60,11 @@ TEXT = Log("text", (BatchStrOutput, TokenizerVerdict), 2048 * MIB)
 CONTROL = Log("control", (StopReq, ClaimVerdict, EndThinkingReq), 64 * MIB)
 SNAPSHOTS = Stream("snapshots", (), 512 * MIB)
 RECORDS = Log("records", (RequestRecord,), 256 * MIB)
+PROMPTS = Log("prompts", (PromptRecord,), 1024 * MIB)
+LABELS = Log("labels", (LabelRecord,), 64 * MIB)
 
 QUEUES = (REQUESTS, JOBS, PRIORITY_JOBS)
-LOGS = (SAMPLED, TOKENS, TEXT, CONTROL, RECORDS)
+LOGS = (SAMPLED, TOKENS, TEXT, CONTROL, RECORDS, PROMPTS, LABELS)
 
 
 class Layout:
@@ -108,6 +110,10 @@ class Layout:
                 subject = self.subject(CONTROL)
             case RequestRecord():
                 subject = self.subject(RECORDS, message.rid)
+            case PromptRecord():
+                subject = self.subject(PROMPTS, message.rid)
+            case LabelRecord():
+                subject = self.subject(LABELS, message.key)
             case _:
                 raise ValueError(f"no stream carries a {type(message).__name__}")
         return [(subject, message)]

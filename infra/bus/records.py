@@ -4,17 +4,19 @@ Someone is waiting for each of them, so they raise BusError when the broker is a
 """
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
+from functools import partial
 from typing import TypeVar
 
 from nats.js import api
 from nats.js.errors import NotFoundError
 
 from tokenbus.infra.bus.client import Bus
-from tokenbus.infra.bus.layout import RECORDS, Log, Stream
+from tokenbus.infra.bus.layout import LABELS, PROMPTS, RECORDS, Log, Stream
 from tokenbus.infra.bus.link import TRANSIENT, BusError
 from tokenbus.schemas.base import Message
-from tokenbus.schemas.records import RequestRecord
+from tokenbus.schemas.ids import label_key
+from tokenbus.schemas.records import LabelRecord, PromptRecord, RequestRecord
 
 T = TypeVar("T")
 
@@ -22,9 +24,40 @@ PATIENCE = 3.0
 
 
 async def find_record(bus: Bus, request_id: str) -> RequestRecord | None:
-    stream, subject = bus.layout.stream(RECORDS), bus.layout.subject(RECORDS, request_id)
-    record = await _fetch(bus, RECORDS, lambda: bus.link.js.get_last_msg(stream, subject))
+    record = await latest(bus, RECORDS, request_id)
     return record if isinstance(record, RequestRecord) and record.rid == request_id else None
+
+
+async def find_prompts(bus: Bus, request_id: str) -> PromptRecord | None:
+    """It is stored a moment after the request's verdict."""
+    record = await latest(bus, PROMPTS, request_id)
+    return record if isinstance(record, PromptRecord) and record.rid == request_id else None
+
+
+async def find_labelled(bus: Bus, label: str) -> list[LabelRecord]:
+    """The requests to which callers gave this name, oldest first."""
+    return [one async for _, one in keyed(bus, LABELS, label_key(label)) if isinstance(one, LabelRecord)]
+
+
+async def latest(bus: Bus, log: Log, key: str) -> Message | None:
+    stream, subject = bus.layout.stream(log), bus.layout.subject(log, key)
+    return await _fetch(bus, log, lambda: bus.link.js.get_last_msg(stream, subject))
+
+
+async def keyed(bus: Bus, log: Log, key: str, after: int = 0) -> AsyncIterator[tuple[int, Message]]:
+    """A key's messages and their positions, at a round trip each. For keys that have few."""
+    stream, subject = bus.layout.stream(log), bus.layout.subject(log, key)
+
+    async def following(position: int) -> api.RawStreamMsg | None:
+        try:
+            return await bus.link.js.get_msg(stream, position + 1, subject, next=True)
+        except NotFoundError:
+            return None
+
+    while (stored := await promptly(bus, partial(following, after))) is not None:
+        after = stored.seq or after + 1
+        if (message := await bus.link.unpack(stored.data or b"", log.carries)) is not None:
+            yield after, message
 
 
 async def message_at(bus: Bus, log: Log, position: int) -> Message | None:

@@ -21,7 +21,8 @@ from tokenbus.infra.runtime.heartbeat import Vitals, beat, new_worker_id
 from tokenbus.infra.runtime.trials import Trials
 from tokenbus.schemas.base import BaseReq, Failure, Message
 from tokenbus.schemas.model import ModelCard
-from tokenbus.schemas.requests import TokenizerVerdict
+from tokenbus.schemas.records import PromptRecord
+from tokenbus.schemas.requests import GenerateReqInput, TokenizedGenerateReqInput, TokenizerVerdict
 
 logger = logging.getLogger(__name__)
 
@@ -96,6 +97,11 @@ class QueueStage:
         try:
             outputs = await loop.run_in_executor(self._thread, self._work, request, delivery, trials, loop)
             await asyncio.gather(*(stored for output in outputs for stored in self._bus.post(output)))
+            # Only now, so that it does not delay the first token.
+            jobs = [output for output in outputs if isinstance(output, TokenizedGenerateReqInput)]
+            if jobs and isinstance(request, GenerateReqInput):
+                record = PromptRecord(rid=request.rid, route=request.route, request=request, jobs=jobs)
+                await asyncio.wait(self._bus.post(record))
         except Exception:
             self._bus.counters["errors"] += 1
             logger.exception("failed on the request at position %d", delivery.position)

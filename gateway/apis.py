@@ -1,0 +1,19 @@
+"""Every API that the gateway serves."""
+
+from starlette.routing import Route
+
+from tokenbus.gateway.dialect import Dialect
+from tokenbus.gateway.models import Models
+from tokenbus.gateway.openai.errors import error_response
+from tokenbus.gateway.openai.routes import OpenAIRoutes
+from tokenbus.gateway.streams import StreamRoutes
+
+
+def dialects(models: Models) -> list[Dialect]:
+    apis = [
+        OpenAIRoutes(models).dialect(),
+    ]
+    renderers = {prefix: renderer for api in apis for prefix, renderer in api.renderers.items()}
+    monitor = models.default.monitor
+    service = [Route("/health", monitor.health), Route("/metrics", monitor.metrics)]
+    return [*apis, Dialect(error_response, [*StreamRoutes(models, renderers).routes(), *service])]

@@ -1,0 +1,50 @@
+"""The models that a gateway serves: which pipeline a request, or a response's id, belongs to."""
+
+import re
+from collections.abc import Iterator
+
+from tokenbus.gateway.errors import refusal
+from tokenbus.gateway.pipeline import Pipeline
+from tokenbus.infra.bus.records import find_record
+from tokenbus.schemas.ids import REQUEST_ID_LENGTH
+from tokenbus.schemas.model import Task
+from tokenbus.schemas.records import RequestRecord
+
+_RESPONSE_ID = re.compile(rf"(.*)([0-9a-f]{{{REQUEST_ID_LENGTH}}})")
+_DOING: dict[Task, str] = {"generate": "generate text", "embed": "embed text", "classify": "classify text"}
+
+
+class Models:
+    def __init__(self, default: Pipeline) -> None:
+        self.default = default
+        """The model that the gateway was started for."""
+        self._pipelines = {default.card.name: default}
+
+    def __iter__(self) -> Iterator[Pipeline]:
+        return iter(list(self._pipelines.values()))
+
+    def named(self, name: object, task: Task | None = None) -> Pipeline:
+        """The pipeline for a body's `model`. Without a name, the first that can do the task."""
+        if not name:
+            pipeline = next((one for one in self if task in one.card.tasks), self.default)
+        elif isinstance(name, str) and name in self._pipelines:
+            pipeline = self._pipelines[name]
+        else:
+            served = ", ".join(f"`{one}`" for one in self._pipelines)
+            message = f"The model `{name!s:.200}` does not exist. This server has {served}."
+            raise refusal(message, status=404, param="model", code="model_not_found")
+        if task is not None and task not in pipeline.card.tasks:
+            able = " and ".join(_DOING[one] for one in pipeline.card.tasks)
+            message = f"The model `{pipeline.card.name}` cannot {_DOING[task]}. It can {able}."
+            raise refusal(message, param="model", code="unsupported_task")
+        return pipeline
+
+    async def response(self, response_id: str) -> tuple[Pipeline, RequestRecord] | None:
+        """The accepted request with this id, which is its dialect's prefix and its id on the bus."""
+        if (parts := _RESPONSE_ID.fullmatch(response_id)) is None:
+            return None
+        for pipeline in self:
+            record = pipeline.dispatcher.record_of(parts[2]) or await find_record(pipeline.bus, parts[2])
+            if record is not None and record.accepted_time is not None and record.dialect == parts[1]:
+                return pipeline, record
+        return None

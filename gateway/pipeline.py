@@ -1,0 +1,112 @@
+"""One model's pipeline as a gateway sees it: its bus, its workers, and the requests that are open on it."""
+
+import asyncio
+import logging
+import secrets
+from collections.abc import Sequence
+from typing import Any, Self
+
+from starlette.requests import Request
+
+from tokenbus.gateway import records
+from tokenbus.gateway.dispatcher import Dispatcher
+from tokenbus.gateway.labels import Label, labelled
+from tokenbus.gateway.metrics import RequestMetrics
+from tokenbus.gateway.monitor import Monitor
+from tokenbus.gateway.reply import serving
+from tokenbus.gateway.state import ReqState
+from tokenbus.gateway.tasks import cancel
+from tokenbus.gateway.upkeep import Upkeep
+from tokenbus.infra.bus import TEXT, Bus, Cursor, Roster
+from tokenbus.infra.runtime.heartbeat import Vitals, beat
+from tokenbus.infra.settings import Settings
+from tokenbus.schemas.codec import encode
+from tokenbus.schemas.ids import new_request_id
+from tokenbus.schemas.model import ModelCard
+from tokenbus.schemas.records import Lifetime
+from tokenbus.schemas.requests import GenerateOptions, GenerateReqInput, Prompt, PromptInfo, TokenizeReqInput
+from tokenbus.schemas.status import WorkerStatus
+
+logger = logging.getLogger(__name__)
+
+PATIENCE = 30.0
+
+
+class Pipeline:
+    def __init__(
+        self, settings: Settings, bus: Bus, roster: Roster, card: ModelCard, route: str, replies: Cursor
+    ) -> None:
+        self.settings, self.bus, self.roster, self.card, self.route = settings, bus, roster, card, route
+        self.metrics = RequestMetrics(card.name)
+        self.dispatcher = Dispatcher(bus, settings, route, replies, self.metrics)
+        self.monitor = Monitor(bus, roster, self.metrics, self._status)
+
+    @classmethod
+    async def join(cls, settings: Settings, bus: Bus) -> Self:
+        """Waits for the model's first worker, from which it learns the card."""
+        roster = await bus.roster()
+        notice = asyncio.get_running_loop().call_later(
+            PATIENCE, logger.warning, "no worker of %s is on the bus yet", bus.layout.model
+        )
+        card = await roster.card()
+        notice.cancel()
+        route = secrets.token_hex(8)
+        pipeline = cls(settings, bus, roster, card, route, await bus.follow(TEXT, route))
+        await pipeline.monitor.inherit()
+        return pipeline
+
+    async def run(self) -> None:
+        """Its duties, until cancelled."""
+        upkeep = Upkeep(self.bus, self.roster, self.dispatcher)
+        heart = beat(self.bus, "gateway", self.route, self.card, self._vitals)
+        duties = (self.dispatcher.feeds.run(), upkeep.run(), upkeep.survey(), self.monitor.run(), heart)
+        async with asyncio.TaskGroup() as tasks:
+            running = [tasks.create_task(duty) for duty in duties]
+            try:
+                await asyncio.Future()
+            finally:
+                for task in running:
+                    cancel(task)
+
+    async def part(self) -> None:
+        """Report its last totals, and wait for the last aborts and records to be stored."""
+        await self.bus.link.tell(self.bus.layout.status, encode(self._status()))
+        await self.bus.outbox.flush()
+
+    def track(
+        self,
+        http: Request,
+        request: GenerateReqInput,
+        dialect: str,
+        *,
+        lifetime: Lifetime = "plain",
+        view: dict[str, Any] | None = None,
+        labels: Sequence[Label] = (),
+    ) -> ReqState:
+        """The state of a request that a reply is about to send. `dialect` is the prefix of its id."""
+        grace, timeout = self.settings.resume_grace, self.dispatcher.timeout
+        record = records.opened(request, lifetime, dialect, view or {}, grace=grace, timeout=timeout)
+        state = ReqState(request, record)
+        state.labels = labelled(request, http.headers.get("x-request-id"), labels)
+        return state
+
+    async def tokenize(self, http: Request, prompt: Prompt, options: GenerateOptions) -> PromptInfo:
+        request = TokenizeReqInput(rid=new_request_id(), route=self.route, prompt=prompt, options=options)
+        state = ReqState(request)
+        async with serving(self.dispatcher, state, http.receive):
+            assert state.verdict is not None
+            return state.verdict.prompts[0]
+
+    def _vitals(self) -> Vitals:
+        return Vitals(tables=self.dispatcher.tables(), totals=self.metrics.totals())
+
+    def _status(self) -> WorkerStatus:
+        now = self._vitals()
+        return WorkerStatus(
+            stage="gateway",
+            worker=self.route,
+            card=self.card,
+            counters=dict(self.bus.counters),
+            tables=now.tables,
+            totals=now.totals,
+        )
