@@ -6,13 +6,17 @@ from tokenbus.gateway.reply import JsonResponse
 from tokenbus.schemas.base import Failure
 
 _TYPES = {401: "authentication_error", 429: "rate_limit_error"}
-_HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}, 503: {"retry-after": "1"}}
+HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}, 503: {"retry-after": "1"}}
+
+
+def error_type(failure: Failure) -> str:
+    return _TYPES.get(failure.status, "invalid_request_error" if failure.status < 500 else "server_error")
 
 
 def error_body(failure: Failure) -> dict[str, object]:
-    kind = _TYPES.get(failure.status, "invalid_request_error" if failure.status < 500 else "server_error")
+    kind = error_type(failure)
     return {"error": {"message": failure.message, "type": kind, "param": failure.param, "code": failure.code}}
 
 
 def error_response(failure: Failure) -> Response:
-    return JsonResponse(error_body(failure), failure.status, _HEADERS.get(failure.status))
+    return JsonResponse(error_body(failure), failure.status, HEADERS.get(failure.status))

@@ -1,0 +1,16 @@
+"""SGLang's error body. Its clients read `error.message`, and `code` is the HTTP status."""
+
+from starlette.responses import Response
+
+from tokenbus.gateway.openai.errors import HEADERS, error_type
+from tokenbus.gateway.reply import JsonResponse
+from tokenbus.schemas.base import Failure
+
+
+def error_body(failure: Failure) -> dict[str, object]:
+    kind, status = error_type(failure), failure.status
+    return {"error": {"message": failure.message, "type": kind, "param": failure.param, "code": status}}
+
+
+def error_response(failure: Failure) -> Response:
+    return JsonResponse(error_body(failure), failure.status, HEADERS.get(failure.status))
