@@ -11,6 +11,7 @@ import typer
 from tokenbus.cli.foreign import FOREIGN, check_foreign
 from tokenbus.infra.errors import StartupError
 from tokenbus.infra.settings import Settings, variable_of
+from tokenbus.infra.sites import allowed_hosts, allowed_origins
 from tokenbus.schemas.status import Stage
 
 HINTS = get_type_hints(Settings, include_extras=True)
@@ -50,6 +51,8 @@ def parse_settings(flags: dict[str, Any]) -> Settings:
             f"--retention-seconds must be more than --request-timeout, which is {settings.request_timeout:g}."
         )
     replica_counts(settings)
+    allowed_origins(settings)
+    allowed_hosts(settings)
     return settings
 
 

@@ -17,6 +17,8 @@ class Foreign(NamedTuple):
 
 
 FOREIGN = {
+    "allowed_headers": Foreign(('["*"]',), "a page in --allowed-origins may send any header"),
+    "allowed_methods": Foreign(('["*"]',), "a page in --allowed-origins may use any method"),
     "enable_auto_tool_choice": Foreign(),
     "enable_chunked_prefill": Foreign(),
     "trust_remote_code": Foreign(note="has no effect: tokenbus never runs a model's own code"),

@@ -1,8 +1,9 @@
-"""The ASGI application: the routes, the keys, and an error body for everything that goes wrong."""
+"""The ASGI application: the routes, who may call them, and an error body for all that goes wrong."""
 
 from collections.abc import Sequence
 
 from starlette.applications import Starlette
+from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
 from starlette.requests import Request
@@ -14,11 +15,12 @@ from tokenbus.gateway.admission import BROKER_AWAY
 from tokenbus.gateway.auth import Keys
 from tokenbus.gateway.dialect import Dialect
 from tokenbus.gateway.errors import ApiError
+from tokenbus.gateway.guard import Guard
 from tokenbus.infra.bus import BusError
 from tokenbus.schemas.base import Failure
 
 
-def build_app(dialects: Sequence[Dialect], keys: Keys) -> Starlette:
+def build_app(dialects: Sequence[Dialect], keys: Keys, guard: Guard | None = None) -> Starlette:
     """An error takes the form of its route's dialect. The first dialect answers for unknown routes."""
 
     async def explain(request: Request, error: Exception) -> Response:
@@ -29,9 +31,31 @@ def build_app(dialects: Sequence[Dialect], keys: Keys) -> Starlette:
 
     return Starlette(
         routes=[route for dialect in dialects for route in (*dialect.routes, *dialect.admin_routes)],
-        middleware=[Middleware(_RequireKeys, keys, dialects)],
+        middleware=[
+            Middleware(_KeepPagesOut, guard or Guard(), dialects),
+            Middleware(_RequireKeys, keys, dialects),
+        ],
         exception_handlers=dict.fromkeys((ApiError, BusError, HTTPException, Exception), explain),
     )
+
+
+class _KeepPagesOut:
+    """Comes before the keys, since a preflight carries none."""
+
+    def __init__(self, app: ASGIApp, guard: Guard, dialects: Sequence[Dialect]) -> None:
+        self._app, self._shared, self._guard, self._dialects = app, guard.sharing(app), guard, dialects
+        self._admin_routes = [route for dialect in dialects for route in dialect.admin_routes]
+        routes = [*self._admin_routes, *(route for dialect in dialects for route in dialect.routes)]
+        self._acting_routes = [route for route in routes if "POST" in (route.methods or ())]
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        headers, admin = Headers(scope=scope), _is_among(scope, self._admin_routes)
+        # A route that takes POST acts on a GET too, if it takes that.
+        only_reads = scope["method"] in ("GET", "HEAD") and not _is_among(scope, self._acting_routes)
+        app = self._shared if not admin and self._guard.invites(headers) else self._app
+        if objection := self._guard.objection(headers, admin=admin, only_reads=only_reads):
+            app = _dialect_of(scope, self._dialects).error_response(objection)
+        await app(scope, receive, send)
 
 
 class _RequireKeys:

@@ -17,6 +17,7 @@ from starlette.types import ASGIApp
 from tokenbus.gateway.apis import dialects
 from tokenbus.gateway.app import build_app
 from tokenbus.gateway.auth import Keys
+from tokenbus.gateway.guard import Guard
 from tokenbus.gateway.models import Models
 from tokenbus.gateway.pipeline import Pipeline
 from tokenbus.infra.bus import Bus
@@ -46,7 +47,8 @@ async def _serve(settings: Settings, listener: socket.socket, on_ready: Callable
     bus = await Bus.connect(settings, "gateway")
     try:
         pipeline = await Pipeline.join(settings, bus)
-        app = build_app(dialects(Models(pipeline)), Keys(settings.api_key, settings.admin_key))
+        guard = Guard.of(settings, listener.getsockname()[0])
+        app = build_app(dialects(Models(pipeline)), Keys(settings.api_key, settings.admin_key), guard)
         server = _HttpServer(app, settings.drain_timeout, pipeline.dispatcher.shut)
         drain_on_signal(lambda: server.handle_exit(signal.SIGTERM, None))
         on_ready()

@@ -73,6 +73,12 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     port: Annotated[int, Meta(ge=1, le=65535), "The port to listen on."] = 8000
     api_key: Annotated[Text | None, "Require this bearer token of clients."] = None
     admin_key: Annotated[Text | None, "The bearer token for routes that steer or inspect the server."] = None
+    allowed_origins: Annotated[
+        Text | None, "The origins of web pages that may call the server, between commas or as a JSON list."
+    ] = None
+    allowed_hosts: Annotated[
+        Text | None, "The public DNS names that the server answers to, such as a reverse proxy's."
+    ] = None
     max_concurrent_requests: Annotated[Positive, "The most requests that one gateway keeps open."] = 4096
     request_timeout: Annotated[
         float, Meta(gt=0, le=18000), "Seconds after which an unfinished request fails."

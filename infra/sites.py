@@ -1,0 +1,44 @@
+"""The values of --allowed-origins and --allowed-hosts, spelt as a browser sends them."""
+
+import re
+
+import msgspec
+
+from tokenbus.infra.errors import StartupError
+from tokenbus.infra.settings import Settings
+
+ANY = "*"
+
+_NAME = r"[a-z0-9_.-]+"
+_ORIGIN = re.compile(rf"[a-z][a-z0-9+.-]*://({_NAME}|\[[0-9a-f:.]+\])(:[0-9]{{1,5}})?")
+_USUAL_PORTS = {"http": ":80", "https": ":443"}
+
+
+def allowed_origins(settings: Settings) -> frozenset[str]:
+    origins = [entry.removesuffix("/") for entry in _entries("--allowed-origins", settings.allowed_origins)]
+    for origin in origins:
+        if origin != ANY and not _ORIGIN.fullmatch(origin):
+            raise StartupError(
+                f"--allowed-origins takes `*` or origins such as https://app.example:3000, not {origin!r}."
+            )
+    return frozenset(one.removesuffix(_USUAL_PORTS.get(one.partition(":")[0], "")) for one in origins)
+
+
+def allowed_hosts(settings: Settings) -> frozenset[str]:
+    hosts = _entries("--allowed-hosts", settings.allowed_hosts)
+    for host in hosts:
+        if host != ANY and not re.fullmatch(_NAME, host):
+            raise StartupError(
+                f"--allowed-hosts takes `*` or names such as llm.example, with no port, not {host!r}."
+            )
+    return frozenset(host.removesuffix(".") for host in hosts)
+
+
+def _entries(flag: str, value: str | None) -> list[str]:
+    """A JSON list, as vLLM takes, or entries between commas."""
+    text = (value or "").strip().lower()
+    try:
+        entries = msgspec.json.decode(text, type=list[str]) if text.startswith("[") else text.split(",")
+    except msgspec.DecodeError:
+        raise StartupError(f"{flag} must be a JSON list of strings, or have commas, not {value!r}.") from None
+    return [entry.strip() for entry in entries if entry.strip()]
