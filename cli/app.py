@@ -10,14 +10,13 @@ import typer
 from tokenbus import __version__
 from tokenbus.cli.bench.command import bench
 from tokenbus.cli.decode import decode
-from tokenbus.cli.flags import flag_of, parse_settings, with_settings
+from tokenbus.cli.flags import hide_secrets, parse_settings, with_settings
 from tokenbus.infra.errors import StartupError
 from tokenbus.infra.settings import variable_of
 from tokenbus.infra.supervisor import report
 from tokenbus.schemas.status import Stage
 
 STAGES = get_args(Stage)
-SECRETS = ("api_key", "admin_key", "nats_url")
 
 app = typer.Typer(
     add_completion=False,
@@ -56,7 +55,7 @@ def serve(
     if name is not None and flags["model"] not in (None, name, os.environ.get(variable_of("model"))):
         raise StartupError(f"Two models were given, {name} and --model {flags['model']}. Give one.")
     settings = parse_settings(flags if name is None else flags | {"model": name})
-    _hide_secrets(flags)
+    hide_secrets(flags)
     _start_logging("serve")
     from tokenbus.cli.serve import run_server
 
@@ -73,7 +72,7 @@ def stage(name: str = typer.Argument(metavar="NAME", help=", ".join(STAGES)), **
     if name not in STAGES:
         raise StartupError(f"There is no stage {name!r}. Give one of {', '.join(STAGES)}.")
     settings = parse_settings(flags)
-    _hide_secrets(flags)
+    hide_secrets(flags)
     _start_logging(name)
     from tokenbus.cli.stage import run_stage
 
@@ -99,21 +98,6 @@ def run() -> None:
         problem, code = f"{error.format_message().rstrip('.')}. See --help.", 2
     print("error:", " ".join(problem.splitlines()), file=sys.stderr)
     sys.exit(code)
-
-
-def _hide_secrets(flags: dict[str, Any]) -> None:
-    """If the command line has a secret, which any user can read, start anew with it in a variable."""
-    secret_flags = {flag_of(field) for field in SECRETS}
-    kept, words = [], iter(sys.orig_argv[1:])
-    for word in words:
-        flag, equals, _ = word.partition("=")
-        if flag.replace("_", "-") not in secret_flags:
-            kept.append(word)
-        elif not equals:
-            next(words, None)
-    if len(kept) < len(sys.orig_argv) - 1:
-        hidden = {variable_of(field): flags[field] for field in SECRETS if flags[field] is not None}
-        os.execve(sys.executable, [sys.executable, *kept], os.environ | hidden)
 
 
 def _start_logging(name: str) -> None:

@@ -1,7 +1,9 @@
 """Turns each field of Settings into a flag and a variable, and their values back into Settings."""
 
 import inspect
+import os
 import re
+import sys
 from collections.abc import Callable
 from typing import Any, Literal, get_args, get_origin, get_type_hints
 
@@ -22,6 +24,7 @@ ALIASES = {
     "dtype": {"half": "float16", "float": "float32"},
     "load_format": {"safetensors": "auto"},
 }
+SECRETS = ("api_key", "admin_key", "nats_url")
 REPEATABLE = ("replicas",)
 SIZES = {"k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20, "g": 10**9, "G": 2**30}
 
@@ -71,6 +74,21 @@ def replica_counts(settings: Settings) -> dict[Stage, int]:
 
 def flag_of(field: str) -> str:
     return "--" + field.replace("_", "-")
+
+
+def hide_secrets(flags: dict[str, Any]) -> None:
+    """If the command line has a secret, which any user can read, start anew with it in a variable."""
+    secret_flags = {flag_of(field) for field in SECRETS}
+    kept, words = [], iter(sys.orig_argv[1:])
+    for word in words:
+        flag, equals, _ = word.partition("=")
+        if flag.replace("_", "-") not in secret_flags:
+            kept.append(word)
+        elif not equals:
+            next(words, None)
+    if len(kept) < len(sys.orig_argv) - 1:
+        hidden = {variable_of(field): flags[field] for field in SECRETS if flags.get(field) is not None}
+        os.execve(sys.executable, [sys.executable, *kept], os.environ | hidden)
 
 
 def _parameter(name: str, default: object) -> inspect.Parameter:

@@ -128,6 +128,7 @@ class Layout:
 
     def stream_configs(self) -> list[api.StreamConfig]:
         base = api.StreamConfig(
+            description=self.model,
             storage=api.StorageType.FILE,
             discard=api.DiscardPolicy.OLD,
             max_age=MAX_AGE,
