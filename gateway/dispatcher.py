@@ -173,12 +173,14 @@ class Dispatcher:
         self.watchdog.add(state)
         return ticket
 
-    def _on_verdict(self, verdict: TokenizerVerdict, position: int) -> None:
+    def _on_verdict(self, verdict: TokenizerVerdict, position: int, stored: float) -> None:
         ticket = self._tickets.get(verdict.rid)
         if ticket is None or ticket.state.verdict is not None:
             return
         state = ticket.state
         state.on_verdict(verdict)
+        if state.record is not None:
+            state.record = records.timed(state.record, verdict, stored)
         if state.record is not None and verdict.failure is None:
             state.record = records.accepted(state.record, state, position)
             (ticket.recorded,) = self._bus.post(state.record)  # It is stored while the prompt is prefilled.
@@ -205,6 +207,7 @@ class Dispatcher:
             self._settle(state)
 
     def _settle(self, state: ReqState) -> None:
+        state.conclude()
         if not state.refused and (rids := state.running_rids()):
             request = state.request
             self._bus.post(AbortReq(rid=request.rid, route=request.route, rids=rids, failure=state.failure))

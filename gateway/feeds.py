@@ -52,7 +52,7 @@ class Feeds:
         bus: Bus,
         route: str,
         replies: Cursor,
-        on_verdict: Callable[[TokenizerVerdict, int], None],
+        on_verdict: Callable[[TokenizerVerdict, int, float], None],
         on_tokens: Callable[[ReqState, Sample, float], None],
     ) -> None:
         self._bus, self._on_verdict, self._on_tokens = bus, on_verdict, on_tokens
@@ -140,7 +140,7 @@ class Feeds:
                 if isinstance(message, BatchStrOutput):
                     self._deliver(scan, message, position)
                 elif isinstance(message, TokenizerVerdict):
-                    self._on_verdict(message, position)
+                    self._on_verdict(message, position, scan.cursor.stored_time)
                 if scan is not self._home:
                     self._hand_over(scan, before, position)
                     before = position
@@ -156,6 +156,7 @@ class Feeds:
 
     def _deliver(self, scan: _Scan, batch: BatchStrOutput, position: int) -> None:
         now, find, on_tokens = time.monotonic(), scan.readers.get, self._on_tokens
+        stored = scan.cursor.stored_time
         for rid, offset, token_ids, text, reasoning, reasoning_tokens, extras in zip(
             batch.rids,
             batch.offsets,
@@ -171,6 +172,6 @@ class Feeds:
                     self.leave(state)
                     state.position, state.parked = position, True
                 elif state.on_row(
-                    sample, position, offset, token_ids, text, reasoning, reasoning_tokens, extras
+                    sample, position, offset, token_ids, text, reasoning, reasoning_tokens, extras, stored
                 ):
                     on_tokens(state, sample, now)

@@ -9,10 +9,12 @@ from msgspec.structs import replace
 from tokenbus.gateway.errors import invalid
 from tokenbus.gateway.limits import MAX_RESUMABLE_SAMPLES
 from tokenbus.gateway.state import ReqState
+from tokenbus.gateway.timing import timeline_of
 from tokenbus.infra.bus import PARTITIONS
 from tokenbus.schemas.ids import partition_of
 from tokenbus.schemas.records import Lifetime, Outcome, RequestRecord
-from tokenbus.schemas.requests import GenerateReqInput
+from tokenbus.schemas.requests import GenerateReqInput, TokenizerVerdict
+from tokenbus.schemas.timeline import clock_offset
 
 
 def opened(
@@ -48,6 +50,11 @@ def opened(
     )
 
 
+def timed(record: RequestRecord, verdict: TokenizerVerdict, stored: float) -> RequestRecord:
+    offset = clock_offset(record.received_time, verdict.request_time, stored, time.time())
+    return replace(record, tokenized_time=stored, clock_offset=offset)
+
+
 def accepted(record: RequestRecord, state: ReqState, verdict_position: int) -> RequestRecord:
     first = min(verdict_position, state.unsent_from() or verdict_position)
     return replace(record, accepted_time=time.time(), first_position=first, verdict_position=verdict_position)
@@ -63,12 +70,12 @@ def ended(record: RequestRecord, state: ReqState) -> RequestRecord:
         kind = "completed"
     else:
         kind = "aborted"
-    firsts = [sample.first_token_time for sample in state.samples if sample.first_token_time]
+    timeline = timeline_of(state)
     outcome = Outcome(
         kind=kind,
         failure=state.failure,
-        finished_time=time.time(),
-        first_token_time=record.received_time + min(firsts) - state.opened_time if firsts else None,
+        finished_time=timeline.slices[-1].end,
+        timeline=timeline,
         completion_tokens=sum(sample.tokens for sample in state.samples),
         last_position=state.last_position,
     )

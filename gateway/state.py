@@ -12,12 +12,15 @@ import time
 from dataclasses import dataclass, field
 from typing import Literal
 
+from msgspec.structs import replace
+
 from tokenbus.gateway.errors import ApiError
 from tokenbus.schemas.base import Failure
 from tokenbus.schemas.ids import sample_id
 from tokenbus.schemas.outputs import Extras, Finish, PositionLogprobs, SampleStats, ToolCallDelta
 from tokenbus.schemas.records import LabelRecord, Lifetime, RequestRecord
 from tokenbus.schemas.requests import GenerateReqInput, PromptInfo, TokenizeReqInput, TokenizerVerdict
+from tokenbus.schemas.timeline import Stamps
 
 logger = logging.getLogger(__name__)
 
@@ -26,6 +29,7 @@ ROOM = 16384
 LOGPROB_WEIGHT = 16
 """What a token's logprobs count for against that."""
 
+NO_STAMPS = Stamps()
 HUNG_UP = Failure(message="The client closed the connection.", status=499)
 
 Mark = tuple[int, int, int, int, Literal[0, 1, 2]] | None
@@ -51,6 +55,7 @@ class Sample:
     finish: Finish | None = None
     first_token_time: float = 0.0
     last_token_time: float = 0.0
+    stamps: Stamps = NO_STAMPS
 
     def mark(self) -> Mark:
         end: Literal[0, 1, 2] = 0
@@ -96,6 +101,8 @@ class ReqState:
         self.lifetime: Lifetime = record.lifetime if record else "plain"
         self.lasts = self.lifetime != "plain"
         self.opened_time = time.monotonic()
+        self.sent_time = self.finished_time = 0.0
+        """When its first and its last output were taken. Monotonic, as are its samples' times."""
         self.n = count = self._prompt_from = 0
         if not isinstance(request, TokenizeReqInput):
             prompts = request.num_prompts if isinstance(request, RequestRecord) else len(request.prompts)
@@ -157,11 +164,16 @@ class ReqState:
         reasoning: str,
         reasoning_tokens: int,
         extras: Extras | None,
+        stored: float = 0.0,
     ) -> bool:
         """Take in a row of `BatchStrOutput`, and say whether it had new tokens."""
         if sample.finish is not None or self.failure is not None:
             return False
-        finish = extras.finish if extras else None
+        finish = None
+        if extras is not None:
+            finish = extras.finish
+            if extras.stamps is not None:
+                sample.stamps = extras.stamps if finish is None else replace(extras.stamps, decoded=stored)
         if finish is not None and finish.failure is not None:
             sample.finish, self.last_position = finish, position
             self.fail(finish.failure)
@@ -188,6 +200,8 @@ class ReqState:
             if not self.unfinished:
                 self.last_position = position
         if self._detached:
+            if not self.unfinished:
+                self.conclude()
             return bool(token_ids)
 
         self.room -= len(token_ids)
@@ -225,6 +239,10 @@ class ReqState:
         self.failure = self.failure or failure
         self.wake()
 
+    def conclude(self) -> None:
+        """Stop its clock. The first call counts."""
+        self.finished_time = self.finished_time or time.monotonic()
+
     def wake(self) -> None:
         if self._waiter is not None:
             waiter, self._waiter = self._waiter, None
@@ -257,6 +275,10 @@ class ReqState:
         self._wants_deltas, self.room = True, ROOM
         deltas = list(self._pending.values())
         self._pending.clear()
+        if deltas and not self.sent_time:
+            self.sent_time = time.monotonic()
+        if not self.unfinished:
+            self.conclude()
         return deltas
 
     def unsent_from(self) -> int | None:

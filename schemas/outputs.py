@@ -10,6 +10,7 @@ from typing import Literal
 
 from tokenbus.schemas.base import BaseBatchReq, Failure, Record
 from tokenbus.schemas.control import OutputSpec
+from tokenbus.schemas.timeline import Stamps
 
 ReasoningEnd = Literal["natural", "budget", "tool_call", "requested"]
 
@@ -80,6 +81,8 @@ class Extras(Record, frozen=True, kw_only=True, omit_defaults=True):
     """From the output processor, on a sample's last row."""
     tool_calls: list[ToolCallDelta] = []
     """From the detokenizer."""
+    stamps: Stamps | None = None
+    """From the output stages, up to a sample's first token and on its last row: all that are known so far."""
 
 
 class BatchOutput(BaseBatchReq, frozen=True, kw_only=True):

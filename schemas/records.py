@@ -6,6 +6,7 @@ from tokenbus.schemas.base import BaseReq, Failure, Message, Record
 from tokenbus.schemas.control import AbortReq
 from tokenbus.schemas.ids import sample_id
 from tokenbus.schemas.requests import GenerateOptions, GenerateReqInput, TokenizedGenerateReqInput
+from tokenbus.schemas.timeline import Timeline
 
 Lifetime = Literal["plain", "resumable", "background"]
 """Without a client, a request is aborted, runs on for a grace period, or runs to its end."""
@@ -19,7 +20,8 @@ class Outcome(Record, frozen=True, kw_only=True, omit_defaults=True):
     kind: Literal["completed", "refused", "aborted", "failed"]
     failure: Failure | None = None
     finished_time: float
-    first_token_time: float | None = None
+    timeline: Timeline | None = None
+    """None when it was ended for a gateway that had gone."""
     completion_tokens: int | None = None
     last_position: int | None = None
     """Of its last finish in the text log. None when it was ended before that came."""
@@ -28,7 +30,7 @@ class Outcome(Record, frozen=True, kw_only=True, omit_defaults=True):
 class RequestRecord(BaseReq, frozen=True, kw_only=True):
     """Written on acceptance and again at the end; the latest counts. It holds no prompt and no output.
 
-    Times are seconds since the epoch, on the writer's clock.
+    Times are seconds since the epoch, on the gateway's clock. Those of its outcome are on the broker's.
     """
 
     partition: int
@@ -47,6 +49,10 @@ class RequestRecord(BaseReq, frozen=True, kw_only=True):
     received_time: float
     deadline: float
     accepted_time: float | None = None
+    tokenized_time: float = 0.0
+    """When the broker stored its verdict, on the broker's clock."""
+    clock_offset: float = 0.0
+    """How far that clock was ahead of the gateway's."""
     log_ends: dict[str, int] = {}
     """For each log, a position that precedes all of its messages."""
     first_position: int = 0

@@ -107,6 +107,8 @@ class TokenizerVerdict(BaseReq, frozen=True, kw_only=True):
 
     prompts: list[PromptInfo] = []
     failure: Failure | None = None
+    request_time: float = 0.0
+    """When the broker stored the request."""
 
 
 class Sample(Record, frozen=True, kw_only=True):

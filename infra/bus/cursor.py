@@ -37,6 +37,8 @@ class Cursor:
         self._looked = 0.0
         self.position = after
         """Everything up to here has been yielded."""
+        self.stored_time = 0.0
+        """When the broker stored the message that was yielded last."""
         self.truncated = False
         """Whether the log has discarded messages that the cursor had not passed."""
         self.rescue: Callable[[], Awaitable[None]] | None = None
@@ -66,6 +68,7 @@ class Cursor:
                     self.position = sequence.stream
                     if message is not None:
                         link.counters["received"] += 1
+                        self.stored_time = metadata.timestamp.timestamp()
                         yield sequence.stream, message
 
     async def _is_past_the_edge(self) -> bool:

@@ -44,6 +44,7 @@ class Delivery:
     """1 the first time that it is delivered."""
     link: Link
     reply: str
+    stored_time: float
 
     async def renew(self) -> None:
         """Keep it for another LEASE seconds."""
@@ -94,7 +95,8 @@ class Puller:
                         else:
                             link.counters["received"] += 1
                             meta = msg.metadata
-                            yield Delivery(message, meta.sequence.stream, meta.num_delivered, link, msg.reply)
+                            position, stored = meta.sequence.stream, meta.timestamp.timestamp()
+                            yield Delivery(message, position, meta.num_delivered, link, msg.reply, stored)
                     if msg is None:
                         break  # the pull may still be open, so leave its inbox
                     if status_of(msg) not in (None, EXPIRED):

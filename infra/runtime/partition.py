@@ -31,7 +31,7 @@ DISCARDED = Failure(
 
 
 class Logic(Protocol):
-    def handle(self, message: Any, position: int, /) -> list[Message]: ...
+    def handle(self, message: Any, position: int, stored: float, /) -> list[Message]: ...
     def fail_all(self, failure: Failure, /) -> list[Message]: ...
     def snapshot(self) -> bytes: ...
     def restore(self, data: bytes, /) -> None: ...
@@ -65,7 +65,7 @@ class Partition:
                     self._fail_live_samples(cursor)
                 self._changes += 1
                 try:
-                    self._publish(self.logic.handle(message, position))
+                    self._publish(self.logic.handle(message, position, cursor.stored_time))
                 except Exception:
                     self._bus.counters["errors"] += 1
                     logger.exception("failed on position %d of the %s log", position, self._log.name)

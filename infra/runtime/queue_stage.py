@@ -15,6 +15,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing, suppress
 from typing import Any
 
+from msgspec.structs import replace
+
 from tokenbus.infra.bus import REQUESTS, Bus, Delivery
 from tokenbus.infra.bus.queue import RENEW_INTERVAL
 from tokenbus.infra.runtime.heartbeat import Vitals, beat, new_worker_id
@@ -118,7 +120,10 @@ class QueueStage:
             if trials and asyncio.run_coroutine_threadsafe(trials.begin(), loop).result() >= GUILTY_AFTER:
                 logger.error("request %s has crashed tokenizers, and is refused", request.rid)
                 return [_refusal(request, POISON)]
-            return self._handle(request, delivery.position)
+            return [
+                replace(one, request_time=delivery.stored_time) if isinstance(one, TokenizerVerdict) else one
+                for one in self._handle(request, delivery.position)
+            ]
         finally:
             if trials:
                 asyncio.run_coroutine_threadsafe(trials.clear(), loop).result()

@@ -5,12 +5,14 @@ with an error. Its output is a function of its input log.
 """
 
 import msgspec
+from msgspec.structs import replace
 
 from tokenbus.schemas.base import Failure, Message
 from tokenbus.schemas.control import AbortReq
 from tokenbus.schemas.ids import request_id_of
 from tokenbus.schemas.model import ModelCard
 from tokenbus.schemas.outputs import BatchStrOutput, BatchTokenIDOutput, Extras, Finish
+from tokenbus.schemas.timeline import Stamps
 from tokenbus.stages.detokenizer.status import DecodeStatus
 from tokenbus.stages.text.lexicon import Lexicon
 from tokenbus.stages.text.rows import MAX_LIVE, NO_EXTRAS, OVERLOADED, UNKNOWN, RecentIds, bad_row, failed
@@ -38,7 +40,8 @@ class Detokenizer:
     def __len__(self) -> int:
         return len(self._decode_status)
 
-    def handle(self, message: Message, position: int) -> list[Message]:
+    def handle(self, message: Message, position: int, stored: float = 0.0) -> list[Message]:
+        """`stored` is when the broker stored the message. Without it, no row is stamped."""
         if not isinstance(message, BatchTokenIDOutput):
             return []
         if 0 < position < self._position:  # the broker has lost its logs, and counts from 1 again
@@ -65,6 +68,8 @@ class Detokenizer:
             if extras is not None and extras.finish is not None:
                 self._decode_status.pop(rid, None)
                 self._finished.add(rid)
+                if stored:
+                    out.extras[-1] = _stamped(extras, body[2], stored)
                 if extras.finish.reason == "error" and (body[2] is None or body[2].finish is None):
                     # The error is this stage's own, so the executor is still at work.
                     failure = extras.finish.failure
@@ -136,6 +141,10 @@ def _own_finish(extras: Extras | None) -> Finish | None:
     """An abort or error from upstream. It needs no decode state, and says more than ours would."""
     finish = extras.finish if extras is not None else None
     return finish if finish is not None and finish.reason in ("abort", "error") else None
+
+
+def _stamped(last: Extras, given: Extras | None, stored: float) -> Extras:
+    return replace(last, stamps=replace((given and given.stamps) or Stamps(), judged=stored))
 
 
 def _ending(offset: int, finish: Finish) -> _Row:

@@ -9,9 +9,11 @@ from typing import Self
 import msgspec
 from msgspec.structs import replace
 
+from tokenbus.schemas import stamping
 from tokenbus.schemas.control import OutputSpec, Progress
 from tokenbus.schemas.outputs import Extras, Finish
 from tokenbus.schemas.params import INT32_MAX
+from tokenbus.schemas.timeline import Stamps
 from tokenbus.stages.output_processor.custody import Custody
 from tokenbus.stages.text.lexicon import Lexicon
 from tokenbus.stages.text.reader import Reader
@@ -28,6 +30,7 @@ class LiveSample(msgspec.Struct, kw_only=True):
     unsent_spec: OutputSpec | None
     """It goes to the detokenizer with the first row."""
     end_requested: bool = False
+    stamps: Stamps = Stamps()
 
     @classmethod
     def open(cls, lexicon: Lexicon, spec: OutputSpec, route: str, attempt: int) -> Self:
@@ -100,6 +103,15 @@ class LiveSample(msgspec.Struct, kw_only=True):
                 None,
             )
         return tokens, extras
+
+    def stamp(self, tokens: list[int], extras: Extras | None, stored: float) -> Extras | None:
+        """Add its stamps to a judged row, whose input the broker stored at that time."""
+        if not stored:
+            return extras
+        self.stamps = stamping.sampled(self.stamps, tokens, extras, stored)
+        if extras is not None and extras.finish is not None:
+            self.stamps = replace(self.stamps, last_sampled=stored)
+        return replace(extras or NO_EXTRAS, stamps=self.stamps)
 
     def close(self, lexicon: Lexicon, finish: Finish) -> Finish:
         self.reader.finish(lexicon)

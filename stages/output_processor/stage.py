@@ -10,10 +10,12 @@ from collections.abc import Iterator
 
 import msgspec
 
+from tokenbus.schemas import stamping
 from tokenbus.schemas.base import Failure, Message
 from tokenbus.schemas.control import AbortReq, Claim, ClaimVerdict, EndThinkingReq, HolderNote, StopReq
 from tokenbus.schemas.model import ModelCard
 from tokenbus.schemas.outputs import BatchSampledOutput, BatchTokenIDOutput, Extras, Finish
+from tokenbus.schemas.timeline import Stamps
 from tokenbus.stages.output_processor.custody import POISON
 from tokenbus.stages.output_processor.sample import LiveSample
 from tokenbus.stages.text.lexicon import Lexicon
@@ -40,7 +42,8 @@ class _Snapshot(msgspec.Struct):
 class _Output:
     """What one input message gives rise to."""
 
-    def __init__(self) -> None:
+    def __init__(self, stored: float = 0.0) -> None:
+        self.stored = stored
         self.rows = BatchTokenIDOutput()
         self.stopped: list[str] = []
 
@@ -87,18 +90,19 @@ class OutputProcessor:
         """Each live sample's id and route, and whether it has a token yet."""
         return ((rid, sample.route, sample.cursor.offset > 0) for rid, sample in self._live.items())
 
-    def handle(self, message: Message, position: int) -> list[Message]:
+    def handle(self, message: Message, position: int, stored: float = 0.0) -> list[Message]:
+        """`stored` is when the broker stored the message. Without it, no row is stamped."""
         match message:
             case BatchSampledOutput():
-                return self._judge(message, position)
+                return self._judge(message, position, _Output(stored))
             case Claim():
-                return self._claim(message, position)
+                return self._claim(message, position, _Output(stored))
             case HolderNote():
                 for rid in message.rids:
                     if (sample := self._live.get(rid)) is not None:
                         sample.custody.note(message.attempt, message.event)
             case AbortReq():
-                return self._abort(message)
+                return self._abort(message, _Output(stored))
             case EndThinkingReq():
                 return self._end_thinking(message)
         return []
@@ -120,8 +124,7 @@ class OutputProcessor:
         self._aborted_early = RecentIds(state.aborted_early, EARLY)
         self._ended_early = RecentIds(state.ended_early, EARLY)
 
-    def _judge(self, batch: BatchSampledOutput, position: int) -> list[Message]:
-        out = _Output()
+    def _judge(self, batch: BatchSampledOutput, position: int, out: _Output) -> list[Message]:
         columns = (batch.rids, batch.routes, batch.attempts, batch.offsets, batch.token_ids, batch.extras)
         rows = list(zip(*columns, strict=True))  # a ragged batch raises before it changes anything
         for rid, route, attempt, offset, tokens, extras in rows:
@@ -140,14 +143,16 @@ class OutputProcessor:
                 finish = failed(reported) if reported is not None else bad_row(rid, error)
                 self._cut(out, rid, sample, finish, start, count)
                 continue
+            last = extras is not None and extras.finish is not None
             if tokens or (extras is not None and extras != NO_EXTRAS):
+                if last or not start:
+                    extras = sample.stamp(tokens, extras, out.stored)
                 out.add(rid, route, attempt, start, tokens, extras, sample.reasoning_tokens)
-            if extras is not None and extras.finish is not None:
+            if last:
                 self._retire(out, rid)
         return out.messages()
 
-    def _claim(self, claim: Claim, position: int) -> list[Message]:
-        out = _Output()
+    def _claim(self, claim: Claim, position: int, out: _Output) -> list[Message]:
         begun = any(rid in self._live for rid in claim.rids)
         granted = not (begun and claim.optimistic)
         for rid in dict.fromkeys(claim.rids):
@@ -160,6 +165,9 @@ class OutputProcessor:
             else:
                 self._admit(out, rid, claim, position)
         samples = {rid: self._live[rid] for rid in claim.rids if rid in self._live}
+        if granted:
+            for sample in samples.values():
+                sample.stamps = stamping.claimed(sample.stamps, out.stored)
         if any(sample.custody.guilty for sample in samples.values()):
             for rid, sample in samples.items():
                 self._cut(out, rid, sample, failed(POISON), sample.cursor.offset, sample.reasoning_tokens)
@@ -179,8 +187,7 @@ class OutputProcessor:
             sample = self._live[rid] = LiveSample.open(self._lexicon, claim.spec, claim.route, position)
             sample.end_requested = self._ended_early.pop(rid)
 
-    def _abort(self, abort: AbortReq) -> list[Message]:
-        out = _Output()
+    def _abort(self, abort: AbortReq, out: _Output) -> list[Message]:
         finish = Finish(reason="abort", failure=abort.failure)
         for rid in abort.rids:
             if (sample := self._live.get(rid)) is not None:
@@ -207,13 +214,14 @@ class OutputProcessor:
         self, out: _Output, rid: str, sample: LiveSample, finish: Finish, offset: int, count: int
     ) -> None:
         """End a live sample with a row that has no tokens."""
-        extras = Extras(finish=finish, spec=sample.unsent_spec)
+        extras = sample.stamp([], Extras(finish=finish, spec=sample.unsent_spec), out.stored)
         out.add(rid, sample.route, sample.custody.attempt, offset, [], extras, count)
         self._retire(out, rid)
 
     def _refuse(self, out: _Output, rid: str, route: str, finish: Finish, offset: int = 0) -> None:
         """End a sample that is not live."""
-        out.add(rid, route, 0, offset, [], Extras(finish=finish), 0)
+        stamps = Stamps(last_sampled=out.stored) if out.stored else None
+        out.add(rid, route, 0, offset, [], Extras(finish=finish, stamps=stamps), 0)
         self._retire(out, rid)
 
     def _retire(self, out: _Output, rid: str) -> None:

@@ -84,7 +84,7 @@ async def test_any_gateway_steers_a_plain_request_and_its_record_tells_its_story
     assert (record.partition, end.completion_tokens) == (partition_of(request.rid, PARTITIONS), 3)
     assert (await message_at(stand.bus, TEXT, record.first_position)).rid == request.rid
     assert (await message_at(stand.bus, TEXT, end.last_position)).texts == ["c"]
-    assert record.received_time < record.accepted_time < end.first_token_time < end.finished_time
+    assert record.received_time < record.accepted_time < end.timeline.first_token_time < end.finished_time
     assert (await second.http.delete(place)).status_code == 200
     assert (await second.http.delete("/v1/streams/cmpl-" + "0" * 24)).status_code == 404
 

@@ -40,7 +40,7 @@ class StopAtOne:
     def snapshot(self):
         return b""
 
-    def handle(self, message, position):
+    def handle(self, message, position, stored):
         self.seen.append(position)
         if isinstance(message, EndThinkingReq):
             return [message]
