@@ -1,9 +1,9 @@
 """A request's output as server-sent events, with an id on each if it can be resumed."""
 
-from typing import ClassVar, Protocol
+from typing import ClassVar, Protocol, runtime_checkable
 
 from tokenbus.gateway.event_ids import Place, event_id
-from tokenbus.gateway.state import Delta, ReqState, Sample
+from tokenbus.gateway.state import Delta, Mark, ReqState, Sample
 from tokenbus.schemas.base import Failure
 
 
@@ -19,7 +19,8 @@ class Renderer(Protocol):
     def opening(self, first: Sample) -> list[bytes]:
         """The events that precede the first output, which is `first`'s."""
 
-    def event(self, delta: Delta) -> bytes: ...
+    def event(self, delta: Delta) -> bytes:
+        """Empty for none, which only a renderer that is `Recapping` may return."""
 
     def summary(self, failure: Failure | None) -> bytes:
         """The event that follows all output, if there is one."""
@@ -28,6 +29,14 @@ class Renderer(Protocol):
 
     def receipt(self) -> object:
         """The reply to a background request that is not streamed."""
+
+
+@runtime_checkable
+class Recapping(Protocol):
+    """A renderer that remembers more. To resume, it is shown the output again from the start."""
+
+    def skip_to(self, marks: list[Mark]) -> None:
+        """Its client has this much of each sample."""
 
 
 class Events:
@@ -67,9 +76,9 @@ class NumberedEvents(Events):
                 self._opened += 1
                 events.append(self._numbered(event))
         for delta in deltas:
-            event = self._renderer.event(delta)
-            self._marks[delta.sample.index] = delta.sample.mark()
-            events.append(self._numbered(event))
+            if event := self._renderer.event(delta):
+                self._marks[delta.sample.index] = delta.sample.mark()
+                events.append(self._numbered(event))
         return b"".join(events)
 
     def last(self) -> bytes:

@@ -9,7 +9,14 @@ from tokenbus.gateway.errors import invalid
 from tokenbus.gateway.limits import MAX_PROMPTS, MAX_SAMPLES
 from tokenbus.schemas.ids import new_request_id, new_seed
 from tokenbus.schemas.params import INT32_MAX
-from tokenbus.schemas.requests import GenerateOptions, GenerateReqInput, Prompt, TextPrompt, TokenPrompt
+from tokenbus.schemas.requests import (
+    GenerateOptions,
+    GenerateReqInput,
+    Prompt,
+    Terms,
+    TextPrompt,
+    TokenPrompt,
+)
 
 T = TypeVar("T")
 
@@ -27,18 +34,30 @@ def generate_request(
 ) -> GenerateReqInput:
     if len(prompts) * n > MAX_SAMPLES:
         raise invalid("n", f"a request may have {MAX_SAMPLES} choices over all of its prompts")
+    salt = hashed(cache_salt)
+    # Under one seed, a prompt that a batch repeats would get the same output each time.
+    terms = [Terms(seed=seed_for(seed), priority=priority, cache_salt=salt) for _ in prompts]
     return GenerateReqInput(
         rid=new_request_id(),
         route=route,
         prompts=prompts,
         options=options,
         n=n,
-        seed=new_seed() if seed in (None, -1) else seed % 2**64,
+        seed=terms[0].seed,
         priority=priority,
-        cache_salt=hashlib.sha256(cache_salt.encode()).hexdigest() if cache_salt else None,
+        cache_salt=salt,
+        terms=terms if len(set(terms)) > 1 else [],
         return_prompts=return_prompts,
         received_time=time.time(),
     )
+
+
+def seed_for(given: int | None) -> int:
+    return new_seed() if given in (None, -1) else given % 2**64
+
+
+def hashed(label: str | None) -> str | None:
+    return hashlib.sha256(label.encode()).hexdigest() if label else None
 
 
 def raw_prompts(

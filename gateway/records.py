@@ -31,6 +31,8 @@ def opened(
         raise invalid(
             lifetime, f"such a request may have {MAX_RESUMABLE_SAMPLES} choices over all of its prompts"
         )
+    wanted = (request.options_of(prompt).logprobs for prompt in range(len(request.prompts)))
+    logprobs_from = [(logprobs.prompt_from or 0) if logprobs else 0 for logprobs in wanted]
     return RequestRecord(
         rid=request.rid,
         route=request.route,
@@ -40,6 +42,7 @@ def opened(
         seed=request.seed,
         priority=request.priority,
         options=request.options,
+        logprobs_from=logprobs_from if any(logprobs_from) else [],
         lifetime=lifetime,
         dialect=dialect,
         view=view,

@@ -42,6 +42,8 @@ async def serving(dispatcher: Dispatcher, state: ReqState, receive: Receive) -> 
     watcher = asyncio.create_task(watch())
     try:
         await dispatcher.open(state)
+        if state.on_accepted is not None:
+            await state.on_accepted()
         yield
     finally:
         watcher.cancel()
@@ -104,10 +106,11 @@ class StreamedReply(Reply):
         self._timer = asyncio.get_running_loop().call_later(KEEP_ALIVE_SECONDS, self._tick)
         try:
             while state.attended and not state.ended:
-                if body := events.take():
+                body = events.take()
+                if state.parked:
+                    self._dispatcher.feeds.join(state)
+                if body:
                     self._written = True
-                    if state.parked:
-                        self._dispatcher.feeds.join(state)
                 elif self._silent:
                     body = sse.KEEP_ALIVE
                     self._silent = False

@@ -9,6 +9,7 @@ import asyncio
 import logging
 import sys
 import time
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -103,12 +104,10 @@ class ReqState:
         self.opened_time = time.monotonic()
         self.sent_time = self.finished_time = 0.0
         """When its first and its last output were taken. Monotonic, as are its samples' times."""
-        self.n = count = self._prompt_from = 0
+        self.n = count = 0
         if not isinstance(request, TokenizeReqInput):
             prompts = request.num_prompts if isinstance(request, RequestRecord) else len(request.prompts)
             self.n, count = request.n, request.n * prompts
-            if logprobs := request.options.logprobs:
-                self._prompt_from = logprobs.prompt_from or 0
         self.samples = [Sample(sample_id(request.rid, index), index) for index in range(count)]
         self.unfinished = count
         self.verdict: TokenizerVerdict | None = None
@@ -123,6 +122,8 @@ class ReqState:
         self.attended = True
         self.announced = False
         """Its client has been told its id."""
+        self.on_accepted: Callable[[], Awaitable[None]] | None = None
+        """What its dialect does between the verdict and the first byte."""
         self._pending: dict[int, Delta] = {}
         self._held: dict[int, int] = {}
         """By sample, the position of rows that have given no delta yet."""
@@ -313,7 +314,8 @@ class ReqState:
         await self.changed()
 
     def _add_prompt_logprobs(self, sample: Sample, extras: Extras) -> bool:
-        expected = self._prompt_from + len(sample.prompt_logprobs)
+        starts = self.record.logprobs_from if self.record else []
+        expected = (starts[sample.index // self.n] if starts else 0) + len(sample.prompt_logprobs)
         if extras.prompt_offset > expected:
             self._lost(sample, "prompt logprobs", extras.prompt_offset, expected)
             return False

@@ -9,7 +9,7 @@ from starlette.routing import Route
 from tokenbus.gateway.dialect import Renderers
 from tokenbus.gateway.errors import ApiError, invalid, refusal
 from tokenbus.gateway.event_ids import place_of
-from tokenbus.gateway.events import NumberedEvents
+from tokenbus.gateway.events import NumberedEvents, Recapping
 from tokenbus.gateway.feeds import DISCARDED
 from tokenbus.gateway.models import Models
 from tokenbus.gateway.pipeline import Pipeline
@@ -53,7 +53,10 @@ class StreamRoutes:
         if place.closed:  # All that it can lack is the last event, whatever the outcome was.
             rest = NumberedEvents(state, renderer, record.secret, place).done()
             return Response(rest, media_type="text/event-stream") if rest else Response(status_code=204)
-        state.carry_on(place.position, place.marks)
+        if isinstance(renderer, Recapping):
+            renderer.skip_to(place.marks)
+        else:
+            state.carry_on(place.position, place.marks)
         return StreamedReply(pipeline.dispatcher, state, renderer, place)
 
     async def abort(self, request: Request) -> Response:

@@ -76,9 +76,9 @@ class Watchdog:
             for sample in state.samples
             if sample.stats or sample.tokens or (sample.finish and sample.finish.reason != "abort")
         )
-        if watch.claimed:
-            self._pass(_job_queue(state), watch)
-        else:
+        for queue in _job_queues(state, watch.claimed):
+            self._pass(queue, watch)
+        if not watch.claimed:
             watch.queued = entered
 
     def _pass(self, queue: str, watch: _Watch) -> None:
@@ -89,12 +89,17 @@ class Watchdog:
             return False
         if not watch.accepted:
             return "tokenizer" in idle or self._passed.get("requests", 0) >= watch.queued + LATER
-        unclaimed = len(watch.claimed) * state.n < len(state.samples)
-        return "executor" in idle or (
-            unclaimed and self._passed.get(_job_queue(state), 0) >= watch.queued + LATER
+        unclaimed = {sample.index // state.n for sample in state.samples} - watch.claimed
+        return "executor" in idle or any(
+            self._passed.get(queue, 0) >= watch.queued + LATER for queue in _job_queues(state, unclaimed)
         )
 
 
-def _job_queue(state: ReqState) -> str:
-    urgent = isinstance(state.request, GenerateReqInput) and state.request.priority > 0
-    return "priority-jobs" if urgent else "jobs"
+def _job_queues(state: ReqState, prompts: set[int]) -> set[str]:
+    request = state.request
+    return {
+        "priority-jobs"
+        if isinstance(request, GenerateReqInput) and request.terms_of(prompt).priority > 0
+        else "jobs"
+        for prompt in prompts
+    }

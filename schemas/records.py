@@ -39,6 +39,9 @@ class RequestRecord(BaseReq, frozen=True, kw_only=True):
     seed: int
     priority: int
     options: GenerateOptions
+    """These three are the first prompt's, where a batch's prompts differ."""
+    logprobs_from: list[int] = []
+    """For each prompt, the position of its first logprob. Empty if that is 0 for all."""
     lifetime: Lifetime
     dialect: str
     view: dict[str, Any] = {}

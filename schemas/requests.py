@@ -9,10 +9,13 @@ from tokenbus.schemas.params import LogprobParams, SamplingParams, StopParams, T
 class TextPrompt(Record, frozen=True, kw_only=True, tag="text", tag_field="kind"):
     text: str
     add_special_tokens: bool = True
+    history: list[int] = []
+    """The ids that it goes on from. It then has no BOS of its own."""
 
 
 class TokenPrompt(Record, frozen=True, kw_only=True, tag="tokens", tag_field="kind"):
     token_ids: list[int]
+    history: list[int] = []
 
 
 class ChatPrompt(Record, frozen=True, kw_only=True, tag="chat", tag_field="kind"):
@@ -72,6 +75,17 @@ class GenerateOptions(Record, frozen=True, kw_only=True):
     output_format: OutputFormat | None = None
 
 
+class Terms(Record, frozen=True, kw_only=True):
+    """How one prompt of a batch is run, in place of the request's fields of these names."""
+
+    seed: int
+    options: GenerateOptions | None = None
+    """None: the request's."""
+    priority: int = 0
+    cache_salt: str | None = None
+    routing_key: str | None = None
+
+
 class GenerateReqInput(BaseReq, frozen=True, kw_only=True):
     """One HTTP call. The tokenizer accepts all of its prompts or none."""
 
@@ -85,7 +99,17 @@ class GenerateReqInput(BaseReq, frozen=True, kw_only=True):
     """Higher runs first."""
     cache_salt: str | None = None
     """A hash of the caller's label. Only requests with the same salt share cached prefixes."""
+    routing_key: str | None = None
+    """A hash too. An executor tries to run those with the same key together."""
+    terms: list[Terms] = []
+    """One for each prompt, or none when they are all run alike."""
     received_time: float
+
+    def terms_of(self, prompt: int) -> "Terms | GenerateReqInput":
+        return self.terms[prompt] if self.terms else self
+
+    def options_of(self, prompt: int) -> GenerateOptions:
+        return self.terms_of(prompt).options or self.options
 
 
 class TokenizeReqInput(BaseReq, frozen=True, kw_only=True):
@@ -129,4 +153,5 @@ class TokenizedGenerateReqInput(BaseReq, frozen=True, kw_only=True):
     text: TextParams = TextParams()
     priority: int = 0
     cache_salt: str | None = None
+    routing_key: str | None = None
     received_time: float = 0.0

@@ -9,9 +9,9 @@ A step may be planned before the previous one is settled: its tokens are counted
 """
 
 import bisect
-import itertools
 from operator import attrgetter
 
+from tokenbus.stages.executor.arrivals import Arrivals
 from tokenbus.stages.executor.blocks import BlockPool
 from tokenbus.stages.executor.plan import Chunk, StepPlan
 from tokenbus.stages.executor.sequence import NO_SLOT, Sequence
@@ -33,7 +33,7 @@ class Scheduler:
         self.preemptions = 0
         self._step_tokens = step_tokens
         self._free_slots = list(reversed(range(slots)))
-        self._arrivals = itertools.count()
+        self._arrivals = Arrivals()
 
     @property
     def free_slots(self) -> int:
@@ -41,7 +41,7 @@ class Scheduler:
 
     def add(self, sequence: Sequence) -> None:
         head_start = _HEAD_START if sequence.taken_over else 0
-        sequence.rank = (-sequence.job.priority, next(self._arrivals) - head_start)
+        sequence.rank = (-sequence.job.priority, self._arrivals.place(sequence.job.routing_key) - head_start)
         bisect.insort(self.waiting, sequence, key=_rank)
 
     def remove(self, sequence: Sequence) -> None:

@@ -29,10 +29,18 @@ class PromptEncoder:
         self._tokenizer = vocab.tokenizer
         self._card = card
         self._chats = chats
+        letter = vocab.tokenizer.encode("a")
+        self._bos = (
+            letter.ids[: letter.special_tokens_mask.index(0)] if 0 in letter.special_tokens_mask else []
+        )
 
     def encode(self, prompt: Prompt, limit: int, thinking: bool | None = None) -> EncodedPrompt:
         param = param_of(prompt)
         match prompt:
+            case TokenPrompt() if prompt.history:
+                encoded = self._after(prompt.history, prompt.token_ids)
+            case TextPrompt() if prompt.history:
+                encoded = self._after(prompt.history, self._encode(prompt.text, False, limit, param).ids)
             case TokenPrompt():
                 encoded = EncodedPrompt(prompt.token_ids)
             case TextPrompt():
@@ -52,6 +60,10 @@ class PromptEncoder:
         if text is None:
             text = self._tokenizer.decode(prompt.ids, skip_special_tokens=False)
         return PromptInfo(num_tokens=len(prompt.ids), token_ids=prompt.ids, text=text)
+
+    def _after(self, history: list[int], ids: list[int]) -> EncodedPrompt:
+        repeated = len(self._bos) if ids[: len(self._bos)] == self._bos else 0
+        return EncodedPrompt(history + ids[repeated:])
 
     def _encode_chat(self, chat: ChatPrompt, limit: int, thinking: bool | None) -> EncodedPrompt:
         text = self._chats.render(chat, thinking)

@@ -76,15 +76,16 @@ class Tokenizer:
     def _generate(self, request: GenerateReqInput) -> tuple[list[PromptInfo], list[Message]]:
         if not 0 < len(request.prompts) * request.n <= MAX_SAMPLES:
             raise Refusal(f"The number of prompts times n must be from 1 to {MAX_SAMPLES}.", "n")
-        options = request.options
-        switch = self._budgets.template_switch(options)
         infos: list[PromptInfo] = []
         jobs: list[Message] = []
         for index, prompt in enumerate(request.prompts):
+            options = request.options_of(index)
+            switch = self._budgets.template_switch(options)
             encoded = self._prompts.encode(prompt, self._card.max_model_len, switch)
             if not encoded.ids:
                 raise Refusal("The prompt is empty: it encodes to no tokens.", param_of(prompt))
-            if index == 0 or isinstance(prompt, ChatPrompt):  # A batch of texts shares one.
+            shares = index > 0 and options.output_format == request.options_of(index - 1).output_format
+            if not shares or isinstance(prompt, ChatPrompt):
                 grammar = self._structures.grammar(prompt, options.output_format)
             infos.append(self._prompts.describe(encoded, in_full=request.return_prompts))
             jobs.append(self._job(request, index, encoded, grammar))
@@ -93,10 +94,10 @@ class Tokenizer:
     def _job(
         self, request: GenerateReqInput, index: int, encoded: EncodedPrompt, grammar: str | None
     ) -> TokenizedGenerateReqInput:
-        options, prompt = request.options, request.prompts[index]
+        options, terms, prompt = request.options_of(index), request.terms_of(index), request.prompts[index]
         stop = stop_params(options, self._card, len(encoded.ids), param_of(prompt))
         samples = [
-            Sample(rid=sample_id(request.rid, index * request.n + i), seed=sample_seed(request.seed, i))
+            Sample(rid=sample_id(request.rid, index * request.n + i), seed=sample_seed(terms.seed, i))
             for i in range(request.n)
         ]
         return TokenizedGenerateReqInput(
@@ -111,8 +112,9 @@ class Tokenizer:
             ),
             logprobs=logprob_params(options, self._card, len(encoded.ids)),
             text=_text_params(prompt, options),
-            priority=request.priority,
-            cache_salt=request.cache_salt,
+            priority=terms.priority,
+            cache_salt=terms.cache_salt,
+            routing_key=terms.routing_key,
             received_time=request.received_time,
         )
 
