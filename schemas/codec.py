@@ -4,6 +4,7 @@ import msgspec
 
 from tokenbus.schemas.base import FORMAT_VERSION, BaseBatchReq, Message
 from tokenbus.schemas.control import AbortReq, Claim, ClaimVerdict, EndThinkingReq, HolderNote, StopReq
+from tokenbus.schemas.orders import Order, OrderConfirmation, Tombstone
 from tokenbus.schemas.outputs import BatchSampledOutput, BatchStrOutput, BatchTokenIDOutput
 from tokenbus.schemas.records import (
     ClaimsNotice,
@@ -44,6 +45,9 @@ _decoder: msgspec.msgpack.Decoder[Message] = msgspec.msgpack.Decoder(
     | AbortReq
     | EndThinkingReq
     | StopReq
+    | Order
+    | OrderConfirmation
+    | Tombstone
     | BatchSampledOutput
     | BatchTokenIDOutput
     | BatchStrOutput

@@ -4,9 +4,11 @@ from typing import Literal
 
 from tokenbus.schemas.base import Message, Record
 from tokenbus.schemas.model import ModelCard
+from tokenbus.schemas.orders import PauseMode
 
 Stage = Literal["gateway", "tokenizer", "executor", "output-processor", "detokenizer"]
 Activity = Literal["idle", "working", "stalled"]
+SettingValues = dict[str, str | int | float | bool | None]
 
 WORKER_STAGES: tuple[Stage, ...] = ("tokenizer", "executor", "output-processor", "detokenizer")
 """The stages behind the gateway."""
@@ -43,6 +45,10 @@ class WorkerStatus(Message, frozen=True, kw_only=True):
     tables: dict[str, int] = {}
     """The size of each table of live work, such as "samples". All are 0 on an idle server."""
     engine: EngineStatus | None = None
+    paused: PauseMode | None = None
+    """Whether an executor is paused, and how. It is "idle" then, whatever it holds."""
+    settings: SettingValues = {}
+    """An executor's own settings, as it has resolved them."""
     partitions: dict[int, int] = {}
     """Those that an output stage owns, and its position in each. This is its lease on them."""
     totals: dict[str, float] = {}

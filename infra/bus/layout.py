@@ -14,6 +14,14 @@ from nats.js import api
 from tokenbus.schemas.base import Message
 from tokenbus.schemas.control import AbortReq, Claim, ClaimVerdict, EndThinkingReq, HolderNote, StopReq
 from tokenbus.schemas.ids import partition_of
+from tokenbus.schemas.orders import (
+    CheckReqInput,
+    ContinueGenerationReqInput,
+    FlushCacheReqInput,
+    OrderConfirmation,
+    PauseGenerationReqInput,
+    Tombstone,
+)
 from tokenbus.schemas.outputs import BatchOutput, BatchSampledOutput, BatchStrOutput, BatchTokenIDOutput
 from tokenbus.schemas.records import LabelRecord, PromptRecord, RequestRecord
 from tokenbus.schemas.requests import (
@@ -27,6 +35,8 @@ PARTITIONS = 4
 """Each costs the executor one publish a step."""
 ALL = "all"
 """The key of a stream that is not divided."""
+TO_EXECUTORS, TO_GATEWAYS = "executors", "gateways"
+"""The keys of the orders."""
 
 MAX_AGE = 6 * 3600.0
 DUPLICATE_WINDOW = 60.0
@@ -58,13 +68,16 @@ SAMPLED = Log("sampled", (BatchSampledOutput, Claim, HolderNote, AbortReq, EndTh
 TOKENS = Log("tokens", (BatchTokenIDOutput,), 2048 * MIB)
 TEXT = Log("text", (BatchStrOutput, TokenizerVerdict), 2048 * MIB)
 CONTROL = Log("control", (StopReq, ClaimVerdict, EndThinkingReq), 64 * MIB)
+ORDERS = Log("orders", (FlushCacheReqInput, CheckReqInput, OrderConfirmation, Tombstone), 16 * MIB)
+PAUSE = Log("pause", (PauseGenerationReqInput, ContinueGenerationReqInput), 0)
+"""No stream of its own, but a key of the bucket: a log that keeps its latest message, for ever."""
 SNAPSHOTS = Stream("snapshots", (), 512 * MIB)
 RECORDS = Log("records", (RequestRecord,), 256 * MIB)
 PROMPTS = Log("prompts", (PromptRecord,), 1024 * MIB)
 LABELS = Log("labels", (LabelRecord,), 64 * MIB)
 
 QUEUES = (REQUESTS, JOBS, PRIORITY_JOBS)
-LOGS = (SAMPLED, TOKENS, TEXT, CONTROL, RECORDS, PROMPTS, LABELS)
+LOGS = (SAMPLED, TOKENS, TEXT, CONTROL, ORDERS, RECORDS, PROMPTS, LABELS)
 
 
 class Layout:
@@ -83,11 +96,13 @@ class Layout:
         self.state = f"tokenbus_{self.namespace}_state"
 
     def stream(self, stream: Stream) -> str:
-        return f"tokenbus_{self.namespace}_{stream.name}"
+        return f"KV_{self.state}" if stream is PAUSE else f"tokenbus_{self.namespace}_{stream.name}"
 
     def subject(self, stream: Stream, key: int | str = ALL) -> str:
         if isinstance(key, str) and not KEY.fullmatch(key):
             raise ValueError(f"{key[:80]!r} cannot be part of a subject")
+        if stream is PAUSE:
+            return f"$KV.{self.state}.{stream.name}"
         return f"tokenbus.{self.namespace}.{stream.name}.{key}"
 
     def address(self, message: Message) -> list[tuple[str, Message]]:
@@ -108,6 +123,12 @@ class Layout:
                 subject = self.subject(TEXT, message.route)
             case StopReq() | ClaimVerdict():
                 subject = self.subject(CONTROL)
+            case PauseGenerationReqInput() | ContinueGenerationReqInput():
+                subject = self.subject(PAUSE)
+            case FlushCacheReqInput() | CheckReqInput():
+                subject = self.subject(ORDERS, TO_EXECUTORS)
+            case OrderConfirmation() | Tombstone():
+                subject = self.subject(ORDERS, TO_GATEWAYS)
             case RequestRecord():
                 subject = self.subject(RECORDS, message.rid)
             case PromptRecord():

@@ -10,6 +10,7 @@ from nats.aio.msg import Msg
 from tokenbus.infra.bus.layout import PARTITIONS
 from tokenbus.infra.bus.link import Link
 from tokenbus.schemas.model import ModelCard
+from tokenbus.schemas.orders import PauseMode
 from tokenbus.schemas.status import OUTPUT_STAGES, WORKER_STAGES, Stage, WorkerStatus
 
 HEARTBEAT_INTERVAL = 0.5
@@ -34,6 +35,13 @@ class Roster:
         """The latest status of each worker that has not fallen silent."""
         horizon = time.monotonic() - SILENT_AFTER
         return [status for heard, status in self._heard.values() if heard > horizon]
+
+    def executors(self) -> list[WorkerStatus]:
+        return [status for status in self.workers() if status.stage == "executor"]
+
+    def paused(self) -> PauseMode | None:
+        """By the word of any executor."""
+        return next((status.paused for status in self.executors() if status.paused), None)
 
     def problems(self) -> dict[Stage, str]:
         """Each stage that is "silent", "starting", "stalled" or has "unowned partitions"."""

@@ -13,7 +13,8 @@ from tokenbus.infra.bus.roster import HEARTBEAT_INTERVAL
 from tokenbus.infra.supervisor import report, tell_witnesses
 from tokenbus.schemas.codec import encode
 from tokenbus.schemas.model import ModelCard
-from tokenbus.schemas.status import Activity, EngineStatus, Stage, WorkerStatus
+from tokenbus.schemas.orders import PauseMode
+from tokenbus.schemas.status import Activity, EngineStatus, SettingValues, Stage, WorkerStatus
 
 STALLED_AFTER = 120.0
 """Seconds on one piece of work. A large model's prefill step on a CPU can take a good part of it."""
@@ -29,6 +30,8 @@ class Vitals:
     """When its current piece of work began, by `time.monotonic`."""
     tables: dict[str, int] = field(default_factory=dict)
     engine: EngineStatus | None = None
+    paused: PauseMode | None = None
+    settings: SettingValues = field(default_factory=dict)
     partitions: dict[int, int] = field(default_factory=dict)
     totals: dict[str, float] = field(default_factory=dict)
 
@@ -59,6 +62,8 @@ async def beat(bus: Bus, stage: Stage, worker: str, card: ModelCard, vitals: Cal
             counters=dict(bus.counters),
             tables=now.tables,
             engine=now.engine,
+            paused=now.paused,
+            settings=now.settings,
             partitions=now.partitions,
             totals=now.totals,
         )

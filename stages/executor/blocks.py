@@ -71,6 +71,11 @@ class BlockPool:
                 self._free[block] = None
                 self._free.move_to_end(block, last=block in self._hash_of)
 
+    def forget(self) -> None:
+        """Empty the prefix cache."""
+        self._by_hash.clear()
+        self._hash_of.clear()
+
     def _hash(self, sequence: Sequence, index: int) -> bytes:
         hashes, size = sequence.block_hashes, self.block_size
         while len(hashes) <= index:

@@ -1,10 +1,11 @@
 """What passes between the executor's two threads: commands to the engine, and its reports."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from tokenbus.schemas.base import Failure
 from tokenbus.schemas.control import EndThinkingReq, HolderEvent, HolderNote, Progress, StopReq
+from tokenbus.schemas.orders import Order
 from tokenbus.schemas.outputs import BatchSampledOutput, Extras
 from tokenbus.schemas.requests import TokenizedGenerateReqInput as Job
 from tokenbus.schemas.status import EngineStatus
@@ -44,7 +45,13 @@ class Start(NamedTuple):
         )
 
 
-Command = Start | StopReq | EndThinkingReq
+class Steer(NamedTuple):
+    order: Order
+    answer: Callable[[bool], None]
+    """To be told, on the I/O thread, whether the engine has obeyed."""
+
+
+Command = Start | StopReq | EndThinkingReq | Steer
 
 
 class Report(NamedTuple):

@@ -14,7 +14,7 @@ from typing import Any
 from tokenbus.schemas.base import Failure
 from tokenbus.schemas.outputs import BatchSampledOutput, Extras, PositionLogprobs, SampleStats
 from tokenbus.schemas.requests import TokenizedGenerateReqInput
-from tokenbus.schemas.status import EngineStatus
+from tokenbus.schemas.status import EngineStatus, SettingValues
 from tokenbus.stages.executor.commands import Past
 from tokenbus.stages.executor.grammar import Constraint, Grammars
 from tokenbus.stages.executor.plan import Chunk
@@ -63,6 +63,17 @@ class Engine:
             preemptions=scheduler.preemptions,
         )
 
+    def resolved(self) -> SettingValues:
+        """The settings that were left to it to choose."""
+        model, limits = self._runner.model, self._runner.limits
+        return {
+            "device": str(model.device),
+            "dtype": str(model.dtype).removeprefix("torch."),
+            "max_num_seqs": limits.slots,
+            "max_num_batched_tokens": limits.step_tokens,
+            "block_size": limits.block_size,
+        }
+
     def add(
         self, job: TokenizedGenerateReqInput, attempt: int, pasts: Mapping[str, Past] | None = None
     ) -> None:
@@ -104,6 +115,17 @@ class Engine:
         self._compiling |= compiling
         for sequence in scheduled:
             self._scheduler.add(sequence)
+
+    def halt(self, retract: bool) -> BatchSampledOutput:
+        """Read the step that is in flight. Samples that are retracted come back as if preempted."""
+        out = BatchSampledOutput()
+        self._settle(out)
+        if retract:
+            self._scheduler.preempt_all()
+        return out
+
+    def flush_cache(self) -> None:
+        self._scheduler.pool.forget()
 
     def end_thinking(self, rid: str) -> None:
         """It takes effect at the first token whose sampling has not been launched."""

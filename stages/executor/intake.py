@@ -1,7 +1,7 @@
 """Takes the jobs that the engine has room for, and holds them. It runs on the I/O thread.
 
-A job is claimed in its partition before the engine sees it, renewed while steps advance, and
-acknowledged only when the output processor has stopped every one of its samples.
+A job is claimed in its partition before the engine sees it, renewed while steps advance or are
+paused, and acknowledged only when the output processor has stopped every one of its samples.
 
 A first delivery is claimed optimistically, and starts at once. Should it be a second copy of work that
 was begun, the output processor refuses the claim, and the job goes back to the queue. A redelivery
@@ -12,6 +12,7 @@ drop the job. Whenever an answer may have been missed, the job goes back, and it
 import asyncio
 import logging
 import time
+from collections.abc import Sequence
 from contextlib import aclosing, suppress
 from dataclasses import dataclass, field
 from queue import SimpleQueue
@@ -26,7 +27,9 @@ from tokenbus.schemas.base import Failure
 from tokenbus.schemas.control import Claim, ClaimVerdict, EndThinkingReq, StopReq
 from tokenbus.schemas.model import ModelCard
 from tokenbus.schemas.requests import TokenizedGenerateReqInput as Job
+from tokenbus.schemas.status import SettingValues
 from tokenbus.stages.executor.commands import Command, Past, Report, Start
+from tokenbus.stages.executor.orders import Orders
 from tokenbus.stages.executor.readback import ReadBack
 from tokenbus.stages.text.spec import output_spec
 
@@ -74,6 +77,7 @@ class Intake:
         self._card = card
         self._name = name
         self._commands = commands
+        self._orders = Orders(bus, name, commands)
         self._read_back = ReadBack(bus)
         self._jobs: dict[str, HeldJob] = {}
         self._job_of: dict[str, HeldJob] = {}
@@ -82,13 +86,16 @@ class Intake:
         self._report: Report | None = None
         self._room_changed = asyncio.Event()
         self._draining = asyncio.Event()
+        self.settings: SettingValues = {}
 
     async def run(self, control: Cursor) -> None:
         """Returns once it has drained."""
+        await self._orders.join()
         async with asyncio.TaskGroup() as tasks:
             work = [
                 tasks.create_task(beat(self._bus, "executor", self._name, self._card, self._vitals)),
                 tasks.create_task(self._obey(control)),
+                tasks.create_task(self._orders.run(self._let_go)),
                 tasks.create_task(self._pull(JOBS, LOOK_AHEAD, tasks)),
                 tasks.create_task(self._pull(PRIORITY_JOBS, PRIORITY_LOOK_AHEAD, tasks)),
                 tasks.create_task(self._read_back.run()),
@@ -106,7 +113,7 @@ class Intake:
         self._draining.set()
 
     def update(self, report: Report) -> None:
-        self._report = report
+        self._report, self._orders.loading = report, False
         self._room_changed.set()
         for rid in report.ended:
             if held := self._job_of.get(rid):
@@ -145,7 +152,15 @@ class Intake:
                     held.task = tasks.create_task(self._hold(held, claim))
 
     def _room(self) -> int | None:
-        return None if self._report is None or self._stalled else self._report.limit - self._taken
+        if self._report is None or self._stalled or self._orders.paused:
+            return None
+        return self._report.limit - self._taken
+
+    async def _let_go(self, rids: Sequence[str]) -> None:
+        for rid in rids:
+            while rid in self._job_of:
+                self._room_changed.clear()
+                await self._room_changed.wait()
 
     def _claim_for(self, job: Job, delivery: Delivery) -> Claim | None:
         rids = [sample.rid for sample in job.samples]
@@ -195,6 +210,8 @@ class Intake:
             self._bus.post(start.refusal(TRUNCATED))
             held.ended |= held.live
         else:
+            while verdict.suspect and self._orders.paused:  # its trial would take steps
+                await self._orders.unpaused.wait()
             pasts = {sample.rid: Past(outputs[sample.rid], sample) for sample in verdict.samples}
             self._forget(held, held.live - pasts.keys())
             self._start(held, start._replace(pasts=pasts, suspect=verdict.suspect))
@@ -281,11 +298,13 @@ class Intake:
 
     def _vitals(self) -> Vitals:
         if self._report is None:
-            return Vitals(ready=False)
+            return Vitals(ready=False, paused=self._orders.paused)
         return Vitals(
             busy_since=self._report.busy_since,
             tables={"jobs": len(self._jobs), "samples": len(self._job_of)},
             engine=self._report.stats,
+            paused=self._orders.paused,
+            settings=self.settings,
         )
 
 

@@ -25,7 +25,7 @@ class Forward(NamedTuple):
 class Runner:
     def __init__(self, model: Decoder, limits: Limits, graphs: Graphs) -> None:
         shape, device = model.shape, model.device
-        self.model = model
+        self.model, self.limits = model, limits
         self.inputs = StepInputs(shape, limits, device)
         self.logits = zeros((limits.sample_rows, shape.vocab_size), model.logits_dtype, device)
         self.sample_ladder = graphs.ladder(limits.sample_rows)

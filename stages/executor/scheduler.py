@@ -50,6 +50,10 @@ class Scheduler:
         else:
             self._vacate(sequence)
 
+    def preempt_all(self) -> None:
+        while self.running:
+            self._preempt_last()
+
     def plan(self) -> StepPlan:
         plan = StepPlan([], [], [], [])
         self._make_way_for_priority()

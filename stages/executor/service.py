@@ -3,7 +3,8 @@
 The two share nothing but two queues: commands in, and rows and reports out. The engine never waits for
 the bus, unless MAX_UNSTORED_STEPS of its steps have yet to be stored, or it is trying a suspect: a job that
 earlier executors died with. That runs alone for a few steps, between two stored notes, so that a crash
-can be laid at its door. SIGTERM hands every job back and exits, without waiting for the step.
+can be laid at its door. While paused, the engine takes commands and does not step. SIGTERM hands every job
+back and exits, without waiting for the step.
 """
 
 import asyncio
@@ -28,10 +29,16 @@ from tokenbus.infra.settings import Settings
 from tokenbus.schemas.base import Failure
 from tokenbus.schemas.control import HolderNote, StopReq
 from tokenbus.schemas.model import ModelCard
+from tokenbus.schemas.orders import (
+    ContinueGenerationReqInput,
+    FlushCacheReqInput,
+    Order,
+    PauseGenerationReqInput,
+)
 from tokenbus.schemas.outputs import BatchSampledOutput
 from tokenbus.schemas.requests import TokenizedGenerateReqInput as Job
-from tokenbus.schemas.status import EngineStatus
-from tokenbus.stages.executor.commands import Command, Past, Report, Start
+from tokenbus.schemas.status import EngineStatus, SettingValues
+from tokenbus.stages.executor.commands import Command, Past, Report, Start, Steer
 from tokenbus.stages.executor.intake import Intake
 
 logger = logging.getLogger(__name__)
@@ -41,6 +48,16 @@ SWITCH_INTERVAL = 0.0005
 """How long the I/O thread may wait for the GIL. Python's 5 ms would be paid on every hop."""
 TRIAL_STEPS = 8
 """How many steps with tokens a suspect must survive."""
+REPORTED_SETTINGS = (
+    "revision",
+    "load_format",
+    "gpu_memory_utilization",
+    "num_gpu_blocks_override",
+    "enable_prefix_caching",
+    "enforce_eager",
+    "speculative_ngram",
+)
+"""Its heartbeat has these, and those that the engine has resolved."""
 
 REFUSED = Failure(message="The executor cannot run this request. See the server's log.", status=500)
 
@@ -56,7 +73,10 @@ class Engine(Protocol):
     def stop(self, rid: str, /) -> None: ...
     def end_thinking(self, rid: str, /) -> None: ...
     def step(self) -> BatchSampledOutput: ...
+    def halt(self, retract: bool) -> BatchSampledOutput: ...
+    def flush_cache(self) -> None: ...
     def stats(self) -> EngineStatus: ...
+    def resolved(self) -> SettingValues: ...
 
 
 class ExecutorService:
@@ -66,6 +86,8 @@ class ExecutorService:
         self._commands: SimpleQueue[Command] = SimpleQueue()
         self._unstored = threading.Semaphore(MAX_UNSTORED_STEPS)
         self._given = 0
+        self._paused = False
+        self._settings = {name: getattr(settings, name) for name in REPORTED_SETTINGS}
         joined: Future[tuple[asyncio.AbstractEventLoop, Bus, Intake]] = Future()
         io = self._run_io(settings, card, joined)
         threading.Thread(target=uvloop.run, args=(io,), name="bus", daemon=True).start()
@@ -80,24 +102,43 @@ class ExecutorService:
 
     def run(self, engine: Engine, on_ready: Callable[[], None]) -> NoReturn:
         sys.setswitchinterval(SWITCH_INTERVAL)
+        self._intake.settings = self._settings | engine.resolved()
         self._hand_over(engine, None)
         on_ready()
         while True:
-            if not (engine.busy and self._commands.empty()):
+            if self._paused or not (engine.busy and self._commands.empty()):
                 self._apply(engine, self._commands.get())
                 while not self._commands.empty():
                     self._apply(engine, self._commands.get())
                 self._hand_over(engine, None)
-            if engine.busy:
+            if engine.busy and not self._paused:
                 self._hand_over(engine, engine.step())
 
     def _apply(self, engine: Engine, command: Command) -> None:
         if isinstance(command, Start):
             (self._try_alone if command.suspect else self._add)(engine, command)
+        elif isinstance(command, Steer):
+            obeyed = self._obey(engine, command.order)
+            self._hand_over(engine, None)
+            self._loop.call_soon_threadsafe(command.answer, obeyed)
         else:
             act = engine.stop if isinstance(command, StopReq) else engine.end_thinking
             for rid in command.rids:
                 act(rid)
+
+    def _obey(self, engine: Engine, order: Order) -> bool:
+        match order:
+            case PauseGenerationReqInput():
+                self._paused = True
+                self._hand_over(engine, engine.halt(retract=order.mode != "in_place"))
+            case ContinueGenerationReqInput():
+                self._paused = False
+            case FlushCacheReqInput():
+                load = engine.stats()
+                if load.running or (load.waiting and not self._paused):
+                    return False
+                engine.flush_cache()
+        return True
 
     def _add(self, engine: Engine, start: Start) -> None:
         self._given += len(start.job.samples)
@@ -130,7 +171,8 @@ class ExecutorService:
         if rows:
             self._unstored.acquire()
         limit = self._given + (engine.room if room is None else room)
-        report = Report(limit, time.monotonic() if engine.busy else None, engine.stats(), engine.take_ended())
+        busy_since = time.monotonic() if engine.busy and not self._paused else None
+        report = Report(limit, busy_since, engine.stats(), engine.take_ended())
         self._loop.call_soon_threadsafe(self._receive, rows, report)
 
     # The rest runs on the I/O thread.

@@ -1,0 +1,51 @@
+"""Orders from a gateway to all executors, and what comes back. An order's `rid` is its own id."""
+
+from typing import Literal
+
+from tokenbus.schemas.base import BaseReq, Message
+
+PauseMode = Literal["abort", "retract", "in_place"]
+
+
+class PauseGenerationReqInput(BaseReq, frozen=True, kw_only=True):
+    """Stop stepping, and take no jobs. Unless `in_place`, running samples give up their slots and blocks."""
+
+    mode: PauseMode
+    time: float
+    """When it was given, in seconds since the epoch."""
+
+
+class ContinueGenerationReqInput(BaseReq, frozen=True, kw_only=True):
+    """It replaces a pause in the key-value bucket, as a pause replaces it. The last one stored holds."""
+
+
+class FlushCacheReqInput(BaseReq, frozen=True, kw_only=True):
+    """Forget every cached prefix. An executor that is busy refuses."""
+
+
+class CheckReqInput(BaseReq, frozen=True, kw_only=True):
+    """Confirmed by the engine between two steps, once the executor holds none of `rids`."""
+
+    rids: list[str] = []
+    """Samples that have been aborted."""
+
+
+Order = PauseGenerationReqInput | ContinueGenerationReqInput | FlushCacheReqInput | CheckReqInput
+
+
+class OrderConfirmation(Message, frozen=True, kw_only=True):
+    rid: str
+    """The order's."""
+    executor: str
+    obeyed: bool = True
+    revision: int = 0
+    """Of a pause or continue, its position in the bucket. This confirms those that it replaced too."""
+
+
+class Tombstone(Message, frozen=True, kw_only=True):
+    """To all gateways: an abort has named a label that no request had yet."""
+
+    key: str
+    """The label, by `label_key`."""
+    expires: float
+    """In seconds since the epoch."""
