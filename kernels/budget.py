@@ -1,4 +1,4 @@
-"""The thinking budget on the device. `stages.thinking` states the rule that these kernels follow.
+"""The thinking budget on the device. `schemas.thinking` states the rule that these kernels follow.
 
 Each slot caches how far its tokens have been scanned and what was found. `scan_history` fills the
 cache when a sequence arrives. After that, `force_phrase` reads only the tokens that are new, so a

@@ -35,7 +35,7 @@ class StopParams(Record, frozen=True, kw_only=True):
 
 
 class ThinkingParams(Record, frozen=True, kw_only=True):
-    """Where markers count, and how long thinking may last. `stages.thinking` has the rule."""
+    """Where markers count, and how long thinking may last. `schemas.thinking` has the rule."""
 
     scan_from: int = 0
     """The first prompt position that can be part of a marker."""

@@ -5,6 +5,7 @@ from typing import Any, Literal
 from tokenbus.schemas.base import BaseReq, Failure, Message, Record
 from tokenbus.schemas.control import AbortReq
 from tokenbus.schemas.ids import sample_id
+from tokenbus.schemas.model import ModelCard
 from tokenbus.schemas.requests import GenerateOptions, GenerateReqInput, TokenizedGenerateReqInput
 from tokenbus.schemas.timeline import Timeline
 
@@ -75,6 +76,8 @@ class PromptRecord(BaseReq, frozen=True, kw_only=True):
 
     request: GenerateReqInput
     jobs: list[TokenizedGenerateReqInput]
+    card: ModelCard | None = None
+    """The model as it was served then, so that the output can be read when no worker is left to ask."""
 
 
 class LabelRecord(BaseReq, frozen=True, kw_only=True):

@@ -1,6 +1,6 @@
 """Finds the token sequences that delimit thinking, from the flags or else from the model.
 
-What it returns works under the rule in `stages.thinking`: the start opens a block, and the natural
+What it returns works under the rule in `schemas.thinking`: the start opens a block, and the natural
 end and the forced phrase each close it with their last token.
 """
 
@@ -9,7 +9,7 @@ import re
 from tokenbus.infra.errors import StartupError
 from tokenbus.infra.settings import Settings
 from tokenbus.schemas.model import Markers
-from tokenbus.stages.thinking import Marker, ThinkingScan
+from tokenbus.schemas.thinking import Marker, ThinkingScan
 from tokenbus.stages.vocab import Vocab
 
 START, END = "<think>", "</think>"

@@ -9,7 +9,7 @@ import asyncio
 import logging
 import time
 from collections.abc import AsyncGenerator, Awaitable, Callable
-from contextlib import suppress
+from contextlib import aclosing, suppress
 
 from nats.aio.msg import Msg
 from nats.js import api
@@ -45,6 +45,17 @@ class Cursor:
         """Called before that is concluded. It may move `position` on."""
 
     async def __aiter__(self) -> AsyncGenerator[tuple[int, Message], None]:
+        async with aclosing(self.deliveries()) as deliveries:
+            async for payload, metadata in deliveries:
+                message = await self._link.unpack(payload, self._log.carries)
+                self.position = metadata.sequence.stream
+                if message is not None:
+                    self._link.counters["received"] += 1
+                    self.stored_time = metadata.timestamp.timestamp()
+                    yield self.position, message
+
+    async def deliveries(self) -> AsyncGenerator[tuple[bytes, Msg.Metadata], None]:
+        """The messages undecoded. The reader must move `position` to each one that it is done with."""
         link = self._link
         while True:
             async with Inbox(link) as inbox:
@@ -64,12 +75,7 @@ class Cursor:
                         continue  # a cluster's node that lags starts earlier than it was asked to
                     if metadata.num_pending > FAR_BEHIND and await self._is_past_the_edge():
                         break
-                    message = await link.unpack(msg.data, self._log.carries)
-                    self.position = sequence.stream
-                    if message is not None:
-                        link.counters["received"] += 1
-                        self.stored_time = metadata.timestamp.timestamp()
-                        yield sequence.stream, message
+                    yield msg.data, metadata
 
     async def _is_past_the_edge(self) -> bool:
         """The broker moves a slow consumer past what it discards, without a word."""

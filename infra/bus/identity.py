@@ -42,13 +42,13 @@ async def join(bus: Bus, mine: Identity) -> bool:
     """Raises StartupError if the worker does not belong here. True if it is the bus's first."""
     mine = VERSION | mine
     while True:
-        recorded, revision = await _recorded(bus)
+        recorded, revision = await on_record(bus)
         agreed = recorded | mine
         if differing := _differing(recorded, mine):
             stage = STAGE_OF.get(differing[0]) if STAGE_OF.keys() >= set(differing) else None
             obstacle = await _obstacle(bus, stage)
             ends = {log: await bus.end_of(log) for log in (SAMPLED, TOKENS, SNAPSHOTS)}
-            if (await _recorded(bus))[1] != revision:
+            if (await on_record(bus))[1] != revision:
                 continue  # a worker like this one was quicker
             if obstacle is not None:
                 aspect = differing[0]
@@ -70,7 +70,7 @@ async def join(bus: Bus, mine: Identity) -> bool:
 
 async def differences(bus: Bus, mine: Identity) -> list[str]:
     """In words, how a model differs from the one that the bus was last used for."""
-    recorded, mine = (await _recorded(bus))[0], VERSION | mine
+    recorded, mine = (await on_record(bus))[0], VERSION | mine
     return [f"{aspect} ({mine[aspect]}, not {recorded[aspect]})" for aspect in _differing(recorded, mine)]
 
 
@@ -113,7 +113,9 @@ async def _stages_alive(bus: Bus) -> set[str]:
     return stages
 
 
-async def _recorded(bus: Bus) -> tuple[Identity, int]:
+async def on_record(bus: Bus) -> tuple[Identity, int]:
+    """What the workers have agreed on, and its revision."""
+
     async def get() -> tuple[Identity, int]:
         try:
             entry = await (await bus.link.js.key_value(bus.layout.state)).get(KEY)

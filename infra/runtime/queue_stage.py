@@ -102,7 +102,9 @@ class QueueStage:
             # Only now, so that it does not delay the first token.
             jobs = [output for output in outputs if isinstance(output, TokenizedGenerateReqInput)]
             if jobs and isinstance(request, GenerateReqInput):
-                record = PromptRecord(rid=request.rid, route=request.route, request=request, jobs=jobs)
+                record = PromptRecord(
+                    rid=request.rid, route=request.route, request=request, jobs=jobs, card=self._card
+                )
                 await asyncio.wait(self._bus.post(record))
         except Exception:
             self._bus.counters["errors"] += 1

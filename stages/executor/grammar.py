@@ -1,7 +1,7 @@
 """Token masks that hold a sample's answer to its grammar, and leave its thinking free.
 
 A mask is a function of the prompt and the output alone, so it is the same after a resume and under
-speculation. `stages.thinking` says which tokens are the answer.
+speculation. `schemas.thinking` says which tokens are the answer.
 """
 
 import copy
@@ -16,8 +16,8 @@ from numpy.typing import NDArray
 
 from tokenbus.schemas.model import Markers, ModelCard
 from tokenbus.schemas.requests import TokenizedGenerateReqInput
+from tokenbus.schemas.thinking import Marker, ThinkingScan
 from tokenbus.stages.grammar import GrammarError, check, grammar_tokenizer, start_matcher
-from tokenbus.stages.thinking import Marker, ThinkingScan
 from tokenbus.stages.vocab import Vocab
 
 __all__ = ["Constraint", "GrammarError", "Grammars"]

@@ -1,4 +1,4 @@
-"""Sorts output tokens into reasoning and answer, by the rule of `stages.thinking`.
+"""Sorts output tokens into reasoning and answer, by the rule of `schemas.thinking`.
 
 Every token comes out once, in order. One that may be part of a marker waits until that is known, and
 one that is comes out as BLANK. A block's markers belong to it, but a tool opener belongs to the answer.
@@ -13,8 +13,8 @@ from tokenbus.schemas.control import OutputSpec
 from tokenbus.schemas.model import Markers
 from tokenbus.schemas.outputs import ReasoningEnd
 from tokenbus.schemas.params import INT32_MAX, ThinkingParams
+from tokenbus.schemas.thinking import Marker, ThinkingScan
 from tokenbus.stages.text.lexicon import Lexicon
-from tokenbus.stages.thinking import Marker, ThinkingScan
 
 BLANK = -1
 """Stands for a token whose text is left out."""
@@ -35,9 +35,7 @@ class Split(msgspec.Struct, kw_only=True):
 
     @classmethod
     def after_prompt(cls, markers: Markers, spec: OutputSpec, params: ThinkingParams) -> Self:
-        first = min(max(params.scan_from, spec.context_from), spec.prompt_len)
-        scan = ThinkingScan.after_prompt(markers, spec.context[first - spec.context_from :], first)
-        return cls(scan=scan, params=params)
+        return cls(scan=ThinkingScan.after_context(markers, spec, params), params=params)
 
     def push(self, lexicon: Lexicon, token: int, shown: int) -> Sorted:
         """Take a token, which will come out as `shown`: itself, or BLANK."""

@@ -1,4 +1,4 @@
-"""Resolves how long a request may think. `stages.thinking` has the rule that enforces it."""
+"""Resolves how long a request may think. `schemas.thinking` has the rule that enforces it."""
 
 import re
 

@@ -14,7 +14,7 @@ from tokenbus.kernels.budget_state import FORCED_LOGIT, Field, MarkerTable
 from tokenbus.kernels.layout import SampleRows
 from tokenbus.schemas.model import Markers
 from tokenbus.schemas.params import INT32_MAX, ThinkingParams
-from tokenbus.stages.thinking import ThinkingScan
+from tokenbus.schemas.thinking import ThinkingScan
 
 PIECES = [b"a", b"b", b"c", b"", b"\xf0", b"x\xe2\x82", b"\x9f", b"\x9f\xa6"]
 TOKEN = st.integers(0, len(PIECES) - 1)

@@ -14,7 +14,7 @@ from tests.stages.executor.harness import (
 )
 from tokenbus.schemas.model import Markers
 from tokenbus.schemas.params import LogprobParams, ThinkingParams
-from tokenbus.stages.thinking import ThinkingScan
+from tokenbus.schemas.thinking import ThinkingScan
 from tokenbus.stages.vocab import Vocab
 
 MARKERS = Markers(start=(1, 2), end=(3, 4), force=(5, 6, 3, 4), tool=(7, 8))

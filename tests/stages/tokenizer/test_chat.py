@@ -6,7 +6,7 @@ from transformers import AutoTokenizer
 from tests.stages.tokenizer import models as m
 from tests.stages.tokenizer.models import assistant, chat, tool
 from tokenbus.schemas.requests import TextPrompt
-from tokenbus.stages.thinking import ThinkingScan
+from tokenbus.schemas.thinking import ThinkingScan
 
 SYSTEM = {"role": "system", "content": "Be brief."}
 RESULT = {"role": "tool", "content": "sunny"}

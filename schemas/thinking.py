@@ -14,15 +14,18 @@ together, the tool opener beats the natural end, which beats the start.
 """
 
 import enum
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Self
 
 import msgspec
 
+from tokenbus.schemas.control import OutputSpec
 from tokenbus.schemas.model import Markers
 from tokenbus.schemas.params import ThinkingParams
 
 MAX_CHARACTER_WAIT = 3
+
+Pieces = Sequence[bytes] | Mapping[int, bytes]
 
 
 class Marker(enum.Enum):
@@ -54,6 +57,12 @@ class ThinkingScan(msgspec.Struct, kw_only=True):
             if scan.advance(markers, token) in (Marker.END, Marker.TOOL):
                 scan.spent, scan.in_tool_call = 0, False
         return scan
+
+    @classmethod
+    def after_context(cls, markers: Markers, spec: OutputSpec, params: ThinkingParams) -> Self:
+        """`after_prompt`, from as much of the prompt as a claim has."""
+        first = min(max(params.scan_from, spec.context_from), spec.prompt_len)
+        return cls.after_prompt(markers, spec.context[first - spec.context_from :], first)
 
     @property
     def is_open(self) -> bool:
@@ -92,12 +101,12 @@ class ThinkingScan(msgspec.Struct, kw_only=True):
             return -1
         return max(self.spent - params.budget, self.position - params.close_at)
 
-    def forced_token(self, markers: Markers, params: ThinkingParams, pieces: Sequence[bytes]) -> int | None:
+    def forced_token(self, markers: Markers, params: ThinkingParams, pieces: Pieces) -> int | None:
         """The token that must come next, if any. `pieces` has each token's bytes."""
         index = self.forced_index(markers, params, pieces)
         return None if index is None else markers.force[index]
 
-    def forced_index(self, markers: Markers, params: ThinkingParams, pieces: Sequence[bytes]) -> int | None:
+    def forced_index(self, markers: Markers, params: ThinkingParams, pieces: Pieces) -> int | None:
         """Where that token is in the phrase."""
         overdue = self.overdue(params)
         if self.opened_at is None or overdue < 0:
