@@ -1,0 +1,26 @@
+"""What the logs hold about one request, read back after the fact. Nothing here publishes.
+
+found = await find(buses, "chatcmpl-…")   # or `recent(buses, 50)`; several, if callers shared a label
+history = await gather(*found[0])         # its messages at every boundary
+tokens = tokens_of(history, history.record.sample_ids()[0])
+"""
+
+from tokenbus.infra.history.find import Found, find, recent
+from tokenbus.infra.history.gather import gather
+from tokenbus.infra.history.output import Output, Row, outputs
+from tokenbus.infra.history.request import Entry, History
+from tokenbus.infra.history.tokens import Token, tokens_of
+
+__all__ = [
+    "Entry",
+    "Found",
+    "History",
+    "Output",
+    "Row",
+    "Token",
+    "find",
+    "gather",
+    "outputs",
+    "recent",
+    "tokens_of",
+]
