@@ -71,7 +71,7 @@ Opener = Callable[[Path], AbstractContextManager[str | None]]
 
 
 def run_on(target: Target, work: Callable[[Source], Awaitable[T]], opener: Opener = reading) -> T:
-    """Raises StartupError. Ctrl-C, SIGTERM or a closed pipe end the process quietly, once it has tidied up."""
+    """Raises StartupError. Ctrl-C, SIGTERM or a closed pipe end the process quietly, after tidying up."""
 
     async def session(source: Source) -> T:
         try:
