@@ -6,12 +6,16 @@ from tokenbus.gateway.dialect import Dialect
 from tokenbus.gateway.models import Models
 from tokenbus.gateway.openai.errors import error_response
 from tokenbus.gateway.openai.routes import OpenAIRoutes
+from tokenbus.gateway.sglang.control import ControlRoutes
+from tokenbus.gateway.sglang.info import InfoRoutes
 from tokenbus.gateway.streams import StreamRoutes
 
 
 def dialects(models: Models) -> list[Dialect]:
     apis = [
         OpenAIRoutes(models).dialect(),
+        ControlRoutes(models).dialect(),
+        InfoRoutes(models).dialect(),
     ]
     renderers = {prefix: renderer for api in apis for prefix, renderer in api.renderers.items()}
     monitor = models.default.monitor

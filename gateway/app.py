@@ -64,6 +64,7 @@ class _RequireKeys:
         self._admin_routes = [route for dialect in dialects for route in dialect.admin_routes]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        scope.setdefault("state", {})["keys"] = self._keys
         objection = self._keys.objection(scope, admin=_is_among(scope, self._admin_routes))
         app = _dialect_of(scope, self._dialects).error_response(objection) if objection else self._app
         await app(scope, receive, send)

@@ -9,8 +9,10 @@ import binascii
 import hashlib
 import hmac
 
+from starlette.requests import Request
 from starlette.types import Scope
 
+from tokenbus.gateway.errors import ApiError
 from tokenbus.schemas.base import Failure
 
 _REFUSED = Failure(
@@ -46,6 +48,13 @@ class Keys:
         if self._api and any(hmac.compare_digest(key, self._api) for key in offered):
             return None
         return _REFUSED
+
+
+def require_admin(request: Request) -> None:
+    """For a route that is an admin route only with certain bodies. Raises ApiError."""
+    keys: Keys = request.state.keys
+    if objection := keys.objection(request.scope, admin=True):
+        raise ApiError(objection)
 
 
 def _digest(key: bytes) -> bytes:

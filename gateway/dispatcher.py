@@ -21,6 +21,7 @@ from tokenbus.gateway.feeds import Feeds
 from tokenbus.gateway.limits import MAX_OPEN_SAMPLES
 from tokenbus.gateway.metrics import RequestMetrics
 from tokenbus.gateway.state import ReqState
+from tokenbus.gateway.tombstones import Tombstones
 from tokenbus.gateway.watchdog import Watchdog
 from tokenbus.infra.bus import TEXT, Bus, Cursor, notices
 from tokenbus.infra.settings import Settings
@@ -54,6 +55,7 @@ class Dispatcher:
         self.route, self.settings = route, settings
         self.admission, self.watchdog = Admission(bus), Watchdog()
         self.feeds = Feeds(bus, route, replies, self._on_verdict, metrics.on_tokens)
+        self.tombstones = Tombstones(bus, lambda: (ticket.state for ticket in self._tickets.values()))
         self._bus, self._metrics = bus, metrics
         self._tickets: dict[str, _Ticket] = {}
         self._readers: set[ReqState] = set()
@@ -80,6 +82,7 @@ class Dispatcher:
     async def open(self, state: ReqState) -> None:
         """Return once a request is accepted, or a reader is being fed. Always `release` it afterwards."""
         await self.admission.sit_out_restart()
+        aborts = await self.tombstones.aborts_for(state.labels) if state.labels else ()
         if self._closing:
             raise ApiError(SHUTTING_DOWN)
         # Readers are counted apart, so that new work cannot keep a client from resuming.
@@ -94,6 +97,8 @@ class Dispatcher:
                 self.feeds.join(state)
             return
         ticket = self._submit(state)
+        for abort in aborts:
+            self._bus.post(abort)
         await state.accepted()
         if state.lasts and ticket.recorded is not None:  # Its client may resume as soon as it has the id.
             await state.until(ticket.recorded)

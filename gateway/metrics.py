@@ -157,6 +157,8 @@ class StageMetrics:
         yield self._gauge("num_requests_running", "Samples that hold a slot.", {(): running})
         yield self._gauge("num_requests_waiting", "Waiting in an executor or on the bus.", {(): waiting})
         yield self._gauge("kv_cache_usage_perc", "The share of KV blocks in use, from 0 to 1.", {(): used})
+        paused = any(worker.paused for worker in workers)
+        yield self._gauge("generation_paused", "1 while an executor is paused.", {(): int(paused)})
         for key, (name, meaning) in _ENGINE_TOTALS.items():
             yield _family(
                 CounterMetricFamily, self._model, name, meaning, {(): self.totals.get(f"engine/{key}", 0)}

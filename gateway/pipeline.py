@@ -15,6 +15,7 @@ from tokenbus.gateway.metrics import RequestMetrics
 from tokenbus.gateway.monitor import Monitor
 from tokenbus.gateway.reply import serving
 from tokenbus.gateway.state import ReqState
+from tokenbus.gateway.steering import Steering
 from tokenbus.gateway.tasks import cancel
 from tokenbus.gateway.upkeep import Upkeep
 from tokenbus.infra.bus import TEXT, Bus, Cursor, Roster
@@ -39,6 +40,7 @@ class Pipeline:
         self.settings, self.bus, self.roster, self.card, self.route = settings, bus, roster, card, route
         self.metrics = RequestMetrics(card.name)
         self.dispatcher = Dispatcher(bus, settings, route, replies, self.metrics)
+        self.steering = Steering(bus, roster, self.dispatcher.tombstones.hear)
         self.monitor = Monitor(bus, roster, self.metrics, self._status)
 
     @classmethod
@@ -61,7 +63,7 @@ class Pipeline:
         heart = beat(self.bus, "gateway", self.route, self.card, self._vitals)
         duties = (self.dispatcher.feeds.run(), upkeep.run(), upkeep.survey(), self.monitor.run(), heart)
         async with asyncio.TaskGroup() as tasks:
-            running = [tasks.create_task(duty) for duty in duties]
+            running = [tasks.create_task(duty) for duty in (*duties, self.steering.run())]
             try:
                 await asyncio.Future()
             finally:
@@ -75,7 +77,7 @@ class Pipeline:
 
     def track(
         self,
-        http: Request,
+        http: Request | None,
         request: GenerateReqInput,
         dialect: str,
         *,
@@ -87,7 +89,7 @@ class Pipeline:
         grace, timeout = self.settings.resume_grace, self.dispatcher.timeout
         record = records.opened(request, lifetime, dialect, view or {}, grace=grace, timeout=timeout)
         state = ReqState(request, record)
-        state.labels = labelled(request, http.headers.get("x-request-id"), labels)
+        state.labels = labelled(record, http.headers.get("x-request-id") if http else None, labels)
         return state
 
     async def tokenize(self, http: Request, prompt: Prompt, options: GenerateOptions) -> PromptInfo:

@@ -40,7 +40,7 @@ class Upkeep:
 
     def _resubmit_lost(self) -> None:
         busy = {worker.stage for worker in self._roster.workers() if _has_work(worker)}
-        healthy = self._bus.connected and not self._roster.problems()
+        healthy = self._bus.connected and not self._roster.problems() and not self._roster.paused()
         for state in self._dispatcher.watchdog.lost(set(WORKER_STAGES) - busy, healthy=healthy):
             self._dispatcher.resubmit(state)
 

@@ -87,6 +87,12 @@ class LabelRecord(BaseReq, frozen=True, kw_only=True):
     """The name, by `label_key`."""
     prompt: int | None = None
     """The one prompt of a batch that it names."""
+    samples: tuple[int, int] = (0, 0)
+    """The range of those that it names, so that they can be aborted before the request has a record."""
+
+    def abort(self) -> AbortReq:
+        rids = [sample_id(self.rid, index) for index in range(*self.samples)]
+        return AbortReq(rid=self.rid, route=self.route, rids=rids)
 
 
 class Notice(Message, frozen=True, kw_only=True):

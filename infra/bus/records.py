@@ -4,7 +4,7 @@ Someone is waiting for each of them, so they raise BusError when the broker is a
 """
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable
 from functools import partial
 from typing import TypeVar
 
@@ -44,7 +44,7 @@ async def latest(bus: Bus, log: Log, key: str) -> Message | None:
     return await _fetch(bus, log, lambda: bus.link.js.get_last_msg(stream, subject))
 
 
-async def keyed(bus: Bus, log: Log, key: str, after: int = 0) -> AsyncIterator[tuple[int, Message]]:
+async def keyed(bus: Bus, log: Stream, key: str, after: int = 0) -> AsyncGenerator[tuple[int, Message], None]:
     """A key's messages and their positions, at a round trip each. For keys that have few."""
     stream, subject = bus.layout.stream(log), bus.layout.subject(log, key)
 

@@ -1,0 +1,101 @@
+"""Gives an order to all executors of a model, and waits until each has confirmed it or is gone."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from contextlib import aclosing, suppress
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from tokenbus.infra.bus import Bus, BusError, Roster
+from tokenbus.infra.bus.layout import ORDERS, TO_GATEWAYS
+from tokenbus.infra.bus.records import promptly
+from tokenbus.infra.bus.roster import HEARTBEAT_INTERVAL
+from tokenbus.schemas.orders import (
+    ContinueGenerationReqInput,
+    Order,
+    OrderConfirmation,
+    PauseGenerationReqInput,
+    Tombstone,
+)
+
+PATIENCE = 20.0
+"""An executor confirms between two steps."""
+LOOK_INTERVAL = 0.1
+READ_BACK = 4096
+"""Messages, so that a gateway that starts learns of recent tombstones."""
+
+
+class Tally(NamedTuple):
+    """The executors that did not simply obey, by name."""
+
+    refused: list[str]
+    late: list[str]
+    """They are alive, and have not confirmed in time."""
+    silent: list[str]
+    """Their heartbeats stopped before they had confirmed."""
+
+
+@dataclass(eq=False)
+class _Errand:
+    """An order that is stored, and what has been heard of it."""
+
+    order: Order
+    executors: set[str]
+    """Those that were alive when it was given. One that joins later reads the pause, and has no cache."""
+    position: int = 0
+    answers: dict[str, bool] = field(default_factory=dict)
+    revisions: dict[str, int] = field(default_factory=dict)
+    news: asyncio.Event = field(default_factory=asyncio.Event)
+
+    def hear(self, confirmation: OrderConfirmation) -> None:
+        if confirmation.rid == self.order.rid:
+            self.answers[confirmation.executor] = confirmation.obeyed
+        elif isinstance(self.order, PauseGenerationReqInput | ContinueGenerationReqInput):
+            known = self.revisions.get(confirmation.executor, 0)
+            self.revisions[confirmation.executor] = max(known, confirmation.revision)
+        self.news.set()
+
+    def unconfirmed(self) -> set[str]:
+        """The bucket keeps only the latest order, so an executor may see this one's successor instead."""
+        past_it = {name for name, revision in self.revisions.items() if revision > self.position}
+        return self.executors - self.answers.keys() - past_it
+
+
+class Steering:
+    def __init__(self, bus: Bus, roster: Roster, on_tombstone: Callable[[Tombstone], None]) -> None:
+        self._bus, self._roster, self._on_tombstone = bus, roster, on_tombstone
+        self._errands: set[_Errand] = set()
+
+    async def run(self) -> None:
+        after = max(await self._bus.end_of(ORDERS) - READ_BACK, 0)
+        async with aclosing(aiter(await self._bus.follow(ORDERS, TO_GATEWAYS, after=after))) as messages:
+            async for _, message in messages:
+                if isinstance(message, Tombstone):
+                    self._on_tombstone(message)
+                elif isinstance(message, OrderConfirmation):
+                    for errand in self._errands:
+                        errand.hear(message)
+
+    async def give(self, order: Order) -> Tally:
+        """Raises BusError, and the order may then have been stored or not."""
+        if not self._alive():  # heartbeats may only just be back, after an outage
+            await asyncio.sleep(2 * HEARTBEAT_INTERVAL)
+        self._errands.add(errand := _Errand(order, self._alive()))
+        try:
+            errand.position = await promptly(self._bus, lambda: self._bus.send(order))
+            deadline = time.monotonic() + PATIENCE
+            while errand.unconfirmed() & self._alive() and time.monotonic() < deadline:
+                errand.news.clear()
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(errand.news.wait(), LOOK_INTERVAL)
+        finally:
+            self._errands.remove(errand)
+        missing, alive = errand.unconfirmed(), self._alive()
+        if missing and not self._bus.connected:
+            raise BusError("the broker is away")
+        refused = [name for name, obeyed in errand.answers.items() if not obeyed]
+        return Tally(sorted(refused), sorted(missing & alive), sorted(missing - alive))
+
+    def _alive(self) -> set[str]:
+        return {status.worker for status in self._roster.executors()}

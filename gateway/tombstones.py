@@ -1,0 +1,62 @@
+"""Aborts that have overtaken their requests.
+
+Every gateway keeps the recent tombstones in memory, so the bus is asked only about a request that meets
+one. A tombstone is meant for the first request that ever has its label, and spares all later ones.
+"""
+
+import asyncio
+import time
+from collections.abc import Callable, Iterable
+from contextlib import aclosing, suppress
+
+from tokenbus.gateway.state import ReqState
+from tokenbus.infra.bus import Bus, BusError
+from tokenbus.infra.bus.layout import LABELS
+from tokenbus.infra.bus.records import keyed
+from tokenbus.schemas.control import AbortReq
+from tokenbus.schemas.orders import Tombstone
+from tokenbus.schemas.records import LabelRecord
+
+LIFE = 30.0
+MAX_TOMBSTONES = 2**16
+
+
+class Tombstones:
+    def __init__(self, bus: Bus, open_requests: Callable[[], Iterable[ReqState]]) -> None:
+        self._bus, self._open_requests = bus, open_requests
+        self._expiries: dict[str, float] = {}
+        """By label key, oldest first."""
+        self._checks: set[asyncio.Task[None]] = set()
+
+    def hear(self, tombstone: Tombstone) -> None:
+        now, expiries = time.time(), self._expiries
+        while expiries and (len(expiries) >= MAX_TOMBSTONES or next(iter(expiries.values())) < now):
+            del expiries[next(iter(expiries))]
+        if tombstone.expires < now:
+            return
+        expiries.pop(tombstone.key, None)
+        expiries[tombstone.key] = tombstone.expires
+        # Its request may have come while it was on its way here.
+        met = [one for state in self._open_requests() for one in state.labels if one.key == tombstone.key]
+        if met:
+            self._checks.add(check := asyncio.create_task(self._abort(met)))
+            check.add_done_callback(self._checks.discard)
+
+    async def aborts_for(self, labels: Iterable[LabelRecord]) -> list[AbortReq]:
+        """It does not wait, unless one of them has a tombstone. Raises BusError."""
+        if not self._expiries:
+            return []
+        now = time.time()
+        met = [label for label in labels if self._expiries.get(label.key, 0) > now]
+        return [label.abort() for label in met if await self._is_first(label)]
+
+    async def _abort(self, labels: list[LabelRecord]) -> None:
+        with suppress(BusError):
+            for abort in await self.aborts_for(labels):
+                self._bus.post(abort)
+
+    async def _is_first(self, label: LabelRecord) -> bool:
+        async with aclosing(keyed(self._bus, LABELS, label.key)) as records:
+            async for _, first in records:
+                return isinstance(first, LabelRecord) and first.rid == label.rid
+        return True

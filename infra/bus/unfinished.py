@@ -1,0 +1,55 @@
+"""Every request that has not finished, whether or not a gateway still knows of it.
+
+The queues hold exactly those: a request stays in its queue until its jobs are stored, and a job until
+its samples have finished. They are read in that order, so one that moves on meanwhile is not missed.
+"""
+
+import asyncio
+from contextlib import aclosing
+
+from tokenbus.infra.bus.client import Bus
+from tokenbus.infra.bus.layout import ALL, QUEUES, Queue
+from tokenbus.infra.bus.records import describe, keyed
+from tokenbus.schemas.base import BaseReq, Message
+from tokenbus.schemas.control import AbortReq
+from tokenbus.schemas.ids import request_id_of, sample_id
+from tokenbus.schemas.requests import GenerateReqInput, TokenizedGenerateReqInput
+
+READERS = 8
+"""A work queue allows no second consumer, so each message costs a round trip."""
+
+
+async def aborts_of_all(bus: Bus) -> list[AbortReq]:
+    """What would end each of them, the newest first: a slot that is freed then finds no taker."""
+    found: dict[tuple[str, str], dict[str, None]] = {}
+    for queue in QUEUES:
+        state = (await describe(bus, queue)).state
+        if not state.messages:
+            continue
+        stride = -(-(state.last_seq - state.first_seq + 1) // READERS)
+        starts = range(state.first_seq, state.last_seq + 1, stride)
+        parts = (_read(bus, queue, first, min(first + stride - 1, state.last_seq)) for first in starts)
+        for part in await asyncio.gather(*parts):
+            for abort in part:
+                found.setdefault((abort.rid, abort.route), {}).update(dict.fromkeys(abort.rids))
+    return [AbortReq(rid=rid, route=route, rids=list(rids)) for (rid, route), rids in reversed(found.items())]
+
+
+async def _read(bus: Bus, queue: Queue, first: int, last: int) -> list[AbortReq]:
+    aborts = []
+    async with aclosing(keyed(bus, queue, ALL, first - 1)) as messages:
+        async for position, message in messages:
+            if position > last:
+                break
+            if isinstance(message, BaseReq) and (rids := _samples_of(message)):
+                aborts.append(AbortReq(rid=request_id_of(message.rid), route=message.route, rids=rids))
+    return aborts
+
+
+def _samples_of(message: Message) -> list[str]:
+    match message:
+        case GenerateReqInput():
+            return [sample_id(message.rid, index) for index in range(len(message.prompts) * message.n)]
+        case TokenizedGenerateReqInput():
+            return [sample.rid for sample in message.samples]
+    return []
