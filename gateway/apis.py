@@ -2,6 +2,7 @@
 
 from starlette.routing import Route
 
+from tokenbus.gateway.anthropic.routes import AnthropicRoutes
 from tokenbus.gateway.dialect import Dialect
 from tokenbus.gateway.models import Models
 from tokenbus.gateway.openai.errors import error_response
@@ -14,10 +15,12 @@ from tokenbus.gateway.streams import StreamRoutes
 def dialects(models: Models) -> list[Dialect]:
     apis = [
         OpenAIRoutes(models).dialect(),
+        AnthropicRoutes(models).dialect(),
         ControlRoutes(models).dialect(),
         InfoRoutes(models).dialect(),
     ]
     renderers = {prefix: renderer for api in apis for prefix, renderer in api.renderers.items()}
+    resumers = {prefix: resumer for api in apis for prefix, resumer in api.resumers.items()}
     monitor = models.default.monitor
     service = [Route("/health", monitor.health), Route("/metrics", monitor.metrics)]
-    return [*apis, Dialect(error_response, [*StreamRoutes(models, renderers).routes(), *service])]
+    return [*apis, Dialect(error_response, [*StreamRoutes(models, renderers, resumers).routes(), *service])]

@@ -69,10 +69,13 @@ class WholeReply(Reply):
 class Receipt(Reply):
     """Only the id, as soon as the request is safe on the bus."""
 
+    STATUS = 202
+
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async with serving(self._dispatcher, self._state, receive):
             self._state.announced = True
-        await JsonResponse(self._renderer.receipt(), 202, {"location": self._location})(scope, receive, send)
+        response = JsonResponse(self._renderer.receipt(), self.STATUS, {"location": self._location})
+        await response(scope, receive, send)
 
 
 class StreamedReply(Reply):

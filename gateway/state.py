@@ -11,7 +11,7 @@ import sys
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from msgspec.structs import replace
 
@@ -65,6 +65,13 @@ class Sample:
         return self.tokens, self.reasoning_tokens, self.cached_tokens, self.memo, end
 
 
+class RowExtras(NamedTuple):
+    number: int
+    """Which of a delta's `texts` came with them."""
+    reasoning_tokens: int
+    extras: Extras
+
+
 @dataclass(slots=True)
 class Delta:
     """What is new for a sample. It has a token or the finish, so only the first has offset 0."""
@@ -79,6 +86,8 @@ class Delta:
     logprobs: list[PositionLogprobs]
     tool_calls: list[ToolCallDelta]
     finish: Finish | None = None
+    extras: list[RowExtras] | None = None
+    """With `texts` and `reasonings`, which have an entry a row, they undo the merging."""
 
 
 @dataclass(slots=True, frozen=True)
@@ -222,6 +231,8 @@ class ReqState:
             delta.logprobs += extras.logprobs
             delta.tool_calls += extras.tool_calls
             delta.finish = finish
+            delta.extras = delta.extras or []
+            delta.extras.append(RowExtras(len(delta.texts) - 1, reasoning_tokens, extras))
         if self._wants_deltas or not self.unfinished:
             self.wake()
         return bool(token_ids)

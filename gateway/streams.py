@@ -6,7 +6,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from tokenbus.gateway.dialect import Renderers
+from tokenbus.gateway.dialect import Renderers, Resumers
 from tokenbus.gateway.errors import ApiError, invalid, refusal
 from tokenbus.gateway.event_ids import place_of
 from tokenbus.gateway.events import NumberedEvents, Recapping
@@ -23,8 +23,8 @@ from tokenbus.schemas.requests import TokenizerVerdict
 
 
 class StreamRoutes:
-    def __init__(self, models: Models, renderers: Renderers) -> None:
-        self._models, self._renderers = models, renderers
+    def __init__(self, models: Models, renderers: Renderers, resumers: Resumers) -> None:
+        self._models, self._renderers, self._resumers = models, renderers, resumers
 
     def routes(self) -> list[Route]:
         return [
@@ -40,12 +40,14 @@ class StreamRoutes:
         streamed = request.query_params.get("stream", "true")
         if streamed not in ("true", "false"):
             raise invalid("stream", "expected `true` or `false`")
+        last_id = request.headers.get("last-event-id")
+        if streamed == "false" and last_id:
+            raise invalid("Last-Event-ID", "it cannot be combined with `stream=false`")
+        if (resumer := self._resumers.get(record.dialect)) is not None:
+            return await resumer(request, pipeline, record, streamed == "true")
         state = await read_back(pipeline.bus, record)
         renderer = self._renderers[record.dialect](record, state, pipeline.card)
-        last_id = request.headers.get("last-event-id")
         if streamed == "false":
-            if last_id:
-                raise invalid("Last-Event-ID", "it cannot be combined with `stream=false`")
             return WholeReply(pipeline.dispatcher, state, renderer)
         if not last_id:
             return StreamedReply(pipeline.dispatcher, state, renderer)

@@ -51,6 +51,8 @@ class GenerateOptions(Record, frozen=True, kw_only=True):
 
     max_tokens: int | None = None
     """None: as many as the context holds."""
+    fit_context: bool = False
+    """Cut `max_tokens` to that, where it would be refused."""
     min_tokens: int = 0
     temperature: float | None = None
     top_p: float | None = None

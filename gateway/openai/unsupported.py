@@ -1,6 +1,6 @@
 """Options that OpenAI, vLLM or SGLang act on and we do not. They are refused, never ignored."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from tokenbus.gateway.errors import unsupported
 
@@ -47,7 +47,7 @@ _HARMLESS: dict[str, tuple[object, ...]] = {
 )
 
 
-def refuse_unsupported(fields: Mapping[str, object]) -> None:
+def refuse_unsupported(fields: Mapping[str, object], also: Collection[str] = ()) -> None:
     for name, value in fields.items():
-        if name in _HARMLESS and value not in _HARMLESS[name]:
+        if (name in _HARMLESS or name in also) and value not in _HARMLESS.get(name, _UNSET):
             raise unsupported(name)

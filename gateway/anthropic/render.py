@@ -1,0 +1,117 @@
+"""A reply as Anthropic's message, or as the events that add up to it."""
+
+from msgspec import Struct
+
+from tokenbus.gateway.anthropic.arguments import input_of
+from tokenbus.gateway.anthropic.errors import error_body
+from tokenbus.gateway.blocks.render import BlockRenderer, Json
+from tokenbus.gateway.blocks.sealed import seal
+from tokenbus.gateway.blocks.split import Block, Piece
+from tokenbus.gateway.errors import ApiError
+from tokenbus.gateway.state import ReqState
+from tokenbus.schemas.base import Failure
+
+ABORTED = Failure(message="The request was aborted.", status=499, code="aborted")
+"""No stop reason says so, and any other would pass for a whole reply."""
+
+
+class View(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    omit_thinking: bool = False
+    return_token_ids: bool = False
+
+
+class MessageRenderer(BlockRenderer):
+    ID_PREFIX = "msg_"
+
+    def __init__(self, view: View, state: ReqState, model: str) -> None:
+        super().__init__(state, return_token_ids=view.return_token_ids)
+        self._model, self._omit_thinking = model, view.omit_thinking
+
+    def receipt(self) -> Json:
+        return {
+            "id": self.id,
+            "type": "message",
+            "role": "assistant",
+            "model": self._model,
+            "content": [],
+            "stop_reason": None,
+            "stop_sequence": None,
+            "usage": self._input_usage() | {"output_tokens": 0},
+        }
+
+    def _whole(self) -> Json:
+        if (stop := self._stop()) is None:
+            raise ApiError(ABORTED)
+        content = [self._content(block, block.text) for block in self._splitter.blocks]
+        return self.receipt() | {"content": content, "usage": self._usage()} | stop | self._ids()
+
+    def _beginning(self) -> list[Json]:
+        return [{"type": "message_start", "message": self.receipt()}]
+
+    def _block_opened(self, block: Block) -> list[Json]:
+        content = self._content(block, "")
+        return [{"type": "content_block_start", "index": block.index, "content_block": content}]
+
+    def _block_grew(self, piece: Piece) -> Json:
+        match piece.block.kind:
+            case "reasoning":  # Even if it is empty, since clients give up on a silent stream.
+                delta = {"type": "thinking_delta", "thinking": "" if self._omit_thinking else piece.text}
+            case "text":
+                delta = {"type": "text_delta", "text": piece.text}
+            case "call":
+                delta = {"type": "input_json_delta", "partial_json": piece.text}
+        return _delta(piece.block, delta)
+
+    def _block_closed(self, block: Block) -> list[Json]:
+        stop = {"type": "content_block_stop", "index": block.index}
+        if block.kind != "reasoning":
+            return [stop]
+        return [_delta(block, {"type": "signature_delta", "signature": seal(block.text)}), stop]
+
+    def _ending(self, failure: Failure | None) -> list[Json]:
+        if failure is not None or (stop := self._stop()) is None:
+            return [error_body(failure or ABORTED)]
+        last = {"type": "message_delta", "delta": stop, "usage": self._usage()} | self._ids()
+        return [*self._closing(), last, {"type": "message_stop"}]
+
+    def _content(self, block: Block, text: str) -> Json:
+        match block.kind:
+            case "reasoning":
+                shown = "" if self._omit_thinking else text
+                return {"type": "thinking", "thinking": shown, "signature": text and seal(text)}
+            case "text":
+                return {"type": "text", "text": text}
+            case "call":
+                return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": input_of(text)}
+
+    def _stop(self) -> Json | None:
+        finish, sequence = self._sample.finish, None
+        if finish is None or finish.reason == "abort":
+            return None
+        if finish.reason == "length":
+            spent = self._sample.tokens == self._record.options.max_tokens
+            reason = "max_tokens" if spent else "model_context_window_exceeded"
+        elif finish.reason == "tool_calls":
+            reason = "tool_use"
+        elif isinstance(finish.matched, str):
+            reason, sequence = "stop_sequence", finish.matched
+        else:
+            reason = "end_turn"
+        return {"stop_reason": reason, "stop_sequence": sequence}
+
+    def _input_usage(self) -> Json:
+        """The three add up to the prompt."""
+        usage = self.state.usage([self._sample])
+        return {
+            "input_tokens": usage.prompt_tokens - usage.cached_tokens,
+            "cache_read_input_tokens": usage.cached_tokens,
+            "cache_creation_input_tokens": 0,
+        }
+
+    def _usage(self) -> Json:
+        details = {"thinking_tokens": self._sample.reasoning_tokens}
+        return self._input_usage() | {"output_tokens": self._sample.tokens, "output_tokens_details": details}
+
+
+def _delta(block: Block, delta: Json) -> Json:
+    return {"type": "content_block_delta", "index": block.index, "delta": delta}

@@ -1,0 +1,60 @@
+"""/v1/messages and /v1/messages/count_tokens."""
+
+from msgspec import convert, to_builtins
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from tokenbus.gateway.anthropic.errors import error_response
+from tokenbus.gateway.anthropic.messages import Conversation
+from tokenbus.gateway.anthropic.options import UNSUPPORTED, MessagesBody
+from tokenbus.gateway.anthropic.render import MessageRenderer, View
+from tokenbus.gateway.blocks.render import last_event, reply_with
+from tokenbus.gateway.body import parse, read_fields
+from tokenbus.gateway.dialect import Dialect
+from tokenbus.gateway.models import Models
+from tokenbus.gateway.openai.unsupported import refuse_unsupported
+from tokenbus.gateway.pipeline import Pipeline
+from tokenbus.gateway.reply import JsonResponse
+from tokenbus.gateway.streams import read_back
+from tokenbus.schemas.records import RequestRecord
+from tokenbus.schemas.requests import ChatPrompt
+
+
+class AnthropicRoutes:
+    def __init__(self, models: Models) -> None:
+        self._models = models
+
+    def dialect(self) -> Dialect:
+        routes = [
+            Route("/v1/messages", self.create, methods=["POST"]),
+            Route("/v1/messages/count_tokens", self.count_tokens, methods=["POST"]),
+        ]
+        return Dialect(error_response, routes, resumers={MessageRenderer.ID_PREFIX: _resume})
+
+    async def create(self, http: Request) -> Response:
+        pipeline, prompt, body = await self._read(http)
+        request, view = body.translate(pipeline.route, prompt), body.view()
+        kept = None if body.lifetime == "plain" else to_builtins(view)
+        state = pipeline.track(http, request, MessageRenderer.ID_PREFIX, lifetime=body.lifetime, view=kept)
+        renderer = MessageRenderer(view, state, pipeline.card.name)
+        return reply_with(pipeline.dispatcher, renderer, stream=body.stream)
+
+    async def count_tokens(self, http: Request) -> Response:
+        pipeline, prompt, body = await self._read(http)
+        info = await pipeline.tokenize(http, prompt, body.thinking_options())
+        return JsonResponse({"input_tokens": info.num_tokens})
+
+    async def _read(self, http: Request) -> tuple[Pipeline, ChatPrompt, MessagesBody]:
+        fields = await read_fields(http)
+        pipeline = self._models.named(fields.get("model"), "generate")
+        refuse_unsupported(fields, also=UNSUPPORTED)
+        body = parse(fields, MessagesBody).settled(pipeline.card)
+        return pipeline, parse(fields, Conversation).prompt(body.chat_template_kwargs), body
+
+
+async def _resume(http: Request, pipeline: Pipeline, record: RequestRecord, stream: bool) -> Response:
+    state = await read_back(pipeline.bus, record)
+    renderer = MessageRenderer(convert(record.view, View), state, pipeline.card.name)
+    renderer.after = last_event(http)
+    return reply_with(pipeline.dispatcher, renderer, stream=stream)

@@ -1,0 +1,1 @@
+"""What the agent dialects share: a turn is a list of blocks of reasoning, text and tool calls."""

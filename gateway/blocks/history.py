@@ -1,0 +1,63 @@
+"""Gathers a conversation's blocks into chat messages, in an order that any template renders."""
+
+from typing import Any
+
+from tokenbus.gateway.errors import invalid
+from tokenbus.gateway.openai.messages import Function, Message, ToolCall
+
+
+class History:
+    def __init__(self) -> None:
+        self.messages: list[Message] = []
+        self._called: dict[str, str] = {}
+
+    def system(self, text: str) -> None:
+        """Templates drop or refuse a system message after the first, so that joins the turn before it."""
+        last = self.messages[-1].role if self.messages else "system"
+        if text:
+            self._write("user" if last == "assistant" else last, text)
+
+    def user(self, text: str) -> None:
+        self._write("user", text)
+
+    def assistant(self, text: str) -> None:
+        self._write("assistant", text)
+
+    def reasoning(self, text: str) -> None:
+        if text:
+            turn = self._turn("assistant")
+            turn.reasoning = "\n".join(filter(None, [turn.reasoning, text]))
+
+    def call(self, call_id: str, name: str, arguments: str | dict[str, Any]) -> None:
+        turn = self._turn("assistant")
+        turn.tool_calls = turn.tool_calls or []
+        turn.tool_calls.append(ToolCall(Function(name, arguments), call_id))
+        self._called[call_id] = name
+
+    def result(self, call_id: str, text: str, param: str) -> None:
+        if call_id not in self._called:
+            raise invalid(param, f"no tool call before it has the id `{call_id:.100}`")
+        self.messages.append(Message("tool", [text], name=self._called[call_id], tool_call_id=call_id))
+
+    def _write(self, role: str, text: str) -> None:
+        parts = self._turn(role).content
+        assert isinstance(parts, list)
+        if text:
+            parts.append(text)
+
+    def _turn(self, role: str) -> Message:
+        if not self.messages or self.messages[-1].role != role:
+            self.messages.append(Message(role, []))
+        return self.messages[-1]
+
+
+def unreadable(kind: str) -> str:
+    """Stands for an image or a file in a tool's result. A refusal would recur on every later turn."""
+    return f"[The tool returned content of type {kind}, which this model cannot read.]"
+
+
+def function_tool(
+    name: str, description: str | None, parameters: dict[str, Any] | None, strict: bool | None
+) -> dict[str, Any]:
+    function = {"name": name, "description": description, "parameters": parameters, "strict": strict or None}
+    return {"type": "function", "function": {key: one for key, one in function.items() if one is not None}}
