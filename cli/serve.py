@@ -26,10 +26,12 @@ from tokenbus.cli.stage import CHECKPOINT, REPLICA
 from tokenbus.infra.broker import EmbeddedBroker, data_folder
 from tokenbus.infra.bus import Bus
 from tokenbus.infra.bus.identity import WEIGHTS, differences, has_unfinished_work
+from tokenbus.infra.bus.pause import standing_pause, warning_of
 from tokenbus.infra.errors import StartupError
 from tokenbus.infra.listener import LISTENER_FD, listen
 from tokenbus.infra.settings import Settings, to_environment, variable_of
 from tokenbus.infra.supervisor import Child, Supervisor
+from tokenbus.schemas.orders import PauseGenerationReqInput
 from tokenbus.schemas.status import Stage
 from tokenbus.stages.checkpoint import fetch, fetch_weights
 
@@ -52,7 +54,7 @@ def run_server(settings: Settings) -> None:
         if settings.nats_url is None:
             settings = msgspec.structs.replace(settings, nats_url=_start_broker(supervisor, settings))
         embedded = list(supervisor.children)
-        unfinished = asyncio.run(_prepare_bus(settings))
+        unfinished, pause = asyncio.run(_prepare_bus(settings))
         console.print(f"Fetching {settings.model}")
         folder = fetch(settings, weights=False)
         if embedded and unfinished:
@@ -68,6 +70,8 @@ def run_server(settings: Settings) -> None:
             _wait_until_ready(supervisor, settings, progress)
         try:
             _welcome(console, settings, time.monotonic() - began)
+            if pause is not None:
+                console.print(warning_of(pause), style="bold yellow")
             while True:
                 supervisor.tend()
         except KeyboardInterrupt:
@@ -94,9 +98,9 @@ def _start_broker(supervisor: Supervisor, settings: Settings) -> str:
     return broker.url
 
 
-async def _prepare_bus(settings: Settings) -> bool:
+async def _prepare_bus(settings: Settings) -> tuple[bool, PauseGenerationReqInput | None]:
     async with aclosing(await Bus.connect(settings, "serve")) as bus:
-        return await has_unfinished_work(bus)
+        return await has_unfinished_work(bus), await standing_pause(bus)
 
 
 async def _check_old_work(settings: Settings, folder: Path) -> None:
