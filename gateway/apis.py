@@ -9,6 +9,7 @@ from tokenbus.gateway.openai.errors import error_response
 from tokenbus.gateway.openai.routes import OpenAIRoutes
 from tokenbus.gateway.sglang.control import ControlRoutes
 from tokenbus.gateway.sglang.info import InfoRoutes
+from tokenbus.gateway.sglang.routes import GenerateRoutes
 from tokenbus.gateway.streams import StreamRoutes
 
 
@@ -16,6 +17,7 @@ def dialects(models: Models) -> list[Dialect]:
     apis = [
         OpenAIRoutes(models).dialect(),
         AnthropicRoutes(models).dialect(),
+        GenerateRoutes(models).dialect(),
         ControlRoutes(models).dialect(),
         InfoRoutes(models).dialect(),
     ]

@@ -30,6 +30,10 @@ async def read_fields(request: Request) -> dict[str, Any]:
         raise refusal("The request body is nested too deeply.") from None
     if not isinstance(fields, dict):
         raise refusal("The request body must be a JSON object.")
+    return present(fields)
+
+
+def present(fields: dict[str, Any]) -> dict[str, Any]:
     return {
         name: int(value) if isinstance(value, float) and value.is_integer() else value
         for name, value in fields.items()
@@ -37,11 +41,12 @@ async def read_fields(request: Request) -> dict[str, Any]:
     }
 
 
-def parse(fields: dict[str, Any], shape: type[T]) -> T:
+def parse(fields: dict[str, Any], shape: type[T], *, within: str = "") -> T:
+    """`within` is the field that holds them, unless that is the body."""
     try:
         return msgspec.convert(fields, shape, str_keys=True)
     except msgspec.ValidationError as error:
-        raise _blame(str(error)) from None
+        raise _blame(str(error), within) from None
 
 
 def portable(value: T, param: str) -> T:
@@ -113,10 +118,10 @@ def _leaves(value: object, param: str, depth: int = 0) -> list[object]:
     return [leaf for item in items for leaf in _leaves(item, param, depth + 1)]
 
 
-def _blame(complaint: str) -> ApiError:
+def _blame(complaint: str, within: str) -> ApiError:
     located = _LOCATED.fullmatch(complaint)
     assert located is not None
-    problem, path = located["problem"], located["path"] or ""
+    problem, path = located["problem"], ".".join(filter(None, (within, located["path"])))
     if missing := _MISSING.fullmatch(problem):
         param = f"{path}.{missing[1]}".removeprefix(".")
         return refusal(f"`{param}` is required.", param=param, code="missing_required_parameter")

@@ -24,6 +24,12 @@ MAX_STOP_LENGTH = 1024
 MAX_STOP_TOKEN_IDS = 256
 MAX_BIASED_TOKENS = 1024
 MAX_TOP_LOGPROBS = 20
+MAX_CHOSEN_LOGPROBS = 128
+MAX_NAME_LENGTH = 256
+"""Of a `rid` or a session's id."""
+MAX_TURNS = 1024
+"""That a session keeps. Each holds its whole history, so only a branch from an older one is lost."""
+MAX_TURNS_AT_ONCE = 64
 
 TokenId = Annotated[int, Meta(ge=0, le=INT32_MAX)]
 TokenCount = Annotated[int, Meta(ge=0, le=INT32_MAX)]

@@ -3,10 +3,14 @@
 import hashlib
 import time
 from collections.abc import Mapping, Sequence
+from itertools import accumulate
 from typing import TypeVar
 
-from tokenbus.gateway.errors import invalid
-from tokenbus.gateway.limits import MAX_PROMPTS, MAX_SAMPLES
+from msgspec import msgpack
+from msgspec.structs import replace
+
+from tokenbus.gateway.errors import invalid, refusal
+from tokenbus.gateway.limits import MAX_BODY_BYTES, MAX_PROMPTS, MAX_SAMPLES
 from tokenbus.schemas.ids import new_request_id, new_seed
 from tokenbus.schemas.params import INT32_MAX
 from tokenbus.schemas.requests import (
@@ -32,21 +36,35 @@ def generate_request(
     cache_salt: str | None,
     return_prompts: bool,
 ) -> GenerateReqInput:
-    if len(prompts) * n > MAX_SAMPLES:
-        raise invalid("n", f"a request may have {MAX_SAMPLES} choices over all of its prompts")
     salt = hashed(cache_salt)
     # Under one seed, a prompt that a batch repeats would get the same output each time.
-    terms = [Terms(seed=seed_for(seed), priority=priority, cache_salt=salt) for _ in prompts]
+    terms = [Terms(options=options, seed=seed_for(seed), priority=priority, cache_salt=salt) for _ in prompts]
+    return request_on_terms(route, prompts, terms, n=n, return_prompts=return_prompts)
+
+
+def request_on_terms(
+    route: str, prompts: list[Prompt], terms: list[Terms], *, n: int, return_prompts: bool = False
+) -> GenerateReqInput:
+    """`terms` has each prompt's. The first are the request's, and the others say only how they differ."""
+    if len(prompts) * n > MAX_SAMPLES:
+        raise invalid("n", f"a request may have {MAX_SAMPLES} choices over all of its prompts")
+    first = terms[0]
+    assert first.options is not None
+    terms = [replace(one, options=None) if one.options == first.options else one for one in terms]
+    sizes = accumulate(len(msgpack.encode(one.options)) for one in terms)
+    if any(size > MAX_BODY_BYTES for size in sizes):
+        raise refusal(f"The options of all prompts come to over {MAX_BODY_BYTES // 2**20} MiB.", status=413)
     return GenerateReqInput(
         rid=new_request_id(),
         route=route,
         prompts=prompts,
-        options=options,
+        options=first.options,
         n=n,
-        seed=terms[0].seed,
-        priority=priority,
-        cache_salt=salt,
-        terms=terms if len(set(terms)) > 1 else [],
+        seed=first.seed,
+        priority=first.priority,
+        cache_salt=first.cache_salt,
+        routing_key=first.routing_key,
+        terms=terms if any(one != terms[0] for one in terms) else [],
         return_prompts=return_prompts,
         received_time=time.time(),
     )

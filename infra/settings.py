@@ -80,6 +80,10 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         Text | None, "The public DNS names that the server answers to, such as a reverse proxy's."
     ] = None
     max_concurrent_requests: Annotated[Positive, "The most requests that one gateway keeps open."] = 4096
+    max_sessions: Annotated[int, Meta(ge=0, le=65536), "The most sessions that a model keeps open."] = 1024
+    incremental_streaming_output: Annotated[
+        bool, "Events of /generate hold only what is new, and not all output so far."
+    ] = False
     request_timeout: Annotated[
         float, Meta(gt=0, le=18000), "Seconds after which an unfinished request fails."
     ] = 7200.0

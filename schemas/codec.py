@@ -20,6 +20,7 @@ from tokenbus.schemas.requests import (
     TokenizeReqInput,
     TokenizerVerdict,
 )
+from tokenbus.schemas.sessions import SessionRecord, TurnRecord
 from tokenbus.schemas.status import WorkerStatus
 
 
@@ -54,6 +55,8 @@ _decoder: msgspec.msgpack.Decoder[Message] = msgspec.msgpack.Decoder(
     | RequestRecord
     | PromptRecord
     | LabelRecord
+    | SessionRecord
+    | TurnRecord
     | RouteLease
     | ClaimsNotice
     | Ledger

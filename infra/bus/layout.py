@@ -30,6 +30,7 @@ from tokenbus.schemas.requests import (
     TokenizeReqInput,
     TokenizerVerdict,
 )
+from tokenbus.schemas.sessions import SessionRecord, TurnRecord
 
 PARTITIONS = 4
 """Each costs the executor one publish a step."""
@@ -61,6 +62,10 @@ class Log(Stream):
     """Anyone can read it, in order. When full, it discards the oldest messages."""
 
 
+class Table(Stream):
+    """It keeps the latest message of each GROUP.KEY. When full, it discards the oldest. See `tables`."""
+
+
 REQUESTS = Queue("requests", (GenerateReqInput, TokenizeReqInput), 256 * MIB)
 JOBS = Queue("jobs", (TokenizedGenerateReqInput,), 512 * MIB)
 PRIORITY_JOBS = Queue("priority-jobs", (TokenizedGenerateReqInput,), 256 * MIB)
@@ -75,7 +80,10 @@ SNAPSHOTS = Stream("snapshots", (), 512 * MIB)
 RECORDS = Log("records", (RequestRecord,), 256 * MIB)
 PROMPTS = Log("prompts", (PromptRecord,), 1024 * MIB)
 LABELS = Log("labels", (LabelRecord,), 64 * MIB)
+SESSIONS = Table("sessions", (SessionRecord,), 16 * MIB)
+TURNS = Table("turns", (TurnRecord,), 512 * MIB)
 
+TABLES = (SESSIONS, TURNS)
 QUEUES = (REQUESTS, JOBS, PRIORITY_JOBS)
 LOGS = (SAMPLED, TOKENS, TEXT, CONTROL, ORDERS, RECORDS, PROMPTS, LABELS)
 
@@ -163,6 +171,15 @@ class Layout:
                 max_bytes=stream.max_bytes,
             )
             for stream in (*QUEUES, *LOGS, SNAPSHOTS)
+        ]
+        configs += [
+            base.evolve(
+                name=self.stream(table),
+                subjects=[f"tokenbus.{self.namespace}.{table.name}.*.*"],
+                max_bytes=table.max_bytes,
+                max_msgs_per_subject=1,
+            )
+            for table in TABLES
         ]
         # The client's own Object Store would refuse new objects when full. This one ages like a log.
         objects = base.evolve(

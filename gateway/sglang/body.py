@@ -1,0 +1,174 @@
+"""The body of /generate, and the one request that it becomes. A list has a value for each prompt."""
+
+from collections.abc import Sequence
+from typing import Annotated, Any, NamedTuple
+
+from msgspec import Meta, Struct
+from msgspec.structs import replace
+
+from tokenbus.gateway import limits, normalize
+from tokenbus.gateway.errors import invalid, refusal, unsupported
+from tokenbus.gateway.sglang.sampling import Budget, SamplingParams
+from tokenbus.gateway.sglang.spread import Spread
+from tokenbus.gateway.sglang.view import PromptView, View
+from tokenbus.schemas.params import INT32_MAX, LogprobParams
+from tokenbus.schemas.records import Lifetime
+from tokenbus.schemas.requests import GenerateOptions, GenerateReqInput, Prompt, Terms
+
+Name = Annotated[str, Meta(min_length=1, max_length=limits.MAX_NAME_LENGTH)]
+StartLength = Annotated[int, Meta(ge=-1, le=INT32_MAX)]
+
+
+class SessionParams(Struct, frozen=True):
+    id: Name
+    rid: Name | None = None
+    """The turn to go on from. Without one, the prompt stands alone."""
+    offset: Annotated[int, Meta(ge=-INT32_MAX, le=INT32_MAX)] | None = None
+    replace: bool | None = None
+    drop_previous_output: bool | None = None
+
+
+class Call(NamedTuple):
+    request: GenerateReqInput
+    view: View
+    sessions: Sequence[SessionParams | None]
+
+
+class GenerateBody(Struct, kw_only=True):
+    text: str | list[str] | None = None
+    input_ids: list[limits.TokenId | list[limits.TokenId]] | None = None
+    input_embeds: list[Any] | None = None
+    sampling_params: dict[str, Any] | list[dict[str, Any] | None] = {}
+    session_params: SessionParams | list[SessionParams | None] | None = None
+
+    rid: Name | list[Name] | None = None
+    priority: limits.Priority | list[limits.Priority | None] = 0
+    routing_key: str | list[str | None] | None = None
+    cache_salt: str | list[str | None] | None = None
+    extra_key: str | list[str | None] | None = None
+    """SGLang's older name for a part of the cache's key."""
+
+    return_logprob: bool | list[bool] = False
+    logprob_start_len: StartLength | list[StartLength | None] = -1
+    top_logprobs_num: limits.TopLogprobs | list[limits.TopLogprobs | None] = 0
+    token_ids_logprob: list[limits.TokenId | list[limits.TokenId] | None] = []
+    return_text_in_logprobs: bool = False
+    return_hidden_states: bool | list[bool] = False
+
+    max_thinking_tokens: Budget = None
+    thinking_token_budget: Budget = None
+    thinking_budget_tokens: Budget = None
+    reasoning_effort: str | None = None
+    min_answer_tokens: limits.TokenCount | None = None
+
+    stream: bool = False
+    background: bool = False
+    resumable: bool = False
+
+    @property
+    def lifetime(self) -> Lifetime:
+        if self.background:
+            return "background"
+        return "resumable" if self.resumable else "plain"
+
+    def translate(self, route: str, *, incremental: bool) -> Call:
+        prompts, batch = self._prompts()
+        each = Spread(len(prompts))
+        params, options = zip(*self._sampling(each), strict=True)
+        if any(one.n != params[0].n for one in params):
+            raise invalid("sampling_params.n", "it must be the same for every prompt")
+        logprobs = self._logprobs(each)
+        terms = self._terms(
+            each, params, [replace(one, logprobs=its) for one, its in zip(options, logprobs, strict=True)]
+        )
+        request = normalize.request_on_terms(route, prompts, terms, n=params[0].n)
+        view = View(
+            array=batch or request.n > 1,
+            names=self.rid if self.rid is None or isinstance(self.rid, str) else each("rid", self.rid),
+            prompts=[
+                PromptView(interval=one.stream_interval, logprobs=wanted)
+                for one, wanted in zip(params, logprobs, strict=True)
+            ],
+            token_texts=self.return_text_in_logprobs,
+            incremental=incremental,
+        )
+        if isinstance(view.names, list) and len(set(view.names)) < len(view.names):
+            raise invalid("rid", "two prompts have the same one")
+        return Call(request, view, each("session_params", self.session_params))
+
+    def _prompts(self) -> tuple[list[Prompt], bool]:
+        """And whether they came as a list."""
+        given = [name for name in ("text", "input_ids", "input_embeds") if getattr(self, name) is not None]
+        if not given:
+            message = "One of `text`, `input_ids` and `input_embeds` is required."
+            raise refusal(message, param="text", code="missing_required_parameter")
+        if len(given) > 1:
+            raise invalid(given[1], f"it cannot be combined with `{given[0]}`")
+        name, value = given[0], getattr(self, given[0])
+        if name == "input_embeds":
+            raise unsupported(name)
+        if value == []:
+            raise invalid(name, "it is empty")
+        batch = isinstance(value, list) and not isinstance(value[0], int)
+        return normalize.raw_prompts(value, name, add_special_tokens=True), batch
+
+    def _sampling(self, each: Spread) -> list[tuple[SamplingParams, GenerateOptions]]:
+        spellings = ("max_thinking_tokens", "thinking_token_budget", "thinking_budget_tokens")
+        budgets = {name: getattr(self, name) for name in spellings}
+
+        def read(given: dict[str, Any] | None) -> tuple[SamplingParams, GenerateOptions]:
+            params = SamplingParams.read(given or {})
+            effort, answer = self.reasoning_effort, self.min_answer_tokens
+            return params, replace(params.options(budgets), reasoning_effort=effort, min_answer_tokens=answer)
+
+        if isinstance(self.sampling_params, dict):
+            return [read(self.sampling_params)] * each.size
+        return [read(given) for given in each("sampling_params", self.sampling_params)]
+
+    def _logprobs(self, each: Spread) -> list[LogprobParams | None]:
+        flat = [token for token in self.token_ids_logprob if isinstance(token, int)]
+        if len(flat) == len(self.token_ids_logprob):
+            chosen = [flat] * each.size
+        elif flat:
+            raise invalid("token_ids_logprob", "a list holds either token ids or lists of them, not both")
+        else:
+            chosen = [
+                ids if isinstance(ids, list) else []
+                for ids in each("token_ids_logprob", self.token_ids_logprob)
+            ]
+        if max(map(len, chosen)) > limits.MAX_CHOSEN_LOGPROBS:
+            raise invalid("token_ids_logprob", f"a prompt may have {limits.MAX_CHOSEN_LOGPROBS} ids")
+        return [
+            LogprobParams(top=top or 0, token_ids=ids, prompt_from=None if start == -1 else start)
+            if wanted
+            else None
+            for wanted, start, top, ids in zip(
+                each("return_logprob", self.return_logprob),
+                each("logprob_start_len", self.logprob_start_len),
+                each("top_logprobs_num", self.top_logprobs_num),
+                chosen,
+                strict=True,
+            )
+        ]
+
+    def _terms(
+        self, each: Spread, params: Sequence[SamplingParams], options: Sequence[GenerateOptions]
+    ) -> list[Terms]:
+        return [
+            Terms(
+                options=its_options,
+                seed=normalize.seed_for(its_params.sampling_seed),
+                priority=priority or 0,
+                cache_salt=normalize.hashed(f"{salt}:{extra}") if extra else salt,
+                routing_key=key,
+            )
+            for its_options, its_params, priority, salt, extra, key in zip(
+                options,
+                params,
+                each("priority", self.priority),
+                each.hashed("cache_salt", self.cache_salt),
+                each.hashed("extra_key", self.extra_key),
+                each.hashed("routing_key", self.routing_key),
+                strict=True,
+            )
+        ]

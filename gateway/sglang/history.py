@@ -1,0 +1,79 @@
+"""What a turn goes on from: the token ids of an earlier one, which are never tokenized again.
+
+A turn's gateway stores them as it finishes the reply. Where it could not, because it died or the client had
+left, they are read back from the text log.
+"""
+
+import asyncio
+import sys
+
+from msgspec.structs import replace
+from starlette.types import Receive
+
+from tokenbus.gateway.errors import ApiError, invalid
+from tokenbus.gateway.pipeline import Pipeline
+from tokenbus.gateway.reply import serving
+from tokenbus.gateway.sglang.body import SessionParams
+from tokenbus.gateway.state import HUNG_UP, ReqState, Sample
+from tokenbus.gateway.streams import read_back
+from tokenbus.infra.bus.records import find_record
+from tokenbus.schemas.ids import request_id_of, sample_index_of
+from tokenbus.schemas.sessions import TurnRecord
+
+PATIENCE = 2.0
+"""How long the log is searched for the end of a turn that is not known to have one."""
+ABORT_PATIENCE = 15.0
+"""The same for one that has been told to stop."""
+PARAM = "session_params.rid"
+_NOT_THE_TURNS_FAULT = ("overloaded", "shutting_down")
+
+
+def history_of(turn: TurnRecord, params: SessionParams, capacity: int) -> list[int]:
+    ids = turn.input_ids if params.drop_previous_output else turn.input_ids + turn.output_ids
+    ids = ids[: params.offset or None]  # As in SGLang, 0 keeps all.
+    if 0 < capacity < len(ids):
+        problem = f"that turn has {len(ids)} tokens, and the session's `capacity_of_str_len` is {capacity}"
+        raise invalid(PARAM, problem)
+    return ids
+
+
+def with_tokens(turn: TurnRecord, state: ReqState, output: list[int]) -> TurnRecord:
+    prompt = state.prompt_of(state.samples[sample_index_of(turn.rid)])
+    return replace(turn, input_ids=prompt.token_ids or [], output_ids=output)
+
+
+async def recover(pipeline: Pipeline, turn: TurnRecord, receive: Receive, *, stopped: bool) -> TurnRecord:
+    """The turn with its tokens, from the log."""
+    request_id = request_id_of(turn.rid)
+    record = pipeline.dispatcher.record_of(request_id) or await find_record(pipeline.bus, request_id)
+    if record is None:
+        raise invalid(PARAM, "that turn has not finished, or the log no longer has it")
+    try:
+        state = await read_back(pipeline.bus, record)
+        async with (
+            asyncio.timeout(None if record.outcome else ABORT_PATIENCE if stopped else PATIENCE),
+            serving(pipeline.dispatcher, state, receive),
+        ):
+            output = await _output_of(state, state.samples[sample_index_of(turn.rid)])
+    except TimeoutError:
+        raise invalid(PARAM, "that turn has not finished") from None
+    except ApiError as error:
+        if error.failure.code in _NOT_THE_TURNS_FAULT:
+            raise
+        raise invalid(PARAM, f"that turn has no output to go on from ({error.failure.message})") from None
+    return with_tokens(turn, state, output)
+
+
+async def _output_of(state: ReqState, sample: Sample) -> list[int]:
+    """It does not wait for the request's other samples."""
+    output: list[int] = []
+    while True:
+        for delta in state.take():
+            if delta.sample is sample:
+                output += delta.token_ids
+                if delta.finish is not None:
+                    return output
+        if state.failure is not None or not state.attended:
+            raise ApiError(state.failure or HUNG_UP)
+        state.room = sys.maxsize  # It is never parked, as a slow client is.
+        await state.changed()

@@ -1,0 +1,95 @@
+"""Reads and writes a table: a stream that keeps each key's latest message, as a key-value bucket does.
+
+A bucket's own client leaves a marker for each deleted key, and knows nothing of large messages. Someone is
+waiting for each operation, so they raise BusError when the broker is away and do not retry.
+"""
+
+from collections.abc import AsyncIterator
+from functools import partial
+from typing import Generic, NamedTuple, TypeVar
+
+from nats.js import api
+from nats.js.errors import APIError, NotFoundError
+
+from tokenbus.infra.bus.client import Bus
+from tokenbus.infra.bus.layout import Table
+from tokenbus.infra.bus.records import promptly
+from tokenbus.schemas.base import Message
+from tokenbus.schemas.codec import encode
+
+M = TypeVar("M", bound=Message)
+
+WRONG_REVISION = 10071
+
+
+class Entry(NamedTuple, Generic[M]):
+    key: str
+    revision: int
+    value: M
+
+
+class Entries(Generic[M]):
+    """All of a table's entries, or those of one group."""
+
+    def __init__(self, bus: Bus, table: Table, kind: type[M], group: str = "all") -> None:
+        self._bus, self._js, self._kind = bus, bus.link.js, kind
+        self._stream, self._prefix = bus.layout.stream(table), bus.layout.subject(table, group) + "."
+
+    async def get(self, key: str) -> Entry[M] | None:
+        return await promptly(self._bus, partial(self._read, key, None))
+
+    async def put(self, key: str, value: M, *, replacing: int | None = None) -> int | None:
+        """The new revision, or None if the present one is not `replacing`. 0 stands for no entry."""
+        headers = (
+            {} if replacing is None else {api.Header.EXPECTED_LAST_SUBJECT_SEQUENCE.value: str(replacing)}
+        )
+
+        async def write() -> int | None:
+            payload = encode(value)
+            if len(payload) > self._bus.link.max_payload:
+                payload = await self._bus.link.spill(payload)
+            try:
+                return (await self._js.publish(self._prefix + key, payload, headers=headers)).seq
+            except APIError as error:
+                if error.err_code != WRONG_REVISION:
+                    raise
+                return None
+
+        return await promptly(self._bus, write)
+
+    async def erase(self, entry: Entry[M]) -> None:
+        """Unless it has been written again."""
+        await self._purge(entry.key, before=entry.revision + 1)
+
+    async def clear(self, key: str = "*", *, keep: int = 0) -> None:
+        """Erase one key or all, but for the latest `keep`."""
+        await self._purge(key, keep=keep)
+
+    async def __aiter__(self) -> AsyncIterator[Entry[M]]:
+        """Oldest first, at a round trip each."""
+        after = 0
+        while entry := await promptly(self._bus, partial(self._read, "*", after)):
+            after = entry.revision
+            yield entry
+
+    async def _read(self, key: str, after: int | None) -> Entry[M] | None:
+        """The first readable entry after a revision, or else the latest."""
+        subject = self._prefix + key
+        while True:
+            try:
+                if after is None:
+                    stored = await self._js.get_last_msg(self._stream, subject)
+                else:
+                    stored = await self._js.get_msg(self._stream, after + 1, subject, next=True)
+            except NotFoundError:
+                return None
+            after = stored.seq or 0
+            if isinstance(
+                value := await self._bus.link.unpack(stored.data or b"", (self._kind,)), self._kind
+            ):
+                return Entry((stored.subject or "").removeprefix(self._prefix), after, value)
+
+    async def _purge(self, key: str, before: int = 0, keep: int = 0) -> None:
+        await promptly(
+            self._bus, partial(self._js.purge_stream, self._stream, before, self._prefix + key, keep)
+        )
