@@ -100,7 +100,8 @@ class Pipeline:
             return state.verdict.prompts[0]
 
     def _vitals(self) -> Vitals:
-        return Vitals(tables=self.dispatcher.tables(), totals=self.metrics.totals())
+        position = self.dispatcher.feeds.position
+        return Vitals(tables=self.dispatcher.tables(), position=position, totals=self.metrics.totals())
 
     def _status(self) -> WorkerStatus:
         now = self._vitals()

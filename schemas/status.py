@@ -51,5 +51,9 @@ class WorkerStatus(Message, frozen=True, kw_only=True):
     """An executor's own settings, as it has resolved them."""
     partitions: dict[int, int] = {}
     """Those that an output stage owns, and its position in each. This is its lease on them."""
+    handled: dict[int, int] = {}
+    """How many messages it has read in each, since it took the partition."""
+    position: int | None = None
+    """How far a gateway has read its own route of the text log."""
     totals: dict[str, float] = {}
     """A gateway's counts and histogram buckets since it started."""

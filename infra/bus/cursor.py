@@ -30,15 +30,17 @@ FAR_BEHIND = 16
 class Cursor:
     """`async for position, message in cursor`. It ends only by raising BusError, once the bus is closed."""
 
-    def __init__(self, link: Link, log: Log, key: int | str, after: int) -> None:
+    def __init__(self, link: Link, log: Log, key: int | str | None, after: int) -> None:
+        """Without a key, it reads all of the log's subjects."""
         self._link = link
         self._log = log
-        self._subject = link.layout.subject(log, key)
+        self._subject = None if key is None else link.layout.subject(log, key)
         self._looked = 0.0
         self.position = after
         """Everything up to here has been yielded."""
         self.stored_time = 0.0
         """When the broker stored the message that was yielded last."""
+        self.stored_subject = ""
         self.truncated = False
         """Whether the log has discarded messages that the cursor had not passed."""
         self.rescue: Callable[[], Awaitable[None]] | None = None
@@ -75,6 +77,7 @@ class Cursor:
                         continue  # a cluster's node that lags starts earlier than it was asked to
                     if metadata.num_pending > FAR_BEHIND and await self._is_past_the_edge():
                         break
+                    self.stored_subject = msg.subject
                     yield msg.data, metadata
 
     async def _is_past_the_edge(self) -> bool:

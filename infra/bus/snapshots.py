@@ -75,6 +75,14 @@ class Snapshots:
                 best = Snapshot(chunk.position, b"".join(run[index] for index in sorted(run)))
         return best
 
+    async def position(self) -> int:
+        """That of the latest, or 0, without reading all of its state."""
+        try:
+            stored = await self._link.js.get_last_msg(self._stream, self._subject)
+            return msgspec.msgpack.decode(stored.data or b"", type=_Chunk).position
+        except (NotFoundError, msgspec.DecodeError):
+            return 0
+
     async def _next_after(self, place: int) -> api.RawStreamMsg | None:
         try:
             return await self._link.js.get_msg(self._stream, place + 1, self._subject, next=True)

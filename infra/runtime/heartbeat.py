@@ -33,6 +33,8 @@ class Vitals:
     paused: PauseMode | None = None
     settings: SettingValues = field(default_factory=dict)
     partitions: dict[int, int] = field(default_factory=dict)
+    handled: dict[int, int] = field(default_factory=dict)
+    position: int | None = None
     totals: dict[str, float] = field(default_factory=dict)
 
     @property
@@ -65,6 +67,8 @@ async def beat(bus: Bus, stage: Stage, worker: str, card: ModelCard, vitals: Cal
             paused=now.paused,
             settings=now.settings,
             partitions=now.partitions,
+            handled=now.handled,
+            position=now.position,
             totals=now.totals,
         )
         await bus.link.tell(bus.layout.status, encode(status))

@@ -114,6 +114,7 @@ class LogStage:
             busy_since=time.monotonic() if samples else None,
             tables={"samples": samples},
             partitions=self._positions(),
+            handled={number: owned.partition.handled for number, owned in self._owned.items()},
         )
 
 

@@ -54,6 +54,10 @@ class Partition:
     def position(self) -> int:
         return 0 if self._cursor is None else self._cursor.position
 
+    @property
+    def handled(self) -> int:
+        return self._changes
+
     async def read(self) -> None:
         cursor = self._cursor = await self._bus.follow(self._log, self._number, after=0)
         # An owner that wakes far behind must not fail samples that another has carried on.
