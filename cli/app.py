@@ -11,6 +11,7 @@ from tokenbus import __version__
 from tokenbus.cli.bench.command import bench
 from tokenbus.cli.decode import decode
 from tokenbus.cli.flags import hide_secrets, parse_settings, with_settings
+from tokenbus.cli.replay.command import replay, trace
 from tokenbus.infra.errors import StartupError
 from tokenbus.infra.settings import variable_of
 from tokenbus.infra.supervisor import report
@@ -86,6 +87,8 @@ def stage(name: str = typer.Argument(metavar="NAME", help=", ".join(STAGES)), **
 
 
 app.command()(bench)
+app.command()(trace)
+app.command()(replay)
 app.command()(decode)
 
 

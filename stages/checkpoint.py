@@ -36,9 +36,9 @@ def fetch(settings: Settings, *, weights: bool) -> Path:
         try:
             folder = _download_small_files(settings.model, settings.revision)
         except Exception as error:  # the hub's HTTP library, and so its errors, vary by version
-            if (cached := _cached(settings)) is None:
+            if (kept := cached(settings)) is None:
                 raise _hub_error(settings, error) from None
-            folder = cached
+            folder = kept
     if not (folder / CONFIG).is_file():
         raise _no_config(settings.model)
     if weights:
@@ -117,7 +117,8 @@ def _download_weights(name: str, folder: Path) -> None:
         hf_hub_download(name, file, revision=folder.name)
 
 
-def _cached(settings: Settings) -> Path | None:
+def cached(settings: Settings) -> Path | None:
+    """A hub model's folder in the hub's cache, without asking the hub."""
     from huggingface_hub import errors, try_to_load_from_cache
 
     with suppress(errors.HFValidationError):

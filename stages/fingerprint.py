@@ -20,11 +20,16 @@ def describe_model(folder: Path, vocab: Vocab, card: ModelCard) -> dict[str, str
     config = {key: value for key, value in read_json(folder / CONFIG).items() if key not in INCIDENTAL}
     return {
         "model configuration": _digest(json.dumps([config, card.eos_token_ids], sort_keys=True).encode()),
-        "tokenizer": _digest(b"\xff\x00".join(vocab.pieces), str(sorted(vocab.special_ids)).encode()),
+        "tokenizer": describe_vocab(vocab),
         "thinking markers": _digest(repr(card.markers).encode()) if card.markers else "none",
         "tool call format": card.tool_format or "none",
         "--max-model-len": str(card.max_model_len),
     }
+
+
+def describe_vocab(vocab: Vocab) -> str:
+    """Recordings hold this, so it must not change."""
+    return _digest(b"\xff\x00".join(vocab.pieces), str(sorted(vocab.special_ids)).encode())
 
 
 def describe_prompting(settings: Settings, folder: Path) -> dict[str, str]:

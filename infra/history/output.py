@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from tokenbus.infra.history.request import Entry
 from tokenbus.schemas.outputs import BatchOutput, BatchStrOutput, Extras, Finish
+from tokenbus.schemas.params import INT32_MAX
 
 _NO_EXTRAS = Extras()
 
@@ -41,6 +42,12 @@ class Output:
     """Rows that had nothing new, or followed the finish."""
     gap: bool = False
     """A row began ahead of those before it."""
+
+    @property
+    def close_thinking_at(self) -> int:
+        """The position of prompt plus output at which `end_thinking` took effect, if it ever did."""
+        asked = (row.extras.close_thinking_at for row in self.rows)
+        return min((position for position in asked if position is not None), default=INT32_MAX)
 
     def add(self, row: Row) -> None:
         seen, extras = (self.rows[-1].end if self.rows else 0) - row.offset, row.extras

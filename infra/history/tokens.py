@@ -37,8 +37,7 @@ def tokens_of(history: History, rid: str, output: Output | None = None) -> list[
     tokens = [token for row in output.rows for token in _bare(row)]
     card, spec = history.prompts and history.prompts.card, _spec_of(history, rid)
     if card and card.markers and spec and spec.thinking and not output.gap:
-        asked = [at for row in output.rows if (at := row.extras.close_thinking_at) is not None]
-        limits = replace(spec.thinking, close_at=min([spec.thinking.close_at, *asked]))
+        limits = replace(spec.thinking, close_at=min(spec.thinking.close_at, output.close_thinking_at))
         _sort(tokens, card.markers, spec, limits)
     _hand_out_text(tokens, output.rows)
     return tokens

@@ -1,0 +1,1 @@
+"""`tokenbus trace` and `tokenbus replay`: what became of one request, and which stage is to blame."""

@@ -1,0 +1,97 @@
+"""From what a person typed to one request's history, or to the reason why there is none."""
+
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from tokenbus.cli.debug.connect import Source, run_on
+from tokenbus.cli.debug.escape import escaped
+from tokenbus.cli.debug.options import Target
+from tokenbus.cli.debug.output import print_json
+from tokenbus.cli.replay import recording
+from tokenbus.infra.bus import Bus
+from tokenbus.infra.bus.layout import RECORDS
+from tokenbus.infra.bus.records import describe, message_at
+from tokenbus.infra.errors import StartupError
+from tokenbus.infra.history import Found, History, find, gather, recent
+from tokenbus.schemas.records import RequestRecord
+
+LISTED = 20
+
+
+def history_of(name: str, target: Target, *, as_json: bool) -> History:
+    """Raises StartupError."""
+    if _is_file(name):
+        return recording.read(Path(name))
+
+    async def work(source: Source) -> History:
+        buses = await source.buses()
+        found = await find(buses, name)
+        if not found:
+            raise StartupError(f"There is no request '{escaped(name[:200])}'. {await _reach(buses)}")
+        if len(found) > 1:
+            _list(found[: -LISTED - 1 : -1], as_json=as_json)
+            raise StartupError(f"{len(found)} requests have this name. Give the id of one.")
+        return await gather(*found[0])
+
+    return run_on(target, work)
+
+
+def list_recent(target: Target, *, as_json: bool) -> None:
+    async def work(source: Source) -> list[Found]:
+        return await recent(await source.buses(), LISTED)
+
+    if (found := run_on(target, work)) or as_json:
+        _list(found, as_json=as_json)
+    else:
+        print("The broker has no requests.")
+
+
+def status_of(record: RequestRecord) -> str:
+    return "unfinished" if record.outcome is None else record.outcome.kind
+
+
+def local_time(seconds: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S %Z", time.localtime(seconds))
+
+
+def _is_file(name: str) -> bool:
+    """Or is meant for one."""
+    with suppress(OSError):  # such as a label that is too long for a file's name
+        if Path(name).exists() and not Path(name).is_dir():
+            return True
+    return name.endswith(".json") or name.startswith(("./", "../"))
+
+
+async def _reach(buses: list[Bus]) -> str:
+    """Ids are random, so one that has expired looks like one that never was."""
+    firsts = [(bus, (await describe(bus, RECORDS)).state.first_seq) for bus in buses]
+    oldest = [await message_at(bus, RECORDS, first) for bus, first in firsts if first]
+    starts = [record.received_time for record in oldest if isinstance(record, RequestRecord)]
+    kept = f"Records go back to {local_time(min(starts))}" if starts else "The broker has no records"
+    return (
+        f"{kept}. Either it has expired or been purged, it has not been tokenized yet, "
+        "or it is unknown to this broker."
+    )
+
+
+def _list(found: list[Found], *, as_json: bool) -> None:
+    if as_json:
+        print_json({"requests": [_summary(*one) for one in found]})
+        return
+    width = max(len(record.dialect + record.rid) for _, record in found)
+    for bus, record in found:
+        tokens = record.outcome and record.outcome.completion_tokens
+        size = "" if tokens is None else f"{tokens} tokens"
+        name, when = record.dialect + record.rid, local_time(record.received_time)
+        print(escaped(f"{name:{width}}  {when}  {status_of(record):10}  {size:>13}  {bus.layout.model}"))
+
+
+def _summary(bus: Bus, record: RequestRecord) -> dict[str, object]:
+    return {
+        "id": record.dialect + record.rid,
+        "model": bus.layout.model,
+        "status": status_of(record),
+        "received_time": record.received_time,
+        "completion_tokens": record.outcome and record.outcome.completion_tokens,
+    }

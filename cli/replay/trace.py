@@ -1,0 +1,103 @@
+"""A request's trace: what was asked, where its time went, and each sample's rows at each boundary."""
+
+import time
+from collections.abc import Iterator
+
+import msgspec
+from rich.text import Text
+
+from tokenbus.cli.debug.output import plain, print_json, terminal
+from tokenbus.cli.replay.lookup import local_time, status_of
+from tokenbus.cli.replay.rows import Ledger, quoted
+from tokenbus.infra.history import History
+from tokenbus.schemas.requests import ChatPrompt, TextPrompt
+from tokenbus.schemas.timeline import Timeline
+
+BAR = 48
+PROMPT_CHARACTERS = 300
+"""Of a prompt's end. --json has all of it."""
+
+
+def show_trace(history: History, *, every_row: bool, as_json: bool) -> None:
+    timeline, ledger = history.timeline(time.time()), Ledger(history)
+    if as_json:
+        print_json(_document(history, timeline, ledger))
+        return
+    lines = [*_heading(history), Text(), *_waterfall(timeline)]
+    if any(history.logs.values()):
+        for index, rid in enumerate(history.record.sample_ids()):
+            lines += [Text(), plain(f"sample {index}", "bold"), *ledger.lines(rid, timeline, every_row)]
+    console = terminal()
+    for line in lines:
+        console.print(line, soft_wrap=True)
+
+
+def _document(history: History, timeline: Timeline, ledger: Ledger) -> dict[str, object]:
+    samples = [
+        {
+            "index": index,
+            "rid": rid,
+            "reasoning": "".join(row.reasoning for row in ledger.sent[rid].rows),
+            "text": "".join(row.text for row in ledger.sent[rid].rows),
+            "finish": ledger.sent[rid].finish,
+            "tokens": ledger.tokens(rid),
+        }
+        for index, rid in enumerate(history.record.sample_ids())
+    ]
+    figures = {"queue_time": timeline.queue_time, "time_to_first_token": timeline.time_to_first_token}
+    return {
+        "id": history.response_id,
+        "status": status_of(history.record),
+        "timeline": msgspec.structs.asdict(timeline) | figures | {"e2e_latency": timeline.e2e_latency},
+        "samples": samples,
+        **msgspec.structs.asdict(history),
+    }
+
+
+def _heading(history: History) -> Iterator[Text]:
+    record, prompts = history.record, history.prompts
+    yield plain(f"{history.response_id}  {status_of(record)}  {history.model}", "bold")
+    facts = f"seed {record.seed}, priority {record.priority}, {record.lifetime}, partition {record.partition}"
+    yield plain(f"received {local_time(record.received_time)}, {facts}")
+    if record.outcome is not None and (failure := record.outcome.failure) is not None:
+        yield plain(f"{failure.status}: {failure.message}", "red")
+    for log in history.discarded:
+        yield plain(f"The {log} log has discarded some or all of this request's rows.", "yellow")
+    if prompts is not None:
+        for index, (prompt, job) in enumerate(zip(prompts.request.prompts, prompts.jobs, strict=False)):
+            yield plain(f"prompt {index}, {len(job.input_ids)} tokens: {_ending(prompt, job.input_ids)}")
+    elif status_of(record) != "refused":
+        yield plain("The prompts log does not have this request's prompt.", "yellow")
+
+
+def _ending(prompt: object, ids: list[int]) -> str:
+    if isinstance(prompt, ChatPrompt):
+        text = "\n".join(f"{turn.get('role')}: {turn.get('content') or ''}" for turn in prompt.messages)
+    else:
+        text = prompt.text if isinstance(prompt, TextPrompt) else " ".join(map(str, ids))
+    return "..." * (len(text) > PROMPT_CHARACTERS) + quoted(text[-PROMPT_CHARACTERS:])
+
+
+def _waterfall(timeline: Timeline) -> Iterator[Text]:
+    start = timeline.received_time
+    span = max((one.end - start for one in timeline.slices), default=0.0) or 1.0
+    for one in timeline.slices:
+        left = min(max(int((one.start - start) / span * BAR), 0), BAR - 1)
+        width = min(max(round(one.duration / span * BAR), 1), BAR - left)
+        bar = plain(" " * left + "█" * width, "cyan")
+        going = "  so far" if timeline.finished_time is None and one is timeline.slices[-1] else ""
+        yield plain(f"{one.stage:18}{_milliseconds(one.duration):>13}  ") + bar + plain(going)
+    sent = timeline.response_sent_to_client_time
+    figures = {
+        "queue time": timeline.queue_time,
+        "first token": timeline.time_to_first_token,
+        "first sent": sent and sent - start,
+        "finished": timeline.e2e_latency,
+    }
+    yield plain(
+        ", ".join(f"{name} {_milliseconds(value)}" for name, value in figures.items() if value is not None)
+    )
+
+
+def _milliseconds(seconds: float) -> str:
+    return f"{seconds * 1000:,.1f} ms"
