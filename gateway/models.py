@@ -23,6 +23,9 @@ class Models:
     def __iter__(self) -> Iterator[Pipeline]:
         return iter(list(self._pipelines.values()))
 
+    def all_paused(self) -> bool:
+        return all(pipeline.roster.paused() for pipeline in self)
+
     def named(self, name: object, task: Task | None = None) -> Pipeline:
         """The pipeline for a body's `model`. Without a name, the first that can do the task."""
         if not name:

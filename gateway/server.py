@@ -2,6 +2,7 @@
 
 On SIGTERM or SIGINT it stops accepting, and gives open replies --drain-timeout to finish. Then those
 that can be resumed are cut, and the rest get an error. Requests that outlast their client run on.
+Nothing finishes during a pause, so it does not wait long for one to end.
 """
 
 import asyncio
@@ -29,6 +30,7 @@ IDLE_CONNECTION_SECONDS = 75
 """Longer than clients and proxies keep theirs, so that they close first."""
 SETTLE_SECONDS = 0.1
 """For a connection that was just accepted to send its request, which would otherwise be dropped."""
+PAUSED_DRAIN_SECONDS = 5.0
 PARTING_SECONDS = 1.0
 """For error events to be written, and then for the last aborts and records to be stored."""
 
@@ -48,8 +50,9 @@ async def _serve(settings: Settings, listener: socket.socket, on_ready: Callable
     try:
         pipeline = await Pipeline.join(settings, bus)
         guard = Guard.of(settings, listener.getsockname()[0])
-        app = build_app(dialects(Models(pipeline)), Keys(settings.api_key, settings.admin_key), guard)
-        server = _HttpServer(app, settings.drain_timeout, pipeline.dispatcher.shut)
+        models = Models(pipeline)
+        app = build_app(dialects(models), Keys(settings.api_key, settings.admin_key), guard)
+        server = _HttpServer(app, settings.drain_timeout, pipeline.dispatcher.shut, models.all_paused)
         drain_on_signal(lambda: server.handle_exit(signal.SIGTERM, None))
         on_ready()
         async with asyncio.TaskGroup() as tasks:
@@ -64,7 +67,9 @@ async def _serve(settings: Settings, listener: socket.socket, on_ready: Callable
 
 
 class _HttpServer(uvicorn.Server):
-    def __init__(self, app: ASGIApp, drain_timeout: float, give_up: Callable[[], None]) -> None:
+    def __init__(
+        self, app: ASGIApp, drain_timeout: float, give_up: Callable[[], None], paused: Callable[[], bool]
+    ) -> None:
         config = uvicorn.Config(
             app,
             http="httptools",
@@ -79,14 +84,17 @@ class _HttpServer(uvicorn.Server):
             timeout_keep_alive=IDLE_CONNECTION_SECONDS,
         )
         super().__init__(config)
-        self._drain_timeout, self._give_up = drain_timeout, give_up
+        self._drain_timeout, self._give_up, self._paused = drain_timeout, give_up, paused
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         for server in self.servers:
             server.close()
         await asyncio.sleep(SETTLE_SECONDS)
         drained = asyncio.create_task(super().shutdown(sockets))
-        await asyncio.wait([drained], timeout=self._drain_timeout)
+        brief = min(self._drain_timeout, PAUSED_DRAIN_SECONDS)
+        await asyncio.wait([drained], timeout=brief)
+        if not self._paused():
+            await asyncio.wait([drained], timeout=self._drain_timeout - brief)
         self._give_up()
         await asyncio.wait([drained], timeout=PARTING_SECONDS)
         for connection in list(self.server_state.connections):
