@@ -22,6 +22,7 @@ TYPES = get_type_hints(Settings)
 # vLLM's spellings.
 ALIASES = {
     "dtype": {"half": "float16", "float": "float32"},
+    "convert": {"none": "auto"},
     "load_format": {"safetensors": "auto"},
 }
 SECRETS = ("api_key", "admin_key", "nats_url")

@@ -77,17 +77,16 @@ def _run_executor(settings: Settings) -> None:
     # OpenMP's threads spin for milliseconds by default, on cores that the other stages need.
     os.environ.setdefault("GOMP_SPINCOUNT", "2000")
     _progress("importing PyTorch")
-    from tokenbus.stages.executor.load import load_engine
-    from tokenbus.stages.executor.models.architecture import read_architecture
+    from tokenbus.stages.executor.build import build_engine, check_model
     from tokenbus.stages.executor.placement import take_share
 
     index, count = map(int, os.environ.get(REPLICA, "0/1").split("/"))
     settings = msgspec.structs.replace(settings, device=take_share(settings.device, index, count))
-    read_architecture(folder, card.max_model_len)  # refuse a model before its weights are downloaded
+    check_model(settings, card, folder)  # refuse a model before its weights are downloaded
     fetch_weights(settings, folder)
     uvloop.run(_join(settings, identity | {WEIGHTS: describe_weights(settings, folder)}))
     service = ExecutorService(settings, card)
-    engine = load_engine(settings, card, folder, vocab, name=service.name, progress=_progress)
+    engine = build_engine(settings, card, folder, vocab, service, _progress)
     service.run(engine, partial(_ready, "executor"))
 
 

@@ -7,6 +7,7 @@ from tokenbus.gateway.dialect import Dialect
 from tokenbus.gateway.models import Models
 from tokenbus.gateway.openai.errors import error_response
 from tokenbus.gateway.openai.routes import OpenAIRoutes
+from tokenbus.gateway.pooling.routes import pooling_dialects
 from tokenbus.gateway.sglang.control import ControlRoutes
 from tokenbus.gateway.sglang.info import InfoRoutes
 from tokenbus.gateway.sglang.routes import GenerateRoutes
@@ -16,6 +17,7 @@ from tokenbus.gateway.streams import StreamRoutes
 def dialects(models: Models) -> list[Dialect]:
     apis = [
         OpenAIRoutes(models).dialect(),
+        *pooling_dialects(models),
         AnthropicRoutes(models).dialect(),
         GenerateRoutes(models).dialect(),
         ControlRoutes(models).dialect(),

@@ -15,6 +15,7 @@ from tokenbus.gateway.tasks import cancel
 from tokenbus.infra.bus import TEXT, Bus, Cursor
 from tokenbus.schemas.base import Failure
 from tokenbus.schemas.outputs import BatchStrOutput
+from tokenbus.schemas.pooling import BatchEmbeddingOutput
 from tokenbus.schemas.requests import TokenizerVerdict
 
 GATHER_SECONDS = 0.05
@@ -139,6 +140,8 @@ class Feeds:
             async for position, message in messages:
                 if isinstance(message, BatchStrOutput):
                     self._deliver(scan, message, position)
+                elif isinstance(message, BatchEmbeddingOutput):
+                    _keep_vectors(scan, message)
                 elif isinstance(message, TokenizerVerdict):
                     self._on_verdict(message, position, scan.cursor.stored_time)
                 if scan is not self._home:
@@ -175,3 +178,10 @@ class Feeds:
                     sample, position, offset, token_ids, text, reasoning, reasoning_tokens, extras, stored
                 ):
                     on_tokens(state, sample, now)
+
+
+def _keep_vectors(scan: _Scan, batch: BatchEmbeddingOutput) -> None:
+    """They wait for their sample's finish. Those of a second attempt are as good as the first's."""
+    for rid, vectors, lengths in zip(batch.rids, batch.vectors, batch.prompt_tokens, strict=True):
+        for _, sample in scan.readers.get(rid, ()):
+            sample.pooled = vectors, lengths

@@ -11,7 +11,12 @@ from tokenbus.schemas.model import Task
 from tokenbus.schemas.records import RequestRecord
 
 _RESPONSE_ID = re.compile(rf"(.*)([0-9a-f]{{{REQUEST_ID_LENGTH}}})")
-_DOING: dict[Task, str] = {"generate": "generate text", "embed": "embed text", "classify": "classify text"}
+_DOING: dict[Task, str] = {
+    "generate": "generate text",
+    "embed": "embed text",
+    "classify": "classify text",
+    "score": "score documents",
+}
 
 
 class Models:

@@ -24,8 +24,9 @@ from tokenbus.infra.settings import Settings
 from tokenbus.schemas.codec import encode
 from tokenbus.schemas.ids import new_request_id
 from tokenbus.schemas.model import ModelCard
+from tokenbus.schemas.pooling import AnyRequest
 from tokenbus.schemas.records import Lifetime
-from tokenbus.schemas.requests import GenerateOptions, GenerateReqInput, Prompt, PromptInfo, TokenizeReqInput
+from tokenbus.schemas.requests import GenerateOptions, Prompt, PromptInfo, TokenizeReqInput
 from tokenbus.schemas.status import WorkerStatus
 
 logger = logging.getLogger(__name__)
@@ -78,7 +79,7 @@ class Pipeline:
     def track(
         self,
         http: Request | None,
-        request: GenerateReqInput,
+        request: AnyRequest,
         dialect: str,
         *,
         lifetime: Lifetime = "plain",

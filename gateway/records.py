@@ -12,13 +12,14 @@ from tokenbus.gateway.state import ReqState
 from tokenbus.gateway.timing import timeline_of
 from tokenbus.infra.bus import PARTITIONS
 from tokenbus.schemas.ids import partition_of
+from tokenbus.schemas.pooling import AnyRequest
 from tokenbus.schemas.records import Lifetime, Outcome, RequestRecord
-from tokenbus.schemas.requests import GenerateReqInput, TokenizerVerdict
+from tokenbus.schemas.requests import TokenizerVerdict
 from tokenbus.schemas.timeline import clock_offset
 
 
 def opened(
-    request: GenerateReqInput,
+    request: AnyRequest,
     lifetime: Lifetime,
     dialect: str,
     view: dict[str, Any],

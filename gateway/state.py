@@ -19,8 +19,9 @@ from tokenbus.gateway.errors import ApiError
 from tokenbus.schemas.base import Failure
 from tokenbus.schemas.ids import sample_id
 from tokenbus.schemas.outputs import Extras, Finish, PositionLogprobs, SampleStats, ToolCallDelta
+from tokenbus.schemas.pooling import AnyRequest
 from tokenbus.schemas.records import LabelRecord, Lifetime, RequestRecord
-from tokenbus.schemas.requests import GenerateReqInput, PromptInfo, TokenizeReqInput, TokenizerVerdict
+from tokenbus.schemas.requests import PromptInfo, TokenizeReqInput, TokenizerVerdict
 from tokenbus.schemas.timeline import Stamps
 
 logger = logging.getLogger(__name__)
@@ -57,6 +58,8 @@ class Sample:
     first_token_time: float = 0.0
     last_token_time: float = 0.0
     stamps: Stamps = NO_STAMPS
+    pooled: tuple[bytes, list[int]] | None = None
+    """Of a group of inputs: their vectors, and their lengths."""
 
     def mark(self) -> Mark:
         end: Literal[0, 1, 2] = 0
@@ -101,7 +104,7 @@ class Usage:
 class ReqState:
     def __init__(
         self,
-        request: GenerateReqInput | TokenizeReqInput | RequestRecord,
+        request: AnyRequest | TokenizeReqInput | RequestRecord,
         record: RequestRecord | None = None,
     ) -> None:
         """Given a record for a request, it reads back the output of one that was sent earlier."""

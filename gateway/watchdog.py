@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 from tokenbus.gateway.state import ReqState
 from tokenbus.schemas.ids import request_id_of, sample_index_of
-from tokenbus.schemas.requests import GenerateReqInput
+from tokenbus.schemas.pooling import AnyRequest
 from tokenbus.schemas.status import Stage
 
 PATIENCE = 10
@@ -99,7 +99,7 @@ def _job_queues(state: ReqState, prompts: set[int]) -> set[str]:
     request = state.request
     return {
         "priority-jobs"
-        if isinstance(request, GenerateReqInput) and request.terms_of(prompt).priority > 0
+        if isinstance(request, AnyRequest) and request.terms_of(prompt).priority > 0
         else "jobs"
         for prompt in prompts
     }

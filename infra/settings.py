@@ -27,6 +27,11 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     tool_call_parser: Annotated[
         Text | None, "The format of tool calls: hermes or llama3_json. Default: detected."
     ] = None
+    runner: Annotated[
+        Literal["auto", "generate", "pooling"], "Whether the model generates text or gives vectors."
+    ] = "auto"
+    convert: Annotated[Literal["auto", "embed"], "embed serves any model for its embeddings."] = "auto"
+    is_embedding: Annotated[bool, "SGLang's spelling of --runner pooling."] = False
 
     # Thinking
     reasoning_start: Annotated[str | None, "The text that opens thinking. Default: detected."] = None

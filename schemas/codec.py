@@ -6,6 +6,7 @@ from tokenbus.schemas.base import FORMAT_VERSION, BaseBatchReq, Message
 from tokenbus.schemas.control import AbortReq, Claim, ClaimVerdict, EndThinkingReq, HolderNote, StopReq
 from tokenbus.schemas.orders import Order, OrderConfirmation, Tombstone
 from tokenbus.schemas.outputs import BatchSampledOutput, BatchStrOutput, BatchTokenIDOutput
+from tokenbus.schemas.pooling import BatchEmbeddingOutput, EmbeddingReqInput, TokenizedEmbeddingReqInput
 from tokenbus.schemas.records import (
     ClaimsNotice,
     LabelRecord,
@@ -40,6 +41,9 @@ _decoder: msgspec.msgpack.Decoder[Message] = msgspec.msgpack.Decoder(
     | TokenizeReqInput
     | TokenizerVerdict
     | TokenizedGenerateReqInput
+    | EmbeddingReqInput
+    | TokenizedEmbeddingReqInput
+    | BatchEmbeddingOutput
     | Claim
     | ClaimVerdict
     | HolderNote

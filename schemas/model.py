@@ -4,7 +4,7 @@ from typing import Literal
 
 from tokenbus.schemas.base import Record
 
-Task = Literal["generate", "embed", "classify"]
+Task = Literal["generate", "embed", "classify", "score"]
 
 
 class Markers(Record, frozen=True, kw_only=True):
@@ -31,3 +31,7 @@ class ModelCard(Record, frozen=True, kw_only=True):
     """None when the model does not reason."""
     tool_format: str | None
     tasks: tuple[Task, ...] = ("generate",)
+    labels: tuple[str, ...] = ()
+    """A classifier's."""
+    prompt_names: tuple[str, ...] = ()
+    """Of the texts that an embedding model may put before its inputs."""

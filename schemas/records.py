@@ -6,7 +6,8 @@ from tokenbus.schemas.base import BaseReq, Failure, Message, Record
 from tokenbus.schemas.control import AbortReq
 from tokenbus.schemas.ids import sample_id
 from tokenbus.schemas.model import ModelCard
-from tokenbus.schemas.requests import GenerateOptions, GenerateReqInput, TokenizedGenerateReqInput
+from tokenbus.schemas.pooling import AnyJob, AnyRequest
+from tokenbus.schemas.requests import GenerateOptions
 from tokenbus.schemas.timeline import Timeline
 
 Lifetime = Literal["plain", "resumable", "background"]
@@ -74,8 +75,8 @@ class RequestRecord(BaseReq, frozen=True, kw_only=True):
 class PromptRecord(BaseReq, frozen=True, kw_only=True):
     """An accepted request, and what the tokenizer made of it. The queues forget both when they are done."""
 
-    request: GenerateReqInput
-    jobs: list[TokenizedGenerateReqInput]
+    request: AnyRequest
+    jobs: list[AnyJob]
     card: ModelCard | None = None
     """The model as it was served then, so that the output can be read when no worker is left to ask."""
 

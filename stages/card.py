@@ -11,6 +11,7 @@ from tokenbus.infra.errors import StartupError
 from tokenbus.infra.settings import Settings
 from tokenbus.schemas.model import ModelCard
 from tokenbus.stages.markers import load_markers
+from tokenbus.stages.recipe import Recipe, read_recipe
 from tokenbus.stages.tools import FORMATS
 from tokenbus.stages.vocab import Vocab
 
@@ -20,6 +21,8 @@ LENGTH_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_len
 def load_card(settings: Settings, folder: Path, vocab: Vocab) -> ModelCard:
     config = read_json(folder / "config.json")
     config = config | config.get("text_config", {})
+    if (recipe := read_recipe(settings, folder)) is not None:
+        return _pooling_card(settings, config, vocab, recipe)
     own = "\n".join(model_templates(folder).values())
     served = "\n".join(chat_templates(settings, folder).values())
     return ModelCard(
@@ -75,6 +78,28 @@ def chat_templates(settings: Settings, folder: Path) -> dict[str, str]:
         return {"default": Path(flag).expanduser().read_text("utf-8-sig")}
     except (OSError, ValueError) as error:
         raise StartupError(f"--chat-template must be a Jinja template or a file with one: {error}") from None
+
+
+def _pooling_card(settings: Settings, config: dict[str, Any], vocab: Vocab, recipe: Recipe) -> ModelCard:
+    """Its length is what it was made for, and the flag may raise that as far as it has positions."""
+    if positions := config.get(LENGTH_KEYS[0]):
+        config = config | {LENGTH_KEYS[0]: positions - recipe.unused_positions}
+    length = settings.max_model_len
+    if length is None and recipe.max_length:
+        has_limit = any(config.get(key) for key in LENGTH_KEYS)
+        length = min(recipe.max_length, _max_model_len(None, config)) if has_limit else recipe.max_length
+    return ModelCard(
+        name=settings.served_model_name or settings.model,
+        source=settings.model,
+        vocab_size=config.get("vocab_size", len(vocab.pieces)),
+        max_model_len=_max_model_len(length, config),
+        eos_token_ids=(),
+        markers=None,
+        tool_format=None,
+        tasks=recipe.tasks,
+        labels=recipe.labels,
+        prompt_names=tuple(name for name, prompt in recipe.prompts.items() if prompt),
+    )
 
 
 def _max_model_len(wanted: int | None, config: dict[str, Any]) -> int:

@@ -22,6 +22,12 @@ SMALL_FILES = (
     "chat_template.*",
     "additional_chat_templates/*.jinja",
     WEIGHT_INDEX,
+    # Those of sentence-transformers. Its modules' weights are small.
+    "modules.json",
+    "sentence_bert_config.json",
+    "config_sentence_transformers.json",
+    "[0-9]*_*/config.json",
+    "[0-9]*_*/model.safetensors",
 )
 SLOW_TOKENIZER_FILES = ("tokenizer.model", "vocab.json", "vocab.txt", "merges.txt")
 HUB_TIMEOUT = 10.0

@@ -14,15 +14,20 @@ from tokenbus.stages.vocab import Vocab
 
 INCIDENTAL = ("_name_or_path", "transformers_version", "use_cache")
 SAMPLE_BYTES = 4096
+MODULE_FILES = "[0-9]*_*/config.json"
+"""How a sentence-transformers model pools, and what follows."""
 
 
 def describe_model(folder: Path, vocab: Vocab, card: ModelCard) -> dict[str, str]:
     config = {key: value for key, value in read_json(folder / CONFIG).items() if key not in INCIDENTAL}
+    modules = [read_json(path) for path in sorted(folder.glob(MODULE_FILES))]
+    described = json.dumps([config, card.eos_token_ids, *modules], sort_keys=True)
     return {
-        "model configuration": _digest(json.dumps([config, card.eos_token_ids], sort_keys=True).encode()),
+        "model configuration": _digest(described.encode()),
         "tokenizer": describe_vocab(vocab),
         "thinking markers": _digest(repr(card.markers).encode()) if card.markers else "none",
         "tool call format": card.tool_format or "none",
+        "task": " and ".join(card.tasks),
         "--max-model-len": str(card.max_model_len),
     }
 

@@ -10,6 +10,7 @@ async for position, message in replies: ...  # BatchStrOutput and TokenizerVerdi
 import asyncio
 import logging
 from collections import Counter
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import NamedTuple, Self
 
@@ -86,9 +87,9 @@ class Bus:
         parts = [self.outbox.put(subject, part) for subject, part in self.layout.address(message)]
         return max([await stored for stored in parts], default=0)
 
-    def post(self, message: Message) -> list[asyncio.Future[int]]:
+    def post(self, message: Message, after: Sequence[asyncio.Future[int]] = ()) -> list[asyncio.Future[int]]:
         """`send` without waiting: a future for each subject. Failures are logged. See `outbox.full`."""
-        parts = [self.outbox.put(subject, part) for subject, part in self.layout.address(message)]
+        parts = [self.outbox.put(subject, part, after) for subject, part in self.layout.address(message)]
         for stored in parts:
             stored.add_done_callback(self._log_failure)
         return parts

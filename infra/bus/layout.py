@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from nats.js import api
 
-from tokenbus.schemas.base import Message
+from tokenbus.schemas.base import BaseBatchReq, Message
 from tokenbus.schemas.control import AbortReq, Claim, ClaimVerdict, EndThinkingReq, HolderNote, StopReq
 from tokenbus.schemas.ids import partition_of
 from tokenbus.schemas.orders import (
@@ -23,6 +23,7 @@ from tokenbus.schemas.orders import (
     Tombstone,
 )
 from tokenbus.schemas.outputs import BatchOutput, BatchSampledOutput, BatchStrOutput, BatchTokenIDOutput
+from tokenbus.schemas.pooling import BatchEmbeddingOutput, EmbeddingReqInput, TokenizedEmbeddingReqInput
 from tokenbus.schemas.records import LabelRecord, PromptRecord, RequestRecord
 from tokenbus.schemas.requests import (
     GenerateReqInput,
@@ -66,12 +67,12 @@ class Table(Stream):
     """It keeps the latest message of each GROUP.KEY. When full, it discards the oldest. See `tables`."""
 
 
-REQUESTS = Queue("requests", (GenerateReqInput, TokenizeReqInput), 256 * MIB)
-JOBS = Queue("jobs", (TokenizedGenerateReqInput,), 512 * MIB)
-PRIORITY_JOBS = Queue("priority-jobs", (TokenizedGenerateReqInput,), 256 * MIB)
+REQUESTS = Queue("requests", (GenerateReqInput, EmbeddingReqInput, TokenizeReqInput), 256 * MIB)
+JOBS = Queue("jobs", (TokenizedGenerateReqInput, TokenizedEmbeddingReqInput), 512 * MIB)
+PRIORITY_JOBS = Queue("priority-jobs", JOBS.carries, 256 * MIB)
 SAMPLED = Log("sampled", (BatchSampledOutput, Claim, HolderNote, AbortReq, EndThinkingReq), 2048 * MIB)
 TOKENS = Log("tokens", (BatchTokenIDOutput,), 2048 * MIB)
-TEXT = Log("text", (BatchStrOutput, TokenizerVerdict), 2048 * MIB)
+TEXT = Log("text", (BatchStrOutput, BatchEmbeddingOutput, TokenizerVerdict), 2048 * MIB)
 CONTROL = Log("control", (StopReq, ClaimVerdict, EndThinkingReq), 64 * MIB)
 ORDERS = Log("orders", (FlushCacheReqInput, CheckReqInput, OrderConfirmation, Tombstone), 16 * MIB)
 PAUSE = Log("pause", (PauseGenerationReqInput, ContinueGenerationReqInput), 0)
@@ -116,16 +117,16 @@ class Layout:
     def address(self, message: Message) -> list[tuple[str, Message]]:
         """Where a message goes. A batch is divided, with its rows kept in order."""
         match message:
-            case BatchStrOutput():
+            case BatchStrOutput() | BatchEmbeddingOutput():
                 return self._divide(message, TEXT, message.routes)
             case BatchOutput():
                 log = SAMPLED if isinstance(message, BatchSampledOutput) else TOKENS
                 return self._divide(message, log, [partition_of(rid, PARTITIONS) for rid in message.rids])
             case Claim() | HolderNote() | AbortReq() | EndThinkingReq():
                 subject = self.subject(SAMPLED, partition_of(message.rid, PARTITIONS))
-            case GenerateReqInput() | TokenizeReqInput():
+            case GenerateReqInput() | EmbeddingReqInput() | TokenizeReqInput():
                 subject = self.subject(REQUESTS)
-            case TokenizedGenerateReqInput():
+            case TokenizedGenerateReqInput() | TokenizedEmbeddingReqInput():
                 subject = self.subject(PRIORITY_JOBS if message.priority > 0 else JOBS)
             case TokenizerVerdict():
                 subject = self.subject(TEXT, message.route)
@@ -147,7 +148,9 @@ class Layout:
                 raise ValueError(f"no stream carries a {type(message).__name__}")
         return [(subject, message)]
 
-    def _divide(self, batch: BatchOutput, log: Log, keys: list[int] | list[str]) -> list[tuple[str, Message]]:
+    def _divide(
+        self, batch: BaseBatchReq, log: Log, keys: list[int] | list[str]
+    ) -> list[tuple[str, Message]]:
         if len(set(keys)) == 1:
             return [(self.subject(log, keys[0]), batch)]
         groups: defaultdict[int | str, list[int]] = defaultdict(list)

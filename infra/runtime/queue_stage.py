@@ -23,8 +23,9 @@ from tokenbus.infra.runtime.heartbeat import Vitals, beat, new_worker_id
 from tokenbus.infra.runtime.trials import Trials
 from tokenbus.schemas.base import BaseReq, Failure, Message
 from tokenbus.schemas.model import ModelCard
+from tokenbus.schemas.pooling import AnyJob, AnyRequest
 from tokenbus.schemas.records import PromptRecord
-from tokenbus.schemas.requests import GenerateReqInput, TokenizedGenerateReqInput, TokenizerVerdict
+from tokenbus.schemas.requests import TokenizerVerdict
 
 logger = logging.getLogger(__name__)
 
@@ -100,8 +101,8 @@ class QueueStage:
             outputs = await loop.run_in_executor(self._thread, self._work, request, delivery, trials, loop)
             await asyncio.gather(*(stored for output in outputs for stored in self._bus.post(output)))
             # Only now, so that it does not delay the first token.
-            jobs = [output for output in outputs if isinstance(output, TokenizedGenerateReqInput)]
-            if jobs and isinstance(request, GenerateReqInput):
+            jobs = [output for output in outputs if isinstance(output, AnyJob)]
+            if jobs and isinstance(request, AnyRequest):
                 record = PromptRecord(
                     rid=request.rid, route=request.route, request=request, jobs=jobs, card=self._card
                 )

@@ -7,7 +7,7 @@ from tokenbus.schemas.base import Failure
 from tokenbus.schemas.control import EndThinkingReq, HolderEvent, HolderNote, Progress, StopReq
 from tokenbus.schemas.orders import Order
 from tokenbus.schemas.outputs import BatchSampledOutput, Extras
-from tokenbus.schemas.requests import TokenizedGenerateReqInput as Job
+from tokenbus.schemas.pooling import AnyJob as Job
 from tokenbus.schemas.status import EngineStatus
 
 

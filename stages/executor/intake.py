@@ -26,7 +26,7 @@ from tokenbus.infra.runtime.heartbeat import Vitals, beat
 from tokenbus.schemas.base import Failure
 from tokenbus.schemas.control import Claim, ClaimVerdict, EndThinkingReq, StopReq
 from tokenbus.schemas.model import ModelCard
-from tokenbus.schemas.requests import TokenizedGenerateReqInput as Job
+from tokenbus.schemas.pooling import AnyJob as Job
 from tokenbus.schemas.status import SettingValues
 from tokenbus.stages.executor.commands import Command, Past, Report, Start
 from tokenbus.stages.executor.orders import Orders

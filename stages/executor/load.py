@@ -18,6 +18,7 @@ from tokenbus.stages.executor.limits import Limits
 from tokenbus.stages.executor.models.architecture import Architecture, read_architecture
 from tokenbus.stages.executor.models.decoder import Decoder
 from tokenbus.stages.executor.models.weights import CheckpointWeights, DummyWeights, Weights
+from tokenbus.stages.executor.placement import choose_device
 from tokenbus.stages.executor.runner import Runner
 from tokenbus.stages.executor.sampling.sampler import Sampler
 from tokenbus.stages.executor.scheduler import Scheduler
@@ -38,7 +39,7 @@ def load_engine(
     progress: Callable[[str], None],
 ) -> Engine:
     shape = read_architecture(folder, card.max_model_len)
-    device = _choose_device(settings.device)
+    device = choose_device(settings.device)
     dtype = _choose_dtype(settings.dtype, shape, device)
     limits = _choose_limits(settings, card, device)
     grammars = Grammars(vocab, card)  # early, as it prepares in the background
@@ -75,22 +76,6 @@ def load_engine(
         f"the KV cache holds {blocks * limits.block_size:,} tokens ({device}, {str(dtype).split('.')[1]})"
     )
     return new_engine(prefix_caching=settings.enable_prefix_caching)
-
-
-def _choose_device(name: str) -> torch.device:
-    kind, _, index = name.partition(":")
-    gpus = torch.cuda.device_count() if kind != "cpu" and torch.cuda.is_available() else 0
-    if name == "cpu" or (name == "auto" and not gpus):
-        return torch.device("cpu")
-    if kind not in ("auto", "cuda") or not (index or "0").isdecimal():
-        raise StartupError(f"--device {name} is not known. Pass auto, cpu, cuda or cuda:N.")
-    if int(index or 0) >= gpus:
-        raise StartupError(f"--device {name} is not available: torch sees {gpus} GPUs. Pass --device auto.")
-    device = torch.device("cuda", int(index or 0))
-    if torch.cuda.get_device_capability(device) < (8, 0):
-        raise StartupError(f"{torch.cuda.get_device_name(device)} is older than Ampere. Pass --device cpu.")
-    torch.cuda.set_device(device)
-    return device
 
 
 def _choose_dtype(name: str, shape: Architecture, device: torch.device) -> torch.dtype:

@@ -7,6 +7,22 @@ import torch
 from tokenbus.infra.errors import StartupError
 
 
+def choose_device(name: str) -> torch.device:
+    kind, _, index = name.partition(":")
+    gpus = torch.cuda.device_count() if kind != "cpu" and torch.cuda.is_available() else 0
+    if name == "cpu" or (name == "auto" and not gpus):
+        return torch.device("cpu")
+    if kind not in ("auto", "cuda") or not (index or "0").isdecimal():
+        raise StartupError(f"--device {name} is not known. Pass auto, cpu, cuda or cuda:N.")
+    if int(index or 0) >= gpus:
+        raise StartupError(f"--device {name} is not available: torch sees {gpus} GPUs. Pass --device auto.")
+    device = torch.device("cuda", int(index or 0))
+    if torch.cuda.get_device_capability(device) < (8, 0):
+        raise StartupError(f"{torch.cuda.get_device_name(device)} is older than Ampere. Pass --device cpu.")
+    torch.cuda.set_device(device)
+    return device
+
+
 def device_of_replica(device: str, index: int, count: int, gpus: int) -> str:
     """With `cuda:N`, the replicas take the GPUs from N on."""
     kind, _, first = device.partition(":")

@@ -18,7 +18,7 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from contextlib import AbstractContextManager
 from queue import SimpleQueue
-from typing import NoReturn, Protocol
+from typing import Any, NoReturn, Protocol
 
 import uvloop
 
@@ -26,7 +26,7 @@ from tokenbus.infra.bus import CONTROL, Bus
 from tokenbus.infra.runtime.heartbeat import new_worker_id
 from tokenbus.infra.runtime.signals import SIGNALS
 from tokenbus.infra.settings import Settings
-from tokenbus.schemas.base import Failure
+from tokenbus.schemas.base import Failure, Message
 from tokenbus.schemas.control import HolderNote, StopReq
 from tokenbus.schemas.model import ModelCard
 from tokenbus.schemas.orders import (
@@ -36,7 +36,6 @@ from tokenbus.schemas.orders import (
     PauseGenerationReqInput,
 )
 from tokenbus.schemas.outputs import BatchSampledOutput
-from tokenbus.schemas.requests import TokenizedGenerateReqInput as Job
 from tokenbus.schemas.status import EngineStatus, SettingValues
 from tokenbus.stages.executor.commands import Command, Past, Report, Start, Steer
 from tokenbus.stages.executor.intake import Intake
@@ -67,7 +66,7 @@ class Engine(Protocol):
     def busy(self) -> bool: ...
     @property
     def room(self) -> int: ...
-    def add(self, job: Job, attempt: int, pasts: Mapping[str, Past] | None, /) -> None: ...
+    def add(self, job: Any, attempt: int, pasts: Mapping[str, Past] | None, /) -> None: ...
     def emptied(self) -> AbstractContextManager[None]: ...
     def take_ended(self) -> list[str]: ...
     def stop(self, rid: str, /) -> None: ...
@@ -85,6 +84,7 @@ class ExecutorService:
         self.name = new_worker_id("executor")
         self._commands: SimpleQueue[Command] = SimpleQueue()
         self._unstored = threading.Semaphore(MAX_UNSTORED_STEPS)
+        self._ahead: list[asyncio.Future[int]] = []
         self._given = 0
         self._paused = False
         self._settings = {name: getattr(settings, name) for name in REPORTED_SETTINGS}
@@ -113,6 +113,10 @@ class ExecutorService:
                 self._hand_over(engine, None)
             if engine.busy and not self._paused:
                 self._hand_over(engine, engine.step())
+
+    def send_ahead(self, message: Message) -> None:
+        """For an engine, during a step: the step's rows are sent only once this is stored."""
+        self._loop.call_soon_threadsafe(lambda: self._ahead.extend(self._bus.post(message)))
 
     def _apply(self, engine: Engine, command: Command) -> None:
         if isinstance(command, Start):
@@ -180,7 +184,8 @@ class ExecutorService:
     def _receive(self, rows: BatchSampledOutput | None, report: Report) -> None:
         self._intake.update(report)
         if rows:
-            stored = asyncio.gather(*self._bus.post(rows), return_exceptions=True)
+            ahead, self._ahead = self._ahead, []
+            stored = asyncio.gather(*self._bus.post(rows, ahead), return_exceptions=True)
             stored.add_done_callback(lambda _: self._unstored.release())
 
     async def _run_io(

@@ -4,12 +4,18 @@ from contextlib import suppress
 
 from tokenbus.schemas.control import OutputSpec
 from tokenbus.schemas.model import ModelCard
-from tokenbus.schemas.requests import TokenizedGenerateReqInput
+from tokenbus.schemas.params import StopParams, TextParams
+from tokenbus.schemas.pooling import AnyJob, TokenizedEmbeddingReqInput
 
 MIN_CONTEXT = 8
 
 
-def output_spec(job: TokenizedGenerateReqInput, card: ModelCard) -> OutputSpec:
+def output_spec(job: AnyJob, card: ModelCard) -> OutputSpec:
+    if isinstance(job, TokenizedEmbeddingReqInput):  # its first row ends it
+        length, stop = job.num_tokens, StopParams(max_tokens=0)
+        return OutputSpec(
+            prompt_len=length, context_from=length, context=[], stop=stop, thinking=None, text=TextParams()
+        )
     prompt, markers = job.input_ids, card.markers
     needed_from, margin = len(prompt), MIN_CONTEXT
     if job.thinking is not None and markers is not None:

@@ -11,6 +11,7 @@ from tokenbus.schemas.base import Failure, Message
 from tokenbus.schemas.ids import MAX_SAMPLES, sample_id, sample_seed
 from tokenbus.schemas.model import ModelCard
 from tokenbus.schemas.params import TextParams
+from tokenbus.schemas.pooling import EmbeddingReqInput
 from tokenbus.schemas.requests import (
     ChatPrompt,
     GenerateOptions,
@@ -23,8 +24,10 @@ from tokenbus.schemas.requests import (
     TokenizerVerdict,
 )
 from tokenbus.stages.card import chat_templates, named_tokens
+from tokenbus.stages.recipe import read_recipe
 from tokenbus.stages.tokenizer.budget import Budgets
 from tokenbus.stages.tokenizer.chat import ChatRenderer
+from tokenbus.stages.tokenizer.pooling import PoolingEncoder
 from tokenbus.stages.tokenizer.prompts import EncodedPrompt, PromptEncoder, param_of
 from tokenbus.stages.tokenizer.refusal import Refusal
 from tokenbus.stages.tokenizer.sampling import logprob_params, model_defaults, sampling_params, stop_params
@@ -47,13 +50,19 @@ class Tokenizer:
         self._prompts = PromptEncoder(vocab, card, chats)
         self._budgets = Budgets(settings, card.markers)
         self._structures = Structures(vocab, card, form)
+        recipe = read_recipe(settings, folder)
+        self._pooling = PoolingEncoder(vocab, card, recipe) if recipe else None
 
     def handle(self, message: Message, position: int) -> list[Message]:
-        if not isinstance(message, GenerateReqInput | TokenizeReqInput):
+        if not isinstance(message, GenerateReqInput | EmbeddingReqInput | TokenizeReqInput):
             return []
         try:
             if isinstance(message, GenerateReqInput):
                 prompts, jobs = self._generate(message)
+            elif isinstance(message, EmbeddingReqInput):
+                if self._pooling is None:
+                    raise Refusal("This model generates text, and gives no vectors.", "model")
+                prompts, jobs = self._pooling.jobs(message)
             else:
                 prompts, jobs = [self._tokenize(message)], []
         except Refusal as refusal:

@@ -1,0 +1,77 @@
+"""The routes that reply with each input's vector: OpenAI's embeddings, SGLang's own, and labels."""
+
+from base64 import b64encode
+from typing import Any, Literal
+
+from starlette.requests import Request
+
+from tokenbus.gateway.body import parse
+from tokenbus.gateway.errors import invalid, refusal
+from tokenbus.gateway.limits import TokenId
+from tokenbus.gateway.pipeline import Pipeline
+from tokenbus.gateway.pooling.call import Pooled, grouped, pool
+from tokenbus.gateway.pooling.options import Inputs, PoolingBody, inputs_of
+
+
+class InputBody(PoolingBody, kw_only=True):
+    input: Inputs
+    encoding_format: Literal["float", "base64"] = "float"
+
+
+class EncodeBody(PoolingBody, kw_only=True):
+    text: str | list[str] | None = None
+    input_ids: list[TokenId | list[TokenId]] | None = None
+
+
+async def embeddings(pipeline: Pipeline, http: Request, fields: dict[str, Any]) -> object:
+    body = parse(fields, InputBody)
+    pooled = await _pool_input(pipeline, http, "embd-", body)
+    if body.encoding_format == "base64":
+        vectors = [b64encode(vector.tobytes()).decode() for vector in pooled.vectors]
+    else:
+        vectors = pooled.vectors.tolist()
+    return pooled.listing(
+        [{"object": "embedding", "index": index, "embedding": one} for index, one in enumerate(vectors)]
+    )
+
+
+async def labels(pipeline: Pipeline, http: Request, fields: dict[str, Any]) -> object:
+    """vLLM's /classify, which is SGLang's /v1/classify."""
+    body = parse(fields, InputBody)
+    if body.encoding_format != "float":
+        raise invalid("encoding_format", "probabilities are sent as floats")
+    pooled, names = await _pool_input(pipeline, http, "classify-", body), pipeline.card.labels
+    return pooled.listing(
+        [
+            {"index": index, "label": names[row.argmax()], "probs": row.tolist(), "num_classes": len(names)}
+            for index, row in enumerate(pooled.vectors)
+        ]
+    )
+
+
+async def encode(pipeline: Pipeline, http: Request, fields: dict[str, Any]) -> object:
+    """SGLang's /encode and /classify. The second gives logits, as it does there."""
+    body = parse(fields, EncodeBody)
+    if body.text is not None and body.input_ids is not None:
+        raise invalid("input_ids", "it cannot be combined with `text`")
+    param, given = ("input_ids", body.input_ids) if body.text is None else ("text", body.text)
+    if given is None:
+        raise refusal("`text` or `input_ids` is required.", param="text", code="missing_required_parameter")
+    inputs = inputs_of(given, param)
+    batch = not isinstance(given, str) and not isinstance(given[0], int)
+    groups, named = grouped(inputs, param, body.prompt_name), body.labels(len(inputs))
+    prefix, activation = ("classify-", False) if pipeline.card.labels else ("embd-", None)
+    pooled = await pool(pipeline, http, prefix, groups, body, named, activation=activation)
+    replies = [
+        {"embedding": vector, "meta_info": meta}
+        for vector, meta in zip(
+            pooled.vectors.tolist(), pooled.meta_infos(body.rid, batch=batch), strict=True
+        )
+    ]
+    return replies if batch else replies[0]
+
+
+async def _pool_input(pipeline: Pipeline, http: Request, id_prefix: str, body: InputBody) -> Pooled:
+    inputs = inputs_of(body.input, "input")
+    groups = grouped(inputs, "input", body.prompt_name)
+    return await pool(pipeline, http, id_prefix, groups, body, body.labels(len(inputs)))

@@ -1,0 +1,41 @@
+"""Picks the engine for a model: the one that generates, or the one that pools. It imports only that one."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from tokenbus.infra.settings import Settings
+from tokenbus.schemas.model import ModelCard
+from tokenbus.stages.executor.service import Engine, ExecutorService
+from tokenbus.stages.recipe import read_recipe
+from tokenbus.stages.vocab import Vocab
+
+
+def check_model(settings: Settings, card: ModelCard, folder: Path) -> None:
+    """Needs no weights. Raises StartupError."""
+    if (recipe := read_recipe(settings, folder)) is None:
+        from tokenbus.stages.executor.models.architecture import read_architecture
+
+        read_architecture(folder, card.max_model_len)
+    else:
+        from tokenbus.stages.executor.pooling.load import read_config
+
+        read_config(folder, recipe)
+
+
+def build_engine(
+    settings: Settings,
+    card: ModelCard,
+    folder: Path,
+    vocab: Vocab,
+    service: ExecutorService,
+    progress: Callable[[str], None],
+) -> Engine:
+    if (recipe := read_recipe(settings, folder)) is None:
+        from tokenbus.stages.executor.load import load_engine
+
+        return load_engine(settings, card, folder, vocab, name=service.name, progress=progress)
+    from tokenbus.stages.executor.pooling.load import load_pooling_engine
+
+    return load_pooling_engine(
+        settings, recipe, folder, name=service.name, progress=progress, send_ahead=service.send_ahead
+    )

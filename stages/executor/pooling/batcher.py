@@ -1,0 +1,74 @@
+"""Chooses the inputs of each forward pass, across jobs. No torch.
+
+A pass starts from the longest input of the job that is first in line, so every pass brings that job
+nearer its end. Inputs of any job fill it up, the nearest in length first, for as long as their padding
+costs less than another pass would.
+"""
+
+import itertools
+from bisect import bisect_left
+from typing import NamedTuple
+
+from tokenbus.schemas.pooling import TokenizedEmbeddingReqInput as Job
+
+
+class Item(NamedTuple):
+    """One input. Items sort by length, the longest first, and then by their job's turn."""
+
+    minus_length: int
+    turn: tuple[int, int]
+    row: int
+    """Its place in its job."""
+    job: Job
+
+    @property
+    def ids(self) -> list[int]:
+        return self.job.inputs[self.row]
+
+
+class Batcher:
+    def __init__(self, step_tokens: int, max_padding: int) -> None:
+        self.step_tokens = step_tokens
+        self.tokens = 0
+        """How many are waiting."""
+        self._max_padding = max_padding
+        self._arrivals = itertools.count()
+        self._items: list[Item] = []
+        self._sorted = True
+        self._left: dict[str, list[Item]] = {}
+        """By job, with the longest last."""
+
+    def add(self, job: Job) -> None:
+        turn = (-job.priority, next(self._arrivals))
+        items = [Item(-len(ids), turn, row, job) for row, ids in enumerate(job.inputs)]
+        self._left[job.rid] = sorted(items, reverse=True)
+        self._items += items
+        self._sorted = False
+        self.tokens += job.num_tokens
+
+    def remove(self, rid: str) -> None:
+        if left := self._left.pop(rid, None):
+            self._items = [item for item in self._items if item.job.rid != rid]
+            self.tokens += sum(item.minus_length for item in left)
+
+    def take(self) -> list[Item]:
+        """The longest comes first. An input that is longer than a step runs alone."""
+        if not self._sorted:
+            self._items.sort()
+            self._sorted = True
+        first = min((left[-1] for left in self._left.values()), key=lambda item: item.turn)
+        width = -first.minus_length
+        start = end = bisect_left(self._items, first)
+        padding = 0
+        for item in self._items[start : start + max(self.step_tokens // width, 1)]:
+            if (padding := padding + width + item.minus_length) > self._max_padding:
+                break
+            end += 1
+        taken, self._items[start:end] = self._items[start:end], []
+        for item in taken:
+            left = self._left[item.job.rid]
+            left.remove(item)
+            if not left:
+                del self._left[item.job.rid]
+            self.tokens += item.minus_length
+        return taken

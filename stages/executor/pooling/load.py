@@ -1,0 +1,138 @@
+"""Builds a pooling engine from the settings. All that can go wrong here is a one-line StartupError.
+
+transformers supplies the network, and only one that it defines itself: a model's own code never runs.
+"""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from tokenbus.infra.errors import StartupError
+from tokenbus.infra.settings import Settings
+from tokenbus.schemas.pooling import BatchEmbeddingOutput, TokenizedEmbeddingReqInput
+from tokenbus.stages.card import read_json
+from tokenbus.stages.executor.placement import choose_device
+from tokenbus.stages.executor.pooling import heads
+from tokenbus.stages.executor.pooling.batcher import Batcher, Item
+from tokenbus.stages.executor.pooling.engine import PoolingEngine
+from tokenbus.stages.executor.pooling.model import Classifier, Embedder, PoolingModel
+from tokenbus.stages.recipe import Recipe
+
+SLOTS = 256
+STEP_TOKENS = {"cpu": 1024, "cuda": 16384}
+MAX_PADDING = {"cpu": 48, "cuda": 2048}
+"""About as many tokens as take the time that a pass takes by itself."""
+
+
+def read_config(folder: Path, recipe: Recipe) -> Any:
+    raw = read_json(folder / "config.json")
+    name = str(next(iter(raw.get("architectures") or []), ""))
+    if name and not hasattr(transformers, name):
+        why = "needs the model's own code, which never runs" if "auto_map" in raw else "is not supported"
+        raise StartupError(f"The architecture {name} {why}. Choose one that transformers defines.")
+    if raw.get("quantization_config"):
+        raise StartupError("Quantised checkpoints are not supported. Choose the model's unquantised one.")
+    try:
+        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    except Exception as error:  # transformers raises many kinds for a config that it rejects
+        raise _failed(f"read {folder / 'config.json'}", error) from error
+    if config.is_encoder_decoder and not recipe.labels and not name.endswith("EncoderModel"):
+        raise StartupError(f"{name} is an encoder-decoder, and cannot embed. Choose an encoder or a decoder.")
+    config.use_cache = False
+    return config
+
+
+def load_pooling_engine(
+    settings: Settings,
+    recipe: Recipe,
+    folder: Path,
+    *,
+    name: str,
+    progress: Callable[[str], None],
+    send_ahead: Callable[[BatchEmbeddingOutput], None],
+) -> PoolingEngine:
+    if settings.speculative_ngram:
+        raise StartupError("--speculative-ngram is for models that generate, and this one pools.")
+    device = choose_device(settings.device)
+    progress("loading weights")
+    model = load_model(settings, recipe, folder, device)
+    progress(f"ready to {'classify' if recipe.labels else 'embed'} on {device}")
+    batcher = Batcher(settings.max_num_batched_tokens or STEP_TOKENS[device.type], MAX_PADDING[device.type])
+    return PoolingEngine(name, model, batcher, settings.max_num_seqs or SLOTS, send_ahead)
+
+
+def load_model(settings: Settings, recipe: Recipe, folder: Path, device: torch.device) -> PoolingModel:
+    config = read_config(folder, recipe)
+    dummy = settings.load_format == "dummy"
+    try:
+        network = _network(config, recipe, None if dummy else folder, _dtype(settings.dtype, config, device))
+        network.to(device).eval()
+        model: PoolingModel
+        if recipe.labels:
+            model = Classifier(network, recipe)
+        else:
+            widths = [recipe.pooled_width, *(layer.width for layer in recipe.layers)]
+            layers = [
+                heads.load_layer(layer, width, None if dummy else folder, device)
+                for layer, width in zip(recipe.layers, widths, strict=False)
+            ]
+            model = Embedder(network, recipe, layers)
+        _try_out(model, recipe, getattr(config, "eos_token_id", None))
+    except StartupError:
+        raise
+    except (torch.OutOfMemoryError, MemoryError) as error:
+        raise StartupError("Too little memory. Free some, or serve a smaller model.") from error
+    except Exception as error:
+        raise _failed(f"run {settings.model}", error) from error
+    return model
+
+
+def _dtype(name: str, config: Any, device: torch.device) -> torch.dtype:
+    if name == "auto":
+        if device.type == "cpu":
+            return torch.float32
+        return torch.bfloat16 if config.dtype == torch.bfloat16 else torch.float16
+    chosen: torch.dtype = getattr(torch, name)
+    return chosen
+
+
+def _network(config: Any, recipe: Recipe, folder: Path | None, dtype: torch.dtype) -> Any:
+    """Without a folder, its weights are random."""
+    transformers.logging.set_verbosity_error()  # type: ignore[no-untyped-call]
+    transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
+    kind: Any = transformers.AutoModel
+    if recipe.labels:
+        kind = transformers.AutoModelForSequenceClassification
+    elif "".join(config.architectures or ()).endswith("EncoderModel"):
+        kind = transformers.AutoModelForTextEncoding
+    if folder is None:
+        torch.manual_seed(0)
+        return kind.from_config(config, dtype=dtype, trust_remote_code=False)
+    network, report = kind.from_pretrained(
+        folder,
+        config=config,
+        dtype=dtype,
+        trust_remote_code=False,
+        use_safetensors=True,
+        output_loading_info=True,
+    )
+    # transformers would draw what is missing at random. Only a classifier uses BERT's own pooler.
+    if missing := [key for key in report["missing_keys"] if recipe.labels or not key.startswith("pooler.")]:
+        raise StartupError(f"The checkpoint in {folder} lacks {min(missing)}. Download the model again.")
+    return network
+
+
+def _try_out(model: PoolingModel, recipe: Recipe, end: object) -> None:
+    """A network that takes other inputs, or gives other outputs, fails now and not on a request."""
+    ends = [end] if isinstance(end, int) else []  # BART's classifier reads the state of that token
+    job = TokenizedEmbeddingReqInput(rid="", route="", inputs=[[5, 6, 7, *ends], [5, 6, *ends]])
+    [vector, _] = model.pool([Item(0, (0, 0), row, job) for row in range(2)])
+    if len(vector) != 4 * recipe.width:
+        raise ValueError(f"it gives {len(vector) // 4} numbers where its files promise {recipe.width}")
+
+
+def _failed(action: str, error: Exception) -> StartupError:
+    return StartupError(f"transformers cannot {action}: {' '.join(str(error).split())[:300]}")

@@ -1,0 +1,130 @@
+"""Turns the groups of a pooling request into jobs, as the model's own library would encode them."""
+
+from tokenizers import Tokenizer, normalizers
+
+from tokenbus.schemas.base import Message
+from tokenbus.schemas.ids import MAX_SAMPLES, sample_id
+from tokenbus.schemas.model import ModelCard
+from tokenbus.schemas.pooling import EmbeddingReqInput, InputGroup, TextPair, TokenizedEmbeddingReqInput
+from tokenbus.schemas.requests import PromptInfo
+from tokenbus.stages.recipe import Recipe
+from tokenbus.stages.tokenizer.prompts import CHARACTERS_PER_TOKEN, CUT_SLACK
+from tokenbus.stages.tokenizer.refusal import Refusal, check_ids, too_long
+from tokenbus.stages.vocab import Vocab
+
+TRUNCATE = "truncate_prompt_tokens"
+
+
+class PoolingEncoder:
+    def __init__(self, vocab: Vocab, card: ModelCard, recipe: Recipe) -> None:
+        self._card, self._recipe, self._special_ids = card, recipe, vocab.special_ids
+        self._tokenizer = Tokenizer.from_str(vocab.tokenizer.to_str())  # a copy, as it is set to truncate
+        if recipe.lower_case:
+            steps = [normalizers.Lowercase(), self._tokenizer.normalizer]
+            self._tokenizer.normalizer = normalizers.Sequence([step for step in steps if step is not None])
+
+    def jobs(self, request: EmbeddingReqInput) -> tuple[list[PromptInfo], list[Message]]:
+        if not 0 < len(request.prompts) <= MAX_SAMPLES or not all(group.inputs for group in request.prompts):
+            raise Refusal("The request has no inputs.", "input")
+        self._check_dimensions(request.pooling.dimensions)
+        jobs = [self._job(request, index, group) for index, group in enumerate(request.prompts)]
+        return [PromptInfo(num_tokens=job.num_tokens) for job in jobs], [*jobs]
+
+    def _job(self, request: EmbeddingReqInput, index: int, group: InputGroup) -> TokenizedEmbeddingReqInput:
+        prompt = self._prompt(group)
+        given = [one for one in group.inputs if isinstance(one, list)]
+        type_ids = None
+        if given:
+            if len(given) < len(group.inputs):
+                raise Refusal("A request holds either texts or token ids, not both.", group.param)
+            if group.prompt_name is not None:
+                raise Refusal("A prompt cannot be put before token ids.", "prompt_name")
+            prompt, inputs = "", [self._cut_ids(request, ids) for ids in given]
+        else:
+            inputs, type_ids = self._encode(request, group, prompt)
+        for position, ids in enumerate(inputs, group.start):
+            if not ids:
+                raise Refusal(f"Item {position} of `{group.param}` is empty: it has no tokens.", group.param)
+            if len(ids) > self._card.max_model_len:
+                raise self._too_long(str(len(ids)), group, position)
+            check_ids(ids, self._card.vocab_size, group.param)
+        return TokenizedEmbeddingReqInput(
+            rid=sample_id(request.rid, index),
+            route=request.route,
+            inputs=inputs,
+            type_ids=type_ids,
+            pool_from=self._prompt_length(request, prompt),
+            pooling=request.pooling,
+            priority=request.priority,
+            received_time=request.received_time,
+        )
+
+    def _encode(
+        self, request: EmbeddingReqInput, group: InputGroup, prompt: str
+    ) -> tuple[list[list[int]], list[list[int]] | None]:
+        tokenizer = self._tokenizer
+        tokenizer.no_truncation()
+        texts: list[str | tuple[str, str]] = []
+        for position, one in enumerate(group.inputs, group.start):
+            parts = [prompt + one.query, one.document] if isinstance(one, TextPair) else [f"{prompt}{one}"]
+            first, *second = (self._bounded(part, request, group, position) for part in parts)
+            texts.append((first, second[0]) if second else first)
+        pairs = any(isinstance(text, tuple) for text in texts)
+        if (limit := self._limit(request)) is not None:
+            added = tokenizer.num_special_tokens_to_add(pairs) if request.add_special_tokens else 0
+            if limit <= added:
+                raise Refusal(f"`{TRUNCATE}` must be more than the model's {added} special tokens.", TRUNCATE)
+            tokenizer.enable_truncation(limit, direction=request.truncation_side)
+        encodings = tokenizer.encode_batch_fast(texts, add_special_tokens=request.add_special_tokens)
+        return [one.ids for one in encodings], [one.type_ids for one in encodings] if pairs else None
+
+    def _bounded(self, text: str, request: EmbeddingReqInput, group: InputGroup, position: int) -> str:
+        """As much of a text as could matter, so that the length limit bounds what it costs to encode."""
+        limit = self._card.max_model_len
+        size = (limit + CUT_SLACK) * CHARACTERS_PER_TOKEN
+        while size < len(text):
+            part = text[:size] if request.truncation_side == "right" else text[-size:]
+            if len(self._tokenizer.encode_batch_fast([part])[0]) > limit + CUT_SLACK:
+                if request.truncate is None:
+                    raise self._too_long(f"more than {limit}", group, position)
+                return part
+            size *= 2
+        return text
+
+    def _cut_ids(self, request: EmbeddingReqInput, ids: list[int]) -> list[int]:
+        if (limit := self._limit(request)) is None:
+            return ids
+        return ids[:limit] if request.truncation_side == "right" else ids[-limit:]
+
+    def _limit(self, request: EmbeddingReqInput) -> int | None:
+        most = self._card.max_model_len
+        if request.truncate is not None and request.truncate != -1 and not 0 < request.truncate <= most:
+            raise Refusal(f"`{TRUNCATE}` must be from 1 to the model's limit, {most}, or -1.", TRUNCATE)
+        return most if request.truncate == -1 else request.truncate
+
+    def _prompt(self, group: InputGroup) -> str:
+        prompts, name = self._recipe.prompts, group.prompt_name or self._recipe.default_prompt
+        if name is not None and name not in prompts:
+            known = ", ".join(f"`{one}`" for one in prompts) or "none"
+            raise Refusal(f"The model has no prompt named `{name:.80}`. It has {known}.", "prompt_name")
+        return "" if name is None else prompts[name]
+
+    def _prompt_length(self, request: EmbeddingReqInput, prompt: str) -> int:
+        if self._recipe.pools_prompt or not prompt:
+            return 0
+        ids = self._tokenizer.encode(prompt, add_special_tokens=request.add_special_tokens).ids
+        return len(ids) - (bool(ids) and ids[-1] in self._special_ids)
+
+    def _check_dimensions(self, wanted: int | None) -> None:
+        width, listed = self._recipe.width, self._recipe.dimensions
+        if wanted is None:
+            return
+        if self._recipe.labels:
+            raise Refusal("`dimensions` is for embeddings, and this model is a classifier.", "dimensions")
+        if not 0 < wanted <= width or (listed and wanted not in (*listed, width)):
+            allowed = f"one of {', '.join(map(str, listed))}" if listed else f"from 1 to {width}"
+            raise Refusal(f"`dimensions` must be {allowed} for this model.", "dimensions")
+
+    def _too_long(self, count: str, group: InputGroup, position: int) -> Refusal:
+        asked = f"{count} for item {position} of `{group.param}`. Shorten it, or set `{TRUNCATE}` to -1"
+        return too_long(self._card.max_model_len, asked, group.param)
