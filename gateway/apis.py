@@ -8,6 +8,7 @@ from tokenbus.gateway.models import Models
 from tokenbus.gateway.openai.errors import error_response
 from tokenbus.gateway.openai.routes import OpenAIRoutes
 from tokenbus.gateway.pooling.routes import pooling_dialects
+from tokenbus.gateway.responses.routes import ResponsesRoutes
 from tokenbus.gateway.sglang.control import ControlRoutes
 from tokenbus.gateway.sglang.info import InfoRoutes
 from tokenbus.gateway.sglang.routes import GenerateRoutes
@@ -18,6 +19,7 @@ def dialects(models: Models) -> list[Dialect]:
     apis = [
         OpenAIRoutes(models).dialect(),
         *pooling_dialects(models),
+        ResponsesRoutes(models).dialect(),
         AnthropicRoutes(models).dialect(),
         GenerateRoutes(models).dialect(),
         ControlRoutes(models).dialect(),

@@ -74,6 +74,11 @@ class Dispatcher:
     def tables(self) -> dict[str, int]:
         return {"requests": len(self._tickets), "readers": len(self._readers), **self.feeds.tables()}
 
+    def state_of(self, request_id: str) -> ReqState | None:
+        """Of a request that this gateway sent, and has not closed."""
+        ticket = self._tickets.get(request_id)
+        return ticket.state if ticket else None
+
     def record_of(self, request_id: str) -> RequestRecord | None:
         """None unless this gateway may know better than the bus."""
         ticket = self._tickets.get(request_id)

@@ -91,6 +91,11 @@ class Feeds:
             self._waiting.add(state)
             self._wanted.set()
 
+    def reached(self, state: ReqState) -> int:
+        """The position up to which it has been fed."""
+        scan = self._scan_of.get(state)
+        return max(state.position - 1, scan.cursor.position if scan else 0)
+
     def leave(self, state: ReqState) -> None:
         self._waiting.discard(state)
         if (scan := self._scan_of.pop(state, None)) is None:

@@ -21,6 +21,7 @@ from tokenbus.schemas.requests import (
     TokenizeReqInput,
     TokenizerVerdict,
 )
+from tokenbus.schemas.responses import ResponseDeletion, ResponseInput, ResponseResult
 from tokenbus.schemas.sessions import SessionRecord, TurnRecord
 from tokenbus.schemas.status import WorkerStatus
 
@@ -59,6 +60,9 @@ _decoder: msgspec.msgpack.Decoder[Message] = msgspec.msgpack.Decoder(
     | RequestRecord
     | PromptRecord
     | LabelRecord
+    | ResponseInput
+    | ResponseDeletion
+    | ResponseResult
     | SessionRecord
     | TurnRecord
     | RouteLease

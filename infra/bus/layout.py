@@ -31,6 +31,7 @@ from tokenbus.schemas.requests import (
     TokenizeReqInput,
     TokenizerVerdict,
 )
+from tokenbus.schemas.responses import ResponseDeletion, ResponseInput, ResponseResult, result_key
 from tokenbus.schemas.sessions import SessionRecord, TurnRecord
 
 PARTITIONS = 4
@@ -81,12 +82,13 @@ SNAPSHOTS = Stream("snapshots", (), 512 * MIB)
 RECORDS = Log("records", (RequestRecord,), 256 * MIB)
 PROMPTS = Log("prompts", (PromptRecord,), 1024 * MIB)
 LABELS = Log("labels", (LabelRecord,), 64 * MIB)
+RESPONSES = Log("responses", (ResponseInput, ResponseDeletion, ResponseResult), 512 * MIB)
 SESSIONS = Table("sessions", (SessionRecord,), 16 * MIB)
 TURNS = Table("turns", (TurnRecord,), 512 * MIB)
 
 TABLES = (SESSIONS, TURNS)
 QUEUES = (REQUESTS, JOBS, PRIORITY_JOBS)
-LOGS = (SAMPLED, TOKENS, TEXT, CONTROL, ORDERS, RECORDS, PROMPTS, LABELS)
+LOGS = (SAMPLED, TOKENS, TEXT, CONTROL, ORDERS, RECORDS, PROMPTS, LABELS, RESPONSES)
 
 
 class Layout:
@@ -144,6 +146,10 @@ class Layout:
                 subject = self.subject(PROMPTS, message.rid)
             case LabelRecord():
                 subject = self.subject(LABELS, message.key)
+            case ResponseInput() | ResponseDeletion():
+                subject = self.subject(RESPONSES, message.rid)
+            case ResponseResult():
+                subject = self.subject(RESPONSES, result_key(message.rid))
             case _:
                 raise ValueError(f"no stream carries a {type(message).__name__}")
         return [(subject, message)]

@@ -1,0 +1,146 @@
+"""The body of /v1/responses. Options that OpenAI lacks there are taken as in chat."""
+
+from typing import Annotated, Any, Literal, Self
+
+from msgspec import Meta, Struct, field
+from msgspec.structs import replace
+
+from tokenbus.gateway import limits, normalize
+from tokenbus.gateway.blocks.options import TurnBody
+from tokenbus.gateway.blocks.render import Json
+from tokenbus.gateway.body import json_source, portable
+from tokenbus.gateway.errors import invalid, unsupported
+from tokenbus.gateway.openai.messages import Conversation
+from tokenbus.gateway.responses.items import Item, chat_messages
+from tokenbus.gateway.responses.render import View
+from tokenbus.gateway.responses.tools import Tool, Toolbox, ToolChoice
+from tokenbus.schemas.requests import ChatPrompt, GenerateReqInput, OutputFormat
+
+UNSUPPORTED = ("context_management", "conversation", "logprobs", "messages", "prompt")
+
+Metadata = Annotated[
+    dict[Annotated[str, Meta(max_length=64)], Annotated[str, Meta(max_length=512)]], Meta(max_length=16)
+]
+
+_ECHOED: Json = {
+    "background": False,
+    "instructions": None,
+    "max_output_tokens": None,
+    "metadata": {},
+    "parallel_tool_calls": True,
+    "previous_response_id": None,
+    "prompt_cache_key": None,
+    "reasoning": {"effort": None, "summary": None},
+    "store": True,
+    "temperature": None,
+    "text": {"format": {"type": "text"}},
+    "tool_choice": "auto",
+    "tools": [],
+    "top_logprobs": 0,
+    "top_p": None,
+    "truncation": "disabled",
+    "user": None,
+}
+"""The fields that a response repeats, with their defaults."""
+
+
+class Format(Struct):
+    type: Literal["text", "json_object", "json_schema"]
+    schema: dict[str, Any] | None = None
+
+    def output_format(self) -> OutputFormat | None:
+        if self.type == "text":
+            return None
+        if self.type == "json_object":
+            return OutputFormat(kind="json_object", param="text.format")
+        if self.schema is None:
+            raise invalid("text.format", "the type `json_schema` needs a `schema`")
+        source = json_source(self.schema, "text.format")
+        return OutputFormat(kind="json_schema", source=source, param="text.format")
+
+
+class Text(Struct):
+    format: Format | None = None
+    verbosity: str | None = None
+
+
+class Reasoning(Struct):
+    effort: str | None = None
+    mode: str | None = None
+
+
+class ResponsesBody(TurnBody, kw_only=True):
+    input: str | Annotated[list[Item], Meta(max_length=limits.MAX_MESSAGES)] = []
+    instructions: str | None = None
+    previous_response_id: str | None = None
+    tools: Annotated[list[Tool], Meta(max_length=limits.MAX_TOOLS)] = []
+    tool_choice: Literal["auto", "none", "required"] | ToolChoice = "auto"
+    parallel_tool_calls: bool = True
+    text: Text = field(default_factory=Text)
+    reasoning: Reasoning = field(default_factory=Reasoning)
+    max_output_tokens: limits.TokenCount | None = None
+    top_logprobs: limits.TopLogprobs = 0
+    include: list[str] = []
+    metadata: Metadata = {}
+    store: bool = True
+    truncation: Literal["auto", "disabled"] = "disabled"
+    prompt_cache_key: str | None = None
+    user: str | None = None
+
+    @property
+    def top(self) -> int | None:
+        asked = self.top_logprobs or "message.output_text.logprobs" in self.include
+        return self.top_logprobs if asked else None
+
+    def settled(self) -> Self:
+        """With its own spellings moved to chat's."""
+        for name, given, usual in (
+            ("truncation", self.truncation, "disabled"),
+            ("text.verbosity", self.text.verbosity, "medium"),
+            ("reasoning.mode", self.reasoning.mode, "standard"),
+        ):
+            if given not in (None, usual):
+                raise unsupported(name, f"other values than `{usual}`")
+        if self.lifetime != "plain" and not self.store:
+            raise invalid(self.lifetime, "it cannot be combined with `store: false`")
+        effort = normalize.agreed(
+            {"reasoning.effort": self.reasoning.effort, "reasoning_effort": self.reasoning_effort}
+        )
+        limit = normalize.agreed(
+            {
+                "max_output_tokens": self.max_output_tokens,
+                "max_completion_tokens": self.max_completion_tokens,
+                "max_tokens": self.max_tokens,
+            }
+        )
+        return replace(
+            self, reasoning_effort=effort[1] if effort else None, max_tokens=limit[1] if limit else None
+        )
+
+    def items(self) -> list[Item]:
+        return [Item(role="user", content=self.input)] if isinstance(self.input, str) else self.input
+
+    def prompt(self, items: list[Json], tools: Toolbox) -> ChatPrompt:
+        choice = self.tool_choice
+        return Conversation(
+            chat_messages(self.instructions, items),
+            tools=list(tools.functions.values()),
+            tool_choice=choice.for_chat() if isinstance(choice, ToolChoice) else choice,
+            parallel_tool_calls=self.parallel_tool_calls,
+            chat_template_kwargs=self.chat_template_kwargs,
+        ).prompt()
+
+    def translate(self, route: str, prompt: ChatPrompt) -> GenerateReqInput:
+        return self.turn(
+            route, prompt, self.text.format.output_format() if self.text.format else None, self.top
+        )
+
+    def view(self, fields: Json, tools: Toolbox) -> View:
+        return View(
+            echoed={name: portable(fields.get(name, default), name) for name, default in _ECHOED.items()},
+            namespaces=tools.namespaces,
+            top_logprobs=self.top,
+            seal_reasoning="reasoning.encrypted_content" in self.include,
+            return_token_ids=self.return_token_ids,
+            name_tokens_by_id=self.return_tokens_as_token_ids,
+        )

@@ -1,0 +1,172 @@
+"""A reply as a response object, or as the events that build it. Each block is an output item."""
+
+from collections.abc import Callable
+
+from msgspec import Struct
+
+from tokenbus.gateway.blocks.render import BlockRenderer, Json
+from tokenbus.gateway.blocks.sealed import seal
+from tokenbus.gateway.blocks.split import Block, Piece
+from tokenbus.gateway.openai import logprobs
+from tokenbus.gateway.openai.errors import error_body
+from tokenbus.gateway.responses.items import ID_PREFIXES, reasoning_part, text_part
+from tokenbus.gateway.responses.tools import flat_name
+from tokenbus.gateway.state import ReqState
+from tokenbus.schemas.base import Failure
+from tokenbus.schemas.outputs import PositionLogprobs
+from tokenbus.schemas.records import RequestRecord
+
+ID_PREFIX = "resp_"
+
+_ITEMS = {"reasoning": "reasoning", "text": "message", "call": "function_call"}
+_EVENTS = {"reasoning": "reasoning_text", "text": "output_text", "call": "function_call_arguments"}
+_STATUSES = {"length": "incomplete", "abort": "cancelled"}
+
+
+class View(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    echoed: Json
+    namespaces: dict[str, str] = {}
+    top_logprobs: int | None = None
+    seal_reasoning: bool = False
+    return_token_ids: bool = False
+    name_tokens_by_id: bool = False
+
+
+def response_object(record: RequestRecord, view: View, model: str, result: Json) -> Json:
+    head = {"id": ID_PREFIX + record.rid, "object": "response", "created_at": int(record.received_time)}
+    return head | {"model": model} | result | view.echoed
+
+
+def bare_result(status: str, failure: Failure | None = None) -> Json:
+    """The fields of a response that change as it runs, before any output."""
+    code = "rate_limit_exceeded" if failure and failure.status == 429 else "server_error"
+    return {
+        "status": status,
+        "completed_at": None,
+        "error": failure and {"code": code, "message": failure.message},
+        "incomplete_details": {"reason": "max_output_tokens"} if status == "incomplete" else None,
+        "output": [],
+        "usage": None,
+    }
+
+
+class ResponseRenderer(BlockRenderer):
+    ID_PREFIX = ID_PREFIX
+    OPENS_AT_ONCE = True  # With the id, a client can cancel a request that is still queued.
+    NUMBER_FIELD = "sequence_number"
+
+    def __init__(self, view: View, state: ReqState, model: str, keep: Callable[[Json], None] | None) -> None:
+        """`keep` is given the result, if it is the one in the log."""
+        super().__init__(state, return_token_ids=view.return_token_ids)
+        self._view, self._model, self._keep = view, model, keep
+        self._name = logprobs.name_by_id if view.name_tokens_by_id else logprobs.name_by_text
+
+    def receipt(self) -> Json:
+        return self._response(bare_result("queued"))
+
+    def _whole(self) -> Json:
+        finish, failure = self._sample.finish, self.state.failure
+        status = "failed" if failure or not finish else _STATUSES.get(finish.reason, "completed")
+        output = [self._item(block, "completed") for block in self._splitter.blocks]
+        if output and status != "completed":
+            output[-1]["status"] = "incomplete"
+        result = bare_result(status, failure) | {"output": output, "usage": self._usage()} | self._ids()
+        if status == "completed":
+            result["completed_at"] = int(self._sample.stamps.decoded) or None
+        if self._keep is not None and finish is not None:
+            self._keep(result)
+        return self._response(result)
+
+    def _beginning(self) -> list[Json]:
+        response = self._response(bare_result("in_progress"))
+        return [{"type": f"response.{kind}", "response": response} for kind in ("created", "in_progress")]
+
+    def _block_opened(self, block: Block) -> list[Json]:
+        empty = Block(block.kind, block.index, block.call_id, block.name)
+        item = self._item(empty, "in_progress")
+        if block.kind == "call":
+            return [_item_event("added", block, item)]
+        part = self._about("content_part.added", block) | {"part": self._part(empty)}
+        return [_item_event("added", block, item | {"content": []}), part]
+
+    def _block_grew(self, piece: Piece) -> Json:
+        event = self._about(f"{_EVENTS[piece.block.kind]}.delta", piece.block) | {"delta": piece.text}
+        if piece.block.kind == "text":
+            event["logprobs"] = self._logprobs(piece.logprobs)
+        return event
+
+    def _block_closed(self, block: Block) -> list[Json]:
+        return self._done(block, self._item(block, "completed"))
+
+    def _ending(self, failure: Failure | None) -> list[Json]:
+        if failure is not None and self.state.reads_back and self._sample.finish is None:
+            # This reading has failed, and the response may not have. The SDK raises only for `error`.
+            about = {"code": failure.code, "message": failure.message, "param": failure.param}
+            return [{"type": "error"} | about | error_body(failure)]
+        response = self._whole()
+        closing = self._done(self._open, response["output"][-1]) if self._open and not failure else []
+        kind = "incomplete" if response["status"] == "cancelled" else response["status"]
+        return [*closing, {"type": f"response.{kind}", "response": response}]
+
+    def _done(self, block: Block, item: Json) -> list[Json]:
+        done = self._about(f"{_EVENTS[block.kind]}.done", block)
+        if block.kind == "call":
+            events = [done | {"name": item["name"], "arguments": item["arguments"]}]
+        else:
+            (part,) = item["content"]
+            done |= {key: part[key] for key in ("text", "logprobs") if key in part}
+            events = [done, self._about("content_part.done", block) | {"part": part}]
+        return [*events, _item_event("done", block, item)]
+
+    def _about(self, kind: str, block: Block) -> Json:
+        event = {"type": f"response.{kind}", "item_id": self._item_id(block), "output_index": block.index}
+        return event if block.kind == "call" else event | {"content_index": 0}
+
+    def _item_id(self, block: Block) -> str:
+        """It leads back to its response, for `item_reference`."""
+        return f"{ID_PREFIXES[_ITEMS[block.kind]]}_{self._record.rid}{block.index:x}"
+
+    def _item(self, block: Block, status: str) -> Json:
+        item: Json = {"type": _ITEMS[block.kind], "id": self._item_id(block), "status": status}
+        match block.kind:
+            case "reasoning":
+                item |= {"summary": [], "content": [self._part(block)]}
+                if self._view.seal_reasoning and block.parts:
+                    item["encrypted_content"] = seal(block.text)
+            case "text":
+                item |= {"role": "assistant", "content": [self._part(block)]}
+            case "call":
+                item |= {"call_id": block.call_id, "name": block.name, "arguments": block.text}
+                if namespace := self._view.namespaces.get(block.name):
+                    item |= {
+                        "namespace": namespace,
+                        "name": block.name.removeprefix(flat_name(namespace, "")),
+                    }
+        return item
+
+    def _part(self, block: Block) -> Json:
+        if block.kind == "reasoning":
+            return reasoning_part(block.text)
+        return text_part(block.text) | {"logprobs": self._logprobs(block.logprobs)}
+
+    def _logprobs(self, positions: list[PositionLogprobs]) -> object:
+        if not positions:
+            return []
+        return logprobs.chat_logprobs(positions, self._view.top_logprobs or 0, self._name)["content"]
+
+    def _usage(self) -> Json:
+        usage = self.state.usage([self._sample])
+        return {
+            "input_tokens": usage.prompt_tokens,
+            "input_tokens_details": {"cached_tokens": usage.cached_tokens, "cache_write_tokens": 0},
+            "output_tokens": usage.completion_tokens,
+            "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
+            "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+        }
+
+    def _response(self, result: Json) -> Json:
+        return response_object(self._record, self._view, self._model, result)
+
+
+def _item_event(kind: str, block: Block, item: Json) -> Json:
+    return {"type": f"response.output_item.{kind}", "output_index": block.index, "item": item}

@@ -1,0 +1,125 @@
+"""/v1/responses: making a response, and all that can be done with a stored one."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+from msgspec.structs import replace
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from tokenbus.gateway.blocks.render import Json, last_event, reply_with
+from tokenbus.gateway.body import parse, read_fields
+from tokenbus.gateway.dialect import Dialect
+from tokenbus.gateway.errors import invalid
+from tokenbus.gateway.models import Models
+from tokenbus.gateway.openai import errors
+from tokenbus.gateway.openai.unsupported import refuse_unsupported
+from tokenbus.gateway.pipeline import Pipeline
+from tokenbus.gateway.reply import JsonResponse
+from tokenbus.gateway.responses.context import Context
+from tokenbus.gateway.responses.options import UNSUPPORTED, ResponsesBody
+from tokenbus.gateway.responses.render import ID_PREFIX, ResponseRenderer
+from tokenbus.gateway.responses.store import Store, Stored, storing
+from tokenbus.gateway.responses.tools import Toolbox
+from tokenbus.schemas.base import Failure
+from tokenbus.schemas.records import RequestRecord
+
+_PARAMS = {"messages": "input", "max_tokens": "max_output_tokens", "reasoning_effort": "reasoning.effort"}
+"""The tokenizer blames fields by their names in chat."""
+
+
+class Page(Struct):
+    after: str | None = None
+    limit: Annotated[str, Meta(pattern=r"^([1-9][0-9]?|100)$")] = "20"
+    order: Literal["asc", "desc"] = "desc"
+
+
+class Retrieval(Struct):
+    stream: Literal["true", "false", "True", "False"] = "false"
+
+
+class ResponsesRoutes:
+    def __init__(self, models: Models) -> None:
+        self._models, self._store = models, Store(models)
+
+    def dialect(self) -> Dialect:
+        routes = [
+            Route("/v1/responses", self.create, methods=["POST"]),
+            Route("/v1/responses/input_tokens", self.count_tokens, methods=["POST"]),
+            Route("/v1/responses/{id}", self.retrieve, methods=["GET"]),
+            Route("/v1/responses/{id}", self.delete, methods=["DELETE"]),
+            Route("/v1/responses/{id}/cancel", self.cancel, methods=["POST"]),
+            Route("/v1/responses/{id}/input_items", self.input_items, methods=["GET"]),
+        ]
+        return Dialect(_error_response, routes, resumers={ID_PREFIX: self._resume})
+
+    async def create(self, http: Request) -> Response:
+        pipeline, fields, body = await self._read(http)
+        tools, items = Toolbox(body.tools), await Context(self._store, http).items(body)
+        request, view = body.translate(pipeline.route, body.prompt(items, tools)), body.view(fields, tools)
+        state = pipeline.track(http, request, ID_PREFIX, lifetime=body.lifetime)
+        if body.store:
+            renderer = storing(pipeline, state, view, items)
+        else:
+            renderer = ResponseRenderer(view, state, pipeline.card.name, None)
+        return reply_with(pipeline.dispatcher, renderer, stream=body.stream)
+
+    async def count_tokens(self, http: Request) -> Response:
+        pipeline, _, body = await self._read(http)
+        prompt = body.prompt(await Context(self._store, http).items(body), Toolbox(body.tools))
+        info = await pipeline.tokenize(http, prompt, body.thinking_options())
+        return JsonResponse({"object": "response.input_tokens", "input_tokens": info.num_tokens})
+
+    async def retrieve(self, http: Request) -> Response:
+        stored = await self._store.find(http.path_params["id"])
+        if parse(dict(http.query_params), Retrieval).stream.lower() == "true":
+            return await _again(http, stored, stream=True)
+        if "starting_after" in http.query_params:
+            raise invalid("starting_after", "it needs `stream=true`")
+        return JsonResponse(await self._store.current(http, stored))
+
+    async def cancel(self, http: Request) -> Response:
+        stored = await self._store.find(http.path_params["id"])
+        await stored.abort()
+        return JsonResponse(await self._store.current(http, stored, aborted=True))
+
+    async def delete(self, http: Request) -> Response:
+        await (await self._store.find(http.path_params["id"])).delete()
+        return JsonResponse({"id": http.path_params["id"], "object": "response", "deleted": True})
+
+    async def input_items(self, http: Request) -> Response:
+        page = parse(dict(http.query_params), Page)
+        items = (await self._store.find(http.path_params["id"])).items[:: 1 if page.order == "asc" else -1]
+        if page.after is not None:
+            ends = {item["id"]: end for end, item in enumerate(items, 1)}
+            if page.after not in ends:
+                raise invalid("after", "the response has no input item with this id")
+            items = items[ends[page.after] :]
+        data = items[: int(page.limit)]
+        first, last = (data[0]["id"], data[-1]["id"]) if data else (None, None)
+        more = len(items) > len(data)
+        return JsonResponse(
+            {"object": "list", "data": data, "first_id": first, "last_id": last, "has_more": more}
+        )
+
+    async def _read(self, http: Request) -> tuple[Pipeline, Json, ResponsesBody]:
+        fields = await read_fields(http)
+        pipeline = self._models.named(fields.get("model"), "generate")
+        refuse_unsupported(fields, also=UNSUPPORTED)
+        return pipeline, fields, parse(fields, ResponsesBody).settled()
+
+    async def _resume(self, http: Request, _: Pipeline, record: RequestRecord, stream: bool) -> Response:
+        return await _again(http, await self._store.find(ID_PREFIX + record.rid, "id"), stream=stream)
+
+
+async def _again(http: Request, stored: Stored, *, stream: bool) -> Response:
+    renderer = await stored.reader()
+    renderer.after = last_event(http)
+    return reply_with(stored.pipeline.dispatcher, renderer, stream=stream)
+
+
+def _error_response(failure: Failure) -> Response:
+    if failure.code not in ("invalid_value", "unsupported_parameter"):
+        failure = replace(failure, param=_PARAMS.get(failure.param or "", failure.param))
+    return errors.error_response(failure)

@@ -1,0 +1,127 @@
+"""Stored responses. All is on the bus, so any gateway serves any of them."""
+
+from dataclasses import dataclass
+from functools import partial
+
+from msgspec import convert, to_builtins
+from starlette.requests import Request
+
+from tokenbus.gateway.blocks.render import Json
+from tokenbus.gateway.errors import ApiError, refusal
+from tokenbus.gateway.feeds import DISCARDED
+from tokenbus.gateway.models import Models
+from tokenbus.gateway.pipeline import Pipeline
+from tokenbus.gateway.reply import serving
+from tokenbus.gateway.responses.progress import Progress
+from tokenbus.gateway.responses.render import ID_PREFIX, ResponseRenderer, View, bare_result, response_object
+from tokenbus.gateway.state import ReqState
+from tokenbus.gateway.streams import read_back
+from tokenbus.infra.bus import Bus
+from tokenbus.infra.bus.layout import RESPONSES
+from tokenbus.infra.bus.records import latest, promptly
+from tokenbus.schemas.base import BaseReq
+from tokenbus.schemas.records import RequestRecord
+from tokenbus.schemas.responses import ResponseDeletion, ResponseInput, ResponseResult, result_key
+
+_UNKNOWN = "does not exist, or has expired"
+
+
+@dataclass(frozen=True)
+class Stored:
+    pipeline: Pipeline
+    record: RequestRecord
+    view: View
+    items: list[Json]
+    param: str
+    """The field that named it."""
+
+    async def reader(self) -> ResponseRenderer:
+        """A renderer whose state a reply fills from the text log."""
+        bus = self.pipeline.bus
+        try:
+            state = await read_back(bus, self.record)
+        except ApiError as error:
+            raise self.explained(error) from None
+        return ResponseRenderer(self.view, state, self.pipeline.card.name, partial(_keep, bus, self.record))
+
+    async def abort(self) -> None:
+        if self.record.outcome is None:
+            await _send(self.pipeline.bus, self.record.abort())
+
+    async def delete(self) -> None:
+        await self.abort()
+        await _send(self.pipeline.bus, ResponseDeletion(rid=self.record.rid, route=self.record.route))
+
+    def shown(self, result: Json) -> Json:
+        return response_object(self.record, self.view, self.pipeline.card.name, result)
+
+    def explained(self, error: ApiError) -> ApiError:
+        if error.failure != DISCARDED:
+            return error
+        return _not_found(ID_PREFIX + self.record.rid, "has expired", self.param)
+
+
+class Store:
+    def __init__(self, models: Models) -> None:
+        self._models, self._progress = models, Progress()
+
+    async def find(self, response_id: str, param: str = "response_id") -> Stored:
+        found = await self._models.response(response_id) if response_id.startswith(ID_PREFIX) else None
+        if found is None:
+            raise _not_found(response_id, _UNKNOWN, param)
+        pipeline, record = found
+        match await latest(pipeline.bus, RESPONSES, record.rid):
+            case ResponseInput() as given:
+                return Stored(pipeline, record, convert(given.view, View), given.items, param)
+            case ResponseDeletion():
+                raise _not_found(response_id, "has been deleted", param)
+        raise _not_found(response_id, "was made with `store: false`, or has expired", param)
+
+    async def current(self, http: Request, stored: Stored, *, aborted: bool = False) -> Json:
+        """The response as it is now. Its output is empty until it has ended."""
+        pipeline, record, outcome = stored.pipeline, stored.record, stored.record.outcome
+        if isinstance(kept := await latest(pipeline.bus, RESPONSES, result_key(record.rid)), ResponseResult):
+            return stored.shown(kept.fields)
+        try:
+            if await self._progress.has_ended(pipeline, record, due=aborted or outcome is not None):
+                return await _read(http, stored)
+        except ApiError as error:
+            raise stored.explained(error) from None
+        if outcome is not None and outcome.failure is not None:
+            return stored.shown(bare_result("failed", outcome.failure))
+        return stored.shown(bare_result("cancelled" if aborted or outcome else "in_progress"))
+
+
+def storing(pipeline: Pipeline, state: ReqState, view: View, items: list[Json]) -> ResponseRenderer:
+    """The renderer of a new response that is to be kept."""
+    bus, request = pipeline.bus, state.request
+    given = ResponseInput(rid=request.rid, route=request.route, view=to_builtins(view), items=items)
+    state.on_accepted = partial(_send, bus, given)
+    return ResponseRenderer(view, state, pipeline.card.name, partial(_keep, bus, request))
+
+
+async def _read(http: Request, stored: Stored) -> Json:
+    renderer = await stored.reader()
+    state = renderer.state
+    async with serving(stored.pipeline.dispatcher, state, http.receive):
+        try:
+            deltas = await state.joined()
+        except ApiError:
+            if state.last_position is None:
+                raise
+            deltas = state.take()  # The response has failed, and not this reading of it.
+    return renderer.whole(deltas)
+
+
+async def _send(bus: Bus, message: BaseReq) -> None:
+    await promptly(bus, lambda: bus.send(message))
+
+
+def _keep(bus: Bus, request: BaseReq, result: Json) -> None:
+    if not bus.outbox.full:
+        bus.post(ResponseResult(rid=request.rid, route=request.route, fields=result))
+
+
+def _not_found(response_id: str, why: str, param: str) -> ApiError:
+    code = "previous_response_not_found" if param == "previous_response_id" else "not_found"
+    return refusal(f"The response `{response_id:.100}` {why}.", status=404, param=param, code=code)
