@@ -21,6 +21,7 @@ FOREIGN = {
     "allowed_methods": Foreign(('["*"]',), "a page in --allowed-origins may use any method"),
     "enable_auto_tool_choice": Foreign(),
     "enable_chunked_prefill": Foreign(),
+    "enable_request_id_headers": Foreign(),
     "trust_remote_code": Foreign(note="has no effect: tokenbus never runs a model's own code"),
     "reasoning_parser": Foreign(
         ("deepseek_r1", "deepseek_v3", "glm45", "qwen3"),

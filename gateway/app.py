@@ -15,6 +15,7 @@ from tokenbus.gateway.admission import BROKER_AWAY
 from tokenbus.gateway.auth import Keys
 from tokenbus.gateway.dialect import Dialect
 from tokenbus.gateway.errors import ApiError
+from tokenbus.gateway.evidence.calls import call_of
 from tokenbus.gateway.guard import Guard
 from tokenbus.infra.bus import BusError
 from tokenbus.schemas.base import Failure
@@ -24,7 +25,7 @@ def build_app(dialects: Sequence[Dialect], keys: Keys, guard: Guard | None = Non
     """An error takes the form of its route's dialect. The first dialect answers for unknown routes."""
 
     async def explain(request: Request, error: Exception) -> Response:
-        response = _dialect_of(request.scope, dialects).error_response(_failure_of(request, error))
+        response = _refusal(request.scope, dialects, _failure_of(request, error))
         if isinstance(error, HTTPException):
             response.headers.update(error.headers or {})
         return response
@@ -54,7 +55,7 @@ class _KeepPagesOut:
         only_reads = scope["method"] in ("GET", "HEAD") and not _is_among(scope, self._acting_routes)
         app = self._shared if not admin and self._guard.invites(headers) else self._app
         if objection := self._guard.objection(headers, admin=admin, only_reads=only_reads):
-            app = _dialect_of(scope, self._dialects).error_response(objection)
+            app = _refusal(scope, self._dialects, objection)
         await app(scope, receive, send)
 
 
@@ -66,13 +67,19 @@ class _RequireKeys:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         scope.setdefault("state", {})["keys"] = self._keys
         objection = self._keys.objection(scope, admin=_is_among(scope, self._admin_routes))
-        app = _dialect_of(scope, self._dialects).error_response(objection) if objection else self._app
+        app = _refusal(scope, self._dialects, objection) if objection else self._app
         await app(scope, receive, send)
 
 
 def _is_among(scope: Scope, routes: Sequence[Route]) -> bool:
     """By its path, whatever its method."""
     return any(route.matches(scope)[0] != Match.NONE for route in routes)
+
+
+def _refusal(scope: Scope, dialects: Sequence[Dialect], failure: Failure) -> Response:
+    if call := call_of(scope):
+        call.refuse(failure)
+    return _dialect_of(scope, dialects).error_response(failure)
 
 
 def _dialect_of(scope: Scope, dialects: Sequence[Dialect]) -> Dialect:

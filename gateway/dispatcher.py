@@ -225,6 +225,8 @@ class Dispatcher:
             record = self._unstored[state.record.rid] = records.ended(state.record, state)
             (stored,) = self._bus.post(record)
             stored.add_done_callback(lambda _: self._unstored.pop(record.rid, None))
+            if state.on_settled is not None:
+                state.on_settled(state, record)
 
 
 def _fail_unless_stored(state: ReqState, stored: asyncio.Future[int]) -> None:

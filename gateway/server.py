@@ -9,7 +9,7 @@ import asyncio
 import signal
 import socket
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import AbstractContextManager, closing, nullcontext, suppress
 
 import uvicorn
 import uvloop
@@ -18,6 +18,8 @@ from starlette.types import ASGIApp
 from tokenbus.gateway.apis import dialects
 from tokenbus.gateway.app import build_app
 from tokenbus.gateway.auth import Keys
+from tokenbus.gateway.evidence.calls import Calls
+from tokenbus.gateway.evidence.witness import Witness
 from tokenbus.gateway.guard import Guard
 from tokenbus.gateway.models import Models
 from tokenbus.gateway.pipeline import Pipeline
@@ -37,11 +39,13 @@ PARTING_SECONDS = 1.0
 
 def run(settings: Settings, listener: socket.socket, on_ready: Callable[[], None]) -> None:
     """Serve until told to stop. Raises StartupError."""
-    with listener, suppress(asyncio.CancelledError):
-        uvloop.run(_serve(settings, listener, on_ready))
+    with listener, closing(Witness(settings)) as witness, suppress(asyncio.CancelledError):
+        uvloop.run(_serve(settings, listener, witness, on_ready))
 
 
-async def _serve(settings: Settings, listener: socket.socket, on_ready: Callable[[], None]) -> None:
+async def _serve(
+    settings: Settings, listener: socket.socket, witness: Witness, on_ready: Callable[[], None]
+) -> None:
     loop, main = asyncio.get_running_loop(), asyncio.current_task()
     assert main is not None
     for number in SIGNALS:
@@ -52,7 +56,12 @@ async def _serve(settings: Settings, listener: socket.socket, on_ready: Callable
         guard = Guard.of(settings, listener.getsockname()[0])
         models = Models(pipeline)
         app = build_app(dialects(models), Keys(settings.api_key, settings.admin_key), guard)
-        server = _HttpServer(app, settings.drain_timeout, pipeline.dispatcher.shut, models.all_paused)
+        server = _HttpServer(
+            Calls(app, witness, pipeline.metrics),
+            settings.drain_timeout,
+            pipeline.dispatcher.shut,
+            models.all_paused,
+        )
         drain_on_signal(lambda: server.handle_exit(signal.SIGTERM, None))
         on_ready()
         async with asyncio.TaskGroup() as tasks:

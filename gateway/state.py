@@ -136,6 +136,8 @@ class ReqState:
         """Its client has been told its id."""
         self.on_accepted: Callable[[], Awaitable[None]] | None = None
         """What its dialect does between the verdict and the first byte."""
+        self.on_settled: Callable[[ReqState, RequestRecord], None] | None = None
+        """Told of the record that has its outcome."""
         self._pending: dict[int, Delta] = {}
         self._held: dict[int, int] = {}
         """By sample, the position of rows that have given no delta yet."""
@@ -307,6 +309,12 @@ class ReqState:
         return [
             sample.rid for sample in self.samples if sample.finish is None or sample.finish.reason == "error"
         ]
+
+    def finish_reason_of(self, sample: Sample) -> str:
+        """For a request that has been closed, whether or not the sample's finish had come."""
+        if self.failure is not None and (sample.finish is None or sample.finish.failure is not None):
+            return "error"
+        return sample.finish.reason if sample.finish else "abort"
 
     def prompt_of(self, sample: Sample) -> PromptInfo:
         assert self.verdict is not None

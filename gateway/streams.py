@@ -10,6 +10,7 @@ from tokenbus.gateway.dialect import Renderers, Resumers
 from tokenbus.gateway.errors import ApiError, invalid, refusal
 from tokenbus.gateway.event_ids import place_of
 from tokenbus.gateway.events import NumberedEvents, Recapping
+from tokenbus.gateway.evidence.calls import call_of
 from tokenbus.gateway.feeds import DISCARDED
 from tokenbus.gateway.models import Models
 from tokenbus.gateway.pipeline import Pipeline
@@ -46,6 +47,8 @@ class StreamRoutes:
         if (resumer := self._resumers.get(record.dialect)) is not None:
             return await resumer(request, pipeline, record, streamed == "true")
         state = await read_back(pipeline.bus, record)
+        if call := call_of(request.scope):
+            call.adopt(state, pipeline.metrics, pipeline.roster)
         renderer = self._renderers[record.dialect](record, state, pipeline.card)
         if streamed == "false":
             return WholeReply(pipeline.dispatcher, state, renderer)

@@ -13,7 +13,9 @@ def timeline_of(state: ReqState, sample: Sample | None = None) -> Timeline:
     assert record is not None
     if state.reads_back:  # When this gateway read the rows says nothing about the request.
         read = [one.stamps for one in samples if one.finish is None or one.stamps.decoded]
-        return timeline_from_stamps(record, read, time.time() + record.clock_offset)
+        return timeline_from_stamps(
+            record, read, time.time() + record.clock_offset, ended=bool(state.finished_time)
+        )
 
     received = record.received_time + record.clock_offset
 

@@ -99,6 +99,17 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         float, Meta(ge=0, le=18000), "Seconds that a gateway gives its open replies after SIGTERM."
     ] = 30.0
 
+    # Evidence
+    enable_log_requests: Annotated[bool, "Write a line of JSON for each request to standard output."] = False
+    request_log: Annotated[Text | None, "Append those lines to this file instead."] = None
+    log_prompts: Annotated[bool, "Put prompts and error messages in the request log."] = False
+    max_log_len: Annotated[
+        int, Meta(ge=1, le=2**20), "The most characters or token ids of a request's prompts that are logged."
+    ] = 4096
+    otlp_traces_endpoint: Annotated[
+        Text | None, "Send a trace of each request to this OpenTelemetry collector."
+    ] = None
+
     # Processes
     replicas: Annotated[
         Text | None, "STAGE=N runs N processes of a stage, such as executor=2. It may be repeated."

@@ -26,7 +26,9 @@ def sampled(stamps: Stamps, tokens: list[int], extras: Extras | None, stored: fl
     return replace(stamps, first_sampled=stored) if tokens else stamps
 
 
-def timeline_from_stamps(record: RequestRecord, samples: list[Stamps], now: float) -> Timeline:
+def timeline_from_stamps(
+    record: RequestRecord, samples: list[Stamps], now: float, *, ended: bool = False
+) -> Timeline:
     """For a request whose gateway has left no account of it. `now` is on the broker's clock."""
     finished = bool(samples) and all(stamps.decoded for stamps in samples)
     if finished:
@@ -38,7 +40,7 @@ def timeline_from_stamps(record: RequestRecord, samples: list[Stamps], now: floa
         record.tokenized_time,
         slowest(samples),
         until=now,
-        finished=finished,
+        finished=finished or ended,
         first_token=min((stamps.first_sampled for stamps in samples if stamps.first_sampled), default=0.0),
     )
 
