@@ -34,6 +34,7 @@ from tokenbus.infra.supervisor import Child, Supervisor
 from tokenbus.schemas.orders import PauseGenerationReqInput
 from tokenbus.schemas.status import Stage
 from tokenbus.stages.checkpoint import fetch, fetch_weights
+from tokenbus.stages.recipe import read_recipe
 
 logger = logging.getLogger(__name__)
 
@@ -69,7 +70,7 @@ def run_server(settings: Settings) -> None:
         with closing(Progress(console)) as progress:
             _wait_until_ready(supervisor, settings, progress)
         try:
-            _welcome(console, settings, time.monotonic() - began)
+            _welcome(console, settings, folder, time.monotonic() - began)
             if pause is not None:
                 console.print(warning_of(pause), style="bold yellow")
             while True:
@@ -175,12 +176,20 @@ def _is_healthy(settings: Settings) -> bool:
         return False
 
 
-def _welcome(console: Console, settings: Settings, seconds: float) -> None:
+def _example(settings: Settings, folder: Path) -> tuple[str, dict[str, object]]:
+    if (recipe := read_recipe(settings, folder)) is None:
+        return "/v1/chat/completions", {"messages": [{"role": "user", "content": "Hello!"}]}
+    if len(recipe.labels) == 1:
+        return "/v1/rerank", {"query": "Where is Paris?", "documents": ["Cats purr.", "Paris is in France."]}
+    return "/v1/classify" if recipe.labels else "/v1/embeddings", {"input": "Hello!"}
+
+
+def _welcome(console: Console, settings: Settings, folder: Path, seconds: float) -> None:
     url, model = f"http://{_own_address(settings)}", settings.served_model_name or settings.model
-    body = json.dumps({"model": model, "messages": [{"role": "user", "content": "Hello!"}]})
+    path, fields = _example(settings, folder)
+    body = json.dumps({"model": model, **fields})
     key = ' -H "Authorization: Bearer $TOKENBUS_API_KEY"' if settings.api_key else ""
     console.print(f"Ready in {seconds:.1f} s: serving {model} at {url}", style="bold green")
     console.print(
-        f"Try it:\n  curl {url}/v1/chat/completions -H 'Content-Type: application/json'{key} \\\n"
-        f"    -d {shlex.quote(body)}"
+        f"Try it:\n  curl {url}{path} -H 'Content-Type: application/json'{key} \\\n    -d {shlex.quote(body)}"
     )
