@@ -8,6 +8,7 @@ from collections import deque
 from tokenbus.gateway.errors import ApiError
 from tokenbus.infra.bus import Bus, notices
 from tokenbus.infra.bus.layout import QUEUES, RECORDS, SAMPLED, TEXT, TOKENS
+from tokenbus.infra.bus.outbox import MAX_PENDING
 from tokenbus.infra.bus.records import describe, share_of_limit
 from tokenbus.schemas.base import Failure
 
@@ -18,6 +19,7 @@ LOG_SHARE = 0.75
 AGE_SHARE = 0.9
 QUEUE_SHARE = 0.9
 STORE_ROUNDS = 3
+MAX_EXCUSED = 2**14
 RESTART_PATIENCE = 3.0
 NOTICE_SECONDS = 3 * notices.INTERVAL
 
@@ -38,7 +40,7 @@ class Admission:
         self.longest_life = math.inf
         self._full = False
         self._oldest: deque[tuple[float, dict[str, int]]] = deque(maxlen=1024)
-        self._unstored = 0
+        self._unstored = self._excused = 0
         self._stuck_rounds = 0
 
     @property
@@ -55,12 +57,21 @@ class Admission:
     def check(self) -> None:
         if self.stuck or not self._bus.connected:
             raise ApiError(BROKER_AWAY)
-        if self._full or self._bus.outbox.full:
+        if self._full or len(self._bus.outbox) - min(self._excused, MAX_EXCUSED) >= MAX_PENDING:
             raise ApiError(BUS_FULL)
 
     def expect(self, stored: asyncio.Future[int]) -> None:
         self._unstored += 1
         stored.add_done_callback(self._settle)
+
+    def excuse(self, stored: asyncio.Future[int]) -> None:
+        """A label on its way is no sign of a slow broker: one batch may have thousands."""
+
+        def settle(_: asyncio.Future[int]) -> None:
+            self._excused -= 1
+
+        self._excused += 1
+        stored.add_done_callback(settle)
 
     def count_round(self) -> None:
         self._stuck_rounds += self._unstored > 0

@@ -173,7 +173,7 @@ class Dispatcher:
         stored.add_done_callback(partial(_fail_unless_stored, state))
         self.admission.expect(stored)
         for label in state.labels:
-            self._bus.post(label)
+            self.admission.excuse(*self._bus.post(label))
         if state.record is not None:
             state.record = replace(state.record, log_ends=self.admission.log_ends)
         state.position = max(self.feeds.position, self.admission.log_ends.get(TEXT.name, 0)) + 1

@@ -28,12 +28,13 @@ class View(Struct, frozen=True, kw_only=True, omit_defaults=True):
         return [f"{name}_{index}" for index in range(len(self.prompts) * n)] if self.array else [name]
 
     def labels(self, n: int) -> list[Label]:
-        """The caller's names for the request and its parts. A choice's name stands for its whole prompt."""
+        """The caller's names for the request and its parts."""
         if self.names is None:
             return []
         if isinstance(self.names, list):
             given = [Label(name, prompt) for prompt, name in enumerate(self.names)]
         else:
             given = [Label(self.names)]
-        derived = self.sample_names("", n) if self.array else []
-        return [*given, *(Label(name, index // n) for index, name in enumerate(derived))]
+        names = enumerate(self.sample_names("", n))
+        taken = {label.text for label in given}
+        return [*given, *(Label(name, *divmod(index, n)) for index, name in names if name not in taken)]
