@@ -1,0 +1,68 @@
+import json
+import time
+from contextlib import AsyncExitStack
+from types import SimpleNamespace
+
+import pytest
+
+from tests.gateway.stand import CARD
+from tests.gateway.test_watchdog import submit
+from tests.rig import eventually, running
+from tokenbus.gateway.sglang.info import without_secrets
+from tokenbus.gateway.tombstones import Tombstones
+from tokenbus.gateway.upkeep import Upkeep
+from tokenbus.gateway.watchdog import PATIENCE, Watchdog
+from tokenbus.infra.bus import PARTITIONS, SAMPLED
+from tokenbus.infra.bus.records import message_at
+from tokenbus.infra.runtime.heartbeat import Vitals, beat
+from tokenbus.infra.settings import Settings
+from tokenbus.schemas.ids import new_request_id, sample_id
+from tokenbus.schemas.orders import Tombstone
+from tokenbus.schemas.records import LabelRecord
+from tokenbus.schemas.status import WORKER_STAGES
+
+
+@pytest.mark.parametrize(
+    ("url", "shown"),
+    [
+        ("nats://broker:4222", "nats://broker:4222"),
+        ("nats://ann:hush@a:4222, tls://hush@b", "nats://a:4222,tls://b"),
+        ("ann:hush@broker", "broker"),
+        ("nats://ann:hush@hush,hush@broker", "nats://broker"),
+        ("wss://broker/hush?token=hush#hush", "wss://broker"),
+        ("nats://ann:hush/hush@broker", "hidden"),
+        ("wss://broker?token=hush@hush", "hidden"),
+    ],
+)
+def test_no_secret_is_shown_even_inside_a_url(url, shown):
+    secrets = dict.fromkeys(["api_key", "admin_key", "nats_creds", "nats_key"], "hush")
+    public = without_secrets(Settings(nats_url=url, **secrets))
+    assert (public["nats_url"], public["port"]) == (shown, 8000)
+    assert "hush" not in json.dumps(public)
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("paused", [None, "abort"])
+async def test_a_request_that_waits_for_a_paused_executor_is_not_lost(bus, paused):
+    roster, again = await bus.roster(), []
+    dispatcher = SimpleNamespace(watchdog=Watchdog(), resubmit=again.append)
+    vitals = Vitals(paused=paused, partitions=dict.fromkeys(range(PARTITIONS), 0))
+    async with AsyncExitStack() as stack:
+        for stage in WORKER_STAGES:
+            await stack.enter_async_context(running(beat(bus, stage, stage, CARD, lambda: vitals)))
+        await eventually(lambda: not roster.problems())
+        state, upkeep = submit(dispatcher.watchdog), Upkeep(bus, roster, dispatcher)
+        for _ in range(PATIENCE + 1):
+            upkeep._resubmit_lost()
+    assert again == ([] if paused else [state])
+
+
+@pytest.mark.anyio
+async def test_a_tombstone_finds_a_request_that_came_first_unless_it_has_expired(bus):
+    old, new = (LabelRecord(rid=new_request_id(), route="r", key=key, samples=(2, 4)) for key in "ab")
+    tombstones = Tombstones(bus, lambda: [SimpleNamespace(labels=[old, new])])
+    tombstones.hear(Tombstone(key="a", expires=time.time() - 1))
+    tombstones.hear(Tombstone(key="b", expires=time.time() + 60))
+    abort = await eventually(lambda: message_at(bus, SAMPLED, 1))
+    assert abort.rids == [sample_id(new.rid, 2), sample_id(new.rid, 3)]
+    assert await tombstones.aborts_for([old]) == []
