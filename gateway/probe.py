@@ -5,18 +5,19 @@ and the abort's way back through the output stages stands in for the token. Bein
 """
 
 import asyncio
-from contextlib import suppress
+import time
 from typing import Literal
 
 from tokenbus.gateway.dispatcher import BUSY
 from tokenbus.gateway.errors import ApiError, refusal
-from tokenbus.gateway.normalize import generate_request
 from tokenbus.gateway.pipeline import Pipeline
 from tokenbus.gateway.state import ReqState
 from tokenbus.gateway.steering import PATIENCE
+from tokenbus.schemas.base import Failure
 from tokenbus.schemas.ids import new_request_id
 from tokenbus.schemas.orders import CheckReqInput
-from tokenbus.schemas.requests import GenerateOptions, TokenizeReqInput, TokenPrompt
+from tokenbus.schemas.pooling import AnyRequest, EmbeddingReqInput, InputGroup
+from tokenbus.schemas.requests import GenerateOptions, GenerateReqInput, TokenizeReqInput, TokenPrompt
 
 Finding = Literal["ok", "busy", "paused"]
 
@@ -48,53 +49,57 @@ async def _probe(pipeline: Pipeline) -> Finding:
     _require_all_stages(pipeline)
     # A job would lie in the queue for as long as the pause lasts, so then only the tokenizer is asked.
     paused = pipeline.roster.paused() is not None
-    state = _tokenize_only(pipeline) if paused else _one_token(pipeline)
+    state = _tokenize_only(pipeline) if paused else pipeline.track(None, _one_token(pipeline), ID_PREFIX)
+    minder = asyncio.create_task(_mind(pipeline, state))
     try:
-        async with asyncio.timeout(PATIENCE):
-            await pipeline.dispatcher.open(state)
-            return "paused" if paused else await _see_through(pipeline, state)
-    except TimeoutError:
-        missing = "the tokenizer's verdict" if state.verdict is None else "its token"
-        raise _failed(pipeline, f"{missing} did not come in {PATIENCE:.0f} s") from None
+        await pipeline.dispatcher.open(state)
+        deltas = await state.joined()
+        busy = any(delta.finish and delta.finish.reason == "abort" for delta in deltas)
     except ApiError as error:
-        if error.failure == BUSY:
-            return "paused" if paused else "busy"
-        raise _failed(pipeline, error.failure.message.removesuffix(".")) from None
+        if not (busy := error.failure == BUSY):
+            raise _failed(pipeline, error.failure.message.removesuffix(".")) from None
     finally:
+        minder.cancel()
         pipeline.dispatcher.release(state)
+    return "paused" if paused else "busy" if busy else "ok"
 
 
-async def _see_through(pipeline: Pipeline, state: ReqState) -> Finding:
-    assert state.record is not None
-    while not state.ended:
-        with suppress(TimeoutError):
-            await asyncio.wait_for(state.joined(), QUEUE_PATIENCE)
-        executors = [status for status in pipeline.roster.executors() if status.engine is not None]
-        if not state.ended and all(one.paused or (one.engine and one.engine.waiting) for one in executors):
+async def _mind(pipeline: Pipeline, state: ReqState) -> None:
+    """Aborts a probe that has to queue, and fails one that will not come back."""
+    deadline = time.monotonic() + PATIENCE
+    while not (problem := _problem_of(pipeline)) and time.monotonic() < deadline:
+        await asyncio.sleep(QUEUE_PATIENCE)
+        queued = any(one.paused or (one.engine and one.engine.waiting) for one in pipeline.roster.executors())
+        if queued and state.record is not None:
             pipeline.bus.post(state.record.abort())
-            break
-    await state.joined()
-    finish = state.samples[0].finish
-    return "busy" if finish is not None and finish.reason == "abort" else "ok"
+    missing = "the tokenizer's verdict" if state.verdict is None else "its token"
+    state.fail(Failure(message=problem or f"{missing} did not come in {PATIENCE:.0f} s", status=503))
 
 
-def _one_token(pipeline: Pipeline) -> ReqState:
+def _one_token(pipeline: Pipeline) -> AnyRequest:
+    rid, route, now = new_request_id(), pipeline.route, time.time()
+    if "generate" not in pipeline.card.tasks:
+        group = InputGroup(inputs=[PROMPT.token_ids], param="input")
+        return EmbeddingReqInput(rid=rid, route=route, prompts=[group], received_time=now)
     options = GenerateOptions(max_tokens=1, temperature=0.0)
-    request = generate_request(
-        pipeline.route, [PROMPT], options, n=1, seed=0, priority=0, cache_salt=None, return_prompts=False
+    return GenerateReqInput(
+        rid=rid, route=route, prompts=[PROMPT], seed=0, options=options, received_time=now
     )
-    return pipeline.track(None, request, ID_PREFIX)
 
 
 def _tokenize_only(pipeline: Pipeline) -> ReqState:
     return ReqState(TokenizeReqInput(rid=new_request_id(), route=pipeline.route, prompt=PROMPT))
 
 
-def _require_all_stages(pipeline: Pipeline) -> None:
+def _problem_of(pipeline: Pipeline) -> str:
     if not pipeline.bus.connected:
-        raise _failed(pipeline, "the broker is unreachable")
-    if problems := pipeline.roster.problems():
-        raise _failed(pipeline, ", ".join(f"{stage}: {problem}" for stage, problem in problems.items()))
+        return "the broker is unreachable"
+    return ", ".join(f"{stage}: {problem}" for stage, problem in pipeline.roster.problems().items())
+
+
+def _require_all_stages(pipeline: Pipeline) -> None:
+    if problem := _problem_of(pipeline):
+        raise _failed(pipeline, problem)
 
 
 def _failed(pipeline: Pipeline, cause: str) -> ApiError:

@@ -108,9 +108,3 @@ async def whole(pipeline: Pipeline, http: Request, state: ReqState) -> list[Delt
     if any(sample.finish is None or sample.finish.reason == "abort" for sample in state.samples):
         raise ApiError(ABORTED)
     return deltas
-
-
-async def probe(pipeline: Pipeline, http: Request, priority: int = 1) -> None:
-    """Pass one short input through every stage."""
-    body = PoolingBody(priority=priority, truncate_prompt_tokens=-1)
-    await pool(pipeline, http, "health-", grouped(["ok"], "input", None), body)

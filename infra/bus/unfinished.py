@@ -13,7 +13,7 @@ from tokenbus.infra.bus.records import describe, keyed
 from tokenbus.schemas.base import BaseReq, Message
 from tokenbus.schemas.control import AbortReq
 from tokenbus.schemas.ids import request_id_of, sample_id
-from tokenbus.schemas.requests import GenerateReqInput, TokenizedGenerateReqInput
+from tokenbus.schemas.pooling import AnyJob, AnyRequest
 
 READERS = 8
 """A work queue allows no second consumer, so each message costs a round trip."""
@@ -47,9 +47,6 @@ async def _read(bus: Bus, queue: Queue, first: int, last: int) -> list[AbortReq]
 
 
 def _samples_of(message: Message) -> list[str]:
-    match message:
-        case GenerateReqInput():
-            return [sample_id(message.rid, index) for index in range(len(message.prompts) * message.n)]
-        case TokenizedGenerateReqInput():
-            return [sample.rid for sample in message.samples]
-    return []
+    if isinstance(message, AnyRequest):
+        return [sample_id(message.rid, index) for index in range(len(message.prompts) * message.n)]
+    return [sample.rid for sample in message.samples] if isinstance(message, AnyJob) else []

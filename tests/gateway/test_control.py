@@ -144,7 +144,7 @@ def test_pausing_and_continuing_changes_no_token(server, other, begin):
             post(server, "/flush_cache")
     post(server, "/continue_generation")
 
-    tokens = [[token for choice in one.choices() for token in choice["token_ids"]] for one in streams]
+    tokens = [[token for choice in one.choices() for token in choice.get("token_ids", ())] for one in streams]
     assert tokens == expected
     assert all(held.values())
     after = wait_until_idle(server)
