@@ -228,6 +228,22 @@ def test_an_abort_that_overtakes_its_request_ends_that_one_alone(server, other):
         assert finish_of(gateway, "near") == finish_of(gateway, "far") == ("length", 20)
 
 
+@pytest.mark.parametrize("rid", [None, "batch"])
+def test_one_prompt_of_a_batch_is_aborted_by_its_id_and_then_the_rest(server, other, rid):
+    params = {"max_new_tokens": 8000, "ignore_eos": True}
+    body = {"text": ["a", "b", "c"], "rid": rid, "sampling_params": params, "stream": True}
+    with server.http.stream("POST", "/generate", json=body) as response:
+        metas = (event["meta_info"] for event in iter(Stream(response).event, None))
+        name = next(metas)["id"].rpartition("_")[0]
+        finished = (meta for meta in metas if meta["finish_reason"])
+        post(other, "/abort_request", rid=f"{name}_1")
+        meta = next(finished)
+        assert (meta["id"], meta["finish_reason"]["type"]) == (f"{name}_1", "abort")
+        assert load(server, "running") + load(server, "waiting") == 2
+        post(other, "/abort_request", rid=name)
+        assert sorted(meta["id"] for meta in finished) == [f"{name}_0", f"{name}_2"]
+
+
 def test_a_flush_empties_every_cache_and_is_refused_while_busy(server, other, begin):
     def cached_tokens():
         usage = whole(server, completion(prompt=list(range(100, 140)), max_tokens=1))["usage"]
