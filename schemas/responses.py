@@ -1,4 +1,4 @@
-"""What /v1/responses keeps of a response beside its record and its rows. The values are in that API's form."""
+"""What /v1/responses keeps of a response beside its record and its rows, in that API's own form."""
 
 from typing import Any
 

@@ -47,10 +47,14 @@ async def latest(bus: Bus, log: Log, key: str) -> Message | None:
 async def last_position(bus: Bus, log: Log, key: str) -> int:
     """Of a key's latest message, or 0."""
     stream, subject = bus.layout.stream(log), bus.layout.subject(log, key)
-    try:
-        return (await promptly(bus, lambda: bus.link.js.get_last_msg(stream, subject))).seq or 0
-    except NotFoundError:
-        return 0
+
+    async def look() -> int:
+        try:
+            return (await bus.link.js.get_last_msg(stream, subject)).seq or 0
+        except NotFoundError:
+            return 0
+
+    return await promptly(bus, look)
 
 
 async def keyed(bus: Bus, log: Stream, key: str, after: int = 0) -> AsyncGenerator[tuple[int, Message], None]:
