@@ -1,0 +1,131 @@
+"""`tokenbus tail`: a line for each message, or for each row of a batch."""
+
+import asyncio
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import aclosing
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from tokenbus.cli.debug.connect import Source
+from tokenbus.cli.debug.escape import escaped, json_line
+from tokenbus.cli.debug.moments import clock, parse_moment
+from tokenbus.cli.decode import plain_data
+from tokenbus.infra.bus import JOBS, PRIORITY_JOBS, REQUESTS, SAMPLED, TEXT, TOKENS, Bus
+from tokenbus.infra.bus.follow import watch
+from tokenbus.infra.bus.layout import LOGS, QUEUES, Stream
+from tokenbus.infra.bus.peek import Stored, broker_offset, position_at
+from tokenbus.infra.errors import StartupError
+from tokenbus.infra.history import Found, find
+from tokenbus.schemas.base import BaseBatchReq, BaseReq, Message
+from tokenbus.schemas.ids import request_id_of
+from tokenbus.schemas.outputs import BatchOutput, BatchStrOutput
+from tokenbus.schemas.records import RequestRecord
+
+NAMES: dict[str, tuple[Stream, ...]] = {stream.name: (stream,) for stream in (*QUEUES, *LOGS)} | {
+    JOBS.name: (JOBS, PRIORITY_JOBS),
+    "all": (REQUESTS, JOBS, PRIORITY_JOBS, SAMPLED, TOKENS, TEXT),
+}
+SEARCH_INTERVAL = 0.25
+EARLY = 1.0
+"""Seconds by which a request's arrival may be misplaced on the broker's clock."""
+
+
+def streams_named(names: list[str]) -> list[Stream]:
+    if unknown := [name for name in names if name not in NAMES]:
+        raise StartupError(f"There is no stream {unknown[0]!r}. Give some of {', '.join(NAMES)}.")
+    return list(dict.fromkeys(stream for name in names for stream in NAMES[name]))
+
+
+async def show_messages(
+    source: Source, streams: list[Stream], request: str | None, since: str | None, follow: bool, as_json: bool
+) -> None:
+    follow = follow and source.live
+    found = [] if request is None else await _find(source, request, wait=follow)
+    bus = found[0].bus if found else await source.bus()
+    records = [one.record for one in found if one.bus is bus]
+    now = time.time() + await broker_offset(bus)
+    if since is not None:
+        start = parse_moment("--since", since, now)
+    elif records:
+        start = min(record.received_time + record.clock_offset for record in records) - EARLY
+    else:
+        start = now if follow else 0.0
+    starts = {stream: await position_at(bus, stream, start) for stream in streams}
+    wanted = {record.rid for record in records}
+
+    def announce() -> None:
+        names = ", ".join(stream.name for stream in streams)
+        print(f"Following {names} of {escaped(bus.layout.model)}. Ctrl-C ends it.", file=sys.stderr)
+
+    async with aclosing(watch(bus, starts, announce if follow else None)) as messages:
+        async for stream, stored in messages:
+            message = await bus.link.unpack(stored.payload, stream.carries)
+            if message is not None and wanted:
+                message = _part_about(message, wanted)
+            if isinstance(message, RequestRecord):
+                message = replace(message, secret=b"")
+            if message is not None:
+                lines = (
+                    [_as_json(bus, stream, stored, message)] if as_json else _as_text(stream, stored, message)
+                )
+                print(*lines, sep="\n", flush=True)
+
+
+async def _find(source: Source, name: str, *, wait: bool) -> list[Found]:
+    buses = await source.buses()
+    if not (found := await find(buses, name)):
+        if not wait:
+            raise StartupError(f"No request {name!r} is stored. It may have expired.")
+        print(f"No request {name!r} is stored. Waiting for it.", file=sys.stderr)
+    while not found:
+        await asyncio.sleep(SEARCH_INTERVAL)
+        found = await find(buses, name)
+    return found
+
+
+def _part_about(message: Message, wanted: set[str]) -> Message | None:
+    if isinstance(message, BaseBatchReq):
+        rows = [row for row, rid in enumerate(message.rids) if request_id_of(rid) in wanted]
+        return message.select(rows) if rows else None
+    if isinstance(message, BaseReq):
+        return message if request_id_of(message.rid) in wanted else None
+    own = [rid for rid in getattr(message, "rids", ()) if request_id_of(rid) in wanted]
+    return replace(message, rids=own) if own else None
+
+
+def _fields(value: object) -> Any:
+    """As `tokenbus decode` shows them."""
+    return plain_data(msgspec.msgpack.decode(msgspec.msgpack.encode(value)))
+
+
+def _as_json(bus: Bus, stream: Stream, stored: Stored, message: Message) -> str:
+    place = {"model": bus.layout.model, "stream": stream.name, "subject": stored.subject}
+    return json_line(
+        place | {"position": stored.position or None, "time": stored.time, "message": _fields(message)}
+    )
+
+
+def _as_text(stream: Stream, stored: Stored, message: Message) -> Iterator[str]:
+    head = f"{clock(stored.time, precise=True)} {stream.name:<8} {stored.position or '-':>7}"
+    if not isinstance(message, BatchOutput):
+        fields = _fields(message)
+        kind, rid, _ = fields.pop("type"), fields.pop("rid", ""), fields.pop("version")
+        yield f"{head} {escaped(rid):<28} {kind} {json_line(fields)}"
+        return
+    for row, rid in enumerate(message.rids):
+        words = [head, f"{escaped(rid):<28}", f"@{message.offsets[row]}", str(message.token_ids[row])]
+        if isinstance(message, BatchStrOutput):
+            texts = {"reasoning": message.reasonings[row], "text": message.texts[row]}
+            words += [f"{name}={json_line(text)}" for name, text in texts.items() if text]
+        if (extras := message.extras[row]) is not None:
+            if extras.tool_calls:
+                words.append(f"tool_calls={json_line(_fields(extras.tool_calls))}")
+            if extras.finish is not None:
+                words.append(f"finish={extras.finish.reason}")
+            if (failure := extras.failure or (extras.finish and extras.finish.failure)) is not None:
+                words.append(f"failure={json_line(failure.message)}")
+        yield " ".join(words)
