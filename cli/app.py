@@ -9,6 +9,7 @@ import typer
 
 from tokenbus import __version__
 from tokenbus.cli.bench.command import bench
+from tokenbus.cli.debug.bus_commands import backlog, purge, tail
 from tokenbus.cli.decode import decode
 from tokenbus.cli.flags import hide_secrets, parse_settings, with_settings
 from tokenbus.cli.replay.command import replay, trace
@@ -86,6 +87,9 @@ def stage(name: str = typer.Argument(metavar="NAME", help=", ".join(STAGES)), **
         raise
 
 
+app.command()(backlog)
+app.command()(tail)
+app.command()(purge)
 app.command()(bench)
 app.command()(trace)
 app.command()(replay)

@@ -24,7 +24,9 @@ def tiny_server(folder, *flags, **options):
 def tokenbus(*words, env=None, **options):
     options = {"stdin": subprocess.DEVNULL} | options
     command = [*TOKENBUS, *map(str, words)]
-    return subprocess.run(command, env=environment(env), capture_output=True, text=True, timeout=120, **options)
+    return subprocess.run(
+        command, env=environment(env), capture_output=True, text=True, timeout=120, **options
+    )
 
 
 def json_of(*words, **options):
