@@ -202,7 +202,7 @@ class Dispatcher:
         self.feeds.leave(state)
         self.watchdog.remove(state)
         self._settle(state)
-        if not state.refused:
+        if state.record is not None and not state.refused:
             self._metrics.on_close(state)
 
     def _close_reader(self, state: ReqState) -> None:
