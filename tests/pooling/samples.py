@@ -20,8 +20,8 @@ TOO_LONG = "It goes on and on, and " * 100 + "then it ends."
 
 
 def assert_close(got, wanted):
-    np.testing.assert_allclose(np.array(got), np.array(wanted), rtol=0, atol=1e-4, strict=False)
     assert np.shape(got) == np.shape(wanted)
+    np.testing.assert_allclose(np.asarray(got), np.asarray(wanted), rtol=0, atol=1e-4)
 
 
 def ask(server, path, **body):

@@ -55,7 +55,14 @@ def test_every_pooling_mode_and_module_acts_as_in_sentence_transformers(stacked)
 
 def test_the_older_form_of_the_files_means_the_same(stacked, tmp_path):
     shutil.copytree(stacked[0], tmp_path, dirs_exist_ok=True)
-    keys = ("lasttoken", "weightedmean_tokens", "mean_sqrt_len_tokens", "mean_tokens", "max_tokens", "cls_token")
+    keys = (
+        "lasttoken",
+        "weightedmean_tokens",
+        "mean_sqrt_len_tokens",
+        "mean_tokens",
+        "max_tokens",
+        "cls_token",
+    )
     old = {"word_embedding_dimension": 16} | {f"pooling_mode_{key}": True for key in keys}
     (tmp_path / "1_Pooling/config.json").write_text(json.dumps(old))
     assert_close(Served(tmp_path)(TEXTS), stacked[1].encode(TEXTS))

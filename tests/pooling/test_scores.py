@@ -16,49 +16,54 @@ def refusal(server, path, **body):
     return response.json()["error"]["message"]
 
 
-class TestCrossEncoder:
-    @pytest.fixture(scope="class")
-    def served(self):
-        with Server("--model", CROSS_ENCODER) as running:
-            yield running
+@pytest.fixture(scope="module")
+def reranker():
+    with Server("--model", CROSS_ENCODER) as running:
+        yield running
 
-    @pytest.fixture(scope="class")
-    def predict(self):
-        model = CrossEncoder(CROSS_ENCODER, device="cpu")
-        return lambda documents, query=QUERY: model.predict([(query, one) for one in documents])
 
-    def test_rerank_gives_its_scores_best_first(self, served, predict):
-        wanted = predict(TEXTS)
-        ranked = ask(served, "/v1/rerank", query=QUERY, documents=TEXTS)
-        assert [one["index"] for one in ranked] == list(np.argsort(-wanted))
-        assert_close([one["score"] for one in ranked], sorted(wanted, reverse=True))
-        assert [one["document"] for one in ranked] == [TEXTS[one["index"]] for one in ranked]
-        best = ask(served, "/v1/rerank", query=QUERY, documents=TEXTS, top_n=2, return_documents=False)
-        assert [sorted(one) for one in best] == [["index", "meta_info", "score"]] * 2
-        assert [one["index"] for one in best] == [1, 0]
+@pytest.fixture(scope="module")
+def predict():
+    model = CrossEncoder(CROSS_ENCODER, device="cpu")
+    return lambda documents, query=QUERY: model.predict([(query, one) for one in documents])
 
-    @pytest.mark.parametrize("path", ["/rerank", "/v2/rerank"])
-    def test_the_other_rerank_routes_reply_as_vllm_does(self, served, predict, path):
-        reply = ask(served, path, query=QUERY, documents=[TEXTS[0], {"text": TEXTS[1]}], top_n=1)
-        [best] = reply["results"]
-        assert (best["index"], best["document"]) == (1, {"text": TEXTS[1]})
-        assert_close(best["relevance_score"], predict(TEXTS)[1])
 
-    def test_score_takes_either_body(self, served, predict):
-        wanted = predict(TEXTS)
-        assert_close(ask(served, "/v1/score", query=QUERY, items=TEXTS)["scores"], wanted[:, None])
-        for body in ({"text_1": QUERY, "text_2": TEXTS}, {"queries": [QUERY] * len(TEXTS), "items": TEXTS}):
-            assert_close([one["score"] for one in ask(served, "/v1/score", **body)["data"]], wanted)
+def test_rerank_gives_its_scores_best_first(reranker, predict):
+    wanted = predict(TEXTS)
+    ranked = ask(reranker, "/v1/rerank", query=QUERY, documents=TEXTS)
+    assert [one["index"] for one in ranked] == list(np.argsort(-wanted))
+    assert_close([one["score"] for one in ranked], sorted(wanted, reverse=True))
+    assert [one["document"] for one in ranked] == [TEXTS[one["index"]] for one in ranked]
+    best = ask(reranker, "/v1/rerank", query=QUERY, documents=TEXTS, top_n=2, return_documents=False)
+    assert [sorted(one) for one in best] == [["index", "meta_info", "score"]] * 2
+    assert [one["index"] for one in best] == [1, 0]
 
-    def test_a_long_pair_is_cut_as_its_library_cuts_it(self, served, predict):
-        body = {"query": QUERY, "documents": [TOO_LONG * 9]}
-        assert "maximum context length is 512" in refusal(served, "/v1/rerank", **body)
-        [cut] = ask(served, "/v1/rerank", **body, truncate_prompt_tokens=-1)
-        assert_close([cut["score"]], predict(body["documents"]))
 
-    def test_it_refuses_to_embed_and_to_repeat_a_huge_query(self, served):
-        assert "cannot embed text" in refusal(served, "/v1/embeddings", input="a")
-        assert "16 MiB" in refusal(served, "/v1/rerank", query="a" * 10**5, documents=["b"] * 200)
+@pytest.mark.parametrize("path", ["/rerank", "/v2/rerank"])
+def test_the_other_rerank_routes_reply_as_vllm_does(reranker, predict, path):
+    reply = ask(reranker, path, query=QUERY, documents=[TEXTS[0], {"text": TEXTS[1]}], top_n=1)
+    [best] = reply["results"]
+    assert (best["index"], best["document"]) == (1, {"text": TEXTS[1]})
+    assert_close(best["relevance_score"], predict(TEXTS)[1])
+
+
+def test_score_takes_either_body(reranker, predict):
+    wanted = predict(TEXTS)
+    assert_close(ask(reranker, "/v1/score", query=QUERY, items=TEXTS)["scores"], wanted[:, None])
+    for body in ({"text_1": QUERY, "text_2": TEXTS}, {"queries": [QUERY] * len(TEXTS), "items": TEXTS}):
+        assert_close([one["score"] for one in ask(reranker, "/v1/score", **body)["data"]], wanted)
+
+
+def test_a_long_pair_is_cut_as_its_library_cuts_it(reranker, predict):
+    body = {"query": QUERY, "documents": [TOO_LONG * 9]}
+    assert "maximum context length is 512" in refusal(reranker, "/v1/rerank", **body)
+    [cut] = ask(reranker, "/v1/rerank", **body, truncate_prompt_tokens=-1)
+    assert_close([cut["score"]], predict(body["documents"]))
+
+
+def test_a_cross_encoder_refuses_to_embed_and_to_repeat_a_huge_query(reranker):
+    assert "cannot embed text" in refusal(reranker, "/v1/embeddings", input="a")
+    assert "16 MiB" in refusal(reranker, "/v1/rerank", query="a" * 10**5, documents=["b"] * 200)
 
 
 def test_a_classifier_gives_the_labels_probabilities_and_logits_of_transformers():
