@@ -4,6 +4,7 @@ from starlette.routing import Route
 
 from tokenbus.gateway.anthropic.routes import AnthropicRoutes
 from tokenbus.gateway.dialect import Dialect
+from tokenbus.gateway.inspector.routes import InspectorRoutes
 from tokenbus.gateway.models import Models
 from tokenbus.gateway.openai.errors import error_response
 from tokenbus.gateway.openai.routes import OpenAIRoutes
@@ -24,6 +25,7 @@ def dialects(models: Models) -> list[Dialect]:
         GenerateRoutes(models).dialect(),
         ControlRoutes(models).dialect(),
         InfoRoutes(models).dialect(),
+        InspectorRoutes(models).dialect(),
     ]
     renderers = {prefix: renderer for api in apis for prefix, renderer in api.renderers.items()}
     resumers = {prefix: resumer for api in apis for prefix, resumer in api.resumers.items()}

@@ -1,0 +1,1 @@
+"""The inspector page at /ui, and the internal routes that feed it."""

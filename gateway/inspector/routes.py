@@ -1,0 +1,121 @@
+"""/ui. All of its routes are admin routes, and those below it are internal: only the page calls them.
+
+A browser sends its Basic password by itself, but only admin routes take one. So the two routes that the
+chat box needs are served under /ui as well, and the page never holds a key.
+"""
+
+import asyncio
+import time
+from weakref import WeakKeyDictionary
+
+import msgspec
+from msgspec.structs import replace
+from starlette.requests import Request
+from starlette.responses import RedirectResponse, Response
+from starlette.routing import Route
+
+from tokenbus.gateway.auth import NOT_ADMIN
+from tokenbus.gateway.dialect import Dialect
+from tokenbus.gateway.errors import refusal
+from tokenbus.gateway.inspector.detail import detail_of
+from tokenbus.gateway.inspector.files import HEADERS, Files
+from tokenbus.gateway.inspector.listing import Listing
+from tokenbus.gateway.inspector.overview import Overview
+from tokenbus.gateway.inspector.shared import Shared
+from tokenbus.gateway.models import Models
+from tokenbus.gateway.openai import errors
+from tokenbus.gateway.openai.routes import OpenAIRoutes
+from tokenbus.gateway.pipeline import Pipeline
+from tokenbus.gateway.streams import StreamRoutes
+from tokenbus.infra.history import find, gather
+from tokenbus.schemas.base import Failure
+
+FRESH_SECONDS = 0.5
+MAX_ANSWERS = 64
+"""Of one kind, being made or still fresh."""
+MAX_SCANS = 2
+"""Requests that are read back from the logs at once."""
+
+_UNKNOWN = (
+    "No request has this id or label. It may have expired from the logs, or the tokenizer has yet to see it."
+)
+_ASK = "The inspector shows everyone's prompts. Give the server's --admin-key as the password, with any name."
+
+
+class InspectorRoutes:
+    def __init__(self, models: Models) -> None:
+        self._models = models
+        self._overviews: WeakKeyDictionary[Pipeline, Overview] = WeakKeyDictionary()
+        self._listings: WeakKeyDictionary[Pipeline, Listing] = WeakKeyDictionary()
+        self._shared = {kind: Shared[bytes](FRESH_SECONDS, MAX_ANSWERS) for kind in ("load", "list", "one")}
+        self._scans = asyncio.Semaphore(MAX_SCANS)
+
+    def dialect(self) -> Dialect:
+        files, chat, streams = Files(), OpenAIRoutes(self._models), StreamRoutes(self._models, {}, {})
+        routes = [
+            Route("/ui", files.serve),
+            Route("/ui/", _to_the_page),
+            Route("/ui/static/{name}", files.serve),
+            Route("/ui/api/pipeline", self.pipeline),
+            Route("/ui/api/requests", self.requests),
+            Route("/ui/api/request", self.request),
+            Route("/ui/v1/chat/completions", chat.chat, methods=["POST"]),
+            Route("/ui/v1/streams/{id}/end_thinking", streams.end_thinking, methods=["POST"]),
+        ]
+        return Dialect(_error_response, admin_routes=routes)
+
+    async def pipeline(self, http: Request) -> Response:
+        pipeline = self._chosen(http)
+
+        async def make() -> bytes:
+            if pipeline not in self._overviews:
+                self._overviews[pipeline] = Overview(pipeline.bus, pipeline.roster)
+            view = await self._overviews[pipeline].read(pipeline.card)
+            return msgspec.json.encode(view | {"models": [one.card.name for one in self._models]})
+
+        return _json(await self._shared["load"].get(pipeline.card.name, make))
+
+    async def requests(self, http: Request) -> Response:
+        pipeline = self._chosen(http)
+
+        async def make() -> bytes:
+            listing = self._listings.setdefault(pipeline, Listing())
+            return msgspec.json.encode({"requests": await listing.read(pipeline.bus)})
+
+        return _json(await self._shared["list"].get(pipeline.card.name, make))
+
+    async def request(self, http: Request) -> Response:
+        name = http.query_params.get("id", "")
+
+        async def make() -> bytes:
+            async with self._scans:
+                if not (found := await find([one.bus for one in self._models], name)):
+                    raise refusal(_UNKNOWN, status=404, param="id", code="not_found")
+                history, namesakes = await gather(*found[-1]), [one.record for one in found[:-1]]
+                # A long output takes a while, during which live streams must go on.
+                return msgspec.json.encode(
+                    await asyncio.to_thread(detail_of, history, namesakes, time.time())
+                )
+
+        return _json(await self._shared["one"].get(name, make))
+
+    def _chosen(self, http: Request) -> Pipeline:
+        """A model may leave the bus while a page shows it. That page then gets the gateway's own."""
+        name = http.query_params.get("model")
+        return next((one for one in self._models if one.card.name == name), self._models.default)
+
+
+async def _to_the_page(http: Request) -> Response:
+    return RedirectResponse("../ui")
+
+
+def _json(body: bytes) -> Response:
+    return Response(body, headers=HEADERS, media_type="application/json")
+
+
+def _error_response(failure: Failure) -> Response:
+    response = errors.error_response(replace(failure, message=_ASK) if failure == NOT_ADMIN else failure)
+    response.headers.update(HEADERS)
+    if failure.status == 401:
+        response.headers["www-authenticate"] = 'Basic realm="tokenbus admin key", charset="UTF-8"'
+    return response

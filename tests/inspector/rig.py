@@ -1,0 +1,86 @@
+"""What the page's tests share: a model's lines, another gateway, and the page's controls by their names."""
+
+import json
+import subprocess
+from contextlib import contextmanager
+
+import httpx
+from playwright.sync_api import expect
+
+from tests.rig import TOKENBUS, environment, wait_until
+from tokenbus.infra.broker import free_port
+
+MARKUP = '<img src=//a.example/x onerror="window.ran=1"><b>b</b>'
+THOUGHT, ANSWER, PHRASE = "Ten threes, and seven more threes.", "It is 51.", " Time is up."
+REPLIES = {"17*3": f"<think>{THOUGHT}</think>{ANSWER}", "markup": f"<think><i>i</i></think>{MARKUP}"}
+"""Each character is a token, and so is each marker."""
+KEYS = {"api_key": "user-key", "admin_key": "admin-key"}
+
+
+@contextmanager
+def gateway(server, port=None, **settings):
+    """One more gateway on a server's bus. Gives its URL."""
+    port = port or free_port()
+    settings |= {"model": server.model, "nats_url": server.nats_url, "port": port}
+    variables = {f"TOKENBUS_{name.upper()}": str(value) for name, value in settings.items()}
+    url = f"http://127.0.0.1:{port}"
+
+    def answers():
+        assert process.poll() is None, "the gateway exited"
+        try:
+            return httpx.get(f"{url}/health", trust_env=False, timeout=60)
+        except httpx.ConnectError:
+            return None
+
+    with subprocess.Popen([*TOKENBUS, "stage", "gateway"], env=environment(variables)) as process:
+        try:
+            wait_until(answers)
+            yield url
+        finally:
+            process.kill()
+
+
+def ask(server, text, label=None, **fields):
+    body = {"messages": [{"role": "user", "content": text}], "max_tokens": 80} | fields
+    headers = {"x-request-id": label} if label else {}
+    return server.http.post("/v1/chat/completions", json=body, headers=headers).json()
+
+
+def button(page, name):
+    return page.get_by_role("button", name=name, exact=True)
+
+
+def send(page, text):
+    """Returns the place of the reply."""
+    expect(button(page, "Send")).to_be_enabled()
+    page.get_by_label("Message").fill(text)
+    page.keyboard.press("Enter")
+    return page.locator(".reply").last
+
+
+def slide_to(page, words):
+    slider = page.get_by_role("slider", name="Thinking budget")
+    expect(slider).to_be_enabled()
+    slider.press("Home")
+    for _ in range(int(slider.get_attribute("max"))):
+        if slider.get_attribute("aria-valuetext") != words:
+            slider.press("ArrowRight")
+    expect(page.locator("#budget-value")).to_have_text(words)
+
+
+def find(page, name):
+    page.get_by_role("searchbox").fill(name)
+    page.keyboard.press("Enter")
+
+
+def add_to_chats(page, **fields):
+    """Give the chat box's requests options for which it has no control."""
+
+    def add(route):
+        route.continue_(post_data=json.dumps(route.request.post_data_json | fields))
+
+    page.route("**/chat/completions", add)
+
+
+def text_of(page, kind):
+    return "".join(page.locator(f".tokens .{kind}").all_text_contents())
