@@ -2,17 +2,22 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from typing import get_args
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from tokenbus.gateway.metrics.families import Totals, Values, family_of
 from tokenbus.infra.bus import Backlog
 from tokenbus.schemas.records import Ledger
-from tokenbus.schemas.status import WORKER_STAGES, WorkerStatus
+from tokenbus.schemas.status import WORKER_STAGES, Stage, WorkerStatus
 
 REMEMBERED_WORKERS = 1024
 BEQUEATHED_WORKERS = 128
 
+_EVENTS: dict[tuple[str, ...], float] = {("gateway", "resubmitted"): 0} | {
+    (stage, event): 0 for stage in get_args(Stage) for event in ("received", "published", "garbage", "errors")
+}
+"""They are there from the start, since Prometheus sees no increase in a series' first value."""
 _ENGINE_TOTALS = {
     "prompt_tokens": ("prompt_tokens", "Prompt tokens taken in."),
     "generation_tokens": ("generation_tokens", "Tokens generated."),
@@ -77,7 +82,7 @@ class StageMetrics:
             tables.update({(worker.stage, table): size for table, size in worker.tables.items()})
         queues = {(queue,): size for queue, size in (backlog._asdict() if backlog else {}).items()}
         groups = {tuple(key.split("/")): count for key, count in self.totals.items()}
-        events = {key: count for key, count in groups.items() if key[0] in ("gateway", *WORKER_STAGES)}
+        events = _EVENTS | {key: count for key, count in groups.items() if key[0] in get_args(Stage)}
         yield self._gauge("workers", "Workers that are ready.", ready, "stage")
         yield self._gauge("workers_stalled", "Workers that have work and make no progress.", stalled, "stage")
         yield self._gauge(
