@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-_TOKEN = re.compile(r'"(?:[^"\\]|\\.)*+"?|[{}\[\]]|[^\s"{}\[\],:]+', re.DOTALL)
+_TOKEN = re.compile(r'"(?:[^"\\]|\\.?)*+"?|[{}\[\]]|[^\s"{}\[\],:]+', re.DOTALL)
 _CLOSERS = {"{": "}", "[": "]"}
 _TRIES = 3
 """What is cut is at most a key and its value."""

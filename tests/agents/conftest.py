@@ -1,0 +1,25 @@
+import pytest
+
+from tests.agents.recital import KEY, REPLIES
+from tests.gateway.stand import stand_on
+from tests.reciter import train_reciter
+from tests.rig import Server
+
+
+@pytest.fixture(scope="session")
+def recited(tmp_path_factory):
+    return train_reciter(tmp_path_factory.mktemp("recital"), REPLIES)
+
+
+@pytest.fixture(scope="module")
+def reciter(recited):
+    flags = ("--served-model-name", "tiny", "--api-key", KEY, "--dtype", "float64")
+    with Server("--model", recited, *flags) as server:
+        server.http.headers["x-api-key"] = KEY
+        yield server
+
+
+@pytest.fixture
+async def stand(broker, anyio_backend):
+    async with stand_on(broker) as running:
+        yield running
