@@ -23,9 +23,9 @@ class Tool(Function):
     external_web_access: bool | None = None
 
     @property
-    def is_idle_search(self) -> bool:
-        """Codex offers this to every model. It may search only the server's own index, and we have none."""
-        return self.type == "web_search" and self.external_web_access is False
+    def is_codex_search(self) -> bool:
+        """Codex offers this to every model unasked, so a refusal would shut Codex out."""
+        return self.type == "web_search" and self.external_web_access is not None
 
 
 class Choice(Struct):
@@ -59,7 +59,7 @@ class Toolbox:
             if tool.type == "namespace":
                 for number, function in enumerate(tool.tools):
                     self._define(function, tool, f"tools[{index}].tools[{number}]")
-            elif not tool.is_idle_search:
+            elif not tool.is_codex_search:
                 self._define(tool, None, f"tools[{index}]")
 
     def _define(self, tool: Function, namespace: Tool | None, param: str) -> None:

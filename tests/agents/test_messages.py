@@ -103,10 +103,8 @@ def test_tool_choice_in_every_form(client):
 @pytest.mark.parametrize("budget", [0, 3, 6])
 def test_the_thinking_budget_is_enforced(client, budget):
     reply = ask(client, "think", thinking={"type": "enabled", "budget_tokens": budget}, max_tokens=12)
-    assert said(reply)[0] == ("thinking", "Let me see."[:budget]) or (budget, said(reply)[0][0]) == (
-        0,
-        "text",
-    )
+    thoughts = [block.thinking for block in reply.content if block.type == "thinking"]
+    assert "".join(thoughts) == "Let me see."[:budget]
     assert reply.usage.output_tokens_details.thinking_tokens == budget + 2
 
 
