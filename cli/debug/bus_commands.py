@@ -41,7 +41,7 @@ def tail(
     boundaries: Annotated[
         list[str] | None,
         typer.Argument(
-            metavar="[STREAM]...",
+            metavar="STREAM",
             help="requests, jobs, sampled, tokens, text (the default), another log, or all.",
             show_default=False,
         ),

@@ -1,7 +1,7 @@
 """Measures the backlog as it is now, from the workers' heartbeats and a few look-ups. It reads no log.
 
 Each look calls the roll first, so that positions are fresh. One look can catch a worker at a bad moment,
-so lag is the median over the looks of the last few seconds.
+so lag is a mean over the looks of the last few seconds, without the worst of them.
 """
 
 import asyncio
@@ -10,7 +10,7 @@ import time
 from collections import deque
 from collections.abc import Mapping
 from itertools import pairwise
-from statistics import median
+from statistics import fmean
 from typing import NamedTuple, cast
 
 from tokenbus.infra.backlog.readings import Reading, Readings, read_jobs, read_log, read_requests
@@ -139,12 +139,13 @@ class Meter:
 
     def _lane(self, lane: LaneId) -> Lane:
         readings = [look.readings.get(lane, _NOTHING) for look in self._looks]
+        ages = sorted(reading.oldest for reading in readings)
         return Lane(
             name=lane.name,
             depth=readings[-1].depth,
             oldest=readings[-1].oldest,
             rate=self._rate([reading.done for reading in readings]),
-            lag=median(reading.oldest for reading in readings),
+            lag=fmean(ages[:-1] or ages),
         )
 
     def _rate(self, totals: list[Mapping[str, int]]) -> float:
