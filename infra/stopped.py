@@ -23,6 +23,8 @@ from tokenbus.infra.settings import Settings
 from tokenbus.infra.supervisor import Child, Supervisor
 
 STREAMS = Path("jetstream", "$G", "streams")
+PURGED = "__msgs__"
+"""Where the broker moves a purged stream's files, to delete them at its leisure."""
 UNLIMITED = {"max_age": 0, "max_bytes": -1, "max_msgs": -1}
 GRACE = 30.0
 
@@ -60,6 +62,8 @@ def changing(folder: Path) -> Iterator[str | None]:
             Path(name, "jetstream").symlink_to(folder / "jetstream")
             with _broker(Path(name)) as url:
                 yield url
+        for purged in (folder / STREAMS).glob(f"*/{PURGED}"):
+            shutil.rmtree(purged, ignore_errors=True)
 
 
 @contextmanager
@@ -68,7 +72,9 @@ def _locked(folder: Path, mode: int) -> Iterator[bool]:
     try:
         if not (folder / "jetstream").is_dir():
             raise StartupError(f"No server has kept data in {folder}. Give --data-dir, --port or --nats-url.")
-        lock = os.open(folder / LOCK_FILE, os.O_CREAT | os.O_RDONLY, 0o600)
+        # A copy of the streams has no lock, and a reader may not be allowed to make one.
+        absent = mode == fcntl.LOCK_SH and not (folder / LOCK_FILE).exists()
+        lock = os.open(folder, os.O_RDONLY) if absent else os.open(folder / LOCK_FILE, os.O_CREAT, 0o600)
     except OSError as error:
         raise StartupError(f"Cannot open {folder} ({error.strerror}).") from None
     try:

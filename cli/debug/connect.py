@@ -79,7 +79,9 @@ def run_on(target: Target, work: Callable[[Source], Awaitable[T]], opener: Opene
         finally:
             await source.aclose()
 
-    signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+            signal.signal(number, lambda *_: signal.raise_signal(signal.SIGINT))
     if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:  # as in a script's background job
         signal.signal(signal.SIGINT, signal.default_int_handler)
     try:

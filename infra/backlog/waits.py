@@ -47,7 +47,8 @@ def tally(waits: Iterable[Wait], span: Span) -> Tally:
         if end > begin:
             area += ((end - wait.since) ** 2 - (begin - wait.since) ** 2) / 2
             covered = end
-    changes = sorted(change for wait in inside for change in ((wait.since, 1), (wait.until, -1)))
+    waiting = [wait for wait in inside if wait.until > span.start]
+    changes = sorted(change for wait in waiting for change in ((wait.since, 1), (wait.until, -1)))
     return Tally(
         depth=max(accumulate((step for _, step in changes), initial=0)),
         longest=max((min(wait.until, span.end) - wait.since for wait in inside), default=0.0),

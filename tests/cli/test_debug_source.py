@@ -10,7 +10,7 @@ from tests.cli.debugging import json_of, refusal_of
 from tests.messages import new_rid, rows
 from tests.rig import Broker, own_bus
 from tokenbus.cli.debug.moments import parse_moment
-from tokenbus.infra.broker import EmbeddedBroker, free_port
+from tokenbus.infra.broker import LOCK_FILE, EmbeddedBroker, free_port
 from tokenbus.infra.errors import StartupError
 from tokenbus.infra.settings import Settings
 from tokenbus.infra.stopped import changing, reading
@@ -32,6 +32,7 @@ def test_a_stopped_servers_folder_is_read_whole_however_old_and_is_not_changed()
         expired = time.time() + 5
         broker.process.terminate()
         broker.process.wait()
+        (broker.folder / LOCK_FILE).touch()
         before = files_of(broker.folder)
         assert sum(path.suffix == ".blk" and "sampled" in str(path) for path in before) > 1
         with reading(broker.folder):
