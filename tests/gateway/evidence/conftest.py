@@ -7,13 +7,12 @@ import pytest
 
 from tests.cli.test_serve import TINY, model_with
 from tests.gateway.evidence.collector import over_grpc
-from tests.gateway.evidence.lines import Lines
+from tests.gateway.evidence.lines import SKEWS, Lines
 from tests.rig import THINKING_FLAGS, Server
 
-SKEW = """
+SKEW = f"""
 import sys, time
-skews = {"gateway": 300, "tokenizer": -120, "executor": -600, "output-processor": 180, "detokenizer": -240}
-if skew := skews.get(sys.orig_argv[-1]):
+if skew := {SKEWS}.get(sys.orig_argv[-1]):
     time.time = lambda true=time.time: true() + skew
 """
 

@@ -1,10 +1,11 @@
-"""Reading a request log while it is being written."""
+"""What the tests of evidence share: the stages, their clocks, and a log that is still being written."""
 
 import json
 
 from tests.rig import eventually, wait_until
 
 STAGES = ["tokenize", "dispatch", "queue", "prefill", "decode", "output_processing", "detokenize", "send"]
+SKEWS = {"gateway": 300, "tokenizer": -120, "executor": -600, "output-processor": 180, "detokenizer": -240}
 
 
 class Lines:

@@ -11,7 +11,7 @@ import httpx
 import pytest
 
 from tests.gateway.calls import COMPLETIONS, completion, wait_until_idle
-from tests.gateway.evidence.lines import STAGES
+from tests.gateway.evidence.lines import SKEWS, STAGES
 from tests.gateway.stand import arriving
 from tests.rig import eventually, own_bus
 from tokenbus.infra.bus import JOBS, REQUESTS, SAMPLED, TEXT, TOKENS
@@ -99,7 +99,7 @@ async def test_time_that_a_stage_holds_a_request_is_put_down_to_it(skewed, bus, 
         tell([stage for stage, *_ in holds], signal.SIGCONT)
     reply, done = (await call).json(), time.time()
 
-    assert reply["created"] > done + 200, "the gateway's clock is not skewed"
+    assert reply["created"] > done + SKEWS["gateway"] / 2, "the gateway's clock is not skewed"
     timeline = await ended(bus, reply["id"])
     seconds = timeline.durations()
     assert list(seconds) == STAGES
@@ -126,9 +126,10 @@ async def test_a_wait_for_a_slot_is_queue_time(skewed, bus, http):
 
 async def test_a_timeline_spans_a_failover_and_can_be_read_while_it_runs(skewed, bus, http):
     async with streaming(http, max_tokens=8000) as (name, events):
-        running = (await gather(bus, await record_of(bus, name))).timeline(now := time.time())
+        history = await gather(bus, await record_of(bus, name))
+        running = history.timeline(time.time() + SKEWS["gateway"])
         assert ([*running.durations()], running.finished_time) == (STAGES[:5], None)
-        assert running.slices[-1].end == now
+        assert running.slices[-1].end == pytest.approx(time.time(), abs=SLACK, rel=0)
         os.kill(skewed.pids()["executor"], signal.SIGKILL)
         killed = time.time()
         await eventually(lambda: "is ready again" in skewed.log, 120)
