@@ -50,6 +50,7 @@ class _KeepPagesOut:
         self._acting_routes = [route for route in routes if "POST" in (route.methods or ())]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        scope.setdefault("state", {})["guard"] = self._guard
         headers, admin = Headers(scope=scope), _is_among(scope, self._admin_routes)
         # A route that takes POST acts on a GET too, if it takes that.
         only_reads = scope["method"] in ("GET", "HEAD") and not _is_among(scope, self._acting_routes)

@@ -13,6 +13,7 @@ from starlette.requests import Request
 from starlette.types import Scope
 
 from tokenbus.gateway.errors import ApiError
+from tokenbus.gateway.guard import Guard
 from tokenbus.schemas.base import Failure
 
 _REFUSED = Failure(
@@ -53,7 +54,9 @@ class Keys:
 def require_admin(request: Request) -> None:
     """For a route that is an admin route only with certain bodies. Raises ApiError."""
     keys: Keys = request.state.keys
-    if objection := keys.objection(request.scope, admin=True):
+    guard: Guard = request.state.guard
+    foreign = guard.objection(request.headers, admin=True, only_reads=False)
+    if objection := foreign or keys.objection(request.scope, admin=True):
         raise ApiError(objection)
 
 

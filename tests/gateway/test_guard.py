@@ -7,7 +7,7 @@ from starlette.testclient import TestClient
 from tests.gateway.test_keys import fine
 from tokenbus.cli.flags import parse_settings
 from tokenbus.gateway.app import build_app
-from tokenbus.gateway.auth import Keys
+from tokenbus.gateway.auth import Keys, require_admin
 from tokenbus.gateway.dialect import Dialect
 from tokenbus.gateway.guard import Guard
 from tokenbus.gateway.openai.errors import error_response
@@ -20,9 +20,15 @@ LINK = {"sec-fetch-site": "cross-site", "sec-fetch-mode": "navigate", "sec-fetch
 BROWSER = {"user-agent": "Mozilla/5.0 (X11; Linux x86_64)", "accept-language": "en"}
 
 
+async def sometimes_admin(request):
+    require_admin(request)
+    return await fine(request)
+
+
 def client(address="127.0.0.1", **flags):
     settings = parse_settings(flags)
     routes = [Route("/read", fine), Route("/write", fine, methods=["POST"])]
+    routes.append(Route("/abort-all", sometimes_admin, methods=["POST"]))
     admin = [Route("/page", fine), Route("/flush", fine, methods=["GET", "POST"])]
     keys = Keys(settings.api_key, settings.admin_key)
     app = build_app([Dialect(error_response, routes, admin)], keys, Guard.of(settings, address))
@@ -69,10 +75,12 @@ def test_another_page_can_at_most_link_to_what_changes_nothing(headers, allowed)
     assert passing(client(), headers) == allowed
 
 
-def test_a_remembered_password_is_no_use_to_another_page():
-    http = client(admin_key="root")
-    assert http.post("/flush", auth=("", "root")).status_code == 200
-    assert http.post("/flush", auth=("", "root"), headers=FROM_APP).status_code == 403
+@pytest.mark.parametrize("origins", [None, "*"])
+@pytest.mark.parametrize("path", ["/flush", "/abort-all"])
+def test_a_remembered_password_is_no_use_to_another_page(origins, path):
+    http = client(admin_key="root", allowed_origins=origins)
+    assert http.post(path, auth=("", "root")).status_code == 200
+    assert http.post(path, auth=("", "root"), headers=FROM_APP).status_code == 403
     assert "www-authenticate" not in http.get("/page", headers=FROM_APP).headers
 
 
