@@ -190,6 +190,8 @@ def _welcome(console: Console, settings: Settings, folder: Path, seconds: float)
     body = json.dumps({"model": model, **fields})
     key = ' -H "Authorization: Bearer $TOKENBUS_API_KEY"' if settings.api_key else ""
     console.print(f"Ready in {seconds:.1f} s: serving {model} at {url}", style="bold green")
+    if settings.admin_key or not settings.api_key:
+        console.print(f"Watch it: {url}/ui")
     console.print(
         f"Try it:\n  curl {url}{path} -H 'Content-Type: application/json'{key} \\\n    -d {shlex.quote(body)}"
     )

@@ -10,6 +10,7 @@ from tokenbus.infra.bus import SAMPLED, TEXT
 from tokenbus.infra.history import History, Output, outputs, tokens_of
 from tokenbus.schemas.control import Claim
 from tokenbus.schemas.params import INT32_MAX
+from tokenbus.schemas.pooling import EmbeddingReqInput
 from tokenbus.schemas.records import RequestRecord
 from tokenbus.schemas.requests import TokenizedGenerateReqInput
 
@@ -20,7 +21,8 @@ MAX_SHOWN = 16
 def detail_of(history: History, namesakes: list[RequestRecord], now: float) -> dict[str, object]:
     record, stored, timeline = history.record, history.prompts, history.timeline(now)
     failure = record.outcome and record.outcome.failure
-    rids = record.sample_ids() if record.accepted_time is not None else []
+    pooled = stored is not None and isinstance(stored.request, EmbeddingReqInput)
+    rids = [] if pooled or record.accepted_time is None else record.sample_ids()
     texts, start = outputs(history.logs[TEXT.name]), timeline.received_time
     return {
         "id": history.response_id,
@@ -77,5 +79,5 @@ def _caveats(history: History) -> list[str]:
         logs = ", ".join(history.discarded)
         caveats.append(f"Part of this request has expired from the logs ({logs}), so this is incomplete.")
     if len(record.sample_ids()) > MAX_SHOWN:
-        caveats.append(f"Only the first {MAX_SHOWN} outputs are shown. `tokenbus trace` shows all.")
+        caveats.append(f"Only the first {MAX_SHOWN} prompts and outputs are shown. tokenbus trace has all.")
     return caveats

@@ -48,7 +48,7 @@ def _entry(record: RequestRecord, preview: str | None) -> dict[str, object]:
     outcome = record.outcome
     return {
         "id": record.dialect + record.rid,
-        "preview": preview,
+        "preview": preview or (outcome and outcome.failure and outcome.failure.message),
         "state": state_of(record),
         "received": record.received_time,
         "completion_tokens": outcome and outcome.completion_tokens,

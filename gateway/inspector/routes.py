@@ -6,7 +6,6 @@ chat box needs are served under /ui as well, and the page never holds a key.
 
 import asyncio
 import time
-from weakref import WeakKeyDictionary
 
 import msgspec
 from msgspec.structs import replace
@@ -45,8 +44,7 @@ _ASK = "The inspector shows everyone's prompts. Give the server's --admin-key as
 class InspectorRoutes:
     def __init__(self, models: Models) -> None:
         self._models = models
-        self._overviews: WeakKeyDictionary[Pipeline, Overview] = WeakKeyDictionary()
-        self._listings: WeakKeyDictionary[Pipeline, Listing] = WeakKeyDictionary()
+        self._views: dict[Pipeline, tuple[Overview, Listing]] = {}
         self._shared = {kind: Shared[bytes](FRESH_SECONDS, MAX_ANSWERS) for kind in ("load", "list", "one")}
         self._scans = asyncio.Semaphore(MAX_SCANS)
 
@@ -65,21 +63,18 @@ class InspectorRoutes:
         return Dialect(_error_response, admin_routes=routes)
 
     async def pipeline(self, http: Request) -> Response:
-        pipeline = self._chosen(http)
+        pipeline, overview, _ = self._chosen(http)
 
         async def make() -> bytes:
-            if pipeline not in self._overviews:
-                self._overviews[pipeline] = Overview(pipeline.bus, pipeline.roster)
-            view = await self._overviews[pipeline].read(pipeline.card)
+            view = await overview.read(pipeline.card)
             return msgspec.json.encode(view | {"models": [one.card.name for one in self._models]})
 
         return _json(await self._shared["load"].get(pipeline.card.name, make))
 
     async def requests(self, http: Request) -> Response:
-        pipeline = self._chosen(http)
+        pipeline, _, listing = self._chosen(http)
 
         async def make() -> bytes:
-            listing = self._listings.setdefault(pipeline, Listing())
             return msgspec.json.encode({"requests": await listing.read(pipeline.bus)})
 
         return _json(await self._shared["list"].get(pipeline.card.name, make))
@@ -99,10 +94,14 @@ class InspectorRoutes:
 
         return _json(await self._shared["one"].get(name, make))
 
-    def _chosen(self, http: Request) -> Pipeline:
+    def _chosen(self, http: Request) -> tuple[Pipeline, Overview, Listing]:
         """A model may leave the bus while a page shows it. That page then gets the gateway's own."""
+        self._views = {
+            one: self._views.get(one) or (Overview(one.bus, one.roster), Listing()) for one in self._models
+        }
         name = http.query_params.get("model")
-        return next((one for one in self._models if one.card.name == name), self._models.default)
+        pipeline = next((one for one in self._views if one.card.name == name), self._models.default)
+        return pipeline, *self._views[pipeline]
 
 
 async def _to_the_page(http: Request) -> Response:

@@ -18,11 +18,21 @@ KEYS = {"api_key": "user-key", "admin_key": "admin-key"}
 
 
 @contextmanager
-def gateway(server, port=None, **settings):
-    """One more gateway on a server's bus. Gives its URL."""
-    port = port or free_port()
-    settings |= {"model": server.model, "nats_url": server.nats_url, "port": port}
+def worker(stage, server, **settings):
+    """One more process on a server's bus."""
+    settings = {"model": server.model, "nats_url": server.nats_url} | settings
     variables = {f"TOKENBUS_{name.upper()}": str(value) for name, value in settings.items()}
+    with subprocess.Popen([*TOKENBUS, "stage", stage], env=environment(variables)) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+@contextmanager
+def gateway(server, port=None, **settings):
+    """Gives its URL, once it answers."""
+    port = port or free_port()
     url = f"http://127.0.0.1:{port}"
 
     def answers():
@@ -32,12 +42,9 @@ def gateway(server, port=None, **settings):
         except httpx.ConnectError:
             return None
 
-    with subprocess.Popen([*TOKENBUS, "stage", "gateway"], env=environment(variables)) as process:
-        try:
-            wait_until(answers)
-            yield url
-        finally:
-            process.kill()
+    with worker("gateway", server, port=port, **settings) as process:
+        wait_until(answers)
+        yield url
 
 
 def ask(server, text, label=None, **fields):

@@ -1,5 +1,8 @@
 """The chat box, in Chromium, against a real server."""
 
+import os
+import signal
+
 import pytest
 from playwright.sync_api import expect
 
@@ -66,12 +69,15 @@ def test_thinking_is_stopped_on_a_server_with_both_keys_and_the_page_holds_neith
     assert page.evaluate("[localStorage.length, sessionStorage.length, document.cookie]") == [0, 0, ""]
 
 
-def test_a_running_request_is_followed_until_it_is_cancelled(visit, reciter):
+def test_a_running_request_is_followed_through_a_takeover_until_it_is_cancelled(visit, reciter):
     page = visit(reciter.url)
     reply = think_for_ever(page)
     reply.get_by_role("link", name="Inspect").click()
     expect(page.locator("#request-state")).to_have_text("running")
     expect(page.locator(".stage", has_text="Executor").locator(".rate b")).not_to_have_text("0")
+    os.kill(reciter.pids()["executor"], signal.SIGKILL)
+    expect(page.locator(".tokens .attempt")).to_have_count(1, timeout=120_000)
+    expect(page.locator(".ending")).to_contain_text("2 attempts")
     button(page, "Cancel").click()
     expect(reply.locator("footer")).to_contain_text("cancelled")
     expect(page.locator("#request-state")).to_have_text("aborted")

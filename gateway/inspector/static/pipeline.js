@@ -68,13 +68,13 @@ function conditionOf(stage, verdict) {
 function backlogOf({ depth, oldest, lag, unit }) {
   const waiting = `${count(depth)} ${depth === 1 ? unit.slice(0, -1) : unit}`;
   return [
-    ["Backlog", depth ? `${waiting}, ${duration(oldest)} old` : "none"],
+    ["Backlog", depth ? `${waiting} · ${duration(oldest)}` : "none"],
     ["Lag", lag < 0.001 ? "none" : duration(lag)],
   ];
 }
 
 function extraOf({ stage, lanes }, view) {
-  const cache = view.kv_cache_usage === null ? "" : `, KV cache ${Math.ceil(100 * view.kv_cache_usage)}%`;
+  const cache = view.kv_cache_usage === null ? "" : ` · KV cache ${Math.ceil(100 * view.kv_cache_usage)}%`;
   if (stage === "gateway") return ["Open requests", count(view.open_requests)];
   if (stage === "executor") return ["Running", count(view.running) + cache];
   return ["By partition", stage === "tokenizer" ? null : lanes.map(({ depth }) => count(depth)).join(" · ")];

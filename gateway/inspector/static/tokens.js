@@ -11,6 +11,7 @@ const AT_FIRST = 4000;
 export class SampleView {
   #tokens = [];
   #spans = [];
+  #stopToken = null;
   #limit = AT_FIRST;
   #chosen = -1;
   #legend = el("p.legend");
@@ -34,6 +35,7 @@ export class SampleView {
 
   show(sample) {
     this.#tokens = sample.tokens;
+    this.#stopToken = sample.finish?.reason === "stop" ? sample.tokens.at(-1) : null;
     const sizes = KINDS.map((kind) => [kind, sample.tokens.filter((token) => token.kind === kind).length]);
     this.#legend.replaceChildren(...sizes.map(([kind, size]) => el(`span.${kind}`, `${count(size)} ${kind}`)));
     say(this.#ending, endingOf(sample));
@@ -54,7 +56,7 @@ export class SampleView {
       if (span.textContent !== text) span.textContent = text;
       for (const kind of KINDS) span.classList.toggle(kind, kind === token.kind);
       const endsMarker = token.marker && shown[index + 1]?.marker !== token.marker;
-      labelled(span, endsMarker && !text ? MARKERS[token.marker] : null);
+      labelled(span, !text && (endsMarker ? MARKERS[token.marker] : token === this.#stopToken && "stop"));
     });
     this.#text.hidden = this.#readout.hidden = !shown.length;
     const left = this.#tokens.length - shown.length;
@@ -93,7 +95,8 @@ function labelled(span, label) {
 }
 
 function endingOf({ finish, attempts, tokens }) {
-  const matched = finish?.matched == null ? "" : ` on ${visible(JSON.stringify(finish.matched))}`;
+  const on = typeof finish?.matched === "number" ? "on token" : "on";
+  const matched = finish?.matched == null ? "" : ` ${on} ${visible(JSON.stringify(finish.matched))}`;
   const parts = [
     finish ? `Finish: ${finish.reason}${matched}` : tokens.length ? "No finish yet" : "No output",
     finish?.failure?.message,
@@ -103,4 +106,4 @@ function endingOf({ finish, attempts, tokens }) {
   return parts.filter(Boolean).join(" · ");
 }
 
-const describeAttempt = ({ executor, tokens }) => `${plural(tokens, "token")} from executor ${executor}`;
+const describeAttempt = ({ executor, tokens }) => `${plural(tokens, "token")} from ${executor}`;

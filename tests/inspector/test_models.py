@@ -1,0 +1,32 @@
+"""The page for models that cannot do all that it offers."""
+
+from playwright.sync_api import expect
+
+from tests.inspector.rig import button, gateway, send, worker
+from tests.pooling.samples import EMBEDDER
+from tests.rig import Server
+from tests.stages.tokenizer.models import write_model
+
+
+def test_a_model_without_markers_chats_without_a_budget(visit, reciter, tmp_path):
+    plain = {"model": write_model(tmp_path), "served_model_name": "plain"}
+    with worker("tokenizer", reciter, **plain), gateway(reciter, **plain) as url:
+        page = visit(url)
+        expect(page.locator("#chat-note")).to_contain_text("no thinking markers")
+        expect(page.get_by_role("slider")).to_be_disabled()
+        expect(page.locator("#recent-note")).to_contain_text("No requests yet")
+        expect(page.locator(".stage.bad .badge")).to_have_text(["silent"] * 3)
+        send(page, "Hi")
+        expect(page.locator(".entry")).to_contain_text("running")  # Any budget would have been refused.
+
+
+def test_an_embedding_model_has_no_chat_but_its_requests_open(visit):
+    with Server("--model", EMBEDDER) as server:
+        server.http.post("/v1/embeddings", json={"input": ["One.", "Two."]}).raise_for_status()
+        page = visit(server.url)
+        expect(page.get_by_role("log")).to_contain_text("cannot chat")
+        expect(button(page, "Send")).to_be_disabled()
+        page.locator(".entry").click()
+        expect(page.locator(".prompt dd")).to_have_text(["One.", "Two."])
+        expect(page.locator(".waterfall")).to_contain_text("Prefill")
+        expect(page.locator(".sample")).to_have_count(0)
