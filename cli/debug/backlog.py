@@ -99,8 +99,10 @@ def _page(report: Report) -> Group:
         table.add_row(load.stage, load.unit, *_numbers(load), _state(load), style=style)
         for lane in load.lanes if len(load.lanes) > 1 else ():
             name = f"partition {lane.name}" if lane.name.isdigit() and load.stage != "gateway" else lane.name
-            depth, *rest = _numbers(lane)
-            table.add_row(plain(f"  {name}"), "", "" if lane.name == STEPS else depth, *rest, style="dim")
+            depth, oldest, rate, lag = _numbers(lane)
+            if lane.name == STEPS:  # it holds no jobs, and the logs do not number the steps
+                depth, rate = "", "" if past else rate
+            table.add_row(plain(f"  {name}"), "", depth, oldest, rate, lag, style="dim")
     verdict = plain(report.verdict.text, "bold red" if report.verdict.stage else "bold green")
     return Group(title, table, verdict, Text())
 

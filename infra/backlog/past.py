@@ -8,6 +8,7 @@ a stage that is stuck makes the logs quiet for as long as it is stuck.
 import math
 from collections import defaultdict
 from contextlib import aclosing
+from statistics import median
 
 from tokenbus.infra.backlog.report import FLOW, UNITS, Lane, LaneId, Report, State, stage_load
 from tokenbus.infra.backlog.traffic import TOKENIZER, Traffic
@@ -49,7 +50,7 @@ async def look_back(bus: Bus, since: float, until: float, budget: int = BUDGET) 
     stages = []
     for stage in FLOW:
         state: State = "paused" if stage == "executor" and pause and pause.time <= since else "unknown"
-        own = [_lane(lane.name, parts, read, busy) for lane, parts in tallies.items() if lane.stage == stage]
+        own = [_lane(lane, parts, read, busy) for lane, parts in tallies.items() if lane.stage == stage]
         if stage == "gateway":  # those that came and went within the margins
             own = [lane for lane in own if lane.depth or lane.rate]
         stages.append(stage_load(stage, state, None, "requests" if stage == "gateway" else UNITS[stage], own))
@@ -65,14 +66,17 @@ async def look_back(bus: Bus, since: float, until: float, budget: int = BUDGET) 
     )
 
 
-def _lane(name: str, parts: list[Tally], read: float, busy: float) -> Lane:
+def _lane(lane: LaneId, parts: list[Tally], read: float, busy: float) -> Lane:
     """Lag is averaged over the time with work in the pipeline, so idle hours do not hide a slow minute."""
+    lag = sum(part.area for part in parts) / busy if busy else 0.0
+    if lane.stage == "gateway":  # only two messages of a request are dated, and they speak for the rest
+        lag = max(lag, median([part.usual for part in parts if part.depth] or [0.0]))
     return Lane(
-        name=name,
+        name=lane.name,
         depth=max(part.depth for part in parts),
         oldest=max(part.longest for part in parts),
         rate=sum(part.done for part in parts) / read if read else 0.0,
-        lag=sum(part.area for part in parts) / busy if busy else 0.0,
+        lag=lag,
     )
 
 

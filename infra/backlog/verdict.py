@@ -61,7 +61,7 @@ def _how(load: StageLoad) -> str:
 def _all_clear(stages: list[StageLoad], tokens_per_second: float) -> str:
     if not tokens_per_second and not any(load.rate or load.depth for load in stages):
         return "No bottleneck: there is no traffic."
-    text = "No bottleneck: every stage keeps up."
+    text = "No bottleneck: every stage keeps up" + (" with the executor." if tokens_per_second else ".")
     longest = max(stages, key=lambda load: load.oldest)
     if longest.oldest >= SERIOUS:
         text += f" The longest wait was {duration(longest.oldest)}, for the {_name(longest)}."

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable
 from itertools import accumulate
+from statistics import median
 from typing import NamedTuple
 
 
@@ -24,6 +25,8 @@ class Tally(NamedTuple):
     depth: int
     """The most that waited at once."""
     longest: float
+    usual: float
+    """The median wait."""
     done: int
     area: float
     """The age of the oldest, integrated over time."""
@@ -49,9 +52,11 @@ def tally(waits: Iterable[Wait], span: Span) -> Tally:
             covered = end
     waiting = [wait for wait in inside if wait.until > span.start]
     changes = sorted(change for wait in waiting for change in ((wait.since, 1), (wait.until, -1)))
+    lengths = [min(wait.until, span.end) - wait.since for wait in inside] or [0.0]
     return Tally(
         depth=max(accumulate((step for _, step in changes), initial=0)),
-        longest=max((min(wait.until, span.end) - wait.since for wait in inside), default=0.0),
+        longest=max(lengths),
+        usual=median(lengths),
         done=sum(wait.counts and wait.until < span.end for wait in inside),
         area=area,
     )

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.messages import CARD, job, new_rid, rows
+from tests.messages import CARD, ROUTE, job, new_rid, rows
 from tests.rig import eventually, running
 from tokenbus.infra.backlog import Lane, Meter, look_back
 from tokenbus.infra.backlog.report import FLOW, LaneId, stage_load
@@ -15,8 +15,10 @@ from tokenbus.infra.backlog.verdict import judge
 from tokenbus.infra.backlog.waits import Span, Wait, busy_time, in_order, tally
 from tokenbus.infra.bus import JOBS, PARTITIONS, SAMPLED, TOKENS
 from tokenbus.infra.runtime.heartbeat import Vitals, beat
-from tokenbus.schemas.ids import partition_of
+from tokenbus.schemas.ids import new_request_id, partition_of
 from tokenbus.schemas.outputs import BatchTokenIDOutput, Extras, Finish
+from tokenbus.schemas.records import RequestRecord
+from tokenbus.schemas.requests import GenerateOptions
 from tokenbus.schemas.status import EngineStatus
 
 
@@ -150,3 +152,14 @@ async def test_a_window_with_too_many_messages_is_sampled_to_the_same_verdict(bu
     assert whole.verdict.stage == sampled.verdict.stage == "detokenizer"
     assert whole.tokens_per_second * (whole.until - whole.since) == pytest.approx(300)
     assert lanes_of(whole, "detokenizer")[str(partition_of(rid, PARTITIONS))].depth == 300
+
+
+@pytest.mark.anyio
+async def test_a_gateways_lag_is_that_of_the_few_messages_that_its_records_date(bus):
+    began, rid = time.time(), new_request_id()
+    common = {"route": ROUTE, "partition": 0, "num_prompts": 1, "n": 1, "seed": 0, "priority": 0, "grace": 0}
+    common |= {"options": GenerateOptions(), "lifetime": "plain", "dialect": "cmpl", "deadline": 0}
+    await bus.send(rows([f"{rid}0000"], offset=9))
+    await bus.send(RequestRecord(rid=rid, received_time=began, tokenized_time=began - 1, **common))
+    (gateway,) = lanes_of(await look_back(bus, began - 60, time.time()), "gateway").values()
+    assert 1 <= gateway.lag == gateway.oldest <= time.time() - began + 1
