@@ -33,7 +33,8 @@ class Account(Struct, kw_only=True, omit_defaults=True):
     cached_tokens: int | None = None
     completion_tokens: int | None = None
     reasoning_tokens: int | None = None
-    seed: int | None = None
+    seed: str | None = None
+    """Text, since many readers of JSON round a number of 63 bits."""
     priority: int = 0
     lifetime: str = "plain"
     executors: list[str] = []
@@ -68,16 +69,16 @@ def new_account(response_id: str, path: str, outcome: str, timeline: Timeline) -
 
 def add_work(account: Account, record: RequestRecord, state: ReqState) -> None:
     """What a request that reached the bus asked for, and got."""
-    account.seed, account.priority, account.lifetime = record.seed, record.priority, record.lifetime
+    account.seed, account.priority, account.lifetime = str(record.seed), record.priority, record.lifetime
     account.choices, account.adopted = len(state.samples), state.reads_back
     if state.verdict is None or state.refused:
         return
     usage = state.usage(state.samples)
     account.prompt_tokens, account.cached_tokens = usage.prompt_tokens, usage.cached_tokens
     account.completion_tokens, account.reasoning_tokens = usage.completion_tokens, usage.reasoning_tokens
-    account.finish_reasons = Counter(map(state.finish_reason_of, state.samples))
+    account.finish_reasons = dict(Counter(map(state.finish_reason_of, state.samples)))
     ends = (sample.finish.reasoning_end for sample in state.samples if sample.finish)
-    account.reasoning_ends = Counter(filter(None, ends))
+    account.reasoning_ends = dict(Counter(filter(None, ends)))
     stats = [sample.stats for sample in state.samples if sample.stats]
     account.executors = sorted({one.executor for one in stats})
     account.preemptions = sum(one.preemptions for one in stats)

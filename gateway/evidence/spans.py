@@ -128,7 +128,6 @@ def _attributes(account: Account) -> dict[str, Any]:
         "url.path": account.path,
         "error.type": error.get("code") or (str(error["status"]) if error else None),
         "gen_ai.request.id": account.id,
-        "gen_ai.request.seed": str(account.seed) if _is_huge(account.seed) else account.seed,
         "gen_ai.response.model": account.model,
         "gen_ai.response.finish_reasons": list(account.finish_reasons) or None,
         "gen_ai.usage.num_sequences": account.choices,
@@ -141,16 +140,12 @@ def _attributes(account: Account) -> dict[str, Any]:
         "gen_ai.latency.time_in_model_decode": stages.get(RequestStage.DECODE),
         "tokenbus.outcome": account.outcome,
         "tokenbus.request_id": account.request_id,
+        "tokenbus.seed": account.seed,
         "tokenbus.cached_tokens": account.cached_tokens,
         "tokenbus.reasoning_tokens": account.reasoning_tokens,
         "tokenbus.reasoning_ends": list(account.reasoning_ends) or None,
         "tokenbus.executors": account.executors or None,
     }
-
-
-def _is_huge(number: int | None) -> bool:
-    """One that OTLP cannot hold would cost the whole batch of spans."""
-    return number is not None and number >= 2**63
 
 
 def _nanoseconds(seconds: float) -> int:

@@ -48,7 +48,7 @@ def test_a_line_agrees_with_the_reply_and_holds_none_of_its_text(skewed):
             "model": "tiny",
             "path": CHAT,
             "outcome": "completed",
-            "seed": 7,
+            "seed": "7",
             "choices": 2,
             "prompt_tokens": usage["prompt_tokens"],
             "completion_tokens": usage["completion_tokens"],
@@ -86,7 +86,7 @@ def test_a_refusal_has_one_line_under_the_name_in_its_response(skewed, body, sta
 def test_a_client_that_hangs_up_leaves_a_line(skewed):
     with connection(skewed, completion(max_tokens=8000, stream=True, seed=4242)) as received:
         next(line for line in received if line.startswith(b"data:"))
-    line = skewed.lines.one(seed=4242)
+    line = skewed.lines.one(seed="4242")
     assert (line["outcome"], line["finish_reasons"]) == ("aborted", {"abort": 1})
     assert ([*line["stages"]][-1], line["completion_tokens"] > 0) == ("decode", True)
     wait_until_idle(skewed)

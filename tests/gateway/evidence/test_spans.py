@@ -53,7 +53,7 @@ def test_a_caller_that_does_not_sample_gets_no_spans(skewed, collector):
 
 @pytest.mark.parametrize("headers", [{}, {"traceparent": "00-nonsense"}], ids=len)
 def test_without_a_valid_parent_a_trace_begins_here(skewed, collector, headers):
-    name = skewed.http.post(COMPLETIONS, json=completion(seed=2**63 - 1), headers=headers).json()["id"]
+    name = skewed.http.post(COMPLETIONS, json=completion(), headers=headers).json()["id"]
     *slices, root = wait_until(lambda: collector.trace(skewed.lines.one(id=name)["trace_id"]))
     assert (len(slices), root.parent_span_id) == (len(STAGES), b"")
 
