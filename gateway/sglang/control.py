@@ -116,7 +116,8 @@ class ControlRoutes:
         if (found := await self._models.response(name)) is not None:
             outputs = slice(None)
         elif part and (found := await self._models.response(part[1])) is not None:
-            outputs = slice(int(part[2]), int(part[2]) + 1)
+            alone = "generate" in found[0].card.tasks  # A pooling request has all of its vectors or none.
+            outputs = slice(int(part[2]), int(part[2]) + 1) if alone else slice(None)
         else:
             return await abort_labelled(pipelines, name)
         pipeline, record = found
