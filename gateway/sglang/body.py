@@ -53,6 +53,7 @@ class GenerateBody(Struct, kw_only=True):
     top_logprobs_num: limits.TopLogprobs | list[limits.TopLogprobs | None] = 0
     token_ids_logprob: list[limits.TokenId | list[limits.TokenId] | None] = []
     return_text_in_logprobs: bool = False
+    return_prompt_token_ids: bool = False
     return_hidden_states: bool | list[bool] = False
 
     max_thinking_tokens: Budget = None
@@ -81,7 +82,9 @@ class GenerateBody(Struct, kw_only=True):
         terms = self._terms(
             each, params, [replace(one, logprobs=its) for one, its in zip(options, logprobs, strict=True)]
         )
-        request = normalize.request_on_terms(route, prompts, terms, n=params[0].n)
+        request = normalize.request_on_terms(
+            route, prompts, terms, n=params[0].n, return_prompts=self.return_prompt_token_ids
+        )
         view = View(
             array=batch or request.n > 1,
             names=self.rid if self.rid is None or isinstance(self.rid, str) else each("rid", self.rid),
@@ -90,6 +93,7 @@ class GenerateBody(Struct, kw_only=True):
                 for one, wanted in zip(params, logprobs, strict=True)
             ],
             token_texts=self.return_text_in_logprobs,
+            prompt_ids=self.return_prompt_token_ids,
             incremental=incremental,
         )
         if isinstance(view.names, list) and len(set(view.names)) < len(view.names):

@@ -15,6 +15,7 @@ def meta_info(state: ReqState, sample: Sample, name: str) -> dict[str, object]:
         "reasoning_tokens": sample.reasoning_tokens,
         "cached_tokens": sample.cached_tokens,
         "num_retractions": sample.stats.preemptions if sample.stats else 0,
+        "weight_version": "default",  # Weights never change, and clients that train require the key.
     }
     if sample.finish is not None:
         meta |= {"reasoning_end": sample.finish.reasoning_end, **_times(state, sample)}
@@ -36,6 +37,7 @@ def _times(state: ReqState, sample: Sample) -> dict[str, float | None]:
     return {
         "queue_time": timeline.queue_time,
         "e2e_latency": timeline.e2e_latency,
+        "first_token_latency": timeline.time_to_first_token,
         "request_received_ts": timeline.received_time,
         "api_server_dispatch_finish_ts": starts.get(RequestStage.DISPATCH),
         "forward_entry_time": starts.get(RequestStage.PREFILL),

@@ -94,9 +94,16 @@ class GenerateRenderer:
         output = self.outputs[sample.index]
         meta = meta_info(self._state, sample, self.names[sample.index])
         if self._view_of(sample).logprobs:
-            meta |= {name: [] if token else entries for name, entries in output.of_prompt.items()}
+            meta |= output.of_prompt
             meta |= {name: entries[token:] for name, entries in output.of_tokens.items()}
             meta["output_token_logprobs_length"] = len(output.ids)
         if self._state.lasts:
             meta["stream_id"] = self.id
-        return {"text": output.text[character:], "output_ids": output.ids[token:], "meta_info": meta}
+        reply: dict[str, object] = {
+            "text": output.text[character:],
+            "output_ids": output.ids[token:],
+            "meta_info": meta,
+        }
+        if self._view.prompt_ids:
+            return reply | {"prompt_token_ids": self._state.prompt_of(sample).token_ids}
+        return reply

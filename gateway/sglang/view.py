@@ -18,6 +18,7 @@ class View(Struct, frozen=True, kw_only=True, omit_defaults=True):
     names: str | list[str] | None = None
     """The caller's `rid`."""
     token_texts: bool = False
+    prompt_ids: bool = False
     incremental: bool = False
 
     def sample_names(self, response_id: str, n: int) -> list[str]:

@@ -42,7 +42,8 @@ def only(tiny, letter):
 
 def test_text_and_ids_give_the_references_tokens(tiny):
     ids = tiny.ids("Hello")
-    by_text, by_ids = generate(tiny, "Hello"), generate(tiny, ids, rid="mine")
+    by_text, by_ids = generate(tiny, "Hello", return_prompt_token_ids=True), generate(tiny, ids, rid="mine")
+    assert by_text["prompt_token_ids"] == ids
     assert by_text["output_ids"] == by_ids["output_ids"] == tiny.greedy(ids)
     assert by_text["text"] == tiny.tokenizer.decode(by_text["output_ids"])
     assert (

@@ -30,7 +30,8 @@ def check(events, replies, incremental):
         own, so_far = [event for event in events if event["index"] == index], None
         for event in own:
             new = content(event)
-            so_far = {name: so_far[name] + new[name] for name in new} if incremental and so_far else new
+            added = [name for name in new if incremental and so_far and not name.startswith("input_")]
+            so_far = new | {name: so_far[name] + new[name] for name in added}
             assert reply["text"].startswith(so_far["text"])
             assert so_far["output_ids"] == reply["output_ids"][: event["meta_info"]["completion_tokens"]]
             assert event["meta_info"]["output_token_logprobs_length"] == len(so_far["output_token_logprobs"])
