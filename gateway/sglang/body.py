@@ -1,31 +1,19 @@
 """The body of /generate, and the one request that it becomes. A list has a value for each prompt."""
 
 from collections.abc import Sequence
-from typing import Annotated, Any, NamedTuple
+from typing import Any, NamedTuple
 
-from msgspec import Meta, Struct
 from msgspec.structs import replace
 
 from tokenbus.gateway import limits, normalize
 from tokenbus.gateway.errors import invalid, refusal, unsupported
+from tokenbus.gateway.sglang.logprobs import LogprobFields
 from tokenbus.gateway.sglang.sampling import Budget, SamplingParams
+from tokenbus.gateway.sglang.sessions.params import Name, SessionParams
 from tokenbus.gateway.sglang.spread import Spread
 from tokenbus.gateway.sglang.view import PromptView, View
-from tokenbus.schemas.params import INT32_MAX, LogprobParams
 from tokenbus.schemas.records import Lifetime
 from tokenbus.schemas.requests import GenerateOptions, GenerateReqInput, Prompt, Terms
-
-Name = Annotated[str, Meta(min_length=1, max_length=limits.MAX_NAME_LENGTH)]
-StartLength = Annotated[int, Meta(ge=-1, le=INT32_MAX)]
-
-
-class SessionParams(Struct, frozen=True):
-    id: Name
-    rid: Name | None = None
-    """The turn to go on from. Without one, the prompt stands alone."""
-    offset: Annotated[int, Meta(ge=-INT32_MAX, le=INT32_MAX)] | None = None
-    replace: bool | None = None
-    drop_previous_output: bool | None = None
 
 
 class Call(NamedTuple):
@@ -34,7 +22,7 @@ class Call(NamedTuple):
     sessions: Sequence[SessionParams | None]
 
 
-class GenerateBody(Struct, kw_only=True):
+class GenerateBody(LogprobFields, kw_only=True):
     text: str | list[str] | None = None
     input_ids: list[limits.TokenId | list[limits.TokenId]] | None = None
     input_embeds: list[Any] | None = None
@@ -42,17 +30,12 @@ class GenerateBody(Struct, kw_only=True):
     session_params: SessionParams | list[SessionParams | None] | None = None
 
     rid: Name | list[Name] | None = None
-    priority: limits.Priority | list[limits.Priority | None] = 0
+    priority: limits.Priority | list[limits.Priority | None] | None = None
     routing_key: str | list[str | None] | None = None
     cache_salt: str | list[str | None] | None = None
     extra_key: str | list[str | None] | None = None
     """SGLang's older name for a part of the cache's key."""
 
-    return_logprob: bool | list[bool] = False
-    logprob_start_len: StartLength | list[StartLength | None] = -1
-    top_logprobs_num: limits.TopLogprobs | list[limits.TopLogprobs | None] = 0
-    token_ids_logprob: list[limits.TokenId | list[limits.TokenId] | None] = []
-    return_text_in_logprobs: bool = False
     return_prompt_token_ids: bool = False
     return_hidden_states: bool | list[bool] = False
 
@@ -78,7 +61,7 @@ class GenerateBody(Struct, kw_only=True):
         params, options = zip(*self._sampling(each), strict=True)
         if any(one.n != params[0].n for one in params):
             raise invalid("sampling_params.n", "it must be the same for every prompt")
-        logprobs = self._logprobs(each)
+        logprobs = self.logprobs(each)
         terms = self._terms(
             each, params, [replace(one, logprobs=its) for one, its in zip(options, logprobs, strict=True)]
         )
@@ -87,7 +70,7 @@ class GenerateBody(Struct, kw_only=True):
         )
         view = View(
             array=batch or request.n > 1,
-            names=self.rid if self.rid is None or isinstance(self.rid, str) else each("rid", self.rid),
+            names=self.rid if self.rid is None or isinstance(self.rid, str) else each.listed("rid", self.rid),
             prompts=[
                 PromptView(interval=one.stream_interval, logprobs=wanted)
                 for one, wanted in zip(params, logprobs, strict=True)
@@ -127,33 +110,7 @@ class GenerateBody(Struct, kw_only=True):
 
         if isinstance(self.sampling_params, dict):
             return [read(self.sampling_params)] * each.size
-        return [read(given) for given in each("sampling_params", self.sampling_params)]
-
-    def _logprobs(self, each: Spread) -> list[LogprobParams | None]:
-        flat = [token for token in self.token_ids_logprob if isinstance(token, int)]
-        if len(flat) == len(self.token_ids_logprob):
-            chosen = [flat] * each.size
-        elif flat:
-            raise invalid("token_ids_logprob", "a list holds either token ids or lists of them, not both")
-        else:
-            chosen = [
-                ids if isinstance(ids, list) else []
-                for ids in each("token_ids_logprob", self.token_ids_logprob)
-            ]
-        if max(map(len, chosen)) > limits.MAX_CHOSEN_LOGPROBS:
-            raise invalid("token_ids_logprob", f"a prompt may have {limits.MAX_CHOSEN_LOGPROBS} ids")
-        return [
-            LogprobParams(top=top or 0, token_ids=ids, prompt_from=None if start == -1 else start)
-            if wanted
-            else None
-            for wanted, start, top, ids in zip(
-                each("return_logprob", self.return_logprob),
-                each("logprob_start_len", self.logprob_start_len),
-                each("top_logprobs_num", self.top_logprobs_num),
-                chosen,
-                strict=True,
-            )
-        ]
+        return [read(given) for given in each.listed("sampling_params", self.sampling_params)]
 
     def _terms(
         self, each: Spread, params: Sequence[SamplingParams], options: Sequence[GenerateOptions]

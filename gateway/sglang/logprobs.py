@@ -1,12 +1,53 @@
-"""Logprobs as SGLang has them in `meta_info`: triples of logprob, token id, and text or null."""
+"""Logprobs as SGLang asks for them, and as it has them in `meta_info`: triples of logprob, id and text."""
 
 from collections.abc import Iterable
+from typing import Annotated
 
+from msgspec import Meta, Struct
+
+from tokenbus.gateway import limits
+from tokenbus.gateway.errors import invalid
+from tokenbus.gateway.sglang.spread import Spread
 from tokenbus.schemas.outputs import Logprob, PositionLogprobs
-from tokenbus.schemas.params import LogprobParams
+from tokenbus.schemas.params import INT32_MAX, LogprobParams
 
 Triple = tuple[float | None, int, str | None]
 Columns = dict[str, list[Triple | list[Triple] | None]]
+StartLength = Annotated[int, Meta(ge=-1, le=INT32_MAX)]
+
+
+class LogprobFields(Struct, kw_only=True):
+    return_logprob: bool | list[bool] = False
+    logprob_start_len: StartLength | list[StartLength | None] | None = None
+    top_logprobs_num: limits.TopLogprobs | list[limits.TopLogprobs | None] | None = None
+    token_ids_logprob: list[limits.TokenId | list[limits.TokenId] | None] = []
+    return_text_in_logprobs: bool = False
+
+    def logprobs(self, each: Spread) -> list[LogprobParams | None]:
+        flat = [token for token in self.token_ids_logprob if isinstance(token, int)]
+        if len(flat) == len(self.token_ids_logprob):
+            chosen = [flat] * each.size
+        elif flat:
+            raise invalid("token_ids_logprob", "a list holds either token ids or lists of them, not both")
+        else:
+            chosen = [
+                ids if isinstance(ids, list) else []
+                for ids in each.listed("token_ids_logprob", self.token_ids_logprob)
+            ]
+        if max(map(len, chosen)) > limits.MAX_CHOSEN_LOGPROBS:
+            raise invalid("token_ids_logprob", f"a prompt may have {limits.MAX_CHOSEN_LOGPROBS} ids")
+        return [
+            LogprobParams(top=top or 0, token_ids=ids, prompt_from=None if start == -1 else start)
+            if wanted
+            else None
+            for wanted, start, top, ids in zip(
+                each("return_logprob", self.return_logprob),
+                each("logprob_start_len", self.logprob_start_len),
+                each("top_logprobs_num", self.top_logprobs_num),
+                chosen,
+                strict=True,
+            )
+        ]
 
 
 def columns(side: str, positions: list[PositionLogprobs], wanted: LogprobParams, *, texts: bool) -> Columns:

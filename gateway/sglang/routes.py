@@ -1,12 +1,6 @@
-"""/generate, /open_session and /close_session."""
+"""/generate: it reads a body, translates it, and hands it to the dispatcher."""
 
-import asyncio
-import math
-import secrets
-import time
-from typing import Annotated
-
-from msgspec import Meta, Struct, convert, to_builtins
+from msgspec import convert, to_builtins
 from msgspec.structs import replace
 from starlette.requests import Request
 from starlette.responses import Response
@@ -14,23 +8,19 @@ from starlette.routing import Route
 
 from tokenbus.gateway.body import parse, read_fields
 from tokenbus.gateway.dialect import Dialect
-from tokenbus.gateway.errors import refusal
-from tokenbus.gateway.limits import TokenCount
 from tokenbus.gateway.models import Models
-from tokenbus.gateway.reply import JsonResponse, WholeReply, reply_to
-from tokenbus.gateway.sglang.body import GenerateBody, Name
+from tokenbus.gateway.reply import WholeReply, reply_to
+from tokenbus.gateway.sglang.body import GenerateBody
 from tokenbus.gateway.sglang.errors import error_response
 from tokenbus.gateway.sglang.render import GenerateRenderer
-from tokenbus.gateway.sglang.sessions import Sessions
-from tokenbus.gateway.sglang.turns import Turns, TurnsReply
+from tokenbus.gateway.sglang.sessions.routes import SessionRoutes
+from tokenbus.gateway.sglang.sessions.turns import Turns, TurnsReply
 from tokenbus.gateway.sglang.unsupported import UNSUPPORTED, refuse_unsupported
 from tokenbus.gateway.sglang.view import View
 from tokenbus.gateway.state import ReqState
 from tokenbus.schemas.base import Failure
 from tokenbus.schemas.model import ModelCard
 from tokenbus.schemas.records import RequestRecord
-
-SWEEP_SECONDS = 1.0
 
 _SPELLINGS: dict[str | None, str] = {
     "max_tokens": "sampling_params.max_new_tokens",
@@ -40,27 +30,14 @@ _SPELLINGS: dict[str | None, str] = {
 """The fields that the tokenizer may blame."""
 
 
-class OpenSessionBody(Struct):
-    capacity_of_str_len: TokenCount
-    session_id: Name | None = None
-    timeout: Annotated[float, Meta(gt=0)] | None = None
-
-
-class CloseSessionBody(Struct):
-    session_id: Name
-
-
 class GenerateRoutes:
     def __init__(self, models: Models) -> None:
         self._models = models
-        self._opening = asyncio.Lock()
-        self._swept = -math.inf
 
     def dialect(self) -> Dialect:
         routes = [
             Route("/generate", self.generate, methods=["POST", "PUT"]),
-            Route("/open_session", self.open_session, methods=["GET", "POST"]),
-            Route("/close_session", self.close_session, methods=["GET", "POST"]),
+            *SessionRoutes(self._models).routes(),
         ]
         return Dialect(_error_response, routes, renderers={GenerateRenderer.ID_PREFIX: _renderer_again})
 
@@ -90,35 +67,6 @@ class GenerateRoutes:
         else:
             reply = WholeReply(pipeline.dispatcher, state, renderer)
         return TurnsReply(reply, turns, state, renderer) if turns else reply
-
-    async def open_session(self, http: Request) -> Response:
-        fields = await read_fields(http)
-        pipeline = self._models.named(fields.get("model"), "generate")
-        refuse_unsupported(fields, {"streaming"})
-        body, sessions = parse(fields, OpenSessionBody), Sessions(pipeline.bus)
-        name = body.session_id or secrets.token_hex(16)
-        await sessions.count()  # Without a broker, fail now and not after a wait for the lock.
-        async with self._opening:
-            if await sessions.find(name) is None:  # A duplicate is refused for what it is.
-                await self._make_room(sessions, pipeline.settings.max_sessions)
-            await sessions.open(name, body.capacity_of_str_len, body.timeout)
-        return JsonResponse(name)
-
-    async def close_session(self, http: Request) -> Response:
-        fields = await read_fields(http)
-        sessions = Sessions(self._models.named(fields.get("model"), "generate").bus)
-        await sessions.close(await sessions.named(parse(fields, CloseSessionBody).session_id, "session_id"))
-        return Response()
-
-    async def _make_room(self, sessions: Sessions, most: int) -> None:
-        if await sessions.count() < most:
-            return
-        if time.monotonic() - self._swept > SWEEP_SECONDS:
-            await sessions.sweep()
-            self._swept = time.monotonic()
-        if await sessions.count() >= most:
-            message = f"The server has its limit of {most} open sessions. Close one, or raise --max-sessions."
-            raise refusal(message, status=429, code="too_many_sessions")
 
 
 def _error_response(failure: Failure) -> Response:

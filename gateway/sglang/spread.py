@@ -12,8 +12,9 @@ class Spread(NamedTuple):
     size: int
 
     def __call__(self, name: str, value: T | list[T]) -> list[T]:
-        if not isinstance(value, list):
-            return [value] * self.size
+        return self.listed(name, value) if isinstance(value, list) else [value] * self.size
+
+    def listed(self, name: str, value: list[T]) -> list[T]:
         if len(value) != self.size:
             prompts = f"are {self.size} prompts" if self.size > 1 else "is 1 prompt"
             raise invalid(name, f"it is a list of length {len(value)}, and there {prompts}")

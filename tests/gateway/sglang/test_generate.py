@@ -74,7 +74,11 @@ def test_its_times_are_in_order_and_add_up(tiny):
 def test_the_defaults_are_sglangs(tiny):
     seeded = {"sampling_seed": 1, "ignore_eos": True}
     plain = generate(
-        tiny, "Hello", seeded | {"top_p": None, "stop": None, "stop_regex": None}, lora_path=None
+        tiny,
+        "Hello",
+        seeded | {"top_p": None, "stop": None, "stop_regex": None},
+        lora_path=None,
+        session_params={},
     )
     spelled = seeded | {"max_new_tokens": 128, "temperature": 1, "top_k": -1, "top_p": 1}
     assert plain["output_ids"] == generate(tiny, "Hello", spelled)["output_ids"]

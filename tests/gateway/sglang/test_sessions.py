@@ -20,7 +20,7 @@ from tests.gateway.sglang.native import (
     streaming,
 )
 from tests.rig import own_bus, wait_until
-from tokenbus.gateway.sglang import sessions as module
+from tokenbus.gateway.sglang.sessions import store
 from tokenbus.infra.bus.layout import TABLES
 from tokenbus.infra.bus.records import describe
 from tokenbus.schemas.sessions import TurnRecord
@@ -193,7 +193,7 @@ def test_an_id_is_open_once_and_starts_empty_again(tiny, incremental, opened):
 def test_a_history_must_fit_the_capacity(opened):
     session = opened(capacity_of_str_len=10)
     session.turn("One", name="first")
-    assert "has 16 tokens, and the session's `capacity_of_str_len` is 10" in session.refusal("first")
+    assert "has 16 tokens, and `capacity_of_str_len` is 10" in session.refusal("first")
     session.turn("Two", "first", offset=10)
 
 
@@ -222,9 +222,9 @@ def test_the_cap_counts_every_gateway_and_frees_what_has_timed_out(tiny, increme
 
 @pytest.mark.anyio
 async def test_a_session_keeps_its_latest_turns_and_leaves_nothing_behind(broker, monkeypatch):
-    monkeypatch.setattr(module, "MAX_TURNS", 3)
+    monkeypatch.setattr(store, "MAX_TURNS", 3)
     async with own_bus(broker) as bus:
-        sessions = module.Sessions(bus)
+        sessions = store.Sessions(bus)
         await sessions.open("name", 0, None)
         session = await sessions.find("name")
         for key in "abcde":

@@ -13,7 +13,6 @@ from starlette.types import Receive
 from tokenbus.gateway.errors import ApiError, invalid
 from tokenbus.gateway.pipeline import Pipeline
 from tokenbus.gateway.reply import serving
-from tokenbus.gateway.sglang.body import SessionParams
 from tokenbus.gateway.state import HUNG_UP, ReqState, Sample
 from tokenbus.gateway.streams import read_back
 from tokenbus.infra.bus.records import find_record
@@ -26,15 +25,6 @@ ABORT_PATIENCE = 15.0
 """The same for one that has been told to stop."""
 PARAM = "session_params.rid"
 _NOT_THE_TURNS_FAULT = ("overloaded", "shutting_down")
-
-
-def history_of(turn: TurnRecord, params: SessionParams, capacity: int) -> list[int]:
-    ids = turn.input_ids if params.drop_previous_output else turn.input_ids + turn.output_ids
-    ids = ids[: params.offset or None]  # As in SGLang, 0 keeps all.
-    if 0 < capacity < len(ids):
-        problem = f"that turn has {len(ids)} tokens, and the session's `capacity_of_str_len` is {capacity}"
-        raise invalid(PARAM, problem)
-    return ids
 
 
 def with_tokens(turn: TurnRecord, state: ReqState, output: list[int]) -> TurnRecord:

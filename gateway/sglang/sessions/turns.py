@@ -16,10 +16,10 @@ from starlette.types import Message, Receive, Scope, Send
 from tokenbus.gateway.errors import invalid
 from tokenbus.gateway.limits import MAX_TURNS_AT_ONCE
 from tokenbus.gateway.pipeline import Pipeline
-from tokenbus.gateway.sglang import history
-from tokenbus.gateway.sglang.body import SessionParams
 from tokenbus.gateway.sglang.render import GenerateRenderer
-from tokenbus.gateway.sglang.sessions import Session, Sessions, unknown_session
+from tokenbus.gateway.sglang.sessions import history
+from tokenbus.gateway.sglang.sessions.params import SessionParams
+from tokenbus.gateway.sglang.sessions.store import Session, Sessions, unknown_session
 from tokenbus.gateway.state import ReqState
 from tokenbus.infra.bus import BusError
 from tokenbus.infra.bus.tables import Entry
@@ -47,10 +47,10 @@ class Turns:
         self, request: GenerateReqInput, wanted: Sequence[SessionParams | None], receive: Receive
     ) -> GenerateReqInput:
         """The request, with each prompt put after its history."""
-        if sum(params is not None for params in wanted) * request.n > MAX_TURNS_AT_ONCE:
+        if sum(map(bool, wanted)) * request.n > MAX_TURNS_AT_ONCE:
             raise invalid("session_params", f"a request may add {MAX_TURNS_AT_ONCE} turns to sessions")
         prompts = [
-            prompt if params is None else await self._join(index, prompt, params, receive)
+            await self._join(index, prompt, params, receive) if params else prompt
             for index, (prompt, params) in enumerate(zip(request.prompts, wanted, strict=True))
         ]
         return replace(request, prompts=prompts, return_prompts=True)
@@ -61,7 +61,7 @@ class Turns:
                 await self._drop_after(link)
         for prompt, (params, session, parent) in self._links.items():
             if not await self._sessions.renew(session, state.request.rid, state.n):
-                raise unknown_session(params.id, "session_params.id")
+                raise unknown_session(params.id or "", "session_params.id")
             for sample in state.samples[prompt * state.n : (prompt + 1) * state.n]:
                 key = label_key(names[sample.index])
                 turn = TurnRecord(rid=sample.rid, route=state.request.route, parent=parent)
@@ -69,25 +69,26 @@ class Turns:
                 self._begun.append((session, Entry(key, revision or 0, turn)))
 
     async def end(self, state: ReqState, renderer: GenerateRenderer) -> None:
-        async def store(session: Session, begun: Entry[TurnRecord]) -> None:
-            output = renderer.outputs[sample_index_of(begun.value.rid)]
-            if output.complete:
-                turn = history.with_tokens(begun.value, state, output.ids)
-                with suppress(BusError):  # The next turn will read the log instead.
-                    await self._sessions.turns_of(session).put(begun.key, turn, replacing=begun.revision)
-                    await self._sessions.renew(session)
-
-        await asyncio.gather(*(store(*one) for one in self._begun))
+        writes = []
+        for session, (key, revision, turn) in self._begun:
+            if (output := renderer.outputs[sample_index_of(turn.rid)]).complete:
+                whole = history.with_tokens(turn, state, output.ids)
+                writes.append(self._sessions.turns_of(session).put(key, whole, replacing=revision))
+        sessions = {session.key: session for session, _ in self._begun}
+        with suppress(BusError):  # The next turn will read the log instead.
+            await asyncio.gather(*writes, *map(self._sessions.renew, sessions.values()))
 
     async def _join(self, index: int, prompt: Prompt, params: SessionParams, receive: Receive) -> Prompt:
         if not isinstance(prompt, TextPrompt | TokenPrompt):
             raise invalid("session_params", "a session holds token ids, so it cannot take `input_embeds`")
+        if params.id is None:
+            raise invalid("session_params.id", "it is required")
         session = await self._sessions.named(params.id, "session_params.id")
         parent = None if params.rid is None else await self._finished(session, params.rid, params, receive)
         self._links[index] = _Link(params, session, parent.rid if parent else None)
         if parent is None:
             return prompt
-        return replace(prompt, history=history.history_of(parent, params, session.value.capacity))
+        return replace(prompt, history=params.history(parent, session.value.capacity))
 
     async def _finished(
         self, session: Session, name: str, params: SessionParams, receive: Receive
