@@ -30,6 +30,7 @@ class ModelCard(Record, frozen=True, kw_only=True):
     markers: Markers | None
     """None when the model does not reason."""
     tool_format: str | None
+    hidden_size: int = 0
     tasks: tuple[Task, ...] = ("generate",)
     labels: tuple[str, ...] = ()
     """A classifier's."""

@@ -29,6 +29,8 @@ class PositionLogprobs(Record, frozen=True, kw_only=True, omit_defaults=True):
     """Likeliest first."""
     chosen: list[Logprob] = []
     """For `LogprobParams.token_ids`, in that order."""
+    state: bytes | None = None
+    """The model's last hidden state at the position before, as little-endian float32."""
     skipped: bool = False
     """From the detokenizer: a special token, which an output's text leaves out."""
 

@@ -53,6 +53,8 @@ class LogprobParams(Record, frozen=True, kw_only=True):
     """Tokens to report at each position, however unlikely."""
     prompt_from: int | None = None
     """The first prompt position to report, or None for the output alone."""
+    hidden_states: bool = False
+    """Report with each token the hidden state that it was predicted from."""
 
 
 class TextParams(Record, frozen=True, kw_only=True):

@@ -18,6 +18,12 @@ class TokenPrompt(Record, frozen=True, kw_only=True, tag="tokens", tag_field="ki
     history: list[int] = []
 
 
+class EmbedsPrompt(Record, frozen=True, kw_only=True, tag="embeds", tag_field="kind"):
+    vectors: bytes
+    """Little-endian float32, a position after another. They take the place of the model's embeddings."""
+    width: int
+
+
 class ChatPrompt(Record, frozen=True, kw_only=True, tag="chat", tag_field="kind"):
     messages: list[dict[str, Any]]
     """In OpenAI's form, with each `content` a string."""
@@ -32,7 +38,7 @@ class ChatPrompt(Record, frozen=True, kw_only=True, tag="chat", tag_field="kind"
     template_kwargs: dict[str, Any] = {}
 
 
-Prompt = TextPrompt | TokenPrompt | ChatPrompt
+Prompt = TextPrompt | TokenPrompt | EmbedsPrompt | ChatPrompt
 
 
 class OutputFormat(Record, frozen=True, kw_only=True):
@@ -146,6 +152,8 @@ class TokenizedGenerateReqInput(BaseReq, frozen=True, kw_only=True):
     """An executor's job: one prompt and all of its samples. `rid` is the first sample's."""
 
     input_ids: list[int]
+    input_embeds: bytes = b""
+    """An `EmbedsPrompt`'s vectors. `input_ids` then only stand in for them."""
     samples: list[Sample]
     sampling: SamplingParams = SamplingParams()
     stop: StopParams

@@ -33,6 +33,7 @@ def load_card(settings: Settings, folder: Path, vocab: Vocab) -> ModelCard:
         eos_token_ids=_eos_token_ids(folder, config, vocab),
         markers=load_markers(settings, vocab, own + served),
         tool_format=_tool_format(settings.tool_call_parser, served),
+        hidden_size=config.get("hidden_size", 0),
     )
 
 

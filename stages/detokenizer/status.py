@@ -82,6 +82,7 @@ def _with_pieces(
             token=fill(at.token),
             top=[*map(fill, at.top)],
             chosen=[*map(fill, at.chosen)],
+            state=at.state,
             skipped=at.token.token_id in special_ids and lexicon.hides(at.token.token_id, text),
         )
         for at in positions

@@ -81,6 +81,8 @@ class BlockPool:
         while len(hashes) <= index:
             start = len(hashes) * size
             parent = hashes[-1] if hashes else hashlib.sha256(repr(sequence.job.cache_salt).encode()).digest()
-            tokens = array("i", sequence.tokens(start, start + size))
-            hashes.append(hashlib.sha256(parent + tokens.tobytes()).digest())
+            content = array("i", sequence.tokens(start, start + size)).tobytes()
+            if sequence.job.input_embeds:
+                content += sequence.embeds(start, start + size)
+            hashes.append(hashlib.sha256(parent + content).digest())
         return hashes[index]

@@ -7,6 +7,7 @@ import torch
 
 from tokenbus.kernels.layout import KVCache
 from tokenbus.stages.executor.device import Graphs, zeros
+from tokenbus.stages.executor.embeds import Given, InputEmbeds
 from tokenbus.stages.executor.inputs import StepInputs, StepRows
 from tokenbus.stages.executor.limits import Limits
 from tokenbus.stages.executor.models.decoder import Decoder
@@ -20,6 +21,8 @@ class Forward(NamedTuple):
     hidden: torch.Tensor
     logits: torch.Tensor
     """One row for each sample, and padding after them."""
+    picks: torch.Tensor
+    """For each row of `logits`, its row of `hidden`."""
 
 
 class Runner:
@@ -31,6 +34,8 @@ class Runner:
         self.sample_ladder = graphs.ladder(limits.sample_rows)
         self._step_ladder = graphs.ladder(limits.step_tokens)
         self._hidden = zeros((limits.step_tokens, shape.hidden_size), model.dtype, device)
+        self._picks = self.inputs.picks(limits.sample_rows)
+        self._embeds = InputEmbeds(limits.slots, device)
         self._block_size = limits.block_size
         self._graphs = graphs
         self._caches: list[KVCache] = []
@@ -51,16 +56,23 @@ class Runner:
     def forward(self, plan: StepPlan) -> Forward:
         staged, prefill = self.inputs.stage(plan), bool(plan.prefills)
         rows = (self._step_ladder if prefill else self.sample_ladder).fit(staged.row_count)
-        self._graphs.run(("body", rows, prefill), partial(self._body, rows, prefill))
+        if given := self._embeds.given(plan.admitted, staged):
+            self._body(rows, prefill, given)  # the same kernels, outside their graph
+        else:
+            self._graphs.run(("body", rows, prefill), partial(self._body, rows, prefill))
         samples = staged.sample_count and self.sample_ladder.fit(staged.sample_count)
         if samples:
             self._graphs.run(("head", samples), partial(self._head, samples))
-        return Forward(staged, self._hidden, self.logits[:samples])
+        return Forward(staged, self._hidden, self.logits[:samples], self._picks)
 
-    def _body(self, rows: int, prefill: bool) -> None:
+    def _body(self, rows: int, prefill: bool, given: Given | None = None) -> None:
         layout = self.inputs.layout(rows, prefill=prefill)
         token_ids = self.inputs.tokens[layout.slots, layout.positions]
-        self.model.run_layers(token_ids, self._caches, layout, self._hidden[:rows])
+        hidden = self._hidden[:rows]
+        self.model.embed(token_ids, hidden)
+        for row, vectors in given or ():
+            hidden[row : row + len(vectors)] = vectors
+        self.model.run_layers(self._caches, layout, hidden)
 
     def _head(self, rows: int) -> None:
         self.model.project(self._hidden.index_select(0, self.inputs.picks(rows)), self.logits[:rows])

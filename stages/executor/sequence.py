@@ -80,3 +80,8 @@ class Sequence:
         end = self.length if end is None else end
         split = self.prompt_len
         return self.job.input_ids[start:end] + self.output[max(start - split, 0) : max(end - split, 0)]
+
+    def embeds(self, start: int, end: int) -> bytes:
+        """The vectors that the caller gave for those positions, if any."""
+        size = len(self.job.input_embeds) // self.prompt_len
+        return self.job.input_embeds[start * size : end * size]

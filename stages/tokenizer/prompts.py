@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from tokenizers import Encoding
 
 from tokenbus.schemas.model import ModelCard
-from tokenbus.schemas.requests import ChatPrompt, Prompt, PromptInfo, TextPrompt, TokenPrompt
+from tokenbus.schemas.requests import ChatPrompt, EmbedsPrompt, Prompt, PromptInfo, TextPrompt, TokenPrompt
 from tokenbus.stages.tokenizer.chat import ChatRenderer
 from tokenbus.stages.tokenizer.refusal import check_ids, too_long
+from tokenbus.stages.tokenizer.vectors import stand_in_ids
 from tokenbus.stages.vocab import Vocab
 
 CHARACTERS_PER_TOKEN = 8
@@ -46,6 +47,9 @@ class PromptEncoder:
             case TextPrompt():
                 encoding = self._encode(prompt.text, prompt.add_special_tokens, limit, param)
                 encoded = EncodedPrompt(encoding.ids, prompt.text)
+            case EmbedsPrompt():
+                ids = stand_in_ids(prompt, self._card)
+                encoded = EncodedPrompt(ids, "", scan_from=len(ids))
             case ChatPrompt():
                 encoded = self._encode_chat(prompt, limit, thinking)
         if len(encoded.ids) > limit:
@@ -86,4 +90,6 @@ class PromptEncoder:
 
 
 def param_of(prompt: Prompt) -> str:
+    if isinstance(prompt, EmbedsPrompt):
+        return "input_embeds"
     return "messages" if isinstance(prompt, ChatPrompt) else "prompt"

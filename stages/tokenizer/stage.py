@@ -14,6 +14,7 @@ from tokenbus.schemas.params import TextParams
 from tokenbus.schemas.pooling import EmbeddingReqInput
 from tokenbus.schemas.requests import (
     ChatPrompt,
+    EmbedsPrompt,
     GenerateOptions,
     GenerateReqInput,
     Prompt,
@@ -32,6 +33,7 @@ from tokenbus.stages.tokenizer.prompts import EncodedPrompt, PromptEncoder, para
 from tokenbus.stages.tokenizer.refusal import Refusal
 from tokenbus.stages.tokenizer.sampling import logprob_params, model_defaults, sampling_params, stop_params
 from tokenbus.stages.tokenizer.structure import Structures
+from tokenbus.stages.tokenizer.vectors import check_hidden_states
 from tokenbus.stages.tools import FORMATS
 from tokenbus.stages.vocab import Vocab
 
@@ -86,7 +88,7 @@ class Tokenizer:
         if not 0 < len(request.prompts) * request.n <= MAX_SAMPLES:
             raise Refusal(f"The number of prompts times n must be from 1 to {MAX_SAMPLES}.", "n")
         infos: list[PromptInfo] = []
-        jobs: list[Message] = []
+        jobs: list[TokenizedGenerateReqInput] = []
         for index, prompt in enumerate(request.prompts):
             options = request.options_of(index)
             switch = self._budgets.template_switch(options)
@@ -98,7 +100,8 @@ class Tokenizer:
                 grammar = self._structures.grammar(prompt, options.output_format)
             infos.append(self._prompts.describe(encoded, in_full=request.return_prompts))
             jobs.append(self._job(request, index, encoded, grammar))
-        return infos, jobs
+        check_hidden_states(jobs, self._card)
+        return infos, [*jobs]
 
     def _job(
         self, request: GenerateReqInput, index: int, encoded: EncodedPrompt, grammar: str | None
@@ -113,6 +116,7 @@ class Tokenizer:
             rid=samples[0].rid,
             route=request.route,
             input_ids=encoded.ids,
+            input_embeds=prompt.vectors if isinstance(prompt, EmbedsPrompt) else b"",
             samples=samples,
             sampling=sampling_params(options, self._defaults, self._card, grammar),
             stop=stop,

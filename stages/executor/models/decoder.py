@@ -89,16 +89,19 @@ class Decoder:
         turns = torch.arange(max_len, dtype=torch.float32)[:, None] * shape.frequencies
         self.angles = (torch.cat([turns.cos(), turns.sin()], 1) * shape.rope_scale).to(self.device)
 
-    def run_layers(
-        self, token_ids: torch.Tensor, caches: list[KVCache], layout: Layout, hidden: torch.Tensor
-    ) -> None:
-        """Fill `hidden`, which is the residual stream throughout."""
+    def embed(self, token_ids: torch.Tensor, hidden: torch.Tensor) -> None:
         torch.index_select(self.embedding, 0, token_ids, out=hidden)
+
+    def run_layers(self, caches: list[KVCache], layout: Layout, hidden: torch.Tensor) -> None:
+        """`hidden` begins as the embeddings, and is the residual stream throughout."""
         for layer, cache in zip(self.layers, caches, strict=True):
             layer(hidden, cache, layout, self.angles)
 
+    def last_states(self, hidden: torch.Tensor) -> torch.Tensor:
+        return rms_norm(hidden, self.norm, self.shape.eps)
+
     def project(self, hidden: torch.Tensor, logits: torch.Tensor) -> None:
-        matmul(rms_norm(hidden, self.norm, self.shape.eps), self.head, logits, None, Epilogue.STORE)
+        matmul(self.last_states(hidden), self.head, logits, None, Epilogue.STORE)
 
 
 def _interleave(parts: list[torch.Tensor]) -> torch.Tensor:

@@ -1,4 +1,7 @@
-"""Logprobs of output and prompt tokens, from the model's logits before anything has changed them."""
+"""Logprobs of output and prompt tokens, from the model's logits before anything has changed them.
+
+Hidden states go with them, and so arrive exactly once too.
+"""
 
 from typing import NamedTuple
 
@@ -9,7 +12,6 @@ from tokenbus.kernels.logits import log_normalizer
 from tokenbus.schemas.outputs import Logprob, PositionLogprobs
 from tokenbus.schemas.params import LogprobParams
 from tokenbus.stages.executor.device import download, upload
-from tokenbus.stages.executor.inputs import StepRows
 from tokenbus.stages.executor.models.decoder import Decoder
 from tokenbus.stages.executor.runner import Forward
 from tokenbus.stages.executor.sampling.concern import Concern
@@ -23,8 +25,15 @@ _LOWEST = -9999.0
 class Scores:
     """Logprobs on their way to the host. Each row has its token, the top ones, then the chosen ones."""
 
-    def __init__(self, logits: torch.Tensor, tokens: torch.Tensor, wanted: list[LogprobParams]) -> None:
+    def __init__(
+        self,
+        logits: torch.Tensor,
+        tokens: torch.Tensor,
+        wanted: list[LogprobParams],
+        states: torch.Tensor | None,
+    ) -> None:
         self._wanted = wanted
+        self._states = None if states is None else download(states.float())
         self._top = min(max(params.top for params in wanted), logits.shape[1])
         columns = [tokens.long()[:, None], logits.topk(self._top).indices]
         if most_chosen := max(len(params.token_ids) for params in wanted):
@@ -36,12 +45,16 @@ class Scores:
 
     def read(self) -> list[PositionLogprobs]:
         positions = []
-        for params, ids, values in zip(self._wanted, self._ids.tolist(), self._values.tolist(), strict=True):
+        rows = zip(self._wanted, self._ids.tolist(), self._values.tolist(), strict=True)
+        for row, (params, ids, values) in enumerate(rows):
             token, *rest = (
                 Logprob(token_id=id_, logprob=value) for id_, value in zip(ids, values, strict=True)
             )
             top, chosen = rest[: min(params.top, self._top)], rest[self._top :][: len(params.token_ids)]
-            positions.append(PositionLogprobs(token=token, top=top, chosen=chosen))
+            state = None
+            if self._states is not None and params.hidden_states:
+                state = self._states[row].numpy().astype("<f4").tobytes()
+            positions.append(PositionLogprobs(token=token, top=top, chosen=chosen, state=state))
         return positions
 
 
@@ -52,9 +65,10 @@ class RawLogits(NamedTuple):
     on_device: torch.Tensor
     logits: torch.Tensor
     wanted: list[LogprobParams]
+    states: torch.Tensor | None
 
     def score(self, tokens: torch.Tensor) -> Scores:
-        return Scores(self.logits, tokens.index_select(0, self.on_device), self.wanted)
+        return Scores(self.logits, tokens.index_select(0, self.on_device), self.wanted, self.states)
 
 
 class PromptScores(NamedTuple):
@@ -76,7 +90,8 @@ class Logprobs(Concern):
     def wanted_by(self, sequence: Sequence) -> bool:
         return sequence.job.logprobs is not None
 
-    def keep_raw(self, logits: torch.Tensor, rows: StepRows) -> RawLogits | None:
+    def keep_raw(self, forward: Forward) -> RawLogits | None:
+        logits, rows = forward.logits, forward.rows
         wanted = {
             row + draft: params
             for row, chunk in self.users(rows)
@@ -86,7 +101,11 @@ class Logprobs(Concern):
         if not wanted:
             return None
         on_device = upload(list(wanted), logits.device)
-        return RawLogits(list(wanted), on_device, logits.index_select(0, on_device), list(wanted.values()))
+        kept, states = logits.index_select(0, on_device), None
+        if any(params.hidden_states for params in wanted.values()):
+            picks = forward.picks.index_select(0, on_device)
+            states = self._model.last_states(forward.hidden.index_select(0, picks))
+        return RawLogits(list(wanted), on_device, kept, list(wanted.values()), states)
 
     def score_prompts(self, forward: Forward) -> dict[Sequence, PromptScores]:
         scores = {}
@@ -110,7 +129,7 @@ class Logprobs(Concern):
                 )
                 logits = forward.logits.new_empty(count, self._model.shape.vocab_size)
                 self._model.project(hidden, logits)
-                prompt.pieces.append(
-                    Scores(logits, self._tokens[chunk.slot, start : start + count], [params] * count)
-                )
+                tokens = self._tokens[chunk.slot, start : start + count]
+                states = self._model.last_states(hidden) if params.hidden_states else None
+                prompt.pieces.append(Scores(logits, tokens, [params] * count, states))
         return scores

@@ -32,7 +32,9 @@ class Penalties(Concern):
             self._amounts.host[sequence.slot] = _penalties(sequence)
         users = super().admit(sequences)
         for sequence in users:
-            prompt = self._inputs.tokens[sequence.slot, : sequence.prompt_len]
+            prompt = self._inputs.tokens[
+                sequence.slot, : 0 if sequence.job.input_embeds else sequence.prompt_len
+            ]
             self._seen[sequence.slot].zero_().index_fill_(0, prompt.long(), 1)
             self._counted[sequence.slot] = 0
         if self._used.any():

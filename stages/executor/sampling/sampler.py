@@ -73,7 +73,7 @@ class Sampler:
     def sample(self, forward: Forward) -> Sampled:
         """The previous step must be settled: grammars and penalties need its tokens."""
         rows, logits = forward.rows, forward.logits
-        raw = self._logprobs.keep_raw(logits, rows)
+        raw = self._logprobs.keep_raw(forward)
         failures = self.mask.apply(logits, rows)
         self._bias.apply(logits, rows)
         self._penalties.apply(logits, rows)
