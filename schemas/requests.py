@@ -5,6 +5,9 @@ from typing import Any, Literal
 from tokenbus.schemas.base import BaseReq, Failure, Record
 from tokenbus.schemas.params import LogprobParams, SamplingParams, StopParams, TextParams, ThinkingParams
 
+MAX_EMBED_VALUE = 10_000
+"""More could overflow float16, and leave NaN in KV blocks that other requests use later."""
+
 
 class TextPrompt(Record, frozen=True, kw_only=True, tag="text", tag_field="kind"):
     text: str
