@@ -114,6 +114,8 @@ REFUSALS = [
     ("/v1/embeddings", {"input": "a", "normalize": True, "use_activation": False}, "normalize", "conflicts"),
     ("/v1/embeddings", {"messages": [{"role": "user", "content": "a"}]}, "messages", "not support"),
     ("/v1/chat/completions", {"messages": [{"role": "user", "content": "a"}]}, "model", "cannot generate"),
+    ("/generate", {"text": "a"}, "model", "cannot generate"),
+    ("/open_session", {"capacity_of_str_len": 1}, "model", "cannot generate"),
     ("/encode", {}, "text", "required"),
     ("/encode", {"text": "a", "input_ids": [5]}, "input_ids", "cannot be combined"),
     ("/encode", {"text": ["a", "b"], "rid": ["x"]}, "rid", "1 entries, and there are 2"),

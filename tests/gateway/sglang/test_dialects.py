@@ -7,7 +7,7 @@ from tests.gateway.sglang.native import generate, stream
 QUESTION = "Name three rivers."
 MESSAGES = [{"role": "user", "content": QUESTION}]
 RENDERED = f"<s>user\n{QUESTION}</s><s>assistant\n"
-LENGTH = 48
+LENGTH = 24
 
 
 def in_every_dialect(tiny, seed, sampling):

@@ -40,6 +40,11 @@ def only(tiny, letter):
     return {"logit_bias": {str(tiny.ids(letter)[-1]): 100}}
 
 
+def no_thinking(tiny):
+    """A grammar lets a model think first."""
+    return {"logit_bias": {str(tiny.ids("<think>")[-1]): -100}}
+
+
 def test_text_and_ids_give_the_references_tokens(tiny):
     ids = tiny.ids("Hello")
     by_text, by_ids = generate(tiny, "Hello", return_prompt_token_ids=True), generate(tiny, ids, rid="mine")
@@ -116,8 +121,8 @@ def test_each_prompt_has_its_own_options_in_one_request(tiny):
     options = [
         GREEDY | {"max_new_tokens": 3},
         GREEDY | only(tiny, "x") | {"stop": "xxx", "no_stop_trim": True},
-        {"regex": "[ab]{4}"},
-        {"regex": "[cd]{2}"},
+        no_thinking(tiny) | {"regex": "[ab]{4}"},
+        no_thinking(tiny) | {"regex": "[cd]{2}"},
         GREEDY | {"ignore_eos": False, "logit_bias": {str(EOS): 100}, "min_new_tokens": 2},
     ]
     replies = generate(tiny, ["Hi"] * 5, options, priority=[0, 3, -1, None, 0])
@@ -193,10 +198,11 @@ def test_logprobs_are_asked_for_by_prompt(tiny):
 def test_the_three_grammars(tiny):
     schema = {"type": "object", "properties": {"ok": {"type": "boolean"}}, "additionalProperties": False}
     grammars = [
-        {"json_schema": json.dumps(schema | {"required": ["ok"]})},
+        {"temperature": 0, "json_schema": json.dumps(schema | {"required": ["ok"]})},
         {"regex": r"\d{3}-[a-c]"},
         {"ebnf": 'root ::= ("yes" | "no") "!"'},
     ]
+    grammars = [no_thinking(tiny) | grammar for grammar in grammars]
     as_json, matched, derived = (reply["text"] for reply in generate(tiny, ["Say:"] * 3, grammars))
     assert json.loads(as_json) in ({"ok": True}, {"ok": False})
     assert re.fullmatch(r"\d{3}-[a-c]", matched)

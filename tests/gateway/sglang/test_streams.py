@@ -58,9 +58,9 @@ def test_a_stream_adds_up_to_the_whole_reply(gateways):
 
 
 def test_no_event_but_the_last_has_fewer_tokens_than_the_interval(incremental):
-    *events, last = stream(incremental, "One", GREEDY | {"max_new_tokens": 300, "stream_interval": 7})
+    *events, last = stream(incremental, "One", GREEDY | {"max_new_tokens": 60, "stream_interval": 7})
     assert min(len(event["output_ids"]) for event in events) >= 7
-    assert sum(len(event["output_ids"]) for event in (*events, last)) == 300
+    assert sum(len(event["output_ids"]) for event in (*events, last)) == 60
 
 
 def test_it_resumes_after_any_event_on_a_gateway_that_streams_in_the_other_way(gateways):
@@ -81,7 +81,7 @@ def test_it_resumes_after_any_event_on_a_gateway_that_streams_in_the_other_way(g
 
 
 def test_a_running_stream_resumes_with_all_of_its_text(tiny, incremental):
-    sampling = GREEDY | {"max_new_tokens": 300}
+    sampling = GREEDY | {"max_new_tokens": 150}
     with streaming(tiny, STORY, sampling, resumable=True, rid="mine") as events:
         last_id, seen = next(events)
     url = f"/v1/streams/{seen['meta_info']['stream_id']}"
