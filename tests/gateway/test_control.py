@@ -2,7 +2,10 @@
 
 import asyncio
 import json
+import os
 import secrets
+import signal
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, aclosing, contextmanager
 from types import SimpleNamespace
@@ -10,10 +13,10 @@ from types import SimpleNamespace
 import httpx
 import pytest
 
-from tests.cli.test_scale_out import frozen, worker
+from tests.cli.test_scale_out import frozen
 from tests.cli.test_serve import TINY, model_with
 from tests.gateway.calls import COMPLETIONS, completion, path_of, thinking, wait_until_idle, whole
-from tests.rig import THINKING_FLAGS, Server, wait_until
+from tests.rig import THINKING_FLAGS, TOKENBUS, Server, environment, wait_until
 from tokenbus.infra.broker import free_port
 from tokenbus.infra.bus import Bus
 from tokenbus.infra.bus.records import find_labelled
@@ -55,11 +58,14 @@ def gateway_beside(server):
     flags = ("--served-model-name", "tiny", "--nats-url", server.nats_url, "--port", port)
     transport = httpx.HTTPTransport(retries=10)
     with (
-        worker("gateway", *flags) as process,
+        subprocess.Popen([*TOKENBUS, "stage", "gateway", *map(str, flags)], env=environment()) as process,
         httpx.Client(base_url=f"http://127.0.0.1:{port}", transport=transport, timeout=120) as http,
     ):
-        wait_until(lambda: http.get("/health").status_code == 200)
-        yield SimpleNamespace(http=http, process=process)
+        try:
+            wait_until(lambda: http.get("/health").status_code == 200)
+            yield SimpleNamespace(http=http)
+        finally:
+            process.kill()
 
 
 @pytest.fixture(scope="module")
@@ -342,6 +348,16 @@ def test_bad_input_is_refused_by_name(shared, path, body, status, param):
     error = response.json()["error"]
     assert (response.status_code, error["code"], error["param"]) == (status, status, param)
     assert param in error["message"]
+
+
+def test_a_pause_outlasts_the_broker(server, begin):
+    post(server, "/pause_generation", mode="retract")
+    waiting, broker = begin(server, completion()), server.pids()["broker"]
+    os.kill(broker, signal.SIGKILL)
+    wait_until(lambda: server.pids().get("broker", broker) != broker)
+    wait_until(lambda: server.http.get("/health_generate").json() == {"status": "paused"})
+    assert post(server, "/continue_generation").json() == CONTINUED
+    assert waiting.finishes() == ["length"]
 
 
 def test_a_paused_server_stops_on_sigterm_and_starts_paused(model, tmp_path, begin):
