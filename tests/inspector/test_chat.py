@@ -40,7 +40,7 @@ def test_a_reply_shows_its_thinking_apart_from_its_answer(visit, reciter):
     assert [one["content"] for one in second.value.post_data_json["messages"]] == ["17*3", ANSWER, "markup"]
 
 
-@pytest.mark.parametrize("budget", [0, 16])
+@pytest.mark.parametrize("budget", [0, 8])
 def test_the_slider_sets_where_thinking_is_cut(visit, reciter, budget):
     page = visit(reciter.url)
     add_to_chats(page, max_tokens=budget + len(PHRASE) + 2)
