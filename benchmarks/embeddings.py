@@ -5,6 +5,7 @@
 sentence-transformers gets all texts in one call, so it can sort them all by length, and it runs in this
 process with nothing to send. The server gets them in requests, and shares the cores with its clients.
 The two take turns, and each one's best round counts. The texts are from Python's own reference manual.
+`--kind alike` gives them all one length, which is the library's best case, as it then pads nothing.
 """
 
 import argparse
@@ -43,6 +44,9 @@ def corpus(kind: str, count: int) -> list[str]:
     prose = [one for one in dict.fromkeys(paragraphs) if one.endswith(".") and len(one) > 80]
     if kind == "sentences":
         prose = [sentence for one in prose for sentence in re.split(r"(?<=\.) (?=[A-Z])", one)]
+    if kind == "alike":
+        words, draw = ["the", "name", "of", "a", "value", "is", "in", "this", "list"], random.Random(0)
+        return [" ".join(draw.choices(words, k=30)) for _ in range(count)]
     return random.Random(0).choices(prose, k=count)
 
 
@@ -79,7 +83,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--model", default="sentence-transformers/all-MiniLM-L6-v2")
     parser.add_argument("--device", default="cpu")
-    parser.add_argument("--kind", choices=["sentences", "paragraphs"], default="sentences")
+    parser.add_argument("--kind", choices=["sentences", "paragraphs", "alike"], default="sentences")
     parser.add_argument("--texts", type=int, default=2048)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--batch-size", type=int, default=32, help="of sentence-transformers")
@@ -101,7 +105,9 @@ def main() -> int:
 
     best = {name: min((one[name] for one in rounds), key=lambda one: one.seconds) for name in runs}
     reference, worst = best["sentence-transformers"], 0.0
-    print(f"{len(texts)} {args.kind} of {np.mean(lengths):.0f} tokens on average, float32, {args.device}")
+    print(
+        f"{len(texts)} texts ({args.kind}) of {np.mean(lengths):.0f} tokens on average, float32, {args.device}"
+    )
     for name, one in best.items():
         worst = max(worst, np.abs(one.vectors - reference.vectors).max())
         spent = {"all": sum(one.cpu.values())} | one.cpu

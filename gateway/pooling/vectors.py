@@ -1,8 +1,10 @@
 """The routes that reply with each input's vector: OpenAI's embeddings, SGLang's own, and labels."""
 
+import asyncio
 from base64 import b64encode
 from typing import Any, Literal
 
+import msgspec
 from starlette.requests import Request
 
 from tokenbus.gateway.body import parse
@@ -13,9 +15,14 @@ from tokenbus.gateway.pooling.call import Pooled, grouped, pool
 from tokenbus.gateway.pooling.options import Inputs, PoolingBody, inputs_of
 
 
+Encoding = Literal["float", "base64"]
+
+VECTORS_A_TURN = 32
+
+
 class InputBody(PoolingBody, kw_only=True):
     input: Inputs
-    encoding_format: Literal["float", "base64"] = "float"
+    encoding_format: Encoding = "float"
 
 
 class EncodeBody(PoolingBody, kw_only=True):
@@ -26,10 +33,7 @@ class EncodeBody(PoolingBody, kw_only=True):
 async def embeddings(pipeline: Pipeline, http: Request, fields: dict[str, Any]) -> object:
     body = parse(fields, InputBody)
     pooled = await _pool_input(pipeline, http, "embd-", body)
-    if body.encoding_format == "base64":
-        vectors = [b64encode(vector.tobytes()).decode() for vector in pooled.vectors]
-    else:
-        vectors = pooled.vectors.tolist()
+    vectors = await _as_json(pooled, body.encoding_format)
     return pooled.listing(
         [{"object": "embedding", "index": index, "embedding": one} for index, one in enumerate(vectors)]
     )
@@ -65,7 +69,7 @@ async def encode(pipeline: Pipeline, http: Request, fields: dict[str, Any]) -> o
     replies = [
         {"embedding": vector, "meta_info": meta}
         for vector, meta in zip(
-            pooled.vectors.tolist(), pooled.meta_infos(body.rid, batch=batch), strict=True
+            await _as_json(pooled, "float"), pooled.meta_infos(body.rid, batch=batch), strict=True
         )
     ]
     return replies if batch else replies[0]
@@ -75,3 +79,14 @@ async def _pool_input(pipeline: Pipeline, http: Request, id_prefix: str, body: I
     inputs = inputs_of(body.input, "input")
     groups = grouped(inputs, "input", body.prompt_name)
     return await pool(pipeline, http, id_prefix, groups, body, body.labels(len(inputs)))
+
+
+async def _as_json(pooled: Pooled, encoding: Encoding) -> list[msgspec.Raw]:
+    """A few at a time, since millions of numbers would hold up every stream of this gateway."""
+    encoded = []
+    for count, vector in enumerate(pooled.vectors, 1):
+        value = vector.tolist() if encoding == "float" else b64encode(vector.tobytes()).decode()
+        encoded.append(msgspec.Raw(msgspec.json.encode(value)))
+        if count % VECTORS_A_TURN == 0:
+            await asyncio.sleep(0)
+    return encoded

@@ -3,6 +3,8 @@
 transformers supplies the network, and only one that it defines itself: a model's own code never runs.
 """
 
+import ctypes
+import platform
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -23,8 +25,11 @@ from tokenbus.stages.recipe import Recipe
 
 SLOTS = 256
 STEP_TOKENS = {"cpu": 1024, "cuda": 16384}
-MAX_PADDING = {"cpu": 48, "cuda": 2048}
+MAX_PADDING = {"cpu": 32, "cuda": 2048}
 """About as many tokens as take the time that a pass takes by itself."""
+OVERFLOWERS = ("gemma", "t5")
+"""Their activations do not fit in float16."""
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
 
 
 def read_config(folder: Path, recipe: Recipe) -> Any:
@@ -59,6 +64,7 @@ def load_pooling_engine(
     device = choose_device(settings.device)
     progress("loading weights")
     model = load_model(settings, recipe, folder, device)
+    _keep_freed_memory()
     progress(f"ready to {'classify' if recipe.labels else 'embed'} on {device}")
     batcher = Batcher(settings.max_num_batched_tokens or STEP_TOKENS[device.type], MAX_PADDING[device.type])
     return PoolingEngine(name, model, batcher, settings.max_num_seqs or SLOTS, send_ahead)
@@ -90,11 +96,20 @@ def load_model(settings: Settings, recipe: Recipe, folder: Path, device: torch.d
     return model
 
 
+def _keep_freed_memory() -> None:
+    """glibc would give each layer's activations back to the kernel, which must then zero them again."""
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(M_MMAP_THRESHOLD, 32 * 2**20)
+        mallopt(M_TRIM_THRESHOLD, 256 * 2**20)
+
+
 def _dtype(name: str, config: Any, device: torch.device) -> torch.dtype:
     if name == "auto":
         if device.type == "cpu":
             return torch.float32
-        return torch.bfloat16 if config.dtype == torch.bfloat16 else torch.float16
+        wide = config.dtype == torch.bfloat16 or config.model_type.startswith(OVERFLOWERS)
+        return torch.bfloat16 if wide else torch.float16
     chosen: torch.dtype = getattr(torch, name)
     return chosen
 
