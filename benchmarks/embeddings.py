@@ -105,9 +105,7 @@ def main() -> int:
 
     best = {name: min((one[name] for one in rounds), key=lambda one: one.seconds) for name in runs}
     reference, worst = best["sentence-transformers"], 0.0
-    print(
-        f"{len(texts)} texts ({args.kind}) of {np.mean(lengths):.0f} tokens on average, float32, {args.device}"
-    )
+    print(f"{len(texts)} texts ({args.kind}) of {np.mean(lengths):.0f} tokens on average, {args.device}")
     for name, one in best.items():
         worst = max(worst, np.abs(one.vectors - reference.vectors).max())
         spent = {"all": sum(one.cpu.values())} | one.cpu

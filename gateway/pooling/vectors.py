@@ -14,7 +14,6 @@ from tokenbus.gateway.pipeline import Pipeline
 from tokenbus.gateway.pooling.call import Pooled, grouped, pool
 from tokenbus.gateway.pooling.options import Inputs, PoolingBody, inputs_of
 
-
 Encoding = Literal["float", "base64"]
 
 VECTORS_A_TURN = 32

@@ -65,7 +65,7 @@ def test_an_abort_fails_its_request_and_no_other(embedder, reference):
     with ThreadPoolExecutor(2) as pool, paused(embedder):
         doomed = pool.submit(embedder.http.post, "/encode", json={"text": BATCH, "rid": "doomed"})
         spared = pool.submit(vectors, embedder, TEXTS)
-        wait_until(lambda: embedder.metrics(queue="jobs")["bus_backlog"] == 3)
+        wait_until(lambda: embedder.metrics()["num_requests_waiting"] == 3)
         embedder.http.post("/abort_request", json={"rid": "doomed"}).raise_for_status()
         assert (doomed.result().status_code, spared.done()) == (499, False)
     assert_close(spared.result(), reference.encode(TEXTS))
@@ -87,12 +87,14 @@ def test_a_hang_up_aborts_its_request(embedder):
 def test_a_request_can_be_traced_by_its_id(embedder):
     name = ask(embedder, "/v1/embeddings", input=BATCH)["id"]
 
+    def trace(*flags):
+        command = [*TOKENBUS, "trace", name, "--data-dir", embedder.data_dir, *flags]
+        return subprocess.check_output(command, env=environment(), text=True)
+
     def completed():
-        command = [*TOKENBUS, "trace", name, "--json", "--data-dir", embedder.data_dir]
-        trace = json.loads(
-            subprocess.run(command, env=environment(), stdout=subprocess.PIPE, check=True).stdout
-        )
-        return trace if trace["status"] == "completed" and trace["prompts"] else None
+        found = json.loads(trace("--json"))
+        return found if found["status"] == "completed" and found["prompts"] else None
 
     groups = wait_until(completed)["prompts"]["request"]["prompts"]
     assert [text for group in groups for text in group["inputs"]] == BATCH
+    assert f"{name}  completed" in trace()
