@@ -2,7 +2,9 @@
 
 import json
 import re
+import subprocess
 
+import httpx
 import openai
 import pydantic
 import pytest
@@ -10,7 +12,8 @@ from openai.types.responses import Response, ResponseItemList, ResponseStreamEve
 
 from tests.agents.recital import CITY, CONTEXT, KEY, REPLIES, UTC
 from tests.agents.wire import events_in, strictly
-from tests.rig import wait_until
+from tests.rig import TOKENBUS, environment, wait_until
+from tokenbus.infra.broker import free_port
 
 TIME_TOOL = {"type": "function", "name": "time", "parameters": UTC}
 TOOLS = [
@@ -237,6 +240,26 @@ def test_a_background_response_is_polled_streamed_and_deleted(client, reciter):
         with pytest.raises(openai.NotFoundError, match="has been deleted"):
             use(name)
     assert reciter.http.get(f"/v1/streams/{name}").status_code == 404
+
+
+def test_a_background_response_runs_to_its_end_after_its_gateway_is_killed(client, reciter, recited):
+    flags = ("--model", recited, "--served-model-name", "tiny", "--nats-url", reciter.nats_url)
+    command = [*TOKENBUS, "stage", "gateway", *map(str, (*flags, "--port", port := free_port()))]
+    fields = {"temperature": 3, "seed": 1, "ignore_eos": True, "return_token_ids": True}
+    body = request_for("hi", max_output_tokens=200, **fields)
+    with subprocess.Popen(command, env=environment(), stdout=subprocess.DEVNULL) as doomed:
+        try:
+            with httpx.Client(transport=httpx.HTTPTransport(retries=8), timeout=60) as http:
+                receipt = http.post(f"http://127.0.0.1:{port}/v1/responses", json=body | {"background": True})
+        finally:
+            doomed.kill()
+    name = receipt.json()["id"]
+    wait_until(lambda: client.responses.retrieve(name).status != "in_progress")
+    retrieved, undisturbed = (
+        client.responses.retrieve(name),
+        reciter.http.post("/v1/responses", json=body).json(),
+    )
+    assert (retrieved.usage.output_tokens, retrieved.token_ids) == (200, undisturbed["token_ids"])
 
 
 def test_a_running_response_is_cancelled(client):
