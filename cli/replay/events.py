@@ -5,6 +5,7 @@ from tokenbus.infra.history import Entry, Row
 from tokenbus.schemas.base import Failure
 from tokenbus.schemas.control import AbortReq, Claim, EndThinkingReq, HolderNote
 from tokenbus.schemas.outputs import Finish
+from tokenbus.schemas.pooling import BatchEmbeddingOutput
 
 NOTES = {
     "released": "the executor gave the job back",
@@ -32,6 +33,8 @@ def event_of(entry: Entry) -> tuple[int | str, str, str]:
             )
         case EndThinkingReq():
             return "", "order", "end thinking"
+        case BatchEmbeddingOutput():
+            return "", "vectors", f"{sum(map(len, message.vectors)) // 4} numbers"
     return "", "", type(message).__name__
 
 

@@ -69,7 +69,8 @@ async def _check_identity(check: Check, history: History, bus: Bus) -> None:
 async def _run(check: Check, history: History, recorded: defaultdict[str, Output], bus: Bus) -> None:
     assert history.prompts is not None
     submission = await Submission.open(bus, history.record)
-    jobs = [again for job in history.prompts.jobs for again in _jobs_again(job, recorded, submission)]
+    originals = [job for job in history.prompts.jobs if isinstance(job, Job)]
+    jobs = [again for job in originals for again in _jobs_again(job, recorded, submission)]
     if not all(_fits(job, submission.card) for job in jobs):
         raise StartupError(
             f"Cannot regenerate: this request does not fit {escaped(bus.layout.model)} as it is served now."

@@ -27,10 +27,6 @@ STYLES = {"reasoning": "blue", "forced": "magenta", "answer": "", "sampled": ""}
 COLUMNS = "  {:>9} {:>10} {:>8} {:>11}  {:10} "
 
 
-def quoted(text: str) -> str:
-    return json_line(text)
-
-
 @dataclass
 class _Run:
     label: str
@@ -138,9 +134,9 @@ def _ids(rows: list[Row]) -> str:
 
 def _text(rows: list[Row], tokens: dict[int, Token]) -> str:
     calls = [call for row in rows for call in row.extras.tool_calls]
-    parts = [quoted("".join(row.reasoning + row.text for row in rows))]
-    parts += [f"[call {call.index}: {quoted(call.name)}]" for call in calls if call.name is not None]
+    parts = [json_line("".join(row.reasoning + row.text for row in rows))]
+    parts += [f"[call {call.index}: {json_line(call.name)}]" for call in calls if call.name is not None]
     if arguments := "".join(call.arguments for call in calls):
-        parts.append(f"[arguments {quoted(arguments)}]")
+        parts.append(f"[arguments {json_line(arguments)}]")
     markers = (tokens[at].marker for at in range(rows[0].offset, rows[-1].end) if at in tokens)
     return " ".join([*parts, *(f"[{marker} marker]" for marker in dict.fromkeys(markers) if marker)])

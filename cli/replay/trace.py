@@ -6,11 +6,13 @@ from collections.abc import Iterator
 import msgspec
 from rich.text import Text
 
+from tokenbus.cli.debug.escape import json_line
 from tokenbus.cli.debug.output import plain, print_json, terminal
 from tokenbus.cli.replay.lookup import local_time, status_of
-from tokenbus.cli.replay.rows import Ledger, quoted
+from tokenbus.cli.replay.rows import Ledger
 from tokenbus.infra.history import History
-from tokenbus.schemas.requests import ChatPrompt, TextPrompt
+from tokenbus.schemas.pooling import InputGroup, TokenizedEmbeddingReqInput
+from tokenbus.schemas.requests import ChatPrompt, TextPrompt, TokenPrompt
 from tokenbus.schemas.timeline import Timeline
 
 BAR = 48
@@ -65,17 +67,25 @@ def _heading(history: History) -> Iterator[Text]:
         yield plain(f"The {log} log has discarded some or all of this request's rows.", "yellow")
     if prompts is not None:
         for index, (prompt, job) in enumerate(zip(prompts.request.prompts, prompts.jobs, strict=False)):
-            yield plain(f"prompt {index}, {len(job.input_ids)} tokens: {_ending(prompt, job.input_ids)}")
+            count = job.num_tokens if isinstance(job, TokenizedEmbeddingReqInput) else len(job.input_ids)
+            text = _text_of(prompt)
+            ending = "..." * (len(text) > PROMPT_CHARACTERS) + json_line(text[-PROMPT_CHARACTERS:])
+            yield plain(f"prompt {index}, {count} tokens: {ending}")
     elif status_of(record) != "refused":
         yield plain("The prompts log does not have this request's prompt.", "yellow")
 
 
-def _ending(prompt: object, ids: list[int]) -> str:
-    if isinstance(prompt, ChatPrompt):
-        text = "\n".join(f"{turn.get('role')}: {turn.get('content') or ''}" for turn in prompt.messages)
-    else:
-        text = prompt.text if isinstance(prompt, TextPrompt) else " ".join(map(str, ids))
-    return "..." * (len(text) > PROMPT_CHARACTERS) + quoted(text[-PROMPT_CHARACTERS:])
+def _text_of(prompt: object) -> str:
+    match prompt:
+        case ChatPrompt():
+            return "\n".join(f"{turn.get('role')}: {turn.get('content') or ''}" for turn in prompt.messages)
+        case TextPrompt():
+            return prompt.text
+        case TokenPrompt():
+            return " ".join(map(str, prompt.token_ids))
+        case InputGroup():
+            return "\n".join(map(str, prompt.inputs))
+    return ""
 
 
 def _waterfall(timeline: Timeline) -> Iterator[Text]:

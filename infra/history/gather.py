@@ -106,14 +106,12 @@ async def gather(bus: Bus, record: RequestRecord) -> History:
 
 def _has_beginning(record: RequestRecord, log: Log, entries: list[Entry]) -> bool:
     """A log's edge may have passed the request's arrival, and yet have taken nothing of it."""
-    claims, begun = set(), {}
+    claims: set[int] = set()
+    begun: dict[str, bool] = {}
     for entry in entries:
         message = entry.message
         if isinstance(message, Claim):
             claims.add(entry.position)
-        elif isinstance(message, AbortReq):  # before any claim, it is all that there is to a sample
-            for rid in message.rids:
-                begun.setdefault(rid, record.outcome is not None and not record.outcome.completion_tokens)
         elif isinstance(message, BatchOutput):
             for rid, attempt, offset in zip(message.rids, message.attempts, message.offsets, strict=True):
                 begun.setdefault(rid, offset == 0 and (log is not SAMPLED or attempt in claims))

@@ -1,0 +1,130 @@
+"""Stored formats are promises: a recording and a data folder that were written earlier still open, whole."""
+
+import json
+import tarfile
+from contextlib import aclosing
+
+import msgspec
+import pytest
+
+from tests.cli.replay.commands import answer, complaint
+from tests.fixtures.make import FOLDER, RECORDED, RECORDING, REPLIES
+from tests.rig import MODEL
+from tokenbus.cli.replay import recording
+from tokenbus.infra.bus.catalog import attach
+from tokenbus.infra.bus.layout import LOGS
+from tokenbus.infra.bus.records import describe, message_at
+from tokenbus.infra.errors import StartupError
+from tokenbus.infra.settings import Settings
+from tokenbus.infra.stopped import reading
+
+SENT = json.loads(REPLIES.read_bytes())
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("data")
+    with tarfile.open(FOLDER) as archive:
+        archive.extraction_filter = getattr(tarfile, "data_filter", None)
+        archive.extractall(folder)
+    return folder
+
+
+@pytest.fixture
+def url(folder):
+    with reading(folder) as url:
+        yield url
+
+
+def within(old, new):
+    """Whether `new` has all that `old` has. It may have gained fields."""
+    if isinstance(old, dict):
+        return all(key in new and within(value, new[key]) for key, value in old.items())
+    if isinstance(old, list):
+        return len(old) == len(new) and all(map(within, old, new))
+    return old == new
+
+
+def assert_is_what_the_client_got(trace, reply):
+    assert (trace["id"], trace["status"], trace["discarded"]) == (reply["id"], "completed", [])
+    for sample, choice in zip(trace["samples"], reply["choices"], strict=True):
+        message = choice.get("message", {"content": choice.get("text")})
+        assert [token["id"] for token in sample["tokens"]] == choice["token_ids"]
+        assert (sample["text"], sample["reasoning"]) == (
+            message["content"] or "",
+            message.get("reasoning") or "",
+        )
+        assert sample["finish"]["reason"] == choice["finish_reason"]
+
+
+def test_the_recording_opens_whole_and_replays_with_no_broker():
+    read = json.loads(msgspec.json.encode(recording.read(RECORDING)))
+    assert within(json.loads(RECORDING.read_bytes())["history"], read)
+    usage = SENT[RECORDED]["usage"]
+    assert [stage["tokens"] for stage in answer("replay", RECORDING)["stages"]] == [
+        usage["completion_tokens"]
+    ] * 2
+    trace = answer("trace", RECORDING)
+    assert_is_what_the_client_got(trace, SENT[RECORDED])
+    tokens = trace["samples"][0]["tokens"]
+    assert "".join(token["text"] for token in tokens if token["kind"] == "forced") == " Time is up.\n"
+    thoughts = usage["completion_tokens_details"]["reasoning_tokens"]
+    assert [token["kind"] == "answer" for token in tokens].index(True) == thoughts
+
+
+@pytest.mark.parametrize("label", SENT)
+def test_each_request_in_the_data_folder_is_as_its_client_got_it(folder, label):
+    assert_is_what_the_client_got(answer("trace", label, "--data-dir", folder), SENT[label])
+    assert answer("replay", SENT[label]["id"], "--data-dir", folder)["same"]
+
+
+@pytest.mark.anyio
+async def test_every_message_in_the_data_folder_can_be_read(url):
+    count = 0
+    async with aclosing(await attach(Settings(nats_url=url), MODEL)) as bus:
+        streams = {info.config.name for info in await bus.link.js.streams_info()}
+        for log in (log for log in LOGS if bus.layout.stream(log) in streams):
+            for position in range(1, (await describe(bus, log)).state.last_seq + 1):
+                stored = await bus.link.js.get_msg(bus.layout.stream(log), position)
+                read = msgspec.msgpack.encode(await message_at(bus, log, position))
+                assert within(msgspec.msgpack.decode(stored.data), msgspec.msgpack.decode(read))
+                count += 1
+    assert count > 3 * SENT[RECORDED]["usage"]["completion_tokens"] / 2
+
+
+def test_a_stopped_server_cannot_regenerate(folder):
+    assert "needs a running server" in complaint("replay", RECORDED, "--data-dir", folder, "--regenerate")
+
+
+def unsigned(content):
+    return json.dumps(json.loads(content) | {"sha256": None}, separators=(",", ":")).encode()
+
+
+@pytest.mark.parametrize(
+    ("spoil", "problem"),
+    [
+        (lambda content: b"", "is not a recording"),
+        (lambda content: b'{"messages": []}', "is not a recording"),
+        (lambda content: content[: len(content) // 2], "is damaged"),
+        (lambda content: content.replace(b"K\xc3\xb6ln", b"K\xff\xb6ln"), "is damaged"),
+        (lambda content: content.replace(b'"offsets":[3]', b'"offsets":[4]'), "checksum"),
+        (lambda content: content.replace(b'"version":1', b'"version":2', 1), "Upgrade tokenbus"),
+        (lambda content: unsigned(content).replace(b'"offsets":[3]', b'"offsets":[]'), "differ in length"),
+        (lambda content: unsigned(content).replace(b'"sampled":[', b'"other":['), "lacks the sampled log"),
+        (lambda content: unsigned(content).replace(b'"n":1', b'"n":99999999'), "number of samples"),
+    ],
+)
+def test_a_damaged_or_newer_recording_gets_a_clear_error(tmp_path, spoil, problem):
+    (path := tmp_path / "spoilt.json").write_bytes(spoil(RECORDING.read_bytes()))
+    with pytest.raises(StartupError, match=problem):
+        recording.read(path)
+
+
+def test_a_recording_may_be_reformatted_and_exported_again(tmp_path):
+    (pretty := tmp_path / "pretty.json").write_bytes(msgspec.json.format(RECORDING.read_bytes()))
+    recording.write(history := recording.read(pretty), pretty)
+    assert recording.read(pretty) == history == recording.read(RECORDING)
+    for path, problem in ((tmp_path, "something else"), (tmp_path / "no" / "file", "Cannot write")):
+        with pytest.raises(StartupError, match=problem):
+            recording.write(history, path)
+    assert "Cannot read" in complaint("trace", tmp_path / "absent.json")

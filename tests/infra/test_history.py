@@ -1,0 +1,93 @@
+"""Reading one request back from logs that a test has written."""
+
+import pytest
+from msgspec.structs import replace
+
+from tests.messages import ROUTE, rows
+from tokenbus.infra.bus import PARTITIONS, SAMPLED, TEXT, TOKENS
+from tokenbus.infra.history import find, gather, outputs, recent
+from tokenbus.infra.history import scan as scanning
+from tokenbus.schemas.ids import new_request_id, partition_of, sample_id
+from tokenbus.schemas.outputs import BatchStrOutput, BatchTokenIDOutput, Extras, Finish
+from tokenbus.schemas.records import RequestRecord
+from tokenbus.schemas.requests import GenerateOptions
+
+pytestmark = pytest.mark.anyio
+
+
+async def accepted(bus, received_time=1.0):
+    rid = new_request_id()
+    record = RequestRecord(
+        rid=rid,
+        route=ROUTE,
+        partition=partition_of(rid, PARTITIONS),
+        num_prompts=1,
+        n=1,
+        seed=0,
+        priority=0,
+        options=GenerateOptions(),
+        lifetime="plain",
+        dialect="msg_",
+        grace=0,
+        received_time=received_time,
+        deadline=2.0,
+        log_ends={log.name: await bus.end_of(log) for log in (SAMPLED, TOKENS, TEXT)},
+    )
+    await bus.send(record)
+    return record
+
+
+def text(rids, offset=0, texts=("a",), last=False):
+    count = len(rids)
+    columns = {"texts": [*texts] * (count // len(texts)), "reasonings": [""] * count}
+    batch = rows(rids, offset, kind=BatchStrOutput, reasoning_tokens=[0] * count, **columns)
+    return replace(batch, extras=[Extras(finish=Finish(reason="length"))] * count) if last else batch
+
+
+async def test_it_cuts_out_other_rows_reads_objects_and_stops_at_the_finish(bus, monkeypatch):
+    other = sample_id(new_request_id(), 0)
+    await bus.send(text([other]))
+    record = await accepted(bus)
+    own, huge = sample_id(record.rid, 0), "x" * 2_000_000
+    await bus.send(text([other, own], texts=[record.rid, "a"]))
+    await bus.send(text([other], 1, [huge]))
+    await bus.send(text([own], 1, [huge]))
+    await bus.send(text([other], 2))
+    end = await bus.send(text([own, other], 2, last=True))
+    await bus.send(text([own], 2, last=True))
+
+    decoded, cut = [], scanning.cut
+    monkeypatch.setattr(scanning, "cut", lambda message, rid: decoded.append(message) or cut(message, rid))
+    entries = (await gather(bus, record)).logs["text"]
+    assert [(entry.message.rids, entry.message.texts) for entry in entries] == [
+        ([own], [part]) for part in ("a", huge, "a")
+    ]
+    assert (entries[-1].position, len(decoded)) == (end, 4)
+
+
+async def test_a_log_that_lost_only_what_came_before_has_discarded_nothing(bus):
+    record = await accepted(bus)
+    own, stream = sample_id(record.rid, 0), bus.layout.stream(TOKENS)
+    await bus.send(rows([sample_id(new_request_id(), 0)], kind=BatchTokenIDOutput, reasoning_tokens=[0]))
+    places = [
+        await bus.send(rows([own], at, kind=BatchTokenIDOutput, reasoning_tokens=[0])) for at in range(2)
+    ]
+    await bus.link.js.purge_stream(stream, places[0])
+    history = await gather(bus, record)
+    assert (history.discarded, outputs(history.logs["tokens"])[own].token_ids) == ([], [7, 7])
+    await bus.link.js.purge_stream(stream, places[1])
+    assert (await gather(bus, record)).discarded == ["tokens"]
+    await bus.link.js.purge_stream(stream)
+    assert (await gather(bus, record)).discarded == ["tokens"]
+
+
+async def test_a_request_is_found_by_any_form_of_its_id_and_listed_once(bus):
+    assert await recent([bus], 2) == []
+    records = [await accepted(bus, float(time)) for time in range(3)]
+    await bus.send(latest := replace(records[2], seed=1))
+    rid = latest.rid
+    for name in (rid, f"msg_{rid}", f"chatcmpl-{rid}", f"gen-{rid}_12", sample_id(rid, 3)):
+        assert [found.record for found in await find([bus], name)] == [latest]
+    for name in ("", "*", ">", "a.b", rid[:-1], "\udcff", "x" * 10_000):
+        assert await find([bus], name) == []
+    assert [found.record for found in await recent([bus], 2)] == [latest, records[1]]
