@@ -4,6 +4,8 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from tokenbus.cli.debug.connect import Source, run_on
 from tokenbus.cli.debug.escape import escaped
 from tokenbus.cli.debug.options import Target
@@ -32,7 +34,8 @@ def history_of(name: str, target: Target, *, as_json: bool) -> History:
         if len(found) > 1:
             _list(found[: -LISTED - 1 : -1], as_json=as_json)
             raise StartupError(f"{len(found)} requests have this name. Give the id of one.")
-        return await gather(*found[0])
+        history = await gather(*found[0])
+        return history if source.live else replace(history, read_time=_last_sign_of_life(history))
 
     return run_on(target, work)
 
@@ -53,6 +56,13 @@ def status_of(record: RequestRecord) -> str:
 
 def local_time(seconds: float) -> str:
     return time.strftime("%Y-%m-%d %H:%M:%S %Z", time.localtime(seconds))
+
+
+def _last_sign_of_life(history: History) -> float:
+    """Nothing has been going on since the server stopped."""
+    record = history.record
+    times = [entries[-1].time - record.clock_offset for entries in history.logs.values() if entries]
+    return max([record.received_time, *times])
 
 
 def _is_file(name: str) -> bool:

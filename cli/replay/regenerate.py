@@ -15,14 +15,13 @@ from tokenbus.cli.debug.escape import escaped
 from tokenbus.cli.debug.options import Target
 from tokenbus.cli.replay.compare import differing
 from tokenbus.cli.replay.report import Check
-from tokenbus.cli.replay.submit import Submission
+from tokenbus.cli.replay.submit import PRIORITY, Submission
 from tokenbus.infra.bus import TOKENS, Bus
 from tokenbus.infra.bus.identity import WEIGHTS, on_record
 from tokenbus.infra.errors import StartupError
 from tokenbus.infra.history import History, Output, outputs
 from tokenbus.schemas.ids import sample_id, sample_index_of
 from tokenbus.schemas.model import ModelCard
-from tokenbus.schemas.params import INT32_MAX
 from tokenbus.schemas.requests import Sample, TokenizedGenerateReqInput
 
 Job = TokenizedGenerateReqInput
@@ -103,7 +102,7 @@ def _jobs_again(job: Job, recorded: defaultdict[str, Output], new: Submission) -
             stop=replace(job.stop, max_tokens=length, min_tokens=min(job.stop.min_tokens, length)),
             thinking=job.thinking and replace(job.thinking, close_at=min(job.thinking.close_at, close_at)),
             logprobs=None,
-            priority=-INT32_MAX,
+            priority=PRIORITY,
             cache_salt=new.route,  # A cached prefix might be what was wrong.
             routing_key=None,
             received_time=time.time(),

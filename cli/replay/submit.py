@@ -21,9 +21,11 @@ from tokenbus.infra.history.output import rows_of
 from tokenbus.infra.history.request import BOUNDARIES
 from tokenbus.schemas.ids import new_request_id, partition_of
 from tokenbus.schemas.model import ModelCard
+from tokenbus.schemas.params import INT32_MAX
 from tokenbus.schemas.records import Outcome, PromptRecord, RequestRecord, RouteLease
 
 PREFIX = "replay-"
+PRIORITY = -INT32_MAX
 PATIENCE = 10
 """Seconds for which a stage may be missing."""
 FAREWELL = 2.0
@@ -53,13 +55,14 @@ class Submission:
             num_prompts=like.num_prompts,
             n=like.n,
             seed=like.seed,
-            priority=like.priority,
+            priority=PRIORITY,
             options=like.options,
             lifetime="plain",
             dialect=PREFIX,
             grace=0.0,
             received_time=now,
             accepted_time=now,
+            tokenized_time=now,
             deadline=now + MAX_AGE,
             log_ends={log.name: await bus.end_of(log) for log in BOUNDARIES},
         )

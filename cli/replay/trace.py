@@ -1,6 +1,5 @@
 """A request's trace: what was asked, where its time went, and each sample's rows at each boundary."""
 
-import time
 from collections.abc import Iterator
 
 import msgspec
@@ -21,11 +20,11 @@ PROMPT_CHARACTERS = 300
 
 
 def show_trace(history: History, *, every_row: bool, as_json: bool) -> None:
-    timeline, ledger = history.timeline(time.time()), Ledger(history)
+    timeline, ledger = history.timeline(history.read_time), Ledger(history)
     if as_json:
         print_json(_document(history, timeline, ledger))
         return
-    lines = [*_heading(history), Text(), *_waterfall(timeline)]
+    lines = [*_heading(history, timeline), Text(), *_waterfall(timeline)]
     if any(history.logs.values()):
         for index, rid in enumerate(history.record.sample_ids()):
             lines += [Text(), plain(f"sample {index}", "bold"), *ledger.lines(rid, timeline, every_row)]
@@ -56,13 +55,17 @@ def _document(history: History, timeline: Timeline, ledger: Ledger) -> dict[str,
     }
 
 
-def _heading(history: History) -> Iterator[Text]:
+def _heading(history: History, timeline: Timeline) -> Iterator[Text]:
     record, prompts = history.record, history.prompts
     yield plain(f"{history.response_id}  {status_of(record)}  {history.model}", "bold")
     facts = f"seed {record.seed}, priority {record.priority}, {record.lifetime}, partition {record.partition}"
     yield plain(f"received {local_time(record.received_time)}, {facts}")
     if record.outcome is not None and (failure := record.outcome.failure) is not None:
         yield plain(f"{failure.status}: {failure.message}", "red")
+    if record.outcome is None and timeline.finished_time is not None:
+        yield plain(
+            "Its output has ended, but no gateway has recorded that. Its own may have died.", "yellow"
+        )
     for log in history.discarded:
         yield plain(f"The {log} log has discarded some or all of this request's rows.", "yellow")
     if prompts is not None:

@@ -5,6 +5,7 @@ have written comes with all of the input that it was made from.
 """
 
 import math
+from time import time as wall_clock
 
 from msgspec.structs import replace
 
@@ -72,7 +73,11 @@ async def gather(bus: Bus, record: RequestRecord) -> History:
     identity, _ = await promptly(bus, lambda: on_record(bus))
     logs: dict[str, list[Entry]] = {log.name: [] for log in BOUNDARIES}
     history = History(
-        model=bus.layout.model, identity=identity, record=replace(record, secret=b""), logs=logs
+        model=bus.layout.model,
+        read_time=wall_clock(),
+        identity=identity,
+        record=replace(record, secret=b""),
+        logs=logs,
     )
     outcome = record.outcome
     if outcome is not None and outcome.kind == "refused":

@@ -25,6 +25,8 @@ class Entry(Record, frozen=True, kw_only=True):
 
 class History(Record, frozen=True, kw_only=True):
     model: str
+    read_time: float
+    """When the logs were read, on the reader's clock."""
     identity: dict[str, str] = {}
     """Fingerprints of the tokenizer, the weights and so on, as the workers last agreed on them."""
     record: RequestRecord
