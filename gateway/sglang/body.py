@@ -6,11 +6,12 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from tokenbus.gateway import limits, normalize
-from tokenbus.gateway.errors import invalid, refusal, unsupported
+from tokenbus.gateway.errors import invalid, refusal
 from tokenbus.gateway.sglang.logprobs import LogprobFields
 from tokenbus.gateway.sglang.sampling import Budget, SamplingParams
 from tokenbus.gateway.sglang.sessions.params import Name, SessionParams
 from tokenbus.gateway.sglang.spread import Spread
+from tokenbus.gateway.sglang.vectors import HiddenStates, embeds_prompts, with_states
 from tokenbus.gateway.sglang.view import PromptView, View
 from tokenbus.schemas.records import Lifetime
 from tokenbus.schemas.requests import GenerateOptions, GenerateReqInput, Prompt, Terms
@@ -37,7 +38,7 @@ class GenerateBody(LogprobFields, kw_only=True):
     """SGLang's older name for a part of the cache's key."""
 
     return_prompt_token_ids: bool = False
-    return_hidden_states: bool | list[bool] = False
+    return_hidden_states: HiddenStates | list[HiddenStates] = False
 
     max_thinking_tokens: Budget = None
     thinking_token_budget: Budget = None
@@ -62,8 +63,14 @@ class GenerateBody(LogprobFields, kw_only=True):
         if any(one.n != params[0].n for one in params):
             raise invalid("sampling_params.n", "it must be the same for every prompt")
         logprobs = self.logprobs(each)
+        if self.input_embeds and any(one and one.prompt_from is not None for one in logprobs):
+            raise invalid("logprob_start_len", "`input_embeds` has no tokens to score, so it must be -1")
+        states = each("return_hidden_states", self.return_hidden_states)
+        if any(wanted and one.max_tokens == 0 for wanted, one in zip(states, options, strict=True)):
+            raise invalid("return_hidden_states", "it needs a `max_new_tokens` of at least 1")
+        reports = map(with_states, logprobs, states)
         terms = self._terms(
-            each, params, [replace(one, logprobs=its) for one, its in zip(options, logprobs, strict=True)]
+            each, params, [replace(one, logprobs=its) for one, its in zip(options, reports, strict=True)]
         )
         request = normalize.request_on_terms(
             route, prompts, terms, n=params[0].n, return_prompts=self.return_prompt_token_ids
@@ -72,8 +79,8 @@ class GenerateBody(LogprobFields, kw_only=True):
             array=batch or request.n > 1,
             names=self.rid if self.rid is None or isinstance(self.rid, str) else each.listed("rid", self.rid),
             prompts=[
-                PromptView(interval=one.stream_interval, logprobs=wanted)
-                for one, wanted in zip(params, logprobs, strict=True)
+                PromptView(interval=one.stream_interval, logprobs=wanted, hidden_states=its_states)
+                for one, wanted, its_states in zip(params, logprobs, states, strict=True)
             ],
             token_texts=self.return_text_in_logprobs,
             prompt_ids=self.return_prompt_token_ids,
@@ -92,10 +99,12 @@ class GenerateBody(LogprobFields, kw_only=True):
         if len(given) > 1:
             raise invalid(given[1], f"it cannot be combined with `{given[0]}`")
         name, value = given[0], getattr(self, given[0])
-        if name == "input_embeds":
-            raise unsupported(name)
         if value == []:
             raise invalid(name, "it is empty")
+        if name == "input_embeds":
+            if self.return_prompt_token_ids:
+                raise invalid("return_prompt_token_ids", "`input_embeds` has no tokens")
+            return embeds_prompts(value)
         batch = isinstance(value, list) and not isinstance(value[0], int)
         return normalize.raw_prompts(value, name, add_special_tokens=True), batch
 

@@ -11,6 +11,7 @@ from tokenbus.gateway import sse
 from tokenbus.gateway.sglang import logprobs
 from tokenbus.gateway.sglang.errors import error_body
 from tokenbus.gateway.sglang.meta import meta_info
+from tokenbus.gateway.sglang.vectors import hidden_states
 from tokenbus.gateway.sglang.view import PromptView, View
 from tokenbus.gateway.state import Delta, Mark, ReqState, Sample
 from tokenbus.schemas.base import Failure
@@ -25,6 +26,7 @@ class Output:
     of_prompt: logprobs.Columns = field(default_factory=dict)
     of_tokens: logprobs.Columns = field(default_factory=dict)
     """These have an entry for each of `ids`."""
+    states: list[bytes] = field(default_factory=list)
     complete: bool = False
 
     sent_tokens: int = 0
@@ -82,9 +84,15 @@ class GenerateRenderer:
         output.text += "".join(delta.texts)
         output.ids += delta.token_ids
         output.complete = delta.finish is not None
-        if wanted := self._view_of(delta.sample).logprobs:
+        view = self._view_of(delta.sample)
+        if view.hidden_states:
+            output.states += [at.state for at in delta.logprobs if at.state]
+        if wanted := view.logprobs:
             if delta.offset == 0:
-                output.of_prompt = logprobs.input_columns(delta.sample.prompt_logprobs, wanted, texts=texts)
+                scored = delta.sample.prompt_logprobs
+                if view.hidden_states is True:  # Then every position has come.
+                    scored = [] if wanted.prompt_from is None else scored[wanted.prompt_from :]
+                output.of_prompt = logprobs.input_columns(scored, wanted, texts=texts)
             for name, entries in logprobs.columns("output", delta.logprobs, wanted, texts=texts).items():
                 output.of_tokens.setdefault(name, []).extend(entries)
         return output
@@ -97,6 +105,8 @@ class GenerateRenderer:
             meta |= output.of_prompt
             meta |= {name: entries[token:] for name, entries in output.of_tokens.items()}
             meta["output_token_logprobs_length"] = len(output.ids)
+        if output.complete and (wanted := self._view_of(sample).hidden_states):
+            meta["hidden_states"] = hidden_states(sample.prompt_logprobs, output.states, wanted)
         if self._state.lasts:
             meta["stream_id"] = self.id
         reply: dict[str, object] = {

@@ -3,6 +3,7 @@
 from msgspec import Struct
 
 from tokenbus.gateway.labels import Label
+from tokenbus.gateway.sglang.vectors import HiddenStates
 from tokenbus.schemas.params import LogprobParams
 
 
@@ -10,6 +11,7 @@ class PromptView(Struct, frozen=True, kw_only=True, omit_defaults=True):
     interval: int = 1
     """The fewest tokens in an event, but for the last."""
     logprobs: LogprobParams | None = None
+    hidden_states: HiddenStates = False
 
 
 class View(Struct, frozen=True, kw_only=True, omit_defaults=True):
