@@ -126,6 +126,6 @@ def _as_text(stream: Stream, stored: Stored, message: Message) -> Iterator[str]:
                 words.append(f"tool_calls={json_line(_fields(extras.tool_calls))}")
             if extras.finish is not None:
                 words.append(f"finish={extras.finish.reason}")
-            if (failure := extras.failure or (extras.finish and extras.finish.failure)) is not None:
+            if (failure := extras.finish.failure if extras.finish else extras.failure) is not None:
                 words.append(f"failure={json_line(failure.message)}")
         yield " ".join(words)

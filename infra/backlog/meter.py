@@ -111,7 +111,7 @@ class Meter:
         return Reading(0, max((now - since for _, since in self._stepped.values()), default=0.0), done)
 
     def _report(self, look: _Look) -> Report:
-        states = dict.fromkeys(FLOW, cast(State, "up"))
+        states: dict[Stage, State] = dict.fromkeys(FLOW, "up")
         if self._roster.paused():
             states["executor"] = "paused"
         if not self._workers("gateway"):

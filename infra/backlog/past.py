@@ -21,11 +21,13 @@ from tokenbus.infra.bus.peek import first_after, position_at, read_up_to
 from tokenbus.infra.bus.records import describe, promptly
 
 OUTPUTS = (SAMPLED, TOKENS, TEXT)
-BUDGET = 30_000
+BUDGET = 20_000
 """Messages of one log that a window may have and be read whole."""
 STRETCHES = 10
-MARGIN = 1000
-SETTLE = 1.0
+MARGIN = 500
+RECORDS_MARGIN = 2000
+"""Jobs can wait for far longer than the other margins reach."""
+SETTLE = 0.25
 """Seconds by which a row may follow its sample's finish."""
 
 
@@ -119,6 +121,5 @@ async def _read(bus: Bus, span: Span, edge: float) -> Traffic:
 
     for log in OUTPUTS:
         await feed(log, await position_at(bus, log, begin - SETTLE))
-    # Jobs can wait for far longer than the other margins reach.
-    await feed(RECORDS, max(await position_at(bus, RECORDS, begin) - 2 * MARGIN, 0))
+    await feed(RECORDS, max(await position_at(bus, RECORDS, begin) - RECORDS_MARGIN, 0))
     return traffic

@@ -30,8 +30,7 @@ def test_a_stopped_servers_folder_is_read_whole_however_old_and_is_not_changed()
     with Broker() as broker:
         asyncio.run(fill(broker.url, "old", batches=14, retention_seconds=5))
         expired = time.time() + 5
-        broker.process.terminate()
-        broker.process.wait()
+        broker.kill()
         (broker.folder / LOCK_FILE).touch()
         before = files_of(broker.folder)
         assert sum(path.suffix == ".blk" and "sampled" in str(path) for path in before) > 1

@@ -75,7 +75,9 @@ def test_a_prompt_is_gone_from_the_disk_and_the_server_goes_on(tiny):
     session = tiny.http.post("/open_session", json={"capacity_of_str_len": 100}).json()
     turn = {"text": secret, "session_params": {"id": session}, "sampling_params": {"max_new_tokens": 2}}
     tiny.http.post("/generate", json=turn).raise_for_status()
-    assert holders_of(secret, tiny) >= {"prompts", "objects", "sampled", "tokens", "text", "records"}
+    tiny.http.post("/v1/responses", json={"input": secret, "max_output_tokens": 16}).raise_for_status()
+    holders = {"prompts", "objects", "sampled", "tokens", "text", "records", "responses"}
+    wait_until(lambda: holders_of(secret, tiny) >= holders, timeout=10)
     assert tiny.http.get(f"/v1/streams/{reply['id']}").status_code == 200
     (record, *_) = json_of(
         "tail", "records", "--no-follow", "--request", reply["id"], "--data-dir", tiny.data_dir
