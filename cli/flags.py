@@ -64,9 +64,10 @@ def replica_counts(settings: Settings) -> dict[Stage, int]:
     counts: dict[Stage, int] = dict.fromkeys(get_args(Stage), 1)
     for entry in filter(None, (settings.replicas or "").split(",")):
         name, _, count = entry.strip().replace("_", "-").partition("=")
-        if name not in counts or not re.fullmatch(r"[0-9]{1,3}", count) or int(count) == 0:
+        least = 0 if name == "gateway" else 1
+        if name not in counts or not re.fullmatch(r"[0-9]{1,3}", count) or int(count) < least:
             raise StartupError(
-                f"--replicas must be STAGE=N, not {entry!r}. N is from 1 to 999, "
+                f"--replicas must be STAGE=N, not {entry!r}. N is from 1 to 999 (or 0 gateways), "
                 f"and STAGE is one of {', '.join(counts)}."
             )
         counts[name] = int(count)

@@ -14,7 +14,8 @@ import signal
 import socket
 import sys
 import time
-from contextlib import aclosing, closing, suppress
+from collections.abc import Callable
+from contextlib import aclosing, closing, nullcontext, suppress
 from pathlib import Path
 
 import msgspec
@@ -23,7 +24,7 @@ from rich.console import Console
 from tokenbus.cli.flags import replica_counts
 from tokenbus.cli.progress import Progress
 from tokenbus.cli.stage import CHECKPOINT, REPLICA
-from tokenbus.infra.broker import EmbeddedBroker, data_folder
+from tokenbus.infra.broker import EmbeddedBroker, data_folder, running_broker_url
 from tokenbus.infra.bus import Bus
 from tokenbus.infra.bus.identity import WEIGHTS, differences, has_unfinished_work
 from tokenbus.infra.bus.pause import standing_pause, warning_of
@@ -50,9 +51,9 @@ def run_server(settings: Settings) -> None:
     replicas = replica_counts(settings)
     if (settings.probe_port or 0) + sum(replicas.values()) > 2**16:
         raise StartupError("Each process takes a port from --probe-port up. Give a lower one.")
-    listener = listen(settings.host, settings.port)
-    with listener, suppress(KeyboardInterrupt), Supervisor() as supervisor:
-        if settings.nats_url is None:
+    listener = listen(settings.host, settings.port) if replicas["gateway"] else None
+    with listener or nullcontext(), suppress(KeyboardInterrupt), Supervisor() as supervisor:
+        if settings.nats_url is None and listener:
             settings = msgspec.structs.replace(settings, nats_url=_start_broker(supervisor, settings))
         embedded = list(supervisor.children)
         unfinished, pause = asyncio.run(_prepare_bus(settings))
@@ -68,7 +69,7 @@ def run_server(settings: Settings) -> None:
                 child = supervisor.start(_replica(stage, index, count, own, folder, listener))
                 (gateways if stage == "gateway" else workers).append(child)
         with closing(Progress(console)) as progress:
-            _wait_until_ready(supervisor, settings, progress)
+            _wait_until_ready(supervisor, progress, lambda: not gateways or _is_healthy(settings))
         try:
             _welcome(console, settings, folder, time.monotonic() - began)
             if pause is not None:
@@ -77,7 +78,8 @@ def run_server(settings: Settings) -> None:
                 supervisor.tend()
         except KeyboardInterrupt:
             # Gateways go first, since they need the rest to finish their replies. A second signal kills.
-            listener.close()
+            if listener:
+                listener.close()
             supervisor.stop(gateways, settings.drain_timeout + GRACE)
             supervisor.stop(workers, GRACE)
             supervisor.stop(embedded, GRACE)
@@ -100,8 +102,22 @@ def _start_broker(supervisor: Supervisor, settings: Settings) -> str:
 
 
 async def _prepare_bus(settings: Settings) -> tuple[bool, PauseGenerationReqInput | None]:
-    async with aclosing(await Bus.connect(settings, "serve")) as bus:
+    async with aclosing(await _connect(settings)) as bus:
         return await has_unfinished_work(bus), await standing_pause(bus)
+
+
+async def _connect(settings: Settings) -> Bus:
+    if settings.nats_url is not None:
+        return await Bus.connect(settings, "serve")
+    # The workers are not given the URL. They look it up, and so follow a server that is started again.
+    with suppress(StartupError):
+        return await Bus.connect(
+            msgspec.structs.replace(settings, nats_url=running_broker_url(settings)), "serve"
+        )
+    raise StartupError(
+        f"Without a gateway this server joins another, and none answers in {data_folder(settings)}. "
+        "Start that first, or give its --port, --data-dir or --nats-url."
+    )
 
 
 async def _check_old_work(settings: Settings, folder: Path) -> None:
@@ -130,13 +146,13 @@ def _with_probe(settings: Settings, number: int) -> Settings:
 
 
 def _replica(
-    stage: Stage, index: int, count: int, settings: Settings, folder: Path, listener: socket.socket
+    stage: Stage, index: int, count: int, settings: Settings, folder: Path, listener: socket.socket | None
 ) -> Child:
     env = os.environ | to_environment(settings) | {CHECKPOINT: str(folder), REPLICA: f"{index}/{count}"}
     # -P: a module in the working directory must not stand in for one of ours.
     command = [sys.executable, "-P", "-m", "tokenbus", "stage", stage]
     child = Child(stage if count == 1 else f"{stage} {index}", command, env)
-    if stage == "gateway":
+    if stage == "gateway" and listener:
         env[LISTENER_FD], child.keep_fds = str(listener.fileno()), (listener.fileno(),)
     else:
         for secret in ("api_key", "admin_key"):
@@ -144,8 +160,8 @@ def _replica(
     return child
 
 
-def _wait_until_ready(supervisor: Supervisor, settings: Settings, progress: Progress) -> None:
-    while not (all(child.ready for child in supervisor.children) and _is_healthy(settings)):
+def _wait_until_ready(supervisor: Supervisor, progress: Progress, is_healthy: Callable[[], bool]) -> None:
+    while not (all(child.ready for child in supervisor.children) and is_healthy()):
         # Look before reading, so that a child's last words are read before its death is reported.
         dead = [child for child in supervisor.children if child.exit_code is not None]
         for child, kind, text in supervisor.reports():
@@ -186,6 +202,9 @@ def _example(settings: Settings, folder: Path) -> tuple[str, dict[str, object]]:
 
 def _welcome(console: Console, settings: Settings, folder: Path, seconds: float) -> None:
     url, model = f"http://{_own_address(settings)}", settings.served_model_name or settings.model
+    if not replica_counts(settings)["gateway"]:
+        console.print(f"Ready in {seconds:.1f} s: the broker's gateways serve {model}", style="bold green")
+        return
     path, fields = _example(settings, folder)
     body = json.dumps({"model": model, **fields})
     key = ' -H "Authorization: Bearer $TOKENBUS_API_KEY"' if settings.api_key else ""

@@ -1,7 +1,5 @@
 """Every API that the gateway serves."""
 
-from starlette.routing import Route
-
 from tokenbus.gateway.anthropic.routes import AnthropicRoutes
 from tokenbus.gateway.dialect import Dialect
 from tokenbus.gateway.inspector.routes import InspectorRoutes
@@ -10,6 +8,7 @@ from tokenbus.gateway.openai.errors import error_response
 from tokenbus.gateway.openai.routes import OpenAIRoutes
 from tokenbus.gateway.pooling.routes import pooling_dialects
 from tokenbus.gateway.responses.routes import ResponsesRoutes
+from tokenbus.gateway.service import ServiceRoutes
 from tokenbus.gateway.sglang.control import ControlRoutes
 from tokenbus.gateway.sglang.info import InfoRoutes
 from tokenbus.gateway.sglang.routes import GenerateRoutes
@@ -29,6 +28,5 @@ def dialects(models: Models) -> list[Dialect]:
     ]
     renderers = {prefix: renderer for api in apis for prefix, renderer in api.renderers.items()}
     resumers = {prefix: resumer for api in apis for prefix, resumer in api.resumers.items()}
-    monitor = models.default.monitor
-    service = [Route("/health", monitor.health), Route("/metrics", monitor.metrics)]
+    service = ServiceRoutes(models).routes()
     return [*apis, Dialect(error_response, [*StreamRoutes(models, renderers, resumers).routes(), *service])]

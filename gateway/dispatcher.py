@@ -71,6 +71,10 @@ class Dispatcher:
         """A request must end before the logs forget its beginning."""
         return min(self.settings.request_timeout, self.admission.longest_life)
 
+    @property
+    def idle(self) -> bool:
+        return not self._tickets and not self._readers
+
     def tables(self) -> dict[str, int]:
         return {"requests": len(self._tickets), "readers": len(self._readers), **self.feeds.tables()}
 
@@ -160,11 +164,14 @@ class Dispatcher:
             self._bus.post(state.request)
 
     def shut(self) -> None:
-        """Fail every request that no other gateway can carry on."""
         self._closing = True
+        self.turn_away(SHUTTING_DOWN)
+
+    def turn_away(self, failure: Failure) -> None:
+        """Fail every request that no other gateway can carry on."""
         for ticket in list(self._tickets.values()):
             if not ticket.state.ended and not (ticket.state.lasts and ticket.state.announced):
-                ticket.state.fail(SHUTTING_DOWN)
+                ticket.state.fail(failure)
         self.sweep()
 
     def _submit(self, state: ReqState) -> _Ticket:

@@ -28,6 +28,19 @@ class Models:
     def __iter__(self) -> Iterator[Pipeline]:
         return iter(list(self._pipelines.values()))
 
+    def get(self, name: str) -> Pipeline | None:
+        return self._pipelines.get(name)
+
+    def add(self, pipeline: Pipeline) -> None:
+        self._pipelines[pipeline.card.name] = pipeline
+
+    def remove(self, name: str) -> None:
+        self._pipelines.pop(name, None)
+
+    def shut(self) -> None:
+        for pipeline in self:
+            pipeline.dispatcher.shut()
+
     def all_paused(self) -> bool:
         return all(pipeline.roster.paused() for pipeline in self)
 

@@ -1,29 +1,16 @@
-"""/health and /metrics: the whole pipeline, as this gateway hears it on the bus."""
+"""One model's health and metrics: its whole pipeline, as this gateway hears it on the bus."""
 
 import asyncio
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
 
 from prometheus_client.core import Metric
-from prometheus_client.exposition import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
-from starlette.requests import Request
-from starlette.responses import Response
 
 from tokenbus.gateway.metrics import RequestMetrics, StageMetrics
-from tokenbus.gateway.reply import JsonResponse
 from tokenbus.infra.bus import Bus, BusError, Roster, notices
 from tokenbus.schemas.status import WorkerStatus
 
 COUNT_INTERVAL = 1.0
 """Shorter than the roster remembers a worker, so that its last report is counted."""
-
-
-@dataclass(frozen=True)
-class _Scrape:
-    families: list[Metric]
-
-    def collect(self) -> list[Metric]:
-        return self.families
 
 
 class Monitor:
@@ -44,22 +31,18 @@ class Monitor:
             self._count()
             await asyncio.sleep(COUNT_INTERVAL)
 
-    async def health(self, request: Request) -> Response:
+    def problems(self) -> Mapping[str, str]:
         # Without the broker every stage is silent, and none is to blame.
-        problems = self._roster.problems() if self._bus.connected else {"broker": "unreachable"}
-        if problems:
-            return JsonResponse({"status": "unhealthy", "problems": problems}, 503, {"retry-after": "1"})
-        return JsonResponse({"status": "ok"})
+        return {**self._roster.problems()} if self._bus.connected else {"broker": "unreachable"}
 
-    async def metrics(self, request: Request) -> Response:
+    async def families(self) -> list[Metric]:
         await self._roster.refresh()
         try:
             backlog = await self._bus.backlog()
         except BusError:
             backlog = None
         workers = self._count()
-        families = [*self._stages.families(workers, backlog), *self._requests.families(self._stages.totals)]
-        return Response(generate_latest(_Scrape(families)), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+        return [*self._stages.families(workers, backlog), *self._requests.families(self._stages.totals)]
 
     def _count(self) -> list[WorkerStatus]:
         own = self._status()

@@ -40,22 +40,27 @@ class Pipeline:
         self, settings: Settings, bus: Bus, roster: Roster, card: ModelCard, route: str, replies: Cursor
     ) -> None:
         self.settings, self.bus, self.roster, self.card, self.route = settings, bus, roster, card, route
+        self.guest = False
+        """Whether the gateway was started for another model."""
         self.metrics = RequestMetrics(card.name)
         self.dispatcher = Dispatcher(bus, settings, route, replies, self.metrics)
         self.steering = Steering(bus, roster, self.dispatcher.tombstones.hear)
         self.monitor = Monitor(bus, roster, self.metrics, self._status)
 
     @classmethod
-    async def join(cls, settings: Settings, bus: Bus) -> Self:
+    async def join(cls, settings: Settings, bus: Bus, *, guest: bool = False) -> Self:
         """Waits for the model's first worker, from which it learns the card."""
         roster = await bus.roster()
         notice = asyncio.get_running_loop().call_later(
             PATIENCE, logger.warning, "no worker of %s is on the bus yet", bus.layout.model
         )
-        card = await roster.card()
-        notice.cancel()
+        try:
+            card = await roster.card()
+        finally:
+            notice.cancel()
         route = secrets.token_hex(8)
         pipeline = cls(settings, bus, roster, card, route, await bus.follow(TEXT, route))
+        pipeline.guest = guest
         await pipeline.monitor.inherit()
         return pipeline
 
@@ -105,7 +110,9 @@ class Pipeline:
 
     def _vitals(self) -> Vitals:
         position = self.dispatcher.feeds.position
-        return Vitals(tables=self.dispatcher.tables(), position=position, totals=self.metrics.totals())
+        return Vitals(
+            tables=self.dispatcher.tables(), position=position, totals=self.metrics.totals(), guest=self.guest
+        )
 
     def _status(self) -> WorkerStatus:
         now = self._vitals()
@@ -116,4 +123,5 @@ class Pipeline:
             counters=dict(self.bus.counters),
             tables=now.tables,
             totals=now.totals,
+            guest=self.guest,
         )

@@ -21,6 +21,7 @@ from tokenbus.gateway.auth import Keys
 from tokenbus.gateway.evidence.calls import Calls
 from tokenbus.gateway.evidence.witness import Witness
 from tokenbus.gateway.guard import Guard
+from tokenbus.gateway.guests import Guests
 from tokenbus.gateway.models import Models
 from tokenbus.gateway.pipeline import Pipeline
 from tokenbus.infra.bus import Bus
@@ -55,11 +56,14 @@ async def _serve(
         pipeline = await Pipeline.join(settings, bus)
         guard = Guard.of(settings, listener.getsockname()[0])
         models = Models(pipeline)
+        guests = Guests(models)
+        if settings.serve_other_models:
+            await guests.gather()
         app = build_app(dialects(models), Keys(settings.api_key, settings.admin_key), guard)
         server = _HttpServer(
             Calls(app, witness, pipeline.metrics),
             settings.drain_timeout,
-            pipeline.dispatcher.shut,
+            models.shut,
             models.all_paused,
         )
         drain_on_signal(lambda: server.handle_exit(signal.SIGTERM, None))
@@ -69,7 +73,8 @@ async def _serve(
             await server.serve([listener])
             with suppress(TimeoutError):
                 async with asyncio.timeout(PARTING_SECONDS):
-                    await pipeline.part()
+                    await asyncio.gather(*(one.part() for one in models))
+            guests.close()
             duties.cancel()
     finally:
         await bus.close()

@@ -84,6 +84,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     allowed_hosts: Annotated[
         Text | None, "The public DNS names that the server answers to, such as a reverse proxy's."
     ] = None
+    serve_other_models: Annotated[bool, "Route requests to every model on the broker, by name."] = True
     max_concurrent_requests: Annotated[Positive, "The most requests that one gateway keeps open."] = 4096
     max_sessions: Annotated[int, Meta(ge=0, le=65536), "The most sessions that a model keeps open."] = 1024
     incremental_streaming_output: Annotated[
@@ -136,7 +137,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     ] = None
     retention_bytes: Annotated[
         Annotated[int, Meta(ge=256 * 10**6)] | None,
-        "The most disk that the broker uses, such as 20G. Default: as before, or 10G.",
+        "The most disk that the broker uses, such as 20G. Default: as before, or 11G.",
     ] = None
 
 

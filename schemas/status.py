@@ -57,3 +57,5 @@ class WorkerStatus(Message, frozen=True, kw_only=True):
     """How far a gateway has read its own route of the text log."""
     totals: dict[str, float] = {}
     """A gateway's counts and histogram buckets since it started."""
+    guest: bool = False
+    """A gateway that was started for another model. Its card may be out of date."""

@@ -3,16 +3,21 @@
 A stream's name holds only a slug and a hash of its model's name, so the name is the stream's description.
 """
 
-from contextlib import aclosing
+import json
+from collections.abc import Callable
+from contextlib import aclosing, suppress
 
+from nats.aio.msg import Msg
 from nats.js.errors import ServiceUnavailableError
 
 from tokenbus.infra.bus.client import Bus
 from tokenbus.infra.bus.connection import redact
 from tokenbus.infra.bus.layout import REQUESTS, Layout
-from tokenbus.infra.bus.link import TRANSIENT, Link
+from tokenbus.infra.bus.link import API_TIMEOUT, TRANSIENT, Link
 from tokenbus.infra.errors import StartupError
 from tokenbus.infra.settings import Settings
+from tokenbus.schemas.codec import CodecError, decode
+from tokenbus.schemas.status import WorkerStatus
 
 
 async def attach(settings: Settings, model: str) -> Bus:
@@ -41,3 +46,35 @@ async def list_models(link: Link) -> list[str]:
             if config.description and Layout(config.description).stream(REQUESTS) == config.name:
                 names.add(config.description)
     return sorted(names)
+
+
+async def listen_for_models(link: Link, hear: Callable[[str], None]) -> None:
+    """Calls `hear` with another model's name at each heartbeat of its workers, gateways aside."""
+
+    async def receive(msg: Msg) -> None:
+        if msg.subject != link.layout.status:
+            with suppress(CodecError):  # It is for that model's readers to count.
+                match decode(msg.data):
+                    case WorkerStatus(stage=stage, card=card) if stage != "gateway":
+                        if Layout(card.name).status == msg.subject:
+                            hear(card.name)
+
+    await link.nc.subscribe(_of_another(link.layout.status, link.layout, "*"), cb=receive)
+
+
+async def call_other_rolls(bus: Bus) -> bool:
+    """Ask the workers of every other model for a heartbeat now. False if no other has streams."""
+    link, layout = bus.link, bus.layout
+    wanted = json.dumps({"subject": _of_another(layout.subject(REQUESTS), layout, "*")}).encode()
+    with suppress(*TRANSIENT, ValueError):
+        reply = await link.nc.request("$JS.API.STREAM.NAMES", wanted, API_TIMEOUT)
+        names = json.loads(reply.data).get("streams") or ()
+        others = {name.split("_")[1] for name in names if name.count("_") == 2} - {layout.namespace}
+        for namespace in others:
+            await link.tell(_of_another(layout.roll_call, layout, namespace))
+        return bool(others)
+    return False
+
+
+def _of_another(subject: str, layout: Layout, namespace: str) -> str:
+    return subject.replace(f".{layout.namespace}.", f".{namespace}.", 1)

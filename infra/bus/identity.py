@@ -36,6 +36,7 @@ class _AnyStatus(msgspec.Struct):
     """A heartbeat of any message version."""
 
     stage: str = ""
+    guest: bool = False
 
 
 async def join(bus: Bus, mine: Identity) -> bool:
@@ -105,7 +106,8 @@ async def _stages_alive(bus: Bus) -> set[str]:
 
     async def hear(msg: Msg) -> None:
         with suppress(msgspec.DecodeError):
-            stages.add(msgspec.msgpack.decode(msg.data, type=_AnyStatus).stage)
+            if not (status := msgspec.msgpack.decode(msg.data, type=_AnyStatus)).guest:
+                stages.add(status.stage)
 
     subscription = await bus.link.nc.subscribe(bus.layout.status, cb=hear)
     await asyncio.sleep(LISTEN)

@@ -58,7 +58,7 @@ class Roster:
 
     async def card(self) -> ModelCard:
         """The model that the workers serve. Waits for the first of them."""
-        while not (workers := self.workers()):
+        while not (workers := [one for one in self.workers() if not one.guest]):
             await self._next_news()
         return workers[0].card
 

@@ -36,6 +36,7 @@ class Vitals:
     handled: dict[int, int] = field(default_factory=dict)
     position: int | None = None
     totals: dict[str, float] = field(default_factory=dict)
+    guest: bool = False
 
     @property
     def activity(self) -> Activity:
@@ -70,6 +71,7 @@ async def beat(bus: Bus, stage: Stage, worker: str, card: ModelCard, vitals: Cal
             handled=now.handled,
             position=now.position,
             totals=now.totals,
+            guest=now.guest,
         )
         await bus.link.tell(bus.layout.status, encode(status))
 
