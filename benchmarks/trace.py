@@ -18,16 +18,14 @@ from contextlib import aclosing
 import uvloop
 from msgspec.structs import replace
 
+from tests.messages import ROUTE, request_record
 from tests.rig import TOKENBUS, Broker, environment
 from tokenbus.infra.bus import PARTITIONS, SAMPLED, TEXT, TOKENS, Bus
 from tokenbus.infra.settings import Settings
 from tokenbus.schemas.codec import encode
-from tokenbus.schemas.ids import new_request_id, partition_of, sample_id
+from tokenbus.schemas.ids import new_request_id, sample_id
 from tokenbus.schemas.outputs import BatchSampledOutput, BatchStrOutput, BatchTokenIDOutput, Extras, Finish
-from tokenbus.schemas.records import RequestRecord
-from tokenbus.schemas.requests import GenerateOptions
 
-ROUTE = "0123456789abcdef"
 LENGTH = 1000
 TARGET = 2.0
 
@@ -49,31 +47,12 @@ def batches(rows: list[tuple[str, int]]) -> list[bytes]:
     return [encode(BatchSampledOutput(**sampled)), encode(BatchTokenIDOutput(**judged)), encode(text)]
 
 
-def new_record() -> RequestRecord:
-    rid = new_request_id()
-    return RequestRecord(
-        rid=rid,
-        route=ROUTE,
-        partition=partition_of(rid, PARTITIONS),
-        num_prompts=1,
-        n=1,
-        seed=0,
-        priority=0,
-        options=GenerateOptions(),
-        lifetime="plain",
-        dialect="cmpl-",
-        grace=0,
-        received_time=time.time(),
-        deadline=time.time() + 3600,
-    )
-
-
 async def fill(url: str, count: int, width: int) -> dict[str, str]:
     steps, logs = count // PARTITIONS, (SAMPLED, TOKENS, TEXT)
     middle = (steps - LENGTH) // 2
     cases = {"a token at every step": range(middle, middle + LENGTH)}
     cases["spread over the whole log"] = range(0, steps, steps // LENGTH)[:LENGTH]
-    records = {case: new_record() for case in cases}
+    records = {case: request_record() for case in cases}
     others = [(sample_id(new_request_id(), 0), 5) for _ in range(width)]
     filler = batches(others)
     async with aclosing(await Bus.connect(Settings(nats_url=url), "benchmark")) as bus:

@@ -1,10 +1,18 @@
 """Small valid messages, for tests of what carries them."""
 
-from tokenbus.schemas.ids import new_request_id, sample_id
+from tokenbus.infra.bus import PARTITIONS
+from tokenbus.schemas.ids import new_request_id, partition_of, sample_id
 from tokenbus.schemas.model import ModelCard
 from tokenbus.schemas.outputs import BatchSampledOutput
 from tokenbus.schemas.params import StopParams
-from tokenbus.schemas.requests import Sample, TextPrompt, TokenizedGenerateReqInput, TokenizeReqInput
+from tokenbus.schemas.records import RequestRecord
+from tokenbus.schemas.requests import (
+    GenerateOptions,
+    Sample,
+    TextPrompt,
+    TokenizedGenerateReqInput,
+    TokenizeReqInput,
+)
 
 ROUTE = "route"
 CARD = ModelCard(
@@ -44,6 +52,15 @@ def job(n=1, priority=0):
         samples=[Sample(rid=sample_id(request, index), seed=index) for index in range(n)],
         stop=StopParams(max_tokens=5),
         priority=priority,
+    )
+
+
+def request_record(**fields):
+    rid = new_request_id()
+    shape = {"num_prompts": 1, "n": 1, "seed": 0, "priority": 0, "options": GenerateOptions()}
+    life = {"lifetime": "plain", "dialect": "cmpl-", "grace": 0, "received_time": 1.0, "deadline": 2.0}
+    return RequestRecord(
+        rid=rid, route=ROUTE, partition=partition_of(rid, PARTITIONS), **shape | life | fields
     )
 
 

@@ -4,6 +4,7 @@ The jobs are the recorded ones, so neither a changed default nor the date in a c
 """
 
 import math
+import struct
 import time
 from collections import defaultdict
 from collections.abc import Iterator
@@ -22,7 +23,7 @@ from tokenbus.infra.errors import StartupError
 from tokenbus.infra.history import History, Output, outputs
 from tokenbus.schemas.ids import sample_id, sample_index_of
 from tokenbus.schemas.model import ModelCard
-from tokenbus.schemas.requests import Sample, TokenizedGenerateReqInput
+from tokenbus.schemas.requests import MAX_EMBED_VALUE, Sample, TokenizedGenerateReqInput
 
 Job = TokenizedGenerateReqInput
 
@@ -118,4 +119,6 @@ def _fits(job: Job, card: ModelCard) -> bool:
         0 < len(job.input_ids) <= card.max_model_len - stop.max_tokens
         and all(0 <= token < card.vocab_size for token in ids)
         and all(math.isfinite(value) for value in (*numbers, *(bias for _, bias in biases)))
+        and len(job.input_embeds) in (0, 4 * card.hidden_size * len(job.input_ids))
+        and all(abs(value) <= MAX_EMBED_VALUE for (value,) in struct.iter_unpack("<f", job.input_embeds))
     )

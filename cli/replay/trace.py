@@ -11,7 +11,7 @@ from tokenbus.cli.replay.lookup import local_time, status_of
 from tokenbus.cli.replay.rows import Ledger
 from tokenbus.infra.history import History
 from tokenbus.schemas.pooling import InputGroup, TokenizedEmbeddingReqInput
-from tokenbus.schemas.requests import ChatPrompt, TextPrompt, TokenPrompt
+from tokenbus.schemas.requests import ChatPrompt, EmbedsPrompt, TextPrompt, TokenPrompt
 from tokenbus.schemas.timeline import Timeline
 
 BAR = 48
@@ -86,6 +86,8 @@ def _text_of(prompt: object) -> str:
             return prompt.text
         case TokenPrompt():
             return " ".join(map(str, prompt.token_ids))
+        case EmbedsPrompt():
+            return f"vectors of {prompt.width} numbers"
         case InputGroup():
             return "\n".join(map(str, prompt.inputs))
     return ""

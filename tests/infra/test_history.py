@@ -3,36 +3,19 @@
 import pytest
 from msgspec.structs import replace
 
-from tests.messages import ROUTE, rows
-from tokenbus.infra.bus import PARTITIONS, SAMPLED, TEXT, TOKENS
+from tests.messages import request_record, rows
+from tokenbus.infra.bus import SAMPLED, TEXT, TOKENS
 from tokenbus.infra.history import find, gather, outputs, recent
 from tokenbus.infra.history import scan as scanning
-from tokenbus.schemas.ids import new_request_id, partition_of, sample_id
+from tokenbus.schemas.ids import new_request_id, sample_id
 from tokenbus.schemas.outputs import BatchStrOutput, BatchTokenIDOutput, Extras, Finish
-from tokenbus.schemas.records import RequestRecord
-from tokenbus.schemas.requests import GenerateOptions
 
 pytestmark = pytest.mark.anyio
 
 
 async def accepted(bus, received_time=1.0):
-    rid = new_request_id()
-    record = RequestRecord(
-        rid=rid,
-        route=ROUTE,
-        partition=partition_of(rid, PARTITIONS),
-        num_prompts=1,
-        n=1,
-        seed=0,
-        priority=0,
-        options=GenerateOptions(),
-        lifetime="plain",
-        dialect="msg_",
-        grace=0,
-        received_time=received_time,
-        deadline=2.0,
-        log_ends={log.name: await bus.end_of(log) for log in (SAMPLED, TOKENS, TEXT)},
-    )
+    ends = {log.name: await bus.end_of(log) for log in (SAMPLED, TOKENS, TEXT)}
+    record = request_record(received_time=received_time, log_ends=ends)
     await bus.send(record)
     return record
 
