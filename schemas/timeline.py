@@ -38,10 +38,13 @@ class Stamps(Record, frozen=True, kw_only=True, omit_defaults=True):
 
     claimed: float = 0.0
     scheduled: float = 0.0
+    """The claim's time, plus the wait for a slot that its executor measured."""
     first_sampled: float = 0.0
     last_sampled: float = 0.0
     judged: float = 0.0
+    """Its finish was stored in the tokens log."""
     decoded: float = 0.0
+    """And in the text log. Only a reader of that log knows it."""
 
 
 class Slice(Record, frozen=True, kw_only=True):

@@ -100,7 +100,7 @@ class Call:
         if given := self._headers.get("x-request-id"):
             account.request_id = given.encode("latin-1").decode(errors="replace")[:MAX_NAME]
         account.model = self._model
-        account.error = failure and error_of(failure, self._witness.prompt_room)
+        account.error = error_of(failure, self._witness.prompt_room) if failure else None
         self._witness.tell(account, timeline, self._headers)
 
 
