@@ -15,7 +15,7 @@ from tokenbus.gateway.admission import BROKER_AWAY
 from tokenbus.gateway.auth import Keys
 from tokenbus.gateway.dialect import Dialect
 from tokenbus.gateway.errors import ApiError
-from tokenbus.gateway.evidence.calls import call_of
+from tokenbus.gateway.evidence.calls import CALL
 from tokenbus.gateway.guard import Guard
 from tokenbus.infra.bus import BusError
 from tokenbus.schemas.base import Failure
@@ -78,7 +78,7 @@ def _is_among(scope: Scope, routes: Sequence[Route]) -> bool:
 
 
 def _refusal(scope: Scope, dialects: Sequence[Dialect], failure: Failure) -> Response:
-    if call := call_of(scope):
+    if call := CALL.get():
         call.refuse(failure)
     return _dialect_of(scope, dialects).error_response(failure)
 

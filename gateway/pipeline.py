@@ -10,7 +10,7 @@ from starlette.requests import Request
 
 from tokenbus.gateway import records
 from tokenbus.gateway.dispatcher import Dispatcher
-from tokenbus.gateway.evidence.calls import call_of
+from tokenbus.gateway.evidence.calls import CALL
 from tokenbus.gateway.labels import Label, labelled
 from tokenbus.gateway.metrics import RequestMetrics
 from tokenbus.gateway.monitor import Monitor
@@ -97,7 +97,7 @@ class Pipeline:
         record = records.opened(request, lifetime, dialect, view or {}, grace=grace, timeout=timeout)
         state = ReqState(request, record)
         state.labels = labelled(record, http.headers.get("x-request-id") if http else None, labels)
-        if http is not None and (call := call_of(http.scope)):
+        if http is not None and (call := CALL.get()):
             call.track(state, self.metrics)
         return state
 

@@ -54,7 +54,7 @@ class AnthropicRoutes:
 
 
 async def _resume(http: Request, pipeline: Pipeline, record: RequestRecord, stream: bool) -> Response:
-    state = await read_back(pipeline.bus, record)
+    state = await read_back(pipeline, record)
     renderer = MessageRenderer(convert(record.view, View), state, pipeline.card.name)
     renderer.after = last_event(http)
     return reply_with(pipeline.dispatcher, renderer, stream=stream)

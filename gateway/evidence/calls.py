@@ -7,9 +7,10 @@ call. Any other POST that gets an error is accounted for as refused.
 import asyncio
 import re
 import time
-from collections.abc import Awaitable, Mapping
+from collections.abc import Awaitable
+from contextvars import ContextVar
+from copy import copy
 from functools import partial
-from typing import Any
 
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -26,7 +27,8 @@ from tokenbus.schemas.ids import new_request_id
 from tokenbus.schemas.records import RequestRecord
 from tokenbus.schemas.timeline import Timeline
 
-KEY = "tokenbus.call"
+CALL: "ContextVar[Call | None]" = ContextVar("call", default=None)
+"""The one that this task is serving."""
 _ECHOABLE = re.compile(rf"[ -~]{{1,{MAX_NAME}}}")
 
 
@@ -54,8 +56,9 @@ class Call:
 
     def adopt(self, state: ReqState, metrics: RequestMetrics, roster: Roster) -> None:
         """For a reader that may find the end of another gateway's request. That one may be dead."""
-        self.track(state, metrics)
-        state.on_settled = partial(self._settled_if_orphan, roster, patient=True)
+        finder = copy(self) if self._posted else self  # A POST has a request of its own to account for.
+        finder.track(state, metrics)
+        state.on_settled = partial(finder._settled_if_orphan, roster, patient=True)
 
     def refuse(self, failure: Failure) -> None:
         if self._posted and not self._accounted:
@@ -111,7 +114,8 @@ class Calls:
         self._app, self._witness, self._metrics = app, witness, metrics
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        call = scope[KEY] = Call(scope, self._witness, self._metrics)
+        call = Call(scope, self._witness, self._metrics)
+        CALL.set(call)
 
         def named(message: Message) -> Awaitable[None]:  # No coroutine, since every event passes here.
             if "status" in message and (name := call.name()):
@@ -122,8 +126,3 @@ class Calls:
             await self._app(scope, receive, named)
         finally:
             call.end()
-
-
-def call_of(scope: Mapping[str, Any]) -> Call | None:
-    call: Call | None = scope.get(KEY)
-    return call

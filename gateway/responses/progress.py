@@ -31,7 +31,7 @@ class Progress:
         own = pipeline.dispatcher.state_of(record.rid)
         if own is not None and not own.parked and not due:
             return own.last_position is not None
-        state = await read_back(pipeline.bus, record)
+        state = await read_back(pipeline, record)
         state.detach()
         if (seen := self._seen.pop(record.rid, None)) is not None:
             state.carry_on(*seen)

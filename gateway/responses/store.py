@@ -39,7 +39,7 @@ class Stored:
         """A renderer whose state a reply fills from the text log."""
         bus = self.pipeline.bus
         try:
-            state = await read_back(bus, self.record)
+            state = await read_back(self.pipeline, self.record)
         except ApiError as error:
             raise self.explained(error) from None
         return ResponseRenderer(self.view, state, self.pipeline.card.name, partial(_keep, bus, self.record))

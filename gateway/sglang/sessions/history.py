@@ -39,7 +39,7 @@ async def recover(pipeline: Pipeline, turn: TurnRecord, receive: Receive, *, sto
     if record is None:
         raise invalid(PARAM, "that turn has not finished, or the log no longer has it")
     try:
-        state = await read_back(pipeline.bus, record)
+        state = await read_back(pipeline, record)
         async with (
             asyncio.timeout(None if record.outcome else ABORT_PATIENCE if stopped else PATIENCE),
             serving(pipeline.dispatcher, state, receive),

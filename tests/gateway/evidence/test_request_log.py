@@ -139,7 +139,7 @@ async def test_the_gateway_that_finishes_a_dead_ones_request_accounts_for_it_onc
     readers = asyncio.gather(*(second.resume(data["id"]) for _ in range(2)))
     await second.has("readers", 2)
     await stand.say(request, (0, 2, "c", STOP))
-    await readers
+    assert {reply.headers["x-request-id"] for reply in await readers} == {data["id"]}
     line = await lines.next(id=data["id"])
     assert (line["adopted"], line["outcome"], line["completion_tokens"]) == (True, "completed", 3)
     assert (await second.metrics())["request_success_total"] == 1
