@@ -9,6 +9,7 @@ import random
 import time
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import count
 
@@ -16,7 +17,7 @@ from benchmarks.chaos.client import Client, Reply, difference
 from benchmarks.chaos.faults import KINDS, Fault, inject, leftovers
 from benchmarks.chaos.witness import Witness
 from benchmarks.chaos.workload import Request, mixed
-from tests.rig import Server, running
+from tests.rig import Server, eventually, running
 from tokenbus.infra.bus import Bus
 from tokenbus.infra.runtime import reaper
 from tokenbus.infra.settings import Settings
@@ -30,6 +31,8 @@ MAX_GAP = 1.0
 CUT_DELAY = 2.0
 """How long after a signal a request may still reach the dying gateway."""
 ORPHAN_PATIENCE = 120.0
+MORE_KILLS = 5
+TAKEOVER_PATIENCE = 20.0
 
 
 @dataclass
@@ -70,7 +73,9 @@ async def storm(server: Server, requests: int, concurrency: int, faults: int, se
         witness.reset()
         began = time.monotonic()
         async with Client(server.url) as client, asyncio.TaskGroup() as tasks:
-            striking = tasks.create_task(_strike(outcome.faults, requests, seed, server, client, tasks))
+            striking = tasks.create_task(
+                _strike(outcome.faults, requests, seed, server, client, witness, tasks)
+            )
             outcome.replies = await client.fetch_all(_rounds(work, striking), concurrency)
     await bus.close()
     outcome.evidence |= {
@@ -98,7 +103,13 @@ def _rounds(work: list[Request], striking: asyncio.Task[None]) -> Iterator[Reque
 
 
 async def _strike(
-    faults: list[Fault], requests: int, seed: int, server: Server, client: Client, tasks: asyncio.TaskGroup
+    faults: list[Fault],
+    requests: int,
+    seed: int,
+    server: Server,
+    client: Client,
+    witness: Witness,
+    tasks: asyncio.TaskGroup,
 ) -> None:
     draw = random.Random(seed)
     for index, fault in enumerate(faults):
@@ -111,6 +122,13 @@ async def _strike(
                 f"fault {index + 1}: {client.counts['ended']} ended, {client.counts['failed']} failed",
                 flush=True,
             )
+    # In a short storm, the executors that were struck may have had nothing under way.
+    for _ in range(MORE_KILLS):
+        if not witness.takeovers:
+            faults.append(Fault("executor"))
+            await inject(faults[-1], server, client, tasks)
+            with suppress(TimeoutError):
+                await eventually(lambda: witness.takeovers, TAKEOVER_PATIENCE)
 
 
 def _judge(reply: Reply, calm: Reply, faults: list[Fault]) -> tuple[str, str] | None:
