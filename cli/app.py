@@ -14,6 +14,7 @@ from tokenbus.cli.decode import decode
 from tokenbus.cli.flags import hide_secrets, parse_settings, with_settings
 from tokenbus.cli.replay.command import replay, trace
 from tokenbus.infra.errors import StartupError
+from tokenbus.infra.lora_flags import join_modules
 from tokenbus.infra.settings import variable_of
 from tokenbus.infra.supervisor import report
 from tokenbus.schemas.status import Stage
@@ -98,7 +99,7 @@ app.command()(decode)
 
 def run() -> None:
     try:
-        sys.exit(app(prog_name="tokenbus", standalone_mode=False))
+        sys.exit(app(join_modules(sys.argv[1:]), prog_name="tokenbus", standalone_mode=False))
     except StartupError as error:
         problem, code = str(error), 1
     except typer.TyperException as error:

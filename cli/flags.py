@@ -12,6 +12,7 @@ import typer
 
 from tokenbus.cli.foreign import FOREIGN, check_foreign
 from tokenbus.infra.errors import StartupError
+from tokenbus.infra.lora_flags import check_lora_flags
 from tokenbus.infra.settings import Settings, variable_of
 from tokenbus.infra.sites import allowed_hosts, allowed_origins
 from tokenbus.schemas.status import Stage
@@ -57,6 +58,7 @@ def parse_settings(flags: dict[str, Any]) -> Settings:
     replica_counts(settings)
     allowed_origins(settings)
     allowed_hosts(settings)
+    check_lora_flags(settings)
     return settings
 
 

@@ -73,6 +73,15 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     enforce_eager: Annotated[bool, "Do without CUDA graphs."] = False
     speculative_ngram: Annotated[Count, "Draft up to this many tokens a step from n-grams. 0 is off."] = 0
 
+    # Adapters
+    enable_lora: Annotated[bool, "Serve LoRA adapters beside the model."] = False
+    lora_modules: Annotated[Text | None, "The adapters to load at the start, each as NAME=PATH."] = None
+    max_loras: Annotated[int, Meta(ge=1, le=256), "The most adapters in one batch."] = 8
+    max_lora_rank: Annotated[int, Meta(ge=1, le=512), "The highest rank of an adapter."] = 16
+    allowed_lora_dirs: Annotated[
+        Text | None, "The folders, between commas, that adapters may be loaded from while serving."
+    ] = None
+
     # HTTP
     host: Annotated[Text, "The address to listen on."] = "127.0.0.1"
     port: Annotated[int, Meta(ge=1, le=65535), "The port to listen on."] = 8000

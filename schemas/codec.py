@@ -2,6 +2,7 @@
 
 import msgspec
 
+from tokenbus.schemas.adapters import AdapterOrder, AdapterSet
 from tokenbus.schemas.base import FORMAT_VERSION, BaseBatchReq, Message
 from tokenbus.schemas.control import AbortReq, Claim, ClaimVerdict, EndThinkingReq, HolderNote, StopReq
 from tokenbus.schemas.orders import Order, OrderConfirmation, Tombstone
@@ -54,6 +55,8 @@ _decoder: msgspec.msgpack.Decoder[Message] = msgspec.msgpack.Decoder(
     | Order
     | OrderConfirmation
     | Tombstone
+    | AdapterOrder
+    | AdapterSet
     | BatchSampledOutput
     | BatchTokenIDOutput
     | BatchStrOutput

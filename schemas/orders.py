@@ -40,6 +40,8 @@ class OrderConfirmation(Message, frozen=True, kw_only=True):
     obeyed: bool = True
     revision: int = 0
     """Of a pause or continue, its position in the bucket. This confirms those that it replaced too."""
+    detail: str = ""
+    """Of an adapter that was to be read: its digest, or else what is wrong with it."""
 
 
 class Tombstone(Message, frozen=True, kw_only=True):

@@ -2,6 +2,7 @@
 
 from typing import Any, Literal
 
+from tokenbus.schemas.adapters import Adapter
 from tokenbus.schemas.base import BaseReq, Failure, Record
 from tokenbus.schemas.params import LogprobParams, SamplingParams, StopParams, TextParams, ThinkingParams
 
@@ -84,6 +85,7 @@ class GenerateOptions(Record, frozen=True, kw_only=True):
     min_answer_tokens: int | None = None
     logprobs: LogprobParams | None = None
     output_format: OutputFormat | None = None
+    adapter: Adapter | None = None
 
 
 class Terms(Record, frozen=True, kw_only=True):
@@ -164,6 +166,7 @@ class TokenizedGenerateReqInput(BaseReq, frozen=True, kw_only=True):
     """None when no marker counts in this request."""
     logprobs: LogprobParams | None = None
     text: TextParams = TextParams()
+    adapter: Adapter | None = None
     priority: int = 0
     cache_salt: str | None = None
     routing_key: str | None = None

@@ -25,9 +25,9 @@ Identity = dict[str, str]
 
 VERSION = {"message version": str(FORMAT_VERSION)}
 KEY = "identity"
-WEIGHTS = "weights"
+WEIGHTS, LORA = "weights", "adapters"
 PROMPTING = ("chat template", "--thinking-token-budget", "--min-answer-tokens", "--reasoning-effort-budgets")
-STAGE_OF = {WEIGHTS: "executor"} | dict.fromkeys(PROMPTING, "tokenizer")
+STAGE_OF = {WEIGHTS: "executor", LORA: "executor"} | dict.fromkeys(PROMPTING, "tokenizer")
 """The aspects that matter to one stage alone."""
 LISTEN = 1.5
 

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 from nats.js import api
 
+from tokenbus.schemas.adapters import AdapterSet, ReadAdapterReqInput, SyncAdaptersReqInput
 from tokenbus.schemas.base import BaseBatchReq, Message
 from tokenbus.schemas.control import AbortReq, Claim, ClaimVerdict, EndThinkingReq, HolderNote, StopReq
 from tokenbus.schemas.ids import partition_of
@@ -75,9 +76,22 @@ SAMPLED = Log("sampled", (BatchSampledOutput, Claim, HolderNote, AbortReq, EndTh
 TOKENS = Log("tokens", (BatchTokenIDOutput,), 2048 * MIB)
 TEXT = Log("text", (BatchStrOutput, BatchEmbeddingOutput, TokenizerVerdict), 2048 * MIB)
 CONTROL = Log("control", (StopReq, ClaimVerdict, EndThinkingReq), 64 * MIB)
-ORDERS = Log("orders", (FlushCacheReqInput, CheckReqInput, OrderConfirmation, Tombstone), 16 * MIB)
+ORDERS = Log(
+    "orders",
+    (
+        FlushCacheReqInput,
+        CheckReqInput,
+        ReadAdapterReqInput,
+        SyncAdaptersReqInput,
+        OrderConfirmation,
+        Tombstone,
+    ),
+    16 * MIB,
+)
 PAUSE = Log("pause", (PauseGenerationReqInput, ContinueGenerationReqInput), 0)
 """No stream of its own, but a key of the bucket: a log that keeps its latest message, for ever."""
+ADAPTERS = Log("adapters", (AdapterSet,), 0)
+"""Another key of the bucket."""
 SNAPSHOTS = Stream("snapshots", (), 512 * MIB)
 RECORDS = Log("records", (RequestRecord,), 256 * MIB)
 PROMPTS = Log("prompts", (PromptRecord,), 1024 * MIB)
@@ -107,12 +121,14 @@ class Layout:
         self.state = f"tokenbus_{self.namespace}_state"
 
     def stream(self, stream: Stream) -> str:
-        return f"KV_{self.state}" if stream is PAUSE else f"tokenbus_{self.namespace}_{stream.name}"
+        return (
+            f"KV_{self.state}" if stream in (PAUSE, ADAPTERS) else f"tokenbus_{self.namespace}_{stream.name}"
+        )
 
     def subject(self, stream: Stream, key: int | str = ALL) -> str:
         if isinstance(key, str) and not KEY.fullmatch(key):
             raise ValueError(f"{key[:80]!r} cannot be part of a subject")
-        if stream is PAUSE:
+        if stream in (PAUSE, ADAPTERS):
             return f"$KV.{self.state}.{stream.name}"
         return f"tokenbus.{self.namespace}.{stream.name}.{key}"
 
@@ -136,7 +152,9 @@ class Layout:
                 subject = self.subject(CONTROL)
             case PauseGenerationReqInput() | ContinueGenerationReqInput():
                 subject = self.subject(PAUSE)
-            case FlushCacheReqInput() | CheckReqInput():
+            case AdapterSet():
+                subject = self.subject(ADAPTERS)
+            case FlushCacheReqInput() | CheckReqInput() | ReadAdapterReqInput() | SyncAdaptersReqInput():
                 subject = self.subject(ORDERS, TO_EXECUTORS)
             case OrderConfirmation() | Tombstone():
                 subject = self.subject(ORDERS, TO_GATEWAYS)

@@ -125,6 +125,7 @@ class Tokenizer:
             ),
             logprobs=logprob_params(options, self._card, len(encoded.ids)),
             text=_text_params(prompt, options),
+            adapter=options.adapter,
             priority=terms.priority,
             cache_salt=terms.cache_salt,
             routing_key=terms.routing_key,

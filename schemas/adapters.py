@@ -1,0 +1,47 @@
+"""LoRA adapters: how a request names one, and the set that a model has loaded."""
+
+from tokenbus.schemas.base import BaseReq, Message, Record
+
+MAX_ADAPTERS = 256
+MAX_NAME_LENGTH = 200
+
+
+class Adapter(Record, frozen=True, kw_only=True):
+    name: str
+    path: str
+    """Its folder, on the executors' machines."""
+    digest: str
+    """A hash of its files. This is its identity, since names and paths can be used again."""
+
+
+class AdapterSet(Message, frozen=True, kw_only=True):
+    """The value of one key of the bucket."""
+
+    adapters: list[Adapter] = []
+    named: list[Adapter] = []
+    """--lora-modules, as last applied. An executor that restarts with the same does not apply it again."""
+
+    def get(self, name: object) -> Adapter | None:
+        return next((one for one in self.adapters if one.name == name), None)
+
+    def changed(self, remove: str, *add: Adapter) -> "AdapterSet":
+        kept = [one for one in self.adapters if one.name != remove]
+        return AdapterSet(adapters=[*kept, *add], named=self.named)
+
+
+class ReadAdapterReqInput(BaseReq, frozen=True, kw_only=True):
+    """To all executors: read and check this folder. Each confirms with the digest, or with a failure."""
+
+    path: str
+
+
+class SyncAdaptersReqInput(BaseReq, frozen=True, kw_only=True):
+    """To all executors: the set has changed. Each confirms once it holds what the bucket says."""
+
+
+AdapterOrder = ReadAdapterReqInput | SyncAdaptersReqInput
+
+
+def is_adapter_name(name: str) -> bool:
+    """A colon parts the model from the adapter in a request."""
+    return 0 < len(name) <= MAX_NAME_LENGTH and name.isprintable() and ":" not in name
