@@ -10,6 +10,7 @@ from tokenbus.schemas.requests import PromptInfo
 from tokenbus.stages.recipe import Recipe
 from tokenbus.stages.tokenizer.prompts import CHARACTERS_PER_TOKEN, CUT_SLACK
 from tokenbus.stages.tokenizer.refusal import Refusal, check_ids, too_long
+from tokenbus.stages.tokenizer.truncation import kept_positions
 from tokenbus.stages.vocab import Vocab
 
 TRUNCATE = "truncate_prompt_tokens"
@@ -18,8 +19,9 @@ TRUNCATE = "truncate_prompt_tokens"
 class PoolingEncoder:
     def __init__(self, vocab: Vocab, card: ModelCard, recipe: Recipe) -> None:
         self._card, self._recipe, self._special_ids = card, recipe, vocab.special_ids
-        self._tokenizer = Tokenizer.from_str(vocab.tokenizer.to_str())  # a copy, as it is set to truncate
+        self._tokenizer = vocab.tokenizer
         if recipe.lower_case:
+            self._tokenizer = Tokenizer.from_str(vocab.tokenizer.to_str())
             steps = [normalizers.Lowercase(), self._tokenizer.normalizer]
             self._tokenizer.normalizer = normalizers.Sequence([step for step in steps if step is not None])
 
@@ -62,21 +64,25 @@ class PoolingEncoder:
     def _encode(
         self, request: EmbeddingReqInput, group: InputGroup, prompt: str
     ) -> tuple[list[list[int]], list[list[int]] | None]:
-        tokenizer = self._tokenizer
-        tokenizer.no_truncation()
         texts: list[str | tuple[str, str]] = []
         for position, one in enumerate(group.inputs, group.start):
             parts = [prompt + one.query, one.document] if isinstance(one, TextPair) else [f"{prompt}{one}"]
             first, *second = (self._bounded(part, request, group, position) for part in parts)
             texts.append((first, second[0]) if second else first)
         pairs = any(isinstance(text, tuple) for text in texts)
-        if (limit := self._limit(request)) is not None:
-            added = tokenizer.num_special_tokens_to_add(pairs) if request.add_special_tokens else 0
-            if limit <= added:
-                raise Refusal(f"`{TRUNCATE}` must be more than the model's {added} special tokens.", TRUNCATE)
-            tokenizer.enable_truncation(limit, direction=request.truncation_side)
-        encodings = tokenizer.encode_batch_fast(texts, add_special_tokens=request.add_special_tokens)
-        return [one.ids for one in encodings], [one.type_ids for one in encodings] if pairs else None
+        limit, special = self._limit(request), request.add_special_tokens
+        added = self._tokenizer.num_special_tokens_to_add(pairs) if special else 0
+        if limit is not None and limit <= added:
+            raise Refusal(f"`{TRUNCATE}` must be more than the model's {added} special tokens.", TRUNCATE)
+        inputs, type_ids = [], []
+        for encoding in self._tokenizer.encode_batch_fast(texts, add_special_tokens=special):
+            ids, types = encoding.ids, encoding.type_ids
+            if limit is not None and len(ids) > limit:
+                kept = kept_positions(encoding, limit, request.truncation_side)
+                ids, types = [ids[place] for place in kept], [types[place] for place in kept]
+            inputs.append(ids)
+            type_ids.append(types)
+        return inputs, type_ids if pairs else None
 
     def _bounded(self, text: str, request: EmbeddingReqInput, group: InputGroup, position: int) -> str:
         """As much of a text as could matter, so that the length limit bounds what it costs to encode."""

@@ -86,7 +86,7 @@ def load_model(settings: Settings, recipe: Recipe, folder: Path, device: torch.d
                 for layer, width in zip(recipe.layers, widths, strict=False)
             ]
             model = Embedder(network, recipe, layers)
-        _try_out(model, recipe, getattr(config, "eos_token_id", None))
+        _try_out(model, recipe, config.eos_token_id if config.is_encoder_decoder else None)
     except StartupError:
         raise
     except (torch.OutOfMemoryError, MemoryError) as error:
@@ -140,9 +140,9 @@ def _network(config: Any, recipe: Recipe, folder: Path | None, dtype: torch.dtyp
     return network
 
 
-def _try_out(model: PoolingModel, recipe: Recipe, end: object) -> None:
+def _try_out(model: PoolingModel, recipe: Recipe, end: int | None) -> None:
     """A network that takes other inputs, or gives other outputs, fails now and not on a request."""
-    ends = [end] if isinstance(end, int) else []  # BART's classifier reads the state of that token
+    ends = [] if end is None else [end]  # An encoder-decoder classifies by the state of its EOS.
     job = TokenizedEmbeddingReqInput(rid="", route="", inputs=[[5, 6, 7, *ends], [5, 6, *ends]])
     [vector, _] = model.pool([Item(0, (0, 0), row, job) for row in range(2)])
     if len(vector) != 4 * recipe.width:
