@@ -14,13 +14,13 @@ from tokenbus.stages.vocab import Vocab
 
 INCIDENTAL = ("_name_or_path", "transformers_version", "use_cache")
 SAMPLE_BYTES = 4096
-MODULE_FILES = "[0-9]*_*/config.json"
+MODULE_FILES = ("modules.json", "*sentence_*.json", "[0-9]*_*/config.json")
 """How a sentence-transformers model pools, and what follows."""
 
 
 def describe_model(folder: Path, vocab: Vocab, card: ModelCard) -> dict[str, str]:
     config = {key: value for key, value in read_json(folder / CONFIG).items() if key not in INCIDENTAL}
-    modules = [read_json(path) for path in sorted(folder.glob(MODULE_FILES))]
+    modules = [_digest(path.read_bytes()) for name in MODULE_FILES for path in sorted(folder.glob(name))]
     described = json.dumps([config, card.eos_token_ids, *modules], sort_keys=True)
     return {
         "model configuration": _digest(described.encode()),
