@@ -47,7 +47,7 @@ def test_the_slider_sets_where_thinking_is_cut(visit, reciter, budget):
     slide_to(page, f"{budget} tokens")
     reply = send(page, "17*3")
     expect(reply.locator("summary")).to_contain_text("ended by the budget")
-    assert reply.locator(".thoughts p").text_content() == THOUGHT[:budget] + PHRASE
+    assert reply.locator(".thoughts p").text_content() == (THOUGHT[:budget] + PHRASE).lstrip()
     reply.get_by_role("link", name="Inspect").click()
     expect(page.locator("#request-state")).to_have_text("completed")
     assert text_of(page, "reasoning") + text_of(page, "forced") == THOUGHT[:budget] + PHRASE

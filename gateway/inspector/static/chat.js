@@ -46,8 +46,8 @@ class Reply {
     this.#usage = chunk.usage ?? this.#usage;
     for (const choice of chunk.choices) {
       const { reasoning, content } = choice.delta;
-      if (reasoning) this.#reasoning.appendData(reasoning);
-      if (content) this.#content.appendData(content);
+      if (reasoning) extend(this.#reasoning, reasoning);
+      if (content) extend(this.#content, content);
       if (reasoning || content) this.thinking = !content;
       if (choice.finish_reason) this.#ending = choice;
     }
@@ -73,12 +73,17 @@ class Reply {
   }
 }
 
+/** Models put blank lines after their markers. */
+function extend(node, text) {
+  node.appendData(node.length ? text : text.trimStart());
+}
+
 /** `next` is the gateway's description of a model. Another model starts another conversation. */
 export function chatWith(next) {
   const changed = next.name !== model?.name;
   model = next;
   if (changed) clear();
-  const noMarkers = "This model has no thinking markers. --reasoning-start and --reasoning-end set them.";
+  const noMarkers = "This model has no thinking markers, so there is no thinking to limit or stop.";
   say(byId("chat-note"), model.chats && !model.thinks && noMarkers);
   showControls();
 }
