@@ -1,23 +1,26 @@
-"""The page for models that cannot do all that it offers."""
+"""The page with several models, and with those that cannot do all that it offers."""
 
 from playwright.sync_api import expect
 
-from tests.inspector.rig import button, gateway, send, worker
+from tests.inspector.rig import MARKUP, button, send, worker
 from tests.pooling.samples import EMBEDDER
 from tests.rig import Server
 from tests.stages.tokenizer.models import write_model
 
 
-def test_a_model_without_markers_chats_without_a_budget(visit, reciter, tmp_path):
-    plain = {"model": write_model(tmp_path), "served_model_name": "plain"}
-    with worker("tokenizer", reciter, **plain), gateway(reciter, **plain) as url:
-        page = visit(url)
+def test_a_model_that_arrives_can_be_chosen_and_without_markers_gets_no_budget(visit, reciter, tmp_path):
+    page = visit(reciter.url, "/ui?model=gone")
+    expect(page.locator("#model-name")).to_have_text("reciter")
+    with worker("tokenizer", reciter, model=write_model(tmp_path), served_model_name=MARKUP):
+        page.get_by_label("Model").select_option(MARKUP)
         expect(page.locator("#chat-note")).to_contain_text("no thinking markers")
         expect(page.get_by_role("slider")).to_be_disabled()
         expect(page.locator("#recent-note")).to_contain_text("No requests yet")
         expect(page.locator(".stage.bad .badge")).to_have_text(["silent"] * 3)
         send(page, "Hi")
         expect(page.locator(".entry")).to_contain_text("running")  # Any budget would have been refused.
+        page.reload()
+        expect(page.get_by_label("Model")).to_have_value(MARKUP)
 
 
 def test_an_embedding_model_has_no_chat_but_its_requests_open(visit):
