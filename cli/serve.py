@@ -16,6 +16,7 @@ import sys
 import time
 from collections.abc import Callable
 from contextlib import aclosing, closing, nullcontext, suppress
+from functools import partial
 from pathlib import Path
 
 import msgspec
@@ -26,6 +27,7 @@ from tokenbus.cli.progress import Progress
 from tokenbus.cli.stage import CHECKPOINT, REPLICA
 from tokenbus.infra.broker import EmbeddedBroker, data_folder, running_broker_url
 from tokenbus.infra.bus import Bus
+from tokenbus.infra.bus.adapters import change_adapters, restore_named
 from tokenbus.infra.bus.identity import WEIGHTS, differences, has_unfinished_work
 from tokenbus.infra.bus.pause import standing_pause, warning_of
 from tokenbus.infra.errors import StartupError
@@ -103,6 +105,8 @@ def _start_broker(supervisor: Supervisor, settings: Settings) -> str:
 
 async def _prepare_bus(settings: Settings) -> tuple[bool, PauseGenerationReqInput | None]:
     async with aclosing(await _connect(settings)) as bus:
+        if settings.lora_modules:
+            await bus.link.retry(partial(change_adapters, bus, restore_named))
         return await has_unfinished_work(bus), await standing_pause(bus)
 
 

@@ -16,8 +16,9 @@ import uvloop
 
 from tokenbus.infra.broker import data_folder, running_broker_url, wait_for_another_broker
 from tokenbus.infra.bus import Bus
-from tokenbus.infra.bus.identity import WEIGHTS, Identity, join
+from tokenbus.infra.bus.identity import LORA, WEIGHTS, Identity, join
 from tokenbus.infra.listener import gateway_listener
+from tokenbus.infra.lora_flags import describe_lora
 from tokenbus.infra.probe import Probe
 from tokenbus.infra.runtime.log_stage import LogStage
 from tokenbus.infra.runtime.queue_stage import QueueStage
@@ -84,7 +85,11 @@ def _run_executor(settings: Settings) -> None:
     settings = msgspec.structs.replace(settings, device=take_share(settings.device, index, count))
     check_model(settings, card, folder)  # refuse a model before its weights are downloaded
     fetch_weights(settings, folder)
-    uvloop.run(_join(settings, identity | {WEIGHTS: describe_weights(settings, folder)}))
+    uvloop.run(
+        _join(
+            settings, identity | {WEIGHTS: describe_weights(settings, folder), LORA: describe_lora(settings)}
+        )
+    )
     service = ExecutorService(settings, card)
     engine = build_engine(settings, card, folder, vocab, service, _progress)
     service.run(engine, partial(_ready, "executor"))

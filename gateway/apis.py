@@ -9,6 +9,7 @@ from tokenbus.gateway.openai.routes import OpenAIRoutes
 from tokenbus.gateway.pooling.routes import pooling_dialects
 from tokenbus.gateway.responses.routes import ResponsesRoutes
 from tokenbus.gateway.service import ServiceRoutes
+from tokenbus.gateway.sglang.adapters import AdapterRoutes
 from tokenbus.gateway.sglang.control import ControlRoutes
 from tokenbus.gateway.sglang.info import InfoRoutes
 from tokenbus.gateway.sglang.routes import GenerateRoutes
@@ -23,6 +24,7 @@ def dialects(models: Models) -> list[Dialect]:
         AnthropicRoutes(models).dialect(),
         GenerateRoutes(models).dialect(),
         ControlRoutes(models).dialect(),
+        *AdapterRoutes(models).dialects(),
         InfoRoutes(models).dialect(),
         InspectorRoutes(models).dialect(),
     ]

@@ -1,11 +1,12 @@
 """The models that a gateway serves: which pipeline a request, or a response's id, belongs to."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
-from tokenbus.gateway.errors import refusal
+from tokenbus.gateway.errors import invalid, refusal
 from tokenbus.gateway.pipeline import Pipeline
 from tokenbus.infra.bus.records import find_record
+from tokenbus.schemas.adapters import Adapter
 from tokenbus.schemas.ids import REQUEST_ID_LENGTH
 from tokenbus.schemas.model import Task
 from tokenbus.schemas.records import RequestRecord
@@ -50,6 +51,8 @@ class Models:
             pipeline = next((one for one in self if task in one.card.tasks), self.default)
         elif isinstance(name, str) and name in self._pipelines:
             pipeline = self._pipelines[name]
+        elif self._adapted(name):
+            raise invalid("model", f"`{name}` is an adapter, and this route takes a model")
         else:
             served = ", ".join(f"`{one}`" for one in self._pipelines)
             message = f"The model `{name!s:.200}` does not exist. This server has {served}."
@@ -59,6 +62,24 @@ class Models:
             message = f"The model `{pipeline.card.name}` cannot {_DOING[task]}. It can {able}."
             raise refusal(message, param="model", code="unsupported_task")
         return pipeline
+
+    def chosen(
+        self, fields: Mapping[str, object], task: Task | None = None
+    ) -> tuple[Pipeline, Adapter | None]:
+        """`named`, where `model` may also be ADAPTER or MODEL:ADAPTER, or `lora_path` names one."""
+        name, other = fields.get("model"), fields.get("lora_path")
+        pipeline, adapter = self._adapted(name) or (self.named(name, task), None)
+        if other and adapter and other != adapter.name:
+            raise invalid("lora_path", "it conflicts with `model`")
+        return pipeline, pipeline.adapters.named(other, "lora_path") if other else adapter
+
+    def _adapted(self, name: object) -> tuple[Pipeline, Adapter] | None:
+        if not isinstance(name, str) or name in self._pipelines:
+            return None
+        base, _, own = name.rpartition(":")
+        if pipeline := self.get(base):
+            return pipeline, pipeline.adapters.named(own, "model")
+        return next(((one, found) for one in self if (found := one.adapters.loaded.get(name))), None)
 
     async def response(self, response_id: str) -> tuple[Pipeline, RequestRecord] | None:
         """The accepted request with this id, which is its dialect's prefix and its id on the bus."""

@@ -9,6 +9,7 @@ from typing import Any, Self
 from starlette.requests import Request
 
 from tokenbus.gateway import records
+from tokenbus.gateway.adapters import Adapters
 from tokenbus.gateway.dispatcher import Dispatcher
 from tokenbus.gateway.evidence.calls import CALL
 from tokenbus.gateway.labels import Label, labelled
@@ -45,6 +46,7 @@ class Pipeline:
         self.metrics = RequestMetrics(card.name)
         self.dispatcher = Dispatcher(bus, settings, route, replies, self.metrics)
         self.steering = Steering(bus, roster, self.dispatcher.tombstones.hear)
+        self.adapters = Adapters(bus)
         self.monitor = Monitor(bus, roster, self.metrics, self._status)
 
     @classmethod
@@ -62,6 +64,7 @@ class Pipeline:
         pipeline = cls(settings, bus, roster, card, route, await bus.follow(TEXT, route))
         pipeline.guest = guest
         await pipeline.monitor.inherit()
+        await pipeline.adapters.read()
         return pipeline
 
     async def run(self) -> None:
@@ -70,7 +73,9 @@ class Pipeline:
         heart = beat(self.bus, "gateway", self.route, self.card, self._vitals)
         duties = (self.dispatcher.feeds.run(), upkeep.run(), upkeep.survey(), self.monitor.run(), heart)
         async with asyncio.TaskGroup() as tasks:
-            running = [tasks.create_task(duty) for duty in (*duties, self.steering.run())]
+            running = [
+                tasks.create_task(duty) for duty in (*duties, self.steering.run(), self.adapters.run())
+            ]
             try:
                 await asyncio.Future()
             finally:

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import aclosing, suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -11,6 +11,7 @@ from tokenbus.infra.bus import Bus, BusError, Roster
 from tokenbus.infra.bus.layout import ORDERS, TO_GATEWAYS
 from tokenbus.infra.bus.records import promptly
 from tokenbus.infra.bus.roster import HEARTBEAT_INTERVAL
+from tokenbus.schemas.adapters import AdapterOrder
 from tokenbus.schemas.orders import (
     ContinueGenerationReqInput,
     Order,
@@ -34,23 +35,28 @@ class Tally(NamedTuple):
     """They are alive, and have not confirmed in time."""
     silent: list[str]
     """Their heartbeats stopped before they had confirmed."""
+    details: Mapping[str, str] = {}
+    """What any of them had to add."""
 
 
 @dataclass(eq=False)
 class _Errand:
     """An order that is stored, and what has been heard of it."""
 
-    order: Order
+    order: Order | AdapterOrder
     executors: set[str]
     """Those that were alive when it was given. One that joins later reads the pause, and has no cache."""
     position: int = 0
     answers: dict[str, bool] = field(default_factory=dict)
+    details: dict[str, str] = field(default_factory=dict)
     revisions: dict[str, int] = field(default_factory=dict)
     news: asyncio.Event = field(default_factory=asyncio.Event)
 
     def hear(self, confirmation: OrderConfirmation) -> None:
         if confirmation.rid == self.order.rid:
             self.answers[confirmation.executor] = confirmation.obeyed
+            if confirmation.detail:
+                self.details[confirmation.executor] = confirmation.detail
         elif isinstance(self.order, PauseGenerationReqInput | ContinueGenerationReqInput):
             known = self.revisions.get(confirmation.executor, 0)
             self.revisions[confirmation.executor] = max(known, confirmation.revision)
@@ -77,7 +83,7 @@ class Steering:
                     for errand in self._errands:
                         errand.hear(message)
 
-    async def give(self, order: Order) -> Tally:
+    async def give(self, order: Order | AdapterOrder) -> Tally:
         """Raises BusError, and the order may then have been stored or not."""
         if not self._alive():  # heartbeats may only just be back, after an outage
             await asyncio.sleep(2 * HEARTBEAT_INTERVAL)
@@ -95,7 +101,7 @@ class Steering:
         if missing and not self._bus.connected:
             raise BusError("the broker is away")
         refused = [name for name, obeyed in errand.answers.items() if not obeyed]
-        return Tally(sorted(refused), sorted(missing & alive), sorted(missing - alive))
+        return Tally(sorted(refused), sorted(missing & alive), sorted(missing - alive), errand.details)
 
     def _alive(self) -> set[str]:
         return {status.worker for status in self._roster.executors()}

@@ -5,6 +5,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
+from tokenbus.gateway.adapters import model_name, with_adapter
 from tokenbus.gateway.anthropic.errors import error_response
 from tokenbus.gateway.anthropic.messages import Conversation
 from tokenbus.gateway.anthropic.options import UNSUPPORTED, MessagesBody
@@ -17,6 +18,7 @@ from tokenbus.gateway.openai.unsupported import refuse_unsupported
 from tokenbus.gateway.pipeline import Pipeline
 from tokenbus.gateway.reply import JsonResponse
 from tokenbus.gateway.streams import read_back
+from tokenbus.schemas.adapters import Adapter
 from tokenbus.schemas.records import RequestRecord
 from tokenbus.schemas.requests import ChatPrompt
 
@@ -33,28 +35,28 @@ class AnthropicRoutes:
         return Dialect(error_response, routes, resumers={MessageRenderer.ID_PREFIX: _resume})
 
     async def create(self, http: Request) -> Response:
-        pipeline, prompt, body = await self._read(http)
-        request, view = body.translate(pipeline.route, prompt), body.view()
+        pipeline, adapter, prompt, body = await self._read(http)
+        request, view = with_adapter(body.translate(pipeline.route, prompt), adapter), body.view()
         kept = None if body.lifetime == "plain" else to_builtins(view)
         state = pipeline.track(http, request, MessageRenderer.ID_PREFIX, lifetime=body.lifetime, view=kept)
-        renderer = MessageRenderer(view, state, pipeline.card.name)
+        renderer = MessageRenderer(view, state, model_name(state.record, pipeline.card))
         return reply_with(pipeline.dispatcher, renderer, stream=body.stream)
 
     async def count_tokens(self, http: Request) -> Response:
-        pipeline, prompt, body = await self._read(http)
+        pipeline, _, prompt, body = await self._read(http)
         info = await pipeline.tokenize(http, prompt, body.thinking_options())
         return JsonResponse({"input_tokens": info.num_tokens})
 
-    async def _read(self, http: Request) -> tuple[Pipeline, ChatPrompt, MessagesBody]:
+    async def _read(self, http: Request) -> tuple[Pipeline, Adapter | None, ChatPrompt, MessagesBody]:
         fields = await read_fields(http)
-        pipeline = self._models.named(fields.get("model"), "generate")
+        pipeline, adapter = self._models.chosen(fields, "generate")
         refuse_unsupported(fields, also=UNSUPPORTED)
         body = parse(fields, MessagesBody).settled(pipeline.card)
-        return pipeline, parse(fields, Conversation).prompt(body.chat_template_kwargs), body
+        return pipeline, adapter, parse(fields, Conversation).prompt(body.chat_template_kwargs), body
 
 
 async def _resume(http: Request, pipeline: Pipeline, record: RequestRecord, stream: bool) -> Response:
     state = await read_back(pipeline, record)
-    renderer = MessageRenderer(convert(record.view, View), state, pipeline.card.name)
+    renderer = MessageRenderer(convert(record.view, View), state, model_name(record, pipeline.card))
     renderer.after = last_event(http)
     return reply_with(pipeline.dispatcher, renderer, stream=stream)

@@ -9,6 +9,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
+from tokenbus.gateway.adapters import model_name, with_adapter
 from tokenbus.gateway.body import parse, read_fields
 from tokenbus.gateway.dialect import Dialect
 from tokenbus.gateway.errors import invalid
@@ -25,6 +26,7 @@ from tokenbus.gateway.openai.unsupported import refuse_unsupported
 from tokenbus.gateway.pipeline import Pipeline
 from tokenbus.gateway.reply import JsonResponse, reply_to
 from tokenbus.gateway.state import ReqState
+from tokenbus.schemas.adapters import Adapter
 from tokenbus.schemas.model import ModelCard, Task
 from tokenbus.schemas.records import RequestRecord
 from tokenbus.schemas.requests import GenerateOptions, GenerateReqInput, Prompt, TextPrompt, TokenPrompt
@@ -58,25 +60,28 @@ class OpenAIRoutes:
         return Dialect(error_response, routes, renderers=renderers)
 
     async def chat(self, http: Request) -> Response:
-        pipeline, fields = await self._read(http, "generate")
+        pipeline, adapter, fields = await self._read(http, "generate")
         prompt, body = parse(fields, Conversation).prompt(), parse(fields, ChatBody)
-        request = body.translate(pipeline.route, prompt)
+        request = with_adapter(body.translate(pipeline.route, prompt), adapter)
         return _reply(pipeline, http, body, request, ChatRenderer, body.view(prompt))
 
     async def complete(self, http: Request) -> Response:
-        pipeline, fields = await self._read(http, "generate")
+        pipeline, adapter, fields = await self._read(http, "generate")
         body = parse(fields, CompletionBody)
         view = body.shared_view(body.logprobs)
-        return _reply(pipeline, http, body, body.translate(pipeline.route), CompletionRenderer, view)
+        request = with_adapter(body.translate(pipeline.route), adapter)
+        return _reply(pipeline, http, body, request, CompletionRenderer, view)
 
     async def models(self, http: Request) -> Response:
-        return JsonResponse({"object": "list", "data": [self._describe(one.card) for one in self._models]})
+        models = [self._describe(one, None) for one in self._models]
+        models += [self._describe(one, its) for one in self._models for its in one.adapters.loaded.adapters]
+        return JsonResponse({"object": "list", "data": models})
 
     async def model(self, http: Request) -> Response:
-        return JsonResponse(self._describe(self._models.named(http.path_params["name"]).card))
+        return JsonResponse(self._describe(*self._models.chosen({"model": http.path_params["name"]})))
 
     async def tokenize(self, http: Request) -> Response:
-        pipeline, fields = await self._read(http)
+        pipeline, _, fields = await self._read(http)
         prompt: Prompt
         options = GenerateOptions()
         if "messages" in fields:
@@ -93,27 +98,30 @@ class OpenAIRoutes:
         )
 
     async def detokenize(self, http: Request) -> Response:
-        pipeline, fields = await self._read(http)
+        pipeline, _, fields = await self._read(http)
         tokens, vocab_size = parse(fields, DetokenizeBody).tokens, pipeline.card.vocab_size
         if max(tokens, default=0) >= vocab_size:
             raise invalid("tokens", f"ids must be below the vocabulary size, {vocab_size}")
         info = await pipeline.tokenize(http, TokenPrompt(token_ids=tokens), GenerateOptions())
         return JsonResponse({"prompt": info.text})
 
-    async def _read(self, http: Request, task: Task | None = None) -> tuple[Pipeline, dict[str, Any]]:
+    async def _read(
+        self, http: Request, task: Task | None = None
+    ) -> tuple[Pipeline, Adapter | None, dict[str, Any]]:
         fields = await read_fields(http)
-        pipeline = self._models.named(fields.get("model"), task)
+        pipeline, adapter = self._models.chosen(fields, task)
         refuse_unsupported(fields)
-        return pipeline, fields
+        return pipeline, adapter, fields
 
-    def _describe(self, card: ModelCard) -> dict[str, object]:
+    def _describe(self, pipeline: Pipeline, adapter: Adapter | None) -> dict[str, object]:
+        card = pipeline.card
         return {
-            "id": card.name,
+            "id": adapter.name if adapter else card.name,
             "object": "model",
             "created": self._created,
             "owned_by": "tokenbus",
-            "root": card.source,
-            "parent": None,
+            "root": adapter.path if adapter else card.source,
+            "parent": card.name if adapter else None,
             "max_model_len": card.max_model_len,
         }
 
@@ -128,10 +136,11 @@ def _reply(
 ) -> Response:
     kept = None if body.lifetime == "plain" else to_builtins(view)
     state = pipeline.track(http, request, kind.ID_PREFIX, lifetime=body.lifetime, view=kept)
-    return reply_to(pipeline.dispatcher, state, kind(view, state, pipeline.card.name), stream=body.stream)
+    renderer = kind(view, state, model_name(state.record, pipeline.card))
+    return reply_to(pipeline.dispatcher, state, renderer, stream=body.stream)
 
 
 def _renderer_again(
     kind: type[ChoiceRenderer], record: RequestRecord, state: ReqState, card: ModelCard
 ) -> Renderer:
-    return kind(convert(record.view, View), state, card.name)
+    return kind(convert(record.view, View), state, model_name(record, card))

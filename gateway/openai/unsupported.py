@@ -29,7 +29,6 @@ _HARMLESS: dict[str, tuple[object, ...]] = {
         "kv_transfer_params",
         "logits_processors",
         "logprob_token_ids",
-        "lora_path",
         "mm_processor_kwargs",
         "moderation",
         "prompt_embeds",

@@ -8,6 +8,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
+from tokenbus.gateway.adapters import model_name, with_adapter
 from tokenbus.gateway.blocks.render import Json, last_event, reply_with
 from tokenbus.gateway.body import parse, read_fields
 from tokenbus.gateway.dialect import Dialect
@@ -22,6 +23,7 @@ from tokenbus.gateway.responses.options import UNSUPPORTED, ResponsesBody
 from tokenbus.gateway.responses.render import ID_PREFIX, ResponseRenderer
 from tokenbus.gateway.responses.store import Store, Stored, storing
 from tokenbus.gateway.responses.tools import Toolbox
+from tokenbus.schemas.adapters import Adapter
 from tokenbus.schemas.base import Failure
 from tokenbus.schemas.records import RequestRecord
 
@@ -55,18 +57,18 @@ class ResponsesRoutes:
         return Dialect(_error_response, routes, resumers={ID_PREFIX: self._resume})
 
     async def create(self, http: Request) -> Response:
-        pipeline, fields, body = await self._read(http)
+        pipeline, adapter, fields, body = await self._read(http)
         tools, items = Toolbox(body.tools), await Context(self._store, http).items(body)
         request, view = body.translate(pipeline.route, body.prompt(items, tools)), body.view(fields, tools)
-        state = pipeline.track(http, request, ID_PREFIX, lifetime=body.lifetime)
+        state = pipeline.track(http, with_adapter(request, adapter), ID_PREFIX, lifetime=body.lifetime)
         if body.store:
             renderer = storing(pipeline, state, view, items)
         else:
-            renderer = ResponseRenderer(view, state, pipeline.card.name, None)
+            renderer = ResponseRenderer(view, state, model_name(state.record, pipeline.card), None)
         return reply_with(pipeline.dispatcher, renderer, stream=body.stream)
 
     async def count_tokens(self, http: Request) -> Response:
-        pipeline, _, body = await self._read(http)
+        pipeline, _, _, body = await self._read(http)
         prompt = body.prompt(await Context(self._store, http).items(body), Toolbox(body.tools))
         info = await pipeline.tokenize(http, prompt, body.thinking_options())
         return JsonResponse({"object": "response.input_tokens", "input_tokens": info.num_tokens})
@@ -103,11 +105,11 @@ class ResponsesRoutes:
             {"object": "list", "data": data, "first_id": first, "last_id": last, "has_more": more}
         )
 
-    async def _read(self, http: Request) -> tuple[Pipeline, Json, ResponsesBody]:
+    async def _read(self, http: Request) -> tuple[Pipeline, Adapter | None, Json, ResponsesBody]:
         fields = await read_fields(http)
-        pipeline = self._models.named(fields.get("model"), "generate")
+        pipeline, adapter = self._models.chosen(fields, "generate")
         refuse_unsupported(fields, also=UNSUPPORTED)
-        return pipeline, fields, parse(fields, ResponsesBody).settled()
+        return pipeline, adapter, fields, parse(fields, ResponsesBody).settled()
 
     async def _resume(self, http: Request, _: Pipeline, record: RequestRecord, stream: bool) -> Response:
         return await _again(http, await self._store.find(ID_PREFIX + record.rid, "id"), stream=stream)

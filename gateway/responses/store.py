@@ -6,6 +6,7 @@ from functools import partial
 from msgspec import convert, to_builtins
 from starlette.requests import Request
 
+from tokenbus.gateway.adapters import model_name
 from tokenbus.gateway.blocks.render import Json
 from tokenbus.gateway.errors import ApiError, refusal
 from tokenbus.gateway.feeds import DISCARDED
@@ -42,7 +43,9 @@ class Stored:
             state = await read_back(self.pipeline, self.record)
         except ApiError as error:
             raise self.explained(error) from None
-        return ResponseRenderer(self.view, state, self.pipeline.card.name, partial(_keep, bus, self.record))
+        return ResponseRenderer(
+            self.view, state, model_name(self.record, self.pipeline.card), partial(_keep, bus, self.record)
+        )
 
     async def abort(self) -> None:
         if self.record.outcome is None:
@@ -53,7 +56,7 @@ class Stored:
         await _send(self.pipeline.bus, ResponseDeletion(rid=self.record.rid, route=self.record.route))
 
     def shown(self, result: Json) -> Json:
-        return response_object(self.record, self.view, self.pipeline.card.name, result)
+        return response_object(self.record, self.view, model_name(self.record, self.pipeline.card), result)
 
     def explained(self, error: ApiError) -> ApiError:
         if error.failure != DISCARDED:
@@ -97,7 +100,9 @@ def storing(pipeline: Pipeline, state: ReqState, view: View, items: list[Json]) 
     bus, request = pipeline.bus, state.request
     given = ResponseInput(rid=request.rid, route=request.route, view=to_builtins(view), items=items)
     state.on_accepted = partial(_send, bus, given)
-    return ResponseRenderer(view, state, pipeline.card.name, partial(_keep, bus, request))
+    return ResponseRenderer(
+        view, state, model_name(state.record, pipeline.card), partial(_keep, bus, request)
+    )
 
 
 async def _read(http: Request, stored: Stored) -> Json:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from tokenbus.gateway import limits, normalize
+from tokenbus.gateway.adapters import Adapters
 from tokenbus.gateway.errors import invalid, refusal
 from tokenbus.gateway.sglang.logprobs import LogprobFields
 from tokenbus.gateway.sglang.sampling import Budget, SamplingParams
@@ -13,6 +14,7 @@ from tokenbus.gateway.sglang.sessions.params import Name, SessionParams
 from tokenbus.gateway.sglang.spread import Spread
 from tokenbus.gateway.sglang.vectors import HiddenStates, embeds_prompts, with_states
 from tokenbus.gateway.sglang.view import PromptView, View
+from tokenbus.schemas.adapters import Adapter
 from tokenbus.schemas.records import Lifetime
 from tokenbus.schemas.requests import GenerateOptions, GenerateReqInput, Prompt, Terms
 
@@ -36,6 +38,8 @@ class GenerateBody(LogprobFields, kw_only=True):
     cache_salt: str | list[str | None] | None = None
     extra_key: str | list[str | None] | None = None
     """SGLang's older name for a part of the cache's key."""
+    lora_path: str | list[str | None] | None = None
+    """An adapter's name."""
 
     return_prompt_token_ids: bool = False
     return_hidden_states: HiddenStates | list[HiddenStates] = False
@@ -56,7 +60,17 @@ class GenerateBody(LogprobFields, kw_only=True):
             return "background"
         return "resumable" if self.resumable else "plain"
 
-    def translate(self, route: str, *, incremental: bool) -> Call:
+    def adapters(self, loaded: Adapters, of_model: Adapter | None) -> Adapter | list[Adapter | None] | None:
+        def find(name: str | None) -> Adapter | None:
+            if name and of_model and name != of_model.name:
+                raise invalid("lora_path", "it conflicts with `model`")
+            return loaded.named(name, "lora_path") if name else of_model
+
+        return [*map(find, self.lora_path)] if isinstance(self.lora_path, list) else find(self.lora_path)
+
+    def translate(
+        self, route: str, adapters: Adapter | list[Adapter | None] | None, *, incremental: bool
+    ) -> Call:
         prompts, batch = self._prompts()
         each = Spread(len(prompts))
         params, options = zip(*self._sampling(each), strict=True)
@@ -68,9 +82,9 @@ class GenerateBody(LogprobFields, kw_only=True):
         states = each("return_hidden_states", self.return_hidden_states)
         if any(wanted and one.max_tokens == 0 for wanted, one in zip(states, options, strict=True)):
             raise invalid("return_hidden_states", "it needs a `max_new_tokens` of at least 1")
-        reports = map(with_states, logprobs, states)
+        own = zip(options, map(with_states, logprobs, states), each("lora_path", adapters), strict=True)
         terms = self._terms(
-            each, params, [replace(one, logprobs=its) for one, its in zip(options, reports, strict=True)]
+            each, params, [replace(one, logprobs=its, adapter=adapter) for one, its, adapter in own]
         )
         request = normalize.request_on_terms(
             route, prompts, terms, n=params[0].n, return_prompts=self.return_prompt_token_ids

@@ -63,9 +63,9 @@ class ControlRoutes:
             require_admin(http)
             if body.rid:
                 raise invalid("rid", "it cannot be combined with `abort_all`")
-            _confirmed(await asyncio.gather(*map(abort_all, pipelines)))
+            confirmed(await asyncio.gather(*map(abort_all, pipelines)))
         elif body.rid:
-            _confirmed(await self._abort_named(pipelines, body.rid))
+            confirmed(await self._abort_named(pipelines, body.rid))
         else:
             raise refusal("Give a `rid`, or `abort_all: true`.", param="rid")
         return Response()
@@ -81,12 +81,12 @@ class ControlRoutes:
             return [tally, await abort_all(pipeline)] if mode == "abort" else [tally]
 
         tallies = await asyncio.gather(*map(pause, pipelines))
-        note = _confirmed(tally for some in tallies for tally in some)
+        note = confirmed(tally for some in tallies for tally in some)
         return JsonResponse({"message": f"Generation paused successfully.{note}", "status": "ok"})
 
     async def carry_on(self, http: Request) -> Response:
         pipelines, _ = await self._read(http)
-        note = _confirmed(await _give(pipelines, ContinueGenerationReqInput))
+        note = confirmed(await _give(pipelines, ContinueGenerationReqInput))
         return JsonResponse({"message": f"Generation continued successfully.{note}", "status": "ok"})
 
     async def flush(self, http: Request) -> Response:
@@ -99,7 +99,7 @@ class ControlRoutes:
         deadline = time.monotonic() + parse(fields, FlushBody).timeout
         while True:
             tallies = await _give(pipelines, FlushCacheReqInput)
-            note = _confirmed(tallies)
+            note = confirmed(tallies)
             if not (busy := [name for tally in tallies for name in tally.refused]):
                 return PlainTextResponse(f"Cache flushed.{note}\n")
             if time.monotonic() >= deadline or await http.is_disconnected():
@@ -139,7 +139,7 @@ async def _give(
     return await asyncio.gather(*orders)
 
 
-def _confirmed(tallies: Iterable[Tally]) -> str:
+def confirmed(tallies: Iterable[Tally]) -> str:
     """Raises ApiError if a live executor has not. Returns a sentence on those that died meanwhile, if any."""
     late, silent = set[str](), set[str]()
     for tally in tallies:

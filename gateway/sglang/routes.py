@@ -43,10 +43,11 @@ class GenerateRoutes:
 
     async def generate(self, http: Request) -> Response:
         fields = await read_fields(http)
-        pipeline = self._models.named(fields.get("model"), "generate")
+        pipeline, adapter = self._models.chosen({"model": fields.get("model")}, "generate")
         refuse_unsupported(fields, UNSUPPORTED)
         body, incremental = parse(fields, GenerateBody), pipeline.settings.incremental_streaming_output
-        request, view, sessions = body.translate(pipeline.route, incremental=incremental)
+        adapters = body.adapters(pipeline.adapters, adapter)
+        request, view, sessions = body.translate(pipeline.route, adapters, incremental=incremental)
         turns = Turns(pipeline) if any(sessions) else None
         if turns:
             request = await turns.join(request, sessions, http.receive)

@@ -17,7 +17,6 @@ UNSUPPORTED = frozenset(
         "decision_layout",
         "image_data",
         "lora_id",
-        "lora_path",
         "multi_item_delimiter_indices",
         "no_logs",
         "positional_embed_overrides",

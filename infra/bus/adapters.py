@@ -36,3 +36,9 @@ async def change_adapters(bus: Bus, change: Callable[[AdapterSet], AdapterSet]) 
                 raise
         else:
             return new, stored.seq
+
+
+def restore_named(old: AdapterSet) -> AdapterSet:
+    """A server that starts has all of its --lora-modules, though some may have been unloaded before."""
+    missing = [one for one in old.named if old.get(one.name) is None]
+    return AdapterSet(adapters=[*missing, *old.adapters], named=old.named)

@@ -80,9 +80,14 @@ class BlockPool:
         hashes, size = sequence.block_hashes, self.block_size
         while len(hashes) <= index:
             start = len(hashes) * size
-            parent = hashes[-1] if hashes else hashlib.sha256(repr(sequence.job.cache_salt).encode()).digest()
+            parent = hashes[-1] if hashes else _root(sequence)
             content = array("i", sequence.tokens(start, start + size)).tobytes()
             if sequence.job.input_embeds:
                 content += sequence.embeds(start, start + size)
             hashes.append(hashlib.sha256(parent + content).digest())
         return hashes[index]
+
+
+def _root(sequence: Sequence) -> bytes:
+    job = sequence.job
+    return hashlib.sha256(repr((job.cache_salt, job.adapter and job.adapter.digest)).encode()).digest()

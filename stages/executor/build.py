@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from pathlib import Path
 
+from tokenbus.infra.errors import StartupError
 from tokenbus.infra.settings import Settings
 from tokenbus.schemas.model import ModelCard
 from tokenbus.stages.executor.service import Engine, ExecutorService
@@ -16,6 +17,8 @@ def check_model(settings: Settings, card: ModelCard, folder: Path) -> None:
         from tokenbus.stages.executor.models.architecture import read_architecture
 
         read_architecture(folder, card.max_model_len)
+    elif settings.enable_lora:
+        raise StartupError("Adapters are supported only for models that generate. Leave out --enable-lora.")
     else:
         from tokenbus.stages.executor.pooling.load import read_config
 
@@ -33,7 +36,9 @@ def build_engine(
     if (recipe := read_recipe(settings, folder)) is None:
         from tokenbus.stages.executor.load import load_engine
 
-        return load_engine(settings, card, folder, vocab, name=service.name, progress=progress)
+        engine = load_engine(settings, card, folder, vocab, name=service.name, progress=progress)
+        service.open_adapters(engine.library)
+        return engine
     from tokenbus.stages.executor.pooling.load import load_pooling_engine
 
     return load_pooling_engine(

@@ -24,6 +24,8 @@ class Start(NamedTuple):
     pasts: Mapping[str, Past] | None = None
     suspect: bool = False
     """It must run alone at first."""
+    adapter: object = None
+    """Keeps the weights of the job's adapter in the library until the engine holds them."""
 
     @property
     def rids(self) -> list[str]:

@@ -30,6 +30,7 @@ class Engine:
     def __init__(
         self, name: str, scheduler: Scheduler, runner: Runner, sampler: Sampler, grammars: Grammars
     ) -> None:
+        self.library = runner.stack.library if runner.stack else None
         self._name = name
         self._scheduler = scheduler
         self._runner = runner
@@ -78,9 +79,14 @@ class Engine:
         self, job: TokenizedGenerateReqInput, attempt: int, pasts: Mapping[str, Past] | None = None
     ) -> None:
         grammar = self._grammars.compile(job) if job.sampling.grammar is not None else None
+        adapter = self.library.held(job.adapter) if self.library and job.adapter else None
+        if job.adapter and adapter is None:
+            raise LookupError("its adapter has not been fetched")
         for sample in job.samples:
             self.stop(sample.rid)
-            sequence = Sequence(sample.rid, job, sample.seed, attempt, queued_time=time.time())
+            sequence = Sequence(
+                sample.rid, job, sample.seed, attempt, queued_time=time.time(), adapter=adapter
+            )
             if pasts:
                 sequence.resume(pasts[sample.rid])
             self._sequences[sample.rid] = sequence

@@ -27,8 +27,10 @@ from tokenbus.schemas.base import Failure
 from tokenbus.schemas.control import Claim, ClaimVerdict, EndThinkingReq, StopReq
 from tokenbus.schemas.model import ModelCard
 from tokenbus.schemas.pooling import AnyJob as Job
+from tokenbus.schemas.requests import TokenizedGenerateReqInput
 from tokenbus.schemas.status import SettingValues
 from tokenbus.stages.executor.commands import Command, Past, Report, Start
+from tokenbus.stages.executor.lora.keeper import Keeper
 from tokenbus.stages.executor.orders import Orders
 from tokenbus.stages.executor.readback import ReadBack
 from tokenbus.stages.text.spec import output_spec
@@ -78,6 +80,7 @@ class Intake:
         self._name = name
         self._commands = commands
         self._orders = Orders(bus, name, commands)
+        self.adapters = Keeper(bus, name)
         self._read_back = ReadBack(bus)
         self._jobs: dict[str, HeldJob] = {}
         self._job_of: dict[str, HeldJob] = {}
@@ -91,11 +94,13 @@ class Intake:
     async def run(self, control: Cursor) -> None:
         """Returns once it has drained."""
         await self._orders.join()
+        await self.adapters.join()
         async with asyncio.TaskGroup() as tasks:
             work = [
                 tasks.create_task(beat(self._bus, "executor", self._name, self._card, self._vitals)),
                 tasks.create_task(self._obey(control)),
                 tasks.create_task(self._orders.run(self._let_go)),
+                tasks.create_task(self.adapters.run()),
                 tasks.create_task(self._pull(JOBS, LOOK_AHEAD, tasks)),
                 tasks.create_task(self._pull(PRIORITY_JOBS, PRIORITY_LOOK_AHEAD, tasks)),
                 tasks.create_task(self._read_back.run()),
@@ -181,7 +186,7 @@ class Intake:
         """A job's life here, from its claim until it is dropped."""
         attempt = held.attempt = await self._bus.send(claim)
         if claim.optimistic:
-            self._start(held, Start(held.job, attempt))
+            await self._start(held, Start(held.job, attempt))
         else:
             held.waiting_since = time.monotonic()
         while True:
@@ -190,7 +195,7 @@ class Intake:
                 self._drop(held)
                 for delivery in held.deliveries.values():
                     await delivery.give_back()
-            elif verdict.attempt == attempt and not held.started:
+            elif verdict.attempt == attempt and not (held.started or held.ended):
                 held.waiting_since = None
                 await self._resume(held, verdict)
             elif verdict.attempt > attempt and verdict.granted:
@@ -214,11 +219,17 @@ class Intake:
                 await self._orders.unpaused.wait()
             pasts = {sample.rid: Past(outputs[sample.rid], sample) for sample in verdict.samples}
             self._forget(held, held.live - pasts.keys())
-            self._start(held, start._replace(pasts=pasts, suspect=verdict.suspect))
+            await self._start(held, start._replace(pasts=pasts, suspect=verdict.suspect))
 
-    def _start(self, held: HeldJob, start: Start) -> None:
-        held.started = True
+    async def _start(self, held: HeldJob, start: Start) -> None:
         job = held.job
+        if isinstance(job, TokenizedGenerateReqInput) and job.adapter:
+            start = start._replace(adapter=await self.adapters.fetch(job.adapter))
+        if isinstance(start.adapter, Failure):
+            self._bus.post(start.refusal(start.adapter))
+            held.ended |= held.live
+            return
+        held.started = True
         if len(held.live) < len(job.samples):
             job = replace(job, samples=[sample for sample in job.samples if sample.rid in held.live])
         self._commands.put(start._replace(job=job))

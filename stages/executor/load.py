@@ -15,6 +15,9 @@ from tokenbus.stages.executor.device import Graphs
 from tokenbus.stages.executor.engine import Engine
 from tokenbus.stages.executor.grammar import Grammars
 from tokenbus.stages.executor.limits import Limits
+from tokenbus.stages.executor.lora.library import Library
+from tokenbus.stages.executor.lora.places import Places
+from tokenbus.stages.executor.lora.stack import Stack
 from tokenbus.stages.executor.models.architecture import Architecture, read_architecture
 from tokenbus.stages.executor.models.decoder import Decoder
 from tokenbus.stages.executor.models.weights import CheckpointWeights, DummyWeights, Weights
@@ -44,6 +47,7 @@ def load_engine(
     limits = _choose_limits(settings, card, device)
     grammars = Grammars(vocab, card)  # early, as it prepares in the background
     memory.check_weights_fit(shape, dtype, device, settings)
+    library = Library(settings, shape, dtype, device) if settings.enable_lora else None
     weights: Weights = (
         DummyWeights(device, dtype)
         if settings.load_format == "dummy"
@@ -51,7 +55,9 @@ def load_engine(
     )
     try:
         graphs = Graphs(device, enabled=not settings.enforce_eager)
-        runner = Runner(Decoder(shape, weights, card.max_model_len, progress), limits, graphs)
+        model = Decoder(shape, weights, card.max_model_len, progress)
+        stack = Stack(model, limits, library, settings.max_loras, settings.max_lora_rank) if library else None
+        runner = Runner(model, limits, graphs, stack)
         sampler = Sampler(runner, graphs, card.markers, vocab.pieces)
         blocks = memory.cache_blocks(shape, dtype, device, limits, settings)
         runner.allocate_cache(blocks)
@@ -59,9 +65,9 @@ def load_engine(
         def new_engine(*, prefix_caching: bool) -> Engine:
             pool = BlockPool(blocks, limits.block_size, prefix_caching=prefix_caching)
             proposer = NgramProposer(limits.drafts) if limits.drafts else None
-            return Engine(
-                name, Scheduler(pool, limits.slots, limits.step_tokens, proposer), runner, sampler, grammars
-            )
+            places = Places(stack.places) if stack else None
+            scheduler = Scheduler(pool, limits.slots, limits.step_tokens, proposer, places)
+            return Engine(name, scheduler, runner, sampler, grammars)
 
         if device.type == "cuda":
             progress("compiling kernels and capturing graphs")

@@ -54,6 +54,8 @@ def cache_blocks(
     spare = available_bytes(device, settings.gpu_memory_utilization) - _step_bytes(
         shape, dtype, device, limits
     )
+    if settings.enable_lora:  # gate and up in float32, and rows of the adapters' rank; twice, as below
+        spare -= 2 * limits.step_tokens * (2 * shape.intermediate_size + 16 * settings.max_lora_rank) * 4
     fitting, least = max(spare // block_bytes, 0), limits.blocks_per_sequence
     if (blocks := settings.num_gpu_blocks_override) is not None:
         if not least <= blocks <= fitting:

@@ -10,6 +10,7 @@ from tokenbus.stages.executor.device import Graphs, zeros
 from tokenbus.stages.executor.embeds import Given, InputEmbeds
 from tokenbus.stages.executor.inputs import StepInputs, StepRows
 from tokenbus.stages.executor.limits import Limits
+from tokenbus.stages.executor.lora.stack import Stack
 from tokenbus.stages.executor.models.decoder import Decoder
 from tokenbus.stages.executor.plan import StepPlan
 
@@ -26,9 +27,9 @@ class Forward(NamedTuple):
 
 
 class Runner:
-    def __init__(self, model: Decoder, limits: Limits, graphs: Graphs) -> None:
+    def __init__(self, model: Decoder, limits: Limits, graphs: Graphs, stack: Stack | None = None) -> None:
         shape, device = model.shape, model.device
-        self.model, self.limits = model, limits
+        self.model, self.limits, self.stack = model, limits, stack
         self.inputs = StepInputs(shape, limits, device)
         self.logits = zeros((limits.sample_rows, shape.vocab_size), model.logits_dtype, device)
         self.sample_ladder = graphs.ladder(limits.sample_rows)
@@ -48,22 +49,34 @@ class Runner:
     def warm_up(self) -> None:
         """Compile and capture every size, the largest first so that the others fit in its memory."""
         for rows in reversed(self._step_ladder.sizes):
-            self._graphs.prepare(("body", rows, True), partial(self._body, rows, True))
+            self._prepare_body(rows, True)
         for rows in reversed(self.sample_ladder.sizes):
-            self._graphs.prepare(("body", rows, False), partial(self._body, rows, False))
+            self._prepare_body(rows, False)
             self._graphs.prepare(("head", rows), partial(self._head, rows))
 
     def forward(self, plan: StepPlan) -> Forward:
         staged, prefill = self.inputs.stage(plan), bool(plan.prefills)
         rows = (self._step_ladder if prefill else self.sample_ladder).fit(staged.row_count)
+        adapted = self.stack and self.stack.stage(plan.admitted, staged, rows)
+        name, body = ("adapted", self._adapted_body) if adapted else ("body", self._body)
         if given := self._embeds.given(plan.admitted, staged):
-            self._body(rows, prefill, given)  # the same kernels, outside their graph
+            body(rows, prefill, given)  # the same kernels, outside their graph
         else:
-            self._graphs.run(("body", rows, prefill), partial(self._body, rows, prefill))
+            self._graphs.run((name, rows, prefill), partial(body, rows, prefill))
         samples = staged.sample_count and self.sample_ladder.fit(staged.sample_count)
         if samples:
             self._graphs.run(("head", samples), partial(self._head, samples))
         return Forward(staged, self._hidden, self.logits[:samples], self._picks)
+
+    def _prepare_body(self, rows: int, prefill: bool) -> None:
+        if self.stack:
+            self._graphs.prepare(("adapted", rows, prefill), partial(self._adapted_body, rows, prefill))
+        self._graphs.prepare(("body", rows, prefill), partial(self._body, rows, prefill))
+
+    def _adapted_body(self, rows: int, prefill: bool, given: Given | None = None) -> None:
+        assert self.stack is not None
+        with self.stack.applied(rows):
+            self._body(rows, prefill, given)
 
     def _body(self, rows: int, prefill: bool, given: Given | None = None) -> None:
         layout = self.inputs.layout(rows, prefill=prefill)

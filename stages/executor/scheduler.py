@@ -13,6 +13,7 @@ from operator import attrgetter
 
 from tokenbus.stages.executor.arrivals import Arrivals
 from tokenbus.stages.executor.blocks import BlockPool
+from tokenbus.stages.executor.lora.places import Places
 from tokenbus.stages.executor.plan import Chunk, StepPlan
 from tokenbus.stages.executor.sequence import NO_SLOT, Sequence
 from tokenbus.stages.executor.speculation import Proposer
@@ -24,13 +25,19 @@ _HEAD_START = 1 << 48
 
 class Scheduler:
     def __init__(
-        self, pool: BlockPool, slots: int, step_tokens: int, proposer: Proposer | None = None
+        self,
+        pool: BlockPool,
+        slots: int,
+        step_tokens: int,
+        proposer: Proposer | None = None,
+        places: Places | None = None,
     ) -> None:
         self.pool = pool
         self.proposer = proposer
         self.running: list[Sequence] = []  # both in order of rank
         self.waiting: list[Sequence] = []
         self.preemptions = 0
+        self._places = places
         self._step_tokens = step_tokens
         self._free_slots = list(reversed(range(slots)))
         self._arrivals = Arrivals()
@@ -136,11 +143,16 @@ class Scheduler:
         missing = self.pool.blocks_for(sequence.length) - len(cached)
         return cached if missing <= self.pool.free_besides(cached) else None
 
+    def _next_in_line(self) -> int | None:
+        return self._places.next_in_line(self.waiting) if self._places else 0
+
     def _admit(self, plan: StepPlan) -> bool:
-        cached = self._cached_prefix_if_fits(self.waiting[0])
-        if cached is None:
+        turn = self._next_in_line()
+        if turn is None or (cached := self._cached_prefix_if_fits(self.waiting[turn])) is None:
             return False
-        sequence = self.waiting.pop(0)
+        sequence = self.waiting.pop(turn)
+        if self._places:
+            self._places.hold(sequence)
         self.pool.hold(cached)
         sequence.slot, sequence.blocks, sequence.shared_blocks = self._free_slots.pop(), cached, len(cached)
         sequence.computed = len(cached) * self.pool.block_size
@@ -158,16 +170,21 @@ class Scheduler:
             plan.new_blocks.append((sequence.slot, index, sequence.blocks[index]))
 
     def _make_way_for_priority(self) -> None:
+        for sequence in self._places.in_the_way(self.waiting[0]) if self._places and self.waiting else ():
+            self._preempt(sequence)
         while (
             self.waiting
             and self.running
-            and self.waiting[0].job.priority > self.running[-1].job.priority
-            and self._cached_prefix_if_fits(self.waiting[0]) is None
+            and (turn := self._next_in_line()) is not None
+            and self.waiting[turn].job.priority > self.running[-1].job.priority
+            and self._cached_prefix_if_fits(self.waiting[turn]) is None
         ):
             self._preempt_last()
 
     def _preempt_last(self) -> None:
-        sequence = self.running[-1]
+        self._preempt(self.running[-1])
+
+    def _preempt(self, sequence: Sequence) -> None:
         self._vacate(sequence)
         sequence.preemptions += 1
         self.preemptions += 1
@@ -176,6 +193,8 @@ class Scheduler:
     def _vacate(self, sequence: Sequence) -> None:
         del self.running[bisect.bisect_left(self.running, sequence.rank, key=_rank)]
         self.pool.release(sequence.blocks)
+        if self._places:
+            self._places.release(sequence)
         self._free_slots.append(sequence.slot)
         sequence.slot, sequence.blocks, sequence.computed, sequence.in_flight = NO_SLOT, [], 0, 0
         sequence.tenancy += 1

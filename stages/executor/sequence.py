@@ -1,6 +1,7 @@
 """One sample of a job, as the executor tracks it."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 from tokenbus.schemas.params import INT32_MAX
 from tokenbus.schemas.requests import TokenizedGenerateReqInput
@@ -22,6 +23,8 @@ class Sequence:
     taken_over: bool = False
     queued_time: float = 0.0
     scheduled_time: float = 0.0
+    adapter: Any = None
+    """The weights of the job's adapter, which last for as long as this does."""
 
     prompt_len: int = field(init=False)
     max_len: int = field(init=False)
@@ -33,6 +36,8 @@ class Sequence:
     rank: tuple[int, int] = (0, 0)
     """Lower is served first, and preempted last."""
     slot: int = NO_SLOT
+    place: int = 0
+    """Its adapter's on the device, while it has a slot."""
     tenancy: int = 0
     """Changes whenever the slot is given up, which voids the rows that are in flight."""
     computed: int = 0

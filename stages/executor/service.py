@@ -55,6 +55,9 @@ REPORTED_SETTINGS = (
     "enable_prefix_caching",
     "enforce_eager",
     "speculative_ngram",
+    "enable_lora",
+    "max_loras",
+    "max_lora_rank",
 )
 """Its heartbeat has these, and those that the engine has resolved."""
 
@@ -113,6 +116,10 @@ class ExecutorService:
                 self._hand_over(engine, None)
             if engine.busy and not self._paused:
                 self._hand_over(engine, engine.step())
+
+    def open_adapters(self, library: Any) -> None:
+        """Before `run`. Returns once the library, if there is one, holds the adapters that are loaded."""
+        asyncio.run_coroutine_threadsafe(self._intake.adapters.open(library), self._loop).result()
 
     def send_ahead(self, message: Message) -> None:
         """For an engine, during a step: the step's rows are sent only once this is stored."""

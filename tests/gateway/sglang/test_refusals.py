@@ -65,7 +65,7 @@ def sampling(**params):
                 "image_data": [None, "a.png"],
                 "audio_data": "a.wav",
                 "video_data": "a.mp4",
-                "lora_path": "adapter",
+                "lora_id": "adapter",
                 "bootstrap_room": 0,
             }.items()
         ),

@@ -1,0 +1,114 @@
+"""Holds the library to the set in the bucket, and finds each job its adapter. On the I/O thread.
+
+A job names its adapter by digest, and is run with those weights or refused. So nothing depends on the
+order in which jobs and changes to the set arrive.
+"""
+
+import asyncio
+import logging
+from collections import deque
+from functools import partial
+from typing import TYPE_CHECKING
+
+from tokenbus.infra.bus import Bus
+from tokenbus.infra.bus.adapters import change_adapters, read_adapters
+from tokenbus.infra.bus.layout import ORDERS, TO_EXECUTORS
+from tokenbus.schemas.adapters import (
+    Adapter,
+    AdapterOrder,
+    AdapterSet,
+    ReadAdapterReqInput,
+    SyncAdaptersReqInput,
+)
+from tokenbus.schemas.base import Failure
+from tokenbus.schemas.ids import new_request_id
+from tokenbus.schemas.orders import OrderConfirmation
+from tokenbus.stages.executor.lora.files import AdapterError
+
+if TYPE_CHECKING:
+    from tokenbus.stages.executor.lora.library import Library
+    from tokenbus.stages.executor.lora.peft import AdapterWeights
+
+logger = logging.getLogger(__name__)
+
+MAX_PENDING = 4
+"""Adapters that have been read, and wait for their gateway to put them in the set."""
+
+
+class Keeper:
+    def __init__(self, bus: Bus, name: str) -> None:
+        self._bus, self._name = bus, name
+        self._library: Library | None = None
+        self._pending: deque[AdapterWeights] = deque(maxlen=MAX_PENDING)
+        self._reading, self._syncing = asyncio.Lock(), asyncio.Lock()
+
+    async def open(self, library: "Library | None") -> None:
+        """Once the model is loaded, and before the first job. None: LoRA is off."""
+        self._library = library
+        change = partial(_with_named, library.named) if library else lambda _: AdapterSet()
+        await self._bus.link.retry(partial(change_adapters, self._bus, change))
+        if library:
+            await self._sync()
+            self._bus.post(SyncAdaptersReqInput(rid=new_request_id(), route="executor"))
+
+    async def join(self) -> None:
+        self._orders = await self._bus.follow(ORDERS, TO_EXECUTORS)
+
+    async def run(self) -> None:
+        async for _, order in self._orders:
+            if isinstance(order, AdapterOrder):
+                self._bus.post(await self._obey(order))
+
+    async def fetch(self, adapter: Adapter) -> "AdapterWeights | Failure":
+        try:
+            if self._library is None:
+                raise AdapterError("the executor was started without --enable-lora")
+            if weights := self._library.held(adapter):
+                return weights
+            async with self._reading:
+                return await asyncio.to_thread(self._library.fetch, adapter)
+        except Exception as error:
+            message = f"The adapter `{adapter.name}` is not available: {_reason(error)}."
+            logger.warning("%s", message)
+            return Failure(message=message, status=409, code="adapter_unavailable")
+
+    async def _obey(self, order: AdapterOrder) -> OrderConfirmation:
+        """An executor that is still loading has no opinion, and reads the set when it is ready."""
+        confirm = partial(OrderConfirmation, rid=order.rid, executor=self._name)
+        if self._library is None:
+            return confirm()
+        if not isinstance(order, ReadAdapterReqInput):
+            await self._sync()
+            return confirm()
+        try:
+            async with self._reading:
+                self._pending.append(await asyncio.to_thread(self._library.read, order.path))
+        except Exception as error:
+            return confirm(obeyed=False, detail=_reason(error))
+        return confirm(detail=self._pending[-1].digest)
+
+    async def _sync(self) -> None:
+        assert self._library is not None
+        async with self._syncing:
+            wanted, _ = await self._bus.link.retry(partial(read_adapters, self._bus))
+            found = [await self.fetch(adapter) for adapter in wanted.adapters]
+            self._library.loaded = [one for one in found if not isinstance(one, Failure)]
+            for weights in [one for one in self._pending if one in self._library.loaded]:
+                self._pending.remove(weights)
+
+
+def _with_named(named: list[Adapter], old: AdapterSet) -> AdapterSet:
+    """Paths may differ between machines."""
+    if {(one.name, one.digest) for one in named} == {(one.name, one.digest) for one in old.named}:
+        return old
+    names = {one.name for one in named}
+    live = [one for one in old.adapters if one not in old.named and one.name not in names]
+    return AdapterSet(adapters=[*named, *live], named=named)
+
+
+def _reason(error: Exception) -> str:
+    """No adapter may take the executor down."""
+    if isinstance(error, AdapterError):
+        return str(error)
+    logger.error("cannot read an adapter", exc_info=error)
+    return "it cannot be read (see the server's log)"

@@ -1,0 +1,180 @@
+"""PEFT's format: checks an adapter against the model, and lays it out as the model's linears are."""
+
+import json
+import re
+from dataclasses import dataclass
+from typing import Annotated, Any, NamedTuple
+
+import msgspec
+import safetensors.torch
+import torch
+from safetensors import SafetensorError
+
+from tokenbus.stages.executor.lora.files import CONFIG, WEIGHTS, AdapterError
+from tokenbus.stages.executor.models.architecture import Architecture
+
+MAX_UPDATE_NORM = 1e4
+"""Far above a trained update's. More could overflow, and leave NaN in KV blocks that others use later."""
+
+_UNSUPPORTED = (
+    *("use_dora", "use_qalora", "use_bdlora", "lora_bias", "fan_in_fan_out", "modules_to_save"),
+    *("trainable_token_indices", "layer_replication", "target_parameters", "alora_invocation_tokens"),
+    *("arrow_config", "kasa_config", "megatron_config", "monteclora_config"),
+)
+_PLAIN_INITS = (True, False, "gaussian", "eva", "orthogonal")
+"""The others, such as PiSSA, change the base model's weights too."""
+_TENSOR = re.compile(
+    r"base_model\.model\.(?P<module>model\.(?:text_model\.|language_model\.)?layers\.(?P<layer>\d{1,6})"
+    r"\.(?P<projection>.+)_proj)\.lora_(?P<factor>[AB])\.weight"
+)
+_Rank = Annotated[int, msgspec.Meta(ge=1)]
+
+
+class Config(msgspec.Struct):
+    r: _Rank = 8
+    lora_alpha: float = 8
+    use_rslora: bool = False
+    rank_pattern: dict[str, _Rank] | None = None
+    alpha_pattern: dict[str, float] | None = None
+    target_modules: list[str] | str | None = None
+    exclude_modules: Any = None
+    layers_to_transform: Any = None
+
+    def rank_and_scale(self, module: str) -> tuple[int, float]:
+        def look_up(patterns: dict[str, Any] | None, default: Any) -> Any:
+            matches = (v for key, v in (patterns or {}).items() if re.match(rf"(.*\.)?({key})$", module))
+            return next(matches, default)
+
+        try:
+            rank, alpha = look_up(self.rank_pattern, self.r), look_up(self.alpha_pattern, self.lora_alpha)
+        except re.error as error:
+            raise AdapterError(f"a pattern in its {CONFIG} is invalid ({error})") from None
+        return rank, alpha / (rank**0.5 if self.use_rslora else rank)
+
+    @property
+    def targets_every_layer(self) -> bool:
+        names = self.target_modules
+        plain = isinstance(names, list) and not any("layers" in name or name[:1].isdigit() for name in names)
+        return plain and not self.exclude_modules and self.layers_to_transform in (None, [])
+
+
+class Site(NamedTuple):
+    """One of a layer's linears. It is one projection, or several that read the same input."""
+
+    inputs: int
+    outputs: dict[str, int]
+    interleaved: bool = False
+
+    def columns(self, part: int) -> slice:
+        sizes = list(self.outputs.values())
+        if self.interleaved:
+            return slice(part, None, len(sizes))
+        return slice(sum(sizes[:part]), sum(sizes[: part + 1]))
+
+
+class Factors(NamedTuple):
+    """A site's update in every layer is `b @ a`, part by part. It is zero where the adapter has none."""
+
+    a: torch.Tensor
+    """[layers, parts, rank, inputs]"""
+    b: torch.Tensor
+    """[layers, outputs, rank], already scaled."""
+
+
+@dataclass(eq=False)
+class AdapterWeights:
+    digest: str
+    sites: dict[str, Factors]
+
+
+def sites_of(shape: Architecture) -> dict[str, Site]:
+    """By the attribute of a layer. Experts take no adapter."""
+    hidden, wide = shape.hidden_size, shape.intermediate_size
+    queries, keys = shape.heads * shape.head_size, shape.kv_heads * shape.head_size
+    attention = {
+        "qkv": Site(hidden, {"self_attn.q": queries, "self_attn.k": keys, "self_attn.v": keys}),
+        "out": Site(queries, {"self_attn.o": hidden}),
+    }
+    mlp = {
+        "gate_up": Site(hidden, {"mlp.gate": wide, "mlp.up": wide}, interleaved=True),
+        "down": Site(wide, {"mlp.down": hidden}),
+    }
+    return attention if shape.traits.mixture else attention | mlp
+
+
+def count_values(shape: Architecture, rank: int) -> int:
+    widths = (site.inputs + size for site in sites_of(shape).values() for size in site.outputs.values())
+    return len(shape.traits.layers) * rank * sum(widths)
+
+
+def read_config(text: bytes, max_rank: int) -> Config:
+    try:
+        raw = json.loads(text)
+        config = msgspec.convert(raw, Config)
+    except (ValueError, RecursionError, msgspec.ValidationError) as error:
+        raise AdapterError(f"its {CONFIG} is invalid ({error})") from None
+    plain = {"peft_type": ("LORA",), "bias": ("none",), "init_lora_weights": _PLAIN_INITS}
+    for name, value in raw.items():
+        if (name in _UNSUPPORTED and value) or value not in plain.get(name, (value,)):
+            raise AdapterError(f"it has `{name}` {value!r:.100}, which is not supported")
+    if (rank := max([config.r, *(config.rank_pattern or {}).values()])) > max_rank:
+        raise AdapterError(f"its rank is {rank}, and --max-lora-rank is {max_rank}")
+    return config
+
+
+def read_factors(config: Config, data: bytes, shape: Architecture, dtype: torch.dtype) -> dict[str, Factors]:
+    sites, layers = sites_of(shape), len(shape.traits.layers)
+    parts = {name: (key, part) for key, site in sites.items() for part, name in enumerate(site.outputs)}
+    modules: dict[tuple[str, int, str], dict[str, torch.Tensor]] = {}
+    for name, tensor in sorted(_tensors(data).items()):
+        found = _TENSOR.fullmatch(name)
+        if not found or found["projection"] not in parts:
+            able = ", ".join(f"{one.partition('.')[2]}_proj" for one in parts)
+            raise AdapterError(f"it has {name:.200}, and only the layers' {able} can be adapted")
+        key = found["module"], int(found["layer"]), found["projection"]
+        modules.setdefault(key, {})[found["factor"]] = tensor
+    if not modules:
+        raise AdapterError(f"its {WEIGHTS} is empty")
+    depth = 1 + max(layer for _, layer, _ in modules)
+    if depth > layers or (depth < layers and config.targets_every_layer):
+        raise AdapterError(f"it is for another model, with {depth} layers and not {layers}")
+
+    most = max(config.rank_and_scale(module)[0] for module, _, _ in modules)
+    factors = {
+        key: Factors(
+            torch.zeros(layers, len(site.outputs), most, site.inputs, dtype=dtype),
+            torch.zeros(layers, sum(site.outputs.values()), most, dtype=dtype),
+        )
+        for key, site in sites.items()
+    }
+    for (module, layer, projection), pair in modules.items():
+        (rank, scale), (place, part) = config.rank_and_scale(module), parts[projection]
+        site = sites[place]
+        a = _factor(pair, "A", module, rank, site.inputs)
+        b = _factor(pair, "B", module, site.outputs[projection], rank) * scale
+        # The square of the norm of b @ a, without that product. A NaN fails the comparison.
+        sane = ((b.T @ b) * (a @ a.T)).sum() <= MAX_UPDATE_NORM**2
+        if not (sane and max(a.abs().max(), b.abs().max()) <= MAX_UPDATE_NORM):
+            raise AdapterError(f"its weights for {module} are huge, or not numbers")
+        factors[place].a[layer, part, :rank] = a
+        factors[place].b[layer, site.columns(part), :rank] = b
+    return factors
+
+
+def _tensors(data: bytes) -> dict[str, torch.Tensor]:
+    try:
+        return safetensors.torch.load(data)
+    except (SafetensorError, LookupError, ValueError, RuntimeError) as error:
+        raise AdapterError(f"its {WEIGHTS} is damaged ({error!s:.200})") from None
+
+
+def _factor(pair: dict[str, torch.Tensor], which: str, module: str, *shape: int) -> torch.Tensor:
+    name = f"{module}.lora_{which}"
+    if which not in pair or not pair[which].is_floating_point():
+        raise AdapterError(f"its {name} is missing, or not of floating point")
+    if pair[which].shape != shape:
+        raise AdapterError(
+            f"it is for another model or rank, as {name} has shape {list(pair[which].shape)} "
+            f"and not {list(shape)}"
+        )
+    return pair[which].double()
