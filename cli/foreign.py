@@ -1,18 +1,14 @@
 """Flags of vLLM's that are no settings here, so that a pasted command runs or says why it cannot."""
 
-import logging
 from typing import Any, NamedTuple
 
 from tokenbus.infra.errors import StartupError
-
-log = logging.getLogger(__name__)
 
 
 class Foreign(NamedTuple):
     values: tuple[str, ...] = ()
     """Those that ask for what we do anyway. A flag without any is a switch."""
     otherwise: str = ""
-    note: str = ""
     short: tuple[str, ...] = ()
 
 
@@ -22,7 +18,6 @@ FOREIGN = {
     "enable_auto_tool_choice": Foreign(),
     "enable_chunked_prefill": Foreign(),
     "enable_request_id_headers": Foreign(),
-    "trust_remote_code": Foreign(note="has no effect: tokenbus never runs a model's own code"),
     "reasoning_parser": Foreign(
         ("deepseek_r1", "deepseek_v3", "glm45", "qwen3"),
         "only <think> tags are detected. Give others with --reasoning-start and --reasoning-end",
@@ -36,5 +31,3 @@ FOREIGN = {
 def check_foreign(flag: str, foreign: Foreign, given: Any) -> None:
     if foreign.values and given not in foreign.values:
         raise StartupError(f"{flag} {given} is not supported: {foreign.otherwise}.")
-    if foreign.note:
-        log.warning("%s %s.", flag, foreign.note)

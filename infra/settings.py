@@ -31,6 +31,11 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         Literal["auto", "generate", "pooling"], "Whether the model generates text or gives vectors."
     ] = "auto"
     convert: Annotated[Literal["auto", "embed"], "embed serves any model for its embeddings."] = "auto"
+    model_impl: Annotated[
+        Literal["auto", "tokenbus", "vllm", "transformers"],
+        "Whose definition of the model runs. auto prefers ours, and vllm means ours.",
+    ] = "auto"
+    trust_remote_code: Annotated[bool, "Let executors run the model code in the model's repository."] = False
     is_embedding: Annotated[bool, "SGLang's spelling of --runner pooling."] = False
 
     # Thinking

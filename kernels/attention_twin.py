@@ -10,6 +10,7 @@ from torch.nn import functional
 from tokenbus.kernels.layout import KVCache, Layout
 
 KEYS_AT_ONCE = 32768
+CAPPED_QUERIES_AT_ONCE = 128
 
 
 class Batch(NamedTuple):
@@ -29,10 +30,7 @@ def attention(qkv: torch.Tensor, cache: KVCache, layout: Layout, window: int) ->
     out = qkv.new_zeros(queries.shape)
     for batch in layout.once(_batches, kv_heads, page, window, torch.promote_types(qkv.dtype, torch.float32)):
         count, dtype = batch.sequences, batch.mask.dtype
-        keys, values = (
-            part.flatten(0, 1).index_select(0, batch.pages).view(count, kv_heads, -1, size).to(dtype)
-            for part in cache
-        )
+        keys, values = (_gather(part, batch) for part in cache)
         query = queries.index_select(0, batch.rows).to(dtype)
         if batch.mask.shape[2] == 1:  # the heads that share keys stand in for tokens, and read them once
             query = query.view(count, kv_heads, -1, size)
@@ -43,6 +41,30 @@ def attention(qkv: torch.Tensor, cache: KVCache, layout: Layout, window: int) ->
             mixed = mixed.transpose(1, 2)
         out.index_copy_(0, batch.rows, mixed.reshape(-1, out.shape[1]).to(out.dtype))
     return out
+
+
+def capped_attention(
+    qkv: torch.Tensor, cache: KVCache, layout: Layout, window: int, cap: float
+) -> torch.Tensor:
+    """With scores squashed to within `cap`, as in Gemma 2. It has no kernel, and serves a GPU too."""
+    _, kv_heads, page, size = cache.keys.shape
+    queries = qkv[:, : -2 * kv_heads * size]
+    out = qkv.new_zeros(queries.shape)
+    for batch in layout.once(_batches, kv_heads, page, window, torch.promote_types(qkv.dtype, torch.float32)):
+        keys, values = (_gather(part, batch) for part in cache)
+        all_rows = batch.rows.view(batch.sequences, -1).split(CAPPED_QUERIES_AT_ONCE, 1)
+        for rows, mask in zip(all_rows, batch.mask.split(CAPPED_QUERIES_AT_ONCE, 2), strict=True):
+            query = queries[rows].to(keys.dtype).view(*rows.shape, kv_heads, -1, size)
+            scores = torch.einsum("sthgd,shkd->shgtk", query, keys).div_(math.sqrt(size) * cap)
+            shares = scores.tanh_().mul_(cap).add_(mask[:, None]).softmax(-1)
+            out[rows] = torch.einsum("shgtk,shkd->sthgd", shares, values).flatten(2).to(out.dtype)
+    return out
+
+
+def _gather(part: torch.Tensor, batch: Batch) -> torch.Tensor:
+    """[sequences, KV heads, positions, head size]"""
+    pages = part.flatten(0, 1).index_select(0, batch.pages)
+    return pages.view(batch.sequences, part.shape[1], -1, part.shape[3]).to(batch.mask.dtype)
 
 
 def _batches(layout: Layout, kv_heads: int, page: int, window: int, dtype: torch.dtype) -> list[Batch]:

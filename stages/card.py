@@ -16,6 +16,7 @@ from tokenbus.stages.tools import FORMATS
 from tokenbus.stages.vocab import Vocab
 
 LENGTH_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
+WIDTH_KEYS = ("word_embed_proj_dim", "hidden_size", "n_embd", "d_model")
 
 
 def load_card(settings: Settings, folder: Path, vocab: Vocab) -> ModelCard:
@@ -33,7 +34,7 @@ def load_card(settings: Settings, folder: Path, vocab: Vocab) -> ModelCard:
         eos_token_ids=_eos_token_ids(folder, config, vocab),
         markers=load_markers(settings, vocab, own + served),
         tool_format=_tool_format(settings.tool_call_parser, served),
-        hidden_size=config.get("hidden_size", 0),
+        hidden_size=next((config[key] for key in WIDTH_KEYS if config.get(key)), 0),
     )
 
 

@@ -40,7 +40,7 @@ def fetch(settings: Settings, *, weights: bool) -> Path:
         if folder.exists() or settings.model.startswith((".", "/", "~")):
             raise StartupError(f"{settings.model} is not a folder. Give --model a folder or a hub name.")
         try:
-            folder = _download_small_files(settings.model, settings.revision)
+            folder = _download_small_files(settings.model, settings.revision, settings.trust_remote_code)
         except Exception as error:  # the hub's HTTP library, and so its errors, vary by version
             if (kept := cached(settings)) is None:
                 raise _hub_error(settings, error) from None
@@ -100,7 +100,7 @@ def _hub_files(name: str, revision: str | None) -> list[str]:
     return [file.rfilename for file in info.siblings or []]
 
 
-def _download_small_files(name: str, revision: str | None) -> Path:
+def _download_small_files(name: str, revision: str | None, with_code: bool) -> Path:
     from huggingface_hub import hf_hub_download
 
     available = _hub_files(name, revision)
@@ -111,7 +111,7 @@ def _download_small_files(name: str, revision: str | None) -> Path:
     folder = Path(hf_hub_download(name, CONFIG, revision=revision)).parent
     patterns = SMALL_FILES if "tokenizer.json" in available else SMALL_FILES + SLOW_TOKENIZER_FILES
     for file in available:
-        if any(fnmatch(file, pattern) for pattern in patterns):
+        if any(fnmatch(file, pattern) for pattern in patterns) or (with_code and file.endswith(".py")):
             hf_hub_download(name, file, revision=folder.name)
     return folder
 

@@ -91,7 +91,8 @@ def _read_tokenizer(folder: Path) -> Tokenizer:
             return Tokenizer.from_file(str(path))
         from transformers import AutoTokenizer  # slow to import, and needed only to convert
 
-        converted: Tokenizer = AutoTokenizer.from_pretrained(folder).backend_tokenizer
+        loaded = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)  # or it would ask
+        converted: Tokenizer = loaded.backend_tokenizer
     except Exception as error:  # tokenizers raises nothing narrower
         reason = str(error).strip().partition("\n")[0]
         raise StartupError(

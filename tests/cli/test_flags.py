@@ -39,10 +39,9 @@ def test_vllms_spellings_are_accepted(parse):
     )
 
 
-def test_vllms_flags_for_what_is_done_anyway_are_accepted(parse, caplog):
-    words = "--enable-auto-tool-choice --reasoning-parser qwen3 --enable_chunked_prefill --trust-remote-code"
+def test_vllms_flags_for_what_is_done_anyway_are_accepted(parse):
+    words = "--enable-auto-tool-choice --reasoning-parser qwen3 --enable_chunked_prefill"
     assert parse(*words.split(), "-tp", "1") == parse("--tensor-parallel-size=1") == Settings()
-    assert "never runs" in caplog.text
 
 
 def test_a_flag_beats_its_variable(parse):
