@@ -13,6 +13,7 @@ import typer
 from tokenbus.cli.foreign import FOREIGN, check_foreign
 from tokenbus.infra.errors import StartupError
 from tokenbus.infra.lora_flags import check_lora_flags
+from tokenbus.infra.media import images_per_prompt, media_domains, processor_options
 from tokenbus.infra.settings import Settings, variable_of
 from tokenbus.infra.sites import allowed_hosts, allowed_origins
 from tokenbus.schemas.status import Stage
@@ -58,6 +59,9 @@ def parse_settings(flags: dict[str, Any]) -> Settings:
     replica_counts(settings)
     allowed_origins(settings)
     allowed_hosts(settings)
+    media_domains(settings)
+    images_per_prompt(settings)
+    processor_options(settings)
     check_lora_flags(settings)
     return settings
 

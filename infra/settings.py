@@ -87,6 +87,20 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         Text | None, "The folders, between commas, that adapters may be loaded from while serving."
     ] = None
 
+    # Images
+    allowed_media_domains: Annotated[
+        Text | None, "The hosts, between commas, that images may be fetched from. Default: none."
+    ] = None
+    limit_mm_per_prompt: Annotated[
+        Text | None, 'The most images in a prompt, as {"image": N} or image=N. Default: 32.'
+    ] = None
+    max_image_pixels: Annotated[
+        int, Meta(ge=1, le=160 * 10**6), "The most pixels of an image, as its file's header gives them."
+    ] = 64 * 2**20
+    mm_processor_kwargs: Annotated[
+        Text | None, "JSON that replaces the image processor's size or do_image_splitting."
+    ] = None
+
     # HTTP
     host: Annotated[Text, "The address to listen on."] = "127.0.0.1"
     port: Annotated[int, Meta(ge=1, le=65535), "The port to listen on."] = 8000

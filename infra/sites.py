@@ -15,7 +15,7 @@ _USUAL_PORTS = {"http": ":80", "https": ":443"}
 
 
 def allowed_origins(settings: Settings) -> frozenset[str]:
-    origins = [entry.removesuffix("/") for entry in _entries("--allowed-origins", settings.allowed_origins)]
+    origins = [entry.removesuffix("/") for entry in entries_of("--allowed-origins", settings.allowed_origins)]
     for origin in origins:
         if origin != ANY and not _ORIGIN.fullmatch(origin):
             raise StartupError(
@@ -25,7 +25,7 @@ def allowed_origins(settings: Settings) -> frozenset[str]:
 
 
 def allowed_hosts(settings: Settings) -> frozenset[str]:
-    hosts = _entries("--allowed-hosts", settings.allowed_hosts)
+    hosts = entries_of("--allowed-hosts", settings.allowed_hosts)
     for host in hosts:
         if host != ANY and not re.fullmatch(_NAME, host):
             raise StartupError(
@@ -34,7 +34,7 @@ def allowed_hosts(settings: Settings) -> frozenset[str]:
     return frozenset(host.removesuffix(".") for host in hosts)
 
 
-def _entries(flag: str, value: str | None) -> list[str]:
+def entries_of(flag: str, value: str | None) -> list[str]:
     """A JSON list, as vLLM takes, or entries between commas."""
     text = (value or "").strip().lower()
     try:

@@ -3,6 +3,7 @@
 from typing import Literal
 
 from tokenbus.schemas.base import Record
+from tokenbus.schemas.images import Vision
 
 Task = Literal["generate", "embed", "classify", "score"]
 
@@ -31,6 +32,8 @@ class ModelCard(Record, frozen=True, kw_only=True):
     """None when the model does not reason."""
     tool_format: str | None
     hidden_size: int = 0
+    vision: Vision | None = None
+    """None when it takes no images."""
     tasks: tuple[Task, ...] = ("generate",)
     labels: tuple[str, ...] = ()
     """A classifier's."""

@@ -4,6 +4,7 @@ from typing import Any, Literal
 
 from tokenbus.schemas.adapters import Adapter
 from tokenbus.schemas.base import BaseReq, Failure, Record
+from tokenbus.schemas.images import ImageFile, Tile
 from tokenbus.schemas.params import LogprobParams, SamplingParams, StopParams, TextParams, ThinkingParams
 
 MAX_EMBED_VALUE = 10_000
@@ -15,11 +16,14 @@ class TextPrompt(Record, frozen=True, kw_only=True, tag="text", tag_field="kind"
     add_special_tokens: bool = True
     history: list[int] = []
     """The ids that it goes on from. It then has no BOS of its own."""
+    images: list[ImageFile] = []
+    """One for each of the model's image placeholders in it."""
 
 
 class TokenPrompt(Record, frozen=True, kw_only=True, tag="tokens", tag_field="kind"):
     token_ids: list[int]
     history: list[int] = []
+    images: list[ImageFile] = []
 
 
 class EmbedsPrompt(Record, frozen=True, kw_only=True, tag="embeds", tag_field="kind"):
@@ -30,7 +34,9 @@ class EmbedsPrompt(Record, frozen=True, kw_only=True, tag="embeds", tag_field="k
 
 class ChatPrompt(Record, frozen=True, kw_only=True, tag="chat", tag_field="kind"):
     messages: list[dict[str, Any]]
-    """In OpenAI's form, with each `content` a string."""
+    """In OpenAI's form. A `content` is a string or, with images, a list of "text" and "image" parts."""
+    images: list[ImageFile] = []
+    """One for each "image" part."""
     tools: list[dict[str, Any]] = []
     """In OpenAI's form."""
     tool_choice: Literal["auto", "none", "required"] = "auto"
@@ -43,6 +49,10 @@ class ChatPrompt(Record, frozen=True, kw_only=True, tag="chat", tag_field="kind"
 
 
 Prompt = TextPrompt | TokenPrompt | EmbedsPrompt | ChatPrompt
+
+
+def images_of(prompt: object) -> list[ImageFile]:
+    return prompt.images if isinstance(prompt, TextPrompt | TokenPrompt | ChatPrompt) else []
 
 
 class OutputFormat(Record, frozen=True, kw_only=True):
@@ -159,6 +169,8 @@ class TokenizedGenerateReqInput(BaseReq, frozen=True, kw_only=True):
     input_ids: list[int]
     input_embeds: bytes = b""
     """An `EmbedsPrompt`'s vectors. `input_ids` then only stand in for them."""
+    tiles: list[Tile] = []
+    """Those of its images, in order."""
     samples: list[Sample]
     sampling: SamplingParams = SamplingParams()
     stop: StopParams

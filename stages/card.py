@@ -10,6 +10,7 @@ from typing import Any
 from tokenbus.infra.errors import StartupError
 from tokenbus.infra.settings import Settings
 from tokenbus.schemas.model import ModelCard
+from tokenbus.stages.images.families import read_vision
 from tokenbus.stages.markers import load_markers
 from tokenbus.stages.recipe import Recipe, read_recipe
 from tokenbus.stages.tools import FORMATS
@@ -34,6 +35,7 @@ def load_card(settings: Settings, folder: Path, vocab: Vocab) -> ModelCard:
         eos_token_ids=_eos_token_ids(folder, config, vocab),
         markers=load_markers(settings, vocab, own + served),
         tool_format=_tool_format(settings.tool_call_parser, served),
+        vision=read_vision(settings, folder, read_json(folder / "config.json")),
         hidden_size=next((config[key] for key in WIDTH_KEYS if config.get(key)), 0),
     )
 

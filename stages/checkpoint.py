@@ -19,6 +19,7 @@ SMALL_FILES = (
     "tokenizer_config.json",
     "special_tokens_map.json",
     "added_tokens.json",
+    "*processor_config.json",
     "chat_template.*",
     "additional_chat_templates/*.jinja",
     WEIGHT_INDEX,

@@ -29,7 +29,7 @@ def describe_model(folder: Path, vocab: Vocab, card: ModelCard) -> dict[str, str
         "tool call format": card.tool_format or "none",
         "task": " and ".join(card.tasks),
         "--max-model-len": str(card.max_model_len),
-    }
+    } | ({"image processor": _digest(repr(card.vision).encode())} if card.vision else {})
 
 
 def describe_vocab(vocab: Vocab) -> str:

@@ -25,7 +25,7 @@ from tokenbus.schemas.base import BaseReq, Failure, Message
 from tokenbus.schemas.model import ModelCard
 from tokenbus.schemas.pooling import AnyJob, AnyRequest
 from tokenbus.schemas.records import PromptRecord
-from tokenbus.schemas.requests import TokenizerVerdict
+from tokenbus.schemas.requests import TokenizedGenerateReqInput, TokenizerVerdict
 
 logger = logging.getLogger(__name__)
 
@@ -101,7 +101,7 @@ class QueueStage:
             outputs = await loop.run_in_executor(self._thread, self._work, request, delivery, trials, loop)
             await asyncio.gather(*(stored for output in outputs for stored in self._bus.post(output)))
             # Only now, so that it does not delay the first token.
-            jobs = [output for output in outputs if isinstance(output, AnyJob)]
+            jobs = [_as_recorded(output) for output in outputs if isinstance(output, AnyJob)]
             if jobs and isinstance(request, AnyRequest):
                 record = PromptRecord(
                     rid=request.rid, route=request.route, request=request, jobs=jobs, card=self._card
@@ -141,6 +141,12 @@ class QueueStage:
 
     def _vitals(self) -> Vitals:
         return Vitals(busy_since=self._busy_since, tables={"requests": len(self._held)})
+
+
+def _as_recorded(job: AnyJob) -> AnyJob:
+    if isinstance(job, TokenizedGenerateReqInput) and job.tiles:
+        return replace(job, tiles=[replace(tile, pixels=b"") for tile in job.tiles])
+    return job
 
 
 def _refusal(request: BaseReq, failure: Failure) -> TokenizerVerdict:

@@ -8,7 +8,7 @@ from tokenbus.schemas.model import Markers
 from tokenbus.schemas.params import INT32_MAX, ThinkingParams
 from tokenbus.schemas.requests import ChatPrompt, GenerateOptions
 from tokenbus.stages.tokenizer.chat import SWITCHES
-from tokenbus.stages.tokenizer.prompts import EncodedPrompt
+from tokenbus.stages.tokenizer.encoded import EncodedPrompt
 from tokenbus.stages.tokenizer.refusal import Refusal
 
 

@@ -12,6 +12,7 @@ from transformers.utils.chat_template_utils import render_jinja_template
 
 from tokenbus.infra.errors import StartupError
 from tokenbus.schemas.requests import ChatPrompt
+from tokenbus.stages.tokenizer.images import Images
 from tokenbus.stages.tokenizer.refusal import Refusal
 from tokenbus.stages.tools import ToolFormat
 
@@ -24,10 +25,17 @@ MAX_ERROR_LENGTH = 300
 
 
 class ChatRenderer:
-    def __init__(self, templates: dict[str, str], tokens: dict[str, str], form: ToolFormat | None) -> None:
+    def __init__(
+        self,
+        templates: dict[str, str],
+        tokens: dict[str, str],
+        form: ToolFormat | None,
+        images: Images | None,
+    ) -> None:
         self._templates = templates
         self._tokens = tokens
         self._form = form
+        self._images = images
         for template in templates.values():
             try:
                 render_jinja_template([], chat_template=template)  # Compiles it, for every later call.
@@ -92,6 +100,8 @@ class ChatRenderer:
             messages = [_with_calls_as_text(message, self._form) for message in messages]
         if self._form is not None and chat.tools and not re.search(r"\btools\b", template):
             messages = _with_tools_as_text(messages, chat.tools, self._form)
+        if self._images is not None:
+            messages = [self._images.for_template(message, template) for message in messages]
         texts, _ = render_jinja_template(  # type: ignore[str-unpack]
             [messages],
             tools=list(chat.tools) or None,

@@ -1,14 +1,24 @@
 """Turns a prompt of any kind into ids that the model has, at a cost that the length limit bounds."""
 
 from bisect import bisect_right
-from dataclasses import dataclass
 
 from tokenizers import Encoding
 
 from tokenbus.schemas.model import ModelCard
-from tokenbus.schemas.requests import ChatPrompt, EmbedsPrompt, Prompt, PromptInfo, TextPrompt, TokenPrompt
+from tokenbus.schemas.requests import (
+    ChatPrompt,
+    EmbedsPrompt,
+    Prompt,
+    PromptInfo,
+    TextPrompt,
+    TokenPrompt,
+    images_of,
+)
+from tokenbus.stages.images.cutter import Cutter
 from tokenbus.stages.tokenizer.chat import ChatRenderer
-from tokenbus.stages.tokenizer.refusal import check_ids, too_long
+from tokenbus.stages.tokenizer.encoded import EncodedPrompt
+from tokenbus.stages.tokenizer.images import Images
+from tokenbus.stages.tokenizer.refusal import Refusal, check_ids, too_long
 from tokenbus.stages.tokenizer.vectors import stand_in_ids
 from tokenbus.stages.vocab import Vocab
 
@@ -18,25 +28,24 @@ CUT_SLACK = 256
 """More tokens than cutting a text in the middle of a word can add."""
 
 
-@dataclass(frozen=True, slots=True)
-class EncodedPrompt:
-    ids: list[int]
-    text: str | None = None
-    scan_from: int = 0
-
-
 class PromptEncoder:
-    def __init__(self, vocab: Vocab, card: ModelCard, chats: ChatRenderer) -> None:
+    def __init__(self, vocab: Vocab, card: ModelCard, chats: ChatRenderer, images: Images | None) -> None:
         self._tokenizer = vocab.tokenizer
         self._card = card
         self._chats = chats
+        self._images = images
         letter = vocab.tokenizer.encode("a")
         self._bos = (
             letter.ids[: letter.special_tokens_mask.index(0)] if 0 in letter.special_tokens_mask else []
         )
 
-    def encode(self, prompt: Prompt, limit: int, thinking: bool | None = None) -> EncodedPrompt:
-        param = param_of(prompt)
+    def encode(
+        self, prompt: Prompt, limit: int, thinking: bool | None, cutter: Cutter | None
+    ) -> EncodedPrompt:
+        """`cutter` is the request's, if the model takes images."""
+        param, files = param_of(prompt), images_of(prompt)
+        if files and cutter is None:
+            raise Refusal("This model does not support images.", files[0].param)
         match prompt:
             case TokenPrompt() if prompt.history:
                 encoded = self._after(prompt.history, prompt.token_ids)
@@ -52,6 +61,8 @@ class PromptEncoder:
                 encoded = EncodedPrompt(ids, "", scan_from=len(ids))
             case ChatPrompt():
                 encoded = self._encode_chat(prompt, limit, thinking)
+        if files and self._images and cutter:
+            encoded = self._images.insert(encoded, files, cutter, limit, param)
         if len(encoded.ids) > limit:
             raise too_long(self._card.max_model_len, f"{len(encoded.ids)} for its {param} alone", param)
         check_ids(encoded.ids, self._card.vocab_size, param)
@@ -70,13 +81,16 @@ class PromptEncoder:
         return EncodedPrompt(history + ids[repeated:])
 
     def _encode_chat(self, chat: ChatPrompt, limit: int, thinking: bool | None) -> EncodedPrompt:
-        text = self._chats.render(chat, thinking)
+        chat = self._images.marked(chat) if self._images else chat
+        text, placeholders = self._chats.render(chat, thinking), None
+        if self._images:
+            text, placeholders = self._images.unmarked(text)
         encoding = self._encode(text, False, limit, "messages")  # The template writes BOS itself.
         if self._card.markers is None:
-            return EncodedPrompt(encoding.ids, text)
+            return EncodedPrompt(encoding.ids, text, placeholders=placeholders)
         start = self._chats.turn_start(chat, thinking, text)
         first = bisect_right(encoding.offsets, start, key=lambda span: span[1])
-        return EncodedPrompt(encoding.ids, text, first)
+        return EncodedPrompt(encoding.ids, text, first, placeholders)
 
     def _encode(self, text: str, add_special_tokens: bool, limit: int, param: str) -> Encoding:
         size = (limit + CUT_SLACK) * CHARACTERS_PER_TOKEN

@@ -28,8 +28,10 @@ from tokenbus.stages.card import chat_templates, named_tokens
 from tokenbus.stages.recipe import read_recipe
 from tokenbus.stages.tokenizer.budget import Budgets
 from tokenbus.stages.tokenizer.chat import ChatRenderer
+from tokenbus.stages.tokenizer.encoded import EncodedPrompt
+from tokenbus.stages.tokenizer.images import Images
 from tokenbus.stages.tokenizer.pooling import PoolingEncoder
-from tokenbus.stages.tokenizer.prompts import EncodedPrompt, PromptEncoder, param_of
+from tokenbus.stages.tokenizer.prompts import PromptEncoder, param_of
 from tokenbus.stages.tokenizer.refusal import Refusal
 from tokenbus.stages.tokenizer.sampling import logprob_params, model_defaults, sampling_params, stop_params
 from tokenbus.stages.tokenizer.structure import Structures
@@ -46,10 +48,11 @@ MAX_COUNTED_TOKENS = 1 << 20
 class Tokenizer:
     def __init__(self, settings: Settings, folder: Path, vocab: Vocab, card: ModelCard) -> None:
         form = FORMATS[card.tool_format] if card.tool_format else None
-        chats = ChatRenderer(chat_templates(settings, folder), named_tokens(folder), form)
+        self._images = card.vision and Images(card.vision, vocab.tokenizer, settings.max_image_pixels)
+        chats = ChatRenderer(chat_templates(settings, folder), named_tokens(folder), form, self._images)
         self._card = card
         self._defaults = model_defaults(folder)
-        self._prompts = PromptEncoder(vocab, card, chats)
+        self._prompts = PromptEncoder(vocab, card, chats, self._images)
         self._budgets = Budgets(settings, card.markers)
         self._structures = Structures(vocab, card, form)
         recipe = read_recipe(settings, folder)
@@ -81,7 +84,11 @@ class Tokenizer:
     def _tokenize(self, request: TokenizeReqInput) -> PromptInfo:
         self._budgets.budget(request.options)  # It refuses what a chat would be refused for.
         limit = max(self._card.max_model_len, MAX_COUNTED_TOKENS)
-        encoded = self._prompts.encode(request.prompt, limit, self._budgets.template_switch(request.options))
+        switch, cutter = (
+            self._budgets.template_switch(request.options),
+            self._images and self._images.cutter(),
+        )
+        encoded = self._prompts.encode(request.prompt, limit, switch, cutter)
         return self._prompts.describe(encoded, in_full=True)
 
     def _generate(self, request: GenerateReqInput) -> tuple[list[PromptInfo], list[Message]]:
@@ -89,10 +96,11 @@ class Tokenizer:
             raise Refusal(f"The number of prompts times n must be from 1 to {MAX_SAMPLES}.", "n")
         infos: list[PromptInfo] = []
         jobs: list[TokenizedGenerateReqInput] = []
+        cutter = self._images and self._images.cutter()
         for index, prompt in enumerate(request.prompts):
             options = request.options_of(index)
             switch = self._budgets.template_switch(options)
-            encoded = self._prompts.encode(prompt, self._card.max_model_len, switch)
+            encoded = self._prompts.encode(prompt, self._card.max_model_len, switch, cutter)
             if not encoded.ids:
                 raise Refusal("The prompt is empty: it encodes to no tokens.", param_of(prompt))
             shares = index > 0 and options.output_format == request.options_of(index - 1).output_format
@@ -117,6 +125,7 @@ class Tokenizer:
             route=request.route,
             input_ids=encoded.ids,
             input_embeds=prompt.vectors if isinstance(prompt, EmbedsPrompt) else b"",
+            tiles=encoded.tiles,
             samples=samples,
             sampling=sampling_params(options, self._defaults, self._card, grammar),
             stop=stop,

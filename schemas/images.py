@@ -1,0 +1,59 @@
+"""Images in prompts: a file on its way to the tokenizer, and tiles on their way to an executor."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from tokenbus.schemas.base import Record
+
+
+class Vision(Record, frozen=True, kw_only=True):
+    """How a model takes images: as square tiles, each of which fills a fixed number of positions."""
+
+    family: str
+    tile_size: int
+    tile_tokens: int
+    most_tiles: int
+    """Of one image."""
+    longest_edge: int
+    """What an image is scaled to before it is cut."""
+    splits: bool
+    resample: int
+    """A filter of Pillow's."""
+    placeholder: str
+    """The token that stands for an image in a prompt, and then for each position of its tiles."""
+
+    @property
+    def tile_bytes(self) -> int:
+        return 3 * self.tile_size**2
+
+
+class ImageFile(Record, frozen=True, kw_only=True):
+    param: str
+    """The field to blame when it is invalid."""
+    url: str = ""
+    """Only inside a gateway, which puts `data` and `name` in its place."""
+    data: bytes = b""
+    name: str = ""
+    """What logs show of it."""
+    low_detail: bool = False
+    """Make one tile of it."""
+
+
+class Tile(Record, frozen=True, kw_only=True):
+    start: int
+    end: int
+    """The positions of the prompt that take its vectors."""
+    digest: str
+    """SHA-256 of `pixels`."""
+    pixels: bytes = b""
+    """8-bit RGB, row by row. The prompts log leaves them out, as they follow from the request's files."""
+
+
+def named_texts(messages: Sequence[dict[str, Any]], images: Sequence[ImageFile]) -> Iterator[str]:
+    """Each message's content for people to read, with names in place of its images."""
+    names = (f"[{image.name}]" for image in images)
+    for message in messages:
+        if isinstance(content := message.get("content") or "", str):
+            yield content
+        else:
+            yield " ".join(part["text"] if "text" in part else next(names, "[image]") for part in content)

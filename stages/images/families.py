@@ -1,0 +1,43 @@
+"""The vision models that are served, and how a model's folder says which it is."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from tokenbus.infra.errors import StartupError
+from tokenbus.infra.media import processor_options
+from tokenbus.infra.settings import Settings
+from tokenbus.schemas.images import Vision
+from tokenbus.stages.images.idefics3 import Idefics3Tiler
+from tokenbus.stages.images.tiler import Tiler
+
+TILERS: dict[str, type[Tiler]] = {"Idefics3ForConditionalGeneration": Idefics3Tiler}
+
+
+def read_vision(settings: Settings, folder: Path, config: dict[str, Any]) -> Vision | None:
+    family = next(iter(config.get("architectures") or []), "")
+    options = processor_options(settings)
+    if family not in TILERS:
+        if options:
+            raise StartupError(f"{settings.model} takes no images. Leave out --mm-processor-kwargs.")
+        return None
+    try:
+        return TILERS[family].describe(family, config, read_processor(folder) | options)
+    except (ValueError, LookupError, TypeError, AttributeError, ZeroDivisionError) as error:
+        raise StartupError(
+            f"Cannot use this model's image processor ({type(error).__name__}: {error}). "
+            "Check preprocessor_config.json and --mm-processor-kwargs."
+        ) from None
+
+
+def read_processor(folder: Path) -> dict[str, Any]:
+    """The image processor's configuration. Newer checkpoints have it inside the whole processor's."""
+    whole, own = folder / "processor_config.json", folder / "preprocessor_config.json"
+    nested = json.loads(whole.read_bytes()).get("image_processor") if whole.is_file() else None
+    if not nested and not own.is_file():
+        raise StartupError(f"{folder} lacks {own.name}. Download the whole model again.")
+    return dict(nested or json.loads(own.read_bytes()))
+
+
+def tiler_of(vision: Vision) -> Tiler:
+    return TILERS[vision.family](vision)
