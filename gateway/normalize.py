@@ -34,9 +34,10 @@ def generate_request(
     seed: int | None,
     priority: int,
     cache_salt: str | None,
+    extra_key: str | None = None,
     return_prompts: bool,
 ) -> GenerateReqInput:
-    salt = hashed(cache_salt)
+    salt = cache_key(hashed(cache_salt), hashed(extra_key))
     # Under one seed, a prompt that a batch repeats would get the same output each time.
     terms = [Terms(options=options, seed=seed_for(seed), priority=priority, cache_salt=salt) for _ in prompts]
     return request_on_terms(route, prompts, terms, n=n, return_prompts=return_prompts)
@@ -76,6 +77,11 @@ def seed_for(given: int | None) -> int:
 
 def hashed(label: str | None) -> str | None:
     return hashlib.sha256(label.encode()).hexdigest() if label else None
+
+
+def cache_key(salt: str | None, extra_key: str | None) -> str | None:
+    """Of the two hashes. Prompts share cached prefixes only if they agree in both."""
+    return hashed(f"{salt}:{extra_key}") if extra_key else salt
 
 
 def raw_prompts(

@@ -38,7 +38,8 @@ class AnthropicRoutes:
         pipeline, adapter, prompt, body = await self._read(http)
         request, view = with_adapter(body.translate(pipeline.route, prompt), adapter), body.view()
         kept = None if body.lifetime == "plain" else to_builtins(view)
-        state = pipeline.track(http, request, MessageRenderer.ID_PREFIX, lifetime=body.lifetime, view=kept)
+        prefix, labels = MessageRenderer.ID_PREFIX, body.labels(request)
+        state = pipeline.track(http, request, prefix, lifetime=body.lifetime, view=kept, labels=labels)
         renderer = MessageRenderer(view, state, model_name(state.record, pipeline.card))
         return reply_with(pipeline.dispatcher, renderer, stream=body.stream)
 

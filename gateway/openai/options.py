@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from tokenbus.gateway import limits, normalize
 from tokenbus.gateway.errors import invalid
+from tokenbus.gateway.labels import Label, labels_of
 from tokenbus.gateway.openai.formats import FormatFields
 from tokenbus.gateway.openai.render import View
 from tokenbus.schemas.params import LogprobParams
@@ -36,6 +37,9 @@ class GenerateBody(FormatFields, kw_only=True):
     seed: int | None = None
     priority: limits.Priority = 0
     cache_salt: str | None = None
+    extra_key: str | None = None
+    rid: str | list[str] | None = None
+    request_id: str | None = None
 
     temperature: limits.Temperature | None = None
     top_p: limits.Probability | None = None
@@ -77,6 +81,12 @@ class GenerateBody(FormatFields, kw_only=True):
     def lifetime(self) -> Lifetime:
         return "background" if self.background else "resumable" if self.resumable else "plain"
 
+    def labels(self, request: GenerateReqInput) -> list[Label]:
+        """SGLang names a request in `rid`, and vLLM in `request_id`."""
+        prompts = len(request.prompts)
+        named = labels_of(self.rid, prompts, self.n, batch=prompts * self.n > 1)
+        return [*named, Label(self.request_id)] if self.request_id else named
+
     def shared_view(self, top_logprobs: int | None) -> View:
         return View(
             include_usage=bool(self.stream_options.include_usage) or not self.stream,
@@ -101,6 +111,7 @@ class GenerateBody(FormatFields, kw_only=True):
             seed=self.seed,
             priority=self.priority,
             cache_salt=self.cache_salt,
+            extra_key=self.extra_key,
             return_prompts=self.echo or self.return_token_ids,
         )
 

@@ -135,7 +135,8 @@ def _reply(
     view: View,
 ) -> Response:
     kept = None if body.lifetime == "plain" else to_builtins(view)
-    state = pipeline.track(http, request, kind.ID_PREFIX, lifetime=body.lifetime, view=kept)
+    labels = body.labels(request)
+    state = pipeline.track(http, request, kind.ID_PREFIX, lifetime=body.lifetime, view=kept, labels=labels)
     renderer = kind(view, state, model_name(state.record, pipeline.card))
     return reply_to(pipeline.dispatcher, state, renderer, stream=body.stream)
 

@@ -60,7 +60,13 @@ class ResponsesRoutes:
         pipeline, adapter, fields, body = await self._read(http)
         tools, items = Toolbox(body.tools), await Context(self._store, http).items(body)
         request, view = body.translate(pipeline.route, body.prompt(items, tools)), body.view(fields, tools)
-        state = pipeline.track(http, with_adapter(request, adapter), ID_PREFIX, lifetime=body.lifetime)
+        state = pipeline.track(
+            http,
+            with_adapter(request, adapter),
+            ID_PREFIX,
+            lifetime=body.lifetime,
+            labels=body.labels(request),
+        )
         if body.store:
             renderer = storing(pipeline, state, view, items)
         else:

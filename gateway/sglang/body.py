@@ -143,7 +143,7 @@ class GenerateBody(LogprobFields, kw_only=True):
                 options=its_options,
                 seed=normalize.seed_for(its_params.sampling_seed),
                 priority=priority or 0,
-                cache_salt=normalize.hashed(f"{salt}:{extra}") if extra else salt,
+                cache_salt=normalize.cache_key(salt, extra),
                 routing_key=key,
             )
             for its_options, its_params, priority, salt, extra, key in zip(

@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from tokenbus.gateway.labels import Label
+from tokenbus.gateway.labels import Label, labels_of, sample_names
 from tokenbus.gateway.sglang.vectors import HiddenStates
 from tokenbus.schemas.params import LogprobParams
 
@@ -25,19 +25,7 @@ class View(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     def sample_names(self, response_id: str, n: int) -> list[str]:
         """Each sample's `meta_info.id`."""
-        if isinstance(self.names, list):
-            return [f"{name}_{choice}" if n > 1 else name for name in self.names for choice in range(n)]
-        name = self.names or response_id
-        return [f"{name}_{index}" for index in range(len(self.prompts) * n)] if self.array else [name]
+        return sample_names(self.names or response_id, len(self.prompts), n, batch=self.array)
 
     def labels(self, n: int) -> list[Label]:
-        """The caller's names for the request and its parts."""
-        if self.names is None:
-            return []
-        if isinstance(self.names, list):
-            given = [Label(name, prompt) for prompt, name in enumerate(self.names)]
-        else:
-            given = [Label(self.names)]
-        names = enumerate(self.sample_names("", n))
-        taken = {label.text for label in given}
-        return [*given, *(Label(name, *divmod(index, n)) for index, name in names if name not in taken)]
+        return labels_of(self.names, len(self.prompts), n, batch=self.array)
