@@ -66,7 +66,8 @@ def _classify(models: Models, fields: Fields) -> Choice:
 
 def _score(models: Models, fields: Fields) -> Choice:
     if name := next((name for name in (*FIRSTS, *SECONDS) if name in fields and name != "items"), None):
-        _refuse_beside(name, fields, "query", "label_token_ids", "apply_softmax", "item_first")
+        _refuse_beside(name, fields, "query", "label_token_ids", "item_first")
+        _refuse_beside(name, fields, "apply_softmax", "temperature", "return_token_logprobs")
         return score_pairs, "score"
     able = [models.named(fields["model"])] if fields.get("model") else list(models)
     generates = "label_token_ids" in fields or all("generate" in one.card.tasks for one in able)

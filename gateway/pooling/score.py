@@ -30,6 +30,8 @@ class ScoreBody(PoolingBody, kw_only=True):
     items: Inputs
     label_token_ids: Annotated[list[TokenId], Meta(min_length=1, max_length=MAX_LABELS)] | None = None
     apply_softmax: bool = False
+    temperature: Annotated[float, Meta(ge=1e-6, le=1e6)] = 1.0
+    return_token_logprobs: bool = False
     item_first: bool = False
     cache_salt: str | None = None
 
@@ -50,18 +52,23 @@ class ScoreBody(PoolingBody, kw_only=True):
 
 async def score_items(pipeline: Pipeline, http: Request, fields: dict[str, Any]) -> object:
     body = parse(fields, ScoreBody)
+    if body.temperature != 1 and not body.apply_softmax:
+        raise invalid("temperature", "it needs `apply_softmax`")
     if pipeline.card.labels:
+        if body.return_token_logprobs:
+            raise invalid("return_token_logprobs", "a classifier's labels are not tokens")
         groups = grouped(inputs := body.inputs(), "items", body.prompt_name)
         pooled = await pool(
             pipeline, http, ID_PREFIX, groups, body, body.labels(len(inputs)), activation=False
         )
         name, usage, scores = pooled.id, pooled.usage(), pooled.vectors.astype(np.float64)
-        scores = _softmax(scores) if body.apply_softmax else scores
+        scores = _softmax(scores / body.temperature) if body.apply_softmax else scores
     else:
         name, usage, logprobs = await _label_logprobs(pipeline, http, body)
-        scores = _softmax(logprobs) if body.apply_softmax else np.exp(logprobs)
+        scores = _softmax(logprobs / body.temperature) if body.apply_softmax else np.exp(logprobs)
     model = pipeline.card.name
-    return {"id": name, "object": "scoring", "model": model, "scores": scores.tolist(), "usage": usage}
+    reply = {"id": name, "object": "scoring", "model": model, "scores": scores.tolist(), "usage": usage}
+    return reply | {"token_logprobs": logprobs.tolist()} if body.return_token_logprobs else reply
 
 
 async def _label_logprobs(

@@ -97,6 +97,10 @@ def test_a_model_that_generates_scores_labels_by_their_probability_as_the_next_t
     body = {"query": ids[0][-1:], "items": [one[:-1] for one in ids], "label_token_ids": labels}
     reply = ask(server, "/v1/score", **body, item_first=True, apply_softmax=True)
     assert_close(reply["scores"], wanted / wanted.sum(1, keepdim=True))
+    body |= {"item_first": True, "apply_softmax": True, "temperature": 4, "return_token_logprobs": True}
+    reply = ask(server, "/v1/score", **body)
+    assert_close(reply["scores"], (wanted.log() / 4).softmax(-1))
+    assert_close(torch.tensor(reply["token_logprobs"]).exp().tolist(), wanted)
 
 
 @pytest.mark.parametrize(
