@@ -8,7 +8,7 @@ from tokenbus.gateway.pipeline import Pipeline
 from tokenbus.infra.bus.records import find_record
 from tokenbus.schemas.adapters import Adapter
 from tokenbus.schemas.ids import REQUEST_ID_LENGTH
-from tokenbus.schemas.model import Task
+from tokenbus.schemas.model import ModelCard, Task
 from tokenbus.schemas.records import RequestRecord
 
 _RESPONSE_ID = re.compile(rf"(.*)([0-9a-f]{{{REQUEST_ID_LENGTH}}})")
@@ -27,7 +27,10 @@ class Models:
         self._pipelines = {default.card.name: default}
 
     def __iter__(self) -> Iterator[Pipeline]:
-        return iter(list(self._pipelines.values()))
+        """Its own, then the others by name. The order in which they came differs between gateways."""
+        return iter(
+            sorted(self._pipelines.values(), key=lambda one: (one is not self.default, one.card.name))
+        )
 
     def get(self, name: str) -> Pipeline | None:
         return self._pipelines.get(name)
@@ -46,15 +49,15 @@ class Models:
         return all(pipeline.roster.paused() for pipeline in self)
 
     def named(self, name: object, task: Task | None = None) -> Pipeline:
-        """The pipeline for a body's `model`. Without a name, the first that can do the task."""
+        """The pipeline for a body's `model`. Without a name, the one that suits the task best."""
         if not name:
-            pipeline = next((one for one in self if task in one.card.tasks), self.default)
+            pipeline = self._suited(task)
         elif isinstance(name, str) and name in self._pipelines:
             pipeline = self._pipelines[name]
         elif self._adapted(name):
             raise invalid("model", f"`{name}` is an adapter, and this route takes a model")
         else:
-            served = ", ".join(f"`{one}`" for one in self._pipelines)
+            served = ", ".join(f"`{one.card.name}`" for one in self)
             message = f"The model `{name!s:.200}` does not exist. This server has {served}."
             raise refusal(message, status=404, param="model", code="model_not_found")
         if task is not None and task not in pipeline.card.tasks:
@@ -81,6 +84,12 @@ class Models:
             return pipeline, pipeline.adapters.named(own, "model")
         return next(((one, found) for one in self if (found := one.adapters.loaded.get(name))), None)
 
+    def _suited(self, task: Task | None) -> Pipeline:
+        if task is None or task in self.default.card.tasks:
+            return self.default
+        able = [one for one in self if task in one.card.tasks]
+        return min(able, key=lambda one: _stands_in(one.card, task), default=self.default)
+
     async def response(self, response_id: str) -> tuple[Pipeline, RequestRecord] | None:
         """The accepted request with this id, which is its dialect's prefix and its id on the bus."""
         if (parts := _RESPONSE_ID.fullmatch(response_id)) is None:
@@ -90,3 +99,8 @@ class Models:
             if record is not None and record.accepted_time is not None and record.dialect == parts[1]:
                 return pipeline, record
         return None
+
+
+def _stands_in(card: ModelCard, task: Task) -> bool:
+    """An embedding model can score, and a cross-encoder can classify, but neither was made for that."""
+    return (task == "score" and "embed" in card.tasks) or (task == "classify" and "score" in card.tasks)

@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+from itertools import takewhile
 
 from msgspec.structs import asdict
 from starlette.requests import Request
@@ -21,6 +22,8 @@ from tokenbus.schemas.status import EngineStatus, WorkerStatus
 _SECRET = re.compile(r"(^|_)(key|creds|secret|password|headers)$")
 _ADDRESS = re.compile(r"_(url|endpoint)$")
 _SCHEME = re.compile(r"\s*(\w+://)")
+_MODEL_FLAGS = frozenset(takewhile(lambda name: name != "host", Settings.__struct_fields__))
+"""Those of the model and its executors, which come first. A gateway has them for its own model only."""
 
 
 class InfoRoutes:
@@ -52,8 +55,9 @@ class InfoRoutes:
         states = [_describe_executor(one) for one in sorted(executors, key=lambda one: one.worker)]
         first = states[0] if states else {}
         resolved = {name: first[name] for name in Settings.__struct_fields__ if name in first}
+        foreign = _MODEL_FLAGS if pipeline.guest else ()
         return JsonResponse(
-            without_secrets(pipeline.settings)
+            {name: value for name, value in without_secrets(pipeline.settings).items() if name not in foreign}
             | resolved
             | _describe_model(card)
             | {

@@ -76,6 +76,12 @@ class TestWhileBothRun:
         assert both.http.get("/health", params={"model": EMBEDDER}).status_code == 200
         assert both.http.get("/health", params={"model": "x"}).json()["problems"] == {"model": "unknown"}
 
+    def test_a_models_settings_are_not_those_of_the_gateways_own(self, both):
+        own, other = (both.http.get("/server_info", params={"model": name}).json() for name in listed(both))
+        flags = {"revision", "chat_template", "runner", "reasoning_start", "thinking_token_budget"}
+        assert (flags - own.keys(), flags & other.keys()) == (set(), set())
+        assert (own["dtype"], other["dtype"], other["port"]) == ("float64", "float32", own["port"])
+
     def test_a_pause_that_names_one_model_leaves_the_other_running(self, both):
         both.http.post("/pause_generation", json={"model": "tiny", "mode": "in_place"}).raise_for_status()
         try:
