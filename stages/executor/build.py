@@ -14,9 +14,9 @@ from tokenbus.stages.vocab import Vocab
 def check_model(settings: Settings, card: ModelCard, folder: Path) -> None:
     """Needs no weights. Raises StartupError."""
     if (recipe := read_recipe(settings, folder)) is None:
-        from tokenbus.stages.executor.models.architecture import read_architecture
+        from tokenbus.stages.executor.models.choice import choose_definition
 
-        read_architecture(folder, card.max_model_len)
+        choose_definition(settings, folder, card.max_model_len)
     elif settings.enable_lora:
         raise StartupError("Adapters are supported only for models that generate. Leave out --enable-lora.")
     else:

@@ -10,7 +10,7 @@ from tokenbus.kernels.attention import tokens_per_tile
 from tokenbus.kernels.layout import SEGMENT, Layout, SampleRows
 from tokenbus.stages.executor.device import upload, upload_into, zeros
 from tokenbus.stages.executor.limits import Limits
-from tokenbus.stages.executor.models.architecture import Architecture
+from tokenbus.stages.executor.models.model import Shape
 from tokenbus.stages.executor.plan import Chunk, StepPlan
 
 Ints = npt.NDArray[np.int32]
@@ -34,7 +34,7 @@ class StepRows(NamedTuple):
 
 
 class StepInputs:
-    def __init__(self, shape: Architecture, limits: Limits, device: torch.device) -> None:
+    def __init__(self, shape: Shape, limits: Limits, device: torch.device) -> None:
         self.tokens = zeros((limits.slots, limits.max_model_len + 1), torch.int32, device)
         self._block_table = zeros((limits.slots, limits.blocks_per_sequence), torch.int32, device)
         self._limits = limits

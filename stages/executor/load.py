@@ -18,8 +18,11 @@ from tokenbus.stages.executor.limits import Limits
 from tokenbus.stages.executor.lora.library import Library
 from tokenbus.stages.executor.lora.places import Places
 from tokenbus.stages.executor.lora.stack import Stack
-from tokenbus.stages.executor.models.architecture import Architecture, read_architecture
+from tokenbus.stages.executor.models.architecture import Architecture
+from tokenbus.stages.executor.models.choice import choose_definition
 from tokenbus.stages.executor.models.decoder import Decoder
+from tokenbus.stages.executor.models.generic.definition import Definition
+from tokenbus.stages.executor.models.model import Model
 from tokenbus.stages.executor.models.weights import CheckpointWeights, DummyWeights, Weights
 from tokenbus.stages.executor.placement import choose_device
 from tokenbus.stages.executor.runner import Runner
@@ -41,25 +44,26 @@ def load_engine(
     name: str,
     progress: Callable[[str], None],
 ) -> Engine:
-    shape = read_architecture(folder, card.max_model_len)
+    shape = choose_definition(settings, folder, card.max_model_len)
     device = choose_device(settings.device)
     dtype = _choose_dtype(settings.dtype, shape, device)
     limits = _choose_limits(settings, card, device)
     grammars = Grammars(vocab, card)  # early, as it prepares in the background
     memory.check_weights_fit(shape, dtype, device, settings)
-    library = Library(settings, shape, dtype, device) if settings.enable_lora else None
-    weights: Weights = (
-        DummyWeights(device, dtype)
-        if settings.load_format == "dummy"
-        else CheckpointWeights(folder, device, dtype)
-    )
     try:
-        graphs = Graphs(device, enabled=not settings.enforce_eager)
-        model = Decoder(shape, weights, card.max_model_len, progress)
-        stack = Stack(model, limits, library, settings.max_loras, settings.max_lora_rank) if library else None
+        model: Model
+        if isinstance(shape, Architecture):
+            model, stack = _load_decoder(settings, shape, folder, limits, device, dtype, progress)
+        else:
+            from tokenbus.stages.executor.models.generic.load import load_generic  # slow to import
+
+            source = None if settings.load_format == "dummy" else folder
+            model, stack = load_generic(shape, source, card, device, dtype, limits.block_size, progress), None
+        # Code that we did not write may wait for the device or branch on a value, which capture forbids.
+        graphs = Graphs(device, enabled=isinstance(model, Decoder) and not settings.enforce_eager)
         runner = Runner(model, limits, graphs, stack)
         sampler = Sampler(runner, graphs, card.markers, vocab.pieces)
-        blocks = memory.cache_blocks(shape, dtype, device, limits, settings)
+        blocks = memory.cache_blocks(model.shape, dtype, device, limits, settings)
         runner.allocate_cache(blocks)
 
         def new_engine(*, prefix_caching: bool) -> Engine:
@@ -84,11 +88,33 @@ def load_engine(
     return new_engine(prefix_caching=settings.enable_prefix_caching)
 
 
-def _choose_dtype(name: str, shape: Architecture, device: torch.device) -> torch.dtype:
+def _load_decoder(
+    settings: Settings,
+    shape: Architecture,
+    folder: Path,
+    limits: Limits,
+    device: torch.device,
+    dtype: torch.dtype,
+    progress: Callable[[str], None],
+) -> tuple[Decoder, Stack | None]:
+    library = Library(settings, shape, dtype, device) if settings.enable_lora else None
+    weights: Weights = (
+        DummyWeights(device, dtype)
+        if settings.load_format == "dummy"
+        else CheckpointWeights(folder, device, dtype)
+    )
+    model = Decoder(shape, weights, limits.max_model_len, progress)
+    stack = Stack(model, limits, library, settings.max_loras, settings.max_lora_rank) if library else None
+    return model, stack
+
+
+def _choose_dtype(name: str, shape: Architecture | Definition, device: torch.device) -> torch.dtype:
     if device.type == "cuda":
         if name == "float64":
             raise StartupError("float64 runs on the CPU only. Pass --device cpu, or another --dtype.")
-        if any(size % 8 for size in (shape.hidden_size, shape.intermediate_size, shape.head_size)):
+        if isinstance(shape, Architecture) and any(
+            size % 8 for size in (shape.hidden_size, shape.intermediate_size, shape.head_size)
+        ):
             raise StartupError("On a GPU, a model's widths must be multiples of 8. Pass --device cpu.")
     if name != "auto":
         chosen: torch.dtype = getattr(torch, name)

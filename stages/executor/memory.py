@@ -9,6 +9,8 @@ from tokenbus.infra.errors import StartupError
 from tokenbus.infra.settings import Settings
 from tokenbus.stages.executor.limits import Limits
 from tokenbus.stages.executor.models.architecture import Architecture
+from tokenbus.stages.executor.models.generic.definition import Definition
+from tokenbus.stages.executor.models.model import Shape
 from tokenbus.stages.executor.sampling.logprobs import PROMPT_ROWS_AT_ONCE
 
 GIB = 2**30
@@ -33,7 +35,7 @@ def available_bytes(device: torch.device, utilization: float) -> int:
 
 
 def check_weights_fit(
-    shape: Architecture, dtype: torch.dtype, device: torch.device, settings: Settings
+    shape: Architecture | Definition, dtype: torch.dtype, device: torch.device, settings: Settings
 ) -> None:
     needed, available = (
         shape.parameters * dtype.itemsize,
@@ -47,7 +49,7 @@ def check_weights_fit(
 
 
 def cache_blocks(
-    shape: Architecture, dtype: torch.dtype, device: torch.device, limits: Limits, settings: Settings
+    shape: Shape, dtype: torch.dtype, device: torch.device, limits: Limits, settings: Settings
 ) -> int:
     """Call it with the weights and the tables in place."""
     block_bytes = shape.cache_values_per_token * limits.block_size * dtype.itemsize
@@ -75,7 +77,7 @@ def cache_blocks(
     return fitting if device.type == "cuda" else min(fitting, max(least, CPU_CACHE_BYTES // block_bytes))
 
 
-def _step_bytes(shape: Architecture, dtype: torch.dtype, device: torch.device, limits: Limits) -> int:
+def _step_bytes(shape: Shape, dtype: torch.dtype, device: torch.device, limits: Limits) -> int:
     """A bound on what a step allocates: a layer's activations, and copies of logits for logprobs."""
     width = shape.hidden_size + shape.intermediate_size + 2 * (shape.heads + shape.kv_heads) * shape.head_size
     logits = (limits.sample_rows + 2 * PROMPT_ROWS_AT_ONCE) * shape.vocab_size * 4

@@ -11,7 +11,7 @@ from tokenbus.stages.executor.embeds import Given, InputEmbeds
 from tokenbus.stages.executor.inputs import StepInputs, StepRows
 from tokenbus.stages.executor.limits import Limits
 from tokenbus.stages.executor.lora.stack import Stack
-from tokenbus.stages.executor.models.decoder import Decoder
+from tokenbus.stages.executor.models.model import Model
 from tokenbus.stages.executor.plan import StepPlan
 
 
@@ -27,7 +27,7 @@ class Forward(NamedTuple):
 
 
 class Runner:
-    def __init__(self, model: Decoder, limits: Limits, graphs: Graphs, stack: Stack | None = None) -> None:
+    def __init__(self, model: Model, limits: Limits, graphs: Graphs, stack: Stack | None = None) -> None:
         shape, device = model.shape, model.device
         self.model, self.limits, self.stack = model, limits, stack
         self.inputs = StepInputs(shape, limits, device)

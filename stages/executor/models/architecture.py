@@ -16,6 +16,10 @@ from tokenbus.infra.errors import StartupError
 _ROPE_TYPES = ("default", "linear", "llama3", "yarn", "dynamic")
 
 
+class NotDefinedHere(StartupError):
+    """Our decoder is not this model, though transformers may define it."""
+
+
 class LayerKind(NamedTuple):
     window: int = 0
     """How many tokens attention sees, the current one included. 0 is all."""
@@ -97,9 +101,7 @@ def read_architecture(folder: Path, max_model_len: int) -> Architecture:
     raw = json.loads((folder / "config.json").read_text(encoding="utf-8"))
     family = next(iter(raw.get("architectures") or []), None) or raw.get("model_type", "unnamed")
     if family not in FAMILIES:
-        raise StartupError(
-            f"The architecture {family} is not supported. Choose one of {', '.join(FAMILIES)}."
-        )
+        raise NotDefinedHere(f"tokenbus does not define {family}, only {', '.join(FAMILIES)}.")
     if raw.get("quantization_config"):
         raise StartupError(
             "Quantised checkpoints are not supported. Choose the model's bfloat16 or float16 one."
@@ -119,9 +121,7 @@ def read_architecture(folder: Path, max_model_len: int) -> Architecture:
         ("partial_rotary_factor", rope.get("partial_rotary_factor") or 1, (1,)),
     ]:
         if value not in known:
-            raise StartupError(
-                f"This model has {setting} {value!r}, which is not supported. Choose another model."
-            )
+            raise NotDefinedHere(f"tokenbus does not define {family} with {setting} {value!r}.")
     if rope["rope_type"] == "dynamic" and max_model_len > config.max_position_embeddings:
         raise StartupError(
             "Dynamic RoPE scaling is supported up to the model's own length. "

@@ -12,7 +12,7 @@ from tokenbus.kernels.logits import log_normalizer
 from tokenbus.schemas.outputs import Logprob, PositionLogprobs
 from tokenbus.schemas.params import LogprobParams
 from tokenbus.stages.executor.device import download, upload
-from tokenbus.stages.executor.models.decoder import Decoder
+from tokenbus.stages.executor.models.model import Model
 from tokenbus.stages.executor.runner import Forward
 from tokenbus.stages.executor.sampling.concern import Concern
 from tokenbus.stages.executor.sequence import Sequence
@@ -82,7 +82,7 @@ class PromptScores(NamedTuple):
 
 
 class Logprobs(Concern):
-    def __init__(self, model: Decoder, tokens: torch.Tensor) -> None:
+    def __init__(self, model: Model, tokens: torch.Tensor) -> None:
         super().__init__(len(tokens))
         self._model = model
         self._tokens = tokens

@@ -11,7 +11,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from tokenbus.infra.settings import Settings
 from tokenbus.schemas.model import ModelCard
-from tokenbus.schemas.params import SamplingParams, StopParams
+from tokenbus.schemas.params import LogprobParams, SamplingParams, StopParams
 from tokenbus.schemas.requests import Sample, TokenizedGenerateReqInput
 from tokenbus.stages.executor.load import load_engine
 from tokenbus.stages.executor.models.weights import DummyWeights
@@ -41,9 +41,13 @@ def save_model(folder, family="Qwen3", **changes):
     """Write a checkpoint with a tokenizer of single bytes, and return transformers' model of it."""
     config = getattr(transformers, f"{family}Config")(**SHAPE | changes)
     model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
+    return save_network(folder, model)
+
+
+def save_network(folder, model):
     weights = DummyWeights(torch.device("cpu"), torch.float32)
     for name, parameter in model.named_parameters():
-        parameter.data.copy_(weights.get(name, *parameter.shape))
+        parameter.data.copy_(weights.get(name, *parameter.shape or [1]).view(parameter.shape))
     model.save_pretrained(folder)
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     tokenizer = Tokenizer(models.BPE({piece: index for index, piece in enumerate(alphabet)}, []))
@@ -129,3 +133,17 @@ def run(engine, jobs):
     """The result of every sample of `jobs`, run together."""
     results = Recorder(engine, jobs).finish()
     return [results[sample.rid] for job in jobs for sample in job.samples]
+
+
+def worst_error(engine, reference):
+    """The largest gap between any logprob of two sequences that run together and transformers' own."""
+    everything = LogprobParams(token_ids=list(range(VOCAB)), prompt_from=0)
+    prompts = [random_tokens(70, seed=1), random_tokens(45, seed=2)]
+    results = run(engine, [make_job(prompt, 8, logprobs=everything) for prompt in prompts])
+    errors = []
+    for prompt, result in zip(prompts, results, strict=True):
+        ours = [[entry.logprob for entry in at.chosen] for at in result.prompt_logprobs[1:] + result.logprobs]
+        with torch.no_grad():
+            logits = reference(torch.tensor([prompt + result.tokens[:-1]]), use_cache=False).logits[0]
+        errors.append((torch.tensor(ours) - logits.log_softmax(1)).abs().max())
+    return torch.stack(errors).max().item()

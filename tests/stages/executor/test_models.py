@@ -59,7 +59,7 @@ def test_logits_match_transformers_in_prefill_and_decode(name, tmp_path):
 @pytest.mark.parametrize(
     ("changes", "words"),
     [
-        ({"architectures": ["GPT2LMHeadModel"]}, "GPT2LMHeadModel is not supported"),
+        ({"architectures": ["GPT2LMHeadModel"]}, "does not define GPT2LMHeadModel"),
         ({"quantization_config": {"quant_method": "awq"}}, "Quantised"),
         ({"hidden_act": "gelu"}, "hidden_act 'gelu'"),
         ({"intermediate_size": 128}, "config.json implies"),
@@ -74,7 +74,7 @@ def test_a_model_that_cannot_run_is_refused_in_one_line(changes, words, tmp_path
     config = tmp_path / "config.json"
     config.write_text(json.dumps(json.loads(config.read_text()) | changes))
     with pytest.raises(StartupError, match=words) as refusal:
-        make_engine(tmp_path)
+        make_engine(tmp_path, model_impl="tokenbus")
     assert "\n" not in str(refusal.value)
 
 

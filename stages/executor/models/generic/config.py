@@ -1,0 +1,110 @@
+"""Finds a model's definition, and refuses it if it cannot run right. This needs no weights."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from copy import deepcopy
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from transformers.dynamic_module_utils import get_class_from_dynamic_module
+from transformers.models.auto import modeling_auto
+
+from tokenbus.infra.errors import StartupError
+from tokenbus.infra.settings import Settings
+from tokenbus.stages.card import read_json
+from tokenbus.stages.executor.models.generic.definition import Definition
+from tokenbus.stages.executor.models.generic.hooks import OWN, Unfit
+from tokenbus.stages.executor.models.generic.survey import Survey
+
+_ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention", "attention"}
+_GENERATORS = (
+    modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
+)
+
+
+@contextmanager
+def refusing(name: str) -> Iterator[None]:
+    """Whatever goes wrong in a model's own code becomes one line with the model's name."""
+    try:
+        yield
+    except (StartupError, torch.OutOfMemoryError, MemoryError):
+        raise
+    except Unfit as reason:
+        raise StartupError(f"{name} cannot be served: it {reason}.") from None
+    except Exception as error:
+        reason = f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"  # type: ignore[misc]
+        raise StartupError(f"{name} cannot be served: transformers fails to run it ({reason}).") from error
+
+
+def read_definition(settings: Settings, folder: Path, max_len: int) -> Definition:
+    transformers.logging.set_verbosity_error()  # type: ignore[no-untyped-call]
+    transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
+    raw = read_json(folder / "config.json")
+    name = str(next(iter(raw.get("architectures") or []), None) or raw.get("model_type", "An unnamed model"))
+    with refusing(name):
+        if raw.get("quantization_config"):
+            raise Unfit("is quantised, and runs from its transformers definition. Choose an unquantised one")
+        kind, config = _find_classes(name, raw, folder, settings.trust_remote_code)
+        # A config could name a pickle as its weights, or kernels to fetch from the hub.
+        vars(config).pop("transformers_weights", None)
+        config._attn_implementation, config._experts_implementation = OWN, None
+        text = config.get_text_config(decoder=True)
+        _check_config(kind, config, text)
+        _fix_frequencies(text, max_len)
+        with torch.device("meta"):
+            skeleton = kind._from_config(deepcopy(config)).eval()
+        _check_skeleton(skeleton, max_len)
+    parameters = sum(parameter.numel() for parameter in skeleton.parameters())
+    return Definition(name, kind, config, parameters, config.dtype or text.dtype)
+
+
+def _find_classes(name: str, raw: dict[str, Any], folder: Path, trusted: bool) -> tuple[Any, Any]:
+    """transformers' own definition comes first, even where the repository's is trusted."""
+    known = [names[kind] for names in _GENERATORS if (kind := raw.get("model_type", "")) in names]
+    own_code = (raw.get("auto_map") or {}).get("AutoModelForCausalLM")
+    if known and (name in known or not own_code):
+        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        return getattr(transformers, name if name in known else known[0]), config
+    if not own_code:
+        raise Unfit(f"is not a decoder that transformers {transformers.__version__} defines")
+    if not trusted:
+        raise Unfit("needs its repository's own code. Read that code, then pass --trust-remote-code")
+    config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=True)
+    return get_class_from_dynamic_module(own_code, folder), config
+
+
+def _check_config(kind: Any, config: Any, text: Any) -> None:
+    if config.is_encoder_decoder or getattr(text, "add_cross_attention", False):
+        raise Unfit("has cross-attention")
+    if others := set(getattr(text, "layer_types", None) or ()) - _ATTENTION_LAYERS:
+        raise Unfit(f"has layers that are not plain attention ({', '.join(sorted(others))})")
+    if getattr(kind, "_is_stateful", False):
+        raise Unfit("has state-space or recurrent layers")
+    if getattr(text, "alibi", False) or text.model_type in ("bloom", "mpt"):
+        raise Unfit("uses ALiBi")
+    if getattr(text, "attn_temperature_tuning", False):  # only thousands of rows on, where no trial looks
+        raise Unfit("scales its queries by their place in the batch")
+
+
+def _fix_frequencies(text: Any, max_len: int) -> None:
+    """RoPE must not change as a sequence grows: its cached keys would be void, and it shares its batch."""
+    rope = getattr(text, "rope_parameters", None) or {}
+    for one in [rope, *(value for value in rope.values() if isinstance(value, dict))]:
+        if one.get("rope_type") == "dynamic" and max_len > text.max_position_embeddings:
+            most = text.max_position_embeddings
+            raise Unfit(f"changes its RoPE as a sequence grows. Pass --max-model-len {most}")
+        if one.get("rope_type") == "longrope" and max_len > one["original_max_position_embeddings"]:
+            one |= {
+                f"short_{key}": one[f"long_{key}"] for key in ("factor", "mscale") if f"long_{key}" in one
+            }
+
+
+def _check_skeleton(skeleton: Any, max_len: int) -> None:
+    if any(isinstance(module, torch.nn.Conv1d) for module in skeleton.get_decoder().modules()):
+        raise Unfit("mixes tokens by convolution")
+    # Code that reads a tensor's values cannot run without weights. It is surveyed again once it has them.
+    with suppress(RuntimeError, ValueError, TypeError):
+        Survey(max_len).run(skeleton)
