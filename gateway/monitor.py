@@ -1,7 +1,7 @@
 """One model's health and metrics: its whole pipeline, as this gateway hears it on the bus."""
 
 import asyncio
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 
 from prometheus_client.core import Metric
 
@@ -31,9 +31,11 @@ class Monitor:
             self._count()
             await asyncio.sleep(COUNT_INTERVAL)
 
-    def problems(self) -> Mapping[str, str]:
+    def problems(self) -> dict[str, str]:
         # Without the broker every stage is silent, and none is to blame.
-        return {**self._roster.problems()} if self._bus.connected else {"broker": "unreachable"}
+        if not self._bus.connected:
+            return {"broker": "unreachable"}
+        return {str(stage): problem for stage, problem in self._roster.problems().items()}
 
     async def families(self) -> list[Metric]:
         await self._roster.refresh()

@@ -79,7 +79,7 @@ class GenerateBody(LogprobFields, kw_only=True):
         logprobs = self.logprobs(each)
         if self.input_embeds and any(one and one.prompt_from is not None for one in logprobs):
             raise invalid("logprob_start_len", "`input_embeds` has no tokens to score, so it must be -1")
-        states = each("return_hidden_states", self.return_hidden_states)
+        states: list[HiddenStates] = each("return_hidden_states", self.return_hidden_states)
         if any(wanted and one.max_tokens == 0 for wanted, one in zip(states, options, strict=True)):
             raise invalid("return_hidden_states", "it needs a `max_new_tokens` of at least 1")
         own = zip(options, map(with_states, logprobs, states), each("lora_path", adapters), strict=True)
