@@ -11,6 +11,7 @@ from transformers import AutoConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from tokenbus.infra.errors import StartupError
+from tokenbus.stages.executor.models.quantisation import Quantisation, read_quantisation
 
 # The others change their frequencies as a sequence grows, which would void its cached keys.
 _ROPE_TYPES = ("default", "linear", "llama3", "yarn", "dynamic")
@@ -20,10 +21,21 @@ class NotDefinedHere(StartupError):
     """Our decoder is not this model, though transformers may define it."""
 
 
+class Mixture(NamedTuple):
+    experts: int
+    picks: int
+    """How many of them a token goes to."""
+    width: int
+    normalised: bool
+    """Whether the shares of those picked add up to 1."""
+
+
 class LayerKind(NamedTuple):
     window: int = 0
     """How many tokens attention sees, the current one included. 0 is all."""
     rotates: bool = True
+    mixture: Mixture | None = None
+    """What the layer has instead of one MLP."""
 
 
 class Traits(NamedTuple):
@@ -56,6 +68,21 @@ def _qwen3(config: Any) -> Traits:
     return Traits([LayerKind(window) for window in _windows(config)], bias, bias, head_norm=True)
 
 
+def _qwen3_moe(config: Any) -> Traits:
+    experts, picks, every = config.num_experts, config.num_experts_per_tok, config.decoder_sparse_step
+    if every < 1 or (experts > 0 and not 0 < picks <= experts):
+        raise StartupError(
+            f"config.json picks {picks} of {experts} experts, in one layer of every {every}. Correct it."
+        )
+    mixture = Mixture(experts, picks, config.moe_intermediate_size, config.norm_topk_prob)
+    sparse = [
+        experts > 0 and (index + 1) % every == 0 and index not in config.mlp_only_layers
+        for index in range(config.num_hidden_layers)
+    ]
+    layers = [LayerKind(config.sliding_window or 0, mixture=mixture if one else None) for one in sparse]
+    return Traits(layers, config.attention_bias, config.attention_bias, head_norm=True)
+
+
 def _smollm3(config: Any) -> Traits:
     kinds = zip(_windows(config), config.no_rope_layers, strict=False)  # despite its name, 1 rotates
     return _llama(config)._replace(layers=[LayerKind(window, bool(rotates)) for window, rotates in kinds])
@@ -66,6 +93,7 @@ FAMILIES: dict[str, Callable[[Any], Traits]] = {
     "MistralForCausalLM": _mistral,
     "Qwen2ForCausalLM": _qwen2,
     "Qwen3ForCausalLM": _qwen3,
+    "Qwen3MoeForCausalLM": _qwen3_moe,
     "SmolLM3ForCausalLM": _smollm3,
 }
 
@@ -84,13 +112,26 @@ class Architecture:
     frequencies: torch.Tensor
     rope_scale: float
     stored_dtype: torch.dtype | None
+    quantisation: Quantisation | None = None
+
+    @property
+    def mixture(self) -> Mixture | None:
+        return next((kind.mixture for kind in self.traits.layers if kind.mixture), None)
+
+    @property
+    def projection_parameters(self) -> int:
+        """Those that FP8 applies to."""
+        attention = 2 * (self.heads + self.kv_heads) * self.head_size
+        widths = (
+            kind.mixture.experts * kind.mixture.width if kind.mixture else self.intermediate_size
+            for kind in self.traits.layers
+        )
+        return sum(self.hidden_size * (attention + 3 * width) for width in widths)
 
     @property
     def parameters(self) -> int:
-        """Norms and biases aside."""
-        attention = 2 * (self.heads + self.kv_heads) * self.head_size
-        layer = self.hidden_size * (attention + 3 * self.intermediate_size)
-        return len(self.traits.layers) * layer + (1 if self.tied else 2) * self.vocab_size * self.hidden_size
+        """Norms, biases and routers aside."""
+        return self.projection_parameters + (1 if self.tied else 2) * self.vocab_size * self.hidden_size
 
     @property
     def cache_values_per_token(self) -> int:
@@ -102,10 +143,7 @@ def read_architecture(folder: Path, max_model_len: int) -> Architecture:
     family = next(iter(raw.get("architectures") or []), None) or raw.get("model_type", "unnamed")
     if family not in FAMILIES:
         raise NotDefinedHere(f"tokenbus does not define {family}, only {', '.join(FAMILIES)}.")
-    if raw.get("quantization_config"):
-        raise StartupError(
-            "Quantised checkpoints are not supported. Choose the model's bfloat16 or float16 one."
-        )
+    quantisation = read_quantisation(raw)
     try:
         config: Any = AutoConfig.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:  # transformers raises many kinds for a config that it rejects
@@ -146,4 +184,5 @@ def read_architecture(folder: Path, max_model_len: int) -> Architecture:
         frequencies=frequencies,
         rope_scale=rope_scale,
         stored_dtype=config.dtype,
+        quantisation=quantisation,
     )

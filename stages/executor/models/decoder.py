@@ -6,30 +6,40 @@ from typing import NamedTuple
 import torch
 
 from tokenbus.kernels.attention import attention
+from tokenbus.kernels.fp8 import Fp8, Matrix
+from tokenbus.kernels.fp8_matmul import fp8_matmul
 from tokenbus.kernels.layout import KVCache, Layout
 from tokenbus.kernels.matmul import Epilogue, matmul, pack
 from tokenbus.kernels.norm import rms_norm
 from tokenbus.kernels.rope import HeadNorm, rope_and_store
 from tokenbus.stages.executor.models.architecture import Architecture, LayerKind
+from tokenbus.stages.executor.models.experts import Experts
+from tokenbus.stages.executor.models.matrices import Join, Matrices, interleave
 from tokenbus.stages.executor.models.weights import Weights
 
 
 class Linear(NamedTuple):
-    weight: torch.Tensor
+    weight: Matrix
     bias: torch.Tensor | None
+
+    def multiply(self, x: torch.Tensor, out: torch.Tensor, epilogue: Epilogue) -> None:
+        if isinstance(self.weight, Fp8):
+            fp8_matmul(x, self.weight, out, self.bias, epilogue)
+        else:
+            matmul(x, self.weight, out, self.bias, epilogue)
 
     def __call__(self, x: torch.Tensor) -> torch.Tensor:
         out = x.new_empty(x.shape[0], self.weight.shape[0])
-        matmul(x, self.weight, out, self.bias, Epilogue.STORE)
+        self.multiply(x, out, Epilogue.STORE)
         return out
 
     def swiglu(self, x: torch.Tensor) -> torch.Tensor:
         out = x.new_empty(x.shape[0], self.weight.shape[0] // 2)
-        matmul(x, self.weight, out, self.bias, Epilogue.SWIGLU)
+        self.multiply(x, out, Epilogue.SWIGLU)
         return out
 
     def add_to(self, residual: torch.Tensor, x: torch.Tensor) -> None:
-        matmul(x, self.weight, residual, self.bias, Epilogue.ADD)
+        self.multiply(x, residual, Epilogue.ADD)
 
 
 class Layer:
@@ -37,16 +47,11 @@ class Layer:
         def vector(name: str, size: int) -> torch.Tensor:
             return weights.get(f"{prefix}.{name}.weight", size)
 
-        def linear(
-            outputs: dict[str, int],
-            inputs: int,
-            bias: bool,
-            join: Callable[[list[torch.Tensor]], torch.Tensor] = torch.cat,
-        ) -> Linear:
+        def linear(outputs: dict[str, int], inputs: int, bias: bool, join: Join = torch.cat) -> Linear:
             names = {f"{prefix}.{name}_proj": size for name, size in outputs.items()}
-            weight = join([weights.get(f"{name}.weight", size, inputs) for name, size in names.items()])
+            weight = Matrices(weights, shape.quantisation).read(names, inputs, join)
             biases = [weights.get(f"{name}.bias", size) for name, size in names.items() if bias]
-            return Linear(pack(weight), join(biases) if bias else None)
+            return Linear(weight if isinstance(weight, Fp8) else pack(weight), join(biases) if bias else None)
 
         hidden, wide, size, traits = shape.hidden_size, shape.intermediate_size, shape.head_size, shape.traits
         queries, keys = shape.heads * size, shape.kv_heads * size
@@ -62,14 +67,19 @@ class Layer:
             )
         self.out = linear({"self_attn.o": hidden}, queries, traits.out_bias)
         self.mlp_norm = vector("post_attention_layernorm", hidden)
-        self.gate_up = linear({"mlp.gate": wide, "mlp.up": wide}, hidden, traits.mlp_bias, _interleave)
-        self.down = linear({"mlp.down": hidden}, wide, traits.mlp_bias)
+        self.experts = Experts(shape, kind.mixture, weights, f"{prefix}.mlp") if kind.mixture else None
+        if self.experts is None:
+            self.gate_up = linear({"mlp.gate": wide, "mlp.up": wide}, hidden, traits.mlp_bias, interleave)
+            self.down = linear({"mlp.down": hidden}, wide, traits.mlp_bias)
 
     def __call__(self, hidden: torch.Tensor, cache: KVCache, layout: Layout, angles: torch.Tensor) -> None:
         qkv = self.qkv(rms_norm(hidden, self.attention_norm, self.eps))
         rope_and_store(qkv, cache, layout, angles if self.kind.rotates else None, self.head_norm)
         self.out.add_to(hidden, attention(qkv, cache, layout, self.kind.window))
-        self.down.add_to(hidden, self.gate_up.swiglu(rms_norm(hidden, self.mlp_norm, self.eps)))
+        if self.experts is None:
+            self.down.add_to(hidden, self.gate_up.swiglu(rms_norm(hidden, self.mlp_norm, self.eps)))
+        else:
+            self.experts.add_to(hidden, rms_norm(hidden, self.mlp_norm, self.eps), layout.slots)
 
 
 class Decoder:
@@ -102,7 +112,3 @@ class Decoder:
 
     def project(self, hidden: torch.Tensor, logits: torch.Tensor) -> None:
         matmul(self.last_states(hidden), self.head, logits, None, Epilogue.STORE)
-
-
-def _interleave(parts: list[torch.Tensor]) -> torch.Tensor:
-    return torch.stack(parts, 1).flatten(0, 1)

@@ -17,6 +17,12 @@ class Weights(Protocol):
 
     def get(self, name: str, *shape: int) -> torch.Tensor: ...
 
+    def has(self, name: str) -> bool:
+        """Whether a file holds this tensor."""
+
+    def stored(self, name: str, *shape: int) -> torch.Tensor:
+        """As `get`, but in the type that the file has."""
+
 
 class CheckpointWeights:
     def __init__(self, folder: Path, device: torch.device, dtype: torch.dtype) -> None:
@@ -36,6 +42,21 @@ class CheckpointWeights:
                 raise StartupError(f"Cannot read {path} ({error}). Download the model again.") from error
 
     def get(self, name: str, *shape: int) -> torch.Tensor:
+        tensor = self._mapped(name, shape)
+        if tensor.is_floating_point() and tensor.itemsize == 1:
+            raise StartupError(
+                f"{name} is {tensor.dtype}, and only a layer's projections may be, with their scales and a "
+                "quantization_config. Choose another checkpoint."
+            )
+        return tensor.to(self.device, self.dtype, copy=True)
+
+    def has(self, name: str) -> bool:
+        return name in self._paths
+
+    def stored(self, name: str, *shape: int) -> torch.Tensor:
+        return self._mapped(name, shape).to(self.device, copy=True)
+
+    def _mapped(self, name: str, shape: tuple[int, ...]) -> torch.Tensor:
         if name not in self._paths:
             raise StartupError(f"The checkpoint in {self._folder} lacks {name}. Download the model again.")
         # A mapping lasts as long as a tensor from it, so each tensor has its own.
@@ -46,7 +67,7 @@ class CheckpointWeights:
                 f"{name} has shape {list(tensor.shape)}, but config.json implies {list(shape)}. "
                 f"Check that the files in {self._folder} are of one model."
             )
-        return tensor.to(self.device, self.dtype, copy=True)
+        return tensor
 
 
 class DummyWeights:
@@ -66,3 +87,8 @@ class DummyWeights:
         else:
             values *= (2 if "embed_tokens" in name or "lm_head" in name else 1) * shape[1] ** -0.5
         return values.to(self.dtype)
+
+    def has(self, name: str) -> bool:
+        return False
+
+    stored = get

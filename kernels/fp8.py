@@ -1,0 +1,127 @@
+"""Weights of one byte each (E4M3), with a scale for every 128 inputs, and how a kernel reads them.
+
+Only weights are quantised. A tile is widened to the activations' type in registers, with integer
+operations and one multiplication, so no FP8 instruction is needed.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch.nn import functional
+
+from tokenbus.kernels.backend import TensorDescriptor, tl, triton
+
+BLOCK = 128
+MAX_SCALE = 255.0
+"""Kernels multiply a scale by 2**120, and the result must be finite."""
+
+_BLOCK = tl.constexpr(BLOCK)
+_REBIAS = tl.constexpr(2.0**120)
+"""E4M3's exponent is biased by 7, and that of bfloat16 and float32 by 127."""
+
+# Each of a word's bytes is sign-extended to 16 bits, shifted until its exponent and mantissa lie where
+# bfloat16 has them, and masked. That is its value over _REBIAS, for subnormals too.
+_SPREAD = tl.constexpr("""{
+.reg .b32 low, high;
+prmt.b32 low, $4, 0, 0x9180;
+prmt.b32 high, $4, 0, 0xB3A2;
+shl.b32 low, low, 4;
+shl.b32 high, high, 4;
+and.b32 low, low, 0x87F087F0;
+and.b32 high, high, 0x87F087F0;
+mov.b32 {$0, $1}, low;
+mov.b32 {$2, $3}, high;
+}""")
+# Two products at once. Ampere multiplies pairs only with an addend, so this adds minus zero.
+_TIMES = tl.constexpr("{ .reg .b32 zero; mov.b32 zero, 0x80008000; fma.rn.bf16x2 $0, $1, $2, zero; }")
+
+
+class Fp8(NamedTuple):
+    """A matrix. Each row has its own scales, so that rows of several matrices can be joined in any order."""
+
+    words: torch.Tensor
+    """int32 [rows, depth / 4], padded with zeros to whole groups of 16 inputs.
+
+    A group's word i has its inputs 2i, 2i + 1, 2i + 8 and 2i + 9: what one thread gives a tensor core.
+    """
+    scales: torch.Tensor
+    """[blocks of inputs, rows]"""
+    depth: int
+
+    @staticmethod
+    def of(codes: torch.Tensor, scales: torch.Tensor, dtype: torch.dtype) -> "Fp8":
+        """From int8 `codes` and `scales` of [rows, blocks], for activations of `dtype`."""
+        rows, depth = codes.shape
+        padded = functional.pad(codes, (0, -depth % 16)) if depth % 16 else codes
+        words = padded.view(rows, -1, 2, 4, 2).transpose(2, 3).reshape(rows, -1).view(torch.int32)
+        kept = torch.bfloat16 if dtype == torch.bfloat16 else torch.float32
+        return Fp8(words, scales.T.to(kept).contiguous(), depth)
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.words), self.depth
+
+    def widen(self, dtype: torch.dtype, rows: slice = slice(None)) -> torch.Tensor:
+        codes = self.words[rows].view(torch.int8).unflatten(1, (-1, 4, 2, 2)).transpose(2, 3).flatten(1)
+        return dequantise(codes[:, : self.depth], self.scales[:, rows].T, dtype)
+
+
+Matrix = torch.Tensor | Fp8
+
+
+def dequantise(codes: torch.Tensor, scales: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    values = codes.view(torch.float8_e4m3fn).to(torch.promote_types(dtype, torch.float32))
+    return values.mul_(scales.repeat_interleave(BLOCK, 1)[:, : codes.shape[1]]).to(dtype)
+
+
+def describe(weight: Matrix, n: int, k: int) -> tuple[Any, Any]:
+    """The `weight` and `scales` that `load_weights` takes, for tiles of `n` rows and `k` inputs."""
+    if isinstance(weight, Fp8):
+        scales = TensorDescriptor.from_tensor(weight.scales, [max(k // BLOCK, 1), n])
+        return TensorDescriptor.from_tensor(weight.words, [n, k // 4]), scales
+    return TensorDescriptor.from_tensor(weight, [n, k]), None
+
+
+@triton.jit
+def _spread(words: tl.tensor, BYTE: tl.constexpr) -> tl.tensor:
+    """What _SPREAD does, for one byte and in float32."""
+    return (((words << (24 - 8 * BYTE)) >> 4) & ~0x780FFFFF).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def load_weights(
+    weight: tl.tensor,
+    scales: tl.tensor,
+    first_row: tl.tensor,
+    first_input: tl.tensor,
+    TYPE: tl.constexpr,
+    N: tl.constexpr,
+    K: tl.constexpr,
+) -> tl.tensor:
+    if scales is None:
+        tile = weight.load([first_row, first_input])
+    else:
+        words = weight.load([first_row, first_input // 4])
+        BLOCKS: tl.constexpr = (K + _BLOCK - 1) // _BLOCK
+        scale = scales.load([first_input // _BLOCK, first_row])
+        scale = (scale.to(tl.float32) * _REBIAS).to(scale.dtype)
+        scale = tl.reshape(tl.broadcast_to(scale.T[:, :, None], [N, BLOCKS, K // BLOCKS]), [N, K])
+        if TYPE == tl.bfloat16:
+            a, b, c, d = tl.inline_asm_elementwise(
+                _SPREAD,
+                "=h,=h,=h,=h,r",
+                [words],
+                (tl.bfloat16, tl.bfloat16, tl.bfloat16, tl.bfloat16),
+                True,
+                1,
+            )
+        else:
+            a, b, c, d = _spread(words, 0), _spread(words, 1), _spread(words, 2), _spread(words, 3)
+        # This moves no data: the words were packed so that each weight is already in its thread.
+        tile = tl.reshape(tl.join(tl.join(a, c), tl.join(b, d)), [N, K // 16, 4, 2, 2])
+        tile = tl.reshape(tl.permute(tile, [0, 1, 3, 2, 4]), [N, K])
+        if TYPE == tl.bfloat16:
+            tile = tl.inline_asm_elementwise(_TIMES, "=r,r,r", [tile, scale], tl.bfloat16, True, 2)
+        else:
+            tile = (tile * scale).to(TYPE)
+    return tile
