@@ -94,7 +94,7 @@ def load_weights(
     scales: tl.tensor,
     first_row: tl.tensor,
     first_input: tl.tensor,
-    TYPE: tl.constexpr,
+    dtype: tl.constexpr,
     N: tl.constexpr,
     K: tl.constexpr,
 ) -> tl.tensor:
@@ -106,7 +106,7 @@ def load_weights(
         scale = scales.load([first_input // _BLOCK, first_row])
         scale = (scale.to(tl.float32) * _REBIAS).to(scale.dtype)
         scale = tl.reshape(tl.broadcast_to(scale.T[:, :, None], [N, BLOCKS, K // BLOCKS]), [N, K])
-        if TYPE == tl.bfloat16:
+        if dtype == tl.bfloat16:
             a, b, c, d = tl.inline_asm_elementwise(
                 _SPREAD,
                 "=h,=h,=h,=h,r",
@@ -120,8 +120,8 @@ def load_weights(
         # This moves no data: the words were packed so that each weight is already in its thread.
         tile = tl.reshape(tl.join(tl.join(a, c), tl.join(b, d)), [N, K // 16, 4, 2, 2])
         tile = tl.reshape(tl.permute(tile, [0, 1, 3, 2, 4]), [N, K])
-        if TYPE == tl.bfloat16:
+        if dtype == tl.bfloat16:
             tile = tl.inline_asm_elementwise(_TIMES, "=r,r,r", [tile, scale], tl.bfloat16, True, 2)
         else:
-            tile = (tile * scale).to(TYPE)
+            tile = (tile * scale).to(dtype)
     return tile

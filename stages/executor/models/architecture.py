@@ -45,6 +45,10 @@ class Traits(NamedTuple):
     mlp_bias: bool = False
     head_norm: bool = False
 
+    @property
+    def mixture(self) -> Mixture | None:
+        return next((kind.mixture for kind in self.layers if kind.mixture), None)
+
 
 def _windows(config: Any) -> list[int]:
     return [(config.sliding_window or 0) if kind == "sliding_attention" else 0 for kind in config.layer_types]
@@ -113,10 +117,6 @@ class Architecture:
     rope_scale: float
     stored_dtype: torch.dtype | None
     quantisation: Quantisation | None = None
-
-    @property
-    def mixture(self) -> Mixture | None:
-        return next((kind.mixture for kind in self.traits.layers if kind.mixture), None)
 
     @property
     def projection_parameters(self) -> int:
