@@ -18,6 +18,7 @@ from tokenbus.gateway import records
 from tokenbus.gateway.admission import BROKER_AWAY, Admission
 from tokenbus.gateway.errors import ApiError
 from tokenbus.gateway.feeds import Feeds
+from tokenbus.gateway.images.room import ImageRoom
 from tokenbus.gateway.limits import MAX_OPEN_SAMPLES
 from tokenbus.gateway.metrics import RequestMetrics
 from tokenbus.gateway.state import ReqState
@@ -50,13 +51,19 @@ class _Ticket:
 
 class Dispatcher:
     def __init__(
-        self, bus: Bus, settings: Settings, route: str, replies: Cursor, metrics: RequestMetrics
+        self,
+        bus: Bus,
+        settings: Settings,
+        route: str,
+        replies: Cursor,
+        metrics: RequestMetrics,
+        room: ImageRoom,
     ) -> None:
         self.route, self.settings = route, settings
         self.admission, self.watchdog = Admission(bus), Watchdog()
         self.feeds = Feeds(bus, route, replies, self._on_verdict, metrics.on_tokens)
         self.tombstones = Tombstones(bus, lambda: (ticket.state for ticket in self._tickets.values()))
-        self._bus, self._metrics = bus, metrics
+        self._bus, self._metrics, self._room = bus, metrics, room
         self._tickets: dict[str, _Ticket] = {}
         self._readers: set[ReqState] = set()
         self._read_lately: set[str] = set()
@@ -90,6 +97,10 @@ class Dispatcher:
 
     async def open(self, state: ReqState) -> None:
         """Return once a request is accepted, or a reader is being fed. Always `release` it afterwards."""
+        if len(self._tickets) + self._room.waiting < self.settings.max_concurrent_requests:
+            await self._room.enter(state)
+        elif not state.reads_back:
+            raise ApiError(BUSY)
         await self.admission.sit_out_restart()
         aborts = await self.tombstones.aborts_for(state.labels) if state.labels else ()
         if self._closing:
@@ -203,6 +214,7 @@ class Dispatcher:
             (ticket.recorded,) = self._bus.post(state.record)  # It is stored while the prompt is prefilled.
 
     def _close(self, state: ReqState) -> None:
+        self._room.leave(state)
         if self._tickets.pop(state.request.rid, None) is None:
             return
         self._samples -= len(state.samples)

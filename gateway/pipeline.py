@@ -12,6 +12,8 @@ from tokenbus.gateway import records
 from tokenbus.gateway.adapters import Adapters
 from tokenbus.gateway.dispatcher import Dispatcher
 from tokenbus.gateway.evidence.calls import CALL
+from tokenbus.gateway.images.load import ImageLoader
+from tokenbus.gateway.images.room import ImageRoom
 from tokenbus.gateway.labels import Label, labelled
 from tokenbus.gateway.metrics import RequestMetrics
 from tokenbus.gateway.monitor import Monitor
@@ -43,8 +45,10 @@ class Pipeline:
         self.settings, self.bus, self.roster, self.card, self.route = settings, bus, roster, card, route
         self.guest = False
         """Whether the gateway was started for another model."""
+        self.images = ImageLoader(settings, card)
         self.metrics = RequestMetrics(card.name)
-        self.dispatcher = Dispatcher(bus, settings, route, replies, self.metrics)
+        self._room = ImageRoom(card.vision, lambda: sum(one.stage == "gateway" for one in roster.workers()))
+        self.dispatcher = Dispatcher(bus, settings, route, replies, self.metrics, self._room)
         self.steering = Steering(bus, roster, self.dispatcher.tombstones.hear)
         self.adapters = Adapters(bus)
         self.monitor = Monitor(bus, roster, self.metrics, self._status)
@@ -63,6 +67,8 @@ class Pipeline:
         route = secrets.token_hex(8)
         pipeline = cls(settings, bus, roster, card, route, await bus.follow(TEXT, route))
         pipeline.guest = guest
+        if card.vision is not None:
+            pipeline._room.store_bytes = await bus.object_capacity()
         await pipeline.monitor.inherit()
         await pipeline.adapters.read()
         return pipeline

@@ -9,6 +9,8 @@ import msgspec
 from msgspec import Meta
 
 DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MOST_PIXELS = 160 * 10**6
+"""Of an image. Pillow itself refuses a few more."""
 
 Text = Annotated[str, Meta(min_length=1)]
 Count = Annotated[int, Meta(ge=0)]
@@ -95,7 +97,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         Text | None, 'The most images in a prompt, as {"image": N} or image=N. Default: 32.'
     ] = None
     max_image_pixels: Annotated[
-        int, Meta(ge=1, le=160 * 10**6), "The most pixels of an image, as its file's header gives them."
+        int, Meta(ge=1, le=MOST_PIXELS), "The most pixels of an image, as its file's header gives them."
     ] = 64 * 2**20
     mm_processor_kwargs: Annotated[
         Text | None, "JSON that replaces the image processor's size or do_image_splitting."

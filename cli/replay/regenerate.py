@@ -17,6 +17,7 @@ from tokenbus.cli.debug.options import Target
 from tokenbus.cli.replay.compare import differing
 from tokenbus.cli.replay.report import Check
 from tokenbus.cli.replay.submit import PRIORITY, Submission
+from tokenbus.cli.replay.tiles import with_pixels
 from tokenbus.infra.bus import TOKENS, Bus
 from tokenbus.infra.bus.identity import WEIGHTS, on_record
 from tokenbus.infra.errors import StartupError
@@ -75,7 +76,8 @@ async def _run(check: Check, history: History, recorded: defaultdict[str, Output
         raise StartupError(
             f"Cannot regenerate: this request does not fit {escaped(bus.layout.model)} as it is served now."
         )
-    new = await submission.run(replace(history.prompts, jobs=jobs))
+    whole = with_pixels(jobs, history.prompts.request.prompts, submission.card)
+    new = await submission.run(replace(history.prompts, jobs=whole))
     check.notes.append(f"It ran again as {submission.response_id}.")
     for index, rid in enumerate(history.record.sample_ids()):
         old, again = recorded[rid].token_ids, new[sample_id(submission.rid, index)].token_ids

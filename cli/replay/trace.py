@@ -10,8 +10,9 @@ from tokenbus.cli.debug.output import plain, print_json, terminal
 from tokenbus.cli.replay.lookup import local_time, status_of
 from tokenbus.cli.replay.rows import Ledger
 from tokenbus.infra.history import History
+from tokenbus.schemas.images import named_texts
 from tokenbus.schemas.pooling import InputGroup, TokenizedEmbeddingReqInput
-from tokenbus.schemas.requests import ChatPrompt, EmbedsPrompt, TextPrompt, TokenPrompt
+from tokenbus.schemas.requests import ChatPrompt, EmbedsPrompt, TextPrompt, TokenPrompt, images_of
 from tokenbus.schemas.timeline import Timeline
 
 BAR = 48
@@ -74,6 +75,7 @@ def _heading(history: History, timeline: Timeline) -> Iterator[Text]:
             text = _text_of(prompt)
             ending = "..." * (len(text) > PROMPT_CHARACTERS) + json_line(text[-PROMPT_CHARACTERS:])
             yield plain(f"prompt {index}, {count} tokens: {ending}")
+            yield from (plain(f"  {image.name}") for image in images_of(prompt))
     elif status_of(record) != "refused":
         yield plain("The prompts log does not have this request's prompt.", "yellow")
 
@@ -81,7 +83,8 @@ def _heading(history: History, timeline: Timeline) -> Iterator[Text]:
 def _text_of(prompt: object) -> str:
     match prompt:
         case ChatPrompt():
-            return "\n".join(f"{turn.get('role')}: {turn.get('content') or ''}" for turn in prompt.messages)
+            texts = zip(prompt.messages, named_texts(prompt.messages, prompt.images), strict=True)
+            return "\n".join(f"{turn.get('role')}: {text}" for turn, text in texts)
         case TextPrompt():
             return prompt.text
         case TokenPrompt():

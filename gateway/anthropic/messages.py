@@ -17,10 +17,25 @@ _BILLING = "x-anthropic-billing-header:"
 _MODES: dict[str, Literal["auto", "none", "required"]] = {"auto": "auto", "none": "none", "any": "required"}
 
 
+class Source(Struct):
+    type: str = ""
+    data: str | None = None
+    url: str | None = None
+
+
 class Part(Struct):
     type: str
     text: str | None = None
     tool_name: str = ""
+    source: Source | str | None = None
+
+    def image(self, param: str) -> chat.Part | None:
+        match self.type, self.source:
+            case "image", Source("base64", data=str(data)):
+                return chat.image_part(f"data:;base64,{data}", param)
+            case "image", Source("url", url=str(url)):
+                return chat.image_part(url, param)
+        return None
 
 
 class Block(Part):
@@ -88,6 +103,10 @@ def _add(history: History, tools: Toolbox, role: str, block: Block, param: str) 
     match role, block:
         case _, Block("text", str(text)):
             {"system": history.system, "user": history.user, "assistant": history.assistant}[role](text)
+        case "user", Block("image") if image := block.image(param):
+            history.user(image)
+        case _, Block("image"):
+            raise invalid(param, "`image` blocks are a user's, and need a `base64` or `url` source")
         case "assistant", Block("thinking"):
             history.reasoning(block.thinking or unseal(block.signature))
         case "assistant", Block("redacted_thinking"):
@@ -96,8 +115,8 @@ def _add(history: History, tools: Toolbox, role: str, block: Block, param: str) 
             history.call(call_id, name, arguments)
         case "user", Block("tool_result", tool_use_id=str(call_id), content=str() | list() | None as content):
             parts = content if isinstance(content, list) else [Part("text", content or "")]
-            text = "\n".join(_result_text(part, tools) for part in parts)
-            history.result(call_id, f"Error: {text}" if block.is_error else text, f"{param}.tool_use_id")
+            result = [part.image(param) or _result_text(part, tools) for part in parts]
+            history.result(call_id, _as_error(result) if block.is_error else result, f"{param}.tool_use_id")
         case "system", Block("tool_addition" | "tool_removal", tool=ToolChange() as change):
             tools.change(change, f"{param}.tool", add=block.type == "tool_addition")
         case _, Block("text" | "thinking" | "tool_use" | "tool_result" | "tool_addition" | "tool_removal"):
@@ -111,6 +130,12 @@ def _result_text(part: Part, tools: Toolbox) -> str:
         tools.load(part.tool_name)
         return f"The tool {part.tool_name} is loaded."
     return part.text or "" if part.type == "text" else unreadable(part.type)
+
+
+def _as_error(result: list[str | chat.Part]) -> list[str | chat.Part]:
+    if result and isinstance(result[0], str):
+        return [f"Error: {result[0]}", *result[1:]]
+    return ["Error: ", *result]
 
 
 def _settle_prefill(messages: list[chat.Message]) -> bool:

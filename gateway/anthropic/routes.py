@@ -53,7 +53,8 @@ class AnthropicRoutes:
         pipeline, adapter = self._models.chosen(fields, "generate")
         refuse_unsupported(fields, also=UNSUPPORTED)
         body = parse(fields, MessagesBody).settled(pipeline.card)
-        return pipeline, adapter, parse(fields, Conversation).prompt(body.chat_template_kwargs), body
+        prompt = parse(fields, Conversation).prompt(body.chat_template_kwargs)
+        return pipeline, adapter, await pipeline.images.load(prompt), body
 
 
 async def _resume(http: Request, pipeline: Pipeline, record: RequestRecord, stream: bool) -> Response:

@@ -3,7 +3,7 @@
 from typing import Any
 
 from tokenbus.gateway.errors import invalid
-from tokenbus.gateway.openai.messages import Function, Message, ToolCall
+from tokenbus.gateway.openai.messages import Function, Message, Part, ToolCall
 
 
 class History:
@@ -17,8 +17,8 @@ class History:
         if text:
             self._write("user" if last == "assistant" else last, text)
 
-    def user(self, text: str) -> None:
-        self._write("user", text)
+    def user(self, part: str | Part) -> None:
+        self._write("user", part)
 
     def assistant(self, text: str) -> None:
         self._write("assistant", text)
@@ -34,16 +34,16 @@ class History:
         turn.tool_calls.append(ToolCall(Function(name, arguments), call_id))
         self._called[call_id] = name
 
-    def result(self, call_id: str, text: str, param: str) -> None:
+    def result(self, call_id: str, parts: list[str | Part], param: str) -> None:
         if call_id not in self._called:
             raise invalid(param, f"no tool call before it has the id `{call_id:.100}`")
-        self.messages.append(Message("tool", [text], name=self._called[call_id], tool_call_id=call_id))
+        self.messages.append(Message("tool", parts, name=self._called[call_id], tool_call_id=call_id))
 
-    def _write(self, role: str, text: str) -> None:
+    def _write(self, role: str, part: str | Part) -> None:
         parts = self._turn(role).content
         assert isinstance(parts, list)
-        if text:
-            parts.append(text)
+        if part:
+            parts.append(part)
 
     def _turn(self, role: str) -> Message:
         if not self.messages or self.messages[-1].role != role:
@@ -52,7 +52,7 @@ class History:
 
 
 def unreadable(kind: str) -> str:
-    """Stands for an image or a file in a tool's result. A refusal would recur on every later turn."""
+    """Stands for what a model cannot take in a tool's result. A refusal would recur on every later turn."""
     return f"[The tool returned content of type {kind}, which this model cannot read.]"
 
 

@@ -4,6 +4,8 @@ from typing import Any
 
 from msgspec import Struct
 
+from tokenbus.schemas.requests import images_of
+
 _CONTENT = ("text", "token_ids", "messages", "inputs", "query", "document")
 
 
@@ -18,7 +20,8 @@ class Excerpt:
             self._room -= len(kept) or 1
             return kept
         if isinstance(value, Struct):
-            return {name: self.of(getattr(value, name)) for name in _CONTENT if hasattr(value, name)}
+            images = {"images": self.of([one.name for one in files])} if (files := images_of(value)) else {}
+            return images | {name: self.of(getattr(value, name)) for name in _CONTENT if hasattr(value, name)}
         if isinstance(value, dict) and value:
             entries = {}
             for key, entry in value.items():

@@ -4,6 +4,7 @@ from typing import Any
 
 from msgspec import Struct
 
+from tokenbus.schemas.images import named_texts
 from tokenbus.schemas.pooling import Input, InputGroup, TextPair
 from tokenbus.schemas.records import PromptRecord
 from tokenbus.schemas.requests import ChatPrompt, TextPrompt, TokenizedGenerateReqInput, TokenPrompt
@@ -44,11 +45,12 @@ def size_of(prompts: PromptRecord) -> int:
 def _turns(prompt: object) -> list[tuple[str, str]]:
     match prompt:
         case ChatPrompt():
-            return [(message["role"], _text_of(message)) for message in prompt.messages]
+            texts = zip(prompt.messages, named_texts(prompt.messages, prompt.images), strict=True)
+            return [(message["role"], _with_calls(text, message)) for message, text in texts]
         case TextPrompt():
-            return [("text", prompt.text)]
+            return [*(("image", one.name) for one in prompt.images), ("text", prompt.text)]
         case TokenPrompt():
-            return _input_turns(prompt.token_ids)
+            return [*(("image", one.name) for one in prompt.images), *_input_turns(prompt.token_ids)]
         case InputGroup():
             return [turn for one in prompt.inputs for turn in _input_turns(one)]
     return [("input", "(not text)")]
@@ -60,7 +62,7 @@ def _input_turns(given: Input) -> list[tuple[str, str]]:
     return [("text", given) if isinstance(given, str) else ("token ids", " ".join(map(str, given)))]
 
 
-def _text_of(message: dict[str, Any]) -> str:
+def _with_calls(text: str, message: dict[str, Any]) -> str:
     functions = [call["function"] for call in message.get("tool_calls") or ()]
     calls = [f"{function['name']}({function.get('arguments', '')})" for function in functions]
-    return "\n".join(filter(None, [message.get("content"), *calls]))
+    return "\n".join(filter(None, [text, *calls]))

@@ -1,5 +1,6 @@
 """A conversation as clients write it, brought to the one form that the tokenizer takes."""
 
+from itertools import groupby
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
@@ -7,13 +8,32 @@ from msgspec import Meta, Struct
 from tokenbus.gateway.body import json_source, portable
 from tokenbus.gateway.errors import invalid, unsupported
 from tokenbus.gateway.limits import MAX_MESSAGES, MAX_TOOLS
+from tokenbus.schemas.images import ImageFile
 from tokenbus.schemas.requests import ChatPrompt
+
+Detail = Literal["auto", "low", "high", "original"] | None
+
+
+class ImageUrl(Struct):
+    url: str
+    detail: Detail = None
 
 
 class Part(Struct):
     type: str = "text"
     text: str | None = None
     refusal: str | None = None
+    image_url: str | ImageUrl | None = None
+
+
+class ImagePart(Part):
+    """An image of another dialect's, which knows where it came from."""
+
+    param: str = ""
+
+
+def image_part(url: str, param: str, detail: Detail = None) -> Part:
+    return ImagePart("image_url", image_url=ImageUrl(url, detail), param=param)
 
 
 class Function(Struct):
@@ -80,8 +100,10 @@ class Conversation(Struct):
                 raise invalid("tool_choice", "it names a function that is not in `tools`")
         if choice == "required" and not tools:
             raise invalid("tool_choice", "it requires a call, but there are no `tools`")
+        images: list[ImageFile] = []
         return ChatPrompt(
-            messages=[_message(message, f"messages[{index}]") for index, message in enumerate(self.messages)],
+            messages=[_message(one, f"messages[{index}]", images) for index, one in enumerate(self.messages)],
+            images=images,
             tools=portable(tools, "tools"),
             tool_choice=choice,
             tool_name=named,
@@ -103,7 +125,8 @@ def _tool_name(tool: dict[str, Any], param: str) -> str:
     raise invalid(f"{param}.function", "expected an object with a `name`")
 
 
-def _message(message: Message, param: str) -> dict[str, Any]:
+def _message(message: Message, param: str, images: list[ImageFile]) -> dict[str, Any]:
+    """Adds its images to `images`."""
     reasoning = message.reasoning or message.reasoning_content
     optional = {
         "name": message.name,
@@ -112,7 +135,7 @@ def _message(message: Message, param: str) -> dict[str, Any]:
         "tool_calls": [_call(call, f"{param}.tool_calls") for call in message.tool_calls or []],
         "tool_call_id": message.tool_call_id,
     }
-    required = {"role": message.role, "content": _text(message.content, f"{param}.content")}
+    required = {"role": message.role, "content": _content(message, f"{param}.content", images)}
     return required | {key: value for key, value in optional.items() if value}
 
 
@@ -121,13 +144,30 @@ def _call(call: ToolCall, param: str) -> dict[str, Any]:
     return {"id": call.id or "", "type": "function", "function": function}
 
 
-def _text(content: str | list[Part | str] | None, param: str) -> str:
-    match content:
-        case None:
-            return ""
-        case str():
-            return content
-    return "\n".join(_part_text(part, param) for part in content)
+def _content(message: Message, param: str, images: list[ImageFile]) -> str | list[dict[str, str]]:
+    if not isinstance(message.content, list):
+        return message.content or ""
+    parts: list[dict[str, str]] = []
+    for are_images, run in groupby(message.content, lambda part: getattr(part, "type", "") == "image_url"):
+        if are_images:
+            files = [_image(part, message.role, param) for part in run]
+            images += files
+            parts += [{"type": "image"} for _ in files]
+        else:
+            parts.append({"type": "text", "text": "\n".join(_part_text(part, param) for part in run)})
+    return "".join(part["text"] for part in parts) if all("text" in part for part in parts) else parts
+
+
+def _image(part: Part | str, role: str, param: str) -> ImageFile:
+    param = part.param if isinstance(part, ImagePart) else param
+    if role not in ("user", "tool"):
+        raise invalid(param, "only a user's or a tool's message may have images")
+    match part:
+        case Part(image_url=str(url)):
+            return ImageFile(param=param, url=url)
+        case Part(image_url=ImageUrl(url, detail)):
+            return ImageFile(param=param, url=url, low_detail=detail == "low")
+    raise invalid(param, "an image part needs `image_url`")
 
 
 def _part_text(part: Part | str, param: str) -> str:
@@ -138,4 +178,4 @@ def _part_text(part: Part | str, param: str) -> str:
             return text
         case Part("text"):
             raise invalid(param, "a text part needs `text`")
-    raise unsupported(param, "parts other than text")
+    raise unsupported(param, "parts other than text and `image_url`")

@@ -62,6 +62,7 @@ class OpenAIRoutes:
     async def chat(self, http: Request) -> Response:
         pipeline, adapter, fields = await self._read(http, "generate")
         prompt, body = parse(fields, Conversation).prompt(), parse(fields, ChatBody)
+        prompt = await pipeline.images.load(prompt)
         request = with_adapter(body.translate(pipeline.route, prompt), adapter)
         return _reply(pipeline, http, body, request, ChatRenderer, body.view(prompt))
 
@@ -87,7 +88,7 @@ class OpenAIRoutes:
         if "messages" in fields:
             if "prompt" in fields:
                 raise invalid("prompt", "it cannot be combined with `messages`")
-            prompt = parse(fields, Conversation).prompt()
+            prompt = await pipeline.images.load(parse(fields, Conversation).prompt())
             options = parse(fields, GenerateBody).thinking_options()
         else:
             body = parse(fields, TokenizeBody)

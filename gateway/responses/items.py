@@ -11,7 +11,7 @@ from tokenbus.gateway.blocks.history import History, unreadable
 from tokenbus.gateway.blocks.render import Json
 from tokenbus.gateway.blocks.sealed import unseal
 from tokenbus.gateway.errors import invalid, unsupported
-from tokenbus.gateway.openai.messages import Message
+from tokenbus.gateway.openai import messages as chat
 from tokenbus.gateway.responses.tools import flat_name
 
 ID_PREFIXES = {"message": "msg", "reasoning": "rs", "function_call": "fc", "function_call_output": "fco"}
@@ -21,10 +21,18 @@ class Part(Struct):
     type: str = "input_text"
     text: str | None = None
     refusal: str | None = None
+    image_url: str | None = None
+    detail: chat.Detail = None
 
     @property
     def words(self) -> str | None:
         return self.refusal if self.type == "refusal" else self.text if self.type.endswith("text") else None
+
+    @property
+    def image(self) -> Json | None:
+        if self.type != "input_image" or self.image_url is None:
+            return None
+        return {"type": self.type, "image_url": self.image_url, "detail": self.detail or "auto"}
 
 
 class Item(Struct):
@@ -49,8 +57,9 @@ class Item(Struct):
         common = {"type": self.kind, "id": self.id, "status": "completed"}
         match self.kind, self:
             case "message", Item(role=str(role), content=str() | list()):
-                texts = _texts(self.content, f"{param}.content")
-                return common | {"role": role, "content": [text_part(text, role) for text in texts]}
+                parts = [Part(text=self.content)] if isinstance(self.content, str) else self.content or []
+                content = [_message_part(part, role, f"{param}.content") for part in parts]
+                return common | {"role": role, "content": content}
             case "reasoning", _:
                 text = "\n".join(_texts(self.content, f"{param}.content")) or unseal(self.encrypted_content)
                 text = text or "\n".join(_texts(self.summary, f"{param}.summary"))
@@ -61,9 +70,7 @@ class Item(Struct):
                 namespace = {"namespace": self.namespace} if self.namespace else {}
                 return common | {"call_id": call_id, "name": name, "arguments": arguments} | namespace
             case "function_call_output", Item(call_id=str(call_id), output=str() | list() as output):
-                if isinstance(output, list):
-                    output = "\n".join(unreadable(p.type) if p.words is None else p.words for p in output)
-                return common | {"call_id": call_id, "output": output}
+                return common | {"call_id": call_id, "output": _tool_output(output)}
             case kind, _ if kind in _NEEDS:
                 raise invalid(param, f"a `{kind}` item needs {_NEEDS[kind]}")
         raise unsupported(param, f"`{self.kind:.100}` items")
@@ -86,15 +93,17 @@ def reasoning_part(text: str) -> Json:
     return {"type": "reasoning_text", "text": text}
 
 
-def chat_messages(instructions: str | None, items: list[Json]) -> list[Message]:
+def chat_messages(instructions: str | None, items: list[Json]) -> list[chat.Message]:
     history = History()
     history.system(instructions or "")
-    speakers = {"user": history.user, "assistant": history.assistant}
     for item in items:
         match item["type"]:
+            case "message" if item["role"] == "user":
+                for part in item["content"]:
+                    history.user(_for_chat(part))
             case "message":
                 for part in item["content"]:
-                    speakers.get(item["role"], history.system)(part["text"])
+                    (history.assistant if item["role"] == "assistant" else history.system)(part["text"])
             case "reasoning":
                 history.reasoning(item["content"][0]["text"])
             case "function_call":
@@ -102,10 +111,36 @@ def chat_messages(instructions: str | None, items: list[Json]) -> list[Message]:
                     item["call_id"], flat_name(item.get("namespace"), item["name"]), item["arguments"]
                 )
             case "function_call_output":
-                history.result(item["call_id"], item["output"], "input")
+                output = item["output"]
+                parts = [output] if isinstance(output, str) else [*map(_for_chat, output)]
+                history.result(item["call_id"], parts, "input")
     if not history.messages:
         raise invalid("input", "it has no content")
     return history.messages
+
+
+def _for_chat(part: Json) -> str | chat.Part:
+    return (
+        str(part["text"]) if "text" in part else chat.image_part(part["image_url"], "input", part["detail"])
+    )
+
+
+def _message_part(part: Part, role: str, param: str) -> Json:
+    if part.type != "input_image":
+        return text_part(_texts([part], param)[0], role)
+    if role != "user" or part.image is None:
+        raise invalid(param, "`input_image` parts are a user's, and need an `image_url`")
+    return part.image
+
+
+def _tool_output(output: str | list[Part]) -> str | list[Json]:
+    if isinstance(output, str):
+        return output
+    parts = [
+        one.image or text_part(unreadable(one.type) if one.words is None else one.words, "tool")
+        for one in output
+    ]
+    return "\n".join(part["text"] for part in parts) if all("text" in part for part in parts) else parts
 
 
 def _texts(content: str | list[Part] | None, param: str) -> list[str]:

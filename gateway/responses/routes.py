@@ -59,7 +59,8 @@ class ResponsesRoutes:
     async def create(self, http: Request) -> Response:
         pipeline, adapter, fields, body = await self._read(http)
         tools, items = Toolbox(body.tools), await Context(self._store, http).items(body)
-        request, view = body.translate(pipeline.route, body.prompt(items, tools)), body.view(fields, tools)
+        prompt = await pipeline.images.load(body.prompt(items, tools))
+        request, view = body.translate(pipeline.route, prompt), body.view(fields, tools)
         state = pipeline.track(
             http,
             with_adapter(request, adapter),
@@ -76,7 +77,7 @@ class ResponsesRoutes:
     async def count_tokens(self, http: Request) -> Response:
         pipeline, _, _, body = await self._read(http)
         prompt = body.prompt(await Context(self._store, http).items(body), Toolbox(body.tools))
-        info = await pipeline.tokenize(http, prompt, body.thinking_options())
+        info = await pipeline.tokenize(http, await pipeline.images.load(prompt), body.thinking_options())
         return JsonResponse({"object": "response.input_tokens", "input_tokens": info.num_tokens})
 
     async def retrieve(self, http: Request) -> Response:

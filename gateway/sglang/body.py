@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from tokenbus.gateway import limits, normalize
 from tokenbus.gateway.adapters import Adapters
 from tokenbus.gateway.errors import invalid, refusal
+from tokenbus.gateway.sglang.images import with_images
 from tokenbus.gateway.sglang.logprobs import LogprobFields
 from tokenbus.gateway.sglang.sampling import Budget, SamplingParams
 from tokenbus.gateway.sglang.sessions.params import Name, SessionParams
@@ -29,6 +30,7 @@ class GenerateBody(LogprobFields, kw_only=True):
     text: str | list[str] | None = None
     input_ids: list[limits.TokenId | list[limits.TokenId]] | None = None
     input_embeds: list[Any] | None = None
+    image_data: Any = None
     sampling_params: dict[str, Any] | list[dict[str, Any] | None] = {}
     session_params: SessionParams | list[SessionParams | None] | None = None
 
@@ -72,6 +74,7 @@ class GenerateBody(LogprobFields, kw_only=True):
         self, route: str, adapters: Adapter | list[Adapter | None] | None, *, incremental: bool
     ) -> Call:
         prompts, batch = self._prompts()
+        prompts = with_images(prompts, self.image_data, batch=batch)
         each = Spread(len(prompts))
         params, options = zip(*self._sampling(each), strict=True)
         if any(one.n != params[0].n for one in params):

@@ -102,7 +102,7 @@ def _describe_model(card: ModelCard) -> dict[str, object]:
         "is_generation": "generate" in card.tasks,
         "max_model_len": card.max_model_len,
         "tool_call_parser": card.tool_format,
-        "has_image_understanding": False,
+        "has_image_understanding": card.vision is not None,
         "has_audio_understanding": False,
     }
 

@@ -48,6 +48,7 @@ class GenerateRoutes:
         body, incremental = parse(fields, GenerateBody), pipeline.settings.incremental_streaming_output
         adapters = body.adapters(pipeline.adapters, adapter)
         request, view, sessions = body.translate(pipeline.route, adapters, incremental=incremental)
+        request = replace(request, prompts=await pipeline.images.load_all(request.prompts))
         turns = Turns(pipeline) if any(sessions) else None
         if turns:
             request = await turns.join(request, sessions, http.receive)

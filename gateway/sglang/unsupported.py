@@ -15,7 +15,6 @@ UNSUPPORTED = frozenset(
         "custom_logit_processor",
         "data_parallel_rank",
         "decision_layout",
-        "image_data",
         "lora_id",
         "multi_item_delimiter_indices",
         "no_logs",

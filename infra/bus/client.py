@@ -103,6 +103,11 @@ class Bus:
         info = await self.link.retry(lambda: self.link.js.stream_info(self.layout.stream(log)))
         return info.state.last_seq
 
+    async def object_capacity(self) -> int:
+        """The bytes that the Object Store holds before it discards any."""
+        info = await self.link.retry(lambda: self.link.js.stream_info(f"OBJ_{self.layout.objects}"))
+        return info.config.max_bytes or 0
+
     def puller(self, queue: Queue) -> Puller:
         return Puller(self.link, queue)
 

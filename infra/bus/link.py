@@ -7,6 +7,7 @@ import secrets
 import time
 from collections import Counter
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from typing import TypeVar
 
 import nats.errors
@@ -49,6 +50,7 @@ class Link:
         self.counters = Counter(received=0, published=0, garbage=0, errors=0)
         self.on_reconnect: set[Callable[[], None]] = set()
         self._failing_since: dict[object, float] = {}
+        self._deleting: set[asyncio.Task[None]] = set()
 
     async def connect(self, settings: Settings, name: str) -> None:
         await self.nc.open(settings, name, self._reconnected)
@@ -103,6 +105,17 @@ class Link:
 
         await self.retry(put)
         return encode(ObjectRef(name=name))
+
+    def unspill(self, payload: bytes) -> None:
+        """Begin to delete the object that a payload stands for, if any. Should that fail, it ages out."""
+
+        async def delete(name: str) -> None:
+            with suppress(*TRANSIENT):
+                await (await self.js.object_store(self.layout.objects)).delete(name)
+
+        if isinstance(message := decode(payload), ObjectRef):
+            self._deleting.add(task := asyncio.create_task(delete(message.name)))
+            task.add_done_callback(self._deleting.discard)
 
     async def unpack(self, payload: bytes, expected: tuple[type[Message], ...]) -> Message | None:
         """The message that a payload holds or stands for. Garbage is counted, and gives None."""

@@ -16,6 +16,7 @@ from tokenbus.infra.bus.layout import Queue
 from tokenbus.infra.bus.link import RETRY_WAIT, Link
 from tokenbus.infra.bus.stale import keep_clearing
 from tokenbus.schemas.base import Message
+from tokenbus.schemas.requests import TokenizedGenerateReqInput
 
 CONSUMER = "workers"
 LEASE = 3.0
@@ -45,6 +46,8 @@ class Delivery:
     link: Link
     reply: str
     stored_time: float
+    disposable: bytes = b""
+    """Its payload, if it has images: they would soon crowd all else out of the Object Store."""
 
     async def renew(self) -> None:
         """Keep it for another LEASE seconds."""
@@ -57,6 +60,12 @@ class Delivery:
     async def ack(self) -> None:
         """Delete it, even if another worker holds it by now. If this is lost, it is delivered again."""
         await self.link.tell(self.reply)
+        if self.disposable:
+            self.link.unspill(self.disposable)
+
+
+def _has_tiles(message: Message) -> bool:
+    return isinstance(message, TokenizedGenerateReqInput) and bool(message.tiles)
 
 
 class Puller:
@@ -96,7 +105,8 @@ class Puller:
                             link.counters["received"] += 1
                             meta = msg.metadata
                             position, stored = meta.sequence.stream, meta.timestamp.timestamp()
-                            yield Delivery(message, position, meta.num_delivered, link, msg.reply, stored)
+                            count, own = meta.num_delivered, msg.data if _has_tiles(message) else b""
+                            yield Delivery(message, position, count, link, msg.reply, stored, own)
                     if msg is None:
                         break  # the pull may still be open, so leave its inbox
                     if status_of(msg) not in (None, EXPIRED):

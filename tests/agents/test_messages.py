@@ -216,7 +216,7 @@ def user(*blocks):
         ({"max_tokens": None}, 400, "`max_tokens` is required"),
         ({"messages": []}, 400, "`messages`"),
         ({"messages": [{"role": "assistant", "content": ""}]}, 400, "no content"),
-        (user({"type": "image", "source": {}}), 400, "`image` blocks in `messages[0].content[0]`"),
+        (user({"type": "image", "source": {}}), 400, "need a `base64` or `url` source"),
         (user({"type": "text"}), 400, "lacks a field"),
         (user({"type": "tool_result", "tool_use_id": "t"}), 400, "no tool call before it has the id `t`"),
         (user({"type": "text", "text": "x" * 2000}), 400, "prompt is too long: 2002 tokens > 1024 maximum"),

@@ -286,7 +286,7 @@ def user(part):
         ({"input": [{"role": "user"}]}, 400, "input[0]", "`content`"),
         ({"input": [{"type": "function_call_output", "call_id": "c", "output": ""}]}, 400, "input", "id `c`"),
         ({"input": [{"type": "web_search_call"}]}, 400, "input[0]", "`web_search_call` items"),
-        (user({"type": "input_image", "image_url": "data:,"}), 400, "input[0].content", "`input_image`"),
+        (user({"type": "input_image", "image_url": "data:,"}), 400, "input", "without vision"),
         (user({"type": "input_file", "file_id": "f"}), 400, "input[0].content", "`input_file`"),
         ({"tools": [{"type": "web_search"}]}, 400, "tools[0]", "`web_search`"),
         ({"tools": TOOLS, "tool_choice": {"type": "file_search"}}, 400, "tool_choice", "`file_search`"),

@@ -81,6 +81,8 @@ class Turns:
     async def _join(self, index: int, prompt: Prompt, params: SessionParams, receive: Receive) -> Prompt:
         if not isinstance(prompt, TextPrompt | TokenPrompt):
             raise invalid("session_params", "a session holds token ids, so it cannot take `input_embeds`")
+        if prompt.images:
+            raise invalid("session_params", "a session holds token ids, so it cannot take `image_data`")
         if params.id is None:
             raise invalid("session_params.id", "it is required")
         session = await self._sessions.named(params.id, "session_params.id")
