@@ -1,6 +1,6 @@
 """The KV cache's blocks, and the prefix cache over them.
 
-A full block is known by a hash of every token up to its end. A block that nobody holds keeps its
+A full block is known by a hash of every token and image up to its end. A block that nobody holds keeps its
 contents, and can be found by that hash, until it is taken for something else.
 """
 
@@ -10,6 +10,7 @@ from collections import OrderedDict
 from collections.abc import Iterable
 
 from tokenbus.stages.executor.sequence import Sequence
+from tokenbus.stages.executor.tiles import tile_keys
 
 
 class BlockPool:
@@ -84,6 +85,8 @@ class BlockPool:
             content = array("i", sequence.tokens(start, start + size)).tobytes()
             if sequence.job.input_embeds:
                 content += sequence.embeds(start, start + size)
+            elif sequence.job.tiles:
+                content += tile_keys(sequence.job.tiles, start, start + size)
             hashes.append(hashlib.sha256(parent + content).digest())
         return hashes[index]
 

@@ -29,6 +29,8 @@ from tokenbus.stages.executor.runner import Runner
 from tokenbus.stages.executor.sampling.sampler import Sampler
 from tokenbus.stages.executor.scheduler import Scheduler
 from tokenbus.stages.executor.speculation import NgramProposer
+from tokenbus.stages.executor.tiles import TileAllowance
+from tokenbus.stages.executor.vision.load import load_encoder
 from tokenbus.stages.executor.warm_up import exercise_options
 from tokenbus.stages.vocab import Vocab
 
@@ -61,7 +63,10 @@ def load_engine(
             model, stack = load_generic(shape, source, card, device, dtype, limits.block_size, progress), None
         # Code that we did not write may wait for the device or branch on a value, which capture forbids.
         graphs = Graphs(device, enabled=isinstance(model, Decoder) and not settings.enforce_eager)
-        runner = Runner(model, limits, graphs, stack)
+        images = card.vision and load_encoder(
+            card.vision, folder, _weights(settings, folder, device, dtype), graphs
+        )
+        runner = Runner(model, limits, graphs, stack, images)
         sampler = Sampler(runner, graphs, card.markers, vocab.pieces)
         blocks = memory.cache_blocks(model.shape, dtype, device, limits, settings)
         runner.allocate_cache(blocks)
@@ -70,7 +75,8 @@ def load_engine(
             pool = BlockPool(blocks, limits.block_size, prefix_caching=prefix_caching)
             proposer = NgramProposer(limits.drafts) if limits.drafts else None
             places = Places(stack.places) if stack else None
-            scheduler = Scheduler(pool, limits.slots, limits.step_tokens, proposer, places)
+            tiles = images and TileAllowance(images.tiles_per_step)
+            scheduler = Scheduler(pool, limits.slots, limits.step_tokens, proposer, places, tiles)
             return Engine(name, scheduler, runner, sampler, grammars)
 
         if device.type == "cuda":
@@ -98,14 +104,15 @@ def _load_decoder(
     progress: Callable[[str], None],
 ) -> tuple[Decoder, Stack | None]:
     library = Library(settings, shape, dtype, device) if settings.enable_lora else None
-    weights: Weights = (
-        DummyWeights(device, dtype)
-        if settings.load_format == "dummy"
-        else CheckpointWeights(folder, device, dtype)
-    )
+    weights = _weights(settings, folder, device, dtype)
     model = Decoder(shape, weights, limits.max_model_len, progress)
     stack = Stack(model, limits, library, settings.max_loras, settings.max_lora_rank) if library else None
     return model, stack
+
+
+def _weights(settings: Settings, folder: Path, device: torch.device, dtype: torch.dtype) -> Weights:
+    dummy = settings.load_format == "dummy"
+    return DummyWeights(device, dtype) if dummy else CheckpointWeights(folder, device, dtype)
 
 
 def _choose_dtype(name: str, shape: Architecture | Definition, device: torch.device) -> torch.dtype:

@@ -13,6 +13,7 @@ from tokenbus.stages.executor.limits import Limits
 from tokenbus.stages.executor.lora.stack import Stack
 from tokenbus.stages.executor.models.model import Model
 from tokenbus.stages.executor.plan import StepPlan
+from tokenbus.stages.executor.vision.encoder import TileEncoder
 
 
 class Forward(NamedTuple):
@@ -27,7 +28,14 @@ class Forward(NamedTuple):
 
 
 class Runner:
-    def __init__(self, model: Model, limits: Limits, graphs: Graphs, stack: Stack | None = None) -> None:
+    def __init__(
+        self,
+        model: Model,
+        limits: Limits,
+        graphs: Graphs,
+        stack: Stack | None = None,
+        images: TileEncoder | None = None,
+    ) -> None:
         shape, device = model.shape, model.device
         self.model, self.limits, self.stack = model, limits, stack
         self.inputs = StepInputs(shape, limits, device)
@@ -36,7 +44,7 @@ class Runner:
         self._step_ladder = graphs.ladder(limits.step_tokens)
         self._hidden = zeros((limits.step_tokens, shape.hidden_size), model.dtype, device)
         self._picks = self.inputs.picks(limits.sample_rows)
-        self._embeds = InputEmbeds(limits.slots, device)
+        self._embeds = InputEmbeds(limits.slots, device, images)
         self._block_size = limits.block_size
         self._graphs = graphs
         self._caches: list[KVCache] = []

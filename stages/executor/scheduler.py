@@ -17,6 +17,7 @@ from tokenbus.stages.executor.lora.places import Places
 from tokenbus.stages.executor.plan import Chunk, StepPlan
 from tokenbus.stages.executor.sequence import NO_SLOT, Sequence
 from tokenbus.stages.executor.speculation import Proposer
+from tokenbus.stages.executor.tiles import TileAllowance
 
 _rank = attrgetter("rank")
 _HEAD_START = 1 << 48
@@ -31,6 +32,7 @@ class Scheduler:
         step_tokens: int,
         proposer: Proposer | None = None,
         places: Places | None = None,
+        tiles: TileAllowance | None = None,
     ) -> None:
         self.pool = pool
         self.proposer = proposer
@@ -38,6 +40,7 @@ class Scheduler:
         self.waiting: list[Sequence] = []
         self.preemptions = 0
         self._places = places
+        self._tiles = tiles
         self._step_tokens = step_tokens
         self._free_slots = list(reversed(range(slots)))
         self._arrivals = Arrivals()
@@ -121,7 +124,12 @@ class Scheduler:
 
     def _prefill(self, plan: StepPlan, sequence: Sequence, budget: int) -> int:
         owed = sequence.length - sequence.computed
-        rows = min(owed, budget)
+        rows = taken = min(owed, budget)
+        if (
+            self._tiles
+            and (rows := self._tiles.fit(plan, sequence.job.tiles, sequence.computed, rows)) < taken
+        ):
+            taken = budget  # Those behind it wait, as for any long prompt, and may then share its blocks.
         if rows > 0:
             samples = int(rows == owed)
             plan.prefills.append(
@@ -131,7 +139,7 @@ class Scheduler:
             sequence.in_flight += samples
             # Each layer writes the whole step's KV before it attends, so this very step can use them.
             self.pool.share(sequence)
-        return rows
+        return taken
 
     def _cached_prefix_if_fits(self, sequence: Sequence) -> list[int] | None:
         if not self._free_slots:

@@ -102,6 +102,10 @@ FAMILIES: dict[str, Callable[[Any], Traits]] = {
 }
 
 
+TEXT_MODELS = {"Idefics3ForConditionalGeneration": "model.text_model"}
+"""Vision models, and where in their checkpoints the decoder is."""
+
+
 @dataclass(frozen=True)
 class Architecture:
     vocab_size: int
@@ -128,6 +132,9 @@ class Architecture:
         )
         return sum(self.hidden_size * (attention + 3 * width) for width in widths)
 
+    prefix: str = "model"
+    """Of its tensors' names, the head's aside."""
+
     @property
     def parameters(self) -> int:
         """Norms, biases and routers aside."""
@@ -141,8 +148,8 @@ class Architecture:
 def read_architecture(folder: Path, max_model_len: int) -> Architecture:
     raw = json.loads((folder / "config.json").read_text(encoding="utf-8"))
     family = next(iter(raw.get("architectures") or []), None) or raw.get("model_type", "unnamed")
-    if family not in FAMILIES:
-        raise NotDefinedHere(f"tokenbus does not define {family}, only {', '.join(FAMILIES)}.")
+    if family not in FAMILIES | TEXT_MODELS:
+        raise NotDefinedHere(f"tokenbus does not define {family}, only {', '.join(FAMILIES | TEXT_MODELS)}.")
     quantisation = read_quantisation(raw)
     try:
         config: Any = AutoConfig.from_pretrained(folder, trust_remote_code=False)
@@ -152,6 +159,9 @@ def read_architecture(folder: Path, max_model_len: int) -> Architecture:
             f"transformers cannot read {folder / 'config.json'}; correct it: {reason}"
         ) from error
 
+    whole, prefix = config, TEXT_MODELS.get(family, "model")
+    if family in TEXT_MODELS:
+        family, config = _text_model(family, whole)
     rope = config.rope_parameters
     for setting, value, known in [
         ("hidden_act", config.hidden_act, ("silu", "swish")),
@@ -179,10 +189,21 @@ def read_architecture(folder: Path, max_model_len: int) -> Architecture:
         kv_heads=config.num_key_value_heads,
         head_size=head_size,
         eps=config.rms_norm_eps,
-        tied=config.tie_word_embeddings,
+        tied=whole.tie_word_embeddings,
         traits=FAMILIES[family](config),
         frequencies=frequencies,
         rope_scale=rope_scale,
-        stored_dtype=config.dtype,
+        stored_dtype=whole.dtype,
+        prefix=prefix,
         quantisation=quantisation,
     )
+
+
+def _text_model(family: str, whole: Any) -> tuple[str, Any]:
+    """A vision model's decoder: its family, and its config."""
+    inner = type(whole.text_config).__name__.replace("Config", "ForCausalLM")
+    if inner not in FAMILIES:
+        raise StartupError(f"{family} is not supported with {inner} as its decoder. Choose another model.")
+    if getattr(whole, "quantization_config", None):
+        raise StartupError(f"Quantised checkpoints of {family} are not supported. Choose its bfloat16 one.")
+    return inner, whole.text_config

@@ -89,13 +89,13 @@ class Decoder:
         self.shape, self.device, self.dtype = shape, weights.device, weights.dtype
         self.logits_dtype = torch.promote_types(self.dtype, torch.float32)
         table = (shape.vocab_size, shape.hidden_size)
-        self.embedding = weights.get("model.embed_tokens.weight", *table)
+        self.embedding = weights.get(f"{shape.prefix}.embed_tokens.weight", *table)
         self.head = pack(self.embedding if shape.tied else weights.get("lm_head.weight", *table))
-        self.norm = weights.get("model.norm.weight", shape.hidden_size)
+        self.norm = weights.get(f"{shape.prefix}.norm.weight", shape.hidden_size)
         self.layers = []
         for index, kind in enumerate(shape.traits.layers):
             progress(f"loading layer {index + 1} of {len(shape.traits.layers)}")
-            self.layers.append(Layer(shape, kind, weights, f"model.layers.{index}"))
+            self.layers.append(Layer(shape, kind, weights, f"{shape.prefix}.layers.{index}"))
         turns = torch.arange(max_len, dtype=torch.float32)[:, None] * shape.frequencies
         self.angles = (torch.cat([turns.cos(), turns.sin()], 1) * shape.rope_scale).to(self.device)
 
