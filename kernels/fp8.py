@@ -55,7 +55,7 @@ class Fp8(NamedTuple):
         padded = functional.pad(codes, (0, -depth % 16)) if depth % 16 else codes
         words = padded.view(rows, -1, 2, 4, 2).transpose(2, 3).reshape(rows, -1).view(torch.int32)
         kept = torch.bfloat16 if dtype == torch.bfloat16 else torch.float32
-        return Fp8(words, scales.T.to(kept).contiguous(), depth)
+        return Fp8(words, scales.T.to(kept).clone(memory_format=torch.contiguous_format), depth)
 
     @property
     def shape(self) -> tuple[int, int]:

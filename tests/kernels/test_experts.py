@@ -1,0 +1,94 @@
+"""Routing, grouping, the grouped matmul and the combining, against their twins."""
+
+import pytest
+import torch
+
+from tests.kernels.test_fp8 import random_fp8
+from tests.kernels.test_layers import assert_close
+from tokenbus.kernels.grouped_matmul import grouped_matmul
+from tokenbus.kernels.matmul import Epilogue
+from tokenbus.kernels.routing import combine, group, route
+
+
+def slots_of(rows, padding, device):
+    return torch.tensor([0] * (rows - padding) + [-1] * padding, dtype=torch.int32, device=device)
+
+
+def random_routes(rows, experts, picks, device):
+    """The last two rows are padding, nobody picks expert 1, and all pick expert 2."""
+    logits = torch.randn(rows, experts, device=device)
+    logits[:, 1], logits[:, 2] = -9, 4
+    return route.twin(logits, slots_of(rows, 2, device), picks, True)
+
+
+def random_weight(fp8, rows, depth, device, dtype):
+    if fp8:
+        return random_fp8(rows, depth, device, dtype)
+    return torch.randn(rows, depth, device=device, dtype=dtype) / depth**0.5
+
+
+@pytest.mark.parametrize(("experts", "picks", "normalise"), [(128, 8, True), (6, 3, False), (5, 5, True)])
+def test_routing_matches_its_twin_and_the_lower_expert_wins_a_tie(experts, picks, normalise, device):
+    logits, slots = (2 * torch.randn(7, experts, device=device)).round(), slots_of(7, 2, device)
+    ours, exact = (way(logits, slots, picks, normalise) for way in (route.kernel, route.twin))
+    torch.testing.assert_close(ours, exact)
+    assert ours.experts[0].tolist() == sorted(range(experts), key=lambda one: -logits[0, one])[:picks]
+    assert (ours.experts[-2:] == -1).all()
+
+
+@pytest.mark.filterwarnings("ignore:invalid value")
+@pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf])
+def test_a_row_that_is_not_finite_still_picks_different_experts(value, device):
+    routes = route.kernel(torch.full((1, 6), value, device=device), slots_of(1, 0, device), 4, True)
+    assert routes.experts.tolist() == [[0, 1, 2, 3]]
+
+
+@pytest.mark.parametrize("rows", [3, 800])
+@pytest.mark.parametrize("way", [group.kernel, group.twin], ids=["kernel", "twin"])
+def test_grouping_lists_each_experts_pairs_in_order(way, rows, device):
+    experts = random_routes(rows, 6, 3, device).experts
+    groups = way(experts, experts.new_full((6,), 99))
+    for expert, count in enumerate(groups.counts.tolist()):
+        expected = [pair for pair, one in enumerate(experts.flatten().tolist()) if one == expert]
+        assert groups.pairs[expert, :count].tolist() == expected
+
+
+@pytest.mark.parametrize("fp8", [False, True])
+@pytest.mark.parametrize(
+    ("rows", "epilogue"), [(3, Epilogue.STORE), (20, Epilogue.SWIGLU), (140, Epilogue.STORE)]
+)
+def test_the_grouped_matmul_matches_its_twin(rows, epilogue, fp8, device, dtype):
+    experts, picks, columns, depth = 5, 2, 80, 136
+    routes = random_routes(rows, experts, picks, device)
+    groups, real = group.twin(routes.experts, routes.experts.new_empty(experts)), (rows - 2) * picks
+    x = torch.randn(rows * (picks if epilogue is Epilogue.STORE else 1), depth, device=device, dtype=dtype)
+    weight = random_weight(fp8, experts * columns, depth, device, dtype)
+    exact = grouped_matmul.twin(x.double(), weight if fp8 else weight.double(), groups, epilogue)
+    assert_close(grouped_matmul.kernel(x, weight, groups, epilogue)[:real], exact[:real])
+
+
+def test_combining_matches_its_twin_and_leaves_padding_alone(device, dtype):
+    routes = random_routes(5, 6, 3, device)
+    residual, outputs = (torch.randn(rows, 1096, device=device, dtype=dtype) for rows in (5, 15))
+    outputs[-6:] = torch.nan
+    exact = residual.double()
+    combine.kernel(residual, outputs, routes)
+    combine.twin(exact, outputs.double(), routes)
+    assert_close(residual, exact)
+
+
+@pytest.mark.parametrize("fp8", [False, True])
+def test_a_row_has_the_same_bits_in_any_batch(fp8, gpu):
+    x, logits = torch.randn(4096, 1024, device=gpu, dtype=torch.bfloat16), torch.randn(4096, 32, device=gpu)
+    gate_up, down = (random_weight(fp8, 32 * n, k, gpu, x.dtype) for n, k in [(768, 1024), (1024, 384)])
+
+    def mixed(rows):
+        routes, out = route(logits[-rows:].clone(), slots_of(rows, 0, gpu), 4, True), x[-rows:].clone()
+        groups = group(routes.experts, routes.experts.new_empty(32))
+        inner = grouped_matmul(out, gate_up, groups, Epilogue.SWIGLU)
+        combine(out, grouped_matmul(inner, down, groups, Epilogue.STORE), routes)
+        return out
+
+    whole = mixed(len(x))
+    for rows in (1, 16, 64, 128, 256, 1024):
+        assert torch.equal(mixed(rows), whole[-rows:]), rows
