@@ -65,6 +65,9 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     load_format: Annotated[Literal["auto", "dummy"], "dummy draws random weights and downloads none."] = (
         "auto"
     )
+    quantization: Annotated[
+        Literal["auto", "fp8"], "fp8 rounds weights to 8 bits as they load. auto follows the checkpoint."
+    ] = "auto"
     max_num_seqs: Annotated[Positive | None, "The most samples that run at once. Default: by device."] = None
     max_num_batched_tokens: Annotated[Positive | None, "The most tokens in a step. Default: by device."] = (
         None

@@ -51,15 +51,17 @@ def describe_prompting(settings: Settings, folder: Path) -> dict[str, str]:
 
 def describe_weights(settings: Settings, folder: Path) -> str:
     """From a little of every tensor: that takes milliseconds, and training leaves little unchanged."""
+    rounded = settings.quantization == "fp8" and not read_json(folder / CONFIG).get("quantization_config")
+    suffix = " in FP8" if rounded else ""
     if settings.load_format == "dummy":
-        return "dummy"
+        return "dummy" + suffix
     samples: dict[str, bytes] = {}
     for path in weight_paths(folder):
         try:
             samples |= _sample_tensors(path)
         except (OSError, ValueError, LookupError, TypeError, AttributeError, struct.error):
             raise StartupError(f"{path} is damaged. Download the model again.") from None
-    return _digest(*(name.encode() + sample for name, sample in sorted(samples.items())))
+    return _digest(*(name.encode() + sample for name, sample in sorted(samples.items()))) + suffix
 
 
 def _sample_tensors(path: Path) -> dict[str, bytes]:

@@ -17,6 +17,8 @@ def check_model(settings: Settings, card: ModelCard, folder: Path) -> None:
         from tokenbus.stages.executor.models.choice import choose_definition
 
         choose_definition(settings, folder, card.max_model_len)
+    elif settings.quantization != "auto":
+        raise StartupError("FP8 is supported only for models that generate. Leave out --quantization.")
     elif settings.enable_lora:
         raise StartupError("Adapters are supported only for models that generate. Leave out --enable-lora.")
     else:

@@ -10,6 +10,7 @@ from tokenbus.infra.settings import Settings
 from tokenbus.stages.executor.limits import Limits
 from tokenbus.stages.executor.models.architecture import Architecture
 from tokenbus.stages.executor.models.generic.definition import Definition
+from tokenbus.stages.executor.models.matrices import keeps_fp8
 from tokenbus.stages.executor.models.model import Shape
 from tokenbus.stages.executor.sampling.logprobs import PROMPT_ROWS_AT_ONCE
 
@@ -37,10 +38,10 @@ def available_bytes(device: torch.device, utilization: float) -> int:
 def check_weights_fit(
     shape: Architecture | Definition, dtype: torch.dtype, device: torch.device, settings: Settings
 ) -> None:
-    needed, available = (
-        shape.parameters * dtype.itemsize,
-        available_bytes(device, settings.gpu_memory_utilization),
-    )
+    needed = shape.parameters * dtype.itemsize
+    if isinstance(shape, Architecture) and shape.quantisation and keeps_fp8(device):
+        needed -= shape.projection_parameters * (dtype.itemsize - 1)
+    available = available_bytes(device, settings.gpu_memory_utilization)
     if needed > available:
         raise StartupError(
             f"Too little memory: the weights need {_gib(needed)} and {device} has {_gib(available)} to use. "
@@ -80,6 +81,9 @@ def cache_blocks(
 def _step_bytes(shape: Shape, dtype: torch.dtype, device: torch.device, limits: Limits) -> int:
     """A bound on what a step allocates: a layer's activations, and copies of logits for logprobs."""
     width = shape.hidden_size + shape.intermediate_size + 2 * (shape.heads + shape.kv_heads) * shape.head_size
+    if isinstance(shape, Architecture) and (mixture := shape.traits.mixture):
+        # What each picked expert makes of a row, and 4 bytes an expert for its logit and for its group.
+        width += mixture.picks * (mixture.width + shape.hidden_size) + 4 * mixture.experts
     logits = (limits.sample_rows + 2 * PROMPT_ROWS_AT_ONCE) * shape.vocab_size * 4
     # Twice, since captured work and eager work draw on different pools.
     return (

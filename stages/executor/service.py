@@ -50,6 +50,7 @@ TRIAL_STEPS = 8
 REPORTED_SETTINGS = (
     "revision",
     "load_format",
+    "quantization",
     "gpu_memory_utilization",
     "num_gpu_blocks_override",
     "enable_prefix_caching",
