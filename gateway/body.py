@@ -13,6 +13,7 @@ from starlette.requests import ClientDisconnect, Request
 
 from tokenbus.gateway.errors import ApiError, invalid, refusal
 from tokenbus.gateway.limits import MAX_BODY_BYTES, MAX_DEPTH
+from tokenbus.gateway.literals import literals_at
 
 T = TypeVar("T")
 
@@ -46,7 +47,7 @@ def parse(fields: dict[str, Any], shape: type[T], *, within: str = "") -> T:
     try:
         return msgspec.convert(fields, shape, str_keys=True)
     except msgspec.ValidationError as error:
-        raise _blame(str(error), within) from None
+        raise _blame(str(error), shape, within) from None
 
 
 def portable(value: T, param: str) -> T:
@@ -118,11 +119,13 @@ def _leaves(value: object, param: str, depth: int = 0) -> list[object]:
     return [leaf for item in items for leaf in _leaves(item, param, depth + 1)]
 
 
-def _blame(complaint: str, within: str) -> ApiError:
+def _blame(complaint: str, shape: type, within: str) -> ApiError:
     located = _LOCATED.fullmatch(complaint)
     assert located is not None
     problem, path = located["problem"], ".".join(filter(None, (within, located["path"])))
     if missing := _MISSING.fullmatch(problem):
         param = f"{path}.{missing[1]}".removeprefix(".")
         return refusal(f"`{param}` is required.", param=param, code="missing_required_parameter")
+    if problem.startswith("Invalid enum value") and (values := literals_at(shape, located["path"] or "")):
+        problem = f"expected one of {', '.join(f'`{one}`' for one in values)}"
     return invalid(_SUBSCRIPTS.sub("", path), problem[0].lower() + problem[1:200])

@@ -92,15 +92,15 @@ def raw_prompts(
         given = [given]
     ids = [item for item in given if isinstance(item, int)]
     if len(ids) == len(given):
-        return [TokenPrompt(token_ids=ids)]
+        return [TokenPrompt(token_ids=ids, param=param)]
     if ids:
         raise invalid(param, "a list holds either token ids or prompts, not both")
     if len(given) > MAX_PROMPTS:
         raise invalid(param, f"a request may have {MAX_PROMPTS} prompts")
     return [
-        TextPrompt(text=item, add_special_tokens=add_special_tokens)
+        TextPrompt(text=item, add_special_tokens=add_special_tokens, param=param)
         if isinstance(item, str)
-        else TokenPrompt(token_ids=item)
+        else TokenPrompt(token_ids=item, param=param)
         for item in given
         if not isinstance(item, int)
     ]

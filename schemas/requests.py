@@ -16,6 +16,8 @@ class TextPrompt(Record, frozen=True, kw_only=True, tag="text", tag_field="kind"
     add_special_tokens: bool = True
     history: list[int] = []
     """The ids that it goes on from. It then has no BOS of its own."""
+    param: str = "prompt"
+    """The field to blame when it is empty or too long."""
     images: list[ImageFile] = []
     """One for each of the model's image placeholders in it."""
 
@@ -23,6 +25,7 @@ class TextPrompt(Record, frozen=True, kw_only=True, tag="text", tag_field="kind"
 class TokenPrompt(Record, frozen=True, kw_only=True, tag="tokens", tag_field="kind"):
     token_ids: list[int]
     history: list[int] = []
+    param: str = "prompt"
     images: list[ImageFile] = []
 
 
@@ -46,6 +49,7 @@ class ChatPrompt(Record, frozen=True, kw_only=True, tag="chat", tag_field="kind"
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     template_kwargs: dict[str, Any] = {}
+    param: str = "messages"
 
 
 Prompt = TextPrompt | TokenPrompt | EmbedsPrompt | ChatPrompt

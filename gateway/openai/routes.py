@@ -103,7 +103,7 @@ class OpenAIRoutes:
         tokens, vocab_size = parse(fields, DetokenizeBody).tokens, pipeline.card.vocab_size
         if max(tokens, default=0) >= vocab_size:
             raise invalid("tokens", f"ids must be below the vocabulary size, {vocab_size}")
-        info = await pipeline.tokenize(http, TokenPrompt(token_ids=tokens), GenerateOptions())
+        info = await pipeline.tokenize(http, TokenPrompt(token_ids=tokens, param="tokens"), GenerateOptions())
         return JsonResponse({"prompt": info.text})
 
     async def _read(

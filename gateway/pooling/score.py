@@ -85,9 +85,9 @@ async def _label_logprobs(
     if body.params() != PoolingParams():
         raise unsupported("use_activation")
     prompts: list[Prompt] = [
-        TextPrompt(text=one.query + one.document, add_special_tokens=body.add_special_tokens)
+        TextPrompt(text=one.query + one.document, add_special_tokens=body.add_special_tokens, param="items")
         if isinstance(one, TextPair)
-        else TokenPrompt(token_ids=one)
+        else TokenPrompt(token_ids=one, param="items")
         for one in body.inputs()
     ]
     options = GenerateOptions(max_tokens=1, temperature=0, logprobs=LogprobParams(token_ids=labels))

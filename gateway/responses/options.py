@@ -122,13 +122,14 @@ class ResponsesBody(TurnBody, kw_only=True):
 
     def prompt(self, items: list[Json], tools: Toolbox) -> ChatPrompt:
         choice = self.tool_choice
-        return Conversation(
+        prompt = Conversation(
             chat_messages(self.instructions, items),
             tools=list(tools.functions.values()),
             tool_choice=choice.for_chat() if isinstance(choice, ToolChoice) else choice,
             parallel_tool_calls=self.parallel_tool_calls,
             chat_template_kwargs=self.chat_template_kwargs,
         ).prompt()
+        return replace(prompt, param="input")
 
     def translate(self, route: str, prompt: ChatPrompt) -> GenerateReqInput:
         return self.turn(

@@ -1,8 +1,9 @@
 """/v1/responses: making a response, and all that can be done with a stored one."""
 
-from typing import Annotated, Literal
+import re
+from typing import Literal
 
-from msgspec import Meta, Struct
+from msgspec import Struct
 from msgspec.structs import replace
 from starlette.requests import Request
 from starlette.responses import Response
@@ -33,7 +34,7 @@ _PARAMS = {"messages": "input", "max_tokens": "max_output_tokens", "reasoning_ef
 
 class Page(Struct):
     after: str | None = None
-    limit: Annotated[str, Meta(pattern=r"^([1-9][0-9]?|100)$")] = "20"
+    limit: str = "20"
     order: Literal["asc", "desc"] = "desc"
 
 
@@ -99,6 +100,8 @@ class ResponsesRoutes:
 
     async def input_items(self, http: Request) -> Response:
         page = parse(dict(http.query_params), Page)
+        if not re.fullmatch(r"[1-9][0-9]?|100", page.limit):
+            raise invalid("limit", "expected a number from 1 to 100")
         items = (await self._store.find(http.path_params["id"])).items[:: 1 if page.order == "asc" else -1]
         if page.after is not None:
             ends = {item["id"]: end for end, item in enumerate(items, 1)}

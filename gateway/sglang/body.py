@@ -116,6 +116,8 @@ class GenerateBody(LogprobFields, kw_only=True):
         if len(given) > 1:
             raise invalid(given[1], f"it cannot be combined with `{given[0]}`")
         name, value = given[0], getattr(self, given[0])
+        if value == [] and name == "input_ids" and self.session_params:  # The turn adds nothing.
+            return normalize.raw_prompts(value, name, add_special_tokens=True), False
         if value == []:
             raise invalid(name, "it is empty")
         if name == "input_embeds":

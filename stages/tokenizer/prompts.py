@@ -85,7 +85,7 @@ class PromptEncoder:
         text, placeholders = self._chats.render(chat, thinking), None
         if self._images:
             text, placeholders = self._images.unmarked(text)
-        encoding = self._encode(text, False, limit, "messages")  # The template writes BOS itself.
+        encoding = self._encode(text, False, limit, chat.param)  # The template writes BOS itself.
         if self._card.markers is None:
             return EncodedPrompt(encoding.ids, text, placeholders=placeholders)
         start = self._chats.turn_start(chat, thinking, text)
@@ -104,6 +104,4 @@ class PromptEncoder:
 
 
 def param_of(prompt: Prompt) -> str:
-    if isinstance(prompt, EmbedsPrompt):
-        return "input_embeds"
-    return "messages" if isinstance(prompt, ChatPrompt) else "prompt"
+    return "input_embeds" if isinstance(prompt, EmbedsPrompt) else prompt.param

@@ -1,5 +1,8 @@
 """How any part of the tokenizer turns a request down."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from tokenbus.schemas.base import Failure
 
 
@@ -9,6 +12,19 @@ class Refusal(Exception):
     def __init__(self, message: str, param: str | None, code: str | None = None) -> None:
         super().__init__(message)
         self.failure = Failure(message=message, param=param, code=code)
+
+
+@contextmanager
+def blaming(index: int, count: int) -> Iterator[None]:
+    """Say which of a batch's `count` prompts a refusal is about."""
+    try:
+        yield
+    except Refusal as refusal:
+        if count == 1:
+            raise
+        failure = refusal.failure
+        message = f"{failure.message} (Item {index} of the batch.)"
+        raise Refusal(message, failure.param, failure.code) from None
 
 
 def too_long(limit: int, asked: str, param: str) -> Refusal:

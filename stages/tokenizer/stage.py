@@ -32,7 +32,7 @@ from tokenbus.stages.tokenizer.encoded import EncodedPrompt
 from tokenbus.stages.tokenizer.images import Images
 from tokenbus.stages.tokenizer.pooling import PoolingEncoder
 from tokenbus.stages.tokenizer.prompts import PromptEncoder, param_of
-from tokenbus.stages.tokenizer.refusal import Refusal
+from tokenbus.stages.tokenizer.refusal import Refusal, blaming
 from tokenbus.stages.tokenizer.sampling import logprob_params, model_defaults, sampling_params, stop_params
 from tokenbus.stages.tokenizer.structure import Structures
 from tokenbus.stages.tokenizer.vectors import check_hidden_states
@@ -98,16 +98,17 @@ class Tokenizer:
         jobs: list[TokenizedGenerateReqInput] = []
         cutter = self._images and self._images.cutter()
         for index, prompt in enumerate(request.prompts):
-            options = request.options_of(index)
-            switch = self._budgets.template_switch(options)
-            encoded = self._prompts.encode(prompt, self._card.max_model_len, switch, cutter)
-            if not encoded.ids:
-                raise Refusal("The prompt is empty: it encodes to no tokens.", param_of(prompt))
-            shares = index > 0 and options.output_format == request.options_of(index - 1).output_format
-            if not shares or isinstance(prompt, ChatPrompt):
-                grammar = self._structures.grammar(prompt, options.output_format)
-            infos.append(self._prompts.describe(encoded, in_full=request.return_prompts))
-            jobs.append(self._job(request, index, encoded, grammar))
+            with blaming(index, len(request.prompts)):
+                options = request.options_of(index)
+                switch = self._budgets.template_switch(options)
+                encoded = self._prompts.encode(prompt, self._card.max_model_len, switch, cutter)
+                if not encoded.ids:
+                    raise Refusal("The prompt is empty: it encodes to no tokens.", param_of(prompt))
+                shares = index > 0 and options.output_format == request.options_of(index - 1).output_format
+                if not shares or isinstance(prompt, ChatPrompt):
+                    grammar = self._structures.grammar(prompt, options.output_format)
+                infos.append(self._prompts.describe(encoded, in_full=request.return_prompts))
+                jobs.append(self._job(request, index, encoded, grammar))
         check_hidden_states(jobs, self._card)
         return infos, [*jobs]
 

@@ -20,8 +20,10 @@ def sampling(**params):
         ({"text": []}, "text", "empty"),
         ({"text": ["a", 1]}, "text", "expected `str`"),
         ({"input_ids": [1, [2]]}, "input_ids", "not both"),
-        ({"input_ids": [[1], []]}, "prompt", "empty"),
-        ({"input_ids": [10**6]}, "prompt", "vocabulary"),
+        ({"input_ids": []}, "input_ids", "empty"),
+        ({"input_ids": [[1], []]}, "input_ids", "no tokens. (Item 1 of the batch.)"),
+        ({"input_ids": [10**6]}, "input_ids", "in input_ids is outside the vocabulary"),
+        ({"text": ["a", "a", "a" * CONTEXT]}, "text", "for its text alone. (Item 2 of the batch.)"),
         *(
             (TWO | {name: [value] * 3}, name, "a list of length 3, and there are 2 prompts")
             for name, value in {
