@@ -19,6 +19,8 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from tests.stages.executor.harness import VOCAB, make_engine, save_network, worst_error
 from tokenbus.infra.errors import StartupError
+from tokenbus.infra.settings import Settings
+from tokenbus.stages.executor.models.generic.config import read_definition
 
 TOLERANCE = 2e-3
 MOST_PARAMETERS = 30_000_000
@@ -37,7 +39,7 @@ SMALL = {
     8: "num_experts num_local_experts n_routed_experts moe_num_experts rotary_dim",
     4: "num_attention_heads n_head n_heads decoder_attention_heads encoder_attention_heads attention_heads",
     2: "num_key_value_heads num_experts_per_tok moe_k moe_topk",
-    1: "n_group topk_group first_k_dense_replace",
+    1: "n_shared_experts n_group topk_group first_k_dense_replace",
     0: "num_kv_shared_layers",
 }
 SIZES = {key: size for size, keys in SMALL.items() for key in keys.split()} | dict.fromkeys(
@@ -49,9 +51,11 @@ def shrink(config: dict[str, Any]) -> dict[str, Any]:
     layers = next((config[key] for key in LAYER_KEYS if config.get(key)), None)
     small: dict[str, Any] = {}
     for key, value in config.items():
+        if key == "per_layer_config":
+            continue  # a config that has one works it out again
         if not isinstance(key, str):
             pass
-        elif key in SIZES and (isinstance(value, int) or key.startswith(("num_", "n_routed", "head_dim"))):
+        elif key in SIZES and (isinstance(value, int) or key.startswith(("num_", "n_", "head_dim"))):
             value = SIZES[key]
         elif isinstance(value, dict):
             value = shrink(value)
@@ -76,11 +80,23 @@ def tiny_network(model_type: str) -> Any:
     return transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
 
 
+def judge_config(model_type: str, folder: Path) -> tuple[str, str] | None:
+    """Whether its default config is refused, at full size and without weights."""
+    with contextlib.suppress(Exception):
+        transformers.AutoConfig.for_model(model_type).save_pretrained(folder)
+        try:
+            read_definition(Settings(), folder, VOCAB)
+        except StartupError as refusal:
+            if "transformers fails" not in str(refusal):
+                return "refused", str(refusal).partition("served: ")[2]
+    return None
+
+
 def judge(model_type: str, folder: Path) -> tuple[str, str]:
     try:
         reference = save_network(folder, tiny_network(model_type))
     except Exception as error:
-        return "untried", repr(error)
+        return judge_config(model_type, folder) or ("untried", repr(error))
     try:
         engine = make_engine(folder, dtype="float32", max_num_batched_tokens=32, model_impl="transformers")
     except StartupError as refusal:
@@ -88,7 +104,7 @@ def judge(model_type: str, folder: Path) -> tuple[str, str]:
             if "transformers fails" in str(refusal):
                 reference(torch.tensor([[5, 6, 7]]), use_cache=False)
             return "refused", str(refusal).partition("served: ")[2] or str(refusal)
-        return "untried", str(refusal).partition("run it ")[2]
+        return judge_config(model_type, folder) or ("untried", str(refusal).partition("run it ")[2])
     try:
         error_size = worst_error(engine, reference)
     except Exception as error:

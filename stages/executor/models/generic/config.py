@@ -10,15 +10,16 @@ import torch
 import transformers
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from transformers.models.auto import modeling_auto
+from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
 
 from tokenbus.infra.errors import StartupError
 from tokenbus.infra.settings import Settings
 from tokenbus.stages.card import read_json
 from tokenbus.stages.executor.models.generic.definition import Definition
-from tokenbus.stages.executor.models.generic.hooks import OWN, Unfit
+from tokenbus.stages.executor.models.generic.hooks import OWN, Unfit, decoder_of
 from tokenbus.stages.executor.models.generic.survey import Survey
 
-_ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention", "attention"}
+_ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
 _GENERATORS = (
     modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
     modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
@@ -64,6 +65,8 @@ def read_definition(settings: Settings, folder: Path, max_len: int) -> Definitio
 def _find_classes(name: str, raw: dict[str, Any], folder: Path, trusted: bool) -> tuple[Any, Any]:
     """transformers' own definition comes first, even where the repository's is trusted."""
     known = [names[kind] for names in _GENERATORS if (kind := raw.get("model_type", "")) in names]
+    if name in _GENERATORS[0].values() and raw.get("model_type") in CONFIG_MAPPING_NAMES:
+        known.append(name)  # the text model of a multimodal one
     own_code = (raw.get("auto_map") or {}).get("AutoModelForCausalLM")
     if known and (name in known or not own_code):
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
@@ -103,7 +106,8 @@ def _fix_frequencies(text: Any, max_len: int) -> None:
 
 
 def _check_skeleton(skeleton: Any, max_len: int) -> None:
-    if any(isinstance(module, torch.nn.Conv1d) for module in skeleton.get_decoder().modules()):
+    parts = decoder_of(skeleton).named_modules()
+    if any(isinstance(part, torch.nn.Conv1d) and "audio" not in name for name, part in parts):
         raise Unfit("mixes tokens by convolution")
     # Code that reads a tensor's values cannot run without weights. It is surveyed again once it has them.
     with suppress(RuntimeError, ValueError, TypeError):

@@ -34,6 +34,12 @@ AttentionInterface.register(SURVEYED, _attend)
 AttentionMaskInterface.register(SURVEYED, _mask)
 
 
+def decoder_of(network: Any) -> Any:
+    """The part from token ids to last states."""
+    decoder = network.get_decoder()
+    return network.base_model if isinstance(decoder, torch.nn.Linear) else decoder  # some call their head so
+
+
 def use_attention(network: Any, name: str) -> None:
     for module in network.modules():  # some hold copies of the config
         if hasattr(config := getattr(module, "config", None), "_attn_implementation"):

@@ -8,7 +8,14 @@ import torch
 
 from tokenbus.kernels.layout import KVCache, Layout
 from tokenbus.schemas.model import ModelCard
-from tokenbus.stages.executor.models.generic.hooks import PAGED, Unfit, handled_by, returning, use_attention
+from tokenbus.stages.executor.models.generic.hooks import (
+    PAGED,
+    Unfit,
+    decoder_of,
+    handled_by,
+    returning,
+    use_attention,
+)
 from tokenbus.stages.executor.models.generic.paged import PagedAttention
 from tokenbus.stages.executor.models.generic.survey import Survey
 
@@ -32,7 +39,7 @@ class GenericModel:
         self.network, self.dtype = network, dtype
         self.device: torch.device = network.device
         self.logits_dtype = torch.promote_types(dtype, torch.float32)
-        self._decoder, self._embedding = network.get_decoder(), network.get_input_embeddings()
+        self._decoder, self._embedding = decoder_of(network), network.get_input_embeddings()
         self._token_ids = torch.zeros(1, 1, dtype=torch.long, device=self.device)
         survey = Survey(card.max_model_len)
         output = survey.run(network)

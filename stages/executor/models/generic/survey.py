@@ -9,7 +9,13 @@ from typing import Any, NamedTuple
 
 import torch
 
-from tokenbus.stages.executor.models.generic.hooks import SURVEYED, Unfit, handled_by, use_attention
+from tokenbus.stages.executor.models.generic.hooks import (
+    SURVEYED,
+    Unfit,
+    decoder_of,
+    handled_by,
+    use_attention,
+)
 
 TOKENS = 3
 _REASONS = {
@@ -46,7 +52,7 @@ class Survey:
         use_attention(network, SURVEYED)
         ones = torch.ones(1, TOKENS, dtype=torch.long, device=network.device)
         with handled_by(self):
-            output = network.get_decoder()(
+            output = decoder_of(network)(
                 input_ids=ones, attention_mask=ones, position_ids=ones.cumsum(1) - 1, use_cache=False
             )
         if not self.calls:

@@ -4,10 +4,20 @@ Two sequences go through our cache, packed and in chunks. Whatever else carries 
 or takes a row's index for its position, gives other logits that way.
 """
 
+from contextlib import suppress
+from typing import Any
+
 import torch
 
 from tokenbus.kernels.layout import KVCache, Layout
-from tokenbus.stages.executor.models.generic.hooks import OWN, PAGED, Unfit, use_attention
+from tokenbus.stages.executor.models.generic.hooks import (
+    OWN,
+    PAGED,
+    Unfit,
+    decoder_of,
+    handled_by,
+    use_attention,
+)
 from tokenbus.stages.executor.models.generic.model import GenericModel
 
 LENGTH = 12
@@ -18,12 +28,27 @@ EXACT, ROUNDED = 2e-3, 0.15
 """The error allowed, as a share of the logits' spread: in any row with 32 bits, and in most rows with 16."""
 
 
+class _Seen(Exception):
+    """Ends a pass at its first call to attention."""
+
+
+class _FirstKeys:
+    def __init__(self, network: Any, **inputs: torch.Tensor) -> None:
+        with handled_by(self), suppress(_Seen):
+            decoder_of(network)(**inputs, use_cache=False)
+
+    def attend(self, _query: torch.Tensor, key: torch.Tensor, *_: Any, **__: Any) -> None:
+        self.keys = key.float()
+        raise _Seen
+
+
 def check_against_itself(model: GenericModel, max_len: int, block_size: int) -> None:
     shape, length = model.shape, min(LENGTH, max_len)
     generator = torch.Generator().manual_seed(0)
     # Special tokens mostly lie at the vocabulary's ends.
     tokens = torch.randint(shape.vocab_size // 8, shape.vocab_size // 2, (2, length), generator=generator)
     tokens = tokens.to(model.device)
+    _check_positions(model, tokens[:1])
     use_attention(model.network, OWN)
     with torch.no_grad():
         plain = torch.cat([model.network(input_ids=row[None], use_cache=False).logits for row in tokens])
@@ -40,6 +65,15 @@ def check_against_itself(model: GenericModel, max_len: int, block_size: int) -> 
     error, allowed = (errors.max(), EXACT) if model.dtype.itemsize > 2 else (errors.median(), ROUNDED)
     if error > allowed:
         raise Unfit(f"gives other logits when sequences are packed and chunked (off by {float(error):.1%})")
+
+
+def _check_positions(model: GenericModel, tokens: torch.Tensor) -> None:
+    """Both passes round alike, so this finds in any type what the logits' rounding could hide."""
+    positions = torch.arange(tokens.shape[1], device=model.device)[None]
+    plain = _FirstKeys(model.network, input_ids=tokens).keys
+    turned = _FirstKeys(model.network, input_ids=tokens.flip(1), position_ids=positions.flip(1)).keys.flip(2)
+    if (turned - plain).norm() > max(torch.finfo(model.dtype).eps / 4, 1e-5) * plain.norm():
+        raise Unfit("ignores the positions that it is given, or does not count them from 0")
 
 
 def _paged_logits(model: GenericModel, tokens: torch.Tensor, max_len: int, block_size: int) -> torch.Tensor:
