@@ -100,8 +100,6 @@ FAMILIES: dict[str, Callable[[Any], Traits]] = {
     "Qwen3MoeForCausalLM": _qwen3_moe,
     "SmolLM3ForCausalLM": _smollm3,
 }
-
-
 TEXT_MODELS = {"Idefics3ForConditionalGeneration": "model.text_model"}
 """Vision models, and where in their checkpoints the decoder is."""
 
@@ -121,6 +119,8 @@ class Architecture:
     rope_scale: float
     stored_dtype: torch.dtype | None
     quantisation: Quantisation | None = None
+    prefix: str = "model"
+    """Of its tensors' names, the head's aside."""
 
     @property
     def projection_parameters(self) -> int:
@@ -131,9 +131,6 @@ class Architecture:
             for kind in self.traits.layers
         )
         return sum(self.hidden_size * (attention + 3 * width) for width in widths)
-
-    prefix: str = "model"
-    """Of its tensors' names, the head's aside."""
 
     @property
     def parameters(self) -> int:

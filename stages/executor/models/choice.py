@@ -5,7 +5,11 @@ from pathlib import Path
 
 from tokenbus.infra.errors import StartupError
 from tokenbus.infra.settings import Settings
-from tokenbus.stages.executor.models.architecture import Architecture, NotDefinedHere, read_architecture
+from tokenbus.stages.executor.models.architecture import (
+    Architecture,
+    NotDefinedHere,
+    read_architecture,
+)
 from tokenbus.stages.executor.models.generic.definition import Definition
 from tokenbus.stages.executor.models.quantisation import Quantisation
 
