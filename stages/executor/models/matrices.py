@@ -67,13 +67,14 @@ class Matrices:
         weights, scales = self._weights, f"{name}_scale_inv"
         if not (self._quantisation and self._quantisation.published and weights.has(scales)):
             return weights.get(name, *shape)
-        values = weights.stored(name, *shape)
-        if values.dtype != torch.float8_e4m3fn:
-            raise StartupError(
-                f"{name} has scales, but is {values.dtype}, not E4M3. Choose another checkpoint."
-            )
         blocks = (-(-size // BLOCK) for size in shape[-2:])
-        return Scaled.from_blocks(values, weights.stored(scales, *shape[:-2], *blocks))
+        values, factors = weights.stored(name, *shape), weights.stored(scales, *shape[:-2], *blocks)
+        if values.dtype != torch.float8_e4m3fn or not factors.is_floating_point():
+            raise StartupError(
+                f"{name} is {values.dtype} with scales of {factors.dtype}, and only E4M3 with "
+                "floating-point scales is supported. Choose another checkpoint."
+            )
+        return Scaled.from_blocks(values, factors)
 
     def _quantised(self, weight: torch.Tensor, module: str, is_stored: bool) -> Part:
         """What an FP8 checkpoint left unquantised stays so. Random weights follow its config."""

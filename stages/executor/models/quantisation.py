@@ -57,7 +57,9 @@ def read_quantisation(config: dict[str, Any]) -> Quantisation | None:
                 f"Quantised checkpoints with {setting} {value!r} are not supported. Choose one in FP8 with "
                 f"blocks of {BLOCK} by {BLOCK}, or an unquantised one and --quantization fp8."
             )
-    skipped = given.get("modules_to_not_convert") or given.get("ignored_layers") or ()
+    skipped = given.get("modules_to_not_convert") or given.get("ignored_layers") or []
+    if not isinstance(skipped, list):
+        raise StartupError("modules_to_not_convert in config.json is not a list. Download the model again.")
     return Quantisation(published=True, skipped=tuple(map(str, skipped)))
 
 
