@@ -6,6 +6,7 @@ from pathlib import Path
 from tokenbus.infra.errors import StartupError
 from tokenbus.infra.settings import Settings
 from tokenbus.stages.executor.models.architecture import (
+    TEXT_MODELS,
     Architecture,
     NotDefinedHere,
     read_architecture,
@@ -30,6 +31,8 @@ def choose_definition(settings: Settings, folder: Path, max_len: int) -> Archite
     from tokenbus.stages.executor.models.generic.config import read_definition  # slow to import
 
     definition = read_definition(settings, folder, max_len)
+    if definition.name in TEXT_MODELS:
+        raise StartupError(f"{definition.name} takes images only on our own decoder. Leave out --model-impl.")
     for flag, given in [
         ("--enable-lora", settings.enable_lora),
         ("--quantization", settings.quantization != "auto"),
