@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from tokenbus.cli.debug.connect import Source
 from tokenbus.cli.debug.escape import escaped, json_line
+from tokenbus.cli.debug.images import without_image_bytes
 from tokenbus.cli.debug.moments import clock, parse_moment
 from tokenbus.cli.decode import plain_data
 from tokenbus.infra.bus import JOBS, PRIORITY_JOBS, REQUESTS, SAMPLED, TEXT, TOKENS, Bus
@@ -98,8 +99,8 @@ def _part_about(message: Message, wanted: set[str]) -> Message | None:
 
 
 def _fields(value: object) -> Any:
-    """As `tokenbus decode` shows them."""
-    return plain_data(msgspec.msgpack.decode(msgspec.msgpack.encode(value)))
+    """As `tokenbus decode` shows them, but for the bytes of images."""
+    return plain_data(msgspec.msgpack.decode(msgspec.msgpack.encode(without_image_bytes(value))))
 
 
 def _as_json(bus: Bus, stream: Stream, stored: Stored, message: Message) -> str:

@@ -6,26 +6,14 @@ from itertools import pairwise
 from msgspec.structs import replace
 
 from tokenbus.infra.errors import StartupError
-from tokenbus.infra.history import History
 from tokenbus.infra.settings import MOST_PIXELS
 from tokenbus.schemas.model import ModelCard
-from tokenbus.schemas.requests import GenerateReqInput, images_of
 from tokenbus.schemas.requests import TokenizedGenerateReqInput as Job
+from tokenbus.schemas.requests import images_of
 from tokenbus.stages.images.cutter import Cutter
 from tokenbus.stages.images.decode import BadImage
 
 CHANGED = "Cannot regenerate: this request's images do not give the tiles that they gave when it was served."
-
-
-def without_files(history: History) -> History:
-    """Its images keep only their names."""
-    if (record := history.prompts) is None or not isinstance(record.request, GenerateReqInput):
-        return history
-    prompts = [
-        replace(one, images=[replace(file, data=b"") for file in files]) if (files := images_of(one)) else one
-        for one in record.request.prompts
-    ]
-    return replace(history, prompts=replace(record, request=replace(record.request, prompts=prompts)))
 
 
 def with_pixels(jobs: list[Job], prompts: Sequence[object], card: ModelCard) -> list[Job]:

@@ -6,10 +6,10 @@ import msgspec
 from rich.text import Text
 
 from tokenbus.cli.debug.escape import json_line
+from tokenbus.cli.debug.images import without_image_bytes
 from tokenbus.cli.debug.output import plain, print_json, terminal
 from tokenbus.cli.replay.lookup import local_time, status_of
 from tokenbus.cli.replay.rows import Ledger
-from tokenbus.cli.replay.tiles import without_files
 from tokenbus.infra.history import History
 from tokenbus.schemas.images import named_texts
 from tokenbus.schemas.pooling import InputGroup, TokenizedEmbeddingReqInput
@@ -53,7 +53,8 @@ def _document(history: History, timeline: Timeline, ledger: Ledger) -> dict[str,
         "status": status_of(history.record),
         "timeline": msgspec.structs.asdict(timeline) | figures | {"e2e_latency": timeline.e2e_latency},
         "samples": samples,
-        **msgspec.structs.asdict(without_files(history)),
+        **msgspec.structs.asdict(history),
+        "prompts": without_image_bytes(history.prompts),
     }
 
 
