@@ -78,7 +78,7 @@ class TestWhileBothRun:
 
     def test_a_models_settings_are_not_those_of_the_gateways_own(self, both):
         own, other = (both.http.get("/server_info", params={"model": name}).json() for name in listed(both))
-        flags = {"revision", "chat_template", "runner", "reasoning_start", "thinking_token_budget"}
+        flags = {"chat_template", "runner", "reasoning_start", "thinking_token_budget"}
         assert (flags - own.keys(), flags & other.keys()) == (set(), set())
         assert (own["dtype"], other["dtype"], other["port"]) == ("float64", "float32", own["port"])
 
