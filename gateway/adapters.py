@@ -27,7 +27,8 @@ class Adapters:
         self.note(*await self._bus.link.retry(partial(read_adapters, self._bus)))
 
     async def run(self) -> None:
-        async with aclosing(aiter(await self._bus.follow(ADAPTERS, after=self._revision))) as changes:
+        async with aclosing(aiter(await self._bus.follow(ADAPTERS))) as changes:
+            await self.read()
             async for revision, loaded in changes:
                 if isinstance(loaded, AdapterSet):  # in order, even if the broker has lost its storage
                     self.loaded, self._revision = loaded, revision

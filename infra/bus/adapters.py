@@ -8,7 +8,7 @@ from nats.js.errors import APIError, NotFoundError
 from tokenbus.infra.bus.client import Bus
 from tokenbus.infra.bus.layout import ADAPTERS
 from tokenbus.infra.bus.tables import WRONG_REVISION
-from tokenbus.schemas.adapters import AdapterSet
+from tokenbus.schemas.adapters import Adapter, AdapterSet
 from tokenbus.schemas.codec import encode
 
 
@@ -36,6 +36,15 @@ async def change_adapters(bus: Bus, change: Callable[[AdapterSet], AdapterSet]) 
                 raise
         else:
             return new, stored.seq
+
+
+def with_named(named: list[Adapter], old: AdapterSet) -> AdapterSet:
+    """The set once an executor with these --lora-modules has joined. Paths may differ between machines."""
+    if {(one.name, one.digest) for one in named} == {(one.name, one.digest) for one in old.named}:
+        return old
+    names = {one.name for one in named}
+    live = [one for one in old.adapters if one not in old.named and one.name not in names]
+    return AdapterSet(adapters=[*named, *live], named=named)
 
 
 def restore_named(old: AdapterSet) -> AdapterSet:

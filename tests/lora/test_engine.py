@@ -41,7 +41,7 @@ class Zoo:
         for model, result in zip(models.values(), results, strict=True):
             ids = prompt + result.tokens
             exact = logprobs(model, ids)[range(len(ids) - 1), ids[1:]].tolist()
-            ours = [one.logprob for one in result.prompt_logprobs + result.logprobs]
+            ours = [one.token.logprob for one in result.prompt_logprobs + result.logprobs]
             assert ours == pytest.approx(exact, abs=tolerance)
         assert len({tuple(result.tokens) for result in results}) == len(models)
 
@@ -61,6 +61,11 @@ def test_adapters_in_one_batch_each_match_peft(zoo):
 
 def test_a_place_keeps_nothing_of_its_last_adapter(zoo):
     zoo.check(max_loras=1)
+
+
+def test_attention_adapters_match_peft_in_a_mixture_of_experts(tmp_path):
+    experts = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+    Zoo(tmp_path, "Qwen3Moe", {"qv": {"target_modules": ["q_proj", "v_proj", "o_proj"]}}, **experts).check()
 
 
 def test_an_adapter_matches_peft_over_biases(tmp_path):

@@ -10,10 +10,11 @@ from safetensors.torch import load_file, save_file
 
 from tests.lora.adapters import save_adapter
 from tests.stages.executor.harness import save_model
+from tokenbus.infra.bus.adapters import restore_named, with_named
 from tokenbus.infra.errors import StartupError
 from tokenbus.infra.lora_flags import check_lora_flags, join_modules, named_adapters
 from tokenbus.infra.settings import Settings
-from tokenbus.schemas.adapters import Adapter
+from tokenbus.schemas.adapters import Adapter, AdapterSet
 from tokenbus.stages.executor.lora.files import CONFIG, WEIGHTS, AdapterError
 from tokenbus.stages.executor.lora.library import Library
 from tokenbus.stages.executor.models.architecture import read_architecture
@@ -166,3 +167,11 @@ def test_modules_are_given_as_to_vllm():
 def test_bad_modules_are_refused(modules, words):
     with pytest.raises(StartupError, match=words):
         check_lora_flags(Settings(model="m", enable_lora=True, lora_modules=modules))
+
+
+def test_modules_are_applied_when_they_change_or_the_server_starts():
+    a, b, new_b, live = (Adapter(name=text[0], path="/x", digest=text) for text in ("a1", "b1", "b2", "c1"))
+    running = with_named([a, b], AdapterSet()).changed("a", live)
+    assert with_named([a, b], running).adapters == [b, live]
+    assert with_named([a, b], restore_named(running)).adapters == [a, b, live]
+    assert with_named([new_b], restore_named(running)).adapters == [new_b, live]

@@ -15,7 +15,7 @@ from tokenbus.stages.executor.lora.files import WEIGHTS
 from tokenbus.stages.vocab import Vocab
 
 PROMPT = [BOS, *STORY.encode()]
-LONG = GREEDY | {"max_new_tokens": 600}
+LONG = GREEDY | {"max_new_tokens": 400, "stream_interval": 8}
 CHAT = [{"role": "user", "content": "Hello"}]
 
 

@@ -11,7 +11,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from tokenbus.infra.bus import Bus
-from tokenbus.infra.bus.adapters import change_adapters, read_adapters
+from tokenbus.infra.bus.adapters import change_adapters, read_adapters, with_named
 from tokenbus.infra.bus.layout import ORDERS, TO_EXECUTORS
 from tokenbus.schemas.adapters import (
     Adapter,
@@ -45,7 +45,7 @@ class Keeper:
     async def open(self, library: "Library | None") -> None:
         """Once the model is loaded, and before the first job. None: LoRA is off."""
         self._library = library
-        change = partial(_with_named, library.named) if library else lambda _: AdapterSet()
+        change = partial(with_named, library.named) if library else lambda _: AdapterSet()
         await self._bus.link.retry(partial(change_adapters, self._bus, change))
         if library:
             await self._sync()
@@ -95,15 +95,6 @@ class Keeper:
             self._library.loaded = [one for one in found if not isinstance(one, Failure)]
             for weights in [one for one in self._pending if one in self._library.loaded]:
                 self._pending.remove(weights)
-
-
-def _with_named(named: list[Adapter], old: AdapterSet) -> AdapterSet:
-    """Paths may differ between machines."""
-    if {(one.name, one.digest) for one in named} == {(one.name, one.digest) for one in old.named}:
-        return old
-    names = {one.name for one in named}
-    live = [one for one in old.adapters if one not in old.named and one.name not in names]
-    return AdapterSet(adapters=[*named, *live], named=named)
 
 
 def _reason(error: Exception) -> str:

@@ -6,7 +6,6 @@ in which no row has an adapter runs the base model's kernels and nothing else.
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import numpy as np
 import torch
@@ -27,7 +26,7 @@ from tokenbus.stages.executor.inputs import StepRows
 from tokenbus.stages.executor.limits import Limits
 from tokenbus.stages.executor.lora.library import Library
 from tokenbus.stages.executor.lora.peft import AdapterWeights, Factors, sites_of
-from tokenbus.stages.executor.models.decoder import Decoder
+from tokenbus.stages.executor.models.decoder import Decoder, Linear
 from tokenbus.stages.executor.sequence import Sequence
 
 
@@ -88,19 +87,18 @@ class Stack:
 class AdaptedLinear:
     """The base product is whatever it was, dense or FP8, so a row without an adapter keeps its bits."""
 
-    def __init__(self, base: Any, update: Update, stack: Stack) -> None:
+    def __init__(self, base: Linear, update: Update, stack: Stack) -> None:
         self._base, self._update, self._stack = base, update, stack
 
     def __call__(self, x: torch.Tensor) -> torch.Tensor:
-        out: torch.Tensor = self._base(x)
+        out = self._base(x)
         if groups := self._stack.groups:
             add_update(x, self._update, groups, out)
         return out
 
     def swiglu(self, x: torch.Tensor) -> torch.Tensor:
         if not (groups := self._stack.groups):
-            out: torch.Tensor = self._base.swiglu(x)
-            return out
+            return self._base.swiglu(x)
         # The fused kernel activates its accumulator, which is not rounded. Its twin has no wider type.
         product = x.new_empty(len(x), sum(self._update.sizes), dtype=torch.float32 if x.is_cuda else x.dtype)
         self._base.multiply(x, product, Epilogue.STORE)
