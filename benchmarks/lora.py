@@ -69,7 +69,9 @@ def measure(endpoint, workload, models):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("model", type=Path)
-    parser.add_argument("--workload", choices=[name for name in WORKLOADS if name != "budget"], default="chat")
+    parser.add_argument(
+        "--workload", choices=[name for name in WORKLOADS if name != "budget"], default="chat"
+    )
     parser.add_argument("--adapters", type=int, default=8)
     parser.add_argument("--rank", type=int, default=16)
     options, others = parser.parse_known_args()

@@ -206,7 +206,9 @@ def _launch(
         N=across,
         num_warps=4 if height == 16 else 8,
         num_stages=1,
-        maxnreg=128 if x.itemsize == 2 else None,  # It only moves memory, so several programs must fit at once.
+        maxnreg=128
+        if x.itemsize == 2
+        else None,  # It only moves memory, so several programs must fit at once.
         **chained,
     )
 

@@ -23,6 +23,7 @@ class Account(Struct, kw_only=True, omit_defaults=True):
     """The caller's `x-request-id`."""
     trace_id: str | None = None
     model: str | None = None
+    adapter: str | None = None
     path: str
     outcome: str
     error: dict[str, Any] | None = None
@@ -70,6 +71,7 @@ def new_account(response_id: str, path: str, outcome: str, timeline: Timeline) -
 def add_work(account: Account, record: RequestRecord, state: ReqState) -> None:
     """What a request that reached the bus asked for, and got."""
     account.seed, account.priority, account.lifetime = str(record.seed), record.priority, record.lifetime
+    account.adapter = record.options.adapter.name if record.options.adapter else None
     account.choices, account.adopted = len(state.samples), state.reads_back
     if state.verdict is None or state.refused:
         return

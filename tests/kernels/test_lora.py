@@ -32,7 +32,9 @@ def groups_of(places, device):
 
 def exact_update(x, update, places, part_of):
     dense = torch.einsum("pcr,pcrk->pck", update.b.double(), update.a.double()[:, part_of])
-    return torch.stack([dense[at] @ row * (at != BASE) for row, at in zip(x.double(), places.tolist(), strict=True)])
+    return torch.stack(
+        [dense[at] @ row * (at != BASE) for row, at in zip(x.double(), places.tolist(), strict=True)]
+    )
 
 
 @given(st.integers(1, 600), st.integers(1, 9), st.integers(0, 99))
@@ -45,7 +47,8 @@ def test_tiles_hold_every_row_once_under_its_place(rows, count, seed):
 
 
 @pytest.mark.parametrize(
-    ("rows", "sizes", "rank", "depth"), [(1, (40,), 16, 72), (37, (200, 40, 40), 32, 1096), (270, (72,), 16, 1096)]
+    ("rows", "sizes", "rank", "depth"),
+    [(1, (40,), 16, 72), (37, (200, 40, 40), 32, 1096), (270, (72,), 16, 1096)],
 )
 def test_each_row_gets_its_own_update(rows, sizes, rank, depth, device, dtype, monkeypatch):
     monkeypatch.setattr(lora, "MANY_ROWS", 256)

@@ -5,8 +5,10 @@ import torch
 
 from tests.lora.adapters import logprobs, save_adapter
 from tests.stages.executor.harness import Recorder, make_engine, make_job, random_tokens, run, save_model
+from tokenbus.kernels.fp8 import dequantise
 from tokenbus.schemas.model import Markers
 from tokenbus.schemas.params import LogprobParams, ThinkingParams
+from tokenbus.stages.executor.models.quantisation import quantise
 
 CONFIGS = {
     "plain": {},
@@ -35,7 +37,10 @@ class Zoo:
         return [make_job(prompt, adapter=self.adapters.get(name), **fields) for name in names]
 
     def check(self, tolerance=2e-3, **settings):
-        engine, prompt = self.engine(dtype="float32", max_num_batched_tokens=48, **settings), random_tokens(40, 0)
+        engine, prompt = (
+            self.engine(dtype="float32", max_num_batched_tokens=48, **settings),
+            random_tokens(40, 0),
+        )
         models = self.models | {None: self.base}
         results = run(engine, self.jobs(models, logprobs=LogprobParams(prompt_from=1)))
         for model, result in zip(models.values(), results, strict=True):
@@ -66,6 +71,16 @@ def test_a_place_keeps_nothing_of_its_last_adapter(zoo):
 def test_attention_adapters_match_peft_in_a_mixture_of_experts(tmp_path):
     experts = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
     Zoo(tmp_path, "Qwen3Moe", {"qv": {"target_modules": ["q_proj", "v_proj", "o_proj"]}}, **experts).check()
+
+
+def test_an_adapter_matches_peft_over_fp8_weights(tmp_path, monkeypatch):
+    monkeypatch.setattr("tokenbus.stages.executor.models.matrices.keeps_fp8", lambda _: True)
+    zoo = Zoo(tmp_path, configs={"plain": {}}, hidden_size=128, intermediate_size=128)
+    for model in (zoo.base, zoo.models["plain"]):
+        for name, weight in model.named_parameters():
+            if "_proj" in name and "lora_" not in name:
+                weight.data.copy_(dequantise(*quantise(weight.data), torch.float32))
+    zoo.check(quantization="fp8")
 
 
 def test_an_adapter_matches_peft_over_biases(tmp_path):
@@ -100,7 +115,9 @@ def test_only_the_same_adapter_shares_a_cached_prefix(zoo):
 def test_tokens_do_not_depend_on_how_they_were_scheduled(zoo, settings):
     markers = Markers(start=(1,), end=(2,), force=(3, 2))
     names, prompt = [*CONFIGS, None] * 2, [*range(10, 20)] * 3 + [1]
-    fields = {"max_tokens": 40, "thinking": ThinkingParams(budget=3), "sampling": {"temperature": 0}}
+    only_ascii = [(token, -100) for token in range(94, 256)]  # or the budget would wait for a character's end
+    sampling = {"temperature": 0, "logit_bias": only_ascii}
+    fields = {"max_tokens": 40, "thinking": ThinkingParams(budget=3), "sampling": sampling}
     engine = zoo.engine(markers=markers)
     alone = [run(engine, [job])[0].tokens for job in zoo.jobs(names, prompt, **fields)]
     engine = zoo.engine(markers=markers, **settings)
@@ -128,5 +145,5 @@ def test_a_step_without_adapters_launches_none_of_their_kernels(zoo, monkeypatch
     run(engine, zoo.jobs(["plain"]))
     monkeypatch.setattr("tokenbus.stages.executor.lora.stack.add_update", None)
     assert len(run(engine, zoo.jobs([None]))[0].tokens) == 16
-    with pytest.raises(TypeError), torch.no_grad():
+    with pytest.raises(TypeError):
         run(engine, zoo.jobs(["plain"]))

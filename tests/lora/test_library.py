@@ -162,7 +162,13 @@ def test_modules_are_given_as_to_vllm():
 
 @pytest.mark.parametrize(
     ("modules", "words"),
-    [("a", "NAME=PATH"), ("{a", "NAME=PATH"), ("a:b=/x", "no colon"), ("a=/x,a=/y", "taken"), ("m=/x", "taken")],
+    [
+        ("a", "NAME=PATH"),
+        ("{a", "NAME=PATH"),
+        ("a:b=/x", "no colon"),
+        ("a=/x,a=/y", "taken"),
+        ("m=/x", "taken"),
+    ],
 )
 def test_bad_modules_are_refused(modules, words):
     with pytest.raises(StartupError, match=words):

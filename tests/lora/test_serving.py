@@ -7,6 +7,7 @@ import pytest
 import torch
 from transformers import LlamaConfig, LlamaForCausalLM
 
+from tests.cli.replay.commands import answer
 from tests.gateway.sglang.native import BOS, EOS, GREEDY, STORY, generate, refused, streaming
 from tests.lora.adapters import assert_greedy, save_adapter
 from tests.rig import Server, wait_until
@@ -21,7 +22,12 @@ CHAT = [{"role": "user", "content": "Hello"}]
 
 def tiny_llama(vocab_size, hidden_size=32):
     torch.manual_seed(0)
-    sizes = {"hidden_size": hidden_size, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
+    sizes = {
+        "hidden_size": hidden_size,
+        "intermediate_size": 64,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 2,
+    }
     ids = {"vocab_size": vocab_size, "bos_token_id": BOS, "eos_token_id": EOS}
     return LlamaForCausalLM(LlamaConfig(**sizes, **ids, initializer_range=0.3)).eval()
 
@@ -30,7 +36,9 @@ class Adapted(Server):
     """`first` is named at the start, from outside the allowed folder."""
 
     def __init__(self, folder):
-        self.model_folder, self.outside, self.allowed = (folder / name for name in ("model", "first", "allowed"))
+        self.model_folder, self.outside, self.allowed = (
+            folder / name for name in ("model", "first", "allowed")
+        )
         for one in (self.model_folder, self.allowed):
             one.mkdir()
         write_model(self.model_folder, PLAIN)
@@ -41,6 +49,7 @@ class Adapted(Server):
             *("--model", self.model_folder, "--served-model-name", "tiny", "--dtype", "float64"),
             *("--enable-lora", "--lora-modules", f"first={self.outside}", "--max-loras", 2),
             *("--allowed-lora-dirs", self.allowed, "--replicas", "executor=2", "--admin-key", "secret"),
+            "--enable-log-requests",
             env={"OMP_NUM_THREADS": "1"},
         )
 
@@ -128,6 +137,14 @@ def test_a_request_ends_with_the_weights_that_it_began_with(served):
     assert last["meta_info"]["num_retractions"] == 1
     assert_greedy(model, PROMPT, last["output_ids"])
     refused(served, {"text": "a", "lora_path": "fickle"}, status=404)
+
+
+def test_a_replay_uses_the_adapter_that_the_request_had(served):
+    served.load("gone")
+    name = generate(served, PROMPT, lora_path="gone")["meta_info"]["id"]
+    served.unload("gone")
+    assert not answer("replay", name, "--data-dir", served.data_dir, "--regenerate")["first_difference"]
+    assert '"adapter":"gone"' in served.log
 
 
 def test_a_bad_adapter_gets_a_4xx_and_disturbs_nothing(served):

@@ -40,7 +40,9 @@ def test_a_trained_adapter_matches_peft_beside_the_base_model(tmp_path):
     def assert_matches(result):
         exact = logprobs(model, prompt + result.tokens)[len(prompt) - 1 : -1].max(-1)
         assert result.tokens == exact.indices.tolist()
-        assert [one.token.logprob for one in result.logprobs] == pytest.approx(exact.values.tolist(), abs=1e-3)
+        assert [one.token.logprob for one in result.logprobs] == pytest.approx(
+            exact.values.tolist(), abs=1e-3
+        )
 
     assert_matches(adapted)
     with model.disable_adapter():
