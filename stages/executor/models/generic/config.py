@@ -80,7 +80,8 @@ def _find_classes(name: str, raw: dict[str, Any], folder: Path, trusted: bool) -
 
 
 def _check_config(kind: Any, config: Any, text: Any) -> None:
-    if config.is_encoder_decoder or getattr(text, "add_cross_attention", False):
+    crossing = any(getattr(text, key, None) for key in ("add_cross_attention", "cross_attention_layers"))
+    if config.is_encoder_decoder or crossing:
         raise Unfit("has cross-attention")
     if others := set(getattr(text, "layer_types", None) or ()) - _ATTENTION_LAYERS:
         raise Unfit(f"has layers that are not plain attention ({', '.join(sorted(others))})")

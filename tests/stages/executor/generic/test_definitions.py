@@ -17,7 +17,10 @@ from tests.stages.executor.harness import (
     worst_error,
 )
 from tests.stages.executor.test_engine import MARKERS, logprobs_of, varied_jobs
+from tokenbus.kernels.attention import attention
+from tokenbus.kernels.rope import rope_and_store
 from tokenbus.schemas.params import LogprobParams
+from tokenbus.stages.executor.models.generic import paged
 
 EXACT = {"dtype": "float32", "max_num_batched_tokens": 32}
 GEMMA = {"sliding_window": 21, "query_pre_attn_scalar": 7}
@@ -65,6 +68,16 @@ def test_logprobs_match_transformers(name, tmp_path):
     family, changes = MODELS[name]
     reference = save_model(tmp_path, family, **changes)
     assert worst_error(make_engine(tmp_path, **EXACT), reference) < 2e-4
+
+
+@pytest.mark.skipif(DEVICE == "cuda", reason="every other test runs the kernels there")
+def test_the_triton_kernels_pass_the_trial_with_padded_heads(tmp_path, monkeypatch):
+    save_model(tmp_path, "Phi3", sliding_window=5, hidden_size=80, head_dim=20, num_hidden_layers=1)
+    calls = []
+    monkeypatch.setattr(paged, "rope_and_store", rope_and_store.kernel)
+    monkeypatch.setattr(paged, "attention", lambda *given: calls.append(given) or attention.kernel(*given))
+    make_engine(tmp_path, **EXACT)  # which refuses a model whose logits differ
+    assert calls
 
 
 def test_the_text_model_of_a_multimodal_one_is_served(tmp_path):
