@@ -18,11 +18,14 @@ from tokenbus.stages.vocab import Vocab
 
 LENGTH_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
 WIDTH_KEYS = ("word_embed_proj_dim", "hidden_size", "n_embd", "d_model")
+UNSTATED = {"gemma3_text": {"max_position_embeddings": 131072}}
+"""Defaults of transformers that published configs leave out."""
 
 
 def load_card(settings: Settings, folder: Path, vocab: Vocab) -> ModelCard:
     config = read_json(folder / "config.json")
     config = config | config.get("text_config", {})
+    config = UNSTATED.get(config.get("model_type", ""), {}) | config
     if (recipe := read_recipe(settings, folder)) is not None:
         return _pooling_card(settings, config, vocab, recipe)
     own = "\n".join(model_templates(folder).values())

@@ -1,5 +1,7 @@
 """Models that run from their transformers definition, against transformers' own forward pass."""
 
+import json
+
 import numpy as np
 import pytest
 import torch
@@ -17,10 +19,13 @@ from tests.stages.executor.harness import (
     worst_error,
 )
 from tests.stages.executor.test_engine import MARKERS, logprobs_of, varied_jobs
+from tokenbus.infra.settings import Settings
 from tokenbus.kernels.attention import attention
 from tokenbus.kernels.rope import rope_and_store
 from tokenbus.schemas.params import LogprobParams
+from tokenbus.stages.card import load_card
 from tokenbus.stages.executor.models.generic import paged
+from tokenbus.stages.vocab import Vocab
 
 EXACT = {"dtype": "float32", "max_num_batched_tokens": 32}
 GEMMA = {"sliding_window": 21, "query_pre_attn_scalar": 7}
@@ -86,6 +91,14 @@ def test_the_text_model_of_a_multimodal_one_is_served(tmp_path):
     network = transformers.AutoModelForImageTextToText.from_config(config, attn_implementation="eager")
     reference = save_network(tmp_path, network.eval())
     assert worst_error(make_engine(tmp_path, **EXACT), reference) < 2e-4
+
+
+def test_a_gemma_3_config_that_states_no_length_has_transformers_default(tmp_path):
+    save_model(tmp_path, "Gemma3Text")
+    config = {"model_type": "gemma3", "text_config": {"model_type": "gemma3_text"}}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    card = load_card(Settings(), tmp_path, Vocab.load(tmp_path))
+    assert card.max_model_len == transformers.Gemma3TextConfig().max_position_embeddings
 
 
 def test_long_rope_takes_its_factors_from_the_context_length_and_not_from_the_batch(tmp_path):
