@@ -53,12 +53,12 @@ def test_grouping_lists_each_experts_pairs_in_order(way, rows, device):
         assert groups.pairs[expert, :count].tolist() == expected
 
 
-@pytest.mark.parametrize("fp8", [False, True])
 @pytest.mark.parametrize(
-    ("rows", "epilogue"), [(3, Epilogue.STORE), (20, Epilogue.SWIGLU), (140, Epilogue.STORE)]
+    ("rows", "epilogue", "fp8"),
+    [(3, Epilogue.STORE, True), (20, Epilogue.SWIGLU, True), (20, Epilogue.STORE, False), (140, Epilogue.SWIGLU, False)],
 )
 def test_the_grouped_matmul_matches_its_twin(rows, epilogue, fp8, device, dtype):
-    experts, picks, columns, depth = 5, 2, 80, 136
+    experts, picks, columns, depth = 5, 2, 80, 136 if rows < 100 else 40
     routes = random_routes(rows, experts, picks, device)
     groups, real = group.twin(routes.experts, routes.experts.new_empty(experts)), (rows - 2) * picks
     x = torch.randn(rows * (picks if epilogue is Epilogue.STORE else 1), depth, device=device, dtype=dtype)

@@ -1,0 +1,82 @@
+"""Counts the distinct experts that a decode step reads, and gives the roofline that follows on an H100.
+
+    python benchmarks/make_model.py qwen3-30b-a3b models/qwen3-30b-a3b
+    python benchmarks/experts.py models/qwen3-30b-a3b solo chat [--quantization fp8]
+
+Each layer leaves its groups' sizes on the device. They are summed there and read once, at the end. The
+roofline is that of docs/performance.md: prefill arithmetic, plus decode traffic for weights and KV cache.
+"""
+
+import argparse
+from dataclasses import replace
+from pathlib import Path
+from unittest import mock
+
+import torch
+from engine_direct import drive
+
+from tokenbus.cli.bench.workloads import WORKLOADS
+from tokenbus.infra.settings import Settings
+from tokenbus.stages.card import load_card
+from tokenbus.stages.executor.load import load_engine
+from tokenbus.stages.executor.runner import Runner
+from tokenbus.stages.vocab import Vocab
+
+FLOPS, BYTES_A_SECOND = 798e12, 3.11e12
+
+
+def count_experts(engine, card, workload):
+    """The model, and the mean over its layers and over the steps in which every stream decodes."""
+    forward, seen, models = Runner.forward, [], set()
+
+    def counted(runner, plan):
+        launched = forward(runner, plan)
+        if len(plan.decodes) == workload.streams and not plan.prefills:
+            counts = torch.stack([layer.experts.counts for layer in runner.model.layers if layer.experts])
+            seen.append((counts > 0).sum(1))
+            models.add(runner.model)
+        return launched
+
+    with mock.patch.object(Runner, "forward", counted):
+        drive(engine, card, replace(workload, requests=workload.streams))
+    return models.pop(), torch.stack(seen).float().mean().item()
+
+
+def roofline(shape, workload, distinct):
+    """Output tokens a second, with 16-bit activations."""
+    mixture, layers = shape.traits.mixture, shape.traits.layers
+    one_a_layer = sum(3 * shape.hidden_size * kind.mixture.width for kind in layers if kind.mixture)
+    shared = shape.projection_parameters - mixture.experts * one_a_layer
+    prompt, output = workload.prompt_tokens, workload.output_tokens
+    attention = 2 * prompt * len(layers) * shape.heads * shape.head_size
+    prefill = workload.streams * prompt * (2 * (shared + mixture.picks * one_a_layer) + attention)
+    weights = (shared + distinct * one_a_layer) * (1 + 2 / 128 if shape.quantisation else 2)
+    cache = workload.streams * (prompt + output / 2) * shape.cache_values_per_token
+    step = weights + 2 * (shape.vocab_size * shape.hidden_size + cache)
+    return workload.streams * output / (prefill / FLOPS + output * step / BYTES_A_SECOND)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("folder", type=Path, help="a model folder; its weights are not read")
+    parser.add_argument("workloads", nargs="+", choices=WORKLOADS)
+    parser.add_argument("--quantization", choices=["auto", "fp8"], default="auto")
+    arguments = parser.parse_args()
+    folder, sizes = arguments.folder, {"max_model_len": 16384, "max_num_seqs": 256}
+    settings = Settings(model=str(folder), load_format="dummy", quantization=arguments.quantization, **sizes)
+    vocab = Vocab.load(folder)
+    card = load_card(settings, folder, vocab)
+    engine = load_engine(settings, card, folder, vocab, name="experts", progress=lambda _: None)
+    for name in arguments.workloads:
+        workload = WORKLOADS[name]
+        model, distinct = count_experts(engine, card, workload)
+        mixture = model.shape.traits.mixture
+        even = mixture.experts * (1 - (1 - mixture.picks / mixture.experts) ** workload.streams)
+        print(
+            f"{name}: a layer reads {distinct:.1f} of {mixture.experts} experts a step ({even:.1f} if picks "
+            f"were uniform); roofline {roofline(model.shape, workload, distinct):.0f} output tokens a second"
+        )
+
+
+if __name__ == "__main__":
+    main()
