@@ -34,7 +34,9 @@ def compare(rows, columns, depth, epilogue, sweep):
     rounded = [Fp8.of(*quantise(weight), x.dtype) for weight in weights]
 
     def time_of(multiply, matrices, *more):
-        return microseconds(lambda: [multiply(x, one, out, None, epilogue, *more) for one in matrices], copies)
+        return microseconds(
+            lambda: [multiply(x, one, out, None, epilogue, *more) for one in matrices], copies
+        )
 
     chosen, times = choose_tiles(rows, columns, x.itemsize, gpu_of(x.device)), {}
     for tiles in {chosen, *(candidates(rows) if sweep else ())}:

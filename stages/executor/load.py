@@ -119,9 +119,7 @@ def _choose_dtype(name: str, shape: Architecture | Definition, device: torch.dev
     if device.type == "cuda":
         if name == "float64":
             raise StartupError("float64 runs on the CPU only. Pass --device cpu, or another --dtype.")
-        if isinstance(shape, Architecture) and any(
-            size % 8 for size in (shape.hidden_size, shape.intermediate_size, shape.head_size)
-        ):
+        if isinstance(shape, Architecture) and any(size % 8 for size in _widths(shape)):
             raise StartupError("On a GPU, a model's widths must be multiples of 8. Pass --device cpu.")
     if name != "auto":
         chosen: torch.dtype = getattr(torch, name)
@@ -130,6 +128,11 @@ def _choose_dtype(name: str, shape: Architecture | Definition, device: torch.dev
         return torch.float16 if shape.stored_dtype == torch.float16 else torch.bfloat16
     # Where the processor must emulate bfloat16, float32 is several times faster.
     return torch.bfloat16 if shape.stored_dtype == torch.bfloat16 and cpu_has_bfloat16() else torch.float32
+
+
+def _widths(shape: Architecture) -> list[int]:
+    experts = [mixture.width] if (mixture := shape.traits.mixture) else []
+    return [shape.hidden_size, shape.intermediate_size, shape.head_size, *experts]
 
 
 def _choose_limits(settings: Settings, card: ModelCard, device: torch.device) -> Limits:

@@ -55,7 +55,12 @@ def test_grouping_lists_each_experts_pairs_in_order(way, rows, device):
 
 @pytest.mark.parametrize(
     ("rows", "epilogue", "fp8"),
-    [(3, Epilogue.STORE, True), (20, Epilogue.SWIGLU, True), (20, Epilogue.STORE, False), (140, Epilogue.SWIGLU, False)],
+    [
+        (3, Epilogue.STORE, True),
+        (20, Epilogue.SWIGLU, True),
+        (20, Epilogue.STORE, False),
+        (140, Epilogue.SWIGLU, False),
+    ],
 )
 def test_the_grouped_matmul_matches_its_twin(rows, epilogue, fp8, device, dtype):
     experts, picks, columns, depth = 5, 2, 80, 136 if rows < 100 else 40

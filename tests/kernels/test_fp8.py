@@ -18,7 +18,9 @@ def random_fp8(rows, depth, device, dtype):
 
 @pytest.mark.parametrize("scale", [2.0**-5, 128.0])
 def test_every_code_is_read_exactly_in_every_place(scale, device, dtype):
-    finite = torch.tensor([code for code in range(-128, 128) if code & 0x7F != 0x7F] + [0, 0], dtype=torch.int8)
+    finite = torch.tensor(
+        [code for code in range(-128, 128) if code & 0x7F != 0x7F] + [0, 0], dtype=torch.int8
+    )
     codes = torch.stack([finite.roll(7 * shift) for shift in range(32)], 1).to(device)
     weight = Fp8.of(codes, torch.full((len(codes), 1), scale, device=device), dtype)
     out = torch.empty(32, len(codes), device=device)
@@ -32,7 +34,10 @@ def test_every_code_is_read_exactly_in_every_place(scale, device, dtype):
 @pytest.mark.parametrize(("rows", "has_bias"), [(1, False), (37, True), (150, False)])
 def test_it_matches_its_twin_on_ragged_shapes(rows, has_bias, epilogue, device, dtype):
     columns, depth = 144, 328
-    x, weight = torch.randn(rows, depth, device=device, dtype=dtype), random_fp8(columns, depth, device, dtype)
+    x, weight = (
+        torch.randn(rows, depth, device=device, dtype=dtype),
+        random_fp8(columns, depth, device, dtype),
+    )
     bias = torch.randn(columns, device=device, dtype=dtype) if has_bias else None
     out = torch.randn(rows, columns // (1 + (epilogue is Epilogue.SWIGLU)), device=device, dtype=dtype)
     exact = out.to(torch.float64, copy=True)
