@@ -44,8 +44,8 @@ def compare(rows, columns, depth, epilogue, sweep):
             times[tiles] = time_of(launch_fp8_matmul, rounded, tiles)
     best = "  ".join(f"{t.m}x{t.n}x{t.k}/{t.stages} {times[t]:.1f}" for t in sorted(times, key=times.get)[:4])
     print(
-        f"{rows} x {columns} x {depth}: bfloat16 {time_of(matmul, weights):.1f} us, FP8 {times[chosen]:.1f} us "
-        f"({columns * depth / times[chosen] / 1e6:.2f} TB/s) | {best}",
+        f"{rows} x {columns} x {depth}: bfloat16 {time_of(matmul, weights):.1f} us, "
+        f"FP8 {times[chosen]:.1f} us ({columns * depth / times[chosen] / 1e6:.2f} TB/s) | {best}",
         flush=True,
     )
 
