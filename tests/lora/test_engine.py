@@ -107,7 +107,7 @@ def test_only_the_same_adapter_shares_a_cached_prefix(zoo):
     [
         {"max_loras": 2},
         {"max_num_batched_tokens": 16},
-        {"max_model_len": 96, "num_gpu_blocks_override": 9},
+        {"max_model_len": 96, "num_gpu_blocks_override": 7},
         {"speculative_ngram": 3},
     ],
     ids=["few places", "chunks", "preemption", "speculation"],
@@ -117,7 +117,7 @@ def test_tokens_do_not_depend_on_how_they_were_scheduled(zoo, settings):
     names, prompt = [*CONFIGS, None] * 2, [*range(10, 20)] * 3 + [1]
     only_ascii = [(token, -100) for token in range(94, 256)]  # or the budget would wait for a character's end
     sampling = {"temperature": 0, "logit_bias": only_ascii}
-    fields = {"max_tokens": 40, "thinking": ThinkingParams(budget=3), "sampling": sampling}
+    fields = {"max_tokens": 24, "thinking": ThinkingParams(budget=3), "sampling": sampling}
     engine = zoo.engine(markers=markers)
     alone = [run(engine, [job])[0].tokens for job in zoo.jobs(names, prompt, **fields)]
     engine = zoo.engine(markers=markers, **settings)

@@ -32,7 +32,8 @@ class Places:
             return []
         priority = sequence.job.priority
         lower = (some for some in self._holders if all(one.job.priority < priority for one in some))
-        return sorted(min(lower, key=len, default=set()), key=lambda one: one.rank)
+        fewest: set[Sequence] = min(lower, key=len, default=set())
+        return list(fewest)
 
     def hold(self, sequence: Sequence) -> None:
         if (adapter := sequence.job.adapter) is None:

@@ -4,6 +4,7 @@ Buffers are stacked by place and never move, so captured graphs serve whatever a
 in which no row has an adapter runs the base model's kernels and nothing else.
 """
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -38,7 +39,7 @@ class Stack:
         """The rows of the forward pass that is being launched, if any has an adapter."""
         self._digests: list[str | None] = [None] * places
         self._place_of = np.full(limits.slots, BASE, np.int32)
-        most = max(np.prod(tile_shape(rows, places)) for rows in range(1, limits.step_tokens + 1))
+        most = max(math.prod(tile_shape(rows, places)) for rows in range(1, limits.step_tokens + 1))
         self._tiles = zeros([most], torch.int32, model.device).fill_(BASE)
         self._sites: dict[str, Factors] = {}
         rank, layers = padded_rank(max_rank), len(model.layers)
