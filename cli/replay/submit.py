@@ -13,6 +13,7 @@ from typing import Literal, Self
 from msgspec.structs import replace
 
 from tokenbus.cli.debug.escape import escaped
+from tokenbus.cli.debug.images import without_image_bytes
 from tokenbus.infra.bus import PARTITIONS, TEXT, Bus, Roster, notices
 from tokenbus.infra.bus.layout import MAX_AGE
 from tokenbus.infra.errors import StartupError
@@ -74,7 +75,8 @@ class Submission:
         prompts = replace(prompts, rid=self.rid, route=self.route, request=request, card=self.card)
         waiting = {sample.rid for job in prompts.jobs for sample in job.samples}
         kind: Literal["completed", "aborted"] = "aborted"
-        for message in (self._record, prompts, *prompts.jobs):
+        recorded = replace(prompts, jobs=[*map(without_image_bytes, prompts.jobs)])
+        for message in (self._record, recorded, *prompts.jobs):
             self._bus.post(message)
         tasks = [asyncio.create_task(self._read(waiting)), asyncio.create_task(self._attend())]
         try:
