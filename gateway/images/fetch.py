@@ -26,11 +26,12 @@ class Fetcher:
         """`spend` is told of bytes as they come, and raises when they are too many."""
         try:
             self._check(httpx.URL(url), param, "is on")
-            tls = await asyncio.to_thread(_tls)
-            # A client of its own, so that no cookie passes from one caller to another.
-            client = httpx.AsyncClient(headers=_HEADERS, verify=tls, timeout=None, trust_env=False)
-            async with asyncio.timeout(SECONDS), self._turns, client:
-                return await self._follow(client, client.build_request("GET", url), param, spend)
+            async with asyncio.timeout(SECONDS), self._turns:
+                tls = await asyncio.to_thread(_tls)
+                # A client of its own, so that no cookie passes from one caller to another.
+                own = httpx.AsyncClient(headers=_HEADERS, verify=tls, timeout=None, trust_env=False)
+                async with own:
+                    return await self._follow(own, own.build_request("GET", url), param, spend)
         except TimeoutError:
             raise bad_image(param, f"did not arrive within {SECONDS:g} seconds") from None
         except (httpx.InvalidURL, ValueError):

@@ -27,6 +27,8 @@ P = TypeVar("P", bound=Prompt)
 
 MAX_IMAGE_BYTES = 32 * 2**20
 """Of all the image files in a request."""
+MAX_IMAGES = 2048
+"""Over all of a request's prompts."""
 
 
 class _Allowance:
@@ -67,6 +69,8 @@ class ImageLoader:
 
     async def _read_all(self, images: Sequence[ImageFile]) -> dict[str, dict[str, Any]]:
         """Each URL is read once, and paid for as often as it is used."""
+        if len(images) > MAX_IMAGES:
+            raise invalid(images[MAX_IMAGES].param, f"a request may have {MAX_IMAGES} images")
         uses: dict[str, list[ImageFile]] = {}
         for image in images:
             uses.setdefault(image.url, []).append(image)

@@ -25,21 +25,24 @@ class _OfPrompt(Struct):
 
 
 def with_images(prompts: list[Prompt], given: Any, *, batch: bool) -> list[Prompt]:
-    if given in (None, "", []):
+    if not given:
         return prompts
-    if not batch and isinstance(given, list) and len(given) == 1:
-        given = given[0]
-    each = Spread(len(prompts))(PARAM, given) if batch else [given]
-    return [_with(prompt, its) for prompt, its in zip(prompts, each, strict=True)]
+    if isinstance(given, list) and (batch or len(given) == 1):
+        each = [*map(_files, Spread(len(prompts)).listed(PARAM, given))]
+    else:
+        each = [_files(given)] * len(prompts)  # One copy, however many prompts there are.
+    return [_with(prompt, files) if files else prompt for prompt, files in zip(prompts, each, strict=True)]
 
 
-def _with(prompt: Prompt, given: Any) -> Prompt:
-    listed = parse({PARAM: given if isinstance(given, list) else [given]}, _OfPrompt).image_data
-    if not (images := [_file(_Described(one) if isinstance(one, str) else one) for one in listed if one]):
-        return prompt
+def _with(prompt: Prompt, files: list[ImageFile]) -> Prompt:
     if isinstance(prompt, EmbedsPrompt):
         raise invalid(PARAM, "it cannot be combined with `input_embeds`")
-    return replace(prompt, images=images)
+    return replace(prompt, images=files)
+
+
+def _files(given: Any) -> list[ImageFile]:
+    listed = parse({PARAM: given if isinstance(given, list) else [given]}, _OfPrompt).image_data
+    return [_file(_Described(one) if isinstance(one, str) else one) for one in listed if one]
 
 
 def _file(image: _Described) -> ImageFile:

@@ -93,6 +93,12 @@ def test_different_images_share_no_kv_and_the_same_image_does(engine_with, job_w
     assert cached(typed) == cached(two)
 
 
+def test_fp8_stays_close(engine_with, job_with, reference):
+    [result] = run(engine_with(quantization="fp8"), [job_with(*ASKED, max_tokens=4)])
+    wanted = reference.logprobs(ASKED, result.tokens)[range(4), result.tokens]
+    assert 0 < np.abs(logprobs_of(result) - wanted.numpy()).max() < 0.75
+
+
 def test_a_salt_keeps_tiles_apart_too(engine_with, job_with, encoded):
     run(engine_with(), [job_with(picture(0), cache_salt="a"), job_with(picture(0), cache_salt="b")])
     assert len(encoded) == 10

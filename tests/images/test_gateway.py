@@ -7,7 +7,7 @@ import pytest
 from msgspec.structs import replace
 
 from tests.images.site import PICTURE
-from tests.images.tiny import file_of, picture, url_of
+from tests.images.tiny import base64_of, file_of, picture, url_of
 from tests.rig import eventually
 from tokenbus.gateway import normalize
 from tokenbus.gateway.anthropic.messages import Conversation
@@ -17,6 +17,7 @@ from tokenbus.gateway.errors import ApiError
 from tokenbus.gateway.images import fetch
 from tokenbus.gateway.images.load import ImageLoader
 from tokenbus.gateway.images.room import STORE_SHARE, ImageRoom
+from tokenbus.gateway.sglang.images import with_images
 from tokenbus.gateway.state import ReqState
 from tokenbus.infra.settings import Settings
 from tokenbus.schemas.images import ImageFile
@@ -95,6 +96,14 @@ async def test_count_and_bytes_are_limited(load, site):
     assert "allows none" in await refusal_of(load(*urls, limit_mm_per_prompt="image=0"))
     assert site.seen == []
     assert "over 32 MiB" in await refusal_of(load(*[url_of(bytes(2 * 2**20))] * 17))
+
+
+async def test_an_image_for_a_whole_batch_is_held_once_and_paid_for_each_time(served):
+    loader, texts = ImageLoader(Settings(), served.card), [TextPrompt(text="")] * 2000
+    prompts = with_images(texts, base64_of(bytes(20_000)), batch=True)
+    assert prompts[0].images[0].url is prompts[-1].images[0].url
+    assert "over 32 MiB" in await refusal_of(loader.load_all(prompts))
+    assert "2048 images" in await refusal_of(loader.load_all(prompts * 2))
 
 
 async def test_a_model_without_vision_gets_a_note_for_a_tools_image_and_refuses_others(served):
