@@ -82,7 +82,11 @@ def _show(reports: list[Report], *, as_json: bool) -> None:
         if as_json:
             print_json(report)
         else:
-            terminal().print(_page(report))
+            title, table, *rest = _page(report).renderables
+            console = terminal()
+            console.print(title, soft_wrap=True)  # whole lines, for grep and for logs
+            console.print(table)
+            console.print(*rest, sep="\n", soft_wrap=True)
 
 
 def _page(report: Report) -> Group:

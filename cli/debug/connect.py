@@ -33,7 +33,8 @@ class Source:
         """With the URL of the broker, which may hold a secret."""
         self.live = live
         """False for a stopped server's folder: it has no workers, and nothing new will come."""
-        self._wanted = target.model
+        self.wanted = target.model
+        """The model of --model."""
         self._buses: dict[str, Bus] = {}
         self._open = AsyncExitStack()
 
@@ -54,11 +55,9 @@ class Source:
         names = await models_on(self.settings)
         if not names:
             raise StartupError("This broker has no streams of tokenbus. Check --data-dir or --nats-url.")
-        if self._wanted is not None and self._wanted not in names:
-            raise StartupError(
-                f"This broker has no model {_listed([self._wanted])}. It has {_listed(names)}."
-            )
-        return names if self._wanted is None else [self._wanted]
+        if self.wanted is not None and self.wanted not in names:
+            raise StartupError(f"This broker has no model {_listed([self.wanted])}. It has {_listed(names)}.")
+        return names if self.wanted is None else [self.wanted]
 
     async def _attach(self, name: str) -> Bus:
         if name not in self._buses:
@@ -106,6 +105,11 @@ def _source(target: Target, opener: Opener) -> Iterator[Source]:
         # The embedded broker takes no credentials but those in its URL.
         own = Settings(nats_url=private or running_broker_url(settings))
         yield Source(Target(own, target.model), live=private is None)
+
+
+def no_request(name: str, model: str | None) -> str:
+    """`model` is the only one that was searched."""
+    return f"There is no request {_listed([name[:200]])}{f' of {_listed([model])}' if model else ''}."
 
 
 def _listed(names: list[str]) -> str:

@@ -18,6 +18,10 @@ def plain(text: str, style: str = "") -> Text:
     return Text(escaped(text), style)
 
 
+def counted(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"
+
+
 def print_json(value: object) -> None:
     """One line of strict JSON. `value` may hold structs, whose bytes are given in base64."""
     print(json_line(_finite(msgspec.to_builtins(value, str_keys=True))), flush=True)

@@ -20,11 +20,12 @@ def run_purge(target: Target, patience: float, *, yes: bool, force: bool, as_jso
     live, held = run_on(target, _survey)
     for model, one in held.items():
         if one.unfinished and not live and not force:
-            raise StartupError(_refusal(model, "Run the server until they end"))
+            raise StartupError(_refusal([model], "Run the server until they end"))
     if not yes and not _agreed(held, force=force):
         raise StartupError("Nothing was erased.")
 
     async def erase(source: Source) -> None:
+        busy = []
         for bus in await source.buses():
             if (model := bus.layout.model) not in held:
                 continue
@@ -34,8 +35,11 @@ def run_purge(target: Target, patience: float, *, yes: bool, force: bool, as_jso
                 else:
                     erased = await purge_stopped(bus, force=force)
             except UnfinishedError:
-                raise StartupError(_refusal(model, f"Give a --wait of more than {patience:g} s")) from None
-            _tell(model, erased, (await holdings(bus)).messages, as_json=as_json)
+                busy.append(model)
+            else:
+                _tell(model, erased, (await holdings(bus)).messages, as_json=as_json)
+        if busy:
+            raise StartupError(_refusal(busy, f"Give a --wait of more than {patience:g} s"))
 
     run_on(target, erase, changing)
 
@@ -64,9 +68,9 @@ def _agreed(held: dict[str, Holdings], *, force: bool) -> bool:
         return False
 
 
-def _refusal(model: str, remedy: str) -> str:
+def _refusal(models: list[str], remedy: str) -> str:
     return (
-        f"{escaped(model)} has unfinished requests, so nothing of it was erased. "
+        f"Nothing of {escaped(' or '.join(models))} was erased, because of unfinished requests. "
         f"{remedy}, or give --force to end them."
     )
 

@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from tokenbus.cli.debug.connect import Source
+from tokenbus.cli.debug.connect import Source, no_request
 from tokenbus.cli.debug.escape import escaped, json_line
 from tokenbus.cli.debug.images import without_image_bytes
 from tokenbus.cli.debug.moments import clock, parse_moment
@@ -20,16 +20,19 @@ from tokenbus.infra.bus.follow import watch
 from tokenbus.infra.bus.layout import LOGS, QUEUES, Stream
 from tokenbus.infra.bus.peek import Stored, broker_offset, position_at
 from tokenbus.infra.errors import StartupError
-from tokenbus.infra.history import Found, find
+from tokenbus.infra.history import WHY_NOT_FOUND, Found, find
 from tokenbus.schemas.base import BaseBatchReq, BaseReq, Message
 from tokenbus.schemas.ids import request_id_of
 from tokenbus.schemas.outputs import BatchOutput, BatchStrOutput
+from tokenbus.schemas.pooling import BatchEmbeddingOutput
 from tokenbus.schemas.records import RequestRecord
 
 NAMES: dict[str, tuple[Stream, ...]] = {stream.name: (stream,) for stream in (*QUEUES, *LOGS)} | {
     JOBS.name: (JOBS, PRIORITY_JOBS),
     "all": (REQUESTS, JOBS, PRIORITY_JOBS, SAMPLED, TOKENS, TEXT),
 }
+VECTORS = ("vectors", "input_embeds")
+"""The fields whose bytes are float32."""
 SEARCH_INTERVAL = 0.25
 EARLY = 1.0
 """Seconds by which a request's arrival may be misplaced on the broker's clock."""
@@ -47,7 +50,7 @@ async def show_messages(
     follow = follow and source.live
     found = [] if request is None else await _find(source, request, wait=follow)
     bus = found[0].bus if found else await source.bus()
-    records = [one.record for one in found if one.bus is bus]
+    records = [one.record for one in found]
     now = time.time() + await broker_offset(bus)
     if since is not None:
         start = parse_moment("--since", since, now)
@@ -80,11 +83,14 @@ async def _find(source: Source, name: str, *, wait: bool) -> list[Found]:
     buses = await source.buses()
     if not (found := await find(buses, name)):
         if not wait:
-            raise StartupError(f"No request {name!r} is stored. It may have expired.")
-        print(f"No request {name!r} is stored. Waiting for it.", file=sys.stderr)
+            raise StartupError(f"{no_request(name, source.wanted)} {WHY_NOT_FOUND}")
+        print(f"{no_request(name, source.wanted)} Waiting for it.", file=sys.stderr)
     while not found:
         await asyncio.sleep(SEARCH_INTERVAL)
         found = await find(buses, name)
+    if len(models := {one.bus.layout.model for one in found}) > 1:
+        names = escaped(", ".join(sorted(models)))
+        raise StartupError(f"Requests of several models have this name. Give --model with one of {names}.")
     return found
 
 
@@ -98,9 +104,18 @@ def _part_about(message: Message, wanted: set[str]) -> Message | None:
     return replace(message, rids=own) if own else None
 
 
-def _fields(value: object) -> Any:
-    """As `tokenbus decode` shows them, but for the bytes of images."""
-    return plain_data(msgspec.msgpack.decode(msgspec.msgpack.encode(without_image_bytes(value))))
+def _fields(value: object, *, brief: bool = False) -> Any:
+    """As `tokenbus decode` shows them, but for the bytes of images and, if `brief`, of vectors."""
+    fields = msgspec.msgpack.decode(msgspec.msgpack.encode(without_image_bytes(value)))
+    return plain_data(_with_vectors_counted(fields) if brief else fields)
+
+
+def _with_vectors_counted(value: object, name: str = "") -> object:
+    if isinstance(value, dict):
+        return {key: _with_vectors_counted(item, key) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_with_vectors_counted(item, name) for item in value]
+    return f"{len(value) // 4} numbers" if name in VECTORS and isinstance(value, bytes) and value else value
 
 
 def _as_json(bus: Bus, stream: Stream, stored: Stored, message: Message) -> str:
@@ -112,8 +127,12 @@ def _as_json(bus: Bus, stream: Stream, stored: Stored, message: Message) -> str:
 
 def _as_text(stream: Stream, stored: Stored, message: Message) -> Iterator[str]:
     head = f"{clock(stored.time, precise=True)} {stream.name:<8} {stored.position or '-':>7}"
+    if isinstance(message, BatchEmbeddingOutput):
+        for rid, vectors in zip(message.rids, message.vectors, strict=True):
+            yield f"{head} {escaped(rid):<28} {len(vectors) // 4} numbers"
+        return
     if not isinstance(message, BatchOutput):
-        fields = _fields(message)
+        fields = _fields(message, brief=True)
         kind, rid, _ = fields.pop("type"), fields.pop("rid", ""), fields.pop("version")
         yield f"{head} {escaped(rid):<28} {kind} {json_line(fields)}"
         return

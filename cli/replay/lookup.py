@@ -6,16 +6,16 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from tokenbus.cli.debug.connect import Source, run_on
+from tokenbus.cli.debug.connect import Source, no_request, run_on
 from tokenbus.cli.debug.escape import escaped
 from tokenbus.cli.debug.options import Target
-from tokenbus.cli.debug.output import print_json
+from tokenbus.cli.debug.output import counted, print_json
 from tokenbus.cli.replay import recording
 from tokenbus.infra.bus import Bus
 from tokenbus.infra.bus.layout import RECORDS
 from tokenbus.infra.bus.records import describe, message_at
 from tokenbus.infra.errors import StartupError
-from tokenbus.infra.history import Found, History, find, gather, recent
+from tokenbus.infra.history import WHY_NOT_FOUND, Found, History, find, gather, recent
 from tokenbus.schemas.records import RequestRecord
 
 LISTED = 20
@@ -23,21 +23,36 @@ LISTED = 20
 
 def history_of(name: str, target: Target, *, as_json: bool) -> History:
     """Raises StartupError."""
+    is_path = name.startswith(("/", "./", "../"))
+    with suppress(OSError):
+        if is_path and Path(name).is_dir():
+            raise StartupError(f"{escaped(name)} is a folder. Give an id, and a folder after --data-dir.")
+    file_error = None
     if _is_file(name):
-        return recording.read(Path(name))
+        try:
+            return recording.read(Path(name))
+        except recording.NoRecordingError as error:
+            if is_path:
+                raise
+            file_error = error  # A caller may have named a request so.
 
     async def work(source: Source) -> History:
+        nonlocal file_error
         buses = await source.buses()
         found = await find(buses, name)
         if not found:
-            raise StartupError(f"There is no request '{escaped(name[:200])}'. {await _reach(buses)}")
+            raise StartupError(f"{no_request(name, target.model)} {await _reach(buses)} {WHY_NOT_FOUND}")
+        file_error = None
         if len(found) > 1:
             _list(found[: -LISTED - 1 : -1], as_json=as_json)
             raise StartupError(f"{len(found)} requests have this name. Give the id of one.")
         history = await gather(*found[0])
         return history if source.live else replace(history, read_time=_last_sign_of_life(history))
 
-    return run_on(target, work)
+    try:
+        return run_on(target, work)
+    except StartupError as error:
+        raise file_error or error from None
 
 
 def list_recent(target: Target, *, as_json: bool) -> None:
@@ -78,11 +93,7 @@ async def _reach(buses: list[Bus]) -> str:
     firsts = [(bus, (await describe(bus, RECORDS)).state.first_seq) for bus in buses]
     oldest = [await message_at(bus, RECORDS, first) for bus, first in firsts if first]
     starts = [record.received_time for record in oldest if isinstance(record, RequestRecord)]
-    kept = f"Records go back to {local_time(min(starts))}" if starts else "The broker has no records"
-    return (
-        f"{kept}. Either it has expired or been purged, it has not been tokenized yet, "
-        "or it is unknown to this broker."
-    )
+    return f"Records go back to {local_time(min(starts))}." if starts else "The broker has no records."
 
 
 def _list(found: list[Found], *, as_json: bool) -> None:
@@ -92,7 +103,7 @@ def _list(found: list[Found], *, as_json: bool) -> None:
     width = max(len(record.dialect + record.rid) for _, record in found)
     for bus, record in found:
         tokens = record.outcome and record.outcome.completion_tokens
-        size = "" if tokens is None else f"{tokens} tokens"
+        size = "" if tokens is None else counted(tokens, "token")
         name, when = record.dialect + record.rid, local_time(record.received_time)
         print(escaped(f"{name:{width}}  {when}  {status_of(record):10}  {size:>13}  {bus.layout.model}"))
 

@@ -3,6 +3,7 @@
 Readers ignore fields that they do not know, so one may be added. Anything else needs a new VERSION.
 """
 
+import codecs
 import hashlib
 import os
 import tempfile
@@ -29,6 +30,10 @@ CALLERS_HASHES = ("cache_salt", "routing_key")
 """A caller's other requests have them too, and no replay needs them."""
 
 
+class NoRecordingError(StartupError):
+    """There is no such file, or it is of another kind."""
+
+
 class _Heading(msgspec.Struct):
     format: str = ""
     version: int = 0
@@ -48,7 +53,7 @@ def write(history: History, path: Path) -> None:
     lines = msgspec.Raw(body.replace(b'{"position":', b'\n{"position":'))  # in a string, " is \"
     recording = _Recording(written_by=f"tokenbus {__version__}", sha256=_digest(body), history=lines)
     try:
-        if path.exists() and not path.is_file():
+        if path == Path("-") or (path.exists() and not path.is_file()):
             raise StartupError(f"--export needs the name of a file, and {path} is something else.")
         path = path.resolve()
         with tempfile.TemporaryDirectory(dir=path.parent, prefix=".tokenbus-") as folder:
@@ -66,11 +71,11 @@ def write(history: History, path: Path) -> None:
 def read(path: Path) -> History:
     """Raises StartupError."""
     try:
-        content = path.read_bytes()
+        content = path.read_bytes().removeprefix(codecs.BOM_UTF8)  # as some editors save it
     except OSError as error:
-        raise StartupError(f"Cannot read {path} ({error.strerror}).") from None
+        raise NoRecordingError(f"Cannot read {path} ({error.strerror}).") from None
     if FORMAT.encode() not in content:
-        raise StartupError(f"{path} is not a recording. `tokenbus replay ID --export FILE` writes one.")
+        raise NoRecordingError(f"{path} is not a recording. `tokenbus replay ID --export FILE` writes one.")
     try:
         heading = msgspec.json.decode(content, type=_Heading)
         if heading.format != FORMAT or heading.version < 1:

@@ -3,7 +3,7 @@
 import msgspec
 
 from tokenbus.cli.debug.escape import escaped, json_line
-from tokenbus.cli.debug.output import plain, print_json, terminal
+from tokenbus.cli.debug.output import counted, plain, print_json, terminal
 from tokenbus.cli.replay.compare import Difference
 from tokenbus.cli.replay.lookup import status_of
 from tokenbus.infra.errors import StartupError
@@ -66,11 +66,11 @@ def _print(history: History, checks: list[Check]) -> None:
         if check.skipped:
             line(check.stage, f"not checked: {check.skipped}", "yellow")
         elif not check.differences:
-            line(check.stage, f"the same, over {check.tokens} tokens", "green")
+            line(check.stage, f"the same, over {counted(check.tokens, 'token')}", "green")
         for index, difference in enumerate(check.differences[:SHOWN]):
             line("" if index else check.stage, f"differs {_place(difference)}", "bold red")
-            line("", f"  recorded  {_value(difference.recorded)}")
-            line("", f"  replayed  {_value(difference.replayed)}")
+            line("", f"  recorded  {_value(difference, difference.recorded)}")
+            line("", f"  replayed  {_value(difference, difference.replayed)}")
         if len(check.differences) > SHOWN:
             line("", f"and in {len(check.differences) - SHOWN} more samples")
         for note in check.notes:
@@ -81,5 +81,8 @@ def _place(difference: Difference) -> str:
     return f"at offset {difference.offset} of sample {difference.sample}, in {difference.field}"
 
 
-def _value(value: object) -> str:
+def _value(difference: Difference, value: object) -> str:
+    if difference.field == "offsets":
+        later = "" if value is None else f" until offset {value}"
+        return "a token" if value == difference.offset else f"no token{later}"
     return "nothing" if value is None else json_line(msgspec.to_builtins(value))

@@ -7,18 +7,20 @@ from rich.text import Text
 
 from tokenbus.cli.debug.escape import json_line
 from tokenbus.cli.debug.images import without_image_bytes
-from tokenbus.cli.debug.output import plain, print_json, terminal
+from tokenbus.cli.debug.output import counted, plain, print_json, terminal
 from tokenbus.cli.replay.lookup import local_time, status_of
 from tokenbus.cli.replay.rows import Ledger
 from tokenbus.infra.history import History
 from tokenbus.schemas.images import named_texts
-from tokenbus.schemas.pooling import InputGroup, TokenizedEmbeddingReqInput
+from tokenbus.schemas.pooling import InputGroup, TextPair, TokenizedEmbeddingReqInput
 from tokenbus.schemas.requests import ChatPrompt, EmbedsPrompt, TextPrompt, TokenPrompt, images_of
 from tokenbus.schemas.timeline import Timeline
 
 BAR = 48
 PROMPT_CHARACTERS = 300
 """Of a prompt's end. --json has all of it."""
+INPUTS = 8
+"""Shown of a group that is embedded together."""
 
 
 def show_trace(history: History, *, every_row: bool, as_json: bool) -> None:
@@ -74,12 +76,29 @@ def _heading(history: History, timeline: Timeline) -> Iterator[Text]:
     if prompts is not None:
         for index, (prompt, job) in enumerate(zip(prompts.request.prompts, prompts.jobs, strict=False)):
             count = job.num_tokens if isinstance(job, TokenizedEmbeddingReqInput) else len(job.input_ids)
-            text = _text_of(prompt)
-            ending = "..." * (len(text) > PROMPT_CHARACTERS) + json_line(text[-PROMPT_CHARACTERS:])
-            yield plain(f"prompt {index}, {count} tokens: {ending}")
+            yield from _prompt_lines(f"prompt {index}, {counted(count, 'token')}", prompt)
             yield from (plain(f"  {image.name}") for image in images_of(prompt))
     elif status_of(record) != "refused":
         yield plain("The prompts log does not have this request's prompt.", "yellow")
+
+
+def _prompt_lines(label: str, prompt: object) -> Iterator[Text]:
+    if isinstance(prompt, TextPrompt | TokenPrompt) and prompt.history:
+        label += f", {len(prompt.history)} of them from earlier turns"
+    if not isinstance(prompt, InputGroup):
+        yield plain(f"{label}: {_ending(prompt)}")
+        return
+    yield plain(f"{label}, {counted(len(prompt.inputs), 'input')}:")
+    yield from (plain(f"  {_ending(one)}") for one in prompt.inputs[:INPUTS])
+    if len(prompt.inputs) > INPUTS:
+        yield plain(f"  and {len(prompt.inputs) - INPUTS} more")
+
+
+def _ending(prompt: object) -> str:
+    if isinstance(prompt, TextPair):
+        return f"query {_ending(prompt.query)}, document {_ending(prompt.document)}"
+    text = _text_of(prompt)
+    return "..." * (len(text) > PROMPT_CHARACTERS) + json_line(text[-PROMPT_CHARACTERS:])
 
 
 def _text_of(prompt: object) -> str:
@@ -93,8 +112,10 @@ def _text_of(prompt: object) -> str:
             return " ".join(map(str, prompt.token_ids))
         case EmbedsPrompt():
             return f"vectors of {prompt.width} numbers"
-        case InputGroup():
-            return "\n".join(map(str, prompt.inputs))
+        case str():
+            return prompt
+        case list():
+            return " ".join(map(str, prompt))
     return ""
 
 

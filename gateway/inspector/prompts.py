@@ -48,12 +48,17 @@ def _turns(prompt: object) -> list[tuple[str, str]]:
             texts = zip(prompt.messages, named_texts(prompt.messages, prompt.images), strict=True)
             return [(message["role"], _with_calls(text, message)) for message, text in texts]
         case TextPrompt():
-            return [*(("image", one.name) for one in prompt.images), ("text", prompt.text)]
+            return [*_context(prompt), ("text", prompt.text)]
         case TokenPrompt():
-            return [*(("image", one.name) for one in prompt.images), *_input_turns(prompt.token_ids)]
+            return [*_context(prompt), *_input_turns(prompt.token_ids)]
         case InputGroup():
             return [turn for one in prompt.inputs for turn in _input_turns(one)]
     return [("input", "(not text)")]
+
+
+def _context(prompt: TextPrompt | TokenPrompt) -> list[tuple[str, str]]:
+    earlier = [("earlier turns", " ".join(map(str, prompt.history)))] if prompt.history else []
+    return [*earlier, *(("image", one.name) for one in prompt.images)]
 
 
 def _input_turns(given: Input) -> list[tuple[str, str]]:

@@ -26,7 +26,7 @@ from tokenbus.gateway.openai import errors
 from tokenbus.gateway.openai.routes import OpenAIRoutes
 from tokenbus.gateway.pipeline import Pipeline
 from tokenbus.gateway.streams import StreamRoutes
-from tokenbus.infra.history import find, gather
+from tokenbus.infra.history import WHY_NOT_FOUND, find, gather
 from tokenbus.schemas.base import Failure
 
 FRESH_SECONDS = 0.5
@@ -35,9 +35,7 @@ MAX_ANSWERS = 64
 MAX_SCANS = 2
 """Requests that are read back from the logs at once."""
 
-_UNKNOWN = (
-    "No request has this id or label. It may have expired from the logs, or the tokenizer has yet to see it."
-)
+_UNKNOWN = f"No request has this id or label. {WHY_NOT_FOUND}"
 _ASK = "The inspector shows everyone's prompts. Give the server's --admin-key as the password, with any name."
 
 

@@ -5,13 +5,14 @@ history = await gather(*found[0])         # its messages at every boundary
 tokens = tokens_of(history, history.record.sample_ids()[0])
 """
 
-from tokenbus.infra.history.find import Found, find, recent
+from tokenbus.infra.history.find import WHY_NOT_FOUND, Found, find, recent
 from tokenbus.infra.history.gather import gather
 from tokenbus.infra.history.output import Output, Row, outputs
 from tokenbus.infra.history.request import Entry, History
 from tokenbus.infra.history.tokens import Token, tokens_of
 
 __all__ = [
+    "WHY_NOT_FOUND",
     "Entry",
     "Found",
     "History",

@@ -14,6 +14,10 @@ from tokenbus.schemas.records import LabelRecord, RequestRecord
 MAX_LABELLED = 1000
 """Of the requests that share a label, a model's oldest this many are found."""
 AT_ONCE = 32
+WHY_NOT_FOUND = (
+    "It may have expired or been purged, or still wait for a tokenizer. One that the gateway refused by "
+    "itself, as for a wrong key or field or for overload, is only in the request log (--request-log)."
+)
 
 _ID = re.compile(rf"(?:\w+[-_])?([0-9a-f]{{{REQUEST_ID_LENGTH}}})(?:[0-9a-f]{{4}}|_\d+)?")
 """A dialect's prefix, the id on the bus, and the number of a sample."""

@@ -57,6 +57,10 @@ class _Causes:
             if output.finish is not None and output.finish.reason == "abort":
                 self._aborts.add(rid)
 
+    @property
+    def missing(self) -> bool:
+        return bool(self._tokens or self._aborts)
+
     def __call__(self, entry: Entry | None, position: int, time: float) -> bool:
         message = entry and entry.message
         if isinstance(message, BatchOutput):
@@ -65,7 +69,7 @@ class _Causes:
                     del self._tokens[rid]
         elif isinstance(message, AbortReq):
             self._aborts -= set(message.rids)
-        return time > self._time + (SKEW if self._tokens or self._aborts else OVERRUN)
+        return time > self._time + (SKEW if self.missing else OVERRUN)
 
 
 async def gather(bus: Bus, record: RequestRecord) -> History:
@@ -100,12 +104,18 @@ async def gather(bus: Bus, record: RequestRecord) -> History:
     causes = _Causes(logs[TOKENS.name], min(judged.time, text.time + SKEW))
     logs[SAMPLED.name] = await scan(bus, SAMPLED, record.partition, record.rid, after[SAMPLED], causes)
 
-    discarded = [
-        log.name
-        for log in BOUNDARIES
-        if not _has_beginning(record, log, logs[log.name])
-        and (await describe(bus, log)).state.first_seq > after[log] + 1
-    ]
+    # A log that is shorter than it is known to have been has lost its end, as in a power cut.
+    reached = handled | {TEXT.name: (outcome and outcome.last_position) or 0}
+    ended = {SAMPLED: not causes.missing, TOKENS: judged.time < math.inf, TEXT: text.time < math.inf}
+    discarded = []
+    for log in BOUNDARIES:
+        begun = _has_beginning(record, log, logs[log.name])
+        if begun and ended[log]:
+            continue
+        state = (await describe(bus, log)).state
+        shortened = state.last_seq < max(after[log], reached.get(log.name, 0))
+        if shortened or (not begun and state.first_seq > after[log] + 1):
+            discarded.append(log.name)
     return replace(history, prompts=await find_prompts(bus, record.rid), discarded=discarded, handled=handled)
 
 

@@ -12,7 +12,7 @@ import pytest
 
 from tests.inspector.rig import KEYS, ask
 from tokenbus.gateway.inspector.prompts import MAX_CHARACTERS, MAX_TURNS, preview_of, turns_of
-from tokenbus.schemas.requests import ChatPrompt
+from tokenbus.schemas.requests import ChatPrompt, TextPrompt
 
 ROOT = Path(__file__).parents[2]
 PATHS = ["/ui", "/ui/", "/ui/static/main.js", "/ui/api/pipeline", "/ui/api/requests", "/ui/api/request?id=x"]
@@ -80,3 +80,12 @@ def test_a_wheel_holds_the_page(tmp_path):
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
         packed = {Path(name).name for name in wheel.namelist() if "gateway/inspector/static/" in name}
     assert packed == {file.name for file in (ROOT / "gateway/inspector/static").iterdir()}
+
+
+def test_a_turn_of_a_session_shows_what_it_goes_on_from():
+    prompt = TextPrompt(text="more", history=[5, 6])
+    assert [(turn.role, turn.text) for turn in turns_of(prompt)] == [
+        ("earlier turns", "5 6"),
+        ("text", "more"),
+    ]
+    assert preview_of(prompt) == "more"

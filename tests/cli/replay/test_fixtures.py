@@ -1,22 +1,28 @@
 """Stored formats are promises: a recording and a data folder that were written earlier still open, whole."""
 
+import codecs
 import json
+import shutil
 import tarfile
 from contextlib import aclosing
 
 import msgspec
 import pytest
+from msgspec.structs import replace
 
-from tests.cli.replay.commands import answer, complaint
+from tests.cli.replay.commands import answer, complaint, run
 from tests.fixtures.make import FOLDER, RECORDED, RECORDING, REPLIES
 from tests.rig import MODEL
 from tokenbus.cli.replay import recording
+from tokenbus.cli.replay.trace import show_trace
 from tokenbus.infra.bus.catalog import attach
 from tokenbus.infra.bus.layout import LOGS
 from tokenbus.infra.bus.records import describe, message_at
 from tokenbus.infra.errors import StartupError
 from tokenbus.infra.settings import Settings
 from tokenbus.infra.stopped import reading
+from tokenbus.schemas.pooling import InputGroup, TextPair
+from tokenbus.schemas.requests import TextPrompt
 
 SENT = json.loads(REPLIES.read_bytes())
 
@@ -96,6 +102,57 @@ def test_a_stopped_server_cannot_regenerate(folder):
     assert "needs a running server" in complaint("replay", RECORDED, "--data-dir", folder, "--regenerate")
 
 
+@pytest.mark.parametrize("log", ["sampled", "tokens", "text"])
+def test_a_log_that_has_lost_its_end_is_not_blamed_on_a_stage(folder, tmp_path, log):
+    copy = shutil.copytree(folder, tmp_path / "data")
+    [block] = copy.glob(f"jetstream/*/streams/*_{log}/msgs/*.blk")
+    block.write_bytes(block.read_bytes()[:1500])
+    assert answer("trace", RECORDED, "--data-dir", copy)["discarded"] == [log]
+    assert f"the {log} log has discarded" in complaint("replay", RECORDED, "--data-dir", copy)
+
+
+def test_a_file_does_not_hide_a_request_of_its_name_unless_it_is_a_recording(folder, tmp_path):
+    def found():
+        return run("trace", "batch", "--data-dir", folder, cwd=tmp_path).stdout.split()[0]
+
+    (tmp_path / "batch").write_text("notes")
+    assert found() == SENT["batch"]["id"]
+    (tmp_path / "batch").write_bytes(codecs.BOM_UTF8 + RECORDING.read_bytes())
+    assert found() == SENT[RECORDED]["id"]
+    assert "Cannot read absent.json" in complaint("trace", "absent.json", "--data-dir", folder)
+    assert "is a folder" in complaint("trace", folder, "--data-dir", folder)
+
+
+@pytest.mark.parametrize("words", [("trace",), ("tail", "--request")])
+def test_an_unknown_id_says_where_it_was_sought_and_where_else_to_look(folder, words):
+    line = complaint(*words, "req-" + "0" * 24, "--data-dir", folder, "--model", MODEL)
+    assert MODEL in line and "expired" in line and "--request-log" in line
+
+
+def test_a_missing_row_is_told_in_words(tmp_path):
+    history = recording.read(RECORDING)
+    kept = [entry for entry in history.logs["text"] if getattr(entry.message, "offsets", None) != [3]]
+    recording.write(replace(history, logs=history.logs | {"text": kept}), path := tmp_path / "gap.json")
+    shown = run("replay", path).stdout
+    assert "recorded  no token until offset 4" in shown and "replayed  a token" in shown
+
+
+@pytest.mark.parametrize(
+    ("prompt", "shown"),
+    [
+        (TextPrompt(text="more", history=[5, 6]), ', 2 of them from earlier turns: "more"\n'),
+        (InputGroup(inputs=["a\nb", [1, 2]], param=""), ', 2 inputs:\n  "a\\nb"\n  "1 2"\n'),
+        (InputGroup(inputs=[TextPair(query="q", document="d")], param=""), 'query "q", document "d"'),
+        (InputGroup(inputs=["a"] * 20, param=""), '  "a"\n  and 12 more\n'),
+    ],
+)
+def test_a_trace_shows_what_a_prompt_is_made_of(capsys, prompt, shown):
+    history = recording.read(RECORDING)
+    prompts = replace(history.prompts, request=replace(history.prompts.request, prompts=[prompt]))
+    show_trace(replace(history, prompts=prompts), every_row=False, as_json=False)
+    assert shown in capsys.readouterr().out
+
+
 def unsigned(content):
     return json.dumps(json.loads(content) | {"sha256": None}, separators=(",", ":")).encode()
 
@@ -128,3 +185,4 @@ def test_a_recording_may_be_reformatted_and_exported_again(tmp_path):
         with pytest.raises(StartupError, match=problem):
             recording.write(history, path)
     assert "Cannot read" in complaint("trace", tmp_path / "absent.json")
+    assert "name of a file" in run("replay", RECORDING, "--export", "-", cwd=tmp_path).stderr
