@@ -52,8 +52,8 @@ def capped_attention(
     out = qkv.new_zeros(queries.shape)
     for batch in layout.once(_batches, kv_heads, page, window, torch.promote_types(qkv.dtype, torch.float32)):
         keys, values = (_gather(part, batch) for part in cache)
-        all_rows = batch.rows.view(batch.sequences, -1).split(CAPPED_QUERIES_AT_ONCE, 1)
-        for rows, mask in zip(all_rows, batch.mask.split(CAPPED_QUERIES_AT_ONCE, 2), strict=True):
+        all_rows = torch.split(batch.rows.view(batch.sequences, -1), CAPPED_QUERIES_AT_ONCE, 1)
+        for rows, mask in zip(all_rows, torch.split(batch.mask, CAPPED_QUERIES_AT_ONCE, 2), strict=True):
             query = queries[rows].to(keys.dtype).view(*rows.shape, kv_heads, -1, size)
             scores = torch.einsum("sthgd,shkd->shgtk", query, keys).div_(math.sqrt(size) * cap)
             shares = scores.tanh_().mul_(cap).add_(mask[:, None]).softmax(-1)

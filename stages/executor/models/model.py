@@ -1,6 +1,6 @@
 """What the runner and the sampler need of a model, whoever defines it."""
 
-from collections.abc import Sized
+from collections.abc import Sequence
 from typing import Protocol
 
 import torch
@@ -38,7 +38,7 @@ class Model(Protocol):
     @property
     def shape(self) -> Shape: ...
     @property
-    def layers(self) -> Sized:
+    def layers(self) -> Sequence[object]:
         """Each has a KV cache."""
 
     def embed(self, token_ids: torch.Tensor, hidden: torch.Tensor) -> None: ...

@@ -10,7 +10,6 @@ import torch
 import transformers
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from transformers.models.auto import modeling_auto
-from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
 
 from tokenbus.infra.errors import StartupError
 from tokenbus.infra.settings import Settings
@@ -33,10 +32,10 @@ def refusing(name: str) -> Iterator[None]:
         yield
     except (StartupError, torch.OutOfMemoryError, MemoryError):
         raise
-    except Unfit as reason:
-        raise StartupError(f"{name} cannot be served: it {reason}.") from None
+    except Unfit as unfit:
+        raise StartupError(f"{name} cannot be served: it {unfit}.") from None
     except Exception as error:
-        reason = f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"  # type: ignore[misc]
+        reason = f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
         raise StartupError(f"{name} cannot be served: transformers fails to run it ({reason}).") from error
 
 
@@ -65,7 +64,7 @@ def read_definition(settings: Settings, folder: Path, max_len: int) -> Definitio
 def _find_classes(name: str, raw: dict[str, Any], folder: Path, trusted: bool) -> tuple[Any, Any]:
     """transformers' own definition comes first, even where the repository's is trusted."""
     known = [names[kind] for names in _GENERATORS if (kind := raw.get("model_type", "")) in names]
-    if name in _GENERATORS[0].values() and raw.get("model_type") in CONFIG_MAPPING_NAMES:
+    if name in _GENERATORS[0].values() and raw.get("model_type") in transformers.CONFIG_MAPPING:
         known.append(name)  # the text model of a multimodal one
     own_code = (raw.get("auto_map") or {}).get("AutoModelForCausalLM")
     if known and (name in known or not own_code):
