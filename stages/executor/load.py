@@ -63,9 +63,9 @@ def load_engine(
             model, stack = load_generic(shape, source, card, device, dtype, limits.block_size, progress), None
         # Code that we did not write may wait for the device or branch on a value, which capture forbids.
         graphs = Graphs(device, enabled=isinstance(model, Decoder) and not settings.enforce_eager)
-        images = card.vision and load_encoder(
-            card.vision, folder, _weights(settings, folder, device, dtype), graphs
-        )
+        images = None
+        if card.vision is not None:
+            images = load_encoder(card.vision, folder, _weights(settings, folder, device, dtype), graphs)
         runner = Runner(model, limits, graphs, stack, images)
         sampler = Sampler(runner, graphs, card.markers, vocab.pieces)
         blocks = memory.cache_blocks(model.shape, dtype, device, limits, settings)

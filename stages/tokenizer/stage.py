@@ -48,7 +48,9 @@ MAX_COUNTED_TOKENS = 1 << 20
 class Tokenizer:
     def __init__(self, settings: Settings, folder: Path, vocab: Vocab, card: ModelCard) -> None:
         form = FORMATS[card.tool_format] if card.tool_format else None
-        self._images = card.vision and Images(card.vision, vocab.tokenizer, settings.max_image_pixels)
+        self._images = (
+            Images(card.vision, vocab.tokenizer, settings.max_image_pixels) if card.vision else None
+        )
         chats = ChatRenderer(chat_templates(settings, folder), named_tokens(folder), form, self._images)
         self._card = card
         self._defaults = model_defaults(folder)
