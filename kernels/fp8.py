@@ -62,7 +62,8 @@ class Fp8(NamedTuple):
         return len(self.words), self.depth
 
     def widen(self, dtype: torch.dtype, rows: slice = slice(None)) -> torch.Tensor:
-        codes = self.words[rows].view(torch.int8).unflatten(1, (-1, 4, 2, 2)).transpose(2, 3).flatten(1)
+        words = self.words[rows]
+        codes = words.view(torch.int8).view(len(words), -1, 4, 2, 2).transpose(2, 3).flatten(1)
         return dequantise(codes[:, : self.depth], self.scales[:, rows].T, dtype)
 
 

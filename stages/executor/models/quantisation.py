@@ -67,7 +67,7 @@ def quantise(weight: torch.Tensor) -> Scaled:
     """Scale each block so that its largest weight is E4M3's largest, and round to the nearest."""
     rows, inputs = weight.shape
     padded = functional.pad(weight.float(), (0, -inputs % BLOCK, 0, -rows % BLOCK))
-    blocks = padded.unflatten(1, (-1, BLOCK)).unflatten(0, (-1, BLOCK))
+    blocks = padded.reshape(len(padded) // BLOCK, BLOCK, -1, BLOCK)
     # A kernel may hold scales in bfloat16. If they are rounded first, that loses nothing.
     scales = (blocks.abs().amax((1, 3)) / _LARGEST).clamp(min=2.0**-100).bfloat16().float()
     values = (blocks / scales[:, None, :, None]).clamp_(-_LARGEST, _LARGEST).to(torch.float8_e4m3fn)
