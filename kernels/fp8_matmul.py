@@ -79,15 +79,13 @@ def launch_fp8_matmul(
     epilogue: Epilogue,
     tiles: Tiles,
 ) -> None:
-    rows, (columns, depth) = len(x), weight.shape
-    _fp8_matmul[(triton.cdiv(rows, tiles.m) * triton.cdiv(columns, tiles.n),)](
+    _fp8_matmul[(triton.cdiv(len(x), tiles.m) * triton.cdiv(weight.shape[0], tiles.n),)](
         TensorDescriptor.from_tensor(x, [tiles.m, tiles.k]),
         *describe(weight, tiles.n, tiles.k),
         out,
         bias,
-        rows,
-        columns,
-        depth,
+        len(x),
+        *weight.shape,
         ADD=epilogue is Epilogue.ADD,
         SWIGLU=epilogue is Epilogue.SWIGLU,
         M=tiles.m,
