@@ -112,7 +112,9 @@ def chat_messages(instructions: str | None, items: list[Json]) -> list[chat.Mess
                 )
             case "function_call_output":
                 output = item["output"]
-                parts = [output] if isinstance(output, str) else [*map(_for_chat, output)]
+                parts: list[str | chat.Part] = (
+                    [output] if isinstance(output, str) else [*map(_for_chat, output)]
+                )
                 history.result(item["call_id"], parts, "input")
     if not history.messages:
         raise invalid("input", "it has no content")

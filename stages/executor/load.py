@@ -75,7 +75,7 @@ def load_engine(
             pool = BlockPool(blocks, limits.block_size, prefix_caching=prefix_caching)
             proposer = NgramProposer(limits.drafts) if limits.drafts else None
             places = Places(stack.places) if stack else None
-            tiles = images and TileAllowance(images.tiles_per_step)
+            tiles = TileAllowance(images.tiles_per_step) if images else None
             scheduler = Scheduler(pool, limits.slots, limits.step_tokens, proposer, places, tiles)
             return Engine(name, scheduler, runner, sampler, grammars)
 

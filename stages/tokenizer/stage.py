@@ -86,10 +86,8 @@ class Tokenizer:
     def _tokenize(self, request: TokenizeReqInput) -> PromptInfo:
         self._budgets.budget(request.options)  # It refuses what a chat would be refused for.
         limit = max(self._card.max_model_len, MAX_COUNTED_TOKENS)
-        switch, cutter = (
-            self._budgets.template_switch(request.options),
-            self._images and self._images.cutter(),
-        )
+        switch = self._budgets.template_switch(request.options)
+        cutter = self._images.cutter() if self._images else None
         encoded = self._prompts.encode(request.prompt, limit, switch, cutter)
         return self._prompts.describe(encoded, in_full=True)
 
@@ -98,7 +96,7 @@ class Tokenizer:
             raise Refusal(f"The number of prompts times n must be from 1 to {MAX_SAMPLES}.", "n")
         infos: list[PromptInfo] = []
         jobs: list[TokenizedGenerateReqInput] = []
-        cutter = self._images and self._images.cutter()
+        cutter = self._images.cutter() if self._images else None
         for index, prompt in enumerate(request.prompts):
             with blaming(index, len(request.prompts)):
                 options = request.options_of(index)
