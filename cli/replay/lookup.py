@@ -102,7 +102,7 @@ def _list(found: list[Found], *, as_json: bool) -> None:
         return
     width = max(len(record.dialect + record.rid) for _, record in found)
     for bus, record in found:
-        tokens = record.outcome and record.outcome.completion_tokens
+        tokens = record.outcome.completion_tokens if record.outcome else None
         size = "" if tokens is None else counted(tokens, "token")
         name, when = record.dialect + record.rid, local_time(record.received_time)
         print(escaped(f"{name:{width}}  {when}  {status_of(record):10}  {size:>13}  {bus.layout.model}"))
