@@ -104,7 +104,7 @@ def test_responses_history_is_chats(thought):
     tools = [{"type": "namespace", "name": "os", "description": "Files.", "tools": [function]}]
     body = parse({"instructions": "One.", "input": items, "tools": tools}, ResponsesBody)
     prompt = body.prompt([item.stored("input") for item in body.items()], Toolbox(body.tools))
-    assert prompt == in_chat(f"a\n{UNREAD.format('input_image')}")
+    assert prompt == replace(in_chat(f"a\n{UNREAD.format('input_image')}"), param="input")
 
 
 def test_tools_are_loaded_added_and_removed_by_the_conversation():
