@@ -16,6 +16,8 @@ def _literals(kind: inspect.Type, names: Sequence[str]) -> Iterator[object]:
     match kind:
         case inspect.LiteralType() if not names:
             yield from kind.values
+        case inspect.BoolType() if not names:
+            yield from ("true", "false")
         case inspect.UnionType():
             for member in kind.types:
                 yield from _literals(member, names)

@@ -117,7 +117,7 @@ def test_hidden_states_outlive_their_executor(tiny):
             "logprob_start_len",
             "no tokens",
         ),
-        ({"text": "a", "return_hidden_states": "all"}, "return_hidden_states", "'all'"),
+        ({"text": "a", "return_hidden_states": "all"}, "return_hidden_states", "`true`, `false`, `last`"),
         (
             {"text": "a", "return_hidden_states": True, "sampling_params": {"max_new_tokens": 0}},
             "return_hidden_states",
