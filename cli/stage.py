@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 import threading
+import warnings
 from collections.abc import Callable
 from contextlib import aclosing
 from functools import partial
@@ -36,6 +37,8 @@ REPLICA = "TOKENBUS_INTERNAL_REPLICA"
 
 
 def run_stage(stage: Stage, settings: Settings) -> None:
+    if not sys.warnoptions:  # An operator can do nothing about what a library will change.
+        warnings.simplefilter("ignore", FutureWarning)
     if settings.nats_url is None:
         settings = msgspec.structs.replace(settings, nats_url=running_broker_url(settings))
         threading.Thread(target=_exit_when_orphaned, args=(settings,), name="orphan", daemon=True).start()
