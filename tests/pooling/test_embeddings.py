@@ -106,7 +106,7 @@ REFUSALS = [
     ("/v1/embeddings", {"input": "word " * 10**6}, "input", "maximum context length is 256"),
     ("/v1/embeddings", {"input": "a", "dimensions": 385}, "dimensions", "from 1 to 384"),
     ("/v1/embeddings", {"input": "a", "dimensions": 0}, "dimensions", ">= 1"),
-    ("/v1/embeddings", {"input": "a", "encoding_format": "int8"}, "encoding_format", "int8"),
+    ("/v1/embeddings", {"input": "a", "encoding_format": "int8"}, "encoding_format", "`base64`, `float`"),
     ("/v1/embeddings", {"input": "a", "embed_dtype": "float16"}, "embed_dtype", "not support"),
     ("/v1/embeddings", {"input": "a", "truncate_prompt_tokens": 257}, "truncate_prompt_tokens", "256"),
     ("/v1/embeddings", {"input": "a", "truncate_prompt_tokens": 2}, "truncate_prompt_tokens", "special"),

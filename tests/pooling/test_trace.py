@@ -10,4 +10,5 @@ def test_an_embedding_request_has_a_trace_and_a_recording(embedder, tmp_path):
     wait_until(lambda: answer("trace", name, *at)["status"] == "completed")
     assert answer("replay", name, *at, "--regenerate", "--export", tmp_path / "one.json")["same"]
     shown = run("trace", tmp_path / "one.json").stdout
-    assert '6 tokens: "one\\ntwo"' in shown and "768 numbers" in shown and "finish: length" in shown, shown
+    assert '6 tokens, 2 inputs:\n  "one"\n  "two"' in shown, shown
+    assert "768 numbers" in shown and "finish: length" in shown, shown
