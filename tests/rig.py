@@ -102,7 +102,8 @@ class Broker:
         self.folder = Path(self._folder.name)
         self.port = free_port()
         self.url = f"nats://127.0.0.1:{self.port}"
-        storage = 'jetstream { store_dir: ".", max_file_store: 1024GB }' if jetstream else ""
+        # Each test's model reserves the limits of its streams, and takes none of that disk.
+        storage = 'jetstream { store_dir: ".", max_file_store: 65536GB }' if jetstream else ""
         (self.folder / "conf").write_text(f'listen: "127.0.0.1:{self.port}"\n{storage}\n{config}\n')
 
     def __enter__(self):

@@ -28,15 +28,21 @@ async def test_a_snapshot_may_be_any_size_and_replaces_the_one_before():
             assert await stored_bytes(bus) < 1000
 
 
-async def test_writers_that_overlap_or_die_leave_a_whole_snapshot(bus):
+async def test_writers_that_overlap_or_die_leave_a_whole_snapshot(bus, monkeypatch):
     store = Snapshots(bus.link, "detokenizer", 0)
     snapshots = [Snapshot(position, os.urandom(400_000)) for position in (1, 2, 3)]
     await asyncio.gather(*map(store.save, snapshots))
     assert await store.load() in snapshots
 
-    before = await stored_bytes(bus)
-    dying = asyncio.create_task(store.save(Snapshot(4, bytes(50_000_000))))
-    while await stored_bytes(bus) == before:
-        pass
-    dying.cancel()
+    before, publish, chunks = await stored_bytes(bus), bus.link.js.publish, iter(range(3))
+
+    async def dying(*arguments):
+        if next(chunks, None) is None:
+            raise SystemError("The writer dies after its third chunk.")
+        return await publish(*arguments)
+
+    monkeypatch.setattr(bus.link.js, "publish", dying)
+    with pytest.raises(SystemError):
+        await store.save(Snapshot(4, bytes(1_000_000)))
+    assert await stored_bytes(bus) > before
     assert await store.load() in snapshots
