@@ -3,6 +3,7 @@
 from tokenbus.gateway.anthropic.routes import AnthropicRoutes
 from tokenbus.gateway.dialect import Dialect
 from tokenbus.gateway.inspector.routes import InspectorRoutes
+from tokenbus.gateway.model_list import ModelListRoutes
 from tokenbus.gateway.models import Models
 from tokenbus.gateway.openai.errors import error_response
 from tokenbus.gateway.openai.routes import OpenAIRoutes
@@ -30,5 +31,5 @@ def dialects(models: Models) -> list[Dialect]:
     ]
     renderers = {prefix: renderer for api in apis for prefix, renderer in api.renderers.items()}
     resumers = {prefix: resumer for api in apis for prefix, resumer in api.resumers.items()}
-    service = ServiceRoutes(models).routes()
+    service = [*ModelListRoutes(models).routes(), *ServiceRoutes(models).routes()]
     return [*apis, Dialect(error_response, [*StreamRoutes(models, renderers, resumers).routes(), *service])]

@@ -1,6 +1,5 @@
 """The dialect's routes: each reads a body, translates it, and hands it to the dispatcher."""
 
-import time
 from functools import partial
 from typing import Any
 
@@ -44,14 +43,11 @@ class DetokenizeBody(Struct):
 class OpenAIRoutes:
     def __init__(self, models: Models) -> None:
         self._models = models
-        self._created = int(time.time())
 
     def dialect(self) -> Dialect:
         routes = [
             Route("/v1/chat/completions", self.chat, methods=["POST"]),
             Route("/v1/completions", self.complete, methods=["POST"]),
-            Route("/v1/models", self.models),
-            Route("/v1/models/{name:path}", self.model),
             Route("/tokenize", self.tokenize, methods=["POST"]),
             Route("/detokenize", self.detokenize, methods=["POST"]),
         ]
@@ -72,14 +68,6 @@ class OpenAIRoutes:
         view = body.shared_view(body.logprobs)
         request = with_adapter(body.translate(pipeline.route), adapter)
         return _reply(pipeline, http, body, request, CompletionRenderer, view)
-
-    async def models(self, http: Request) -> Response:
-        models = [self._describe(one, None) for one in self._models]
-        models += [self._describe(one, its) for one in self._models for its in one.adapters.loaded.adapters]
-        return JsonResponse({"object": "list", "data": models})
-
-    async def model(self, http: Request) -> Response:
-        return JsonResponse(self._describe(*self._models.chosen({"model": http.path_params["name"]})))
 
     async def tokenize(self, http: Request) -> Response:
         pipeline, _, fields = await self._read(http)
@@ -113,18 +101,6 @@ class OpenAIRoutes:
         pipeline, adapter = self._models.chosen(fields, task)
         refuse_unsupported(fields)
         return pipeline, adapter, fields
-
-    def _describe(self, pipeline: Pipeline, adapter: Adapter | None) -> dict[str, object]:
-        card = pipeline.card
-        return {
-            "id": adapter.name if adapter else card.name,
-            "object": "model",
-            "created": self._created,
-            "owned_by": "tokenbus",
-            "root": adapter.path if adapter else card.source,
-            "parent": card.name if adapter else None,
-            "max_model_len": card.max_model_len,
-        }
 
 
 def _reply(

@@ -5,7 +5,7 @@ import re
 import anthropic
 import pydantic
 import pytest
-from anthropic.types import ErrorResponse, Message, RawMessageStreamEvent
+from anthropic.types import ErrorResponse, Message, ModelInfo, RawMessageStreamEvent
 
 from tests.agents.recital import CITY, CONTEXT, KEY, REPLIES, UTC
 from tests.agents.wire import events_in, strictly
@@ -250,3 +250,15 @@ def test_a_wrong_key_is_refused_in_anthropics_form(client):
     with pytest.raises(anthropic.AuthenticationError) as caught:
         client.with_options(api_key="wrong").messages.create(**request_for("hi"))
     assert strictly(ErrorResponse, caught.value.body)["error"]["type"] == "authentication_error"
+
+
+def test_a_model_is_described_in_anthropics_fields_too(client, reciter):
+    [model] = client.models.list()
+    assert (model.display_name, model.max_input_tokens) == ("tiny", CONTEXT)
+    assert model == client.models.retrieve("tiny")
+    sent = strictly(ModelInfo, reciter.http.get("/v1/models/tiny").json())
+    assert model.created_at.timestamp() == sent["created"]
+    assert not list(client.models.list(lifecycle=["retired"]))
+    for query in ({"limit": 0}, {"after_id": "other"}):
+        with pytest.raises(anthropic.BadRequestError, match=next(iter(query))):
+            client.models.list(**query)
