@@ -21,11 +21,24 @@ UNSUPPORTED = ("context_management", "conversation", "logprobs", "messages", "pr
 Metadata = Annotated[
     dict[Annotated[str, Meta(max_length=64)], Annotated[str, Meta(max_length=512)]], Meta(max_length=16)
 ]
+Includable = Literal[
+    "message.output_text.logprobs",
+    "reasoning.encrypted_content",
+    # These add to items that no response here has.
+    "code_interpreter_call.outputs",
+    "computer_call_output.output.image_url",
+    "file_search_call.results",
+    "web_search_call.action.sources",
+    "web_search_call.results",
+    # An input's images are always listed with their URLs.
+    "message.input_image.image_url",
+]
 
 _ECHOED: Json = {
     "background": False,
     "instructions": None,
     "max_output_tokens": None,
+    "max_tool_calls": None,
     "metadata": {},
     "parallel_tool_calls": True,
     "previous_response_id": None,
@@ -80,7 +93,9 @@ class ResponsesBody(TurnBody, kw_only=True):
     reasoning: Reasoning = field(default_factory=Reasoning)
     max_output_tokens: limits.TokenCount | None = None
     top_logprobs: limits.TopLogprobs = 0
-    include: list[str] = []
+    max_tool_calls: Annotated[int, Meta(ge=0)] | None = None
+    """It bounds the calls of built-in tools, and none is ever made."""
+    include: list[Includable] = []
     metadata: Metadata = {}
     store: bool = True
     truncation: Literal["auto", "disabled"] = "disabled"

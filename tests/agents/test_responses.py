@@ -3,12 +3,13 @@
 import json
 import re
 import subprocess
+from typing import get_args
 
 import httpx
 import openai
 import pydantic
 import pytest
-from openai.types.responses import Response, ResponseItemList, ResponseStreamEvent
+from openai.types.responses import Response, ResponseIncludable, ResponseItemList, ResponseStreamEvent
 
 from tests.agents.recital import CITY, CONTEXT, KEY, REPLIES, UTC
 from tests.agents.wire import events_in, strictly
@@ -298,6 +299,9 @@ def user(part):
         ({"metadata": {"a": 1}}, 400, "metadata", "expected `str`"),
         ({"tools": [TIME_TOOL | {"big": 2**70}]}, 400, "tools", "64 bits"),
         ({"conversation": "conv_1"}, 400, "conversation", "does not support"),
+        ({"include": ["reasoning.encrypted"]}, 400, "include", "`reasoning.encrypted_content`"),
+        ({"max_tool_calls": -1}, 400, "max_tool_calls", ">= 0"),
+        ({"max_tool_calls": "many"}, 400, "max_tool_calls", "expected `int"),
         ({"truncation": "auto"}, 400, "truncation", "does not support"),
     ],
 )
@@ -322,3 +326,9 @@ def test_a_bad_query_is_refused(client, reciter, query, param):
     name = client.responses.create(**request_for("hi", max_output_tokens=1)).id
     reply = reciter.http.get(f"/v1/responses/{name}{query}")
     assert (reply.status_code, reply.json()["error"]["param"]) == (400, param)
+
+
+def test_options_for_built_in_tools_leave_functions_alone(client):
+    request = request_for("act", tools=TOOLS, include=list(get_args(ResponseIncludable)), max_tool_calls=1)
+    response = client.responses.create(**request)
+    assert (said(response)[-2:], response.max_tool_calls) == ([SKY, TIME], 1)
