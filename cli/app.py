@@ -13,6 +13,7 @@ from tokenbus.cli.debug.bus_commands import backlog, purge, tail
 from tokenbus.cli.decode import decode
 from tokenbus.cli.flags import hide_secrets, parse_settings, with_settings
 from tokenbus.cli.replay.command import replay, trace
+from tokenbus.cli.requirements import requirements
 from tokenbus.infra.errors import StartupError
 from tokenbus.infra.lora_flags import join_modules
 from tokenbus.infra.settings import variable_of
@@ -95,6 +96,7 @@ app.command()(bench)
 app.command()(trace)
 app.command()(replay)
 app.command()(decode)
+app.command()(requirements)  # only for --help: __main__ runs it
 
 
 def run() -> None:

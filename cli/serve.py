@@ -24,6 +24,7 @@ from rich.console import Console
 
 from tokenbus.cli.flags import replica_counts
 from tokenbus.cli.progress import Progress
+from tokenbus.cli.requirements import require_torch
 from tokenbus.cli.stage import CHECKPOINT, REPLICA
 from tokenbus.infra.broker import EmbeddedBroker, data_folder, running_broker_url
 from tokenbus.infra.bus import Bus
@@ -45,6 +46,7 @@ GRACE = 5.0
 
 
 def run_server(settings: Settings) -> None:
+    require_torch()
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
             signal.signal(number, signal.default_int_handler)

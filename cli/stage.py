@@ -15,6 +15,7 @@ from typing import cast
 import msgspec
 import uvloop
 
+from tokenbus.cli.requirements import require_torch
 from tokenbus.infra.broker import data_folder, running_broker_url, wait_for_another_broker
 from tokenbus.infra.bus import Bus
 from tokenbus.infra.bus.identity import LORA, WEIGHTS, Identity, join
@@ -37,6 +38,8 @@ REPLICA = "TOKENBUS_INTERNAL_REPLICA"
 
 
 def run_stage(stage: Stage, settings: Settings) -> None:
+    if stage == "executor":
+        require_torch()
     if not sys.warnoptions:  # An operator can do nothing about what a library will change.
         warnings.simplefilter("ignore", FutureWarning)
     if settings.nats_url is None:
@@ -103,6 +106,7 @@ async def _run_text_stage(stage: Stage, settings: Settings) -> None:
     from tokenbus.stages.fingerprint import describe_model, describe_prompting
     from tokenbus.stages.vocab import Vocab
 
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # such as that torch is not installed
     folder = _checkpoint(settings)
     vocab = Vocab.load(folder)
     card = load_card(settings, folder, vocab)

@@ -64,8 +64,8 @@ class EmbeddedBroker:
         binary = find_nats_server()
         if binary is None:
             raise StartupError(
-                "nats-server is not installed. Run `./run setup`, `apt install nats-server` or "
-                "`brew install nats-server`, or give --nats-url."
+                "nats-server is not installed. Get it with `apt install nats-server`, your system's "
+                "equivalent, or from https://nats.io/download. Or give --nats-url."
             )
         self.folder = data_folder(settings)
         self.log = self.folder / "broker.log"

@@ -9,6 +9,10 @@ def main() -> None:
         from tokenbus.cli.decode import decode
 
         decode()
+    elif sys.argv[1:2] == ["requirements"]:  # That library may not be installed yet.
+        from tokenbus.cli.requirements import requirements
+
+        requirements(sys.argv[2:])
     else:
         from tokenbus.cli.app import run
 

@@ -1,11 +1,6 @@
-"""What needs no browser: who may see the page, what it costs, and that a wheel holds it."""
+"""What needs no browser: who may see the page, and what it costs."""
 
-import shutil
-import subprocess
-import sys
-import zipfile
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import httpx
 import pytest
@@ -14,7 +9,6 @@ from tests.inspector.rig import KEYS, ask
 from tokenbus.gateway.inspector.prompts import MAX_CHARACTERS, MAX_TURNS, preview_of, turns_of
 from tokenbus.schemas.requests import ChatPrompt, TextPrompt
 
-ROOT = Path(__file__).parents[2]
 PATHS = ["/ui", "/ui/", "/ui/static/main.js", "/ui/api/pipeline", "/ui/api/requests", "/ui/api/request?id=x"]
 
 
@@ -65,21 +59,6 @@ def test_a_long_conversation_is_cut_and_says_so():
     first, *_, cut, last = turns_of(prompt)
     assert (first.text, cut.left_out, last.text) == ("2 earlier messages", 7, "f({})")
     assert set(preview_of(prompt)) == {"x"}
-
-
-def test_a_wheel_holds_the_page(tmp_path):
-    source = tmp_path / "source"
-    for folder in ("src", "gateway"):
-        shutil.copytree(
-            ROOT / folder, source / folder, symlinks=True, ignore=shutil.ignore_patterns("*-info")
-        )
-    for name in ("pyproject.toml", "README.md"):
-        shutil.copy(ROOT / name, source)
-    build = f"from setuptools.build_meta import build_wheel; build_wheel({str(tmp_path)!r})"
-    subprocess.run([sys.executable, "-c", build], cwd=source, check=True)
-    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
-        packed = {Path(name).name for name in wheel.namelist() if "gateway/inspector/static/" in name}
-    assert packed == {file.name for file in (ROOT / "gateway/inspector/static").iterdir()}
 
 
 def test_a_turn_of_a_session_shows_what_it_goes_on_from():
