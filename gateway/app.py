@@ -17,6 +17,7 @@ from tokenbus.gateway.dialect import Dialect
 from tokenbus.gateway.errors import ApiError
 from tokenbus.gateway.evidence.calls import CALL
 from tokenbus.gateway.guard import Guard
+from tokenbus.gateway.uploads import Uploads
 from tokenbus.infra.bus import BusError
 from tokenbus.schemas.base import Failure
 
@@ -35,6 +36,7 @@ def build_app(dialects: Sequence[Dialect], keys: Keys, guard: Guard | None = Non
         middleware=[
             Middleware(_KeepPagesOut, guard or Guard(), dialects),
             Middleware(_RequireKeys, keys, dialects),
+            Middleware(Uploads),
         ],
         exception_handlers=dict.fromkeys((ApiError, BusError, HTTPException, Exception), explain),
     )

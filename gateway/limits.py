@@ -6,13 +6,18 @@ from msgspec import Meta
 
 from tokenbus.schemas.params import INT32_MAX
 
-MAX_BODY_BYTES = 16 * 2**20
-MAX_DEPTH = 64
-"""Of a value that is passed on as it came: a schema, a tool, a template argument."""
+MAX_HEAD_BYTES = 64 * 2**10
+MAX_BODY_BYTES = 32 * 2**20
+BODY_ROOM_BYTES = 256 * 2**20
+"""For all large bodies that the tokenizer has yet to answer, decoded."""
+MAX_UPLOAD_SECONDS = 120
+MAX_DEPTH = 128
+MAX_VALUES = 2**22
+MAX_CONTAINERS = 2**19
 MAX_MESSAGES = 16384
-MAX_TOOLS = 512
+MAX_TOOLS = 4096
 MAX_PROMPTS = 2048
-MAX_CHOICES = 128
+MAX_CHOICES = 1024
 MAX_SAMPLES = 4096
 """Prompts times choices."""
 MAX_RESUMABLE_SAMPLES = 256
@@ -26,11 +31,14 @@ MAX_BIASED_TOKENS = 1024
 MAX_TOP_LOGPROBS = 20
 MAX_CHOSEN_LOGPROBS = 128
 MAX_NAME_LENGTH = 256
-"""Of a `rid` or a session's id."""
+"""Of a `rid`, a session's id or a tool. Each may be repeated thousands of times."""
+MAX_OPTIONS_BYTES = 64 * 2**20
+"""Every job has a copy of its prompt's schema, and every sample one of its stop strings."""
 MAX_TURNS = 1024
 """That a session keeps. Each holds its whole history, so only a branch from an older one is lost."""
 MAX_TURNS_AT_ONCE = 64
 
+Name = Annotated[str, Meta(max_length=MAX_NAME_LENGTH)]
 TokenId = Annotated[int, Meta(ge=0, le=INT32_MAX)]
 TokenCount = Annotated[int, Meta(ge=0, le=INT32_MAX)]
 Choices = Annotated[int, Meta(ge=1, le=MAX_CHOICES)]
@@ -41,7 +49,8 @@ TopK = Annotated[int, Meta(ge=-1)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
 RepetitionPenalty = Annotated[float, Meta(ge=0.01, le=100)]
 LogitBias = Annotated[
-    dict[TokenId, Annotated[float, Meta(ge=-100, le=100)]], Meta(max_length=MAX_BIASED_TOKENS)
+    dict[TokenId, Annotated[float, Meta(ge=-100, le=100)]],
+    Meta(max_length=MAX_BIASED_TOKENS, extra_json_schema={"propertyNames": {"pattern": "^[0-9]+$"}}),
 ]
 StopString = Annotated[str, Meta(max_length=MAX_STOP_LENGTH)]
 StopStrings = StopString | Annotated[list[StopString], Meta(max_length=MAX_STOPS)]

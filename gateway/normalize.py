@@ -3,14 +3,13 @@
 import hashlib
 import time
 from collections.abc import Mapping, Sequence
-from itertools import accumulate
 from typing import TypeVar
 
 from msgspec import msgpack
 from msgspec.structs import replace
 
 from tokenbus.gateway.errors import invalid, refusal
-from tokenbus.gateway.limits import MAX_BODY_BYTES, MAX_PROMPTS, MAX_SAMPLES
+from tokenbus.gateway.limits import MAX_OPTIONS_BYTES, MAX_PROMPTS, MAX_SAMPLES
 from tokenbus.schemas.ids import new_request_id, new_seed
 from tokenbus.schemas.params import INT32_MAX
 from tokenbus.schemas.requests import (
@@ -51,10 +50,8 @@ def request_on_terms(
         raise invalid("n", f"a request may have {MAX_SAMPLES} choices over all of its prompts")
     first = terms[0]
     assert first.options is not None
+    _check_size([one.options or first.options for one in terms], n)
     terms = [replace(one, options=None) if one.options == first.options else one for one in terms]
-    sizes = accumulate(len(msgpack.encode(one.options)) for one in terms)
-    if any(size > MAX_BODY_BYTES for size in sizes):
-        raise refusal(f"The options of all prompts come to over {MAX_BODY_BYTES // 2**20} MiB.", status=413)
     return GenerateReqInput(
         rid=new_request_id(),
         route=route,
@@ -69,6 +66,16 @@ def request_on_terms(
         return_prompts=return_prompts,
         received_time=time.time(),
     )
+
+
+def _check_size(of_prompts: list[GenerateOptions], n: int) -> None:
+    """A small body must not become gigabytes on the bus."""
+    total = 0
+    for options in of_prompts:
+        total += len(msgpack.encode(options)) + (n - 1) * len(msgpack.encode(options.stop))
+        if total > MAX_OPTIONS_BYTES:
+            most = f"{MAX_OPTIONS_BYTES // 2**20} MiB"
+            raise refusal(f"The options of all prompts and choices come to over {most}.", status=413)
 
 
 def seed_for(given: int | None) -> int:

@@ -18,6 +18,7 @@ from tokenbus.gateway.dispatcher import Dispatcher
 from tokenbus.gateway.event_ids import Place
 from tokenbus.gateway.events import Events, NumberedEvents, Renderer
 from tokenbus.gateway.state import ReqState
+from tokenbus.gateway.uploads import SHARE
 
 KEEP_ALIVE_SECONDS = 2.5
 """A stream that was silent for one whole period gets a comment."""
@@ -42,6 +43,8 @@ async def serving(dispatcher: Dispatcher, state: ReqState, receive: Receive) -> 
     watcher = asyncio.create_task(watch())
     try:
         await dispatcher.open(state)
+        if share := SHARE.get(None):
+            share.give_back()
         if state.on_accepted is not None:
             await state.on_accepted()
         yield

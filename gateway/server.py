@@ -24,6 +24,7 @@ from tokenbus.gateway.guard import Guard
 from tokenbus.gateway.guests import Guests
 from tokenbus.gateway.models import Models
 from tokenbus.gateway.pipeline import Pipeline
+from tokenbus.gateway.protocol import BoundedHeads
 from tokenbus.infra.bus import Bus
 from tokenbus.infra.listener import BACKLOG
 from tokenbus.infra.runtime.signals import SIGNALS, drain_on_signal
@@ -86,7 +87,7 @@ class _HttpServer(uvicorn.Server):
     ) -> None:
         config = uvicorn.Config(
             app,
-            http="httptools",
+            http=BoundedHeads,
             ws="none",
             lifespan="off",
             log_config=None,

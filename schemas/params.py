@@ -3,6 +3,8 @@
 from tokenbus.schemas.base import Record
 
 INT32_MAX = 2**31 - 1
+MAX_GRAMMAR_LENGTH = 2**19
+"""In characters, of a schema, a pattern or a grammar."""
 
 
 class SamplingParams(Record, frozen=True, kw_only=True):

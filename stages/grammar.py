@@ -9,12 +9,12 @@ from concurrent.futures import ThreadPoolExecutor
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from tokenbus.schemas.model import ModelCard
+from tokenbus.schemas.params import MAX_GRAMMAR_LENGTH
 from tokenbus.stages.markers import encode_fragment
 from tokenbus.stages.vocab import Vocab
 
 MAX_ERROR_LENGTH = 500
 UNSPELLABLE = "it dictates a character that the model has no token for"
-MAX_LENGTH = 1 << 19
 PARTS = ("{", "[", "(", "?", "*", "\\n")
 MAX_PARTS = 10_000
 STACK_BYTES = MAX_PARTS * 16 * 1024
@@ -71,8 +71,10 @@ def grammar_tokenizer(vocab: Vocab, card: ModelCard) -> LLTokenizer:
 
 def start_matcher(tokenizer: LLTokenizer, grammar: str) -> LLMatcher:
     """Compiles `grammar`, without the GIL, on a thread whose stack is deep enough for any that it takes."""
-    if len(grammar) > MAX_LENGTH or sum(map(grammar.count, PARTS)) > MAX_PARTS:
-        raise GrammarError(f"it has over {MAX_LENGTH} characters, or {MAX_PARTS} brackets, lines and repeats")
+    if len(grammar) > MAX_GRAMMAR_LENGTH or sum(map(grammar.count, PARTS)) > MAX_PARTS:
+        raise GrammarError(
+            f"it has over {MAX_GRAMMAR_LENGTH} characters, or {MAX_PARTS} brackets, lines and repeats"
+        )
     with ThreadPoolExecutor(1) as thread:
         with _stack_size_lock:
             usual = threading.stack_size(STACK_BYTES)

@@ -75,10 +75,10 @@ class Conversation(Struct):
             if message.clear_at != "next_user_message" or index > asked:
                 for number, block in enumerate(_blocks(message.content)):
                     _add(history, tools, message.role, block, f"messages[{index}].content[{number}]")
-        prefilled = _settle_prefill(history.messages)
+        prefilled = _settle_prefill(messages := history.finish())
         choice = self._choice(tools)
         return chat.Conversation(
-            history.messages,
+            messages,
             tools=tools.shown(),
             tool_choice=choice,
             parallel_tool_calls=not self.tool_choice.disable_parallel_tool_use,

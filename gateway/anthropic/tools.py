@@ -6,7 +6,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from tokenbus.gateway.blocks.history import function_tool
-from tokenbus.gateway.body import json_source
+from tokenbus.gateway.body import json_text
 from tokenbus.gateway.errors import invalid, unsupported
 
 
@@ -62,7 +62,7 @@ class Toolbox:
             raise unsupported(param, f"the built-in tool `{tool.type:.100}`")
         if not tool.name or tool.input_schema is None:
             raise invalid(param, "a tool needs a `name` and an `input_schema`")
-        examples = [f"Example input: {json_source(one, param)}" for one in tool.input_examples or []]
+        examples = [f"Example input: {json_text(one)}" for one in tool.input_examples or []]
         description = "\n".join(filter(None, [tool.description, *examples])) or None
         self._functions[tool.name] = function_tool(tool.name, description, tool.input_schema, tool.strict)
         (self._hidden.add if tool.defer_loading else self._hidden.discard)(tool.name)

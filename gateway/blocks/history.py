@@ -3,17 +3,20 @@
 from typing import Any
 
 from tokenbus.gateway.errors import invalid
+from tokenbus.gateway.limits import MAX_NAME_LENGTH
 from tokenbus.gateway.openai.messages import Function, Message, Part, ToolCall
 
 
 class History:
     def __init__(self) -> None:
-        self.messages: list[Message] = []
+        self._messages: list[Message] = []
+        self._thoughts: list[str] = []
+        """Of the last turn. Joining them as they come would take quadratic time."""
         self._called: dict[str, str] = {}
 
     def system(self, text: str) -> None:
         """Templates drop or refuse a system message after the first, so that joins the turn before it."""
-        last = self.messages[-1].role if self.messages else "system"
+        last = self._messages[-1].role if self._messages else "system"
         if text:
             self._write("user" if last == "assistant" else last, text)
 
@@ -25,19 +28,28 @@ class History:
 
     def reasoning(self, text: str) -> None:
         if text:
-            turn = self._turn("assistant")
-            turn.reasoning = "\n".join(filter(None, [turn.reasoning, text]))
+            self._turn("assistant")
+            self._thoughts.append(text)
 
     def call(self, call_id: str, name: str, arguments: str | dict[str, Any]) -> None:
         turn = self._turn("assistant")
         turn.tool_calls = turn.tool_calls or []
         turn.tool_calls.append(ToolCall(Function(name, arguments), call_id))
-        self._called[call_id] = name
+        self._called[call_id] = name[:MAX_NAME_LENGTH]  # Every result repeats it.
 
     def result(self, call_id: str, parts: list[str | Part], param: str) -> None:
         if call_id not in self._called:
             raise invalid(param, f"no tool call before it has the id `{call_id:.100}`")
-        self.messages.append(Message("tool", parts, name=self._called[call_id], tool_call_id=call_id))
+        self._end_turn()
+        self._messages.append(Message("tool", parts, name=self._called[call_id], tool_call_id=call_id))
+
+    def finish(self) -> list[Message]:
+        self._end_turn()
+        return self._messages
+
+    def _end_turn(self) -> None:
+        if self._thoughts:
+            self._messages[-1].reasoning, self._thoughts = "\n".join(self._thoughts), []
 
     def _write(self, role: str, part: str | Part) -> None:
         parts = self._turn(role).content
@@ -46,9 +58,10 @@ class History:
             parts.append(part)
 
     def _turn(self, role: str) -> Message:
-        if not self.messages or self.messages[-1].role != role:
-            self.messages.append(Message(role, []))
-        return self.messages[-1]
+        if not self._messages or self._messages[-1].role != role:
+            self._end_turn()
+            self._messages.append(Message(role, []))
+        return self._messages[-1]
 
 
 def unreadable(kind: str) -> str:

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
-from tokenbus.gateway.body import json_source, portable
+from tokenbus.gateway.body import json_text, portable
 from tokenbus.gateway.errors import invalid, unsupported
 from tokenbus.gateway.limits import MAX_MESSAGES, MAX_TOOLS
 from tokenbus.schemas.images import ImageFile
@@ -81,6 +81,11 @@ class Conversation(Struct):
     add_special_tokens: bool = False
 
     def prompt(self) -> ChatPrompt:
+        # Other dialects build a conversation from their blocks, so its types have not been checked.
+        if len(self.messages) > MAX_MESSAGES:
+            raise invalid("messages", f"with each tool's result counted, there may be {MAX_MESSAGES:,}")
+        if len(self.tools) > MAX_TOOLS:
+            raise invalid("tools", f"a request may have {MAX_TOOLS:,} functions")
         if self.add_special_tokens:
             raise invalid("add_special_tokens", "in chat, the template adds them")
         if self.continue_final_message and self.add_generation_prompt:
@@ -132,15 +137,15 @@ def _message(message: Message, param: str, images: list[ImageFile]) -> dict[str,
         "name": message.name,
         "reasoning": reasoning,
         "reasoning_content": reasoning,
-        "tool_calls": [_call(call, f"{param}.tool_calls") for call in message.tool_calls or []],
+        "tool_calls": [_call(call) for call in message.tool_calls or []],
         "tool_call_id": message.tool_call_id,
     }
     required = {"role": message.role, "content": _content(message, f"{param}.content", images)}
     return required | {key: value for key, value in optional.items() if value}
 
 
-def _call(call: ToolCall, param: str) -> dict[str, Any]:
-    function = {"name": call.function.name, "arguments": json_source(call.function.arguments or {}, param)}
+def _call(call: ToolCall) -> dict[str, Any]:
+    function = {"name": call.function.name, "arguments": json_text(call.function.arguments or {})}
     return {"id": call.id or "", "type": "function", "function": function}
 
 

@@ -38,7 +38,7 @@ class GenerateBody(FormatFields, kw_only=True):
     priority: limits.Priority = 0
     cache_salt: str | None = None
     extra_key: str | None = None
-    rid: str | list[str] | None = None
+    rid: limits.Name | list[limits.Name] | None = None
     request_id: str | None = None
 
     temperature: limits.Temperature | None = None

@@ -7,7 +7,7 @@ from msgspec import Meta, Struct
 
 from tokenbus.gateway.errors import invalid, unsupported
 from tokenbus.gateway.labels import Label
-from tokenbus.gateway.limits import MAX_BODY_BYTES, MAX_PROMPTS, Priority, TokenId
+from tokenbus.gateway.limits import MAX_BODY_BYTES, MAX_PROMPTS, Name, Priority, TokenId
 from tokenbus.gateway.normalize import agreed, raw_prompts
 from tokenbus.schemas.params import INT32_MAX
 from tokenbus.schemas.pooling import Input, PoolingParams, TextPair
@@ -73,7 +73,7 @@ class PoolingBody(Struct, kw_only=True):
     truncation_side: Literal["left", "right"] = "right"
     prompt_name: Annotated[str, Meta(min_length=1, max_length=256)] | None = None
     priority: Priority = 0
-    rid: str | list[str] | None = None
+    rid: Name | list[Name] | None = None
     request_id: str | None = None
 
     def params(self, activation: bool | None = None) -> PoolingParams:

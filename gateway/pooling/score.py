@@ -12,7 +12,7 @@ from starlette.requests import Request
 
 from tokenbus.gateway.body import parse
 from tokenbus.gateway.errors import invalid, refusal, unsupported
-from tokenbus.gateway.limits import TokenId
+from tokenbus.gateway.limits import MAX_CHOSEN_LOGPROBS, TokenId
 from tokenbus.gateway.normalize import generate_request
 from tokenbus.gateway.pipeline import Pipeline
 from tokenbus.gateway.pooling.call import grouped, pool, whole
@@ -21,14 +21,15 @@ from tokenbus.schemas.params import LogprobParams
 from tokenbus.schemas.pooling import Input, PoolingParams, TextPair
 from tokenbus.schemas.requests import GenerateOptions, Prompt, TextPrompt, TokenPrompt
 
-MAX_LABELS = 128
 ID_PREFIX = "score-"
 
 
 class ScoreBody(PoolingBody, kw_only=True):
     query: str | list[TokenId]
     items: Inputs
-    label_token_ids: Annotated[list[TokenId], Meta(min_length=1, max_length=MAX_LABELS)] | None = None
+    label_token_ids: Annotated[list[TokenId], Meta(min_length=1, max_length=MAX_CHOSEN_LOGPROBS)] | None = (
+        None
+    )
     apply_softmax: bool = False
     temperature: Annotated[float, Meta(ge=1e-6, le=1e6)] = 1.0
     return_token_logprobs: bool = False

@@ -3,11 +3,12 @@
 import re
 import secrets
 
+from msgspec import msgpack
 from starlette.requests import Request
 
 from tokenbus.gateway.blocks.render import Json
 from tokenbus.gateway.errors import invalid, refusal
-from tokenbus.gateway.limits import MAX_MESSAGES
+from tokenbus.gateway.limits import MAX_BODY_BYTES, MAX_MESSAGES
 from tokenbus.gateway.responses.items import ID_PREFIXES
 from tokenbus.gateway.responses.options import ResponsesBody
 from tokenbus.gateway.responses.render import ID_PREFIX
@@ -26,7 +27,7 @@ class Context:
         self._referred: dict[str, dict[str, Json]] = {}
 
     async def items(self, body: ResponsesBody) -> list[Json]:
-        items = []
+        items, referred_bytes = [], 0
         if body.previous_response_id:
             earlier, output = await self._ended(body.previous_response_id, "previous_response_id")
             items = earlier + output
@@ -34,6 +35,8 @@ class Context:
             param = f"input[{index}]"
             if given.kind == "item_reference":
                 items.append(await self._referred_to(given.id or "", f"{param}.id"))
+                if (referred_bytes := referred_bytes + len(msgpack.encode(items[-1]))) > MAX_BODY_BYTES:
+                    raise invalid("input", f"its references exceed {MAX_BODY_BYTES // 2**20} MiB")
             else:
                 item = given.stored(param)
                 items.append(item | {"id": given.id or f"{ID_PREFIXES[given.kind]}_{secrets.token_hex(8)}"})

@@ -116,9 +116,9 @@ def chat_messages(instructions: str | None, items: list[Json]) -> list[chat.Mess
                     [output] if isinstance(output, str) else [*map(_for_chat, output)]
                 )
                 history.result(item["call_id"], parts, "input")
-    if not history.messages:
+    if not (messages := history.finish()):
         raise invalid("input", "it has no content")
-    return history.messages
+    return messages
 
 
 def _for_chat(part: Json) -> str | chat.Part:

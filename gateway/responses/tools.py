@@ -6,13 +6,13 @@ from msgspec import Meta, Struct
 
 from tokenbus.gateway.blocks.history import function_tool
 from tokenbus.gateway.errors import invalid, unsupported
-from tokenbus.gateway.limits import MAX_TOOLS
+from tokenbus.gateway.limits import MAX_TOOLS, Name
 from tokenbus.gateway.openai import messages as chat
 
 
 class Function(Struct):
     type: str
-    name: str = ""
+    name: Name = ""
     description: str | None = None
     parameters: dict[str, Any] | None = None
     strict: bool | None = None
@@ -75,8 +75,6 @@ class Toolbox:
                 description = "\n\n".join(filter(None, [namespace.description, description])) or None
         if name in self.functions:
             raise invalid(f"{param}.name", "another tool has that name")
-        if len(self.functions) == MAX_TOOLS:
-            raise invalid("tools", f"a request may have {MAX_TOOLS} functions")
         self.functions[name] = function_tool(name, description, tool.parameters, tool.strict)
 
 

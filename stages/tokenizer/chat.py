@@ -130,7 +130,7 @@ def _with_parsed_arguments(call: dict[str, Any]) -> dict[str, Any]:
     if isinstance(arguments, str):
         try:
             arguments = msgspec.json.decode(arguments)
-        except msgspec.DecodeError:  # `max_tokens` cut the call short, and the chat goes on.
+        except (msgspec.DecodeError, RecursionError):  # `max_tokens` cut it short, and the chat goes on.
             return call
     return call | {"function": call["function"] | {"arguments": arguments}}
 

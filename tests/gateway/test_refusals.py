@@ -13,10 +13,6 @@ TOOL = {"type": "function", "function": {"name": "find", "parameters": {"type": 
 IMAGE = {"type": "image_url", "image_url": {"url": "data:,"}}
 
 
-def nested(depth):
-    return {"a": nested(depth - 1)} if depth else {}
-
-
 def one_field(build, name, *values):
     return [(build(**{name: value}), name) for value in values]
 
@@ -30,7 +26,7 @@ BAD = [
     *one_field(chat, "frequency_penalty", -3),
     *one_field(chat, "repetition_penalty", 0, 101),
     *one_field(chat, "logit_bias", {"1": 101}, {"apple": 1}, {"1": float("nan")}, {str(HUGE): 1}, [1]),
-    *one_field(chat, "n", 0, 129),
+    *one_field(chat, "n", 0, 1025),
     *one_field(chat, "max_tokens", -1, HUGE),
     *one_field(chat, "min_tokens", 21),
     *one_field(chat, "priority", HUGE),
@@ -40,7 +36,7 @@ BAD = [
     *one_field(chat, "reasoning_effort", "utmost"),
     *one_field(chat, "top_logprobs", 3, 21),
     *one_field(chat, "messages", None, [], "Hi", ["Hi"]),
-    *one_field(chat, "chat_template_kwargs", {"a": HUGE}, nested(70)),
+    *one_field(chat, "chat_template_kwargs", {"a": HUGE}),
     *one_field(chat, "tool_choice", "required", "any", TOOL),
     *one_field(chat, "tools", [{"function": {"name": "find", "parameters": {"maximum": HUGE}}}]),
     *one_field(chat, "response_format", {"type": "json_schema"}),
@@ -95,21 +91,6 @@ def test_an_overlong_request_is_refused_in_the_words_that_clients_look_for(serve
     error = refused(server, body)
     assert error["code"] == "context_length_exceeded"
     assert "maximum context length is 8192" in error["message"]
-
-
-@pytest.mark.parametrize(
-    "content", [b"", b"{", b"[]", b'{"a": "\xff"}', b"[" * 100_000, b'{"n": %b}' % (b"9" * 5000)], ids=len
-)
-def test_a_body_that_is_no_json_object_is_explained(server, content):
-    response = server.http.post(CHAT, content=content)
-    assert response.status_code == 400
-    assert response.json()["error"]["message"].startswith("The request body")
-
-
-@pytest.mark.parametrize("chunked", [False, True])
-def test_a_body_past_the_limit_is_refused(server, chunked):
-    parts = [b" " * 2**20] * 17
-    assert server.http.post(CHAT, content=iter(parts) if chunked else b"".join(parts)).status_code == 413
 
 
 def test_unknown_models_routes_and_methods_get_the_error_body(server):

@@ -63,7 +63,7 @@ def test_a_long_pair_is_cut_as_its_library_cuts_it(reranker, predict):
 
 def test_a_cross_encoder_refuses_to_embed_and_to_repeat_a_huge_query(reranker):
     assert "cannot embed text" in refusal(reranker, "/v1/embeddings", input="a")
-    assert "16 MiB" in refusal(reranker, "/v1/rerank", query="a" * 10**5, documents=["b"] * 200)
+    assert "32 MiB" in refusal(reranker, "/v1/rerank", query="a" * 10**5, documents=["b"] * 400)
 
 
 def test_a_classifier_gives_the_labels_probabilities_and_logits_of_transformers():

@@ -89,7 +89,7 @@ def test_an_unknown_model_is_a_404(tiny, path):
 def test_options_that_a_batch_would_multiply_are_bounded(tiny):
     body = {
         "text": ["a"] * 2000,
-        "sampling_params": {"regex": "a" * 2**20},
+        "sampling_params": {"regex": "a" * 2**18},
         "return_logprob": [True, False] * 1000,
     }
     assert "options of all prompts" in refused(tiny, body, status=413)["message"]
