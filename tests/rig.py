@@ -94,6 +94,11 @@ def is_running(process):
         return False
 
 
+def listens(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
 class Broker:
     """A local nats-server that a test may kill and start again. `config` is added to its file."""
 
@@ -126,8 +131,7 @@ class Broker:
 
     def _listens(self):
         assert self.process.poll() is None, "nats-server exited"
-        with socket.socket() as probe:
-            return probe.connect_ex(("127.0.0.1", self.port)) == 0
+        return listens(self.port)
 
 
 @contextmanager

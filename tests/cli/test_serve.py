@@ -13,6 +13,7 @@ import pytest
 
 from tests.messages import job
 from tests.rig import MODEL, TOKENBUS, Broker, Server, environment, is_running, wait_until
+from tests.warm import COLD
 from tokenbus.infra import broker as embedded
 from tokenbus.infra.bus import Bus
 from tokenbus.infra.errors import StartupError
@@ -22,6 +23,19 @@ from tokenbus.stages.checkpoint import fetch
 STAGES = {"gateway", "tokenizer", "executor", "output-processor", "detokenizer"}
 TINY = {"num_hidden_layers": 1, "hidden_size": 64, "intermediate_size": 64}
 TINY |= {"num_attention_heads": 2, "num_key_value_heads": 1}
+
+
+@pytest.fixture(autouse=True)
+def cold(monkeypatch):
+    """What an import prints or loads counts here."""
+    for name, value in COLD.items():
+        monkeypatch.setenv(name, value)
+
+
+@pytest.fixture(scope="module")
+def server():
+    with Server("--model", MODEL, env=COLD) as running:
+        yield running
 
 
 def model_with(folder, **config):

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.gateway.calls import path_of
-from tests.rig import TOKENBUS, environment, eventually, running
+from tests.rig import TOKENBUS, environment, eventually, listens, running
 from tokenbus.infra.broker import free_port
 from tokenbus.infra.bus import PARTITIONS, REQUESTS, SAMPLED, Bus
 from tokenbus.infra.runtime.heartbeat import Vitals, beat
@@ -32,6 +32,24 @@ CARD = ModelCard(
 )
 CRASH = Extras(finish=Finish(reason="error", failure=Failure(message="It broke.", status=500)))
 STOP = Extras(finish=Finish(reason="stop"))
+
+
+class Process:
+    """A `Popen` in the manner of asyncio's processes, which uvloop would start cold."""
+
+    def __init__(self, command, **options):
+        self._popen = subprocess.Popen(command, **options)
+
+    def __getattr__(self, name):
+        return getattr(self._popen, name)
+
+    @property
+    def returncode(self):
+        return self._popen.poll()
+
+    async def wait(self):
+        await eventually(lambda: self.returncode is not None, 120)
+        return self.returncode
 
 
 class Gateway:
@@ -75,13 +93,12 @@ class Stand:
     async def gateway(self, port=None, **settings):
         port = port or free_port()
         env = environment(to_environment(replace(self._settings, port=port, **settings)))
-        process = await asyncio.create_subprocess_exec(
-            *TOKENBUS, "stage", "gateway", env=env, stdout=subprocess.DEVNULL
-        )
+        process = Process([*TOKENBUS, "stage", "gateway"], env=env, stdout=subprocess.DEVNULL)
         transport = httpx.AsyncHTTPTransport(retries=8, limits=httpx.Limits(max_connections=None))
         http = httpx.AsyncClient(base_url=f"http://127.0.0.1:{port}", transport=transport, timeout=60)
         gateway = Gateway(process, port, await self.stack.enter_async_context(http))
         self.stack.push_async_callback(gateway.kill)
+        await eventually(lambda: listens(port) or process.returncode is not None, 120)
         await http.get("/v1/models")
         return gateway
 
