@@ -46,6 +46,13 @@ def server():
 
 
 @pytest.fixture
+def cold(monkeypatch):
+    """The test's own processes start as a user's do. See tests/warm.py."""
+    for name, value in warm.COLD.items():
+        monkeypatch.setenv(name, value)
+
+
+@pytest.fixture
 def anyio_backend():
     """Runs the tests that are marked `pytest.mark.anyio` on the loop that the stages use."""
     return "asyncio", {"use_uvloop": True}

@@ -20,16 +20,11 @@ from tokenbus.infra.errors import StartupError
 from tokenbus.infra.settings import Settings
 from tokenbus.stages.checkpoint import fetch
 
+pytestmark = pytest.mark.usefixtures("cold")  # What an import prints or loads counts here.
+
 STAGES = {"gateway", "tokenizer", "executor", "output-processor", "detokenizer"}
 TINY = {"num_hidden_layers": 1, "hidden_size": 64, "intermediate_size": 64}
 TINY |= {"num_attention_heads": 2, "num_key_value_heads": 1}
-
-
-@pytest.fixture(autouse=True)
-def cold(monkeypatch):
-    """What an import prints or loads counts here."""
-    for name, value in COLD.items():
-        monkeypatch.setenv(name, value)
 
 
 @pytest.fixture(scope="module")
