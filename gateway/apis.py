@@ -7,6 +7,7 @@ from tokenbus.gateway.model_list import ModelListRoutes
 from tokenbus.gateway.models import Models
 from tokenbus.gateway.openai.errors import error_response
 from tokenbus.gateway.openai.routes import OpenAIRoutes
+from tokenbus.gateway.openapi.route import with_description
 from tokenbus.gateway.pooling.routes import pooling_dialects
 from tokenbus.gateway.responses.routes import ResponsesRoutes
 from tokenbus.gateway.service import ServiceRoutes
@@ -32,4 +33,5 @@ def dialects(models: Models) -> list[Dialect]:
     renderers = {prefix: renderer for api in apis for prefix, renderer in api.renderers.items()}
     resumers = {prefix: resumer for api in apis for prefix, resumer in api.resumers.items()}
     service = [*ModelListRoutes(models).routes(), *ServiceRoutes(models).routes()]
-    return [*apis, Dialect(error_response, [*StreamRoutes(models, renderers, resumers).routes(), *service])]
+    streams = StreamRoutes(models, renderers, resumers).routes()
+    return with_description([*apis, Dialect(error_response, [*streams, *service])])

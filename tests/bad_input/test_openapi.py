@@ -1,0 +1,93 @@
+"""The description is true of the routes, and nothing that is generated from it harms a server."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import msgspec
+import pytest
+
+from tests.bad_input.tiny import THOROUGH, assert_unharmed
+from tests.rig import environment
+from tokenbus.gateway.errors import refusal
+from tokenbus.gateway.openapi.operations import OPERATIONS, Sampling, Sides, operation_of
+from tokenbus.gateway.sglang.sampling import SamplingParams
+
+pytestmark = pytest.mark.anyio
+
+USER = {"messages": [{"role": "user", "content": "a"}]}
+PROBES = [
+    {},
+    USER,
+    {"prompt": "a"},
+    {"text": "a"},
+    {"input": "a"},
+    {"text_1": "a", "text_2": "a"},
+]
+"""Between them, they take every route down each of its ways of reading a body."""
+
+
+def served(front):
+    return {(method, one.path_format) for one in front.app.routes for method in one.methods - {"HEAD"}}
+
+
+async def test_every_route_is_described_and_nothing_else_is(front):
+    paths = (await front.get("/openapi.json")).json()["paths"]
+    assert {(method.upper(), path) for path in paths for method in paths[path]} == served(front)
+    assert {key.split()[-1] for key in OPERATIONS} == paths.keys()
+    chat = paths["/v1/chat/completions"]["post"]["requestBody"]["content"]["application/json"]["schema"]
+    assert (chat["required"], chat["properties"]["n"]["maximum"]) == (["messages"], 1024)
+
+
+async def test_each_route_decodes_exactly_the_types_that_describe_it(front, monkeypatch):
+    decoded, convert = set(), msgspec.convert
+
+    def watched(fields, shape, **options):
+        decoded.add(shape)
+        return convert(fields, shape, **options)
+
+    async def no_order(order):
+        raise refusal("There are no executors.")
+
+    monkeypatch.setattr(msgspec, "convert", watched)
+    monkeypatch.setattr(front.pipeline.steering, "give", no_order)
+    for method, path in sorted(served(front)):
+        if method in ("POST", "PUT"):
+            decoded.clear()
+            for probe in PROBES:
+                await front.request(method, path, json=probe | {"session_id": "a"})
+            described = {shape for form in operation_of(method, path).forms for shape in form} - {Sides}
+            assert (path, decoded) == (
+                path,
+                {SamplingParams if one is Sampling else one for one in described},
+            )
+
+
+def test_a_gateway_starts_without_it():
+    code = (
+        "import sys, tokenbus.gateway.server; sys.exit('tokenbus.gateway.openapi.operations' in sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.timeout(300 * THOROUGH)
+def test_schemathesis_finds_no_server_error(tiny, tmp_path):
+    def run(*selection):
+        command = [
+            Path(sys.executable).with_name("schemathesis"),
+            "run",
+            f"{tiny.url}/openapi.json",
+            *selection,
+        ]
+        command += ["--checks", "not_a_server_error", "--mode", "all", "--suppress-health-check", "all"]
+        command += ["--max-examples", str(3 * THOROUGH), "--max-redirects", "0", "--request-timeout", "120"]
+        command += [] if THOROUGH > 1 else ["--phases", "fuzzing", "--generation-deterministic"]
+        done = subprocess.run(command, cwd=tmp_path, env=environment(), capture_output=True, text=True)
+        assert done.returncode == 0, done.stdout + done.stderr
+
+    run("--exclude-path", "/pause_generation")  # which would hold up every request after it
+    try:
+        run("--include-path", "/pause_generation")
+    finally:
+        tiny.http.post("/continue_generation").raise_for_status()
+    assert_unharmed(tiny)
