@@ -1,4 +1,4 @@
-"""The end of a matmul whose rows may go anywhere in the output."""
+"""The end of every matmul: bias, activation or residual, and a store to any rows of the output."""
 
 from tokenbus.kernels.backend import tl, triton
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.nn import functional
 
-from tokenbus.kernels.backend import TensorDescriptor, tl, triton
+from tokenbus.kernels.backend import INTERPRETED, TensorDescriptor, tl, triton
 
 BLOCK = 128
 MAX_SCALE = 255.0
@@ -76,7 +76,7 @@ def dequantise(codes: torch.Tensor, scales: torch.Tensor, dtype: torch.dtype) ->
 
 
 def describe(weight: Matrix, n: int, k: int) -> tuple[Any, Any]:
-    """The `weight` and `scales` that `load_weights` takes, for tiles of `n` rows and `k` inputs."""
+    """The `weight` and `scales` that `add_product` takes, for tiles of `n` rows and `k` inputs."""
     if isinstance(weight, Fp8):
         scales = TensorDescriptor.from_tensor(weight.scales, [max(k // BLOCK, 1), n])
         return TensorDescriptor.from_tensor(weight.words, [n, k // 4]), scales
@@ -90,7 +90,7 @@ def _spread(words: tl.tensor, BYTE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def load_weights(
+def _load_weights(
     weight: tl.tensor,
     scales: tl.tensor,
     first_row: tl.tensor,
@@ -126,3 +126,22 @@ def load_weights(
         else:
             tile = (tile * scale).to(dtype)
     return tile
+
+
+@triton.jit
+def add_product(
+    total: tl.tensor,
+    weight: tl.tensor,
+    scales: tl.tensor,
+    first_row: tl.tensor,
+    first_input: tl.tensor,
+    x: tl.tensor,
+) -> tl.tensor:
+    """`total` plus a tile of the weight times `x.T`."""
+    left = _load_weights(weight, scales, first_row, first_input, x.dtype, total.shape[0], x.shape[1])
+    total = tl.dot(left, x.T, total, input_precision="ieee")
+    if scales is not None and not INTERPRETED:
+        # This use makes Triton wait for the product. Were it left in flight, the assembler might widen the
+        # next weights into registers that it still reads (github.com/triton-lang/triton/issues/9433).
+        total = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [total], tl.float32, False, 1)
+    return total

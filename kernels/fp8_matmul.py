@@ -11,29 +11,29 @@ import torch
 
 from tokenbus.kernels.backend import Gpu, TensorDescriptor, follow_previous, gpu_of, tl, triton, with_twin
 from tokenbus.kernels.epilogue import store_tile
-from tokenbus.kernels.fp8 import Fp8, describe, load_weights
-from tokenbus.kernels.matmul import Epilogue, Tiles, matmul
+from tokenbus.kernels.fp8 import Fp8, add_product, describe
+from tokenbus.kernels.matmul import Epilogue, Tiles, matmul, tile_origin
 
 
 @functools.cache
 def choose_tiles(rows: int, columns: int, in_size: int, gpu: Gpu) -> Tiles:
-    """Each tile of rows widens the weight anew, so tiles are as tall as will still fill the GPU."""
+    """A program waits for each product, so where it can, it is small enough to share a multiprocessor."""
 
-    def fills(m: int, n: int) -> bool:
-        return bool(4 * triton.cdiv(rows, m) * triton.cdiv(columns, n) >= 3 * gpu.multiprocessors)
+    def waves(m: int, n: int) -> float:
+        return float(triton.cdiv(rows, m) * triton.cdiv(columns, n) / gpu.multiprocessors)
 
     if in_size == 4:
         return Tiles(16 if rows <= 16 else 64, 64, 32, 4, 3)
     if rows <= 64:
         m = 16 if rows <= 16 else 32 if rows <= 32 else 64
-        # Shallow enough for programs to share a multiprocessor, unless there are too few for that.
-        tiles = Tiles(m, 64, 128, 4, 5) if columns > 64 * gpu.multiprocessors else Tiles(m, 64, 256, 4, 6)
-    elif rows > 128 and fills(256, 128):
-        tiles = Tiles(256, 128, 64, 8, 4)
-    elif fills(128, 128):
-        tiles = Tiles(128, 128, 128, 8, 4)
+        deep = Tiles(m, 64, 512 if m == 16 else 256, 4, 4)
+        tiles = Tiles(m, 128, 128, 8, 3) if waves(m, 64) > 1 else deep
+    elif waves(128, 128) > 4:
+        tiles = Tiles(128, 128, 64, 8, 4)
+    elif waves(128, 64) > 1:
+        tiles = Tiles(128, 64, 64, 4, 5)
     else:
-        tiles = Tiles(128 if fills(128, 64) else 64, 64, 128, 4, 5)
+        tiles = Tiles(128 if waves(128, 64) > 0.75 else 64, 64, 128, 4, 5)
     return tiles._replace(stages=gpu.stages(tiles.stages, (2 * tiles.m + tiles.n) * tiles.k + 4 * tiles.n))
 
 
@@ -54,19 +54,12 @@ def _fp8_matmul(
     K: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
-    # Tiles run down bands of eight, so that those in flight share their operands in L2.
-    tile, across = tl.program_id(0), tl.cdiv(columns, N)
-    band = tile // (8 * across) * 8
-    height = tl.minimum(tl.cdiv(rows, M) - band, 8)
-    first_row = (band + tile % (8 * across) % height) * M
-    first_column = tile % (8 * across) // height * N
+    first_row, first_column = tile_origin(tl.program_id(0), rows, columns, M, N)
     follow_previous(CHAINED)
 
     total = tl.zeros([N, M], tl.float32)
     for first in range(0, DEPTH, K):
-        right = x.load([first_row, first])
-        left = load_weights(weight, scales, first_column, first, right.dtype, N, K)
-        total = tl.dot(left, right.T, total, input_precision="ieee")
+        total = add_product(total, weight, scales, first_column, first, x.load([first_row, first]))
     row = first_row + tl.arange(0, M)
     store_tile(total.T, out, bias, row, row < rows, first_column, columns, ADD, SWIGLU)
 

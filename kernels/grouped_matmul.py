@@ -11,7 +11,7 @@ import torch
 
 from tokenbus.kernels.backend import Gpu, follow_previous, gpu_of, tl, triton, with_twin
 from tokenbus.kernels.epilogue import store_tile
-from tokenbus.kernels.fp8 import Fp8, Matrix, describe, load_weights
+from tokenbus.kernels.fp8 import Fp8, Matrix, add_product, describe
 from tokenbus.kernels.matmul import Epilogue, Tiles, matmul
 from tokenbus.kernels.routing import Groups
 
@@ -75,8 +75,7 @@ def _grouped_matmul(
         total = tl.zeros([N, M], tl.float32)
         for first in range(0, DEPTH, K):
             right = tl.load(source + first, real[:, None] & (first + lane < DEPTH), 0.0)
-            left = load_weights(weight, scales, expert * COLUMNS + first_column, first, right.dtype, N, K)
-            total = tl.dot(left, right.T, total, input_precision="ieee")
+            total = add_product(total, weight, scales, expert * COLUMNS + first_column, first, right)
         store_tile(total.T, out, None, pair, real, first_column, COLUMNS, False, SWIGLU)
 
 

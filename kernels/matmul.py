@@ -12,6 +12,7 @@ import torch
 from torch.nn import functional
 
 from tokenbus.kernels.backend import Gpu, TensorDescriptor, follow_previous, gpu_of, tl, triton, with_twin
+from tokenbus.kernels.epilogue import store_tile
 
 
 class Epilogue(enum.Enum):
@@ -32,12 +33,13 @@ class Tiles(NamedTuple):
     """One program a multiprocessor, so that a tile's epilogue overlaps the next one's loads."""
 
 
-# What one tile of each shape costs a multiprocessor, relatively, as `benchmarks/matmul_tiles.py` found on
-# an H100. Large tiles do more for each byte loaded, but a small product would leave most of the GPU idle.
+# What one tile of each shape costs a multiprocessor, relatively, on an H100 (`benchmarks/matmul_tiles.py`).
+# Large tiles do more for each byte loaded, but a small product would leave most of the GPU idle.
 _COSTS = {
     Tiles(128, 256, 64, 8, 3, persistent=True): 132,
     Tiles(128, 128, 64, 8, 5, persistent=True): 76,
-    Tiles(64, 128, 64, 4, 8): 57,
+    Tiles(128, 64, 128, 4, 4): 49,
+    Tiles(64, 128, 128, 4, 4): 53,
     Tiles(64, 64, 128, 4, 5): 42,
     Tiles(64, 32, 256, 4, 4): 31,
     Tiles(64, 16, 256, 4, 5): 26,
@@ -48,28 +50,40 @@ _COSTS = {
 def choose_tiles(rows: int, columns: int, in_size: int, out_size: int, gpu: Gpu) -> Tiles:
     """The sizes are those of an operand's element and of a result's, in bytes."""
 
-    def cost(tiles: Tiles) -> int:
+    def waves(tiles: Tiles) -> int:
         count = triton.cdiv(rows, tiles.m) * triton.cdiv(columns, tiles.n)
-        return int(_COSTS[tiles] * triton.cdiv(count, gpu.multiprocessors))
+        return int(triton.cdiv(count, gpu.multiprocessors))
 
     def fits(tiles: Tiles) -> bool:
         return tiles.m < rows + 64 and gpu.stages(3, (tiles.m + tiles.n) * tiles.k * 2) == 3
 
     if in_size == 4:  # float32 is for checking results, and gets no tensor cores
         return Tiles(16 if rows <= 16 else 64, 64, 32, 4, 3)
-    if rows <= 32:  # only the weights' bytes matter
+    # With few rows only the weights' bytes matter. Shallow programs share a multiprocessor, and end evenly.
+    if rows <= 32:
         m, wide = 16 if rows <= 16 else 32, columns > 32 * gpu.multiprocessors
-        tiles = Tiles(m, 64, 128, 4, 5) if wide else Tiles(m, 32, 512, 4, 4)
+        tiles = Tiles(m, 64, 128, 4, 4) if wide else Tiles(m, 32, 512, 4, 4)
+    elif rows <= 64 and columns > 64 * gpu.multiprocessors:
+        tiles = Tiles(64, 64, 128, 4, 3)
     else:
-        tiles = min(filter(fits, _COSTS), key=cost)
+        tiles = min(filter(fits, _COSTS), key=lambda tiles: _COSTS[tiles] * waves(tiles))
     stage_bytes = (tiles.m + tiles.n) * tiles.k * 2
     # A persistent program stages its output while the next tile's operands are loading.
-    if (
-        tiles.persistent
-        and gpu.stages(tiles.stages, stage_bytes, tiles.m * tiles.n * out_size) < tiles.stages
-    ):
-        tiles = tiles._replace(persistent=False, stages=tiles.stages + 1)
+    cramped = gpu.stages(tiles.stages, stage_bytes, tiles.m * tiles.n * out_size) < tiles.stages
+    if tiles.persistent and (cramped or waves(tiles) == 1):
+        tiles = tiles._replace(persistent=False, stages=tiles.stages + 2)
     return tiles._replace(stages=gpu.stages(tiles.stages, stage_bytes))
+
+
+@triton.jit
+def tile_origin(
+    tile: tl.tensor, rows: tl.tensor, columns: tl.tensor, M: tl.constexpr, N: tl.constexpr
+) -> tl.tensor:
+    """Its first row and column. Tiles run down bands of eight, so those in flight share operands in L2."""
+    across = tl.cdiv(columns, N)
+    band, within = tile // (8 * across) * 8, tile % (8 * across)
+    height = tl.minimum(tl.cdiv(rows, M) - band, 8)
+    return (band + within % height) * M, within // height * N
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -90,32 +104,15 @@ def _matmul(
     CHAINED: tl.constexpr,
 ) -> None:
     follow_previous(CHAINED)
-    down, across = tl.cdiv(rows, M), tl.cdiv(columns, N)
-    for tile in tl.range(tl.program_id(0), down * across, tl.num_programs(0), flatten=PERSISTENT):
-        # Tiles run down bands of eight, so that those in flight share their operands in L2.
-        band = tile // (8 * across) * 8
-        height = tl.minimum(down - band, 8)
-        first_row = (band + tile % (8 * across) % height) * M
-        first_column = tile % (8 * across) // height * N
-
+    count = tl.cdiv(rows, M) * tl.cdiv(columns, N)
+    for tile in tl.range(tl.program_id(0), count, tl.num_programs(0), flatten=PERSISTENT):
+        first_row, first_column = tile_origin(tile, rows, columns, M, N)
         total = tl.zeros([M, N], tl.float32)
         for step in range(tl.cdiv(depth, K)):
             left, right = x.load([first_row, step * K]), weight.load([first_column, step * K])
             total = tl.dot(left, right.T, total, input_precision="ieee")
-
-        column, width = first_column + tl.arange(0, N), columns
-        if bias is not None:
-            total += tl.load(bias + column, column < columns).to(tl.float32)[None, :]
-        if SWIGLU:
-            gate, up = tl.split(tl.reshape(total, [M, N // 2, 2]))
-            total = gate * tl.sigmoid(gate) * up
-            column, width = first_column // 2 + tl.arange(0, N // 2), columns // 2
         row = first_row + tl.arange(0, M)
-        target = out + row.to(tl.int64)[:, None] * width + column[None, :]
-        inside = (row < rows)[:, None] & (column < width)[None, :]
-        if ADD:
-            total += tl.load(target, inside).to(tl.float32)
-        tl.store(target, total, inside)
+        store_tile(total, out, bias, row, row < rows, first_column, columns, ADD, SWIGLU)
 
 
 def launch_matmul(

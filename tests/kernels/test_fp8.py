@@ -6,7 +6,7 @@ import torch
 from tests.kernels.test_layers import assert_close
 from tokenbus.kernels.fp8 import Fp8
 from tokenbus.kernels.fp8_matmul import fp8_matmul, launch_fp8_matmul
-from tokenbus.kernels.matmul import Epilogue, Tiles
+from tokenbus.kernels.matmul import Epilogue, Tiles, matmul
 
 
 def random_fp8(rows, depth, device, dtype):
@@ -63,3 +63,16 @@ def test_a_row_has_the_same_bits_in_any_batch(columns, epilogue, gpu):
     for batch, out in zip(batches, outs, strict=True):
         fp8_matmul(batch, weight, out, None, epilogue)
         assert torch.equal(out, outs[0][-len(out) :]), len(out)
+
+
+@pytest.mark.parametrize(
+    "tiles", [Tiles(64, 64, 64, 4, 8), Tiles(128, 64, 64, 4, 5), Tiles(256, 128, 64, 8, 4)]
+)
+def test_no_weight_is_overwritten_while_a_busy_tensor_core_waits_to_read_it(tiles, gpu):
+    x = torch.randn(256, 4096, device=gpu, dtype=torch.bfloat16)
+    weight = random_fp8(24576, 4096, gpu, x.dtype)
+    expected, out = x.new_empty(2, 256, 12288)
+    matmul(x, weight.widen(x.dtype), expected, None, Epilogue.SWIGLU)
+    for _ in range(200):
+        launch_fp8_matmul(x, weight, out, None, Epilogue.SWIGLU, tiles)
+        assert torch.equal(out, expected)

@@ -29,7 +29,7 @@ def test_matmul_matches_its_twin_on_ragged_shapes(rows, has_bias, epilogue, devi
 
 
 @pytest.mark.parametrize("epilogue", Epilogue)
-@pytest.mark.parametrize("columns", [1024, 6144])
+@pytest.mark.parametrize("columns", [1024, 4096, 6144, 24576])
 def test_a_matmul_row_has_the_same_bits_in_any_batch(columns, epilogue, gpu):
     x = torch.randn(4096, 1024, device=gpu, dtype=torch.bfloat16)
     weight = torch.randn(columns, 1024, device=gpu, dtype=torch.bfloat16) / 32
