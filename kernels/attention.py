@@ -9,20 +9,28 @@ import math
 import torch
 
 from tokenbus.kernels import attention_twin
-from tokenbus.kernels.backend import TensorDescriptor, follow_previous, gpu_of, tl, triton, with_twin
+from tokenbus.kernels.backend import follow_previous, gpu_of, tl, triton, with_twin
 from tokenbus.kernels.layout import SEGMENT, KVCache, Layout
-from tokenbus.kernels.softmax import attend_pages, empty_softmax, finish_softmax, first_visible, merge_softmax
+from tokenbus.kernels.softmax import (
+    attend_pages,
+    describe_pages,
+    empty_softmax,
+    finish_softmax,
+    first_visible,
+    merge_softmax,
+)
 
-_STAGES = 3
+_DECODE_STAGES, _PREFILL_STAGES = 3, 4
 
 
-def _prefill_rows(page: int) -> int:
-    return max(page, 64)
+def _prefill_rows(head_size: int) -> int:
+    """More rows read each page less often, but must fit in shared memory."""
+    return 128 if head_size <= 128 else 64
 
 
-def tokens_per_tile(group: int, page: int) -> int:
+def tokens_per_tile(group: int, head_size: int) -> int:
     """The most tokens in one of `Layout.tiles`, for `group` query heads a KV head."""
-    return max(_prefill_rows(page) // group, 1)
+    return max(_prefill_rows(head_size) // group, 1)
 
 
 @triton.jit
@@ -66,7 +74,7 @@ def _decode(
         top, weight, total = empty_softmax(ROWS, BLOCK)
         top, weight, total = attend_pages(
             top, weight, total, query, position + member * 0, keys, values, blocks, kv_head,
-            first_page, end_page, scale, KV_HEADS, PAGE, WINDOW, True,
+            first_page, end_page, scale, KV_HEADS, PAGE, WINDOW, True, position,
         )  # fmt: skip
 
         target = out + (row * GROUP * KV_HEADS + head[:, None]) * SIZE + lane
@@ -162,21 +170,15 @@ def attention(qkv: torch.Tensor, cache: KVCache, layout: Layout, window: int) ->
     _, kv_heads, page, size = cache.keys.shape
     group, block = qkv.shape[1] // (kv_heads * size) - 2, triton.next_power_of_2(size)
     out = qkv.new_empty(len(qkv), group * kv_heads * size)
-    common = (
-        qkv,
-        out,
-        *(TensorDescriptor.from_tensor(part.view(-1, size), [page, block]) for part in cache),
-        layout.block_table,
-        layout.block_table.stride(0),
-        layout.slots,
-        layout.positions,
-        layout.sizes,
-        math.log2(math.e) / math.sqrt(size),
-    )
+    scale, table = math.log2(math.e) / math.sqrt(size), layout.block_table
 
-    def options(least_rows: int) -> dict[str, int]:
+    def common(*, trimmed: bool) -> tuple[object, ...]:
+        pages = (describe_pages(part, trimmed=trimmed) for part in cache)
+        return qkv, out, *pages, table, table.stride(0), layout.slots, layout.positions, layout.sizes, scale
+
+    def options(least_rows: int, most_stages: int) -> dict[str, int]:
         rows = max(least_rows, triton.next_power_of_2(group))
-        stages = gpu.stages(_STAGES, 2 * page * block * qkv.itemsize, rows * block * qkv.itemsize)
+        stages = gpu.stages(most_stages, 2 * page * block * qkv.itemsize, rows * block * qkv.itemsize)
         sizes = {"GROUP": group, "KV_HEADS": kv_heads, "SIZE": size, "BLOCK": block, "PAGE": page}
         launch = {"num_warps": rows // 16, "num_stages": stages, **gpu.chained}
         return {"ROWS": rows, "SEGMENT": SEGMENT, "WINDOW": window, **sizes, **launch}
@@ -184,7 +186,8 @@ def attention(qkv: torch.Tensor, cache: KVCache, layout: Layout, window: int) ->
     # The number of spans is known only on the device, so programs take more than one if they must.
     programs = 2 * min(len(qkv), len(layout.arrivals)) + triton.cdiv(2 * gpu.multiprocessors, kv_heads)
     scratch = (layout.spans, layout.partials, layout.arrivals)
-    _decode[(kv_heads, programs)](*common, *scratch, **options(16))
+    _decode[(kv_heads, programs)](*common(trimmed=True), *scratch, **options(16, _DECODE_STAGES))
     if layout.tiles is not None:
-        _prefill[(kv_heads, len(layout.tiles))](*common, layout.tiles, **options(_prefill_rows(page)))
+        launch = options(_prefill_rows(size), _PREFILL_STAGES)
+        _prefill[(kv_heads, len(layout.tiles))](*common(trimmed=False), layout.tiles, **launch)
     return out

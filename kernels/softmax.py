@@ -9,7 +9,11 @@ loop; decode runs segments side by side. The results are equal because:
 - each warp owns whole rows, so sums run in one order. Launch 16 rows or more for each warp.
 """
 
-from tokenbus.kernels.backend import INTERPRETED, tl, triton
+from typing import Any
+
+import torch
+
+from tokenbus.kernels.backend import INTERPRETED, TensorDescriptor, tl, triton
 
 
 @triton.jit
@@ -32,6 +36,30 @@ def _block_at(entry: tl.tensor) -> tl.tensor:
     return block
 
 
+def describe_pages(part: torch.Tensor, *, trimmed: bool) -> Any:
+    """The `keys` or `values` that `attend_pages` takes, with `newest` if `trimmed`."""
+    _, _, page, size = part.shape
+    rows, tile = part.view(-1, size), [page, triton.next_power_of_2(size)]
+    if trimmed:  # [i, j] is row i + j
+        return TensorDescriptor(rows, [len(rows), page, size], [size, size, 1], [1, *tile])
+    return TensorDescriptor.from_tensor(rows, tile)
+
+
+@triton.jit
+def _load_page(pages: tl.tensor, at: tl.tensor, unwanted: tl.tensor) -> tl.tensor:
+    """The page that starts at a row. Its last `unwanted` rows may be left unread, as zeros.
+
+    A descriptor has no mask, but reads nothing that is out of bounds. So the same page is addressed from
+    an earlier row, which puts its end out of bounds.
+    """
+    if unwanted is None:
+        page = pages.load([at, 0])
+    else:
+        shift = tl.minimum(unwanted, at)
+        page = pages.load([at - shift, shift, 0]).reshape(pages.block_shape[1], pages.block_shape[2])
+    return page
+
+
 @triton.jit
 def attend_pages(
     top: tl.tensor,
@@ -50,14 +78,19 @@ def attend_pages(
     PAGE: tl.constexpr,
     WINDOW: tl.constexpr,
     MASKED: tl.constexpr,
+    newest: tl.tensor = None,
 ) -> tl.tensor:
-    """Add pages to a running softmax in base 2. Without MASKED, every row must see all of them."""
+    """Add pages to a running softmax in base 2. Without MASKED, every row must see all of them.
+
+    What lies beyond the position `newest` is not read, which saves half a page on average.
+    """
     # Unless it knows that the loop runs, the assembler makes each tensor-core instruction wait for the last.
     if first_page < end_page:
         tl.assume(first_page < end_page)
         for page in range(first_page, end_page):
             at = (_block_at(blocks + tl.minimum(page, end_page - 1)) * KV_HEADS + kv_head) * PAGE
-            scores = tl.dot(query, keys.load([at, 0]).T, input_precision="ieee")
+            unwanted = None if newest is None else tl.maximum(page * PAGE + PAGE - 1 - newest, 0)
+            scores = tl.dot(query, _load_page(keys, at, unwanted).T, input_precision="ieee")
             if MASKED:
                 behind = query_positions[:, None] - (page * PAGE + tl.arange(0, PAGE))[None, :]
                 visible = behind >= 0
@@ -68,7 +101,9 @@ def attend_pages(
             shares = tl.exp2(tl.fma(scores, scale, -new_top[:, None]))
             decay = tl.exp2(top - new_top)
             weight = tl.fma(weight, decay, tl.sum(shares, 1))
-            total = tl.dot(shares.to(query.dtype), values.load([at, 0]), total * decay[:, None], "ieee")
+            total = tl.dot(
+                shares.to(query.dtype), _load_page(values, at, unwanted), total * decay[:, None], "ieee"
+            )
             top = new_top
     return top, weight, total
 
