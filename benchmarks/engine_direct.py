@@ -3,14 +3,18 @@
     python benchmarks/engine_direct.py models/qwen3-8b solo chat reasoning prefill
     python benchmarks/engine_direct.py models/qwen3-8b --profile reasoning
     python benchmarks/engine_direct.py models/qwen3-0.6b --scaling
+    python benchmarks/engine_direct.py models/qwen3-0.6b --port 8000
 
 --profile lists where the GPU's time goes. --scaling shows the host's cost a token, without its waits for
-the device, as outputs and the queue grow tenfold.
+the device, as outputs and the queue grow tenfold. --port streams completions from a bare socket, one at a
+time, so that the engine and the server can be timed by the same client.
 """
 
 import argparse
 import gc
 import itertools
+import json
+import socket
 import statistics
 import time
 from dataclasses import replace
@@ -109,12 +113,40 @@ def report_scaling(engine, card):
         )
 
 
+def serve(engine, port):
+    with socket.create_server(("127.0.0.1", port)) as listener:
+        print(f"Listening on http://127.0.0.1:{port}", flush=True)
+        while True:
+            with listener.accept()[0] as client, client.makefile("rb") as request:
+                client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                lines = itertools.takewhile(bytes.strip, request)
+                length = sum(int(line[15:]) for line in lines if line.lower().startswith(b"content-length:"))
+                for piece in answer(engine, request.read(length)):
+                    client.sendall(piece.encode())
+
+
+def answer(engine, body):
+    head = "HTTP/1.1 200 OK\r\nConnection: close\r\n\r\n"
+    if not body:
+        yield head + '{"data": [{"id": "direct"}]}'
+        return
+    engine.add(job_of(json.loads(body)), attempt=0)
+    yield head
+    count = 0
+    while engine.busy:
+        for tokens in engine.step().token_ids:
+            count += len(tokens)
+            yield f'data: {{"choices": [{{"text": "{tokens}"}}]}}\n\n'
+    yield f'data: {{"choices": [], "usage": {{"completion_tokens": {count}}}}}\n\ndata: [DONE]\n\n'
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("folder", type=Path, help="a model folder; its weights are not read")
     parser.add_argument("workloads", nargs="*", help=", ".join(WORKLOADS))
     parser.add_argument("--profile", nargs="+", default=[], choices=WORKLOADS)
     parser.add_argument("--scaling", action="store_true")
+    parser.add_argument("--port", type=int)
     arguments = parser.parse_args()
     folder = arguments.folder
     settings = Settings(model=str(folder), load_format="dummy", max_model_len=16384, max_num_seqs=256)
@@ -129,6 +161,8 @@ def main():
         report_scaling(engine, card)
     for name in arguments.profile:
         report_profile(engine, card, name)
+    if arguments.port:
+        serve(engine, arguments.port)
 
 
 if __name__ == "__main__":

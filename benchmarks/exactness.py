@@ -77,6 +77,15 @@ def across_a_kill(server):
     return ask(server, "kill", meanwhile=kill)
 
 
+def across_a_retraction(server):
+    def retract():
+        wait_for_running(server, REQUESTS)
+        for route in ("pause_generation", "flush_cache", "continue_generation"):
+            server.http.post(route, json={"mode": "retract"} if "pause" in route else {}).raise_for_status()
+
+    return ask(server, "retract", meanwhile=retract)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("folder", help="a model folder; its weights are not read")
@@ -95,6 +104,7 @@ def main():
         alone = ask(server, "alone", at_once=1)
         check("from the prefix cache", ask(server, "alone"), "prefix_cache_hits_total")
         check(f"in a batch of {CROWD}", in_a_crowd(server))
+        check("after all are preempted", across_a_retraction(server), "num_preemptions_total")
         check("after the executor is killed", across_a_kill(server))
     with Server(*flags, "--max-num-batched-tokens", 333, "--num-gpu-blocks-override", 400) as server:
         check("in chunks of 333, and preempted", ask(server, "small"), "num_preemptions_total")

@@ -14,6 +14,7 @@ from unittest import mock
 
 import torch
 from engine_direct import drive
+from timing import BYTES_A_SECOND, FLOPS
 
 from tokenbus.cli.bench.workloads import WORKLOADS
 from tokenbus.infra.settings import Settings
@@ -21,8 +22,6 @@ from tokenbus.stages.card import load_card
 from tokenbus.stages.executor.load import load_engine
 from tokenbus.stages.executor.runner import Runner
 from tokenbus.stages.vocab import Vocab
-
-FLOPS, BYTES_A_SECOND = 798e12, 3.11e12
 
 
 def count_experts(engine, card, workload):

@@ -5,18 +5,27 @@ import time
 
 import torch
 
+FLOPS, BYTES_A_SECOND = 798e12, 3.11e12
+"""What an H100 was measured to reach, in a large bfloat16 product and in reading its memory."""
 
-def microseconds(work, calls=1, rounds=7):
-    """The median time of one of the `calls` that `work()` makes. On the CPU it is simply called."""
+
+def captured(work):
     work()
-    if not torch.cuda.is_available():
-        return statistics.median(_on_host(work) for _ in range(rounds)) / calls
     graph = torch.cuda.CUDAGraph()
     torch.cuda.synchronize()
     with torch.cuda.stream(torch.cuda.Stream()):
         graph.capture_begin()
         work()
         graph.capture_end()
+    return graph
+
+
+def microseconds(work, calls=1, rounds=7):
+    """The median time of one of the `calls` that `work()` makes. On the CPU it is simply called."""
+    if not torch.cuda.is_available():
+        work()
+        return statistics.median(_on_host(work) for _ in range(rounds)) / calls
+    graph = captured(work)
     marks = [torch.cuda.Event(enable_timing=True) for _ in range(rounds + 1)]
     for mark in marks:
         graph.replay()
