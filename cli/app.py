@@ -16,7 +16,8 @@ from tokenbus.cli.replay.command import replay, trace
 from tokenbus.cli.requirements import requirements
 from tokenbus.infra.errors import StartupError
 from tokenbus.infra.lora_flags import join_modules
-from tokenbus.infra.settings import variable_of
+from tokenbus.infra.secrecy import DiscreetFormatter
+from tokenbus.infra.settings import Settings, variable_of
 from tokenbus.infra.supervisor import report
 from tokenbus.schemas.status import Stage
 
@@ -60,7 +61,7 @@ def serve(
         raise StartupError(f"Two models were given, {name} and --model {flags['model']}. Give one.")
     settings = parse_settings(flags if name is None else flags | {"model": name})
     hide_secrets(flags)
-    _start_logging("serve")
+    _start_logging("serve", settings)
     from tokenbus.cli.serve import run_server
 
     run_server(settings)
@@ -77,7 +78,7 @@ def stage(name: str = typer.Argument(metavar="NAME", help=", ".join(STAGES)), **
         raise StartupError(f"There is no stage {name!r}. Give one of {', '.join(STAGES)}.")
     settings = parse_settings(flags)
     hide_secrets(flags)
-    _start_logging(name)
+    _start_logging(name, settings)
     from tokenbus.cli.stage import run_stage
 
     try:
@@ -110,6 +111,8 @@ def run() -> None:
     sys.exit(code)
 
 
-def _start_logging(name: str) -> None:
-    logging.basicConfig(format=f"%(asctime)s {name} %(levelname)s %(message)s", datefmt="%H:%M:%S")
+def _start_logging(name: str, settings: Settings) -> None:
+    handler, pattern = logging.StreamHandler(), f"%(asctime)s {name} %(levelname)s %(message)s"
+    handler.setFormatter(DiscreetFormatter(settings, pattern, "%H:%M:%S"))
+    logging.basicConfig(handlers=[handler])
     logging.getLogger("tokenbus").setLevel(logging.INFO)

@@ -14,6 +14,7 @@ from tokenbus.cli.foreign import FOREIGN, check_foreign
 from tokenbus.infra.errors import StartupError
 from tokenbus.infra.lora_flags import check_lora_flags
 from tokenbus.infra.media import images_per_prompt, media_domains, processor_options
+from tokenbus.infra.secrecy import KEYS, URLS
 from tokenbus.infra.settings import Settings, variable_of
 from tokenbus.infra.sites import allowed_hosts, allowed_origins
 from tokenbus.schemas.status import Stage
@@ -27,7 +28,7 @@ ALIASES = {
     "convert": {"none": "auto"},
     "load_format": {"safetensors": "auto"},
 }
-SECRETS = ("api_key", "admin_key", "nats_url")
+SECRETS = (*KEYS, *URLS)
 REPEATABLE = ("replicas",)
 SIZES = {"k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20, "g": 10**9, "G": 2**30}
 
@@ -56,6 +57,7 @@ def parse_settings(flags: dict[str, Any]) -> Settings:
         raise StartupError(
             f"--retention-seconds must be more than --request-timeout, which is {settings.request_timeout:g}."
         )
+    _check_keys(settings)
     replica_counts(settings)
     allowed_origins(settings)
     allowed_hosts(settings)
@@ -97,6 +99,17 @@ def hide_secrets(flags: dict[str, Any]) -> None:
     if len(kept) < len(sys.orig_argv) - 1:
         hidden = {variable_of(field): flags[field] for field in SECRETS if flags.get(field) is not None}
         os.execve(sys.executable, [sys.executable, *kept], os.environ | hidden)
+
+
+def _check_keys(settings: Settings) -> None:
+    for name in KEYS:
+        if (key := getattr(settings, name)) and not (key.isprintable() and key == key.strip()):
+            raise StartupError(
+                f"{flag_of(name)} ({variable_of(name)}) has a line break, a control character or a space "
+                "at one end, so no client could send it."
+            )
+    if settings.api_key and settings.api_key == settings.admin_key:
+        raise StartupError("--admin-key must differ from --api-key, or every client could read every prompt.")
 
 
 def _parameter(name: str, default: object) -> inspect.Parameter:
@@ -146,4 +159,5 @@ def _parse(name: str, given: Any) -> Any:
             expected = "a number " + str(error).rpartition("` ")[2]
     except (ValueError, OverflowError):
         expected = "a number" if kind is float else "a whole number"
-    raise StartupError(f"{flag_of(name)} ({variable_of(name)}) must be {expected}, not {given!r}.")
+    instead = "" if name in SECRETS else f", not {given!r}"
+    raise StartupError(f"{flag_of(name)} ({variable_of(name)}) must be {expected}{instead}.")

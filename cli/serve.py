@@ -32,7 +32,8 @@ from tokenbus.infra.bus.adapters import change_adapters, restore_named
 from tokenbus.infra.bus.identity import WEIGHTS, differences, has_unfinished_work
 from tokenbus.infra.bus.pause import standing_pause, warning_of
 from tokenbus.infra.errors import StartupError
-from tokenbus.infra.listener import LISTENER_FD, listen
+from tokenbus.infra.listener import LISTENER_FD, is_loopback, listen
+from tokenbus.infra.secrecy import KEYS
 from tokenbus.infra.settings import Settings, to_environment, variable_of
 from tokenbus.infra.supervisor import Child, Supervisor
 from tokenbus.schemas.orders import PauseGenerationReqInput
@@ -55,7 +56,7 @@ def run_server(settings: Settings) -> None:
     replicas = replica_counts(settings)
     if (settings.probe_port or 0) + sum(replicas.values()) > 2**16:
         raise StartupError("Each process takes a port from --probe-port up. Give a lower one.")
-    listener = listen(settings.host, settings.port) if replicas["gateway"] else None
+    listener = listen(settings, settings.port) if replicas["gateway"] else None
     with listener or nullcontext(), suppress(KeyboardInterrupt), Supervisor() as supervisor:
         if settings.nats_url is None and listener:
             settings = msgspec.structs.replace(settings, nats_url=_start_broker(supervisor, settings))
@@ -76,6 +77,8 @@ def run_server(settings: Settings) -> None:
             _wait_until_ready(supervisor, progress, lambda: not gateways or _is_healthy(settings))
         try:
             _welcome(console, settings, folder, time.monotonic() - began)
+            if listener and not settings.api_key and not is_loopback(listener.getsockname()[0]):
+                console.print(_exposure(settings), style="bold yellow")
             if pause is not None:
                 console.print(warning_of(pause), style="bold yellow")
             while True:
@@ -161,8 +164,10 @@ def _replica(
     if stage == "gateway" and listener:
         env[LISTENER_FD], child.keep_fds = str(listener.fileno()), (listener.fileno(),)
     else:
-        for secret in ("api_key", "admin_key"):
-            env.pop(variable_of(secret), None)
+        for key in KEYS:
+            env.pop(variable_of(key), None)
+        if settings.api_key:  # It has no use for the key, but its probe may listen wherever the server does.
+            env[variable_of("allow_unauthenticated")] = "True"
     return child
 
 
@@ -204,6 +209,11 @@ def _example(settings: Settings, folder: Path) -> tuple[str, dict[str, object]]:
     if len(recipe.labels) == 1:
         return "/v1/rerank", {"query": "Where is Paris?", "documents": ["Cats purr.", "Paris is in France."]}
     return "/v1/classify" if recipe.labels else "/v1/embeddings", {"input": "Hello!"}
+
+
+def _exposure(settings: Settings) -> str:
+    may = "use the model" if settings.admin_key else "use the model, steer the server and read every prompt"
+    return f"There is no --api-key, so whoever can reach port {settings.port} can {may}."
 
 
 def _welcome(console: Console, settings: Settings, folder: Path, seconds: float) -> None:

@@ -48,7 +48,7 @@ def run_stage(stage: Stage, settings: Settings) -> None:
     for number in SIGNALS:  # until it has work to finish
         signal.signal(number, lambda *_: os._exit(0))
     if settings.probe_port is not None:
-        witnesses.append(Probe(settings.host, settings.probe_port).note)
+        witnesses.append(Probe(settings, settings.probe_port).note)
     if stage == "gateway":
         from tokenbus.gateway.server import run
 

@@ -20,8 +20,8 @@ from tokenbus.infra.settings import Settings
 from tokenbus.infra.sites import ANY, allowed_hosts, allowed_origins
 from tokenbus.schemas.base import Failure
 
-_PRIVATE_SUFFIXES = (".localhost", ".internal")
-"""Nobody can register a name under these. Containers call their host by the second."""
+_PRIVATE_SUFFIXES = (".localhost", ".internal", ".svc", ".cluster.local")
+"""Nobody can register a name under these. Containers call their host and their services by them."""
 
 
 @dataclass(frozen=True)
@@ -30,10 +30,10 @@ class Guard:
     hosts: frozenset[str] = frozenset({ANY})
 
     @classmethod
-    def of(cls, settings: Settings, address: str) -> Self:
-        """`address` is the one listened on. Beyond loopback, there is no telling what names it has."""
+    def of(cls, settings: Settings) -> Self:
+        """Whatever it listens on: a container's 0.0.0.0 is often a laptop's loopback."""
         hosts = allowed_hosts(settings)
-        if not hosts and (settings.api_key or not ipaddress.ip_address(address).is_loopback):
+        if not hosts and settings.api_key:
             hosts = frozenset({ANY})
         return cls(allowed_origins(settings), hosts | {settings.host.lower()})
 

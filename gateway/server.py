@@ -55,7 +55,7 @@ async def _serve(
     bus = await Bus.connect(settings, "gateway")
     try:
         pipeline = await Pipeline.join(settings, bus)
-        guard = Guard.of(settings, listener.getsockname()[0])
+        guard = Guard.of(settings)
         models = Models(pipeline)
         guests = Guests(models)
         if settings.serve_other_models:

@@ -14,6 +14,7 @@ from tokenbus.infra.settings import Settings
 
 URL_FILE = "broker.url"
 LOCK_FILE = "lock"
+CONTENTS = {"jetstream", "broker.conf", "broker.log", URL_FILE, LOCK_FILE}
 
 # The streams have limits of their own. Without max_file_store, the broker would refuse to create them
 # unless all of their limits together fitted the free disk.
@@ -87,10 +88,20 @@ class EmbeddedBroker:
 
     def _take_folder(self) -> int:
         self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        if not any(self.folder.iterdir()) and self.folder.stat().st_uid == os.getuid():
-            self.folder.chmod(0o700)  # a folder with other things in it is not ours to close
-        (self.folder / "jetstream").mkdir(mode=0o700, exist_ok=True)
-        lock = os.open(self.folder / LOCK_FILE, os.O_CREAT | os.O_RDWR, 0o600)
+        # A folder with other things in it, or a volume that root made, is not ours to close.
+        if (
+            self.folder.stat().st_uid == os.getuid()
+            and {one.name for one in self.folder.iterdir()} <= CONTENTS
+        ):
+            self.folder.chmod(0o700)
+        streams = self.folder / "jetstream"
+        streams.mkdir(mode=0o700, exist_ok=True)
+        if streams.lstat().st_uid != os.getuid():
+            raise StartupError(
+                f"{streams} belongs to another user. Run as that user, or give another --data-dir."
+            )
+        streams.chmod(0o700)  # a copy or a restored backup may have lost its mode
+        lock = os.open(self.folder / LOCK_FILE, os.O_CREAT | os.O_RDWR | os.O_NOFOLLOW, 0o600)
         fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         return lock
 
@@ -105,5 +116,5 @@ class EmbeddedBroker:
 
 def _write_private(path: Path, text: str) -> None:
     path.unlink(missing_ok=True)
-    path.touch(mode=0o600, exist_ok=False)
-    path.write_text(text)
+    with os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "w") as file:
+        file.write(text)

@@ -1,6 +1,10 @@
-"""A listening socket. `serve` binds the HTTP one, so that connections wait while a gateway restarts."""
+"""A listening socket. `serve` binds the HTTP one, so that connections wait while a gateway restarts.
+
+Every port but the embedded broker's is opened here, and none beyond loopback without a key or consent.
+"""
 
 import errno
+import ipaddress
 import os
 import socket
 
@@ -11,9 +15,16 @@ LISTENER_FD = "TOKENBUS_INTERNAL_LISTENER_FD"
 BACKLOG = 4096
 
 
-def listen(host: str, port: int, flag: str = "--port") -> socket.socket:
+def listen(settings: Settings, port: int, flag: str = "--port") -> socket.socket:
+    host = settings.host
     try:
         family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        # By the address, since a name says nothing of who can reach it.
+        if not (is_loopback(str(address[0])) or settings.api_key or settings.allow_unauthenticated):
+            raise StartupError(
+                f"--host {host} can be reached from other machines, and there is no key. "
+                "Set TOKENBUS_API_KEY or --api-key, or give --allow-unauthenticated."
+            )
         return socket.create_server(address, family=family, backlog=BACKLOG)
     except (OSError, UnicodeError) as error:
         code = getattr(error, "errno", None)
@@ -26,8 +37,12 @@ def listen(host: str, port: int, flag: str = "--port") -> socket.socket:
         raise StartupError(problem) from None
 
 
+def is_loopback(address: str) -> bool:
+    return ipaddress.ip_address(address).is_loopback
+
+
 def gateway_listener(settings: Settings) -> socket.socket:
     """The supervisor's socket, which all of its gateways share, or else a new one."""
     if LISTENER_FD in os.environ:
         return socket.socket(fileno=int(os.environ[LISTENER_FD]))
-    return listen(settings.host, settings.port)
+    return listen(settings, settings.port)

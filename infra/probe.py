@@ -9,17 +9,18 @@ import time
 from contextlib import suppress
 
 from tokenbus.infra.listener import listen
+from tokenbus.infra.settings import Settings
 from tokenbus.infra.supervisor import Kind
 
 STUCK_AFTER = 10.0
 
 
 class Probe:
-    def __init__(self, host: str, port: int) -> None:
+    def __init__(self, settings: Settings, port: int) -> None:
         self._state = "starting"
         self._connected = True
         self._heard = time.monotonic()
-        self._listener = listen(host, port, "--probe-port")
+        self._listener = listen(settings, port, "--probe-port")
         threading.Thread(target=self._serve, name="probe", daemon=True).start()
 
     def note(self, kind: Kind) -> None:

@@ -111,6 +111,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     port: Annotated[int, Meta(ge=1, le=65535), "The port to listen on."] = 8000
     api_key: Annotated[Text | None, "Require this bearer token of clients."] = None
     admin_key: Annotated[Text | None, "The bearer token for routes that steer or inspect the server."] = None
+    allow_unauthenticated: Annotated[bool, "Listen beyond loopback without --api-key."] = False
     allowed_origins: Annotated[
         Text | None, "The origins of web pages that may call the server, between commas or as a JSON list."
     ] = None

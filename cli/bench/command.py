@@ -9,6 +9,7 @@ import typer
 
 from tokenbus.cli.bench import BenchError
 from tokenbus.cli.bench.workloads import WORKLOADS, Json
+from tokenbus.cli.flags import hide_secrets
 from tokenbus.infra.settings import variable_of
 
 
@@ -33,6 +34,7 @@ def bench(
     if unknown := [name for name in workloads if name not in WORKLOADS]:
         raise typer.BadParameter(f"there is no workload {unknown[0]!r}. Give some of {', '.join(WORKLOADS)}")
     fields = _parse_extra(extra)
+    hide_secrets({"api_key": api_key})
     from tokenbus.cli.bench.client import Endpoint
     from tokenbus.cli.bench.figures import HEADING, table_row
     from tokenbus.cli.bench.measure import Bench

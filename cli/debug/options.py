@@ -10,6 +10,7 @@ import typer
 
 from tokenbus.cli.flags import flag_of, hide_secrets, parse_settings
 from tokenbus.infra.errors import StartupError
+from tokenbus.infra.secrecy import redact
 from tokenbus.infra.settings import Settings, variable_of
 
 AsJson = Annotated[bool, typer.Option("--json", help="Write JSON, for scripts.")]
@@ -61,7 +62,7 @@ def _target(flags: dict[str, str | None]) -> Target:
     places = [name for name in PLACES if flags[name] is not None]
     if len(places) > 1:
         raise StartupError(f"Give only one of {' and '.join(map(flag_of, places))}.")
-    if "@" in (flags["nats_url"] or ""):
+    if (url := flags["nats_url"]) and url != redact(url):
         hide_secrets(flags)
     # A place that is given by a flag beats any that a variable names.
     for name in CREDENTIALS if places else flags:

@@ -1,7 +1,6 @@
 """SGLang's routes that describe a server. `?model=` picks a model."""
 
 import asyncio
-import re
 from itertools import takewhile
 
 from msgspec.structs import asdict
@@ -15,13 +14,11 @@ from tokenbus.gateway.models import Models
 from tokenbus.gateway.probe import Probes
 from tokenbus.gateway.reply import JsonResponse
 from tokenbus.gateway.sglang.errors import error_response
+from tokenbus.infra.secrecy import without_secrets
 from tokenbus.infra.settings import Settings
 from tokenbus.schemas.model import ModelCard
 from tokenbus.schemas.status import EngineStatus, WorkerStatus
 
-_SECRET = re.compile(r"(^|_)(key|creds|secret|password|headers)$")
-_ADDRESS = re.compile(r"_(url|endpoint)$")
-_SCHEME = re.compile(r"\s*(\w+://)")
 _MODEL_FLAGS = frozenset(takewhile(lambda name: name != "host", Settings.__struct_fields__))
 """Those of the model and its executors, which come first. A gateway has them for its own model only."""
 
@@ -70,28 +67,6 @@ class InfoRoutes:
                 "version": __version__,
             }
         )
-
-
-def without_secrets(settings: Settings) -> dict[str, object]:
-    """A secret is known by its name, so that a new setting is covered too."""
-    return {
-        name: _bare(value) if isinstance(value, str) and _ADDRESS.search(name) else value
-        for name, value in asdict(settings).items()
-        if not _SECRET.search(name)
-    }
-
-
-def _bare(urls: str) -> str:
-    """Scheme, host and port. Credentials can be in any other part, and can hold any character."""
-
-    def bare(url: str) -> str:
-        scheme = _SCHEME.match(url)
-        rest = url[scheme.end() :] if scheme else url
-        if re.search(r"[/?#].*@", rest):  # there is no telling a password from a query
-            return "hidden"
-        return (scheme[1] if scheme else "") + re.split(r"[/?#]", rest.rpartition("@")[2])[0]
-
-    return ",".join(map(bare, re.split(r",(?=\s*\w+://)", urls)))
 
 
 def _describe_model(card: ModelCard) -> dict[str, object]:

@@ -1,7 +1,6 @@
 """Opens a connection to the broker: credentials, TLS, and reconnecting for ever and promptly."""
 
 import logging
-import re
 import ssl
 from collections.abc import Awaitable, Callable
 from importlib.util import find_spec
@@ -13,17 +12,13 @@ import nats.errors
 from nats.aio.client import Client
 
 from tokenbus.infra.errors import StartupError
+from tokenbus.infra.secrecy import redact
 from tokenbus.infra.settings import Settings
 
 logger = logging.getLogger(__name__)
 
 PING_INTERVAL = 1
 UNANSWERED_PINGS = 3
-
-
-def redact(url: str) -> str:
-    """A URL, or a list of them, without credentials."""
-    return ",".join(server.rpartition("@")[2] for server in re.split(r",(?=\w+://)", url))
 
 
 class Connection(Client):

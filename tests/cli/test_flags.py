@@ -81,6 +81,7 @@ def test_a_stage_gets_its_servers_settings_exactly(parse):
         ("--thinking-token-budget -2", ">= -1"),
         ("--dtype int4", "one of auto, bfloat16"),
         ("--api-key=", "--api-key .* some text"),
+        ("--api-key=same --admin-key=same", "--admin-key must differ"),
         ("--replicas executor", "--replicas must be STAGE=N"),
         ("--replicas executor=0", "--replicas must be STAGE=N"),
         ("--replicas broker=2", "STAGE is one of gateway"),
@@ -96,6 +97,13 @@ def test_a_stage_gets_its_servers_settings_exactly(parse):
 def test_a_bad_value_is_refused_by_name(parse, words, problem):
     with pytest.raises(StartupError, match=problem):
         parse(*words.split())
+
+
+@pytest.mark.parametrize("key", ["hush\n", " hush", "hush\x1b", "hush\udcff"])
+def test_a_key_that_no_client_could_send_is_refused_and_not_shown(parse, key):
+    with pytest.raises(StartupError, match="TOKENBUS_ADMIN_KEY") as caught:
+        parse("--admin-key", key)
+    assert "hush" not in str(caught.value)
 
 
 def test_the_manual_lists_exactly_the_flags():

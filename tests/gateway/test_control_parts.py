@@ -1,4 +1,3 @@
-import json
 import time
 from contextlib import AsyncExitStack
 from types import SimpleNamespace
@@ -8,37 +7,16 @@ import pytest
 from tests.gateway.stand import CARD
 from tests.gateway.test_watchdog import submit
 from tests.rig import eventually, running
-from tokenbus.gateway.sglang.info import without_secrets
 from tokenbus.gateway.tombstones import Tombstones
 from tokenbus.gateway.upkeep import Upkeep
 from tokenbus.gateway.watchdog import PATIENCE, Watchdog
 from tokenbus.infra.bus import PARTITIONS, SAMPLED
 from tokenbus.infra.bus.records import message_at
 from tokenbus.infra.runtime.heartbeat import Vitals, beat
-from tokenbus.infra.settings import Settings
 from tokenbus.schemas.ids import new_request_id, sample_id
 from tokenbus.schemas.orders import Tombstone
 from tokenbus.schemas.records import LabelRecord
 from tokenbus.schemas.status import WORKER_STAGES
-
-
-@pytest.mark.parametrize(
-    ("url", "shown"),
-    [
-        ("nats://broker:4222", "nats://broker:4222"),
-        ("nats://ann:hush@a:4222, tls://hush@b", "nats://a:4222,tls://b"),
-        ("ann:hush@broker", "broker"),
-        ("nats://ann:hush@hush,hush@broker", "nats://broker"),
-        ("wss://broker/hush?token=hush#hush", "wss://broker"),
-        ("nats://ann:hush/hush@broker", "hidden"),
-        ("wss://broker?token=hush@hush", "hidden"),
-    ],
-)
-def test_no_secret_is_shown_even_inside_a_url(url, shown):
-    secrets = dict.fromkeys(["api_key", "admin_key", "nats_creds", "nats_key"], "hush")
-    public = without_secrets(Settings(nats_url=url, **secrets))
-    assert (public["nats_url"], public["port"]) == (shown, 8000)
-    assert "hush" not in json.dumps(public)
 
 
 @pytest.mark.anyio

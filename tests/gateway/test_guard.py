@@ -25,13 +25,13 @@ async def sometimes_admin(request):
     return await fine(request)
 
 
-def client(address="127.0.0.1", **flags):
+def client(**flags):
     settings = parse_settings(flags)
     routes = [Route("/read", fine), Route("/write", fine, methods=["POST"])]
     routes.append(Route("/abort-all", sometimes_admin, methods=["POST"]))
     admin = [Route("/page", fine), Route("/flush", fine, methods=["GET", "POST"])]
     keys = Keys(settings.api_key, settings.admin_key)
-    app = build_app([Dialect(error_response, routes, admin)], keys, Guard.of(settings, address))
+    app = build_app([Dialect(error_response, routes, admin)], keys, Guard.of(settings))
     return TestClient(app, base_url="http://127.0.0.1:8000")
 
 
@@ -112,7 +112,17 @@ def test_an_origin_must_match_whole(origin):
 
 @pytest.mark.parametrize(
     "host",
-    ["localhost:8000", "LOCALHOST.", "a.localhost", "[::1]:80", "10.0.0.5", "host.docker.internal", "up"],
+    [
+        "localhost:8000",
+        "LOCALHOST.",
+        "a.localhost",
+        "[::1]:80",
+        "10.0.0.5",
+        "host.docker.internal",
+        "up",
+        "llm.ai.svc",
+        "llm.ai.svc.cluster.local",
+    ],
 )
 def test_a_name_that_no_stranger_can_own_is_answered(host):
     assert passing(client(), {"host": host}) == "read write page flush"
@@ -122,17 +132,16 @@ def test_a_name_that_no_stranger_can_own_is_answered(host):
     ("server", "status"),
     [
         ({}, 403),
-        ({"address": "::1"}, 403),
         ({"admin_key": "root"}, 403),
         ({"api_key": "user"}, 200),
-        ({"address": "0.0.0.0"}, 200),
-        ({"address": "0.0.0.0", "allowed_hosts": "other.example"}, 403),
+        ({"host": "0.0.0.0"}, 403),
+        ({"api_key": "user", "allowed_hosts": "other.example"}, 403),
         ({"allowed_hosts": "other.example,Localhost.example"}, 200),
         ({"allowed_hosts": "*"}, 200),
         ({"host": "localhost.example"}, 200),
     ],
 )
-def test_a_public_name_is_refused_by_a_keyless_local_server(server, status):
+def test_a_public_name_is_refused_by_a_keyless_server(server, status):
     headers = {"host": "localhost.example:8000", "x-forwarded-host": "localhost", "x-api-key": "user"}
     assert client(**server).get("/read", headers=headers).status_code == status
 

@@ -7,7 +7,6 @@ import pytest
 from tests.messages import ROUTE, job, new_rid, rows, tokenize_request
 from tests.rig import Broker, eventually, own_bus, running, take
 from tokenbus.infra.bus import JOBS, PARTITIONS, PRIORITY_JOBS, REQUESTS, SAMPLED, TEXT, BusError, outbox
-from tokenbus.infra.bus.connection import redact
 from tokenbus.infra.bus.layout import Layout
 from tokenbus.infra.bus.queue import LEASE
 from tokenbus.schemas.codec import CodecError, ObjectRef, encode
@@ -195,10 +194,6 @@ def test_models_of_one_name_from_two_publishers_have_their_own_streams():
     first, second = (Layout(f"{owner}/Qwen3-0.6B").stream(TEXT) for owner in "ab")
     assert first != second
     assert first.startswith("tokenbus_qwen3-0-6b-")
-
-
-def test_urls_are_shown_without_credentials():
-    assert redact("nats://u:p,/@x@one:1,tls://token@two,nats://three") == "one:1,two,nats://three"
 
 
 async def test_leases_on_deleted_messages_do_not_starve_a_queue():

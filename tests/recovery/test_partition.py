@@ -51,6 +51,7 @@ def test_stages_in_separate_namespaces_serve_through_partitions(tmp_path):
 def start_worker(network, host, home):
     network.add(host)
     flags = [*model_flags(home / "model"), "--nats-url", f"nats://{network.address(HUB)}:4222"]
+    flags.append("--allow-unauthenticated")
     command = [*TOKENBUS, "stage", HOSTS[host], *flags, "--host", network.address(host)]
     env = environment({"HOME": str(home), "XDG_STATE_HOME": str(home), "OMP_NUM_THREADS": "1"})
     with (home / "log").open("wb") as log:
