@@ -8,6 +8,8 @@ from contextlib import contextmanager, suppress
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
+from tokenbus.stages.images.containers import bounded
+
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP")
 """Pillow has dozens more, some of which run other programs."""
 MAX_SIDE = 65535
@@ -21,12 +23,14 @@ class BadImage(Exception):
 def open_image(data: bytes, max_pixels: int) -> Image.Image:
     """Reads only the header. Of an animation, it is the first frame."""
     with _blaming_the_file(max_pixels):
-        image = Image.open(io.BytesIO(data), formats=FORMATS)
+        image = Image.open(io.BytesIO(bounded(data)), formats=FORMATS)
     if image.width * image.height > max_pixels or max(image.size) > MAX_SIDE:
         raise BadImage(
             f"has {image.width} by {image.height} pixels. "
             f"The limit is {max_pixels:,} (--max-image-pixels), and {MAX_SIDE:,} on a side"
         )
+    if any(part[0] == "bmp_rle" for part in image.tile):  # Pillow decodes these in Python, pixel by pixel.
+        raise BadImage("is a run-length encoded BMP, which is not read. Send it as a PNG")
     return image
 
 
@@ -37,7 +41,9 @@ def as_shown(image: Image.Image, max_pixels: int) -> Image.Image:
         with suppress(Exception):  # Viewers show a picture whose EXIF is damaged.
             ImageOps.exif_transpose(image, in_place=True)
         if image.mode.startswith("I"):  # 16 bits of grey, which `convert` would clip
-            image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+            grey = np.asarray(image)
+            clear = grey == image.info.get("transparency", -1)
+            image = Image.fromarray(np.where(clear, 255, grey >> 8).astype(np.uint8))
         if image.has_transparency_data:
             image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
         return image if image.mode == "RGB" else image.convert("RGB")

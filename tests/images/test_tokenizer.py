@@ -1,5 +1,8 @@
 """From files to a job's ids and tiles."""
 
+import struct
+import zlib
+
 import numpy as np
 import pytest
 from PIL import Image
@@ -130,6 +133,7 @@ def palette():
         (file_of(flat("L", 77), "BMP"), (77, 77, 77)),
         (file_of(flat("1", 1)), WHITE),
         (file_of(flat("I;16", 0x4000)), (64, 64, 64)),
+        (file_of(flat("I;16", 0x4000), transparency=0x4000), WHITE),
         (file_of(flat("CMYK", (0, 255, 255, 0)), "JPEG", quality=100), RED),
         *(
             (
@@ -145,11 +149,33 @@ def test_it_sees_what_a_viewer_shows(data, colour):
     assert shown(data).getcolors() == [(16, colour)]
 
 
+@pytest.mark.parametrize(
+    ("kind", "content", "flipped"),
+    [(b"iCCP", bytes(2**21), 0), (b"zTXt", bytes(2**21), 0), (b"zTXt", b"a wrong checksum", 1)],
+    ids=["a large profile", "a large text", "a damaged text"],
+)
+def test_a_pngs_metadata_is_not_read(kind, content, flipped):
+    plain, body = file_of(picture(0)), kind + b"name\0\0" + zlib.compress(content)
+    chunk = struct.pack(">I", len(body) - len(kind)) + body + struct.pack(">I", zlib.crc32(body) ^ flipped)
+    at = plain.index(b"IDAT") - 4
+    assert shown(plain[:at] + chunk + plain[at:]).tobytes() == picture(0).tobytes()
+
+
 @pytest.mark.parametrize("size", [(9000, 9000), (12000, 12000), (10**5, 10**5), (1, 10**7)])
 def test_a_pixel_bomb_is_refused_before_it_is_decoded(served, monkeypatch, size):
     prompt = chat_of(png_that_claims(*size))
     monkeypatch.setattr(PillowFile.ImageFile, "load", None)
     assert "--max-image-pixels" in refusal_of(served, prompt)
+
+
+def test_a_small_file_that_would_take_long_to_decode_is_refused(served):
+    photo = file_of(picture(0), "JPEG", progressive=True)
+    scan = photo[photo.rindex(b"\xff\xda") : -2]
+    assert shown(photo + scan * 100).tobytes() == shown(photo).tobytes()
+    assert "over 64 scans" in refusal_of(served, chat_of(photo[:-2] + scan * 100 + photo[-2:]))
+    assert "segments" in refusal_of(served, chat_of(photo[:2] + b"\xff\xfe\0\2" * 3000 + photo[2:]))
+    bitmap = file_of(palette(), "BMP")
+    assert "run-length" in refusal_of(served, chat_of(bitmap[:30] + b"\1" + bitmap[31:]))
 
 
 @pytest.mark.parametrize("kind", ["PNG", "JPEG", "WEBP", "GIF", "BMP"])
