@@ -34,5 +34,5 @@ def test_it_matches_peft_and_one_of_the_vision_tower_is_refused(tmp_path):
     [result] = run(engine, [make_job(job.input_ids, 1, **fields)])
     exact = model(input_ids=inputs.input_ids, pixel_values=inputs.pixel_values).logits[0, -1].log_softmax(0)
     assert result.logprobs[0].token.logprob == pytest.approx(exact[result.tokens[0]].item(), abs=2e-3)
-    with pytest.raises(StartupError, match="vision_model"):
+    with pytest.raises(StartupError, match=r"vision_model.* outside the language model"):
         engine_with("tower")

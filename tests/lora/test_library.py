@@ -1,11 +1,13 @@
 """What is refused of an adapter's files, and of the flags that name them."""
 
+import dataclasses
 import json
 import os
 import shutil
 
 import pytest
 import torch
+from peft import LoraConfig
 from safetensors.torch import load_file, save_file
 
 from tests.lora.adapters import save_adapter
@@ -60,7 +62,7 @@ def refusal(open_library):
         ({"use_dora": True}, "`use_dora`"),
         ({"modules_to_save": ["lm_head"]}, "`modules_to_save`"),
         ({"target_modules": ["lm_head", "q_proj"]}, "lm_head.lora_A"),
-        ({"target_modules": ["embed_tokens"]}, "embed_tokens.lora_embedding_A"),
+        ({"target_modules": ["embed_tokens"]}, "lora_embedding_A, and the embeddings and the head cannot"),
         ({"init_lora_weights": "pissa"}, "`init_lora_weights` 'pissa'"),
         ({"rank_pattern": {"q_proj": 17}}, "rank is 17, and --max-lora-rank is 16"),
     ],
@@ -81,6 +83,12 @@ def test_an_adapter_of_another_model_is_refused(good, refusal, tmp_path, shape):
     [
         ({"peft_type": "IA3"}, "`peft_type`"),
         ({"bias": "all"}, "`bias`"),
+        ({"use_next_year": True}, "`use_next_year`"),
+        *(
+            ({field.name: True}, f"`{field.name}`")
+            for field in dataclasses.fields(LoraConfig)
+            if field.metadata.get("is_lora_variant")
+        ),
         ({"r": 0}, "invalid"),
         ({"r": 8}, "another model or rank"),
         ({"lora_alpha": float("nan")}, "not numbers"),
@@ -107,6 +115,12 @@ def test_bad_tensors_are_refused(good, refusal, spoil, words):
     spoil(tensors)
     save_file(tensors, good / WEIGHTS)
     assert words in refusal(good)
+
+
+def test_an_initialisation_that_leaves_the_base_model_alone_is_served(good, open_library):
+    eva = {"init_lora_weights": "eva", "eva_config": {"rho": 2.0}}
+    (good / CONFIG).write_text(json.dumps(json.loads((good / CONFIG).read_text()) | eva))
+    assert open_library().read(str(good)).sites
 
 
 def test_bad_files_are_refused(good, refusal):

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Annotated, Any, NamedTuple
 
@@ -16,16 +17,18 @@ from tokenbus.stages.executor.models.architecture import Architecture
 MAX_UPDATE_NORM = 1e4
 """Far above a trained update's. More could overflow, and leave NaN in KV blocks that others use later."""
 
-_UNSUPPORTED = (
-    *("use_dora", "use_qalora", "use_bdlora", "lora_bias", "fan_in_fan_out", "modules_to_save"),
-    *("trainable_token_indices", "layer_replication", "target_parameters", "alora_invocation_tokens"),
-    *("arrow_config", "kasa_config", "megatron_config", "monteclora_config"),
+_UNSUPPORTED = re.compile(
+    "lora_bias|fan_in_fan_out|modules_to_save|trainable_token_indices|layer_replication|target_parameters"
+    "|alora_invocation_tokens|use_(?!rslora$).+|(?!(loftq|eva|corda|astra|lora_ga|runtime)_config$).+_config"
 )
+"""PEFT names a variant `use_X` or `X_config`, so those yet to come are refused too. The ones that are
+let through only describe an initialisation, which `init_lora_weights` decides on."""
 _PLAIN_INITS = (True, False, "gaussian", "eva", "orthogonal")
 """The others, such as PiSSA, change the base model's weights too."""
+_ROOT, _LAYERS = r"base_model\.model\.", r"model\.(?:text_model\.|language_model\.)?layers\."
 _TENSOR = re.compile(
-    r"base_model\.model\.(?P<module>model\.(?:text_model\.|language_model\.)?layers\.(?P<layer>\d{1,6})"
-    r"\.(?P<projection>.+)_proj)\.lora_(?P<factor>[AB])\.weight"
+    rf"{_ROOT}(?P<module>{_LAYERS}(?P<layer>\d{{1,6}})\.(?P<projection>.+)_proj)"
+    r"\.lora_(?P<factor>[AB])\.weight"
 )
 _Rank = Annotated[int, msgspec.Meta(ge=1)]
 
@@ -115,8 +118,8 @@ def read_config(text: bytes, max_rank: int) -> Config:
         raise AdapterError(f"its {CONFIG} is invalid ({error})") from None
     plain = {"peft_type": ("LORA",), "bias": ("none",), "init_lora_weights": _PLAIN_INITS}
     for name, value in raw.items():
-        if (name in _UNSUPPORTED and value) or value not in plain.get(name, (value,)):
-            raise AdapterError(f"it has `{name}` {value!r:.100}, which is not supported")
+        if (_UNSUPPORTED.fullmatch(name) and value) or value not in plain.get(name, (value,)):
+            raise AdapterError(f"it has `{name:.100}` {value!r:.100}, which is not supported")
     if (rank := max([config.r, *(config.rank_pattern or {}).values()])) > max_rank:
         raise AdapterError(f"its rank is {rank}, and --max-lora-rank is {max_rank}")
     return config
@@ -129,8 +132,7 @@ def read_factors(config: Config, data: bytes, shape: Architecture, dtype: torch.
     for name, tensor in sorted(_tensors(data).items()):
         found = _TENSOR.fullmatch(name)
         if not found or found["projection"] not in parts:
-            able = ", ".join(f"{one.partition('.')[2]}_proj" for one in parts)
-            raise AdapterError(f"it has {name:.200}, and only the layers' {able} can be adapted")
+            raise AdapterError(f"it has {name:.200}, {_why_not(name, parts)}")
         key = found["module"], int(found["layer"]), found["projection"]
         modules.setdefault(key, {})[found["factor"]] = tensor
     if not modules:
@@ -159,6 +161,18 @@ def read_factors(config: Config, data: bytes, shape: Architecture, dtype: torch.
         factors[place].a[layer, part, :rank] = a
         factors[place].b[layer, site.columns(part), :rank] = b
     return factors
+
+
+def _why_not(name: str, projections: Iterable[str]) -> str:
+    if "embed_tokens" in name or "lm_head" in name:
+        return (
+            "and the embeddings and the head cannot be changed. "
+            "If they were not trained, save it with save_embedding_layers=False"
+        )
+    if not re.match(_ROOT + _LAYERS, name):
+        return "which is outside the language model's layers, or was saved from another class of model"
+    able = ", ".join(f"{one.partition('.')[2]}_proj" for one in projections)
+    return f"and only the layers' {able} can be adapted"
 
 
 def _tensors(data: bytes) -> dict[str, torch.Tensor]:
