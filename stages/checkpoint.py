@@ -12,6 +12,8 @@ from tokenbus.infra.errors import StartupError
 from tokenbus.infra.settings import DEMO_MODEL, Settings
 
 CONFIG = "config.json"
+ADAPTER_CONFIG = "adapter_config.json"
+WEIGHTS = "model.safetensors"
 WEIGHT_INDEX = "model.safetensors.index.json"
 SMALL_FILES = (
     "generation_config.json",
@@ -32,6 +34,7 @@ SMALL_FILES = (
 )
 SLOW_TOKENIZER_FILES = ("tokenizer.model", "vocab.json", "vocab.txt", "merges.txt")
 HUB_TIMEOUT = 10.0
+_IS_ADAPTER = "is an adapter. Give --model its base model, and name it in --lora-modules with --enable-lora."
 
 
 def fetch(settings: Settings, *, weights: bool) -> Path:
@@ -47,7 +50,7 @@ def fetch(settings: Settings, *, weights: bool) -> Path:
                 raise _hub_error(settings, error) from None
             folder = kept
     if not (folder / CONFIG).is_file():
-        raise _no_config(settings.model)
+        raise _no_config(settings.model, is_adapter=(folder / ADAPTER_CONFIG).is_file())
     if weights:
         fetch_weights(settings, folder)
     return folder
@@ -72,6 +75,8 @@ def weight_paths(folder: Path) -> list[Path]:
 
 def _lack_of_weights(folder: Path) -> str | None:
     names = _weight_files(folder, [path.name for path in folder.iterdir()])
+    if names == [f"adapter_{WEIGHTS}"]:
+        return _IS_ADAPTER
     if not names:
         return "has no .safetensors weights. Convert them, or use --load-format dummy."
     missing = [name for name in names if not (folder / name).is_file()]
@@ -79,14 +84,17 @@ def _lack_of_weights(folder: Path) -> str | None:
 
 
 def _weight_files(folder: Path, available: list[str]) -> list[str]:
-    """Some repositories hold the weights twice, so the index or the standard name comes first."""
+    """Some repositories hold the weights twice, and saving a model leaves an earlier index behind.
+
+    The order is transformers', so that every definition of a model reads the same files.
+    """
+    if WEIGHTS in available:
+        return [WEIGHTS]
     if WEIGHT_INDEX in available:
         try:
             return sorted(set(json.loads((folder / WEIGHT_INDEX).read_bytes())["weight_map"].values()))
         except (ValueError, LookupError, TypeError, AttributeError):
             raise StartupError(f"{folder / WEIGHT_INDEX} is damaged. Download the model again.") from None
-    if "model.safetensors" in available:
-        return ["model.safetensors"]
     return [name for name in available if name.endswith(".safetensors") and "/" not in name]
 
 
@@ -106,7 +114,7 @@ def _download_small_files(name: str, revision: str | None, with_code: bool) -> P
 
     available = _hub_files(name, revision)
     if CONFIG not in available:
-        raise _no_config(name)
+        raise _no_config(name, is_adapter=ADAPTER_CONFIG in available)
     # Asking by branch records its commit in the cache, which is how an offline start finds it.
     # The folder is named after that commit.
     folder = Path(hf_hub_download(name, CONFIG, revision=revision)).parent
@@ -135,7 +143,9 @@ def cached(settings: Settings) -> Path | None:
     return None
 
 
-def _no_config(name: str) -> StartupError:
+def _no_config(name: str, *, is_adapter: bool) -> StartupError:
+    if is_adapter:
+        return StartupError(f"{name} {_IS_ADAPTER}")
     return StartupError(f"{name} has no {CONFIG}. Give --model a model in Hugging Face format.")
 
 

@@ -15,7 +15,7 @@ from tokenbus.kernels.rope import HeadNorm, rope_and_store
 from tokenbus.stages.executor.models.architecture import Architecture, LayerKind
 from tokenbus.stages.executor.models.experts import Experts
 from tokenbus.stages.executor.models.matrices import Join, Matrices, interleave
-from tokenbus.stages.executor.models.weights import Weights
+from tokenbus.stages.executor.models.weights import Weights, read_tables
 
 
 class Linear(NamedTuple):
@@ -88,9 +88,9 @@ class Decoder:
     ) -> None:
         self.shape, self.device, self.dtype = shape, weights.device, weights.dtype
         self.logits_dtype = torch.promote_types(self.dtype, torch.float32)
-        table = (shape.vocab_size, shape.hidden_size)
-        self.embedding = weights.get(f"{shape.prefix}.embed_tokens.weight", *table)
-        self.head = pack(self.embedding if shape.tied else weights.get("lm_head.weight", *table))
+        name, table = f"{shape.prefix}.embed_tokens.weight", (shape.vocab_size, shape.hidden_size)
+        self.embedding, head = read_tables(weights, name, *table, tied=shape.tied)
+        self.head = pack(head)
         self.norm = weights.get(f"{shape.prefix}.norm.weight", shape.hidden_size)
         self.layers = []
         for index, kind in enumerate(shape.traits.layers):

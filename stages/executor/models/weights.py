@@ -1,6 +1,6 @@
 """Where a model's tensors come from, under their Hugging Face names: a checkpoint, or a seed."""
 
-import json
+import logging
 import zlib
 from pathlib import Path
 from typing import Protocol
@@ -9,6 +9,11 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from tokenbus.infra.errors import StartupError
+from tokenbus.stages.checkpoint import ADAPTER_CONFIG, weight_paths
+
+logger = logging.getLogger(__name__)
+
+HEAD = "lm_head.weight"
 
 
 class Weights(Protocol):
@@ -24,17 +29,27 @@ class Weights(Protocol):
         """As `get`, but in the type that the file has."""
 
 
+def read_tables(weights: Weights, name: str, *shape: int, tied: bool) -> tuple[torch.Tensor, torch.Tensor]:
+    """The embeddings of that name, and the head.
+
+    As in transformers, tied ones may be stored under either name. If both are stored and differ, each is
+    kept: training can part them, and leave the config as it was.
+    """
+    if tied and not (weights.has(name) and weights.has(HEAD)):
+        table = weights.get(HEAD if weights.has(HEAD) else name, *shape)
+        return table, table
+    embedding, head = weights.get(name, *shape), weights.get(HEAD, *shape)
+    return embedding, embedding if tied and torch.equal(embedding, head) else head
+
+
 class CheckpointWeights:
     def __init__(self, folder: Path, device: torch.device, dtype: torch.dtype) -> None:
         self.device, self.dtype = device, dtype
         self._folder = folder
-        index = folder / "model.safetensors.index.json"
-        if index.exists():
-            paths = {folder / name for name in json.loads(index.read_bytes())["weight_map"].values()}
-        else:
-            paths = set(folder.glob("*.safetensors"))
+        if (folder / ADAPTER_CONFIG).exists():  # transformers would apply it, but it may be merged already
+            logger.warning("The adapter in %s is not part of the model. --lora-modules serves one.", folder)
         self._paths: dict[str, Path] = {}
-        for path in sorted(paths):
+        for path in sorted(weight_paths(folder)):
             try:
                 with safe_open(path, "pt") as file:
                     self._paths |= dict.fromkeys(file.keys(), path)

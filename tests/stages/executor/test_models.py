@@ -4,9 +4,18 @@ import json
 
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 
-from tests.stages.executor.harness import VOCAB, make_engine, make_job, random_tokens, run, save_model
+from tests.stages.executor.harness import (
+    VOCAB,
+    make_engine,
+    make_job,
+    random_tokens,
+    run,
+    save_model,
+    worst_error,
+)
 from tokenbus.infra.errors import StartupError
 from tokenbus.schemas.params import LogprobParams
 
@@ -90,6 +99,28 @@ def test_a_damaged_checkpoint_is_refused(tmp_path):
     path.write_bytes(path.read_bytes()[:1000])
     with pytest.raises(StartupError, match="Download the model again"):
         make_engine(tmp_path)
+
+
+@pytest.mark.parametrize("stored", ["the head alone", "both", "both, and they differ"])
+def test_tied_embeddings_are_read_as_transformers_reads_them(stored, tmp_path):
+    save_model(tmp_path, tie_word_embeddings=True)
+    path = tmp_path / "model.safetensors"
+    tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
+    table = (tensors.pop if "alone" in stored else tensors.get)("model.embed_tokens.weight")
+    save_file(tensors | {"lm_head.weight": table.flip(0) if "differ" in stored else table.clone()}, path)
+    reference = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    assert worst_error(make_engine(tmp_path, dtype="float32"), reference) < 2e-4
+
+
+def test_what_training_left_beside_the_weights_is_not_read(tmp_path, caplog):
+    reference = save_model(tmp_path)
+    tensors = load_file(tmp_path / "model.safetensors")
+    save_file({name: -tensor for name, tensor in tensors.items()}, tmp_path / "model_ema.safetensors")
+    (tmp_path / "adapter_config.json").write_text("{}")
+    assert worst_error(make_engine(tmp_path, dtype="float32"), reference) < 2e-4
+    assert "not part of the model" in caplog.text
+    (tmp_path / "model.safetensors.index.json").write_text('{"weight_map": {"lm_head.weight": "deleted"}}')
+    assert worst_error(make_engine(tmp_path, dtype="float32"), reference) < 2e-4
 
 
 def test_a_cache_too_small_for_one_sequence_is_refused(tmp_path):
