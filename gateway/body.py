@@ -74,6 +74,7 @@ def _blame(complaint: str, shape: type, within: str) -> ApiError:
     if missing := _MISSING.fullmatch(problem):
         param = f"{path}.{missing[1]}".removeprefix(".")
         return refusal(f"`{param}` is required.", param=param, code="missing_required_parameter")
+    problem = problem[:200]  # It may quote the client's value. Our own list of values is never cut.
     if problem.startswith("Invalid enum value") and (values := literals_at(shape, located["path"] or "")):
         problem = f"expected one of {', '.join(f'`{one}`' for one in values)}"
-    return invalid(_SUBSCRIPTS.sub("", path), problem[0].lower() + problem[1:200])
+    return invalid(_SUBSCRIPTS.sub("", path), problem[0].lower() + problem[1:])
