@@ -3,6 +3,7 @@
     python benchmarks/exactness.py models/qwen3-0.6b
 
 It needs a GPU, and starts its servers one after another. Each condition must show that it took place.
+Other flags go to `tokenbus serve`.
 """
 
 import argparse
@@ -89,8 +90,9 @@ def across_a_retraction(server):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("folder", help="a model folder; its weights are not read")
-    flags = ("--model", parser.parse_args().folder, "--load-format", "dummy", "--max-model-len", 4096)
-    flags += ("--device", "cuda")
+    arguments, others = parser.parse_known_args()
+    flags = ("--model", arguments.folder, "--load-format", "dummy", "--max-model-len", 4096)
+    flags += ("--device", "cuda", *others)
     failed = []
 
     def check(condition, replies, counter=None):

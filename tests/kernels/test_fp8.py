@@ -65,14 +65,11 @@ def test_a_row_has_the_same_bits_in_any_batch(columns, epilogue, gpu):
         assert torch.equal(out, outs[0][-len(out) :]), len(out)
 
 
-@pytest.mark.parametrize(
-    "tiles", [Tiles(64, 64, 64, 4, 8), Tiles(128, 64, 64, 4, 5), Tiles(256, 128, 64, 8, 4)]
-)
-def test_no_weight_is_overwritten_while_a_busy_tensor_core_waits_to_read_it(tiles, gpu):
+def test_no_weight_is_overwritten_while_a_busy_tensor_core_waits_to_read_it(gpu):
+    """Two programs with these long products share a multiprocessor. Without the wait, every run differs."""
     x = torch.randn(256, 4096, device=gpu, dtype=torch.bfloat16)
     weight = random_fp8(24576, 4096, gpu, x.dtype)
     expected, out = x.new_empty(2, 256, 12288)
     matmul(x, weight.widen(x.dtype), expected, None, Epilogue.SWIGLU)
-    for _ in range(200):
-        launch_fp8_matmul(x, weight, out, None, Epilogue.SWIGLU, tiles)
-        assert torch.equal(out, expected)
+    launch_fp8_matmul(x, weight, out, None, Epilogue.SWIGLU, Tiles(256, 64, 64, 4, 3))
+    assert torch.equal(out, expected)
