@@ -32,7 +32,7 @@ class Endpoint:
             if parts.scheme not in ("http", "https") or not parts.hostname or "@" in parts.netloc:
                 raise ValueError
         except ValueError:
-            raise BenchError("--url must look like http://127.0.0.1:8000.") from None
+            raise BenchError("--base-url must look like http://127.0.0.1:8000.") from None
         if api_key and not api_key.isprintable():
             raise BenchError("--api-key has a control character.")
         self._host, self._origin = parts.hostname, f"{parts.scheme}://{parts.netloc}"

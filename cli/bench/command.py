@@ -15,13 +15,13 @@ from tokenbus.infra.settings import variable_of
 
 def bench(
     workloads: Annotated[list[str], typer.Argument(metavar="WORKLOAD...", help=", ".join(WORKLOADS))],
-    url: Annotated[str, typer.Option(help="The server, with or without /v1.")] = "http://127.0.0.1:8000",
+    base_url: Annotated[str, typer.Option(help="The server, with or without /v1.")] = "http://127.0.0.1:8000",
     api_key: Annotated[
         str | None, typer.Option(help="Its bearer token.", envvar=variable_of("api_key"))
     ] = None,
     model: Annotated[str | None, typer.Option(help="Default: the first that the server lists.")] = None,
     runs: Annotated[int, typer.Option(min=1, metavar="N", help="Report the median of this many runs.")] = 1,
-    extra: Annotated[str, typer.Option(metavar="JSON", help="Fields to set in every request.")] = "{}",
+    extra_body: Annotated[str, typer.Option(metavar="JSON", help="Fields to set in every request.")] = "{}",
     reasoning_start: Annotated[
         str, typer.Option(help="The text that opens thinking, for budget.")
     ] = "<think>",
@@ -33,14 +33,14 @@ def bench(
     """
     if unknown := [name for name in workloads if name not in WORKLOADS]:
         raise typer.BadParameter(f"there is no workload {unknown[0]!r}. Give some of {', '.join(WORKLOADS)}")
-    fields = _parse_extra(extra)
+    fields = _parse_extra(extra_body)
     hide_secrets({"api_key": api_key})
     from tokenbus.cli.bench.client import Endpoint
     from tokenbus.cli.bench.figures import HEADING, table_row
     from tokenbus.cli.bench.measure import Bench
 
     try:
-        runner = Bench(Endpoint(url, api_key), model, fields, reasoning_start)
+        runner = Bench(Endpoint(base_url, api_key), model, fields, reasoning_start)
         for index, name in enumerate(workloads):
             figures = runner.measure(WORKLOADS[name], runs)
             if index == 0 and not as_json:
@@ -55,7 +55,7 @@ def _parse_extra(text: str) -> Json:
     try:
         fields = msgspec.json.decode(text, type=Json)
     except (msgspec.DecodeError, UnicodeError) as error:
-        raise typer.BadParameter(f"--extra must be a JSON object ({error})") from None
+        raise typer.BadParameter(f"--extra-body must be a JSON object ({error})") from None
     if type(tokens := fields.get("max_tokens", 1)) is not int or tokens < 1:
-        raise typer.BadParameter("max_tokens in --extra must be a positive whole number")
+        raise typer.BadParameter("max_tokens in --extra-body must be a positive whole number")
     return fields

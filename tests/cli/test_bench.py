@@ -37,11 +37,11 @@ def bench(server, *words, **extra):
     command = [
         *TOKENBUS,
         "bench",
-        "--url",
+        "--base-url",
         f"{server.url}/v1",
         "--api-key",
         KEY,
-        "--extra",
+        "--extra-body",
         json.dumps(extra),
     ]
     return subprocess.run([*command, *words], env=environment(), capture_output=True, text=True)
@@ -101,8 +101,8 @@ def test_several_runs_make_one_row_of_a_table(tiny):
         (["cpu-solo"], {"logit_bias": {"7": 100}, "stop_token_ids": [7]}, "asked for 16 tokens and got 1"),
         (["prefill"], {}, "maximum context length is"),
         (["solo", "--api-key", "wrong"], {}, "HTTP 401"),
-        (["solo", "--url", "localhost"], {}, "--url must"),
-        (["solo", "--extra", "[]"], {}, "--extra must"),
+        (["solo", "--base-url", "localhost"], {}, "--url must"),
+        (["solo", "--extra-body", "[]"], {}, "--extra must"),
         (["sprint"], {}, "no workload 'sprint'"),
     ],
 )

@@ -18,7 +18,7 @@ from tokenbus.infra.broker import free_port
         "serve --port PORT2 --api-key hush1 --admin_key=hush2 --nats-url nats://me:hush3@127.0.0.1:PORT",
         "stage gateway --nats-url=hush@127.0.0.1:PORT --otlp-traces-endpoint http://127.0.0.1:PORT/t?k=hush",
         "tail --nats-url nats://hush@127.0.0.1:PORT",
-        "bench solo --url http://127.0.0.1:PORT --api-key hush",
+        "bench solo --base-url http://127.0.0.1:PORT --api-key hush",
     ],
 )
 def test_a_command_moves_its_secrets_into_variables_before_it_connects(cold, words):
