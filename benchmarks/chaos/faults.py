@@ -74,7 +74,7 @@ async def _thaw(victim: psutil.Process, seconds: float) -> None:
 
 def wait_for_replicas(server: Server) -> None:
     """Until two workers of each stage are ready."""
-    wait_until(lambda: all(server.metrics(stage=stage)["workers"] == 2 for stage in WORKER_STAGES), 120)
+    wait_until(lambda: all(server.metrics(stage=stage)["workers_ready"] == 2 for stage in WORKER_STAGES), 120)
 
 
 def leftovers(server: Server, patience: float) -> dict[str, float]:

@@ -83,7 +83,7 @@ class StageMetrics:
         queues = {(queue,): size for queue, size in (backlog._asdict() if backlog else {}).items()}
         groups = {tuple(key.split("/")): count for key, count in self.totals.items()}
         events = _EVENTS | {key: count for key, count in groups.items() if key[0] in get_args(Stage)}
-        yield self._gauge("workers", "Workers that are ready.", ready, "stage")
+        yield self._gauge("workers_ready", "Workers that are ready.", ready, "stage")
         yield self._gauge("workers_stalled", "Workers that have work and make no progress.", stalled, "stage")
         yield self._gauge(
             "broker_up", "1 if the broker answers this gateway.", {(): int(backlog is not None)}

@@ -19,7 +19,7 @@ groups:
 
       - alert: TokenbusStageDown
         expr: |
-          max by (model_name, stage) (tokenbus_workers - tokenbus_workers_stalled) <= 0
+          max by (model_name, stage) (tokenbus_workers_ready - tokenbus_workers_stalled) <= 0
           and on (model_name) max by (model_name) (tokenbus_broker_up) == 1
         for: 1m
         labels: {severity: critical}

@@ -103,7 +103,7 @@ async def test_any_gateway_steers_a_plain_request_and_its_record_tells_its_story
     await first.kill()
 
     async def is_alone():
-        return (await second.metrics(stage="gateway"))["workers"] == 1
+        return (await second.metrics(stage="gateway"))["workers_ready"] == 1
 
     await eventually(is_alone)
     assert await counts(await stand.gateway())

@@ -51,4 +51,4 @@ def test_metrics_count_a_request_in_every_stage(server):
     assert {name: after[name] - before[name] for name in expected} == expected
     for stage in ("gateway", "tokenizer", "executor", "output-processor", "detokenizer"):
         own = server.metrics(stage=stage)
-        assert (own["workers"], own["bus_messages_total"] > 0) == (1, True)
+        assert (own["workers_ready"], own["bus_messages_total"] > 0) == (1, True)

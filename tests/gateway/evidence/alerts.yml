@@ -15,10 +15,10 @@ tests:
     input_series:
       - {series: 'up{job="tokenbus"}', values: "1x30"}
       - {series: 'tokenbus_broker_up{model_name="cut"}', values: "0x30"}
-      - {series: 'tokenbus_workers{model_name="cut", stage="executor"}', values: "0x30"}
+      - {series: 'tokenbus_workers_ready{model_name="cut", stage="executor"}', values: "0x30"}
       - {series: 'tokenbus_workers_stalled{model_name="cut", stage="executor"}', values: "0x30"}
       - {series: 'tokenbus_broker_up{model_name="bad"}', values: "1x30"}
-      - {series: 'tokenbus_workers{model_name="bad", stage="executor"}', values: "1x30"}
+      - {series: 'tokenbus_workers_ready{model_name="bad", stage="executor"}', values: "1x30"}
       - {series: 'tokenbus_workers_stalled{model_name="bad", stage="executor"}', values: "1x30"}
       - {series: 'tokenbus_request_success_total{model_name="bad", finished_reason="stop"}', values: "0+90x30"}
       - {series: 'tokenbus_request_success_total{model_name="bad", finished_reason="error"}', values: "0+9x30"}
@@ -31,7 +31,7 @@ tests:
       - {series: 'tokenbus_bus_messages_total{model_name="bad", stage="gateway", event="errors"}', values: "0x25 1x4"}
       - {series: 'tokenbus_generation_paused{model_name="bad"}', values: "1x30"}
       - {series: 'tokenbus_broker_up{model_name="good"}', values: "1x30"}
-      - {series: 'tokenbus_workers{model_name="good", stage="executor"}', values: "2x30"}
+      - {series: 'tokenbus_workers_ready{model_name="good", stage="executor"}', values: "2x30"}
       - {series: 'tokenbus_workers_stalled{model_name="good", stage="executor"}', values: "1x30"}
       - {series: 'tokenbus_request_success_total{model_name="good", finished_reason="stop"}', values: "0+900x30"}
       - {series: 'tokenbus_request_success_total{model_name="good", finished_reason="error"}', values: "0+1x30"}

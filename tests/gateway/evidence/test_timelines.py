@@ -135,7 +135,7 @@ async def test_a_timeline_spans_a_failover_and_can_be_read_while_it_runs(skewed,
         await eventually(lambda: "is ready again" in skewed.log, 120)
         back = time.time()
         await eventually(
-            lambda: skewed.metrics()["num_requests_running"] and skewed.metrics()["workers"] == 6
+            lambda: skewed.metrics()["num_requests_running"] and skewed.metrics()["workers_ready"] == 6
         )
         await http.delete(f"/v1/streams/{name}")
         assert [data async for _, data in events][-1] == "[DONE]"
