@@ -1,4 +1,8 @@
-"""Describes a model by its content, so that copies of it on machines with no shared disk compare equal."""
+"""Describes a model by its content, so that copies of it on machines with no shared disk compare equal.
+
+The broker and recordings keep these descriptions, so every release must give the same ones. One that changed
+would make an upgrade look like another model, whose logs are erased.
+"""
 
 import hashlib
 import json
@@ -16,6 +20,8 @@ INCIDENTAL = ("_name_or_path", "transformers_version", "use_cache")
 SAMPLE_BYTES = 4096
 MODULE_FILES = ("modules.json", "*sentence_*.json", "[0-9]*_*/config.json")
 """How a sentence-transformers model pools, and what follows."""
+MARKER_FIELDS = ("start", "end", "force", "tool")
+VISION_FIELDS = ("family", "tile_size", "tile_tokens", "longest_edge", "splits", "resample", "placeholder")
 
 
 def describe_model(folder: Path, vocab: Vocab, card: ModelCard) -> dict[str, str]:
@@ -25,15 +31,14 @@ def describe_model(folder: Path, vocab: Vocab, card: ModelCard) -> dict[str, str
     return {
         "model configuration": _digest(described.encode()),
         "tokenizer": describe_vocab(vocab),
-        "thinking markers": _digest(repr(card.markers).encode()) if card.markers else "none",
+        "thinking markers": _digest_of(card.markers, MARKER_FIELDS) if card.markers else "none",
         "tool call format": card.tool_format or "none",
         "task": " and ".join(card.tasks),
         "--max-model-len": str(card.max_model_len),
-    } | ({"image processor": _digest(repr(card.vision).encode())} if card.vision else {})
+    } | ({"image processor": _digest_of(card.vision, VISION_FIELDS)} if card.vision else {})
 
 
 def describe_vocab(vocab: Vocab) -> str:
-    """Recordings hold this, so it must not change."""
     return _digest(b"\xff\x00".join(vocab.pieces), str(sorted(vocab.special_ids)).encode())
 
 
@@ -75,6 +80,10 @@ def _sample_tensors(path: Path) -> dict[str, bytes]:
                 file.seek(8 + length + (start + end - size) // 2)
                 samples[name] = file.read(size)
     return samples
+
+
+def _digest_of(record: object, fields: tuple[str, ...]) -> str:
+    return _digest(json.dumps([getattr(record, name) for name in fields]).encode())
 
 
 def _digest(*parts: bytes) -> str:
