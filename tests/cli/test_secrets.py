@@ -7,7 +7,9 @@ import sys
 import psutil
 import pytest
 
-from tests.rig import TOKENBUS, environment
+from tests.cli.replay.commands import run
+from tests.cli.test_serve import TINY, model_with
+from tests.rig import TOKENBUS, Server, environment, wait_until
 from tokenbus.infra.broker import free_port
 
 
@@ -35,3 +37,29 @@ def test_a_command_moves_its_secrets_into_variables_before_it_connects(cold, wor
     assert words.split()[0] in shown and error.startswith("error: ")
     assert "hush" not in " ".join([*shown, error])
     assert sum("hush" in value for name, value in kept.items() if "TOKENBUS" in name) == words.count("hush")
+
+
+def test_nothing_that_a_server_says_or_stores_has_a_secret(tmp_path):
+    env = {"TOKENBUS_API_KEY": "sesame-of-clients", "TOKENBUS_ADMIN_KEY": "sesame-of-admins"}
+    env["OTEL_EXPORTER_OTLP_HEADERS"] = "Authorization: Bearer sesame-of-traces"  # it should have `=`
+    flags = [*model_with(tmp_path / "model", **TINY), "--enable-log-requests", "--log-prompts"]
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        flags += ["--otlp-traces-endpoint", f"http://127.0.0.1:{deaf.getsockname()[1]}/t?k=sesame-in-query"]
+        with Server(*flags, env=env) as server:
+            body = {"prompt": "A plain prompt", "max_tokens": 1}
+            replies = [
+                server.http.post("/v1/completions", json=body, headers={"x-api-key": key})
+                for key in ("sesame-wrong", env["TOKENBUS_API_KEY"])
+            ]
+            name, admin = replies[1].json()["id"], {"x-api-key": env["TOKENBUS_ADMIN_KEY"]}
+            wait_until(lambda: name in server.log)
+            paths = ("/server_info", "/metrics", "/ui/api/pipeline", f"/ui/api/request?id={name}")
+            replies += [server.http.get(path, headers=admin).raise_for_status() for path in paths]
+            run("replay", name, "--export", tmp_path / "kept", "--data-dir", server.data_dir, check=True)
+            files = [tmp_path / "kept", server.data_dir / "broker.log", *server.data_dir.rglob("*.blk")]
+            stored = b"".join(path.read_bytes() for path in files).decode("latin-1")
+            token = server.nats_url.removeprefix("nats://").partition("@")[0]
+            assert "Bearer <hidden>" in server.log and stored.count(body["prompt"]) > 1
+            for text in (server.log, stored, *(reply.text for reply in replies)):
+                assert "sesame-" not in text and token not in text
