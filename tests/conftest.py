@@ -1,11 +1,11 @@
+import gc
 import os
 import shutil
-from pathlib import Path
 
 import pytest
 
 from tests import warm
-from tests.rig import MODEL, THINKING_FLAGS, Server, any_broker, own_bus
+from tests.rig import MODEL, THINKING_FLAGS, TINY, Server, any_broker, model_with, own_bus
 
 # These are read when their libraries are imported, which is after this.
 os.environ.setdefault("GOMP_SPINCOUNT", "2000")
@@ -14,20 +14,34 @@ if not shutil.which("nvidia-smi"):
     os.environ.setdefault("OMP_NUM_THREADS", "1")  # Threads that share their cores wait for each other.
 warm.install()
 
-SLOW = ("tests/recovery", "tests/gateway", "tests/test_parity", "tests/test_speculation", "tests/cli")
+SLOW = ("tests/recovery", "tests/test_", "tests/gateway", "tests/cli", "tests/pooling", "tests/inspector")
 """Workers take these first, so that none is left alone with a long one at the end."""
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Imports make a million objects that never die, and each full collection would walk them again."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+def pytest_unconfigure():
+    gc.unfreeze()  # or Triton would report its objects as leaks
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    """One worker of pytest-xdist runs all of a file, and all of a folder that has fixtures of its own."""
+    """One worker of pytest-xdist runs all of a file, and all of a package, whose files share servers."""
     if not hasattr(config, "workerinput"):
         return
     items.sort(key=lambda item: not item.nodeid.startswith(SLOW))
     for item in items:
         folder = item.path.parent
-        shares = folder != Path(__file__).parent and (folder / "conftest.py").exists()
-        group = (folder if shares else item.path).relative_to(config.rootpath)
+        group = (folder if (folder / "__init__.py").exists() else item.path).relative_to(config.rootpath)
         item.add_marker(pytest.mark.xdist_group(str(group)))
 
 
@@ -38,10 +52,21 @@ def broker():
         yield url
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def server():
-    """SmolLM2-135M with thinking markers, shared by all tests. Leave it idle and whole."""
+    """SmolLM2-135M with thinking markers, shared by a file's tests. Leave it idle and whole.
+
+    It ends with the file, since a minute of an idle server costs as much CPU as starting it again.
+    """
     with Server("--model", MODEL, "--dtype", "float32", *THINKING_FLAGS) as running:
+        yield running
+
+
+@pytest.fixture(scope="module")
+def babbler(tmp_path_factory):
+    """`server` on tiny random weights, which are far faster. For tests in which a bias picks the tokens."""
+    model = model_with(tmp_path_factory.mktemp("babbler") / "model", **TINY)
+    with Server(*model, "--served-model-name", "babbler", "--dtype", "float32", *THINKING_FLAGS) as running:
         yield running
 
 

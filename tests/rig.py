@@ -2,8 +2,10 @@
 
 import asyncio
 import inspect
+import json
 import os
 import secrets
+import shutil
 import socket
 import subprocess
 import sys
@@ -21,6 +23,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from tokenbus.infra.broker import find_nats_server, free_port
 from tokenbus.infra.bus import Bus
 from tokenbus.infra.settings import Settings
+from tokenbus.stages.checkpoint import fetch
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 APPLE = 11977
@@ -32,14 +35,25 @@ THINKING_FLAGS = (
     *("--tool-call-start", "<tool_call>"),
 )
 TOKENBUS = (sys.executable, "-m", "tokenbus")
+TINY = {"num_hidden_layers": 1, "hidden_size": 16, "intermediate_size": 64}
+TINY |= {"num_attention_heads": 2, "num_key_value_heads": 1}
+
+
+def model_with(folder, **config):
+    """Flags for the demonstration model's tokenizer on random weights of another shape."""
+    shutil.copytree(fetch(Settings(), weights=False), folder, ignore=shutil.ignore_patterns("*.safetensors"))
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | config))
+    return "--model", str(folder), "--load-format", "dummy", "--device", "cpu"
 
 
 def wait_until(condition, timeout=60):
     """Poll until `condition()` is true, and return its value."""
-    deadline = time.monotonic() + timeout
+    began = time.monotonic()
     while not (value := condition()):
-        assert time.monotonic() < deadline, f"still false after {timeout} s: {condition}"
-        time.sleep(0.02)
+        waited = time.monotonic() - began
+        assert waited < timeout, f"still false after {timeout} s: {condition}"
+        time.sleep(min(0.02 + waited / 20, 0.2))  # Asking takes CPU from what is waited for.
     return value
 
 

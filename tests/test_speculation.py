@@ -1,17 +1,18 @@
 """Drafts change how many forward passes an output takes, and nothing else.
 
-Two servers differ only in --speculative-ngram. They run in float64, where the shape of a batch is too
-small a disturbance to change a token. Each test proves that drafts were accepted.
+The servers of a pair differ only in --speculative-ngram. They run in float64, where the shape of a batch
+is too small a disturbance to change a token. Each test proves that drafts were accepted.
 """
 
 import json
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 
 import pytest
 
 from tests.gateway.calls import PHRASE, PHRASE_TOKENS, thinking, wait_until_idle, whole
-from tests.rig import MODEL, THINKING_FLAGS, Server
+from tests.rig import MODEL, THINKING_FLAGS, TINY, Server, model_with
 
 DRAFTS = 4
 PASSAGE = (
@@ -30,20 +31,33 @@ SHIP = {
 """It forbids the numbers that drafts copy from the prompt."""
 
 
-def serve(*flags):
-    return Server("--model", MODEL, "--device", "cpu", "--dtype", "float64", *THINKING_FLAGS, *flags)
+@contextmanager
+def pair(*model):
+    flags = (*model, "--device", "cpu", "--dtype", "float64", *THINKING_FLAGS)
+    with Server(*flags) as plain, Server(*flags, "--speculative-ngram", DRAFTS) as drafting:
+        yield plain, drafting
 
 
 @pytest.fixture(scope="module")
-def plain():
-    with serve() as server:
-        yield server
+def real():
+    with pair("--model", MODEL) as servers:
+        yield servers
 
 
 @pytest.fixture(scope="module")
-def drafting():
-    with serve("--speculative-ngram", DRAFTS) as server:
-        yield server
+def tiny(tmp_path_factory):
+    with pair(*model_with(tmp_path_factory.mktemp("tiny") / "model", **TINY)) as servers:
+        yield servers
+
+
+@pytest.fixture(scope="module")
+def few_words(tiny):
+    """A bias toward the chant's tokens. Among so few, random weights often agree with a draft."""
+    return dict.fromkeys(map(str, tokens_of(tiny[0], " red fish, blue")), 100)
+
+
+def tokens_of(server, text):
+    return server.http.post("/tokenize", json={"prompt": text}).json()["tokens"]
 
 
 def run(server, bodies):
@@ -85,9 +99,9 @@ def seeded(**fields):
     return {"prompt": CHANT, "seed": 7, "temperature": 1.0, "max_tokens": 24} | fields
 
 
-def test_drafts_never_carry_thinking_past_its_budget(plain, drafting):
+def test_drafts_never_carry_thinking_past_its_budget(tiny):
     budgets = range(1, 10)
-    both = Comparison(plain, drafting, *map(thinking, budgets))
+    both = Comparison(*tiny, *map(thinking, budgets))
     for budget, choice in zip(budgets, both.choices, strict=True):
         assert choice["message"]["reasoning"] == " apple" * budget + PHRASE
         assert choice["message"]["content"] == " apple" * (20 - budget - PHRASE_TOKENS)
@@ -95,30 +109,31 @@ def test_drafts_never_carry_thinking_past_its_budget(plain, drafting):
     assert both.rejected > 0
 
 
-def test_seeded_samples_are_the_same(plain, drafting):
-    both = Comparison(plain, drafting, seeded(n=3, temperature=1.2, top_k=20, top_p=0.95, min_p=0.01))
+def test_seeded_samples_are_the_same(tiny, few_words):
+    options = {"temperature": 1.2, "top_k": 20, "top_p": 0.95, "min_p": 0.01}
+    both = Comparison(*tiny, seeded(n=3, logit_bias=few_words, **options))
     assert len({choice["text"] for choice in both.choices}) > 1
     assert both.rejected > 0
 
 
-def test_penalties_count_the_drafts_before_each_row(plain, drafting):
-    body = seeded(temperature=0, max_tokens=16)
+def test_penalties_count_the_drafts_before_each_row(tiny, few_words):
+    body = seeded(temperature=0, max_tokens=48, logit_bias=few_words)
     penalties = {"frequency_penalty": 2.0, "presence_penalty": 0.5, "repetition_penalty": 1.02}
     # The chant may break off just where a step has no draft, but not from both of these starts.
-    both = Comparison(plain, drafting, body | penalties, body | penalties | {"prompt": CHANT + " fish"})
-    assert both.choices[0]["text"] != whole(plain, body)["choices"][0]["text"]
+    both = Comparison(*tiny, body | penalties, body | penalties | {"prompt": CHANT + " fish"})
+    assert both.choices[0]["text"] != whole(tiny[0], body)["choices"][0]["text"]
     assert both.rejected > 0
 
 
-def test_a_stop_inside_accepted_drafts_ends_the_output_there(plain, drafting):
-    [comma] = plain.http.post("/tokenize", json={"prompt": ","}).json()["tokens"]
+def test_a_stop_inside_accepted_drafts_ends_the_output_there(real):
+    [comma] = tokens_of(real[0], ",")
     stops = [
         {"stop": "ue fi"},
         {"stop": "old"},
         {"stop": ", new"},
         {"stop_token_ids": [comma], "min_tokens": 3},
     ]
-    both = Comparison(plain, drafting, *(seeded(temperature=0.3, **stop) for stop in stops))
+    both = Comparison(*real, *(seeded(temperature=0.3, **stop) for stop in stops))
     assert [(choice["text"], choice["stop_reason"]) for choice in both.choices[:3]] == [
         (" fish, bl", "ue fi"),
         (" fish, blue fish, ", "old"),
@@ -127,21 +142,21 @@ def test_a_stop_inside_accepted_drafts_ends_the_output_there(plain, drafting):
     assert both.choices[3]["stop_reason"] == comma
 
 
-def test_a_schema_holds_on_every_draft_row(plain, drafting):
+def test_a_schema_holds_on_every_draft_row(real):
     schema = {"type": "array", "items": SHIP, "minItems": 2, "maxItems": 2}
     body = seeded(prompt=f"{SHIPS}\n{SHIPS}\n", temperature=0.5, max_tokens=64, json_schema=schema)
-    both = Comparison(plain, drafting, body)
+    both = Comparison(*real, body)
     ships = json.loads(both.choices[0]["text"])
     assert [ship["masts"] in (4, 5) for ship in ships] == [True, True]
     assert both.rejected > 0
 
 
-def test_each_accepted_draft_has_its_own_logprobs(plain, drafting):
-    [choice] = Comparison(plain, drafting, seeded(logprobs=3, temperature=0.7, ignore_eos=True)).choices
+def test_each_accepted_draft_has_its_own_logprobs(tiny, few_words):
+    [choice] = Comparison(*tiny, seeded(logprobs=3, temperature=0.7, logit_bias=few_words)).choices
     assert len(choice["logprobs"]["token_logprobs"]) == len(choice["logprobs"]["top_logprobs"]) == 24
 
 
-def test_copying_takes_a_third_fewer_forward_passes(plain, drafting):
-    both = Comparison(plain, drafting, {"messages": COPY, "temperature": 0, "max_tokens": 48})
+def test_copying_takes_a_third_fewer_forward_passes(real):
+    both = Comparison(*real, {"messages": COPY, "temperature": 0, "max_tokens": 48})
     assert PASSAGE in both.choices[0]["message"]["content"]
     assert both.steps <= both.plain_steps * 2 / 3

@@ -43,29 +43,29 @@ def request_for(server, *, thinking=False, extra=None, **fields):
 
 @pytest.mark.parametrize("thinking", [False, True], ids=["alone", "after-thinking"])
 @pytest.mark.parametrize("kind", FORMATS)
-def test_the_answer_has_its_format(server, kind, thinking):
+def test_the_answer_has_its_format(babbler, kind, thinking):
     extra, pattern = FORMATS[kind]
-    (choice,) = server.client.chat.completions.create(
-        **request_for(server, thinking=thinking, extra=extra)
+    (choice,) = babbler.client.chat.completions.create(
+        **request_for(babbler, thinking=thinking, extra=extra)
     ).choices
     assert re.fullmatch(pattern, choice.message.content)
     assert choice.finish_reason == "stop"
     assert getattr(choice.message, "reasoning", None) == (THOUGHT if thinking else None)
 
 
-def test_parse_and_stream_give_the_same_object_after_thinking(server):
-    request = request_for(server, thinking=True, response_format=Verdict)
-    parsed = server.client.chat.completions.parse(**request).choices[0].message.parsed
-    with server.client.chat.completions.stream(**request) as stream:
+def test_parse_and_stream_give_the_same_object_after_thinking(babbler):
+    request = request_for(babbler, thinking=True, response_format=Verdict)
+    parsed = babbler.client.chat.completions.parse(**request).choices[0].message.parsed
+    with babbler.client.chat.completions.stream(**request) as stream:
         streamed = stream.get_final_completion().choices[0].message
     assert isinstance(parsed, Verdict)
     assert (streamed.parsed, streamed.reasoning) == (parsed, THOUGHT)
 
 
-def test_a_model_may_open_its_own_block_before_a_formatted_answer(server):
+def test_a_model_may_open_its_own_block_before_a_formatted_answer(babbler):
     bias = {BEGIN_THINK: 50, str(APPLE): 100}
     extra = {"guided_choice": ["yes", "no"], "thinking_token_budget": 4}
-    reply = server.client.chat.completions.create(**request_for(server, extra=extra, logit_bias=bias))
+    reply = babbler.client.chat.completions.create(**request_for(babbler, extra=extra, logit_bias=bias))
     assert reply.choices[0].message.reasoning == THOUGHT
     assert reply.choices[0].message.content in ("yes", "no")
 
@@ -82,16 +82,16 @@ def test_a_greeting_gets_its_formatted_answer(server, kind):
     assert re.fullmatch(pattern, server.client.chat.completions.create(**request).choices[0].message.content)
 
 
-def test_a_strict_function_leaves_the_answer_free_under_auto(server):
+def test_a_strict_function_leaves_the_answer_free_under_auto(babbler):
     tools = [{"type": "function", "function": {"name": "f", "strict": True, "parameters": FLAG}}]
-    request = request_for(server, thinking=True, tools=tools, max_tokens=14)
-    message = server.client.chat.completions.create(**request).choices[0].message
+    request = request_for(babbler, thinking=True, tools=tools, max_tokens=14)
+    message = babbler.client.chat.completions.create(**request).choices[0].message
     assert (message.reasoning, message.content) == (THOUGHT, " apple" * 2)
 
 
-def test_each_sample_has_its_own_place_in_the_grammar(server):
-    reply = server.client.completions.create(
-        model=server.model,
+def test_each_sample_has_its_own_place_in_the_grammar(babbler):
+    reply = babbler.client.completions.create(
+        model=babbler.model,
         prompt=["Code:", "Number:"],
         n=3,
         seed=1,

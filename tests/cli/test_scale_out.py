@@ -9,8 +9,8 @@ from contextlib import contextmanager, suppress
 import httpx
 import pytest
 
-from tests.cli.test_serve import TINY, complete, model_with
-from tests.rig import APPLE, TOKENBUS, Broker, Server, environment, is_running, wait_until
+from tests.cli.test_serve import complete
+from tests.rig import APPLE, TINY, TOKENBUS, Broker, Server, environment, is_running, model_with, wait_until
 from tokenbus.infra.broker import free_port
 
 APPLES = {"prompt": "Hello", "logit_bias": {APPLE: 100}, "temperature": 0}

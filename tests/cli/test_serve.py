@@ -1,5 +1,4 @@
 import asyncio
-import json
 import os
 import shutil
 import signal
@@ -12,33 +11,22 @@ import psutil
 import pytest
 
 from tests.messages import job
-from tests.rig import MODEL, TOKENBUS, Broker, Server, environment, is_running, wait_until
+from tests.rig import MODEL, TINY, TOKENBUS, Broker, Server, environment, is_running, model_with, wait_until
 from tests.warm import COLD
 from tokenbus.infra import broker as embedded
 from tokenbus.infra.bus import Bus
 from tokenbus.infra.errors import StartupError
 from tokenbus.infra.settings import Settings
-from tokenbus.stages.checkpoint import fetch
 
 pytestmark = pytest.mark.usefixtures("cold")  # What an import prints or loads counts here.
 
 STAGES = {"gateway", "tokenizer", "executor", "output-processor", "detokenizer"}
-TINY = {"num_hidden_layers": 1, "hidden_size": 64, "intermediate_size": 64}
-TINY |= {"num_attention_heads": 2, "num_key_value_heads": 1}
 
 
 @pytest.fixture(scope="module")
 def server():
     with Server("--model", MODEL, env=COLD) as running:
         yield running
-
-
-def model_with(folder, **config):
-    """Flags for the demonstration model's tokenizer on random weights of another shape."""
-    shutil.copytree(fetch(Settings(), weights=False), folder, ignore=shutil.ignore_patterns("*.safetensors"))
-    path = folder / "config.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | config))
-    return "--model", str(folder), "--load-format", "dummy", "--device", "cpu"
 
 
 def refusal(*flags, **options):

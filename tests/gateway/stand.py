@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import secrets
 import subprocess
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager
 
@@ -143,7 +144,7 @@ class Stand:
 @asynccontextmanager
 async def stand_on(url):
     """Its gateways hear from a tokenizer, and from no other stage unless the test plays it."""
-    settings = Settings(model=f"stand-{free_port()}", nats_url=url)
+    settings = Settings(model=f"stand-{secrets.token_hex(4)}", nats_url=url)
     async with AsyncExitStack() as stack:
         bus = await Bus.connect(settings, "test")
         stack.push_async_callback(bus.close)

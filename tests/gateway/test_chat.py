@@ -44,7 +44,7 @@ def test_seeded_choices_differ_finish_apart_and_repeat(server):
     assert sample() == texts
 
 
-def test_text_parts_are_as_plain_strings_in_every_role(server):
+def test_text_parts_are_as_plain_strings_in_every_role(babbler):
     call = {"id": "c", "type": "function", "function": {"name": "find", "arguments": "{}"}}
     plain = [
         {"role": "system", "content": "Be brief."},
@@ -57,42 +57,42 @@ def test_text_parts_are_as_plain_strings_in_every_role(server):
         message | {"content": [{"type": "text", "text": text} for text in message["content"].split("\n")]}
         for message in plain
     ]
-    ids = prompt_ids(server, plain)
-    assert prompt_ids(server, in_parts) == ids
-    text = server.http.post("/detokenize", json={"tokens": ids}).json()["prompt"]
+    ids = prompt_ids(babbler, plain)
+    assert prompt_ids(babbler, in_parts) == ids
+    text = babbler.http.post("/detokenize", json={"tokens": ids}).json()["prompt"]
     assert all(message["content"] in text for message in plain)
 
 
-def test_null_content_is_empty(server):
+def test_null_content_is_empty(babbler):
     def history(content):
         return [USER, {"role": "assistant", "content": content, "tool_calls": None, "refusal": None}, USER]
 
-    assert prompt_ids(server, history(None)) == prompt_ids(server, history(""))
+    assert prompt_ids(babbler, history(None)) == prompt_ids(babbler, history(""))
 
 
-def test_unknown_keys_nulls_and_idle_options_are_tolerated(server):
+def test_unknown_keys_nulls_and_idle_options_are_tolerated(babbler):
     unknown = {"store": True, "num_ctx": 4096, "stop": None, "tools": [], "n": None, "user": "me"}
     idle = {"best_of": 1, "use_beam_search": False, "modalities": ["text"], "top_k": -1.0, "seed": -(2**80)}
     body = chat(messages=[USER | {"name": "ann"}], stream_options=None, **unknown, **idle)
-    assert said(whole(server, body)) == (None, " apple" * 20, None)
+    assert said(whole(babbler, body)) == (None, " apple" * 20, None)
 
 
 @pytest.mark.parametrize("encoding", ["ascii", "utf-8-sig"])
-def test_lone_surrogates_become_replacement_characters(server, encoding):
+def test_lone_surrogates_become_replacement_characters(babbler, encoding):
     body = chat(messages=[{"role": "user", "content": "a\ud83d b🦊"}], max_tokens=0, return_token_ids=True)
-    reply = server.http.post(CHAT, content=json.dumps(body).encode(encoding)).json()
-    assert reply["prompt_token_ids"] == prompt_ids(server, [{"role": "user", "content": "a\ufffd b🦊"}])
+    reply = babbler.http.post(CHAT, content=json.dumps(body).encode(encoding)).json()
+    assert reply["prompt_token_ids"] == prompt_ids(babbler, [{"role": "user", "content": "a\ufffd b🦊"}])
 
 
-def test_an_empty_answer_is_an_empty_string(server):
-    reply = same(server, chat(stop=" apple"))
+def test_an_empty_answer_is_an_empty_string(babbler):
+    reply = same(babbler, chat(stop=" apple"))
     assert said(reply) == (None, "", None)
     assert (reply["choices"][0]["stop_reason"], reply["usage"]["completion_tokens"]) == (" apple", 1)
 
 
-def test_every_chunk_can_carry_the_usage_so_far(server):
+def test_every_chunk_can_carry_the_usage_so_far(babbler):
     options = {"include_usage": True, "continuous_usage_stats": True}
-    *parts, last = chunks(server, chat(max_tokens=4, stream_options=options, return_token_ids=True))
+    *parts, last = chunks(babbler, chat(max_tokens=4, stream_options=options, return_token_ids=True))
     so_far = 0
     for part in parts:
         so_far += len(part["choices"][0].get("token_ids", []))
@@ -101,15 +101,15 @@ def test_every_chunk_can_carry_the_usage_so_far(server):
     assert (last["choices"], last["usage"]["completion_tokens"]) == ([], 4)
 
 
-def test_usage_is_not_streamed_unasked(server):
-    parts = chunks(server, chat(max_tokens=2, stream_options=None))
+def test_usage_is_not_streamed_unasked(babbler):
+    parts = chunks(babbler, chat(max_tokens=2, stream_options=None))
     assert all(part["choices"] and "usage" not in part for part in parts)
 
 
-def test_echo_repeats_the_message_that_is_continued_and_scores_the_prompt(server):
+def test_echo_repeats_the_message_that_is_continued_and_scores_the_prompt(babbler):
     messages = [USER, {"role": "assistant", "content": "An"}]
     options = {"continue_final_message": True, "echo": True, "logprobs": True, "return_token_ids": True}
-    reply = same(server, chat(messages=messages, max_tokens=2, **options))
+    reply = same(babbler, chat(messages=messages, max_tokens=2, **options))
     assert said(reply)[1] == "An apple apple"
     nothing, *scored = reply["prompt_logprobs"]
     assert nothing is None
@@ -132,6 +132,6 @@ def test_echo_repeats_the_message_that_is_continued_and_scores_the_prompt(server
         {"ebnf": 'root ::= "pear"'},
     ],
 )
-def test_each_servers_spelling_constrains_the_answer(server, fields):
+def test_each_servers_spelling_constrains_the_answer(babbler, fields):
     no_thinking = {"44": -100}  # "<" begins the start marker, which a grammar allows.
-    assert first(server, chat(logit_bias=no_thinking, **fields))["message"]["content"].strip('"') == "pear"
+    assert first(babbler, chat(logit_bias=no_thinking, **fields))["message"]["content"].strip('"') == "pear"

@@ -28,8 +28,8 @@ def tokenize(server, text):
         ({"max_tokens": 0}, "", "length", 0),
     ],
 )
-def test_where_the_text_ends(server, fields, text, reason, tokens):
-    reply = same(server, completion(**fields))
+def test_where_the_text_ends(babbler, fields, text, reason, tokens):
+    reply = same(babbler, completion(**fields))
     (choice,) = reply["choices"]
     assert (choice["text"], choice["finish_reason"], reply["usage"]["completion_tokens"]) == (
         text,
@@ -39,8 +39,8 @@ def test_where_the_text_ends(server, fields, text, reason, tokens):
 
 
 @pytest.mark.parametrize(("token", "stop_reason"), [(APPLE, APPLE), (EOS, None)])
-def test_the_token_that_stopped_a_choice_is_named(server, token, stop_reason):
-    choice = first(server, completion(logit_bias={str(token): 100}, stop_token_ids=[APPLE]))
+def test_the_token_that_stopped_a_choice_is_named(babbler, token, stop_reason):
+    choice = first(babbler, completion(logit_bias={str(token): 100}, stop_token_ids=[APPLE]))
     assert (choice["finish_reason"], choice["matched_stop"], choice["stop_reason"]) == (
         "stop",
         token,
@@ -48,12 +48,12 @@ def test_the_token_that_stopped_a_choice_is_named(server, token, stop_reason):
     )
 
 
-def test_a_batch_is_ordered_by_prompt_and_then_choice(server):
+def test_a_batch_is_ordered_by_prompt_and_then_choice(babbler):
     prompts = ["One", "Two and\u2028three 🦊"]
-    reply = same(server, completion(prompt=prompts, n=2, max_tokens=2, echo=True))
+    reply = same(babbler, completion(prompt=prompts, n=2, max_tokens=2, echo=True))
     texts = [f"{prompt} apple apple" for prompt in prompts for _ in range(2)]
     assert [(choice["index"], choice["text"]) for choice in reply["choices"]] == list(enumerate(texts))
-    assert reply["usage"]["prompt_tokens"] == sum(len(tokenize(server, prompt)) for prompt in prompts)
+    assert reply["usage"]["prompt_tokens"] == sum(len(tokenize(babbler, prompt)) for prompt in prompts)
 
 
 @pytest.mark.filterwarnings("ignore:deprecated")  # The SDK's view of this route.
@@ -72,8 +72,8 @@ def test_an_evaluation_harness_can_score_a_batch(server, as_ids):
         assert scores.text_offset == [len("".join(scores.tokens[:end])) for end in range(len(prompt) + 1)]
 
 
-def test_the_end_of_sequence_has_its_logprob(server):
-    scores = first(server, completion(logit_bias={str(EOS): 100}, logprobs=0, max_tokens=1))["logprobs"]
+def test_the_end_of_sequence_has_its_logprob(babbler):
+    scores = first(babbler, completion(logit_bias={str(EOS): 100}, logprobs=0, max_tokens=1))["logprobs"]
     assert scores["tokens"] == ["<|im_end|>"]
     assert scores["top_logprobs"] == [{"<|im_end|>": scores["token_logprobs"][0]}]
 
@@ -86,11 +86,11 @@ def test_logprobs_are_raw_and_valid_json_under_any_sampling(server):
     assert [len(top) for top in sharp["top_logprobs"][-4:]] == [5] * 4
 
 
-def test_a_cached_prompt_is_scored_as_it_was_generated_even_with_no_output(server):
-    prompt = tokenize(server, "Count on: " + "one two three " * 12)
-    made = first(server, completion(prompt=prompt, logprobs=0, max_tokens=3))["logprobs"]["token_logprobs"]
+def test_a_cached_prompt_is_scored_as_it_was_generated_even_with_no_output(babbler):
+    prompt = tokenize(babbler, "Count on: " + "one two three " * 12)
+    made = first(babbler, completion(prompt=prompt, logprobs=0, max_tokens=3))["logprobs"]["token_logprobs"]
     body = completion(prompt=prompt + [APPLE] * 3, logprobs=0, max_tokens=0, echo=True, n=2)
-    for choice in same(server, body)["choices"]:
+    for choice in same(babbler, body)["choices"]:
         scored = choice["logprobs"]["token_logprobs"]
         assert len(scored) == len(prompt) + 3
         assert scored[-3:] == pytest.approx(made, abs=1e-2)
@@ -107,9 +107,9 @@ def test_prompt_logprobs_come_in_vllms_form(server):
         assert {score["rank"] for score in entry.values()} - {None} == {1, 2}
 
 
-def test_only_requests_with_one_salt_share_the_cache(server):
+def test_only_requests_with_one_salt_share_the_cache(babbler):
     def cached(salt):
-        usage = whole(server, completion(prompt=[APPLE] * 70, max_tokens=1, cache_salt=salt))["usage"]
+        usage = whole(babbler, completion(prompt=[APPLE] * 70, max_tokens=1, cache_salt=salt))["usage"]
         return usage["prompt_tokens_details"]["cached_tokens"]
 
     salt = secrets.token_hex()
@@ -119,13 +119,13 @@ def test_only_requests_with_one_salt_share_the_cache(server):
 
 
 @pytest.mark.parametrize(("skip", "width"), [(True, 0), (False, len("<|im_start|>"))])
-def test_only_special_tokens_that_are_shown_take_room_in_the_text(server, skip, width):
+def test_only_special_tokens_that_are_shown_take_room_in_the_text(babbler, skip, width):
     fields = {"skip_special_tokens": skip, "spaces_between_special_tokens": True}
-    choice = first(server, completion(logit_bias={"1": 100}, max_tokens=3, logprobs=0, **fields))
+    choice = first(babbler, completion(logit_bias={"1": 100}, max_tokens=3, logprobs=0, **fields))
     assert (choice["logprobs"]["text_offset"], len(choice["text"])) == ([0, width, 2 * width], 3 * width)
 
 
-def test_a_stop_id_waits_for_the_end_of_the_forced_wording(server):
+def test_a_stop_id_waits_for_the_end_of_the_forced_wording(babbler):
     fields = {"logit_bias": {"30": 100}, "stop_token_ids": [30], "thinking_token_budget": 0}
-    choice = first(server, completion(prompt="<think>", **fields))
+    choice = first(babbler, completion(prompt="<think>", **fields))
     assert (choice["text"], choice["stop_reason"]) == (" Time is up.\n</think>", 30)

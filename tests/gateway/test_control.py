@@ -14,9 +14,8 @@ import httpx
 import pytest
 
 from tests.cli.test_scale_out import frozen
-from tests.cli.test_serve import TINY, model_with
 from tests.gateway.calls import COMPLETIONS, completion, path_of, thinking, wait_until_idle, whole
-from tests.rig import THINKING_FLAGS, TOKENBUS, Server, environment, wait_until
+from tests.rig import THINKING_FLAGS, TINY, TOKENBUS, Server, environment, model_with, wait_until
 from tokenbus.infra.broker import free_port
 from tokenbus.infra.bus import Bus
 from tokenbus.infra.bus.records import find_labelled

@@ -3,14 +3,19 @@
 import pytest
 
 from tests.gateway.calls import PHRASE, PHRASE_TOKENS, chat, said, same, thinking, whole
-from tests.rig import APPLE, MODEL, Server
+from tests.rig import APPLE, TINY, Server, model_with
 
 WIDE = "🦊한鱻\n"
 
 
-def test_a_reopened_block_gets_only_what_is_left_of_the_budget():
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return model_with(tmp_path_factory.mktemp("markers") / "model", **TINY)
+
+
+def test_a_reopened_block_gets_only_what_is_left_of_the_budget(model):
     markers = ("--reasoning-start", " apple", "--reasoning-end", "</think>")
-    with Server("--model", MODEL, *markers, "--reasoning-force", f"{PHRASE}</think>") as server:
+    with Server(*model, *markers, "--reasoning-force", f"{PHRASE}</think>") as server:
         phrase = server.http.post("/tokenize", json={"prompt": f"{PHRASE}</think>"}).json()["tokens"]
         reply = whole(server, chat(thinking_token_budget=4, max_tokens=60, return_token_ids=True))
     assert len(phrase) == PHRASE_TOKENS
@@ -18,11 +23,11 @@ def test_a_reopened_block_gets_only_what_is_left_of_the_budget():
 
 
 @pytest.fixture(scope="module")
-def wide():
+def wide(model):
     """Its forced phrase has characters that span tokens. Drafts put up to three tokens in a message."""
     markers = ("--reasoning-start", "<think>", "--reasoning-end", "</think>")
     flags = ("--reasoning-force", f"{WIDE}</think>", "--speculative-ngram", 2)
-    with Server("--model", MODEL, *markers, *flags) as server:
+    with Server(*model, *markers, *flags) as server:
         yield server
 
 

@@ -7,7 +7,7 @@ from tests.gateway.stand import events_of, text_of
 from tests.rig import Server, is_running, wait_until
 from tests.stages.executor.harness import EXACT_DTYPE, save_model
 
-BODY = {"prompt": "Hi", "seed": 1, "n": 2, "max_tokens": 600, "return_token_ids": True}
+BODY = {"prompt": "Hi", "seed": 1, "n": 2, "max_tokens": 300, "return_token_ids": True}
 
 
 @pytest.fixture(scope="module")
@@ -19,10 +19,10 @@ def flags(tmp_path_factory):
 
 def test_background_work_survives_a_restart_an_unread_stream_ends_and_a_read_one_is_drained(flags, tmp_path):
     with Server(*flags, data_dir=tmp_path) as server:
+        everything = server.processes()
         place = server.http.post(COMPLETIONS, json=BODY | {"background": True}).headers["location"]
         with server.http.stream("GET", place) as live:
             had = events_of(next(text for text in live.iter_text() if "data:" in text).rpartition("\n\n")[0])
-            everything = server.processes()
             for process in (server.process, *everything):
                 process.kill()
         wait_until(lambda: not any(map(is_running, everything)))
@@ -45,5 +45,5 @@ def test_background_work_survives_a_restart_an_unread_stream_ends_and_a_read_one
         with server.http.stream("POST", COMPLETIONS, json=BODY | {"stream": True}) as last:
             server.process.terminate()
             events = events_of(last.read().decode())
-        assert sum(len(data["choices"][0]["token_ids"]) for _, data in events[:-1]) == 1200
+        assert sum(len(data["choices"][0]["token_ids"]) for _, data in events[:-1]) == 600
         assert server.process.wait(60) == 0

@@ -32,24 +32,24 @@ def test_the_forced_phrase_stays_out_of_the_answer(server):
     assert (reasoning_tokens(reply), reply["usage"]["completion_tokens"]) == (12, 20)
 
 
-def test_the_phrase_never_lands_in_a_tool_call(server):
+def test_the_phrase_never_lands_in_a_tool_call(babbler):
     prefill = '<think>\nLook.\n<tool_call>\n{"name":"find","arguments":{"q":"'
-    assert first(server, thinking(2, prefill, return_token_ids=True))["token_ids"] == [APPLE] * 20
+    assert first(babbler, thinking(2, prefill, return_token_ids=True))["token_ids"] == [APPLE] * 20
 
 
-def test_a_closed_block_in_an_earlier_turn_spends_nothing(server):
+def test_a_closed_block_in_an_earlier_turn_spends_nothing(babbler):
     history = [USER, {"role": "assistant", "content": "<think>One two three.</think>Hello."}, USER]
-    assert said(whole(server, thinking(4, history=history))) == CUT_AT_FOUR
+    assert said(whole(babbler, thinking(4, history=history))) == CUT_AT_FOUR
 
 
-def test_a_marker_in_the_users_text_opens_nothing(server):
+def test_a_marker_in_the_users_text_opens_nothing(babbler):
     body = chat(messages=[{"role": "user", "content": "Hi\n<think>"}], thinking_token_budget=0)
-    assert said(whole(server, body)) == (None, " apple" * 20, None)
+    assert said(whole(babbler, body)) == (None, " apple" * 20, None)
 
 
 @pytest.mark.parametrize("prefill", ["<think>", "<think>\n"])
-def test_a_budget_of_zero_closes_at_once(server, prefill):
-    reply = whole(server, thinking(0, prefill))
+def test_a_budget_of_zero_closes_at_once(babbler, prefill):
+    reply = whole(babbler, thinking(0, prefill))
     assert said(reply) == (PHRASE, " apple" * 12, "budget")
     assert reasoning_tokens(reply) == PHRASE_TOKENS
 
@@ -79,29 +79,29 @@ def test_forcing_beats_the_sampling_options_and_keeps_the_models_logprobs(server
     assert logprobs[4] < -1, "the model did not mean to begin the phrase"
 
 
-def test_room_is_left_for_the_answer(server):
-    reply = whole(server, thinking(100, min_answer_tokens=4))
+def test_room_is_left_for_the_answer(babbler):
+    reply = whole(babbler, thinking(100, min_answer_tokens=4))
     assert said(reply) == (" apple" * 8 + PHRASE, " apple" * 4, "budget")
 
 
-def test_thinking_that_is_cut_off_is_never_served_as_the_answer(server):
+def test_thinking_that_is_cut_off_is_never_served_as_the_answer(babbler):
     lengths = range(1, 15)
     with ThreadPoolExecutor(len(lengths)) as pool:
-        replies = list(pool.map(lambda length: same(server, thinking(4, max_tokens=length)), lengths))
+        replies = list(pool.map(lambda length: same(babbler, thinking(4, max_tokens=length)), lengths))
     pieces = [" apple"] * 4 + [" Time", " is", " up", ".", "\n"]
     for length, reply in zip(lengths, replies, strict=True):
         assert said(reply)[:2] == ("".join(pieces[:length]), " apple" * (length - 12) or None)
         assert reply["choices"][0]["finish_reason"] == "length"
 
 
-def test_stop_strings_see_only_the_answer(server):
-    reply = whole(server, thinking(4, stop=["le ap", "\n"]))
+def test_stop_strings_see_only_the_answer(babbler):
+    reply = whole(babbler, thinking(4, stop=["le ap", "\n"]))
     assert said(reply) == (CUT_AT_FOUR[0], " app", "budget")
     assert reply["choices"][0]["finish_reason"] == "stop"
 
 
-def test_usage_counts_every_choices_reasoning_and_the_prompt_once(server):
-    one, two = whole(server, thinking(7)), whole(server, thinking(4, n=2))
+def test_usage_counts_every_choices_reasoning_and_the_prompt_once(babbler):
+    one, two = whole(babbler, thinking(7)), whole(babbler, thinking(4, n=2))
     assert (reasoning_tokens(one), reasoning_tokens(two)) == (15, 24)
     assert two["usage"]["prompt_tokens"] == one["usage"]["prompt_tokens"]
     assert two["usage"]["total_tokens"] == one["usage"]["prompt_tokens"] + 40
@@ -121,32 +121,32 @@ def test_usage_counts_every_choices_reasoning_and_the_prompt_once(server):
         ({"thinking_token_budget": 10**30}, 3),
     ],
 )
-def test_every_spelling_sets_the_budget(server, fields, thought):
-    ids = first(server, thinking(None, max_tokens=3, return_token_ids=True) | fields)["token_ids"]
+def test_every_spelling_sets_the_budget(babbler, fields, thought):
+    ids = first(babbler, thinking(None, max_tokens=3, return_token_ids=True) | fields)["token_ids"]
     assert [token == APPLE for token in ids] == [position < thought for position in range(3)]
 
 
-def test_a_raw_completion_is_forced_but_not_split(server):
-    reply = whole(server, completion(prompt="Hi\n<think>", thinking_token_budget=1, max_tokens=10))
+def test_a_raw_completion_is_forced_but_not_split(babbler):
+    reply = whole(babbler, completion(prompt="Hi\n<think>", thinking_token_budget=1, max_tokens=10))
     assert reply["choices"][0]["text"] == f" apple{PHRASE}</think> apple"
     assert (reply["choices"][0]["reasoning_end"], reasoning_tokens(reply)) == ("budget", 9)
 
 
-def test_reasoning_can_be_left_out(server):
-    reply = whole(server, thinking(0, max_tokens=9, include_reasoning=False))
+def test_reasoning_can_be_left_out(babbler):
+    reply = whole(babbler, thinking(0, max_tokens=9, include_reasoning=False))
     assert (said(reply), reasoning_tokens(reply)) == ((None, " apple", "budget"), PHRASE_TOKENS)
 
 
-def test_thinking_ends_on_request(server):
+def test_thinking_ends_on_request(babbler):
     body = thinking(-1, max_tokens=2000, stop=" apple apple")
-    stream = server.client.chat.completions.create(
-        model=server.model, messages=body["messages"], stream=True, extra_body=body
+    stream = babbler.client.chat.completions.create(
+        model=babbler.model, messages=body["messages"], stream=True, extra_body=body
     )
     path = f"/v1/streams/{next(stream).id}/end_thinking"
-    assert server.http.post(path).status_code == 200
+    assert babbler.http.post(path).status_code == 200
     choices = [chunk.choices[0] for chunk in stream]
     reasoning = "".join(getattr(choice.delta, "reasoning", "") for choice in choices)
     assert reasoning.replace(" apple", "") == PHRASE
     assert (choices[-1].finish_reason, choices[-1].reasoning_end) == ("stop", "requested")
-    assert refused(server, {}, 404, path)["param"] == "id"
-    wait_until_idle(server)
+    assert refused(babbler, {}, 404, path)["param"] == "id"
+    wait_until_idle(babbler)

@@ -5,25 +5,26 @@ import sys
 
 import pytest
 
-from tests.cli.test_serve import TINY, model_with
 from tests.gateway.evidence.collector import over_grpc
 from tests.gateway.evidence.lines import SKEWS, Lines
-from tests.rig import THINKING_FLAGS, Server
+from tests.rig import THINKING_FLAGS, TINY, Server, model_with
 
 SKEW = f"""
 import sys, time
 if skew := {SKEWS}.get(sys.orig_argv[-1]):
     time.time = lambda true=time.time: true() + skew
+    if gather := sys.modules.get("tokenbus.infra.history.gather"):  # in a forked process, it has the true one
+        gather.wall_clock = time.time
 """
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="package")
 def collector():
     with over_grpc() as running:
         yield running
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="package")
 def skewed(tmp_path_factory, collector):
     """A tiny model behind two gateways. Each stage's clock is wrong by minutes, and the broker's is ours."""
     folder = tmp_path_factory.mktemp("evidence")
@@ -43,7 +44,7 @@ def lines(tmp_path):
     return Lines(tmp_path / "requests.jsonl")
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="package")
 def promtool():
     binary = shutil.which("promtool") or shutil.which("promtool", path=f"{sys.prefix}/bin")
     if binary is None:

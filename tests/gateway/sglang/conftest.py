@@ -3,14 +3,14 @@ import pytest
 from tests.gateway.sglang.native import Tiny
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="package")
 def tiny(tmp_path_factory):
     """Shared by the tests of this folder. Leave it idle and whole, and with no session open."""
     with Tiny(tmp_path_factory.mktemp("tiny")) as server:
         yield server
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="package")
 def incremental(tiny):
     """A second gateway of that server."""
     with tiny.gateway("--incremental-streaming-output") as gateway:

@@ -92,7 +92,7 @@ def test_each_prompt_has_its_own_choice_of_states_and_keeps_its_logprobs(tiny):
 def test_hidden_states_outlive_their_executor(tiny):
     ids, back = tiny.ids(STORY), tiny.log.count("is ready again")
     with streaming(
-        tiny, ids, GREEDY | {"max_new_tokens": 1500, "stream_interval": 50}, return_hidden_states=True
+        tiny, ids, GREEDY | {"max_new_tokens": 500, "stream_interval": 50}, return_hidden_states=True
     ) as events:
         next(events)
         os.kill(tiny.pids()["executor"], signal.SIGKILL)
