@@ -8,8 +8,7 @@ import psutil
 import pytest
 
 from tests.cli.replay.commands import run
-from tests.cli.test_serve import TINY, model_with
-from tests.rig import TOKENBUS, Server, environment, wait_until
+from tests.rig import TINY, TOKENBUS, Server, environment, model_with, wait_until
 from tokenbus.infra.broker import free_port
 
 

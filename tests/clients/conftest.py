@@ -45,7 +45,7 @@ def vector(embedder):
     return embedder.http.post("/v1/embeddings", json={"input": "Hello"}).json()["data"][0]["embedding"]
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def offline(server, tmp_path_factory):
     """The variables of a client that may read the model that `server` has fetched, and ask no hub."""
     switches = ("HF_HUB_OFFLINE", "HF_DATASETS_OFFLINE", "HF_HUB_DISABLE_TELEMETRY", "DO_NOT_TRACK")
