@@ -149,7 +149,10 @@ def _parse(name: str, given: Any) -> Any:
             value = int(float(size[1]) * SIZES[size[2]]) if size else int(value)
         elif kind is float:
             value = float(value)
+        msgspec.msgpack.encode(value)  # Settings travel in heartbeats.
         return msgspec.convert(value, HINTS[name])
+    except UnicodeError:
+        raise StartupError(f"{flag_of(name)} ({variable_of(name)}) is not valid UTF-8.") from None
     except msgspec.ValidationError as error:
         if get_origin(kind) is Literal:
             expected = "one of " + ", ".join(get_args(kind))

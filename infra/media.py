@@ -8,6 +8,7 @@ import msgspec
 from tokenbus.infra.errors import StartupError
 from tokenbus.infra.settings import Count, Settings
 from tokenbus.infra.sites import entries_of
+from tokenbus.schemas.codec import UNREADABLE
 
 DEFAULT_IMAGES = 32
 PROCESSOR_OPTIONS = ("size", "do_image_splitting")
@@ -26,7 +27,7 @@ def images_per_prompt(settings: Settings) -> int:
         pairs = (entry.replace(" ", "").partition("=")[::2] for entry in text.split(","))
         given = msgspec.json.decode(text) if text.startswith("{") else dict(pairs)
         limit = msgspec.convert(given, _Limits, strict=False).get("image", DEFAULT_IMAGES)
-    except msgspec.DecodeError:
+    except UNREADABLE:
         raise StartupError(
             f'--limit-mm-per-prompt must be like {{"image": 4}} or image=4, not {text!r}.'
         ) from None
@@ -48,7 +49,7 @@ def processor_options(settings: Settings) -> dict[str, Any]:
     text = settings.mm_processor_kwargs or "{}"
     try:
         options = msgspec.json.decode(text, type=dict[str, Any])
-    except msgspec.DecodeError:
+    except UNREADABLE:
         options = None
     if options is None or not options.keys() <= {*PROCESSOR_OPTIONS}:
         raise StartupError(

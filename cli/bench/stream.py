@@ -8,6 +8,7 @@ import msgspec
 
 from tokenbus.cli.bench import BenchError
 from tokenbus.cli.bench.client import excerpt
+from tokenbus.schemas.codec import UNREADABLE
 
 LONGEST_LINE = 2**24
 
@@ -53,7 +54,7 @@ class Stopwatch:
                 continue
             try:
                 event = _decode(payload)
-            except msgspec.DecodeError:
+            except UNREADABLE:
                 raise BenchError(f"unexpected event: {excerpt(payload)}") from None
             if event.error:
                 raise BenchError(f"a stream failed: {excerpt(payload)}")

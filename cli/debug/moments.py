@@ -5,6 +5,7 @@ from contextlib import suppress
 from datetime import datetime, time, timedelta
 
 from tokenbus.infra.errors import StartupError
+from tokenbus.schemas.checks import LATEST_TIME
 
 SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 EARLIEST_EPOCH = 10**9
@@ -20,7 +21,7 @@ def parse_moment(flag: str, text: str, now: float) -> float:
             return float(text)
     else:
         with suppress(ValueError, OverflowError):
-            return max(datetime.fromisoformat(text).timestamp(), 0.0)
+            return min(max(datetime.fromisoformat(text).timestamp(), 0.0), LATEST_TIME)
         with suppress(ValueError):
             of_day = time.fromisoformat(text.zfill(5) if len(text) == 4 else text)
             today = datetime.combine(datetime.fromtimestamp(now, of_day.tzinfo).date(), of_day)
