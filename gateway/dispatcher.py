@@ -206,6 +206,10 @@ class Dispatcher:
         if ticket is None or ticket.state.verdict is not None:
             return
         state = ticket.state
+        prompts = state.record.num_prompts if state.record else 1
+        if verdict.failure is None and len(verdict.prompts) != prompts:
+            self._bus.link.count_garbage("a verdict for another number of prompts")
+            return
         state.on_verdict(verdict)
         if state.record is not None:
             state.record = records.timed(state.record, verdict, stored)

@@ -3,7 +3,8 @@
 import msgspec
 
 from tokenbus.schemas.adapters import AdapterOrder, AdapterSet
-from tokenbus.schemas.base import FORMAT_VERSION, BaseBatchReq, Message
+from tokenbus.schemas.base import FORMAT_VERSION, Message
+from tokenbus.schemas.checks import flaw_of
 from tokenbus.schemas.control import AbortReq, Claim, ClaimVerdict, EndThinkingReq, HolderNote, StopReq
 from tokenbus.schemas.orders import Order, OrderConfirmation, Tombstone
 from tokenbus.schemas.outputs import BatchSampledOutput, BatchStrOutput, BatchTokenIDOutput
@@ -26,6 +27,9 @@ from tokenbus.schemas.responses import ResponseDeletion, ResponseInput, Response
 from tokenbus.schemas.sessions import SessionRecord, TurnRecord
 from tokenbus.schemas.status import WorkerStatus
 
+UNREADABLE = (msgspec.DecodeError, UnicodeError, RecursionError)
+"""All that msgspec raises for bad input, in msgpack and in JSON."""
+
 
 class ObjectRef(Message, frozen=True, kw_only=True):
     """Stands in for a message that is too large for the broker, and lies in the Object Store."""
@@ -34,7 +38,7 @@ class ObjectRef(Message, frozen=True, kw_only=True):
 
 
 class CodecError(ValueError):
-    """A value that msgpack cannot hold, or bytes that are no message of this version."""
+    """A value that msgpack cannot hold, or bytes that are no sound message of this version."""
 
 
 _encoder = msgspec.msgpack.Encoder()
@@ -86,12 +90,10 @@ def encode(message: Message) -> bytes:
 def decode(payload: bytes) -> Message:
     try:
         message = _decoder.decode(payload)
-    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+    except UNREADABLE as error:
         raise CodecError(str(error)) from error
     if message.version != FORMAT_VERSION:
         raise CodecError(f"format version {message.version}, where {FORMAT_VERSION} is expected")
-    if isinstance(message, BaseBatchReq):
-        rows = len(message)
-        if any(len(getattr(message, name)) != rows for name in message.columns()):
-            raise CodecError(f"the columns of a {type(message).__name__} differ in length")
+    if flaw := flaw_of(message):
+        raise CodecError(f"an unsound {type(message).__name__}: {flaw}")
     return message

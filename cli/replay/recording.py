@@ -19,13 +19,12 @@ from tokenbus.infra.errors import StartupError
 from tokenbus.infra.history import History
 from tokenbus.infra.history.request import BOUNDARIES
 from tokenbus.schemas import codec
-from tokenbus.schemas.ids import MAX_SAMPLES
+from tokenbus.schemas.checks import flaw_of
 
 T = TypeVar("T", bound=msgspec.Struct)
 
 FORMAT = "tokenbus-recording"
 VERSION = 1
-LATEST_TIME = 1e11
 CALLERS_HASHES = ("cache_salt", "routing_key")
 """A caller's other requests have them too, and no replay needs them."""
 
@@ -101,13 +100,9 @@ def _digest(body: bytes) -> str:
 
 def _check(history: History) -> None:
     """What the types do not say. Raises ValueError."""
-    record, card = history.record, history.prompts and history.prompts.card
-    if min(record.n, record.num_prompts) < 1 or record.n * record.num_prompts > MAX_SAMPLES:
-        raise ValueError("its number of samples is impossible")
-    if not 0 <= record.received_time < LATEST_TIME:
-        raise ValueError("its time of arrival is impossible")
-    if card and card.markers and not (card.markers.start and card.markers.end and card.markers.force):
-        raise ValueError("a thinking marker is empty")
+    for message in filter(None, (history.record, history.prompts)):
+        if flaw := flaw_of(message):
+            raise ValueError(f"its {type(message).__name__} is unsound: {flaw}")
     for log in BOUNDARIES:
         if log.name not in history.logs:
             raise ValueError(f"it lacks the {log.name} log")

@@ -19,6 +19,7 @@ from tokenbus.infra.bus.layout import JOBS, PRIORITY_JOBS, QUEUES, SAMPLED, SNAP
 from tokenbus.infra.bus.queue import CONSUMER
 from tokenbus.infra.errors import StartupError
 from tokenbus.schemas.base import FORMAT_VERSION
+from tokenbus.schemas.codec import UNREADABLE
 
 Identity = dict[str, str]
 """By aspect, such as "tokenizer". A worker gives the aspects that it knows, and only those are compared."""
@@ -105,7 +106,7 @@ async def _stages_alive(bus: Bus) -> set[str]:
     stages = set()
 
     async def hear(msg: Msg) -> None:
-        with suppress(msgspec.DecodeError):
+        with suppress(*UNREADABLE):
             if not (status := msgspec.msgpack.decode(msg.data, type=_AnyStatus)).guest:
                 stages.add(status.stage)
 
@@ -125,7 +126,8 @@ async def on_record(bus: Bus) -> tuple[Identity, int]:
             return {}, absent.entry.revision if absent.entry else 0
         try:
             return msgspec.json.decode(entry.value or b"", type=Identity), entry.revision or 0
-        except msgspec.DecodeError:
+        except UNREADABLE as error:
+            bus.link.count_garbage(error)
             return {}, entry.revision or 0
 
     return await bus.link.retry(get)

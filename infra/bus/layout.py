@@ -13,6 +13,7 @@ from nats.js import api
 
 from tokenbus.schemas.adapters import AdapterSet, ReadAdapterReqInput, SyncAdaptersReqInput
 from tokenbus.schemas.base import BaseBatchReq, Message
+from tokenbus.schemas.checks import KEY
 from tokenbus.schemas.control import AbortReq, Claim, ClaimVerdict, EndThinkingReq, HolderNote, StopReq
 from tokenbus.schemas.ids import partition_of
 from tokenbus.schemas.orders import (
@@ -45,8 +46,6 @@ TO_EXECUTORS, TO_GATEWAYS = "executors", "gateways"
 MAX_AGE = 6 * 3600.0
 DUPLICATE_WINDOW = 60.0
 MIB = 2**20
-
-KEY = re.compile(r"[0-9A-Za-z_-]{1,64}")
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,6 +1,7 @@
 """One connection to the broker, which never stops reconnecting, and messages of any size over it."""
 
 import asyncio
+import binascii
 import logging
 import re
 import secrets
@@ -12,18 +13,21 @@ from typing import TypeVar
 
 import nats.errors
 from nats.js import api
-from nats.js.errors import NotFoundError
+from nats.js.errors import BadObjectMetaError, DigestMismatchError, LinkIsABucketError, NotFoundError
+from nats.js.object_store import ObjectStore
 
 from tokenbus.infra.bus.connection import Connection
-from tokenbus.infra.bus.layout import KEY, Layout
+from tokenbus.infra.bus.layout import Layout
 from tokenbus.infra.settings import Settings
-from tokenbus.schemas.base import BaseBatchReq, BaseReq, Message
+from tokenbus.schemas.base import Message
 from tokenbus.schemas.codec import CodecError, ObjectRef, decode, encode
 
 T = TypeVar("T")
 logger = logging.getLogger(__name__)
 
 TRANSIENT = (nats.errors.Error, TimeoutError, OSError)
+_DAMAGED = (BadObjectMetaError, DigestMismatchError, LinkIsABucketError, AttributeError, binascii.Error)
+"""What nats-py raises for a damaged object. Trying again would not help."""
 RETRY_WAIT = 0.05
 API_TIMEOUT = 2.0
 """A request that a dying broker took with it is repeated after this long."""
@@ -34,12 +38,6 @@ HEADER_ROOM = 256
 
 class BusError(Exception):
     """The broker cannot be asked now, or the connection has been closed."""
-
-
-def _routes_of(message: Message) -> set[str]:
-    if isinstance(message, BaseBatchReq):
-        return set(message.routes)
-    return {message.route} if isinstance(message, BaseReq) else set()
 
 
 class Link:
@@ -126,24 +124,29 @@ class Link:
                 message = decode(await self.retry(lambda: self._get_object(name)))
             if not isinstance(message, expected):
                 raise CodecError(f"a {type(message).__name__} does not belong on this subject")
-            # Caught here, or the batch that its rows end up in could not be addressed.
-            if not all(map(KEY.fullmatch, _routes_of(message))):
-                raise CodecError("its route cannot be part of a subject")
         except CodecError as error:
-            self.counters["garbage"] += 1
-            if self.counters["garbage"].bit_count() == 1:  # ever more seldom
-                logger.warning("skipped unreadable message %d: %.200s", self.counters["garbage"], error)
+            self.count_garbage(error)
             return None
         return message
+
+    def count_garbage(self, why: object) -> None:
+        self.counters["garbage"] += 1
+        if self.counters["garbage"].bit_count() == 1:  # ever more seldom
+            logger.warning("skipped unreadable message %d: %.200r", self.counters["garbage"], str(why))
 
     async def _get_object(self, name: str) -> bytes:
         if not re.fullmatch(r"[0-9a-f]{24}", name):
             raise CodecError("not the name of an object")
         store = await self.js.object_store(self.layout.objects)
         try:
-            info = await store.get_info(name)
+            return await self._read_object(store, name)
         except NotFoundError:
             raise CodecError(f"object {name} has been discarded") from None
+        except _DAMAGED as error:
+            raise CodecError(f"object {name} is damaged ({type(error).__name__})") from None
+
+    async def _read_object(self, store: ObjectStore, name: str) -> bytes:
+        info = await store.get_info(name)
         # The oldest object loses its chunks before its description, and `get` would wait for them.
         chunks = f"$O.{self.layout.objects}.C.{info.nuid}"
         stream = await self.js.stream_info(f"OBJ_{self.layout.objects}", subjects_filter=chunks)

@@ -6,6 +6,7 @@ deletes what lies before the first of them, so a whole one is always there, and 
 
 import secrets
 from collections import defaultdict
+from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
 
@@ -16,6 +17,7 @@ from nats.js.errors import NotFoundError
 from tokenbus.infra.bus.layout import SNAPSHOTS
 from tokenbus.infra.bus.link import Link
 from tokenbus.schemas.base import FORMAT_VERSION
+from tokenbus.schemas.codec import UNREADABLE
 from tokenbus.schemas.status import Stage
 
 CHUNK_BYTES = 2**17
@@ -63,25 +65,29 @@ class Snapshots:
         best, place = None, 0
         while stored := await self._link.retry(partial(self._next_after, place)):
             place = stored.seq or 0
-            try:
-                chunk = msgspec.msgpack.decode(stored.data or b"", type=_Chunk)
-            except msgspec.DecodeError:
-                self._link.counters["garbage"] += 1
+            if (chunk := self._chunk_in(stored)) is None:
                 continue
             run = runs[chunk.snapshot]
             run[chunk.index] = chunk.data
-            whole = len(run) == chunk.count and chunk.version == FORMAT_VERSION
-            if whole and (best is None or chunk.position >= best.position):
+            if len(run) == chunk.count and (best is None or chunk.position >= best.position):
                 best = Snapshot(chunk.position, b"".join(run[index] for index in sorted(run)))
         return best
 
     async def position(self) -> int:
         """That of the latest, or 0, without reading all of its state."""
         try:
-            stored = await self._link.js.get_last_msg(self._stream, self._subject)
-            return msgspec.msgpack.decode(stored.data or b"", type=_Chunk).position
-        except (NotFoundError, msgspec.DecodeError):
+            chunk = self._chunk_in(await self._link.js.get_last_msg(self._stream, self._subject))
+        except NotFoundError:
             return 0
+        return chunk.position if chunk else 0
+
+    def _chunk_in(self, stored: api.RawStreamMsg) -> _Chunk | None:
+        with suppress(*UNREADABLE):
+            chunk = msgspec.msgpack.decode(stored.data or b"", type=_Chunk)
+            if chunk.version == FORMAT_VERSION and 0 <= chunk.index < chunk.count:
+                return chunk
+        self._link.count_garbage("no chunk of a snapshot of this version")
+        return None
 
     async def _next_after(self, place: int) -> api.RawStreamMsg | None:
         try:

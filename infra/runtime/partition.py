@@ -12,11 +12,13 @@ from contextlib import aclosing
 from functools import partial
 from typing import Any, Protocol
 
-from tokenbus.infra.bus import CONTROL, SAMPLED, TOKENS, Bus, Cursor
+from tokenbus.infra.bus import CONTROL, PARTITIONS, SAMPLED, TOKENS, Bus, Cursor
 from tokenbus.infra.bus.layout import Log
 from tokenbus.infra.bus.snapshots import Snapshot, Snapshots
 from tokenbus.infra.runtime.leases import LEASE
 from tokenbus.schemas.base import Failure, Message
+from tokenbus.schemas.control import Claim
+from tokenbus.schemas.ids import partition_of
 from tokenbus.schemas.status import Stage
 
 logger = logging.getLogger(__name__)
@@ -67,6 +69,10 @@ class Partition:
             async for position, message in messages:
                 if cursor.truncated:
                     self._fail_live_samples(cursor)
+                if isinstance(message, Claim) and not all(map(self._is_own, message.rids)):
+                    # No abort could reach its samples, so they would live for ever.
+                    self._bus.link.count_garbage("a claim in another partition's log")
+                    continue
                 self._changes += 1
                 try:
                     self._publish(self.logic.handle(message, position, cursor.stored_time))
@@ -94,6 +100,9 @@ class Partition:
             await self._bus.outbox.flush()
             await self._snapshots.save(snapshot)
             self._saved = changes
+
+    def _is_own(self, rid: str) -> bool:
+        return partition_of(rid, PARTITIONS) == self._number
 
     async def _restore(self, cursor: Cursor) -> None:
         snapshot = await self._snapshots.load()

@@ -20,7 +20,10 @@ class Trials:
             bucket = await self._link.js.key_value(self._bucket)
             try:
                 return int((await bucket.get(self._key)).value or 0)
-            except (KeyNotFoundError, ValueError):
+            except KeyNotFoundError:
+                return 0
+            except ValueError as error:
+                self._link.count_garbage(error)
                 return 0
 
         async def put() -> None:

@@ -24,6 +24,7 @@ from tokenbus.infra.bus.layout import Queue
 from tokenbus.infra.bus.queue import RENEW_INTERVAL, Leftovers
 from tokenbus.infra.runtime.heartbeat import Vitals, beat
 from tokenbus.schemas.base import Failure
+from tokenbus.schemas.checks import suits
 from tokenbus.schemas.control import Claim, ClaimVerdict, EndThinkingReq, StopReq
 from tokenbus.schemas.model import ModelCard
 from tokenbus.schemas.pooling import AnyJob as Job
@@ -169,8 +170,8 @@ class Intake:
 
     def _claim_for(self, job: Job, delivery: Delivery) -> Claim | None:
         rids = [sample.rid for sample in job.samples]
-        if rids[:1] != [job.rid] or any(rid in self._job_of for rid in rids):
-            self._bus.counters["garbage"] += 1
+        if not suits(job, self._card) or any(rid in self._job_of for rid in rids):
+            self._bus.link.count_garbage(f"job {job.rid} does not suit the model, or has another's samples")
             return None
         return Claim(
             rid=job.rid,

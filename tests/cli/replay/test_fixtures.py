@@ -168,7 +168,7 @@ def unsigned(content):
         (lambda content: content.replace(b'"version":1', b'"version":2', 1), "Upgrade tokenbus"),
         (lambda content: unsigned(content).replace(b'"offsets":[3]', b'"offsets":[]'), "differ in length"),
         (lambda content: unsigned(content).replace(b'"sampled":[', b'"other":['), "lacks the sampled log"),
-        (lambda content: unsigned(content).replace(b'"n":1', b'"n":99999999'), "number of samples"),
+        (lambda content: unsigned(content).replace(b'"n":1', b'"n":99999999'), "`n` is 99999999"),
     ],
 )
 def test_a_damaged_or_newer_recording_gets_a_clear_error(tmp_path, spoil, problem):

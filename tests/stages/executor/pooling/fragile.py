@@ -2,6 +2,8 @@
 
 import os
 
+from msgspec.structs import replace
+
 from tests.stages.executor.fleet import CARD, LEASE
 from tokenbus.stages.executor import intake
 from tokenbus.stages.executor.pooling.batcher import Batcher
@@ -23,5 +25,5 @@ class Model:
 
 def serve(settings):
     intake.RENEW_INTERVAL = LEASE / 6
-    service = ExecutorService(settings, CARD)
+    service = ExecutorService(settings, replace(CARD, tasks=("embed",)))
     service.run(PoolingEngine(service.name, Model(), Batcher(64, 64), 16, service.send_ahead), lambda: None)
