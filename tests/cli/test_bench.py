@@ -101,8 +101,8 @@ def test_several_runs_make_one_row_of_a_table(tiny):
         (["cpu-solo"], {"logit_bias": {"7": 100}, "stop_token_ids": [7]}, "asked for 16 tokens and got 1"),
         (["prefill"], {}, "maximum context length is"),
         (["solo", "--api-key", "wrong"], {}, "HTTP 401"),
-        (["solo", "--base-url", "localhost"], {}, "--url must"),
-        (["solo", "--extra-body", "[]"], {}, "--extra must"),
+        (["solo", "--base-url", "localhost"], {}, "--base-url must"),
+        (["solo", "--extra-body", "[]"], {}, "--extra-body must"),
         (["sprint"], {}, "no workload 'sprint'"),
     ],
 )
