@@ -76,29 +76,44 @@ class Output:
     logprobs: list
 
 
+class Reference:
+    def __init__(self):
+        self.tokenizer = tokenizer = AutoTokenizer.from_pretrained(MODEL)
+        self.model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32).requires_grad_(False)
+        self.prompts = {
+            name: tokenizer.encode(prompt)
+            if isinstance(prompt, str)
+            else tokenizer.apply_chat_template(prompt, add_generation_prompt=True, return_dict=False)
+            for name, prompt in PROMPTS.items()
+        }
+        self._passes = {}
+
+    def greedy(self, name, max_tokens, guess):
+        """The greedy output if that is `guess`, and else something other than `guess`.
+
+        One pass over a guess gives the likeliest token after each of its beginnings. If they are all as
+        guessed, generating token by token would have given the same, in several times as long.
+        """
+        logprobs, tokens = (part[:max_tokens].tolist() for part in self._likeliest(name, guess))
+        if self.tokenizer.eos_token_id in tokens:
+            tokens = tokens[: tokens.index(self.tokenizer.eos_token_id) + 1]
+        text = self.tokenizer.decode(tokens, skip_special_tokens=True)
+        return Output(self.prompts[name], tokens, text, pytest.approx(logprobs[: len(tokens)], abs=1e-3))
+
+    def _likeliest(self, name, guess):
+        earlier, result = self._passes.get(name, ([], None))
+        if result is None or earlier[: len(guess)] != guess:
+            logits = self.model(
+                torch.tensor([self.prompts[name] + guess]), logits_to_keep=len(guess) + 1
+            ).logits
+            result = logits[0].log_softmax(1).max(1)
+            self._passes[name] = guess, result
+        return result
+
+
 @pytest.fixture(scope="module")
-def expected():
-    tokenizer = AutoTokenizer.from_pretrained(MODEL)
-    model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
-    outputs = {}
-    for name, prompt in PROMPTS.items():
-        if isinstance(prompt, str):
-            inputs = tokenizer(prompt, return_tensors="pt")
-        else:
-            inputs = tokenizer.apply_chat_template(prompt, add_generation_prompt=True, return_tensors="pt")
-        result = model.generate(
-            **inputs,
-            do_sample=False,
-            max_new_tokens=NEW_TOKENS,
-            return_dict_in_generate=True,
-            output_logits=True,
-        )
-        ids = inputs["input_ids"][0].tolist()
-        tokens = result.sequences[0, len(ids) :].tolist()
-        logprobs = torch.cat(result.logits).log_softmax(1)[range(len(tokens)), tokens].tolist()
-        text = tokenizer.decode(tokens, skip_special_tokens=True)
-        outputs[name] = Output(ids, tokens, text, pytest.approx(logprobs, abs=1e-3))
-    return outputs
+def reference():
+    return Reference()
 
 
 def serve(*flags):
@@ -120,11 +135,11 @@ def cramped():
 
 
 @pytest.fixture
-def check(expected):
-    def ask_and_compare(server, name, salt):
-        """Returns how many prompt tokens were cached. Only this prompt with this salt shares any."""
+def check(reference):
+    def ask_and_compare(server, name, salt, max_tokens=NEW_TOKENS):
+        """Returns how many tokens were cached, and how many made. Only this prompt and salt share a cache."""
         raw = isinstance(PROMPTS[name], str)
-        body = {"temperature": 0, "max_tokens": NEW_TOKENS, "return_token_ids": True}
+        body = {"temperature": 0, "max_tokens": max_tokens, "return_token_ids": True}
         body |= (
             {"prompt": PROMPTS[name], "logprobs": 0} if raw else {"messages": PROMPTS[name], "logprobs": True}
         )
@@ -139,8 +154,9 @@ def check(expected):
         else:
             prompt, text = reply["prompt_token_ids"], choice["message"]["content"]
             logprobs = [entry["logprob"] for entry in choice["logprobs"]["content"]]
-        assert Output(prompt, choice["token_ids"], text, logprobs) == expected[name], name
-        return reply["usage"]["prompt_tokens_details"]["cached_tokens"]
+        tokens = choice["token_ids"]
+        assert Output(prompt, tokens, text, logprobs) == reference.greedy(name, max_tokens, tokens), name
+        return reply["usage"]["prompt_tokens_details"]["cached_tokens"], len(tokens)
 
     return ask_and_compare
 
@@ -149,23 +165,24 @@ def steps_so_far(server):
     return wait_until_idle(server)["engine_steps_total"]
 
 
-def check_each_alone(server, check, expected, salt, chunk):
-    for name, output in expected.items():
+def check_each_alone(server, check, reference, salt, chunk, max_tokens):
+    for name, prompt in reference.prompts.items():
         before = steps_so_far(server)
-        assert check(server, name, salt) == 0
-        steps = ceil(len(output.prompt) / chunk) + len(output.tokens) - 1
+        cached, made = check(server, name, salt, max_tokens)
+        assert cached == 0
+        steps = ceil(len(prompt) / chunk) + made - 1
         # A step is launched before the one that sampled EOS is read.
-        ended_early = len(output.tokens) < NEW_TOKENS
+        ended_early = made < max_tokens
         assert steps_so_far(server) - before == steps + ended_early, name
 
 
-def test_alone_and_then_from_the_prefix_cache(roomy, check, expected):
-    check_each_alone(roomy, check, expected, "alone", chunk=1024)
+def test_alone_and_then_from_the_prefix_cache(roomy, check, reference):
+    check_each_alone(roomy, check, reference, "alone", 1024, NEW_TOKENS)
 
     with ThreadPoolExecutor(len(PROMPTS)) as pool:
-        cached = list(pool.map(lambda name: check(roomy, name, "alone"), PROMPTS))
+        cached = list(pool.map(lambda name: check(roomy, name, "alone")[0], PROMPTS))
     # Whole blocks, short of the last token, whose logits are needed.
-    assert cached == [(len(output.prompt) - 1) // BLOCK * BLOCK for output in expected.values()]
+    assert cached == [(len(prompt) - 1) // BLOCK * BLOCK for prompt in reference.prompts.values()]
     assert sum(map(bool, cached)) >= 16
 
 
@@ -173,12 +190,13 @@ def test_sixteen_at_once(roomy, check):
     with ThreadPoolExecutor(len(PROMPTS)) as pool:
         calls = [pool.submit(check, roomy, name, "together") for name in PROMPTS]
         wait_until(lambda: roomy.metrics()["num_requests_running"] == SLOTS)
-    assert not any(call.result() for call in calls)
+    assert not any(call.result()[0] for call in calls)
 
 
-def test_with_chunked_prefill(cramped, check, expected):
-    check_each_alone(cramped, check, expected, "chunked", CHUNK)
-    assert sum(len(output.prompt) > CHUNK for output in expected.values()) >= 16
+def test_with_chunked_prefill(cramped, check, reference):
+    """A few tokens of each. The next test chunks the same prompts, and compares all of their tokens."""
+    check_each_alone(cramped, check, reference, "chunked", CHUNK, 4)
+    assert sum(len(prompt) > CHUNK for prompt in reference.prompts.values()) >= 16
 
 
 def test_under_preemption(cramped, check):
@@ -194,5 +212,5 @@ def test_under_preemption(cramped, check):
         for mark in (20, 90, 160):
             wait_until(lambda mark=mark: added("generation_tokens_total") >= mark)
             whole(cramped, urgent | {"cache_salt": str(mark)})
-    assert not any(call.result() for call in calls)
+    assert not any(call.result()[0] for call in calls)
     assert added("num_preemptions_total") >= 3
