@@ -80,7 +80,15 @@ def _popen_by(fork):
 
 
 def _read_by_imports(env):
-    return {name: value for name, value in env.items() if name.startswith(READ_BY_IMPORTS)}
+    read = {name: value for name, value in env.items() if name.startswith(READ_BY_IMPORTS)}
+    return read | {"PYTHONPATH": _planted(env)[1]}
+
+
+def _planted(env):
+    """The sitecustomize.py with which a test alters the processes, if any, and the rest of PYTHONPATH."""
+    first, _, rest = (whole := env.get("PYTHONPATH", "")).partition(os.pathsep)
+    script = Path(first, "sitecustomize.py")
+    return (script, rest) if first and script.exists() else (None, whole)
 
 
 class Template:
@@ -185,6 +193,8 @@ def _become(words, env):
     _set_title(words)
     sys.orig_argv, sys.argv = words, words[words.index("tokenbus") :]
     try:
+        if script := _planted(env)[0]:
+            exec(compile(script.read_text(), script, "exec"), {})
         runpy.run_module("tokenbus", run_name="__main__")
         code = 0
     except SystemExit as leaving:
