@@ -27,20 +27,27 @@ class Batch(NamedTuple):
 def attention(qkv: torch.Tensor, cache: KVCache, layout: Layout, window: int) -> torch.Tensor:
     _, kv_heads, page, size = cache.keys.shape
     queries = qkv[:, : -2 * kv_heads * size]
+    batches = layout.once(_batches, kv_heads, page, window, torch.promote_types(qkv.dtype, torch.float32))
+    if batches and batches[0].rows.shape[0] == qkv.shape[0]:  # all rows, in order
+        return _attend(queries, cache, batches[0])
     out = qkv.new_zeros(queries.shape)
-    for batch in layout.once(_batches, kv_heads, page, window, torch.promote_types(qkv.dtype, torch.float32)):
-        count, dtype = batch.sequences, batch.mask.dtype
-        keys, values = (_gather(part, batch) for part in cache)
-        query = queries.index_select(0, batch.rows).to(dtype)
-        if batch.mask.shape[2] == 1:  # the heads that share keys stand in for tokens, and read them once
-            query = query.view(count, kv_heads, -1, size)
-            mixed = functional.scaled_dot_product_attention(query, keys, values, batch.mask)
-        else:
-            query = query.view(count, batch.mask.shape[2], -1, size).transpose(1, 2)
-            mixed = functional.scaled_dot_product_attention(query, keys, values, batch.mask, enable_gqa=True)
-            mixed = mixed.transpose(1, 2)
-        out.index_copy_(0, batch.rows, mixed.reshape(-1, out.shape[1]).to(out.dtype))
+    for batch in batches:
+        out.index_copy_(0, batch.rows, _attend(queries.index_select(0, batch.rows), cache, batch))
     return out
+
+
+def _attend(queries: torch.Tensor, cache: KVCache, batch: Batch) -> torch.Tensor:
+    (count, _, tokens, _), (_, kv_heads, _, size) = batch.mask.shape, cache.keys.shape
+    query = queries.type_as(batch.mask)
+    keys, values = _gather(cache.keys, batch), _gather(cache.values, batch)
+    if tokens == 1:  # the heads that share keys stand in for tokens, and read them once
+        query = query.view(count, kv_heads, -1, size)
+        mixed = functional.scaled_dot_product_attention(query, keys, values, batch.mask)
+    else:
+        query = query.view(count, tokens, -1, size).transpose(1, 2)
+        mixed = functional.scaled_dot_product_attention(query, keys, values, batch.mask, enable_gqa=True)
+        mixed = mixed.transpose(1, 2)
+    return mixed.reshape(queries.shape).type_as(queries)
 
 
 def capped_attention(
@@ -64,7 +71,7 @@ def capped_attention(
 def _gather(part: torch.Tensor, batch: Batch) -> torch.Tensor:
     """[sequences, KV heads, positions, head size]"""
     pages = part.flatten(0, 1).index_select(0, batch.pages)
-    return pages.view(batch.sequences, part.shape[1], -1, part.shape[3]).to(batch.mask.dtype)
+    return pages.view(batch.sequences, part.shape[1], -1, part.shape[3]).type_as(batch.mask)
 
 
 def _batches(layout: Layout, kv_heads: int, page: int, window: int, dtype: torch.dtype) -> list[Batch]:

@@ -13,6 +13,7 @@ from torch.nn import functional
 
 from tokenbus.kernels.backend import Gpu, TensorDescriptor, follow_previous, gpu_of, tl, triton, with_twin
 from tokenbus.kernels.epilogue import store_tile
+from tokenbus.kernels.packed import Dense, linear
 
 
 class Epilogue(enum.Enum):
@@ -146,26 +147,13 @@ def launch_matmul(
     )
 
 
-def cpu_has_bfloat16() -> bool:
-    return bool(torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported())  # type: ignore[no-untyped-call]
-
-
-def pack(weight: torch.Tensor) -> torch.Tensor:
-    """The weight in the form that `matmul` reads fastest. oneDNN would otherwise reorder it in every call."""
-    if weight.is_cpu and weight.dtype == torch.bfloat16 and cpu_has_bfloat16():
-        weight = torch.ops.mkldnn._reorder_linear_weight(weight, 16)
-    return weight
-
-
 def _matmul_twin(
-    x: torch.Tensor, weight: torch.Tensor, out: torch.Tensor, bias: torch.Tensor | None, epilogue: Epilogue
+    x: torch.Tensor, weight: Dense, out: torch.Tensor, bias: torch.Tensor | None, epilogue: Epilogue
 ) -> None:
-    if weight.is_mkldnn:
-        product = torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
-    else:
-        product = functional.linear(x, weight, bias)
-    if epilogue is Epilogue.SWIGLU:  # silu of the whole is vectorised, and of every other column is not
-        torch.mul(functional.silu(product)[:, 0::2], product[:, 1::2], out=out)
+    product = linear(x, weight, bias)
+    if epilogue is Epilogue.SWIGLU:  # silu of every other column would not be vectorised
+        gate, up = product.view(*out.shape, 2).unbind(2)
+        torch.mul(functional.silu(gate.contiguous(), inplace=True), up, out=out)
     elif epilogue is Epilogue.ADD:
         out += product
     else:
@@ -174,8 +162,9 @@ def _matmul_twin(
 
 @with_twin(_matmul_twin)
 def matmul(
-    x: torch.Tensor, weight: torch.Tensor, out: torch.Tensor, bias: torch.Tensor | None, epilogue: Epilogue
+    x: torch.Tensor, weight: Dense, out: torch.Tensor, bias: torch.Tensor | None, epilogue: Epilogue
 ) -> None:
     """`out` is contiguous, and may be of a wider type than `x`."""
+    assert isinstance(weight, torch.Tensor)
     tiles = choose_tiles(len(x), len(weight), x.itemsize, out.itemsize, gpu_of(x.device))
     launch_matmul(x, weight, out, bias, epilogue, tiles)

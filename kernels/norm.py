@@ -1,5 +1,8 @@
 """Root-mean-square normalisation of each row, scaled by a weight."""
 
+import functools
+import math
+
 import torch
 from torch.nn import functional
 
@@ -24,8 +27,18 @@ def _rms_norm(
     tl.store(out + at, values * tl.rsqrt(tl.sum(values * values) / WIDTH + eps) * scale, column < WIDTH)
 
 
+@functools.cache
+def _constants(width: int, eps: float, dtype: torch.dtype) -> tuple[torch.Tensor, ...]:
+    return torch.tensor([0, math.sqrt(width * eps)], dtype=dtype).unbind()
+
+
 def _rms_norm_twin(x: torch.Tensor, weight: torch.Tensor, eps: float) -> torch.Tensor:
-    return functional.rms_norm(x, weight.shape, weight, eps)
+    if x.itemsize < 4 or not x.is_cpu:
+        return functional.rms_norm(x, weight.shape, weight, eps)
+    # The same in a third of the operations, whose number is what a CPU's decode step costs.
+    zero, least = _constants(width := x.shape[-1], eps, x.dtype)
+    length = torch.linalg.vector_norm(x, dim=-1, keepdim=True).hypot_(least)
+    return torch.addcdiv(zero, x * weight, length, value=math.sqrt(width))
 
 
 @with_twin(_rms_norm_twin)

@@ -121,11 +121,12 @@ def _rope_and_store_twin(
     if angles is not None:
         straight, crossed = layout.once(_turns, angles)
         rotated = heads[:, :-kv_heads]
-        wide = rotated.to(torch.promote_types(qkv.dtype, angles.dtype))
-        rotated.copy_((wide * straight).addcmul_(wide.roll(size // 2, -1), crossed))
+        rotated.copy_((rotated * straight).addcmul_(rotated.roll(size // 2, -1), crossed))
     places = layout.once(_places, kv_heads, page)
     for part, new in ((cache.keys, keys), (cache.values, values)):
-        part.view(-1, size).index_copy_(0, places, new.nan_to_num(0, 0, 0).view(-1, size)[: places.shape[0]])
+        rows = new.nan_to_num(0, 0, 0).view(-1, size)
+        real = rows if rows.shape[0] == places.shape[0] else rows[: places.shape[0]]
+        part.view(-1, size).index_copy_(0, places, real)
 
 
 @with_twin(_rope_and_store_twin)

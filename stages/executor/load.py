@@ -7,7 +7,7 @@ import torch
 
 from tokenbus.infra.errors import StartupError
 from tokenbus.infra.settings import Settings
-from tokenbus.kernels.matmul import cpu_has_bfloat16
+from tokenbus.kernels.packed import cpu_has_bfloat16
 from tokenbus.schemas.model import ModelCard
 from tokenbus.stages.executor import memory
 from tokenbus.stages.executor.blocks import BlockPool

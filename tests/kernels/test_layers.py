@@ -3,8 +3,9 @@
 import pytest
 import torch
 
-from tokenbus.kernels.matmul import Epilogue, matmul, pack
+from tokenbus.kernels.matmul import Epilogue, matmul
 from tokenbus.kernels.norm import rms_norm
+from tokenbus.kernels.packed import Halves, pack
 
 TOLERANCE = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 
@@ -46,14 +47,29 @@ def test_a_matmul_row_has_the_same_bits_in_any_batch(columns, epilogue, gpu):
 
 @pytest.mark.parametrize("epilogue", Epilogue)
 @pytest.mark.parametrize("rows", [1, 37])
-def test_a_weight_packed_for_the_cpu_gives_the_same_product(rows, epilogue):
-    x, weight, bias = (torch.randn(shape).bfloat16() for shape in [(rows, 328), (272, 328), (272,)])
-    weight /= 32
+@pytest.mark.parametrize("kind", [torch.bfloat16, torch.float32])
+def test_a_weight_packed_for_the_cpu_gives_the_same_product(kind, rows, epilogue):
+    x, bias = torch.randn(rows, 328, dtype=kind), torch.randn(272, dtype=kind)
+    weight = (torch.randn(272, 328) / 32).bfloat16().to(kind)
     out = x.new_ones(rows, 272 // (1 + (epilogue is Epilogue.SWIGLU)))
     exact = out.double()
     matmul(x, pack(weight), out, bias, epilogue)
     matmul(x.double(), weight.double(), exact, bias.double(), epilogue)
     assert_close(out, exact)
+
+
+@pytest.mark.skipif(torch.backends.quantized.engine != "x86", reason="needs FBGEMM")
+@pytest.mark.parametrize(("value", "fits"), [(0.5, True), (1e-9, True), (0.1, False), (2.0**17, False)])
+def test_float32_weights_are_halved_only_if_that_changes_none(value, fits):
+    weight = torch.randn(300, 16).bfloat16().float()
+    weight[-1, -1] = value
+    assert isinstance(pack(weight), Halves) == fits
+
+
+@pytest.mark.parametrize("scale", [0, 1e-4, 30])
+def test_the_norm_twin_is_pytorchs_norm(scale):
+    x, weight = scale * torch.randn(5, 576, dtype=torch.float64), torch.randn(576, dtype=torch.float64)
+    torch.testing.assert_close(rms_norm(x, weight, 1e-5), torch.rms_norm(x, [576], weight, 1e-5))
 
 
 @pytest.mark.parametrize("width", [64, 576, 4096])

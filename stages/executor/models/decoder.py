@@ -1,25 +1,32 @@
 """The pre-norm decoder that Llama, Mistral, Qwen2, Qwen3 and SmolLM3 all are."""
 
+import operator
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import NamedTuple
 
 import torch
 
 from tokenbus.kernels.attention import attention
-from tokenbus.kernels.fp8 import Fp8, Matrix
+from tokenbus.kernels.fp8 import Fp8
 from tokenbus.kernels.fp8_matmul import fp8_matmul
 from tokenbus.kernels.layout import KVCache, Layout
-from tokenbus.kernels.matmul import Epilogue, matmul, pack
+from tokenbus.kernels.matmul import Epilogue, matmul
 from tokenbus.kernels.norm import rms_norm
+from tokenbus.kernels.packed import Dense, pack
 from tokenbus.kernels.rope import HeadNorm, rope_and_store
 from tokenbus.stages.executor.models.architecture import Architecture, LayerKind
 from tokenbus.stages.executor.models.experts import Experts
 from tokenbus.stages.executor.models.matrices import Join, Matrices, interleave
 from tokenbus.stages.executor.models.weights import Weights, read_tables
 
+_PACKING_THREADS = 3
+"""A CPU packs each weight on one core. Every thread holds a layer unpacked, so they are few."""
+
 
 class Linear(NamedTuple):
-    weight: Matrix
+    weight: Dense | Fp8
     bias: torch.Tensor | None
 
     def multiply(self, x: torch.Tensor, out: torch.Tensor, epilogue: Epilogue) -> None:
@@ -90,12 +97,19 @@ class Decoder:
         self.logits_dtype = torch.promote_types(self.dtype, torch.float32)
         name, table = f"{shape.prefix}.embed_tokens.weight", (shape.vocab_size, shape.hidden_size)
         self.embedding, head = read_tables(weights, name, *table, tied=shape.tied)
-        self.head = pack(head)
         self.norm = weights.get(f"{shape.prefix}.norm.weight", shape.hidden_size)
-        self.layers = []
-        for index, kind in enumerate(shape.traits.layers):
-            progress(f"loading layer {index + 1} of {len(shape.traits.layers)}")
-            self.layers.append(Layer(shape, kind, weights, f"{shape.prefix}.layers.{index}"))
+        self.layers: list[Layer] = []
+        kinds = shape.traits.layers
+        layers = [
+            partial(Layer, shape, kind, weights, f"{shape.prefix}.layers.{at}")
+            for at, kind in enumerate(kinds)
+        ]
+        with ThreadPoolExecutor(_PACKING_THREADS) as pool:
+            packed = pool.submit(pack, head)
+            for layer in (pool.map if self.device.type == "cpu" else map)(operator.call, layers):
+                self.layers.append(layer)
+                progress(f"loading layer {len(self.layers)} of {len(kinds)}")
+        self.head = packed.result()
         turns = torch.arange(max_len, dtype=torch.float32)[:, None] * shape.frequencies
         self.angles = (torch.cat([turns.cos(), turns.sin()], 1) * shape.rope_scale).to(self.device)
 
