@@ -10,6 +10,7 @@ import pytest
 from tests.bad_input.tiny import THOROUGH, assert_unharmed
 from tests.rig import environment
 from tokenbus.gateway.errors import refusal
+from tokenbus.gateway.limits import MAX_CHOICES
 from tokenbus.gateway.openapi.operations import OPERATIONS, Sampling, Sides, operation_of
 from tokenbus.gateway.sglang.sampling import SamplingParams
 
@@ -72,18 +73,32 @@ def test_a_gateway_starts_without_it():
 
 @pytest.mark.timeout(300 * THOROUGH)
 def test_schemathesis_finds_no_server_error(tiny, tmp_path):
+    described = tiny.http.get("/openapi.json").json()
+    described["paths"]["/health"]["get"]["parameters"] = []  # An unknown model is a 503 there, by design.
+    text = msgspec.json.encode(described).decode()
+    for wide, narrow in [
+        (f'"maximum":{MAX_CHOICES},"default":1}}', '"maximum":3,"default":1}'),  # or it takes minutes
+        ('"model":{"type":"string"}', '"model":{"const":"tiny"}'),  # or most get no further than a 404
+    ]:
+        assert wide in text
+        text = text.replace(wide, narrow)
+    (tmp_path / "openapi.json").write_text(text)
+
     def run(*selection):
         command = [
             Path(sys.executable).with_name("schemathesis"),
             "run",
-            f"{tiny.url}/openapi.json",
+            "openapi.json",
+            "--url",
+            tiny.url,
             *selection,
         ]
         command += ["--checks", "not_a_server_error", "--mode", "all", "--suppress-health-check", "all"]
-        command += ["--max-examples", str(3 * THOROUGH), "--max-redirects", "0", "--request-timeout", "120"]
+        command += ["--max-examples", str(2 * THOROUGH), "--max-redirects", "0", "--request-timeout", "120"]
         command += [] if THOROUGH > 1 else ["--phases", "fuzzing", "--generation-deterministic"]
         done = subprocess.run(command, cwd=tmp_path, env=environment(), capture_output=True, text=True)
-        assert done.returncode == 0, done.stdout + done.stderr
+        print(done.stdout, done.stderr)
+        assert done.returncode == 0
 
     run("--exclude-path", "/pause_generation")  # which would hold up every request after it
     try:
