@@ -16,9 +16,9 @@ from tokenbus.cli.replay.command import replay, trace
 from tokenbus.cli.requirements import requirements
 from tokenbus.infra.errors import StartupError
 from tokenbus.infra.lora_flags import join_modules
+from tokenbus.infra.reporting import report
 from tokenbus.infra.secrecy import DiscreetFormatter
 from tokenbus.infra.settings import Settings, variable_of
-from tokenbus.infra.supervisor import report
 from tokenbus.schemas.status import Stage
 
 STAGES = get_args(Stage)

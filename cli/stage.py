@@ -22,12 +22,12 @@ from tokenbus.infra.bus.identity import LORA, WEIGHTS, Identity, join
 from tokenbus.infra.listener import gateway_listener
 from tokenbus.infra.lora_flags import describe_lora
 from tokenbus.infra.probe import Probe
+from tokenbus.infra.reporting import report, witnesses
 from tokenbus.infra.runtime.log_stage import LogStage
 from tokenbus.infra.runtime.queue_stage import QueueStage
 from tokenbus.infra.runtime.reaper import Reaper
 from tokenbus.infra.runtime.signals import SIGNALS, drain_on_signal
 from tokenbus.infra.settings import Settings
-from tokenbus.infra.supervisor import report, witnesses
 from tokenbus.schemas.status import Stage
 from tokenbus.stages.checkpoint import fetch, fetch_weights
 

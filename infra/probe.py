@@ -9,8 +9,8 @@ import time
 from contextlib import suppress
 
 from tokenbus.infra.listener import listen
+from tokenbus.infra.reporting import Kind
 from tokenbus.infra.settings import Settings
-from tokenbus.infra.supervisor import Kind
 
 STUCK_AFTER = 10.0
 

@@ -19,13 +19,14 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Literal, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import psutil
 
+from tokenbus.infra.reporting import REPORT_FD, Kind
+
 logger = logging.getLogger(__name__)
 
-REPORT_FD = "TOKENBUS_INTERNAL_REPORT_FD"
 GUARD = ["/bin/sh", "-c", "trap '' HUP INT TERM; read _; kill -s KILL 0"]
 PR_SET_PDEATHSIG = 1
 FIRST_BACKOFF = 0.1
@@ -35,28 +36,6 @@ HUNG_AFTER = 60.0
 FROZEN_AFTER = 2.0
 """The same for the broker, which has no stand-in, if it also uses no CPU time: then it is not merely slow."""
 POLL = 0.05
-
-Kind = Literal["progress", "ready", "alive", "draining", "failed", "connected", "disconnected"]
-
-witnesses: list[Callable[[Kind], None]] = []
-"""Whoever else, within this process, hears what it reports."""
-
-
-def tell_witnesses(kind: Kind) -> None:
-    for witness in witnesses:
-        witness(kind)
-
-
-def report(kind: Kind, text: str = "") -> bool:
-    """Tell the supervisor of this process, without ever waiting for it. False if there is none."""
-    tell_witnesses(kind)
-    if REPORT_FD not in os.environ:
-        return False
-    # All children share one pipe, so a line must be short enough to be written whole.
-    line = json.dumps([os.getpid(), kind, text[:1000]], ensure_ascii=False) + "\n"
-    with suppress(OSError):
-        os.write(int(os.environ[REPORT_FD]), line.encode(errors="replace"))
-    return True
 
 
 @dataclass(eq=False)

@@ -10,7 +10,7 @@ from nats.aio.msg import Msg
 
 from tokenbus.infra.bus import Bus
 from tokenbus.infra.bus.roster import HEARTBEAT_INTERVAL
-from tokenbus.infra.supervisor import report, tell_witnesses
+from tokenbus.infra.reporting import report, tell_witnesses
 from tokenbus.schemas.codec import encode
 from tokenbus.schemas.model import ModelCard
 from tokenbus.schemas.orders import PauseMode

@@ -8,7 +8,7 @@ import asyncio
 import signal
 from collections.abc import Callable
 
-from tokenbus.infra.supervisor import report
+from tokenbus.infra.reporting import report
 
 SIGNALS = (signal.SIGTERM, signal.SIGINT)
 

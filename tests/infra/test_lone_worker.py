@@ -10,7 +10,7 @@ import pytest
 
 from tests.rig import TOKENBUS, Broker, environment, wait_until
 from tokenbus.infra.broker import URL_FILE, free_port
-from tokenbus.infra.supervisor import REPORT_FD
+from tokenbus.infra.reporting import REPORT_FD
 
 DRAINER = """
 import asyncio, os, signal, uvloop
