@@ -12,8 +12,8 @@ from pathlib import Path
 from tokenbus.infra.errors import StartupError
 from tokenbus.infra.settings import Settings
 from tokenbus.schemas.model import ModelCard
-from tokenbus.stages.card import chat_templates, named_tokens, read_json
 from tokenbus.stages.checkpoint import CONFIG, weight_paths
+from tokenbus.stages.folder import chat_templates, named_tokens, read_json
 from tokenbus.stages.vocab import Vocab
 
 INCIDENTAL = ("_name_or_path", "transformers_version", "use_cache")

@@ -24,7 +24,7 @@ from tokenbus.schemas.requests import (
     TokenizeReqInput,
     TokenizerVerdict,
 )
-from tokenbus.stages.card import chat_templates, named_tokens
+from tokenbus.stages.folder import chat_templates, named_tokens
 from tokenbus.stages.recipe import read_recipe
 from tokenbus.stages.tokenizer.budget import Budgets
 from tokenbus.stages.tokenizer.chat import ChatRenderer

@@ -15,12 +15,12 @@ import transformers
 from tokenbus.infra.errors import StartupError
 from tokenbus.infra.settings import Settings
 from tokenbus.schemas.pooling import BatchEmbeddingOutput, TokenizedEmbeddingReqInput
-from tokenbus.stages.card import read_json
 from tokenbus.stages.executor.placement import choose_device
 from tokenbus.stages.executor.pooling import heads
 from tokenbus.stages.executor.pooling.batcher import Batcher, Item
 from tokenbus.stages.executor.pooling.engine import PoolingEngine
 from tokenbus.stages.executor.pooling.model import Classifier, Embedder, PoolingModel
+from tokenbus.stages.folder import read_json
 from tokenbus.stages.recipe import Recipe
 
 SLOTS = 256

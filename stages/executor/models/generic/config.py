@@ -13,10 +13,10 @@ from transformers.models.auto import modeling_auto
 
 from tokenbus.infra.errors import StartupError
 from tokenbus.infra.settings import Settings
-from tokenbus.stages.card import read_json
 from tokenbus.stages.executor.models.generic.definition import Definition
 from tokenbus.stages.executor.models.generic.hooks import OWN, Unfit, decoder_of
 from tokenbus.stages.executor.models.generic.survey import Survey
+from tokenbus.stages.folder import read_json
 
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
 _GENERATORS = (
