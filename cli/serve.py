@@ -217,7 +217,7 @@ def _exposure(settings: Settings) -> str:
 
 
 def _welcome(console: Console, settings: Settings, folder: Path, seconds: float) -> None:
-    url, model = f"http://{_own_address(settings)}", settings.served_model_name or settings.model
+    url, model = f"http://{_own_address(settings)}", settings.served_name
     if not replica_counts(settings)["gateway"]:
         console.print(f"Ready in {seconds:.1f} s: the broker's gateways serve {model}", style="bold green")
         return

@@ -34,7 +34,7 @@ def named_adapters(settings: Settings) -> dict[str, str]:
                 f"An adapter's name has 1 to {MAX_NAME_LENGTH} characters and no colon, "
                 f"unlike {module.name!r}. Correct --lora-modules."
             )
-        if module.name in (*named, settings.served_model_name or settings.model):
+        if module.name in (*named, settings.served_name):
             raise StartupError(f"The name {module.name} is taken. Give another in --lora-modules.")
         named[module.name] = module.path
     if len(named) > MAX_ADAPTERS:

@@ -174,6 +174,10 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         "The most disk that the broker uses, such as 20G. Default: as before, or 11G.",
     ] = None
 
+    @property
+    def served_name(self) -> str:
+        return self.served_model_name or self.model
+
 
 def variable_of(field: str) -> str:
     return f"TOKENBUS_{field.upper()}"

@@ -31,7 +31,7 @@ def load_card(settings: Settings, folder: Path, vocab: Vocab) -> ModelCard:
     own = "\n".join(model_templates(folder).values())
     served = "\n".join(chat_templates(settings, folder).values())
     return ModelCard(
-        name=settings.served_model_name or settings.model,
+        name=settings.served_name,
         source=settings.model,
         vocab_size=config.get("vocab_size", len(vocab.pieces)),
         max_model_len=_max_model_len(settings.max_model_len, config),
@@ -52,7 +52,7 @@ def _pooling_card(settings: Settings, config: dict[str, Any], vocab: Vocab, reci
         has_limit = any(config.get(key) for key in LENGTH_KEYS)
         length = min(recipe.max_length, _max_model_len(None, config)) if has_limit else recipe.max_length
     return ModelCard(
-        name=settings.served_model_name or settings.model,
+        name=settings.served_name,
         source=settings.model,
         vocab_size=config.get("vocab_size", len(vocab.pieces)),
         max_model_len=_max_model_len(length, config),

@@ -48,7 +48,7 @@ class Bus:
     @classmethod
     async def connect(cls, settings: Settings, name: str) -> Self:
         """Connect to `settings.nats_url`, and create the streams that are missing. Raises StartupError."""
-        bus = cls(Link(Layout(settings.served_model_name or settings.model)), settings)
+        bus = cls(Link(Layout(settings.served_name)), settings)
         await bus.link.connect(settings, f"tokenbus {name}")
         try:
             await declare_at_start(bus.link, settings)
