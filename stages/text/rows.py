@@ -23,7 +23,7 @@ OVERLOADED = Failure(
 )
 UNKNOWN = Failure(message="The server has lost track of this stream.", status=500, code="stream_lost")
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 
 class Cursor(msgspec.Struct):
@@ -92,5 +92,5 @@ def failed(failure: Failure) -> Finish:
 
 def bad_row(rid: str, error: Exception) -> Finish:
     """The finish of a sample whose row could not be read."""
-    log.error("Sample %s failed on a bad row", rid, exc_info=error)
+    logger.error("Sample %s failed on a bad row", rid, exc_info=error)
     return failed(Failure(message=f"The output stream broke: {error}.", status=500, code="bad_row"))

@@ -95,7 +95,7 @@ class ChatRenderer:
     def _apply(
         self, template: str, chat: ChatPrompt, variables: dict[str, Any], parse_arguments: bool
     ) -> str:
-        messages = [_normalise(message, template, parse_arguments) for message in chat.messages]
+        messages = [_normalize(message, template, parse_arguments) for message in chat.messages]
         if self._form is not None and "tool_calls" not in template:
             messages = [_with_calls_as_text(message, self._form) for message in messages]
         if self._form is not None and chat.tools and not re.search(r"\btools\b", template):
@@ -113,7 +113,7 @@ class ChatRenderer:
         return str(texts[0])
 
 
-def _normalise(message: ChatMessage, template: str, parse_arguments: bool) -> ChatMessage:
+def _normalize(message: ChatMessage, template: str, parse_arguments: bool) -> ChatMessage:
     """From OpenAI's form to the one that templates expect."""
     message = {"content": ""} | {key: value for key, value in message.items() if value is not None}
     if message.get("role") == "developer" and not re.search("""["']developer["']""", template):

@@ -39,7 +39,7 @@ from tokenbus.stages.tokenizer.vectors import check_hidden_states
 from tokenbus.stages.tools import FORMATS
 from tokenbus.stages.vocab import Vocab
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 MAX_COUNTED_TOKENS = 1 << 20
 """Clients tokenize a text to learn by how much it is too long, so the context is not the limit there."""
@@ -77,7 +77,7 @@ class Tokenizer:
         except (KeyboardInterrupt, SystemExit):
             raise
         except BaseException as error:  # A panic in a Rust library is not an Exception.
-            log.exception("Cannot tokenize request %s", message.rid)
+            logger.exception("Cannot tokenize request %s", message.rid)
             failure = Failure(message=f"The tokenizer failed with {type(error).__name__}.", status=500)
         else:
             return [TokenizerVerdict(rid=message.rid, route=message.route, prompts=prompts), *jobs]
