@@ -65,6 +65,11 @@ class RequestRecord(BaseReq, frozen=True, kw_only=True):
     verdict_position: int = 0
     outcome: Outcome | None = None
 
+    @property
+    def response_id(self) -> str:
+        """What its client knows it by."""
+        return self.dialect + self.rid
+
     def sample_ids(self) -> list[str]:
         return [sample_id(self.rid, index) for index in range(self.num_prompts * self.n)]
 

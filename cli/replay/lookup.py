@@ -100,17 +100,17 @@ def _list(found: list[Found], *, as_json: bool) -> None:
     if as_json:
         print_json({"requests": [_summary(*one) for one in found]})
         return
-    width = max(len(record.dialect + record.rid) for _, record in found)
+    width = max(len(record.response_id) for _, record in found)
     for bus, record in found:
         tokens = record.outcome.completion_tokens if record.outcome else None
         size = "" if tokens is None else counted(tokens, "token")
-        name, when = record.dialect + record.rid, local_time(record.received_time)
+        name, when = record.response_id, local_time(record.received_time)
         print(escaped(f"{name:{width}}  {when}  {status_of(record):10}  {size:>13}  {bus.layout.model}"))
 
 
 def _summary(bus: Bus, record: RequestRecord) -> dict[str, object]:
     return {
-        "id": record.dialect + record.rid,
+        "id": record.response_id,
         "model": bus.layout.model,
         "status": status_of(record),
         "received_time": record.received_time,

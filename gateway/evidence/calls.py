@@ -50,7 +50,7 @@ class Call:
 
     def track(self, state: ReqState, metrics: RequestMetrics) -> None:
         assert state.record is not None
-        self._id = self._id or state.record.dialect + state.record.rid
+        self._id = self._id or state.record.response_id
         self._metrics, self._model = metrics, metrics.model
         state.on_settled = self._settled
 
@@ -93,7 +93,7 @@ class Call:
     def _account_for(self, state: ReqState, record: RequestRecord) -> None:
         outcome = record.outcome
         assert outcome is not None and outcome.timeline is not None
-        account = new_account(record.dialect + record.rid, self._path, outcome.kind, outcome.timeline)
+        account = new_account(record.response_id, self._path, outcome.kind, outcome.timeline)
         add_work(account, record, state)
         if self._witness.prompt_room:
             account.prompts = Excerpt(self._witness.prompt_room).of(getattr(state.request, "prompts", None))

@@ -31,7 +31,7 @@ def detail_of(history: History, namesakes: list[RequestRecord], now: float) -> d
         "failure": failure and failure.message,
         "caveats": _caveats(history),
         "namesakes": [
-            {"id": one.dialect + one.rid, "received": one.received_time} for one in namesakes[-MAX_SHOWN:]
+            {"id": one.response_id, "received": one.received_time} for one in namesakes[-MAX_SHOWN:]
         ],
         "received": record.received_time,
         "queue_time": timeline.queue_time,

@@ -47,7 +47,7 @@ def state_of(record: RequestRecord) -> str:
 def _entry(record: RequestRecord, preview: str | None) -> dict[str, object]:
     outcome = record.outcome
     return {
-        "id": record.dialect + record.rid,
+        "id": record.response_id,
         "preview": preview or (outcome and outcome.failure and outcome.failure.message),
         "state": state_of(record),
         "received": record.received_time,

@@ -42,7 +42,7 @@ class History(Record, frozen=True, kw_only=True):
 
     @property
     def response_id(self) -> str:
-        return self.record.dialect + self.record.rid
+        return self.record.response_id
 
     def timeline(self, now: float) -> Timeline:
         """`now` is on the gateway's clock, or one as good, and matters only while the request runs."""
