@@ -21,8 +21,8 @@ from tokenbus.infra.bus.layout import LOGS, QUEUES, Stream
 from tokenbus.infra.bus.peek import Stored, broker_offset, position_at
 from tokenbus.infra.errors import StartupError
 from tokenbus.infra.history import WHY_NOT_FOUND, Found, find
-from tokenbus.schemas.base import BaseBatchReq, BaseReq, Message
-from tokenbus.schemas.ids import request_id_of
+from tokenbus.infra.history.scan import part_about
+from tokenbus.schemas.base import Message
 from tokenbus.schemas.outputs import BatchOutput, BatchStrOutput
 from tokenbus.schemas.pooling import BatchEmbeddingOutput
 from tokenbus.schemas.records import RequestRecord
@@ -69,7 +69,7 @@ async def show_messages(
         async for stream, stored in messages:
             message = await bus.link.unpack(stored.payload, stream.carries)
             if message is not None and wanted:
-                message = _part_about(message, wanted)
+                message = part_about(message, wanted)
             if isinstance(message, RequestRecord):
                 message = replace(message, secret=b"")
             if message is not None:
@@ -92,16 +92,6 @@ async def _find(source: Source, name: str, *, wait: bool) -> list[Found]:
         names = escaped(", ".join(sorted(models)))
         raise StartupError(f"Requests of several models have this name. Give --model with one of {names}.")
     return found
-
-
-def _part_about(message: Message, wanted: set[str]) -> Message | None:
-    if isinstance(message, BaseBatchReq):
-        rows = [row for row, rid in enumerate(message.rids) if request_id_of(rid) in wanted]
-        return message.select(rows) if rows else None
-    if isinstance(message, BaseReq):
-        return message if request_id_of(message.rid) in wanted else None
-    own = [rid for rid in getattr(message, "rids", ()) if request_id_of(rid) in wanted]
-    return replace(message, rids=own) if own else None
 
 
 def _fields(value: object, *, brief: bool = False) -> Any:

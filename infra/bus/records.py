@@ -44,7 +44,7 @@ async def latest(bus: Bus, log: Log, key: str) -> Message | None:
     return await _fetch(bus, log, lambda: bus.link.js.get_last_msg(stream, subject))
 
 
-async def last_position(bus: Bus, log: Log, key: str) -> int:
+async def last_position(bus: Bus, log: Log, key: int | str) -> int:
     """Of a key's latest message, or 0."""
     stream, subject = bus.layout.stream(log), bus.layout.subject(log, key)
 

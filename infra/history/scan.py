@@ -1,18 +1,18 @@
 """Reads one request's messages from one subject of a log, and leaves everyone else's undecoded."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from contextlib import aclosing
 
 from msgspec.structs import replace
-from nats.js.errors import NotFoundError
 
 from tokenbus.infra.bus import Bus, BusError, Cursor
 from tokenbus.infra.bus.layout import Log
-from tokenbus.infra.bus.records import promptly
+from tokenbus.infra.bus.records import last_position
 from tokenbus.infra.history.request import Entry
 from tokenbus.schemas.base import BaseBatchReq, BaseReq, Message
 from tokenbus.schemas.codec import ObjectRef
+from tokenbus.schemas.ids import request_id_of
 
 PATIENCE = 15.0
 TURN = 64
@@ -26,7 +26,7 @@ Done = Callable[[Entry | None, int, float], bool]
 
 async def scan(bus: Bus, log: Log, key: int | str, request_id: str, after: int, done: Done) -> list[Entry]:
     """It stops when `done`, or at what was the subject's last message when it began."""
-    if (end := await promptly(bus, lambda: _last_position(bus, log, key))) <= after:
+    if (end := await last_position(bus, log, key)) <= after:
         return []
     entries, needle, count = [], request_id.encode(), 0
     cursor, loop = Cursor(bus.link, log, key, after), asyncio.get_running_loop()
@@ -36,7 +36,7 @@ async def scan(bus: Bus, log: Log, key: int | str, request_id: str, after: int, 
                 position, time, entry = metadata.sequence.stream, metadata.timestamp.timestamp(), None
                 if needle in payload or _STAND_IN in payload[:32]:
                     message = await bus.link.unpack(payload, log.carries)
-                    if message is not None and (own := cut(message, request_id)) is not None:
+                    if message is not None and (own := part_about(message, {request_id})) is not None:
                         entries.append(entry := Entry(position=position, time=time, message=own))
                 cursor.position = position
                 if done(entry, position, time) or position >= end:
@@ -49,21 +49,13 @@ async def scan(bus: Bus, log: Log, key: int | str, request_id: str, after: int, 
     return entries
 
 
-def cut(message: Message, request_id: str) -> Message | None:
-    """The part of a message that is about one request."""
+def part_about(message: Message, request_ids: Container[str]) -> Message | None:
+    """Without the rows and samples of other requests. None if nothing is left."""
     if isinstance(message, BaseBatchReq):
-        rows = [row for row, rid in enumerate(message.rids) if rid.startswith(request_id)]
+        rows = [row for row, rid in enumerate(message.rids) if request_id_of(rid) in request_ids]
         return message.select(rows) if rows else None
-    if not isinstance(message, BaseReq) or not message.rid.startswith(request_id):
+    if isinstance(message, BaseReq) and request_id_of(message.rid) not in request_ids:
         return None
-    if rids := getattr(message, "rids", None):
-        return replace(message, rids=[rid for rid in rids if rid.startswith(request_id)])
-    return message
-
-
-async def _last_position(bus: Bus, log: Log, key: int | str) -> int:
-    try:
-        stored = await bus.link.js.get_last_msg(bus.layout.stream(log), bus.layout.subject(log, key))
-    except NotFoundError:
-        return 0
-    return stored.seq or 0
+    if own := [rid for rid in getattr(message, "rids", ()) if request_id_of(rid) in request_ids]:
+        return replace(message, rids=own)
+    return message if isinstance(message, BaseReq) else None

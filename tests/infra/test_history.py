@@ -39,8 +39,8 @@ async def test_it_cuts_out_other_rows_reads_objects_and_stops_at_the_finish(bus,
     end = await bus.send(text([own, other], 2, last=True))
     await bus.send(text([own], 2, last=True))
 
-    decoded, cut = [], scanning.cut
-    monkeypatch.setattr(scanning, "cut", lambda message, rid: decoded.append(message) or cut(message, rid))
+    decoded, part_about = [], scanning.part_about
+    monkeypatch.setattr(scanning, "part_about", lambda one, ids: decoded.append(one) or part_about(one, ids))
     entries = (await gather(bus, record)).logs["text"]
     assert [(entry.message.rids, entry.message.texts) for entry in entries] == [
         ([own], [part]) for part in ("a", huge, "a")
