@@ -21,4 +21,4 @@ def invalid(param: str, problem: str) -> ApiError:
 
 def unsupported(param: str, what: str = "") -> ApiError:
     subject = f"{what} in `{param}`" if what else f"`{param}`"
-    return refusal(f"This server does not support {subject}.", param=param, code="unsupported_parameter")
+    return refusal(f"This route does not support {subject}.", param=param, code="unsupported_parameter")

@@ -83,10 +83,11 @@ def test_a_turn_may_add_no_ids(tiny):
     ("path", "fields", "param", "cause"),
     [
         ("/v1/completions", {"rid": ["a", "b"]}, "rid", "length 2, and there are 1 prompts"),
-        ("/v1/chat/completions", {"input_ids": [1]}, "input_ids", "does not support"),
+        ("/v1/chat/completions", {"input_ids": [1]}, "input_ids", "This route does not support"),
         ("/v1/chat/completions", {"return_meta_info": True}, "return_meta_info", "does not support"),
         ("/v1/score", SCORE | {"temperature": 2}, "temperature", "needs `apply_softmax`"),
         ("/v1/score", SCORE | {"score_extraction_token": "x"}, "score_extraction_token", "does not support"),
+        ("/v1/score", SCORE | {"lora_path": "a"}, "lora_path", "This route does not support"),
         ("/v1/score", SCORE | {"items": ["b", "b" * CONTEXT]}, "items", "Item 1 of the batch"),
         ("/v1/responses", {"input": "a" * CONTEXT}, "input", "for its input alone"),
         ("/v1/responses", {"text": {"format": {"type": "xml"}}}, "text.format.type", "`json_schema`"),
