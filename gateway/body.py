@@ -7,7 +7,7 @@ import msgspec
 from starlette.requests import Request
 
 from tokenbus.gateway.document import Document
-from tokenbus.gateway.errors import ApiError, invalid, refusal
+from tokenbus.gateway.errors import ApiError, invalid, missing, refusal
 from tokenbus.gateway.literals import literals_at
 from tokenbus.gateway.uploads import SHARE, read_body
 from tokenbus.schemas.params import MAX_GRAMMAR_LENGTH
@@ -71,9 +71,8 @@ def _blame(complaint: str, shape: type, within: str) -> ApiError:
     located = _LOCATED.fullmatch(complaint)
     assert located is not None
     problem, path = located["problem"], ".".join(filter(None, (within, located["path"])))
-    if missing := _MISSING.fullmatch(problem):
-        param = f"{path}.{missing[1]}".removeprefix(".")
-        return refusal(f"`{param}` is required.", param=param, code="missing_required_parameter")
+    if absent := _MISSING.fullmatch(problem):
+        return missing(f"{path}.{absent[1]}".removeprefix("."))
     problem = problem[:200]  # It may quote the client's value. Our own list of values is never cut.
     if problem.startswith("Invalid enum value") and (values := literals_at(shape, located["path"] or "")):
         problem = f"expected one of {', '.join(f'`{one}`' for one in values)}"

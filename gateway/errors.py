@@ -19,6 +19,10 @@ def invalid(param: str, problem: str) -> ApiError:
     return refusal(f"Invalid `{param}`: {problem}.", param=param, code="invalid_value")
 
 
+def missing(param: str, message: str = "") -> ApiError:
+    return refusal(message or f"`{param}` is required.", param=param, code="missing_required_parameter")
+
+
 def unsupported(param: str, what: str = "") -> ApiError:
     subject = f"{what} in `{param}`" if what else f"`{param}`"
     return refusal(f"This route does not support {subject}.", param=param, code="unsupported_parameter")

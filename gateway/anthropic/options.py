@@ -9,7 +9,7 @@ from tokenbus.gateway import limits, normalize
 from tokenbus.gateway.anthropic.render import View
 from tokenbus.gateway.blocks.options import TurnBody
 from tokenbus.gateway.body import json_source
-from tokenbus.gateway.errors import refusal, unsupported
+from tokenbus.gateway.errors import missing, unsupported
 from tokenbus.gateway.openai.options import Thinking
 from tokenbus.schemas.model import ModelCard
 from tokenbus.schemas.requests import ChatPrompt, GenerateReqInput, OutputFormat
@@ -66,7 +66,7 @@ class MessagesBody(TurnBody, kw_only=True):
 
     def translate(self, route: str, prompt: ChatPrompt) -> GenerateReqInput:
         if self.max_tokens is None:
-            raise refusal("`max_tokens` is required.", param="max_tokens", code="missing_required_parameter")
+            raise missing("max_tokens")
         spellings = {"output_config.format": self.output_config.format, "output_format": self.output_format_}
         output_format = None
         if (given := normalize.agreed(spellings)) is not None:

@@ -12,7 +12,7 @@ from msgspec import Meta, Struct
 from starlette.requests import Request
 
 from tokenbus.gateway.body import parse
-from tokenbus.gateway.errors import invalid, refusal
+from tokenbus.gateway.errors import invalid, missing
 from tokenbus.gateway.pipeline import Pipeline
 from tokenbus.gateway.pooling.call import Pooled, grouped, pool
 from tokenbus.gateway.pooling.options import PoolingBody, check_repeats
@@ -81,7 +81,7 @@ def _side(fields: dict[str, Any], names: tuple[str, ...]) -> Side:
     if others:
         raise invalid(others[0], f"it cannot be combined with `{name}`")
     if name not in fields:
-        raise refusal(f"`{name}` is required.", param=name, code="missing_required_parameter")
+        raise missing(name)
     texts = fields[name] if isinstance(fields[name], list) else [fields[name]]
     if not all(isinstance(text, str) for text in texts):
         raise invalid(name, "expected a text or a list of texts")

@@ -11,7 +11,7 @@ from msgspec import Meta
 from starlette.requests import Request
 
 from tokenbus.gateway.body import parse
-from tokenbus.gateway.errors import invalid, refusal, unsupported
+from tokenbus.gateway.errors import invalid, missing, unsupported
 from tokenbus.gateway.limits import MAX_CHOSEN_LOGPROBS, TokenId
 from tokenbus.gateway.normalize import generate_request
 from tokenbus.gateway.pipeline import Pipeline
@@ -76,8 +76,7 @@ async def _label_logprobs(
     pipeline: Pipeline, http: Request, body: ScoreBody
 ) -> tuple[str, dict[str, int], npt.NDArray[np.float64]]:
     if (labels := body.label_token_ids) is None:
-        message = "`label_token_ids` is required of a model that generates text."
-        raise refusal(message, param="label_token_ids", code="missing_required_parameter")
+        raise missing("label_token_ids", "`label_token_ids` is required of a model that generates text.")
     if max(labels) >= pipeline.card.vocab_size:
         raise invalid("label_token_ids", f"ids must be below the vocabulary size, {pipeline.card.vocab_size}")
     for name in ("truncate_prompt_tokens", "prompt_name", "dimensions"):

@@ -8,7 +8,7 @@ import msgspec
 from starlette.requests import Request
 
 from tokenbus.gateway.body import parse
-from tokenbus.gateway.errors import invalid, refusal
+from tokenbus.gateway.errors import invalid, missing
 from tokenbus.gateway.limits import TokenId
 from tokenbus.gateway.pipeline import Pipeline
 from tokenbus.gateway.pooling.call import Pooled, grouped, pool
@@ -59,7 +59,7 @@ async def encode(pipeline: Pipeline, http: Request, fields: dict[str, Any]) -> o
         raise invalid("input_ids", "it cannot be combined with `text`")
     param, given = ("input_ids", body.input_ids) if body.text is None else ("text", body.text)
     if given is None:
-        raise refusal("`text` or `input_ids` is required.", param="text", code="missing_required_parameter")
+        raise missing("text", "`text` or `input_ids` is required.")
     inputs = inputs_of(given, param)
     batch = not isinstance(given, str) and not isinstance(given[0], int)
     groups, named = grouped(inputs, param, body.prompt_name), body.labels(len(inputs))

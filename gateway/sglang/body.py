@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from tokenbus.gateway import limits, normalize
 from tokenbus.gateway.adapters import Adapters
-from tokenbus.gateway.errors import invalid, refusal
+from tokenbus.gateway.errors import invalid, missing
 from tokenbus.gateway.sglang.images import with_images
 from tokenbus.gateway.sglang.logprobs import LogprobFields
 from tokenbus.gateway.sglang.sampling import Budget, SamplingParams
@@ -111,8 +111,7 @@ class GenerateBody(LogprobFields, kw_only=True):
         """And whether they came as a list."""
         given = [name for name in ("text", "input_ids", "input_embeds") if getattr(self, name) is not None]
         if not given:
-            message = "One of `text`, `input_ids` and `input_embeds` is required."
-            raise refusal(message, param="text", code="missing_required_parameter")
+            raise missing("text", "One of `text`, `input_ids` and `input_embeds` is required.")
         if len(given) > 1:
             raise invalid(given[1], f"it cannot be combined with `{given[0]}`")
         name, value = given[0], getattr(self, given[0])
