@@ -25,8 +25,8 @@ from tokenbus.schemas.base import Failure
 def build_app(dialects: Sequence[Dialect], keys: Keys, guard: Guard | None = None) -> Starlette:
     """An error takes the form of its route's dialect. The first dialect answers for unknown routes."""
 
-    async def explain(request: Request, error: Exception) -> Response:
-        response = _refusal(request.scope, dialects, _failure_of(request, error))
+    async def explain(http: Request, error: Exception) -> Response:
+        response = _refusal(http.scope, dialects, _failure_of(http, error))
         if isinstance(error, HTTPException):
             response.headers.update(error.headers or {})
         return response
@@ -89,12 +89,12 @@ def _dialect_of(scope: Scope, dialects: Sequence[Dialect]) -> Dialect:
     return next((one for one in dialects if _is_among(scope, [*one.routes, *one.admin_routes])), dialects[0])
 
 
-def _failure_of(request: Request, error: Exception) -> Failure:
+def _failure_of(http: Request, error: Exception) -> Failure:
     if isinstance(error, ApiError):
         return error.failure
     if isinstance(error, BusError):
         return BROKER_AWAY
     if isinstance(error, HTTPException):
-        message = f"{error.detail}: {request.method} {request.scope['path'][:200]}"
+        message = f"{error.detail}: {http.method} {http.scope['path'][:200]}"
         return Failure(message=message, status=error.status_code)
     return Failure(message="The gateway failed. Its log has the cause.", status=500)

@@ -51,12 +51,12 @@ class Keys:
         return _REFUSED
 
 
-def require_admin(request: Request) -> None:
+def require_admin(http: Request) -> None:
     """For a route that is an admin route only with certain bodies. Raises ApiError."""
-    keys: Keys = request.state.keys
-    guard: Guard = request.state.guard
-    foreign = guard.objection(request.headers, admin=True, only_reads=False)
-    if objection := foreign or keys.objection(request.scope, admin=True):
+    keys: Keys = http.state.keys
+    guard: Guard = http.state.guard
+    foreign = guard.objection(http.headers, admin=True, only_reads=False)
+    if objection := foreign or keys.objection(http.scope, admin=True):
         raise ApiError(objection)
 
 

@@ -19,10 +19,10 @@ _MISSING = re.compile(r"Object missing required field `(\w+)`")
 _SUBSCRIPTS = re.compile(r"(\[[^\[\]]*\])+$")
 
 
-async def read_fields(request: Request) -> dict[str, Any]:
+async def read_fields(http: Request) -> dict[str, Any]:
     """The body's JSON object, whatever its content type. A null field counts as absent, and 5.0 as 5."""
     share = SHARE.get()
-    document = Document(body := await read_body(request, share))
+    document = Document(body := await read_body(http, share))
     await share.grow_to(len(body) + document.weight)
     fields = document.decode()
     if not isinstance(fields, dict):

@@ -28,16 +28,16 @@ class ServiceRoutes:
     def routes(self) -> list[Route]:
         return [Route("/health", self.health), Route("/metrics", self.metrics)]
 
-    async def health(self, request: Request) -> Response:
+    async def health(self, http: Request) -> Response:
         """By default the gateway's own model's, or one model's fault would close the URL to all."""
-        name = request.query_params.get("model")
+        name = http.query_params.get("model")
         pipeline = self._models.get(name) if name else self._models.default
         # It needs no key, so it does not say which models there are.
         if problems := pipeline.monitor.problems() if pipeline else {"model": "unknown"}:
             return JsonResponse({"status": "unhealthy", "problems": problems}, 503, {"retry-after": "1"})
         return JsonResponse({"status": "ok"})
 
-    async def metrics(self, request: Request) -> Response:
+    async def metrics(self, http: Request) -> Response:
         merged: dict[str, Metric] = {}
         for families in await asyncio.gather(*(pipeline.monitor.families() for pipeline in self._models)):
             for family in families:

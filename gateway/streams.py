@@ -34,18 +34,18 @@ class StreamRoutes:
             Route("/v1/streams/{id}/end_thinking", self.end_thinking, methods=["POST"]),
         ]
 
-    async def resume(self, request: Request) -> Response:
-        pipeline, record = await self._response(request)
+    async def resume(self, http: Request) -> Response:
+        pipeline, record = await self._response(http)
         if record.lifetime == "plain":
             raise _not_found("This response cannot be resumed, since its request had no `resumable: true`.")
-        streamed = request.query_params.get("stream", "true")
+        streamed = http.query_params.get("stream", "true")
         if streamed not in ("true", "false"):
             raise invalid("stream", "expected `true` or `false`")
-        last_id = request.headers.get("last-event-id")
+        last_id = http.headers.get("last-event-id")
         if streamed == "false" and last_id:
             raise invalid("Last-Event-ID", "it cannot be combined with `stream=false`")
         if (resumer := self._resumers.get(record.dialect)) is not None:
-            return await resumer(request, pipeline, record, streamed == "true")
+            return await resumer(http, pipeline, record, streamed == "true")
         state = await read_back(pipeline, record)
         renderer = self._renderers[record.dialect](record, state, pipeline.card)
         if streamed == "false":
@@ -62,24 +62,24 @@ class StreamRoutes:
             state.carry_on(place.position, place.marks)
         return StreamedReply(pipeline.dispatcher, state, renderer, place)
 
-    async def abort(self, request: Request) -> Response:
-        pipeline, record = await self._response(request)
+    async def abort(self, http: Request) -> Response:
+        pipeline, record = await self._response(http)
         if record.outcome is None:
             await promptly(pipeline.bus, lambda: pipeline.bus.send(record.abort()))
-        return JsonResponse({"id": request.path_params["id"], "status": "ok"})
+        return JsonResponse({"id": http.path_params["id"], "status": "ok"})
 
-    async def end_thinking(self, request: Request) -> Response:
-        pipeline, record = await self._response(request)
+    async def end_thinking(self, http: Request) -> Response:
+        pipeline, record = await self._response(http)
         if pipeline.card.markers is None:
             raise refusal("This model has no thinking markers. Set --reasoning-start and --reasoning-end.")
         if record.outcome is not None:
             raise _not_found("This response has ended.")
         order = EndThinkingReq(rid=record.rid, route=record.route, rids=record.sample_ids())
         await promptly(pipeline.bus, lambda: pipeline.bus.send(order))
-        return JsonResponse({"id": request.path_params["id"], "status": "ok"})
+        return JsonResponse({"id": http.path_params["id"], "status": "ok"})
 
-    async def _response(self, request: Request) -> tuple[Pipeline, RequestRecord]:
-        if (found := await self._models.response(request.path_params["id"])) is None:
+    async def _response(self, http: Request) -> tuple[Pipeline, RequestRecord]:
+        if (found := await self._models.response(http.path_params["id"])) is None:
             raise _not_found("There is no response with this id, or it is no longer kept.")
         return found
 

@@ -60,17 +60,17 @@ class Share:
             self._room.freed.set()
 
 
-async def read_body(request: Request, share: Share) -> bytearray:
-    announced = int(request.headers.get("content-length", 0))
+async def read_body(http: Request, share: Share) -> bytearray:
+    announced = int(http.headers.get("content-length", 0))
     if announced > MAX_BODY_BYTES:
         raise _too_large()
-    if (coding := request.headers.get("content-encoding", "")).lower() not in ("", "identity", "utf-8"):
+    if (coding := http.headers.get("content-encoding", "")).lower() not in ("", "identity", "utf-8"):
         message = f"The request body is compressed with `{coding:.40}`. Send it without Content-Encoding."
         raise refusal(message, status=415)
     body, clock = bytearray(), asyncio.get_running_loop().time
     try:
         async with asyncio.timeout(MAX_UPLOAD_SECONDS) as patience:
-            async for chunk in request.stream():
+            async for chunk in http.stream():
                 body += chunk
                 if len(body) > MAX_BODY_BYTES:
                     raise _too_large()
@@ -83,7 +83,7 @@ async def read_body(request: Request, share: Share) -> bytearray:
         raise refusal("The request body was cut short.") from None
     except TimeoutError:
         raise refusal(f"The request body took over {MAX_UPLOAD_SECONDS} s to arrive.", status=408) from None
-    if not body and "upgrade" in request.headers:
+    if not body and "upgrade" in http.headers:
         raise refusal("A request that offers an `Upgrade` loses its body here. Set the client to HTTP/1.1.")
     return body
 
