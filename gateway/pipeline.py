@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import secrets
+import time
 from collections.abc import Sequence
 from typing import Any, Self
 
@@ -11,7 +12,9 @@ from starlette.requests import Request
 from tokenbus.gateway import records
 from tokenbus.gateway.adapters import Adapters
 from tokenbus.gateway.dispatcher import Dispatcher
+from tokenbus.gateway.errors import ApiError
 from tokenbus.gateway.evidence.calls import CALL
+from tokenbus.gateway.feeds import DISCARDED
 from tokenbus.gateway.images.load import ImageLoader
 from tokenbus.gateway.images.room import ImageRoom
 from tokenbus.gateway.labels import Label, labelled
@@ -23,14 +26,15 @@ from tokenbus.gateway.steering import Steering
 from tokenbus.gateway.tasks import cancel
 from tokenbus.gateway.upkeep import Upkeep
 from tokenbus.infra.bus import TEXT, Bus, Cursor, Roster
+from tokenbus.infra.bus.records import message_at
 from tokenbus.infra.runtime.heartbeat import Vitals, beat
 from tokenbus.infra.settings import Settings
 from tokenbus.schemas.codec import encode
 from tokenbus.schemas.ids import new_request_id
 from tokenbus.schemas.model import ModelCard
 from tokenbus.schemas.pooling import AnyRequest
-from tokenbus.schemas.records import Lifetime
-from tokenbus.schemas.requests import GenerateOptions, Prompt, PromptInfo, TokenizeReqInput
+from tokenbus.schemas.records import TIMED_OUT, Lifetime, RequestRecord
+from tokenbus.schemas.requests import GenerateOptions, Prompt, PromptInfo, TokenizeReqInput, TokenizerVerdict
 from tokenbus.schemas.status import WorkerStatus
 
 logger = logging.getLogger(__name__)
@@ -110,6 +114,20 @@ class Pipeline:
         state.labels = labelled(record, http.headers.get("x-request-id") if http else None, labels)
         if http is not None and (call := CALL.get()):
             call.track(state, self.metrics)
+        return state
+
+    async def read_back(self, record: RequestRecord) -> ReqState:
+        """The state of a request that was sent earlier. A reply fills it from the log, from the start."""
+        verdict = await message_at(self.bus, TEXT, record.verdict_position)
+        if not isinstance(verdict, TokenizerVerdict) or verdict.rid != record.rid:
+            raise ApiError(DISCARDED)
+        if record.outcome is None and time.time() > record.deadline:
+            self.bus.post(record.abort(TIMED_OUT))  # Nobody else watches a dead gateway's queued request.
+        state = ReqState(record, record)
+        state.position = record.first_position
+        state.on_verdict(verdict)
+        if call := CALL.get():
+            call.adopt(state, self.metrics, self.roster)
         return state
 
     async def tokenize(self, http: Request, prompt: Prompt, options: GenerateOptions) -> PromptInfo:

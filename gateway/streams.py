@@ -1,7 +1,5 @@
 """/v1/streams/{id}: resuming and steering a response, whatever its dialect and whichever gateway took it."""
 
-import time
-
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
@@ -10,17 +8,12 @@ from tokenbus.gateway.dialect import Renderers, Resumers
 from tokenbus.gateway.errors import ApiError, invalid, refusal
 from tokenbus.gateway.event_ids import place_of
 from tokenbus.gateway.events import NumberedEvents, Recapping
-from tokenbus.gateway.evidence.calls import CALL
-from tokenbus.gateway.feeds import DISCARDED
 from tokenbus.gateway.models import Models
 from tokenbus.gateway.pipeline import Pipeline
 from tokenbus.gateway.reply import JsonResponse, StreamedReply, WholeReply
-from tokenbus.gateway.state import ReqState
-from tokenbus.infra.bus import TEXT
-from tokenbus.infra.bus.records import message_at, promptly
+from tokenbus.infra.bus.records import promptly
 from tokenbus.schemas.control import EndThinkingReq
-from tokenbus.schemas.records import TIMED_OUT, RequestRecord
-from tokenbus.schemas.requests import TokenizerVerdict
+from tokenbus.schemas.records import RequestRecord
 
 
 class StreamRoutes:
@@ -46,7 +39,7 @@ class StreamRoutes:
             raise invalid("Last-Event-ID", "it cannot be combined with `stream=false`")
         if (resumer := self._resumers.get(record.dialect)) is not None:
             return await resumer(http, pipeline, record, streamed == "true")
-        state = await read_back(pipeline, record)
+        state = await pipeline.read_back(record)
         renderer = self._renderers[record.dialect](record, state, pipeline.card)
         if streamed == "false":
             return WholeReply(pipeline.dispatcher, state, renderer)
@@ -82,21 +75,6 @@ class StreamRoutes:
         if (found := await self._models.response(http.path_params["id"])) is None:
             raise _not_found("There is no response with this id, or it is no longer kept.")
         return found
-
-
-async def read_back(pipeline: Pipeline, record: RequestRecord) -> ReqState:
-    """A state that a reply fills from the log, from the response's start."""
-    verdict = await message_at(pipeline.bus, TEXT, record.verdict_position)
-    if not isinstance(verdict, TokenizerVerdict) or verdict.rid != record.rid:
-        raise ApiError(DISCARDED)
-    if record.outcome is None and time.time() > record.deadline:
-        pipeline.bus.post(record.abort(TIMED_OUT))  # Nobody else watches a dead gateway's queued request.
-    state = ReqState(record, record)
-    state.position = record.first_position
-    state.on_verdict(verdict)
-    if call := CALL.get():
-        call.adopt(state, pipeline.metrics, pipeline.roster)
-    return state
 
 
 def _not_found(message: str) -> ApiError:

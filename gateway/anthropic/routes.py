@@ -17,7 +17,6 @@ from tokenbus.gateway.models import Models
 from tokenbus.gateway.openai.unsupported import refuse_unsupported
 from tokenbus.gateway.pipeline import Pipeline
 from tokenbus.gateway.reply import JsonResponse
-from tokenbus.gateway.streams import read_back
 from tokenbus.schemas.adapters import Adapter
 from tokenbus.schemas.records import RequestRecord
 from tokenbus.schemas.requests import ChatPrompt
@@ -58,7 +57,7 @@ class AnthropicRoutes:
 
 
 async def _resume(http: Request, pipeline: Pipeline, record: RequestRecord, stream: bool) -> Response:
-    state = await read_back(pipeline, record)
+    state = await pipeline.read_back(record)
     renderer = MessageRenderer(convert(record.view, View), state, model_name(record, pipeline.card))
     renderer.after = last_event(http)
     return reply_with(pipeline.dispatcher, renderer, stream=stream)

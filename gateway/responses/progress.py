@@ -9,7 +9,6 @@ from collections import OrderedDict
 
 from tokenbus.gateway.pipeline import Pipeline
 from tokenbus.gateway.state import Mark, ReqState
-from tokenbus.gateway.streams import read_back
 from tokenbus.infra.bus import TEXT
 from tokenbus.infra.bus.records import last_position
 from tokenbus.schemas.records import RequestRecord
@@ -31,7 +30,7 @@ class Progress:
         own = pipeline.dispatcher.state_of(record.rid)
         if own is not None and not own.parked and not due:
             return own.last_position is not None
-        state = await read_back(pipeline, record)
+        state = await pipeline.read_back(record)
         state.detach()
         if (seen := self._seen.pop(record.rid, None)) is not None:
             state.carry_on(*seen)

@@ -16,7 +16,6 @@ from tokenbus.gateway.reply import serving
 from tokenbus.gateway.responses.progress import Progress
 from tokenbus.gateway.responses.render import ID_PREFIX, ResponseRenderer, View, bare_result, response_object
 from tokenbus.gateway.state import ReqState
-from tokenbus.gateway.streams import read_back
 from tokenbus.infra.bus import Bus
 from tokenbus.infra.bus.layout import RESPONSES
 from tokenbus.infra.bus.records import latest, promptly
@@ -40,7 +39,7 @@ class Stored:
         """A renderer whose state a reply fills from the text log."""
         bus = self.pipeline.bus
         try:
-            state = await read_back(self.pipeline, self.record)
+            state = await self.pipeline.read_back(self.record)
         except ApiError as error:
             raise self.explained(error) from None
         return ResponseRenderer(

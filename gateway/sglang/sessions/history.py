@@ -14,7 +14,6 @@ from tokenbus.gateway.errors import ApiError, invalid
 from tokenbus.gateway.pipeline import Pipeline
 from tokenbus.gateway.reply import serving
 from tokenbus.gateway.state import HUNG_UP, ReqState, Sample
-from tokenbus.gateway.streams import read_back
 from tokenbus.infra.bus.records import find_record
 from tokenbus.schemas.ids import request_id_of, sample_index_of
 from tokenbus.schemas.sessions import TurnRecord
@@ -39,7 +38,7 @@ async def recover(pipeline: Pipeline, turn: TurnRecord, receive: Receive, *, sto
     if record is None:
         raise invalid(PARAM, "that turn has not finished, or the log no longer has it")
     try:
-        state = await read_back(pipeline, record)
+        state = await pipeline.read_back(record)
         async with (
             asyncio.timeout(None if record.outcome else ABORT_PATIENCE if stopped else PATIENCE),
             serving(pipeline.dispatcher, state, receive),
