@@ -13,7 +13,7 @@ from typing import NamedTuple
 import msgspec
 
 from tokenbus.gateway.errors import ApiError, invalid
-from tokenbus.gateway.state import Mark
+from tokenbus.gateway.samples import Mark
 
 VERSION = b"\x01"
 SIGNATURE_BYTES = 8

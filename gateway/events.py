@@ -3,7 +3,8 @@
 from typing import ClassVar, Protocol, runtime_checkable
 
 from tokenbus.gateway.event_ids import Place, event_id
-from tokenbus.gateway.state import Delta, Mark, ReqState, Sample
+from tokenbus.gateway.samples import Delta, Mark, Sample
+from tokenbus.gateway.state import ReqState
 from tokenbus.schemas.base import Failure
 
 

@@ -10,19 +10,17 @@ import logging
 import sys
 import time
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
 
 from msgspec.structs import replace
 
 from tokenbus.gateway.errors import ApiError
+from tokenbus.gateway.samples import Delta, Mark, RowExtras, Sample, Usage
 from tokenbus.schemas.base import Failure
 from tokenbus.schemas.ids import sample_id
-from tokenbus.schemas.outputs import Extras, Finish, PositionLogprobs, SampleStats, ToolCallDelta
+from tokenbus.schemas.outputs import Extras
 from tokenbus.schemas.pooling import AnyRequest
 from tokenbus.schemas.records import LabelRecord, Lifetime, RequestRecord
 from tokenbus.schemas.requests import PromptInfo, TokenizeReqInput, TokenizerVerdict
-from tokenbus.schemas.timeline import Stamps
 
 logger = logging.getLogger(__name__)
 
@@ -31,74 +29,7 @@ ROOM = 16384
 LOGPROB_WEIGHT = 16
 """What a token's logprobs count for against that."""
 
-NO_STAMPS = Stamps()
 HUNG_UP = Failure(message="The client closed the connection.", status=499)
-
-Mark = tuple[int, int, int, int, Literal[0, 1, 2]] | None
-"""How much of a sample a client has: tokens, reasoning tokens, cached tokens, memo, and 1 if that
-includes its finish or 2 if its abort. None for nothing."""
-
-
-@dataclass(slots=True)
-class Sample:
-    """One choice of one prompt, as far as it has arrived."""
-
-    rid: str
-    index: int
-    """Prompt * n + choice."""
-    tokens: int = 0
-    reasoning_tokens: int = 0
-    prompt_logprobs: list[PositionLogprobs] = field(default_factory=list)
-    """Complete before the sample's first delta."""
-    stats: SampleStats | None = None
-    cached_tokens: int = 0
-    memo: int = 0
-    """The renderer's."""
-    finish: Finish | None = None
-    first_token_time: float = 0.0
-    last_token_time: float = 0.0
-    stamps: Stamps = NO_STAMPS
-    pooled: tuple[bytes, list[int]] | None = None
-    """Of a group of inputs: their vectors, and their lengths."""
-
-    def mark(self) -> Mark:
-        end: Literal[0, 1, 2] = 0
-        if self.finish is not None and self.finish.failure is None:  # A failure is read from the log again.
-            end = 2 if self.finish.reason == "abort" else 1
-        return self.tokens, self.reasoning_tokens, self.cached_tokens, self.memo, end
-
-
-class RowExtras(NamedTuple):
-    number: int
-    """Which of a delta's `texts` came with them."""
-    reasoning_tokens: int
-    extras: Extras
-
-
-@dataclass(slots=True)
-class Delta:
-    """What is new for a sample. It has a token or the finish, so only the first has offset 0."""
-
-    sample: Sample
-    position: int
-    """In the text log, of the first row that it draws on."""
-    offset: int
-    token_ids: list[int]
-    texts: list[str]
-    reasonings: list[str]
-    logprobs: list[PositionLogprobs]
-    tool_calls: list[ToolCallDelta]
-    finish: Finish | None = None
-    extras: list[RowExtras] | None = None
-    """With `texts` and `reasonings`, which have an entry a row, they undo the merging."""
-
-
-@dataclass(slots=True, frozen=True)
-class Usage:
-    prompt_tokens: int
-    cached_tokens: int
-    completion_tokens: int
-    reasoning_tokens: int
 
 
 class ReqState:
@@ -157,11 +88,8 @@ class ReqState:
         """Start where a client broke off."""
         self.position = position
         for sample, mark in zip(self.samples, marks, strict=True):
-            if mark is not None:
-                sample.tokens, sample.reasoning_tokens, sample.cached_tokens, sample.memo, end = mark
-                if end:
-                    sample.finish = Finish(reason="abort" if end == 2 else "stop")
-                    self.unfinished -= 1
+            sample.skip_to(mark)
+        self.unfinished = sum(sample.finish is None for sample in self.samples)
 
     def on_verdict(self, verdict: TokenizerVerdict) -> None:
         if self.verdict is None:

@@ -16,7 +16,8 @@ from tokenbus.gateway.dispatcher import Dispatcher
 from tokenbus.gateway.errors import invalid
 from tokenbus.gateway.events import Events
 from tokenbus.gateway.reply import Receipt, Reply, StreamedReply, WholeReply
-from tokenbus.gateway.state import Delta, ReqState, Sample
+from tokenbus.gateway.samples import Delta, Sample
+from tokenbus.gateway.state import ReqState
 from tokenbus.schemas.base import Failure
 
 Json = dict[str, Any]

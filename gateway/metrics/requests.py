@@ -7,7 +7,8 @@ from typing import get_args
 from prometheus_client.core import CounterMetricFamily, HistogramMetricFamily, Metric
 
 from tokenbus.gateway.metrics.families import Histogram, Totals, family_of
-from tokenbus.gateway.state import ReqState, Sample
+from tokenbus.gateway.samples import Sample
+from tokenbus.gateway.state import ReqState
 from tokenbus.gateway.timing import timeline_of
 from tokenbus.schemas.base import Failure
 from tokenbus.schemas.outputs import ReasoningEnd

@@ -7,7 +7,7 @@ from tokenbus.gateway.errors import invalid
 from tokenbus.gateway.openai import logprobs
 from tokenbus.gateway.openai.options import GenerateBody
 from tokenbus.gateway.openai.render import ChoiceRenderer, Json, View
-from tokenbus.gateway.state import Delta, Sample
+from tokenbus.gateway.samples import Delta, Sample
 from tokenbus.schemas.outputs import ToolCallDelta
 from tokenbus.schemas.requests import ChatPrompt, GenerateReqInput
 

@@ -4,7 +4,7 @@ from tokenbus.gateway import limits, normalize, sse
 from tokenbus.gateway.openai import logprobs
 from tokenbus.gateway.openai.options import GenerateBody
 from tokenbus.gateway.openai.render import ChoiceRenderer, Json
-from tokenbus.gateway.state import Delta
+from tokenbus.gateway.samples import Delta
 from tokenbus.schemas.requests import GenerateReqInput
 
 DEFAULT_MAX_TOKENS = 16

@@ -8,7 +8,8 @@ from msgspec import Struct
 from tokenbus.gateway import sse
 from tokenbus.gateway.openai import logprobs
 from tokenbus.gateway.openai.errors import error_body
-from tokenbus.gateway.state import Delta, ReqState, Sample
+from tokenbus.gateway.samples import Delta, Sample
+from tokenbus.gateway.state import ReqState
 from tokenbus.schemas.base import Failure
 
 Json = dict[str, Any]

@@ -13,7 +13,8 @@ from tokenbus.gateway.labels import Label
 from tokenbus.gateway.pipeline import Pipeline
 from tokenbus.gateway.pooling.options import PoolingBody, size_of
 from tokenbus.gateway.reply import serving
-from tokenbus.gateway.state import Delta, ReqState
+from tokenbus.gateway.samples import Delta
+from tokenbus.gateway.state import ReqState
 from tokenbus.schemas.base import Failure
 from tokenbus.schemas.ids import new_request_id
 from tokenbus.schemas.pooling import EmbeddingReqInput, Input, InputGroup

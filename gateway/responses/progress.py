@@ -8,7 +8,8 @@ import time
 from collections import OrderedDict
 
 from tokenbus.gateway.pipeline import Pipeline
-from tokenbus.gateway.state import Mark, ReqState
+from tokenbus.gateway.samples import Mark
+from tokenbus.gateway.state import ReqState
 from tokenbus.infra.bus import TEXT
 from tokenbus.infra.bus.records import last_position
 from tokenbus.schemas.records import RequestRecord

@@ -1,6 +1,7 @@
 """A sample's `meta_info`, but for its logprobs."""
 
-from tokenbus.gateway.state import ReqState, Sample
+from tokenbus.gateway.samples import Sample
+from tokenbus.gateway.state import ReqState
 from tokenbus.gateway.timing import timeline_of
 from tokenbus.schemas.outputs import Finish
 from tokenbus.schemas.timeline import RequestStage
