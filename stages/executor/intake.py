@@ -1,42 +1,24 @@
-"""Takes the jobs that the engine has room for, and holds them. It runs on the I/O thread.
+"""Pulls the jobs that the engine has room for, and says how the executor is doing. On the I/O thread.
 
-A job is claimed in its partition before the engine sees it, renewed while steps advance or are
-paused, and acknowledged only when the output processor has stopped every one of its samples.
-
-A first delivery is claimed optimistically, and starts at once. Should it be a second copy of work that
-was begun, the output processor refuses the claim, and the job goes back to the queue. A redelivery
-waits for the verdict on its claim, and reads back its tokens. The same verdict makes earlier holders
-drop the job. Whenever an answer may have been missed, the job goes back, and its next claim asks again.
+Jobs are renewed while steps advance or are paused. An engine that has stalled takes none, and loses those
+that it has.
 """
 
 import asyncio
-import logging
 import time
-from collections.abc import Sequence
 from contextlib import aclosing, suppress
-from dataclasses import dataclass, field
 from queue import SimpleQueue
 
-from msgspec.structs import replace
-
-from tokenbus.infra.bus import JOBS, PRIORITY_JOBS, Bus, Cursor, Delivery
+from tokenbus.infra.bus import JOBS, PRIORITY_JOBS, Bus, Cursor
 from tokenbus.infra.bus.layout import Queue
 from tokenbus.infra.bus.queue import RENEW_INTERVAL, Leftovers
 from tokenbus.infra.runtime.heartbeat import Vitals, beat
-from tokenbus.schemas.base import Failure
-from tokenbus.schemas.checks import suits
-from tokenbus.schemas.control import Claim, ClaimVerdict, EndThinkingReq, StopReq
 from tokenbus.schemas.model import ModelCard
-from tokenbus.schemas.pooling import AnyJob as Job
-from tokenbus.schemas.requests import TokenizedGenerateReqInput
 from tokenbus.schemas.status import SettingValues
-from tokenbus.stages.executor.commands import Command, Past, Report, Start
+from tokenbus.stages.executor.commands import Command, Report
+from tokenbus.stages.executor.held import HeldJobs
 from tokenbus.stages.executor.lora.keeper import Keeper
 from tokenbus.stages.executor.orders import Orders
-from tokenbus.stages.executor.readback import ReadBack
-from tokenbus.stages.text.spec import output_spec
-
-logger = logging.getLogger(__name__)
 
 MAX_PULL = 16
 LOOK_AHEAD = 8
@@ -45,33 +27,7 @@ PRIORITY_LOOK_AHEAD = 64
 """The same for positive priorities, which go first once they are here."""
 GLANCE_INTERVAL = 0.05
 """How long an executor without a free slot leaves the queue to others, after finding it empty."""
-ANSWER_PATIENCE = 15.0
 DRAIN_PATIENCE = 3.0
-
-TRUNCATED = Failure(
-    message="This request lost its executor, and the log no longer holds its earlier tokens.",
-    status=500,
-    code="history_lost",
-)
-
-
-@dataclass(eq=False)
-class HeldJob:
-    job: Job
-    live: set[str]
-    """The samples that have not been stopped."""
-    deliveries: dict[int, Delivery]
-    """By position, since a job may have been queued twice."""
-    task: asyncio.Task[None] = field(init=False)
-    attempt: int | None = None
-    verdicts: asyncio.Queue[ClaimVerdict] = field(default_factory=asyncio.Queue)
-    started: bool = False
-    ended: set[str] = field(default_factory=set)
-    """The samples that the engine is done with."""
-    waiting_since: float | None = None
-    """Since when nothing but the output processor's answer has been missing."""
-    end_thinking: set[str] = field(default_factory=set)
-    """Asked for before the engine had the job."""
 
 
 class Intake:
@@ -79,16 +35,11 @@ class Intake:
         self._bus = bus
         self._card = card
         self._name = name
-        self._commands = commands
         self._orders = Orders(bus, name, commands)
         self.adapters = Keeper(bus, name)
-        self._read_back = ReadBack(bus)
-        self._jobs: dict[str, HeldJob] = {}
-        self._job_of: dict[str, HeldJob] = {}
-        self._taken = 0
-        self._samples_per_job = 1
-        self._report: Report | None = None
         self._room_changed = asyncio.Event()
+        self._held = HeldJobs(bus, card, name, commands, self._orders, self.adapters, self._room_changed)
+        self._report: Report | None = None
         self._draining = asyncio.Event()
         self.settings: SettingValues = {}
 
@@ -99,20 +50,21 @@ class Intake:
         async with asyncio.TaskGroup() as tasks:
             work = [
                 tasks.create_task(beat(self._bus, "executor", self._name, self._card, self._vitals)),
-                tasks.create_task(self._obey(control)),
-                tasks.create_task(self._orders.run(self._let_go)),
+                tasks.create_task(self._held.obey(control)),
+                tasks.create_task(self._orders.run(self._held.let_go)),
                 tasks.create_task(self.adapters.run()),
                 tasks.create_task(self._pull(JOBS, LOOK_AHEAD, tasks)),
                 tasks.create_task(self._pull(PRIORITY_JOBS, PRIORITY_LOOK_AHEAD, tasks)),
-                tasks.create_task(self._read_back.run()),
+                tasks.create_task(self._held.read_back.run()),
                 tasks.create_task(self._keep_leases(control)),
             ]
             await self._draining.wait()
-            for task in [*work, *(held.task for held in self._jobs.values())]:
+            for task in work:
                 task.cancel()
+            self._held.cancel()
         with suppress(TimeoutError):  # without a broker, the leases run out instead
             async with asyncio.timeout(DRAIN_PATIENCE):
-                await self._give_back(list(self._jobs.values()))
+                await self._held.give_all_back()
                 await self._bus.link.retry(self._bus.link.nc.flush)
 
     def drain(self) -> None:
@@ -121,9 +73,8 @@ class Intake:
     def update(self, report: Report) -> None:
         self._report, self._orders.loading = report, False
         self._room_changed.set()
-        for rid in report.ended:
-            if held := self._job_of.get(rid):
-                held.ended.add(rid)
+        if report.ended:
+            self._held.note_ended(report.ended)
 
     async def _pull(self, queue: Queue, look_ahead: int, tasks: asyncio.TaskGroup) -> None:
         unfilled = 0
@@ -137,172 +88,30 @@ class Intake:
                 self._room_changed.clear()
                 await self._room_changed.wait()
             samples = room if room > 0 else room + look_ahead
-            unfilled = min(max(samples // self._samples_per_job, 1), MAX_PULL)
+            unfilled = min(max(samples // self._held.samples_per_job, 1), MAX_PULL)
             return unfilled if room > 0 else Leftovers(unfilled)
 
         async with aclosing(self._bus.puller(queue).deliveries(wanted)) as deliveries:
             async for delivery in deliveries:
                 unfilled -= 1
-                job = delivery.message
-                assert isinstance(job, Job)
-                if held := self._jobs.get(job.rid):
-                    held.deliveries[delivery.position] = delivery
-                elif (claim := self._claim_for(job, delivery)) is None:
-                    await delivery.ack()
-                else:
-                    # Held before it is claimed, since its answers can overtake the claim's acknowledgement.
-                    held = self._jobs[job.rid] = HeldJob(job, set(claim.rids), {delivery.position: delivery})
-                    self._job_of.update(dict.fromkeys(claim.rids, held))
-                    self._samples_per_job = len(job.samples)
-                    self._taken += len(job.samples)
-                    held.task = tasks.create_task(self._hold(held, claim))
+                await self._held.take(delivery, tasks)
 
     def _room(self) -> int | None:
         if self._report is None or self._stalled or self._orders.paused:
             return None
-        return self._report.limit - self._taken
-
-    async def _let_go(self, rids: Sequence[str]) -> None:
-        for rid in rids:
-            while rid in self._job_of:
-                self._room_changed.clear()
-                await self._room_changed.wait()
-
-    def _claim_for(self, job: Job, delivery: Delivery) -> Claim | None:
-        rids = [sample.rid for sample in job.samples]
-        if not suits(job, self._card) or any(rid in self._job_of for rid in rids):
-            self._bus.link.count_garbage(f"job {job.rid} does not suit the model, or has another's samples")
-            return None
-        return Claim(
-            rid=job.rid,
-            route=job.route,
-            rids=rids,
-            executor=self._name,
-            spec=output_spec(job, self._card),
-            optimistic=delivery.count == 1,
-            copy=delivery.position,
-        )
-
-    async def _hold(self, held: HeldJob, claim: Claim) -> None:
-        """A job's life here, from its claim until it is dropped."""
-        attempt = held.attempt = await self._bus.send(claim)
-        if claim.optimistic:
-            await self._start(held, Start(held.job, attempt))
-        else:
-            held.waiting_since = time.monotonic()
-        while True:
-            verdict = await held.verdicts.get()
-            if verdict.attempt == attempt and not verdict.granted:
-                self._drop(held)
-                for delivery in held.deliveries.values():
-                    await delivery.give_back()
-            elif verdict.attempt == attempt and not (held.started or held.ended):
-                held.waiting_since = None
-                await self._resume(held, verdict)
-            elif verdict.attempt > attempt and verdict.granted:
-                logger.info("job %s has passed to another executor", claim.rid)
-                self._drop(held)
-                # Two copies would take the job from each other for ever, so the later one goes.
-                for position, delivery in held.deliveries.items():
-                    if position > verdict.copy:
-                        await delivery.ack()
-            if not held.live:
-                return
-
-    async def _resume(self, held: HeldJob, verdict: ClaimVerdict) -> None:
-        start = Start(held.job, verdict.attempt)
-        if (outputs := await self._read_back.outputs(verdict)) is None:
-            logger.error("cannot take over job %s: the log has discarded its tokens", verdict.rid)
-            self._bus.post(start.refusal(TRUNCATED))
-            held.ended |= held.live
-        else:
-            while verdict.suspect and self._orders.paused:  # its trial would take steps
-                await self._orders.unpaused.wait()
-            pasts = {sample.rid: Past(outputs[sample.rid], sample) for sample in verdict.samples}
-            self._forget(held, held.live - pasts.keys())
-            await self._start(held, start._replace(pasts=pasts, suspect=verdict.suspect))
-
-    async def _start(self, held: HeldJob, start: Start) -> None:
-        job = held.job
-        if isinstance(job, TokenizedGenerateReqInput) and job.adapter:
-            start = start._replace(adapter=await self.adapters.fetch(job.adapter))
-        if isinstance(start.adapter, Failure):
-            self._bus.post(start.refusal(start.adapter))
-            held.ended |= held.live
-            return
-        held.started = True
-        if len(held.live) < len(job.samples):
-            job = replace(job, samples=[sample for sample in job.samples if sample.rid in held.live])
-        self._commands.put(start._replace(job=job))
-        if held.end_thinking:
-            self._commands.put(EndThinkingReq(rid=job.rid, route=job.route, rids=list(held.end_thinking)))
-
-    async def _obey(self, control: Cursor) -> None:
-        async for _, order in control:
-            if isinstance(order, ClaimVerdict):
-                if held := self._jobs.get(order.rid):
-                    held.verdicts.put_nowait(order)
-                continue
-            assert isinstance(order, StopReq | EndThinkingReq)
-            mine = [rid for rid in dict.fromkeys(order.rids) if rid in self._job_of]
-            if running := [rid for rid in mine if self._job_of[rid].started]:
-                self._commands.put(replace(order, rids=running))
-            done: list[Delivery] = []
-            for rid in mine:
-                held = self._job_of[rid]
-                if isinstance(order, EndThinkingReq):
-                    held.end_thinking.add(rid)
-                    continue
-                self._forget(held, {rid})
-                if not held.live:
-                    done += held.deliveries.values()
-            for delivery in done:
-                await delivery.ack()
-
-    def _forget(self, held: HeldJob, rids: set[str]) -> None:
-        for rid in rids:
-            del self._job_of[rid]
-        if not held.started:
-            self._taken -= len(rids)
-            self._room_changed.set()
-        held.live -= rids
-        if not held.live:
-            del self._jobs[held.job.rid]
-            if held.task is not asyncio.current_task():
-                held.task.cancel()
-
-    def _drop(self, held: HeldJob) -> None:
-        if held.started:
-            self._commands.put(StopReq(rids=sorted(held.live)))
-        self._forget(held, set(held.live))
-
-    async def _give_back(self, jobs: list[HeldJob], *, blameless: bool = True) -> None:
-        """Return jobs to the queue. The note that this was no crash must precede their next claims."""
-        notes = []
-        for held in jobs:
-            self._drop(held)
-            if blameless and held.attempt is not None:
-                notes += self._bus.post(Start(held.job, held.attempt).note("released"))
-        if notes:
-            await asyncio.wait(notes, timeout=RENEW_INTERVAL)
-        for held in jobs:
-            for delivery in held.deliveries.values():
-                await delivery.give_back()
+        return self._report.limit - self._held.taken
 
     async def _keep_leases(self, control: Cursor) -> None:
         while True:
             await asyncio.sleep(RENEW_INTERVAL)
             self._room_changed.set()  # a slow step must not put off the next glance
-            jobs = list(self._jobs.values())
             if self._stalled:
-                await self._give_back(jobs, blameless=False)
+                await self._held.give_all_back(blameless=False)
             elif control.truncated:
                 control.truncated = False
-                await self._give_back(jobs)
+                await self._held.give_all_back()
             else:
-                for delivery in [one for held in jobs for one in held.deliveries.values()]:
-                    await delivery.renew()
-                await self._give_back([held for held in self._jobs.values() if _unanswered(held)])
+                await self._held.renew()
 
     @property
     def _stalled(self) -> bool:
@@ -313,14 +122,8 @@ class Intake:
             return Vitals(ready=False, paused=self._orders.paused)
         return Vitals(
             busy_since=self._report.busy_since,
-            tables={"jobs": len(self._jobs), "samples": len(self._job_of)},
+            tables=self._held.tables(),
             engine=self._report.stats,
             paused=self._orders.paused,
             settings=self.settings,
         )
-
-
-def _unanswered(held: HeldJob) -> bool:
-    if held.waiting_since is None and held.live <= held.ended:
-        held.waiting_since = time.monotonic()
-    return held.waiting_since is not None and time.monotonic() - held.waiting_since > ANSWER_PATIENCE

@@ -12,6 +12,7 @@ from tokenbus.infra.bus import CONTROL, JOBS, PARTITIONS, SAMPLED
 from tokenbus.schemas.control import Claim, ClaimVerdict, EndThinkingReq, Progress, StopReq
 from tokenbus.schemas.ids import new_request_id, partition_of, request_id_of, sample_id
 from tokenbus.schemas.status import EngineStatus
+from tokenbus.stages.executor import held as held_module
 from tokenbus.stages.executor import intake as intake_module
 from tokenbus.stages.executor.commands import Report, Start
 from tokenbus.stages.executor.intake import Intake
@@ -108,7 +109,7 @@ async def test_a_job_is_renewed_until_the_engine_stalls_and_then_given_up(bus, m
 
 async def test_a_job_whose_stop_never_comes_is_claimed_again(bus, monkeypatch):
     monkeypatch.setattr(intake_module, "RENEW_INTERVAL", 0.02)
-    monkeypatch.setattr(intake_module, "ANSWER_PATIENCE", 0.1)
+    monkeypatch.setattr(held_module, "ANSWER_PATIENCE", 0.1)
     work = job()
     log = aiter(await bus.follow(SAMPLED, partition_of(work.rid, PARTITIONS)))
     async with executor(bus, room=8) as (intake, next_command):
