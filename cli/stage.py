@@ -72,7 +72,7 @@ def _exit_when_orphaned(settings: Settings) -> None:
 
 def _run_executor(settings: Settings) -> None:
     from tokenbus.stages.card import load_card
-    from tokenbus.stages.executor.service import ExecutorService
+    from tokenbus.stages.executor.io.service import ExecutorService
     from tokenbus.stages.fingerprint import describe_model, describe_weights
     from tokenbus.stages.vocab import Vocab
 

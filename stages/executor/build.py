@@ -6,7 +6,7 @@ from pathlib import Path
 from tokenbus.infra.errors import StartupError
 from tokenbus.infra.settings import Settings
 from tokenbus.schemas.model import ModelCard
-from tokenbus.stages.executor.service import Engine, ExecutorService
+from tokenbus.stages.executor.io.service import Engine, ExecutorService
 from tokenbus.stages.recipe import read_recipe
 from tokenbus.stages.vocab import Vocab
 

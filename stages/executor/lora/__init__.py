@@ -1,4 +1,4 @@
 """LoRA adapters, from disk to device: `files`, `peft`, `library`, `places` and `stack`, in that order.
 
-`keeper` holds the library to what the bus says. It, `files` and `places` import no torch.
+`io.adapters` holds the library to what the bus says. It, `files` and `places` import no torch.
 """

@@ -20,8 +20,8 @@ from tokenbus.schemas.control import Claim
 from tokenbus.schemas.model import Markers, ModelCard
 from tokenbus.schemas.outputs import BatchTokenIDOutput
 from tokenbus.stages.detokenizer.stage import Detokenizer
-from tokenbus.stages.executor import intake
-from tokenbus.stages.executor.service import ExecutorService
+from tokenbus.stages.executor.io import intake
+from tokenbus.stages.executor.io.service import ExecutorService
 from tokenbus.stages.output_processor.stage import OutputProcessor
 from tokenbus.stages.vocab import Vocab
 

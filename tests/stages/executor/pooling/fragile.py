@@ -5,10 +5,10 @@ import os
 from msgspec.structs import replace
 
 from tests.stages.executor.fleet import CARD, LEASE
-from tokenbus.stages.executor import intake
+from tokenbus.stages.executor.io import intake
+from tokenbus.stages.executor.io.service import ExecutorService
 from tokenbus.stages.executor.pooling.batcher import Batcher
 from tokenbus.stages.executor.pooling.engine import PoolingEngine
-from tokenbus.stages.executor.service import ExecutorService
 
 FATAL = 255
 

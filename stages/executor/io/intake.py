@@ -16,9 +16,9 @@ from tokenbus.infra.runtime.heartbeat import Vitals, beat
 from tokenbus.schemas.model import ModelCard
 from tokenbus.schemas.status import SettingValues
 from tokenbus.stages.executor.commands import Command, Report
-from tokenbus.stages.executor.held import HeldJobs
-from tokenbus.stages.executor.lora.keeper import Keeper
-from tokenbus.stages.executor.orders import Orders
+from tokenbus.stages.executor.io.adapters import Keeper
+from tokenbus.stages.executor.io.held import HeldJobs
+from tokenbus.stages.executor.io.orders import Orders
 
 MAX_PULL = 16
 LOOK_AHEAD = 8

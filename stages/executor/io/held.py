@@ -27,9 +27,9 @@ from tokenbus.schemas.model import ModelCard
 from tokenbus.schemas.pooling import AnyJob as Job
 from tokenbus.schemas.requests import TokenizedGenerateReqInput
 from tokenbus.stages.executor.commands import Command, Past, Start
-from tokenbus.stages.executor.lora.keeper import Keeper
-from tokenbus.stages.executor.orders import Orders
-from tokenbus.stages.executor.readback import ReadBack
+from tokenbus.stages.executor.io.adapters import Keeper
+from tokenbus.stages.executor.io.orders import Orders
+from tokenbus.stages.executor.io.readback import ReadBack
 from tokenbus.stages.text.spec import output_spec
 
 logger = logging.getLogger(__name__)

@@ -38,7 +38,7 @@ from tokenbus.schemas.orders import (
 from tokenbus.schemas.outputs import BatchSampledOutput
 from tokenbus.schemas.status import EngineStatus, SettingValues
 from tokenbus.stages.executor.commands import Command, Past, Report, Start, Steer
-from tokenbus.stages.executor.intake import Intake
+from tokenbus.stages.executor.io.intake import Intake
 
 logger = logging.getLogger(__name__)
 
