@@ -2,21 +2,16 @@
 
 from collections.abc import Callable
 
-from nats.js import api
-from nats.js.errors import APIError, NotFoundError
-
 from tokenbus.infra.bus.client import Bus
 from tokenbus.infra.bus.layout import ADAPTERS
-from tokenbus.infra.bus.tables import WRONG_REVISION
 from tokenbus.schemas.adapters import Adapter, AdapterSet
 from tokenbus.schemas.codec import encode
 
 
 async def read_adapters(bus: Bus) -> tuple[AdapterSet, int]:
     """The set and its revision. Like `change_adapters`, it is for `link.retry` or `promptly` to call."""
-    try:
-        stored = await bus.link.js.get_last_msg(bus.layout.stream(ADAPTERS), bus.layout.subject(ADAPTERS))
-    except NotFoundError:
+    stored = await bus.link.last_of(bus.layout.stream(ADAPTERS), bus.layout.subject(ADAPTERS))
+    if stored is None:
         return AdapterSet(), 0
     found = await bus.link.unpack(stored.data or b"", ADAPTERS.carries)
     return found if isinstance(found, AdapterSet) else AdapterSet(), stored.seq or 0
@@ -28,14 +23,8 @@ async def change_adapters(bus: Bus, change: Callable[[AdapterSet], AdapterSet]) 
         old, revision = await read_adapters(bus)
         if (new := change(old)) == old:
             return old, revision
-        headers = {api.Header.EXPECTED_LAST_SUBJECT_SEQUENCE.value: str(revision)}
-        try:
-            stored = await bus.link.js.publish(bus.layout.subject(ADAPTERS), encode(new), headers=headers)
-        except APIError as error:
-            if error.err_code != WRONG_REVISION:
-                raise
-        else:
-            return new, stored.seq
+        if stored := await bus.link.replace_last(bus.layout.subject(ADAPTERS), encode(new), revision):
+            return new, stored
 
 
 def with_named(named: list[Adapter], old: AdapterSet) -> AdapterSet:

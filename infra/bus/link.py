@@ -13,7 +13,13 @@ from typing import TypeVar
 
 import nats.errors
 from nats.js import api
-from nats.js.errors import BadObjectMetaError, DigestMismatchError, LinkIsABucketError, NotFoundError
+from nats.js.errors import (
+    APIError,
+    BadObjectMetaError,
+    DigestMismatchError,
+    LinkIsABucketError,
+    NotFoundError,
+)
 from nats.js.object_store import ObjectStore
 
 from tokenbus.infra.bus.connection import Connection
@@ -31,6 +37,7 @@ _DAMAGED = (BadObjectMetaError, DigestMismatchError, LinkIsABucketError, Attribu
 RETRY_WAIT = 0.05
 API_TIMEOUT = 2.0
 """A request that a dying broker took with it is repeated after this long."""
+WRONG_REVISION = 10071
 OBJECT_TIMEOUT = 30.0
 HEADER_ROOM = 256
 """The server counts headers toward its payload limit, and hangs up for good on a client that exceeds it."""
@@ -87,6 +94,30 @@ class Link:
         """Publish something that may be lost."""
         if self.nc.is_connected:
             await self.nc.publish(subject, payload, reply)
+
+    async def last_of(self, stream: str, subject: str) -> api.RawStreamMsg | None:
+        """A subject's latest message. Like the next two, it is tried once."""
+        try:
+            return await self.js.get_last_msg(stream, subject)
+        except NotFoundError:
+            return None
+
+    async def next_of(self, stream: str, subject: str, after: int) -> api.RawStreamMsg | None:
+        """A subject's first message after a position."""
+        try:
+            return await self.js.get_msg(stream, after + 1, subject, next=True)
+        except NotFoundError:
+            return None
+
+    async def replace_last(self, subject: str, payload: bytes, revision: int | None) -> int | None:
+        """The new position, or None if the latest is not at `revision`. 0 expects none, and None any."""
+        headers = {} if revision is None else {api.Header.EXPECTED_LAST_SUBJECT_SEQUENCE.value: str(revision)}
+        try:
+            return (await self.js.publish(subject, payload, headers=headers)).seq
+        except APIError as error:
+            if error.err_code != WRONG_REVISION:
+                raise
+            return None
 
     @property
     def max_payload(self) -> int:

@@ -2,8 +2,6 @@
 
 import time
 
-from nats.js.errors import NotFoundError
-
 from tokenbus.infra.bus.client import Bus
 from tokenbus.infra.bus.layout import PAUSE
 from tokenbus.schemas.orders import PauseGenerationReqInput
@@ -11,15 +9,9 @@ from tokenbus.schemas.orders import PauseGenerationReqInput
 
 async def standing_pause(bus: Bus) -> PauseGenerationReqInput | None:
     """It waits as long as the broker is away."""
-
-    async def read() -> bytes | None:
-        try:
-            return (await bus.link.js.get_last_msg(bus.layout.stream(PAUSE), bus.layout.subject(PAUSE))).data
-        except NotFoundError:
-            return None
-
-    payload = await bus.link.retry(read)
-    order = await bus.link.unpack(payload, PAUSE.carries) if payload else None
+    stream, subject = bus.layout.stream(PAUSE), bus.layout.subject(PAUSE)
+    stored = await bus.link.retry(lambda: bus.link.last_of(stream, subject))
+    order = await bus.link.unpack(stored.data, PAUSE.carries) if stored and stored.data else None
     return order if isinstance(order, PauseGenerationReqInput) else None
 
 

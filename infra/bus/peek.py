@@ -44,16 +44,10 @@ class QueueState(NamedTuple):
 async def first_after(bus: Bus, stream: Stream, position: int, key: int | str | None = None) -> Stored | None:
     """The next message with that key, or with any."""
     name, subject = bus.layout.stream(stream), ">" if key is None else bus.layout.subject(stream, key)
-
-    async def get() -> Stored | None:
-        try:
-            found = await bus.link.js.get_msg(name, position + 1, subject, next=True)
-        except NotFoundError:
-            return None
-        assert found.seq is not None and found.time is not None
-        return Stored(found.seq, found.time.timestamp(), found.subject or "", found.data or b"")
-
-    return await promptly(bus, get)
+    if (found := await promptly(bus, lambda: bus.link.next_of(name, subject, position))) is None:
+        return None
+    assert found.seq is not None and found.time is not None
+    return Stored(found.seq, found.time.timestamp(), found.subject or "", found.data or b"")
 
 
 async def count_after(bus: Bus, log: Log, position: int, key: int | str) -> int:

@@ -47,27 +47,14 @@ async def latest(bus: Bus, log: Log, key: str) -> Message | None:
 async def last_position(bus: Bus, log: Log, key: int | str) -> int:
     """Of a key's latest message, or 0."""
     stream, subject = bus.layout.stream(log), bus.layout.subject(log, key)
-
-    async def look() -> int:
-        try:
-            return (await bus.link.js.get_last_msg(stream, subject)).seq or 0
-        except NotFoundError:
-            return 0
-
-    return await promptly(bus, look)
+    stored = await promptly(bus, lambda: bus.link.last_of(stream, subject))
+    return (stored.seq or 0) if stored else 0
 
 
 async def keyed(bus: Bus, log: Stream, key: str, after: int = 0) -> AsyncGenerator[tuple[int, Message], None]:
     """A key's messages and their positions, at a round trip each. For keys that have few."""
     stream, subject = bus.layout.stream(log), bus.layout.subject(log, key)
-
-    async def following(position: int) -> api.RawStreamMsg | None:
-        try:
-            return await bus.link.js.get_msg(stream, position + 1, subject, next=True)
-        except NotFoundError:
-            return None
-
-    while (stored := await promptly(bus, partial(following, after))) is not None:
+    while (stored := await promptly(bus, partial(bus.link.next_of, stream, subject, after))) is not None:
         after = stored.seq or after + 1
         if (message := await bus.link.unpack(stored.data or b"", log.carries)) is not None:
             yield after, message

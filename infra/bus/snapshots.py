@@ -12,7 +12,6 @@ from typing import NamedTuple
 
 import msgspec
 from nats.js import api
-from nats.js.errors import NotFoundError
 
 from tokenbus.infra.bus.layout import SNAPSHOTS
 from tokenbus.infra.bus.link import Link
@@ -63,7 +62,9 @@ class Snapshots:
     async def load(self) -> Snapshot | None:
         runs: defaultdict[str, dict[int, bytes]] = defaultdict(dict)
         best, place = None, 0
-        while stored := await self._link.retry(partial(self._next_after, place)):
+        while stored := await self._link.retry(
+            partial(self._link.next_of, self._stream, self._subject, place)
+        ):
             place = stored.seq or 0
             if (chunk := self._chunk_in(stored)) is None:
                 continue
@@ -75,10 +76,8 @@ class Snapshots:
 
     async def position(self) -> int:
         """That of the latest, or 0, without reading all of its state."""
-        try:
-            chunk = self._chunk_in(await self._link.js.get_last_msg(self._stream, self._subject))
-        except NotFoundError:
-            return 0
+        stored = await self._link.last_of(self._stream, self._subject)
+        chunk = stored and self._chunk_in(stored)
         return chunk.position if chunk else 0
 
     def _chunk_in(self, stored: api.RawStreamMsg) -> _Chunk | None:
@@ -88,9 +87,3 @@ class Snapshots:
                 return chunk
         self._link.count_garbage("no chunk of a snapshot of this version")
         return None
-
-    async def _next_after(self, place: int) -> api.RawStreamMsg | None:
-        try:
-            return await self._link.js.get_msg(self._stream, place + 1, self._subject, next=True)
-        except NotFoundError:
-            return None

@@ -8,9 +8,6 @@ from collections.abc import AsyncIterator
 from functools import partial
 from typing import Generic, NamedTuple, TypeVar
 
-from nats.js import api
-from nats.js.errors import APIError, NotFoundError
-
 from tokenbus.infra.bus.client import Bus
 from tokenbus.infra.bus.layout import Table
 from tokenbus.infra.bus.records import promptly
@@ -18,8 +15,6 @@ from tokenbus.schemas.base import Message
 from tokenbus.schemas.codec import encode
 
 M = TypeVar("M", bound=Message)
-
-WRONG_REVISION = 10071
 
 
 class Entry(NamedTuple, Generic[M]):
@@ -32,7 +27,7 @@ class Entries(Generic[M]):
     """All of a table's entries, or those of one group."""
 
     def __init__(self, bus: Bus, table: Table, kind: type[M], group: str = "all") -> None:
-        self._bus, self._js, self._kind = bus, bus.link.js, kind
+        self._bus, self._link, self._kind = bus, bus.link, kind
         self._stream, self._prefix = bus.layout.stream(table), bus.layout.subject(table, group) + "."
 
     async def get(self, key: str) -> Entry[M] | None:
@@ -40,20 +35,12 @@ class Entries(Generic[M]):
 
     async def put(self, key: str, value: M, *, replacing: int | None = None) -> int | None:
         """The new revision, or None if the present one is not `replacing`. 0 stands for no entry."""
-        headers = (
-            {} if replacing is None else {api.Header.EXPECTED_LAST_SUBJECT_SEQUENCE.value: str(replacing)}
-        )
 
         async def write() -> int | None:
             payload = encode(value)
-            if len(payload) > self._bus.link.max_payload:
-                payload = await self._bus.link.spill(payload)
-            try:
-                return (await self._js.publish(self._prefix + key, payload, headers=headers)).seq
-            except APIError as error:
-                if error.err_code != WRONG_REVISION:
-                    raise
-                return None
+            if len(payload) > self._link.max_payload:
+                payload = await self._link.spill(payload)
+            return await self._link.replace_last(self._prefix + key, payload, replacing)
 
         return await promptly(self._bus, write)
 
@@ -76,20 +63,17 @@ class Entries(Generic[M]):
         """The first readable entry after a revision, or else the latest."""
         subject = self._prefix + key
         while True:
-            try:
-                if after is None:
-                    stored = await self._js.get_last_msg(self._stream, subject)
-                else:
-                    stored = await self._js.get_msg(self._stream, after + 1, subject, next=True)
-            except NotFoundError:
+            if after is None:
+                stored = await self._link.last_of(self._stream, subject)
+            else:
+                stored = await self._link.next_of(self._stream, subject, after)
+            if stored is None:
                 return None
             after = stored.seq or 0
-            if isinstance(
-                value := await self._bus.link.unpack(stored.data or b"", (self._kind,)), self._kind
-            ):
+            if isinstance(value := await self._link.unpack(stored.data or b"", (self._kind,)), self._kind):
                 return Entry((stored.subject or "").removeprefix(self._prefix), after, value)
 
     async def _purge(self, key: str, before: int = 0, keep: int = 0) -> None:
         await promptly(
-            self._bus, partial(self._js.purge_stream, self._stream, before, self._prefix + key, keep)
+            self._bus, partial(self._link.js.purge_stream, self._stream, before, self._prefix + key, keep)
         )
