@@ -8,7 +8,7 @@ from functools import partial
 from tokenbus.gateway.pipeline import Pipeline
 from tokenbus.gateway.steering import Tally
 from tokenbus.gateway.tombstones import LIFE
-from tokenbus.infra.bus.records import find_labelled, find_record, promptly
+from tokenbus.infra.bus.lookups import find_labelled, find_record, promptly
 from tokenbus.infra.bus.unfinished import aborts_of_all
 from tokenbus.schemas.control import AbortReq
 from tokenbus.schemas.ids import label_key, new_request_id

@@ -26,7 +26,7 @@ from tokenbus.gateway.steering import Steering
 from tokenbus.gateway.tasks import cancel
 from tokenbus.gateway.upkeep import Upkeep
 from tokenbus.infra.bus import TEXT, Bus, Cursor, Roster
-from tokenbus.infra.bus.records import message_at
+from tokenbus.infra.bus.lookups import message_at
 from tokenbus.infra.runtime.heartbeat import Vitals, beat
 from tokenbus.infra.settings import Settings
 from tokenbus.schemas.codec import encode

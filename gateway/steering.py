@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from tokenbus.infra.bus import Bus, BusError, Roster
 from tokenbus.infra.bus.layout import ORDERS, TO_GATEWAYS
-from tokenbus.infra.bus.records import promptly
+from tokenbus.infra.bus.lookups import promptly
 from tokenbus.infra.bus.roster import HEARTBEAT_INTERVAL
 from tokenbus.schemas.adapters import AdapterOrder
 from tokenbus.schemas.orders import (

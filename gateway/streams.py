@@ -11,7 +11,7 @@ from tokenbus.gateway.events import NumberedEvents, Recapping
 from tokenbus.gateway.models import Models
 from tokenbus.gateway.pipeline import Pipeline
 from tokenbus.gateway.reply import JsonResponse, StreamedReply, WholeReply
-from tokenbus.infra.bus.records import promptly
+from tokenbus.infra.bus.lookups import promptly
 from tokenbus.schemas.control import EndThinkingReq
 from tokenbus.schemas.records import RequestRecord
 

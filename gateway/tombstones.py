@@ -12,7 +12,7 @@ from contextlib import aclosing, suppress
 from tokenbus.gateway.state import ReqState
 from tokenbus.infra.bus import Bus, BusError
 from tokenbus.infra.bus.layout import LABELS
-from tokenbus.infra.bus.records import keyed
+from tokenbus.infra.bus.lookups import keyed
 from tokenbus.schemas.control import AbortReq
 from tokenbus.schemas.orders import Tombstone
 from tokenbus.schemas.records import LabelRecord

@@ -18,8 +18,8 @@ from nats.js.errors import NotFoundError
 from tokenbus.infra.backlog import Meter
 from tokenbus.infra.bus import JOBS, PRIORITY_JOBS, REQUESTS, Bus, Roster, notices
 from tokenbus.infra.bus.layout import PAUSE, QUEUES, SNAPSHOTS, Queue
+from tokenbus.infra.bus.lookups import describe, find_record, promptly
 from tokenbus.infra.bus.peek import first_after
-from tokenbus.infra.bus.records import describe, find_record, promptly
 from tokenbus.infra.bus.roster import HEARTBEAT_INTERVAL
 from tokenbus.schemas.base import Failure
 from tokenbus.schemas.records import Notice, RouteLease

@@ -16,9 +16,9 @@ from tokenbus.cli.debug.images import without_image_bytes
 from tokenbus.cli.debug.moments import clock, parse_moment
 from tokenbus.cli.decode import plain_data
 from tokenbus.infra.bus import JOBS, PRIORITY_JOBS, REQUESTS, SAMPLED, TEXT, TOKENS, Bus
-from tokenbus.infra.bus.follow import watch
 from tokenbus.infra.bus.layout import LOGS, QUEUES, Stream
 from tokenbus.infra.bus.peek import Stored, broker_offset, position_at
+from tokenbus.infra.bus.watch import watch
 from tokenbus.infra.errors import StartupError
 from tokenbus.infra.history import WHY_NOT_FOUND, Found, find
 from tokenbus.infra.history.scan import part_about

@@ -13,7 +13,7 @@ from tokenbus.cli.debug.output import counted, print_json
 from tokenbus.cli.replay import recording
 from tokenbus.infra.bus import Bus
 from tokenbus.infra.bus.layout import RECORDS
-from tokenbus.infra.bus.records import describe, message_at
+from tokenbus.infra.bus.lookups import describe, message_at
 from tokenbus.infra.errors import StartupError
 from tokenbus.infra.history import WHY_NOT_FOUND, Found, History, find, gather, recent
 from tokenbus.schemas.records import RequestRecord

@@ -3,7 +3,7 @@
 from tokenbus.gateway.inspector.prompts import preview_of, size_of
 from tokenbus.infra.bus import Bus
 from tokenbus.infra.bus.layout import RECORDS
-from tokenbus.infra.bus.records import describe, find_prompts
+from tokenbus.infra.bus.lookups import describe, find_prompts
 from tokenbus.infra.history import recent
 from tokenbus.schemas.records import RequestRecord
 

@@ -11,7 +11,7 @@ from tokenbus.gateway.pipeline import Pipeline
 from tokenbus.gateway.samples import Mark
 from tokenbus.gateway.state import ReqState
 from tokenbus.infra.bus import TEXT
-from tokenbus.infra.bus.records import last_position
+from tokenbus.infra.bus.lookups import last_position
 from tokenbus.schemas.records import RequestRecord
 
 MAX_REMEMBERED = 16384

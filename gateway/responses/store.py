@@ -18,7 +18,7 @@ from tokenbus.gateway.responses.render import ID_PREFIX, ResponseRenderer, View,
 from tokenbus.gateway.state import ReqState
 from tokenbus.infra.bus import Bus
 from tokenbus.infra.bus.layout import RESPONSES
-from tokenbus.infra.bus.records import latest, promptly
+from tokenbus.infra.bus.lookups import latest, promptly
 from tokenbus.schemas.base import BaseReq
 from tokenbus.schemas.records import RequestRecord
 from tokenbus.schemas.responses import ResponseDeletion, ResponseInput, ResponseResult, result_key

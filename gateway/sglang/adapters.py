@@ -25,7 +25,7 @@ from tokenbus.gateway.sglang.errors import error_body
 from tokenbus.gateway.sglang.unsupported import refuse_unsupported
 from tokenbus.gateway.steering import PATIENCE
 from tokenbus.infra.bus.adapters import change_adapters
-from tokenbus.infra.bus.records import promptly
+from tokenbus.infra.bus.lookups import promptly
 from tokenbus.schemas.adapters import (
     MAX_ADAPTERS,
     MAX_NAME_LENGTH,

@@ -17,8 +17,8 @@ from tokenbus.infra.backlog.readings import Reading, Readings, read_jobs, read_l
 from tokenbus.infra.backlog.report import FLOW, STEPS, UNITS, Lane, LaneId, Report, State, stage_load
 from tokenbus.infra.backlog.verdict import NOTICEABLE, judge
 from tokenbus.infra.bus import PARTITIONS, TEXT, Bus, Roster
+from tokenbus.infra.bus.lookups import promptly
 from tokenbus.infra.bus.peek import broker_offset
-from tokenbus.infra.bus.records import promptly
 from tokenbus.infra.bus.snapshots import Snapshots
 from tokenbus.infra.runtime.partition import INPUTS
 from tokenbus.schemas.status import Stage, WorkerStatus

@@ -16,9 +16,9 @@ from tokenbus.infra.backlog.verdict import judge
 from tokenbus.infra.backlog.waits import Span, Tally, Wait, busy_time, tally
 from tokenbus.infra.bus import REQUESTS, SAMPLED, TEXT, TOKENS, Bus
 from tokenbus.infra.bus.layout import RECORDS, Log
+from tokenbus.infra.bus.lookups import describe, promptly
 from tokenbus.infra.bus.pause import standing_pause
 from tokenbus.infra.bus.peek import first_after, position_at, read_up_to
-from tokenbus.infra.bus.records import describe, promptly
 
 OUTPUTS = (SAMPLED, TOKENS, TEXT)
 BUDGET = 20_000

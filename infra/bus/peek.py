@@ -1,6 +1,6 @@
 """Looks into streams without taking anything from them: by position, by time, and how much is left.
 
-Times are on the broker's clock. Like the look-ups of `records`, these raise BusError and do not retry.
+Times are on the broker's clock. Like those of `lookups`, these raise BusError and do not retry.
 """
 
 import asyncio
@@ -16,8 +16,8 @@ from tokenbus.infra.bus.client import Bus
 from tokenbus.infra.bus.cursor import Cursor
 from tokenbus.infra.bus.layout import CONTROL, Log, Queue, Stream
 from tokenbus.infra.bus.link import BusError
+from tokenbus.infra.bus.lookups import describe, promptly
 from tokenbus.infra.bus.queue import CONSUMER
-from tokenbus.infra.bus.records import describe, promptly
 from tokenbus.schemas.timeline import clock_offset
 
 PATIENCE = 15.0

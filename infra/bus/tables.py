@@ -10,7 +10,7 @@ from typing import Generic, NamedTuple, TypeVar
 
 from tokenbus.infra.bus.client import Bus
 from tokenbus.infra.bus.layout import Table
-from tokenbus.infra.bus.records import promptly
+from tokenbus.infra.bus.lookups import promptly
 from tokenbus.schemas.base import Message
 from tokenbus.schemas.codec import encode
 

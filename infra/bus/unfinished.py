@@ -9,7 +9,7 @@ from contextlib import aclosing
 
 from tokenbus.infra.bus.client import Bus
 from tokenbus.infra.bus.layout import ALL, QUEUES, Queue
-from tokenbus.infra.bus.records import describe, keyed
+from tokenbus.infra.bus.lookups import describe, keyed
 from tokenbus.schemas.base import BaseReq, Message
 from tokenbus.schemas.control import AbortReq
 from tokenbus.schemas.ids import request_id_of, sample_id

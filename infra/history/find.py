@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from tokenbus.infra.bus import Bus
 from tokenbus.infra.bus.layout import LABELS, RECORDS
-from tokenbus.infra.bus.records import describe, find_record, keyed, message_at
+from tokenbus.infra.bus.lookups import describe, find_record, keyed, message_at
 from tokenbus.schemas.ids import REQUEST_ID_LENGTH, label_key
 from tokenbus.schemas.records import LabelRecord, RequestRecord
 

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from tokenbus.infra.bus import SAMPLED, TEXT, TOKENS, Bus
 from tokenbus.infra.bus.identity import on_record
 from tokenbus.infra.bus.layout import Log
-from tokenbus.infra.bus.records import describe, find_prompts, promptly
+from tokenbus.infra.bus.lookups import describe, find_prompts, promptly
 from tokenbus.infra.bus.snapshots import Snapshots
 from tokenbus.infra.history.output import outputs
 from tokenbus.infra.history.request import BOUNDARIES, Entry, History

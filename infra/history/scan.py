@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from tokenbus.infra.bus import Bus, BusError, Cursor
 from tokenbus.infra.bus.layout import Log
-from tokenbus.infra.bus.records import last_position
+from tokenbus.infra.bus.lookups import last_position
 from tokenbus.infra.history.request import Entry
 from tokenbus.schemas.base import BaseBatchReq, BaseReq, Message
 from tokenbus.schemas.codec import ObjectRef

@@ -18,7 +18,7 @@ from tests.gateway.calls import COMPLETIONS, completion, path_of, thinking, wait
 from tests.rig import THINKING_FLAGS, TINY, TOKENBUS, Server, environment, model_with, wait_until
 from tokenbus.infra.broker import free_port
 from tokenbus.infra.bus import Bus
-from tokenbus.infra.bus.records import find_labelled
+from tokenbus.infra.bus.lookups import find_labelled
 from tokenbus.infra.settings import Settings
 
 KEY, ADMIN = "users-key", "operators-key"

@@ -11,7 +11,7 @@ from tokenbus.gateway.tombstones import Tombstones
 from tokenbus.gateway.upkeep import Upkeep
 from tokenbus.gateway.watchdog import PATIENCE, Watchdog
 from tokenbus.infra.bus import PARTITIONS, SAMPLED
-from tokenbus.infra.bus.records import message_at
+from tokenbus.infra.bus.lookups import message_at
 from tokenbus.infra.runtime.heartbeat import Vitals, beat
 from tokenbus.schemas.ids import new_request_id, sample_id
 from tokenbus.schemas.orders import Tombstone

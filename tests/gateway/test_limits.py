@@ -12,7 +12,7 @@ from tests.gateway.calls import COMPLETIONS, completion
 from tests.gateway.stand import STOP, events_of, stand_on, text_of
 from tests.rig import Broker, eventually
 from tokenbus.infra.bus import JOBS, TEXT, notices
-from tokenbus.infra.bus.records import describe
+from tokenbus.infra.bus.lookups import describe
 from tokenbus.schemas.control import AbortReq
 
 pytestmark = pytest.mark.anyio

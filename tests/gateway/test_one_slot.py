@@ -22,7 +22,7 @@ from tests.gateway.calls import (
 )
 from tests.rig import APPLE, MODEL, Server, wait_until
 from tokenbus.infra.bus import SAMPLED, Bus
-from tokenbus.infra.bus.records import message_at
+from tokenbus.infra.bus.lookups import message_at
 from tokenbus.infra.settings import Settings
 from tokenbus.schemas.control import AbortReq
 

@@ -15,7 +15,7 @@ from tokenbus.gateway.pipeline import Pipeline
 from tokenbus.gateway.reply import serving
 from tokenbus.gateway.samples import Sample
 from tokenbus.gateway.state import HUNG_UP, ReqState
-from tokenbus.infra.bus.records import find_record
+from tokenbus.infra.bus.lookups import find_record
 from tokenbus.schemas.ids import request_id_of, sample_index_of
 from tokenbus.schemas.sessions import TurnRecord
 

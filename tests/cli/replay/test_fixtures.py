@@ -17,7 +17,7 @@ from tokenbus.cli.replay import recording
 from tokenbus.cli.replay.trace import show_trace
 from tokenbus.infra.bus.catalog import attach
 from tokenbus.infra.bus.layout import LOGS
-from tokenbus.infra.bus.records import describe, message_at
+from tokenbus.infra.bus.lookups import describe, message_at
 from tokenbus.infra.errors import StartupError
 from tokenbus.infra.settings import Settings
 from tokenbus.infra.stopped import reading

@@ -19,7 +19,7 @@ from tests.stages.tokenizer.models import write_model
 from tokenbus.cli.replay.rerun import rerun
 from tokenbus.infra.bus.catalog import attach
 from tokenbus.infra.bus.layout import LOGS, QUEUES, SAMPLED
-from tokenbus.infra.bus.records import find_record
+from tokenbus.infra.bus.lookups import find_record
 from tokenbus.infra.history import find, gather
 from tokenbus.infra.settings import Settings
 

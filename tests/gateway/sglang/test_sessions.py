@@ -22,7 +22,7 @@ from tests.gateway.sglang.native import (
 from tests.rig import own_bus, wait_until
 from tokenbus.gateway.sglang.sessions import store
 from tokenbus.infra.bus.layout import TABLES
-from tokenbus.infra.bus.records import describe
+from tokenbus.infra.bus.lookups import describe
 from tokenbus.schemas.sessions import TurnRecord
 
 

@@ -11,7 +11,7 @@ from tests.stages.executor.fleet import fleet_of
 from tests.stages.executor.harness import save_model
 from tests.stages.executor.pooling.fragile import FATAL, serve
 from tokenbus.infra.bus import TEXT
-from tokenbus.infra.bus.records import keyed
+from tokenbus.infra.bus.lookups import keyed
 from tokenbus.infra.settings import Settings
 from tokenbus.schemas.pooling import TokenizedEmbeddingReqInput
 

@@ -1,4 +1,4 @@
-"""Follows streams as a bystander: workers get all that they would have got.
+"""Watches streams as a bystander: workers get all that they would have got.
 
 A work queue allows only its one consumer, and forgets a message once it is done. So what it still holds
 is read by position, and what comes later is overheard on its subject, where it has no position yet.
@@ -15,8 +15,8 @@ from nats.aio.subscription import Subscription
 
 from tokenbus.infra.bus.client import Bus
 from tokenbus.infra.bus.layout import Log, Queue, Stream
+from tokenbus.infra.bus.lookups import describe
 from tokenbus.infra.bus.peek import Stored, broker_offset, first_after, read_on, read_up_to
-from tokenbus.infra.bus.records import describe
 
 Seen = tuple[Stream, Stored]
 
