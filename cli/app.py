@@ -15,7 +15,7 @@ from tokenbus.cli.flags import hide_secrets, parse_settings, with_settings
 from tokenbus.cli.replay.command import replay, trace
 from tokenbus.cli.requirements import requirements
 from tokenbus.infra.errors import StartupError
-from tokenbus.infra.lora_flags import join_modules
+from tokenbus.infra.flags.lora import join_modules
 from tokenbus.infra.reporting import report
 from tokenbus.infra.secrecy import DiscreetFormatter
 from tokenbus.infra.settings import Settings, variable_of

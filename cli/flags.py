@@ -12,11 +12,11 @@ import typer
 
 from tokenbus.cli.foreign import FOREIGN, check_foreign
 from tokenbus.infra.errors import StartupError
-from tokenbus.infra.lora_flags import check_lora_flags
-from tokenbus.infra.media import images_per_prompt, media_domains, processor_options
+from tokenbus.infra.flags.images import images_per_prompt, media_domains, processor_options
+from tokenbus.infra.flags.lora import check_lora_flags
+from tokenbus.infra.flags.sites import allowed_hosts, allowed_origins
 from tokenbus.infra.secrecy import KEYS, URLS
 from tokenbus.infra.settings import Settings, variable_of
-from tokenbus.infra.sites import allowed_hosts, allowed_origins
 from tokenbus.schemas.status import Stage
 
 HINTS = get_type_hints(Settings, include_extras=True)

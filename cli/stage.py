@@ -19,8 +19,8 @@ from tokenbus.cli.requirements import require_torch
 from tokenbus.infra.broker import data_folder, running_broker_url, wait_for_another_broker
 from tokenbus.infra.bus import Bus
 from tokenbus.infra.bus.identity import LORA, WEIGHTS, Identity, join
+from tokenbus.infra.flags.lora import describe_lora
 from tokenbus.infra.listener import gateway_listener
-from tokenbus.infra.lora_flags import describe_lora
 from tokenbus.infra.probe import Probe
 from tokenbus.infra.reporting import report, witnesses
 from tokenbus.infra.runtime.log_stage import LogStage

@@ -16,8 +16,8 @@ from starlette.datastructures import Headers
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp
 
+from tokenbus.infra.flags.sites import ANY, allowed_hosts, allowed_origins
 from tokenbus.infra.settings import Settings
-from tokenbus.infra.sites import ANY, allowed_hosts, allowed_origins
 from tokenbus.schemas.base import Failure
 
 _PRIVATE_SUFFIXES = (".localhost", ".internal", ".svc", ".cluster.local")

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from tokenbus.infra.errors import StartupError
-from tokenbus.infra.media import processor_options
+from tokenbus.infra.flags.images import processor_options
 from tokenbus.infra.settings import Settings
 from tokenbus.schemas.images import Vision
 from tokenbus.stages.images.idefics3 import Idefics3Tiler

@@ -21,7 +21,7 @@ from tests.images.tiny import (
 )
 from tests.stages.tokenizer.models import PLAIN, Served, hub_folder
 from tokenbus.infra.errors import StartupError
-from tokenbus.infra.media import images_per_prompt, media_domains
+from tokenbus.infra.flags.images import images_per_prompt, media_domains
 from tokenbus.infra.settings import Settings
 from tokenbus.schemas.images import ImageFile
 from tokenbus.schemas.requests import TextPrompt, TokenPrompt

@@ -14,7 +14,7 @@ from tests.lora.adapters import save_adapter
 from tests.stages.executor.harness import save_model
 from tokenbus.infra.bus.adapters import restore_named, with_named
 from tokenbus.infra.errors import StartupError
-from tokenbus.infra.lora_flags import check_lora_flags, join_modules, named_adapters
+from tokenbus.infra.flags.lora import check_lora_flags, join_modules, named_adapters
 from tokenbus.infra.settings import Settings
 from tokenbus.schemas.adapters import Adapter, AdapterSet
 from tokenbus.stages.executor.lora.files import CONFIG, WEIGHTS, AdapterError

@@ -10,7 +10,7 @@ import torch
 from huggingface_hub import snapshot_download
 
 from tokenbus.infra.errors import StartupError
-from tokenbus.infra.lora_flags import allowed_folders, named_adapters
+from tokenbus.infra.flags.lora import allowed_folders, named_adapters
 from tokenbus.infra.settings import Settings
 from tokenbus.schemas.adapters import Adapter
 from tokenbus.stages.executor.lora.files import CONFIG, WEIGHTS, AdapterError, read_file, resolve

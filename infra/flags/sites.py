@@ -2,9 +2,8 @@
 
 import re
 
-import msgspec
-
 from tokenbus.infra.errors import StartupError
+from tokenbus.infra.flags.lists import entries_of
 from tokenbus.infra.settings import Settings
 
 ANY = "*"
@@ -32,13 +31,3 @@ def allowed_hosts(settings: Settings) -> frozenset[str]:
                 f"--allowed-hosts takes `*` or names such as llm.example, with no port, not {host!r}."
             )
     return frozenset(host.removesuffix(".") for host in hosts)
-
-
-def entries_of(flag: str, value: str | None) -> list[str]:
-    """A JSON list, as vLLM takes, or entries between commas."""
-    text = (value or "").strip().lower()
-    try:
-        entries = msgspec.json.decode(text, type=list[str]) if text.startswith("[") else text.split(",")
-    except msgspec.DecodeError:
-        raise StartupError(f"{flag} must be a JSON list of strings, or have commas, not {value!r}.") from None
-    return [entry.strip() for entry in entries if entry.strip()]

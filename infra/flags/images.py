@@ -6,8 +6,8 @@ from typing import Any, Literal
 import msgspec
 
 from tokenbus.infra.errors import StartupError
+from tokenbus.infra.flags.lists import entries_of
 from tokenbus.infra.settings import Count, Settings
-from tokenbus.infra.sites import entries_of
 from tokenbus.schemas.codec import UNREADABLE
 
 DEFAULT_IMAGES = 32
