@@ -12,12 +12,12 @@ from starlette.routing import Match, Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from tokenbus.gateway.admission import BROKER_AWAY
-from tokenbus.gateway.auth import Keys
 from tokenbus.gateway.dialect import Dialect
 from tokenbus.gateway.errors import ApiError
 from tokenbus.gateway.evidence.calls import CALL
-from tokenbus.gateway.guard import Guard
-from tokenbus.gateway.uploads import Uploads
+from tokenbus.gateway.inbound.auth import Keys
+from tokenbus.gateway.inbound.guard import Guard
+from tokenbus.gateway.inbound.uploads import Uploads
 from tokenbus.infra.bus import BusError
 from tokenbus.schemas.base import Failure
 

@@ -17,7 +17,7 @@ from tokenbus.gateway.evidence.calls import CALL
 from tokenbus.gateway.feeds import DISCARDED
 from tokenbus.gateway.images.load import ImageLoader
 from tokenbus.gateway.images.room import ImageRoom
-from tokenbus.gateway.labels import Label, labelled
+from tokenbus.gateway.inbound.labels import Label, labelled
 from tokenbus.gateway.metrics import RequestMetrics
 from tokenbus.gateway.monitor import Monitor
 from tokenbus.gateway.reply import serving

@@ -17,8 +17,8 @@ from tokenbus.gateway import sse
 from tokenbus.gateway.dispatcher import Dispatcher
 from tokenbus.gateway.event_ids import Place
 from tokenbus.gateway.events import Events, NumberedEvents, Renderer
+from tokenbus.gateway.inbound.uploads import SHARE
 from tokenbus.gateway.state import ReqState
-from tokenbus.gateway.uploads import SHARE
 
 KEEP_ALIVE_SECONDS = 2.5
 """A stream that was silent for one whole period gets a comment."""

@@ -5,11 +5,12 @@ from typing import Any, Literal, Self
 from msgspec import Struct, field
 from msgspec.structs import replace
 
-from tokenbus.gateway import limits, normalize
+from tokenbus.gateway import limits
 from tokenbus.gateway.anthropic.render import View
 from tokenbus.gateway.blocks.options import TurnBody
-from tokenbus.gateway.body import json_source
 from tokenbus.gateway.errors import missing, unsupported
+from tokenbus.gateway.inbound import normalize
+from tokenbus.gateway.inbound.body import json_source
 from tokenbus.gateway.openai.options import Thinking
 from tokenbus.schemas.model import ModelCard
 from tokenbus.schemas.requests import ChatPrompt, GenerateReqInput, OutputFormat

@@ -11,8 +11,8 @@ from tokenbus.gateway.anthropic.messages import Conversation
 from tokenbus.gateway.anthropic.options import UNSUPPORTED, MessagesBody
 from tokenbus.gateway.anthropic.render import MessageRenderer, View
 from tokenbus.gateway.blocks.render import last_event, reply_with
-from tokenbus.gateway.body import parse, read_fields
 from tokenbus.gateway.dialect import Dialect
+from tokenbus.gateway.inbound.body import parse, read_fields
 from tokenbus.gateway.models import Models
 from tokenbus.gateway.openai.unsupported import refuse_unsupported
 from tokenbus.gateway.pipeline import Pipeline

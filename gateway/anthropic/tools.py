@@ -6,8 +6,8 @@ import msgspec
 from msgspec import Meta, Struct
 
 from tokenbus.gateway.blocks.history import function_tool
-from tokenbus.gateway.body import json_text
 from tokenbus.gateway.errors import invalid, unsupported
+from tokenbus.gateway.inbound.body import json_text
 
 
 class Tool(Struct):

@@ -13,9 +13,9 @@ from starlette.requests import Request
 from starlette.responses import RedirectResponse, Response
 from starlette.routing import Route
 
-from tokenbus.gateway.auth import NOT_ADMIN
 from tokenbus.gateway.dialect import Dialect
 from tokenbus.gateway.errors import refusal
+from tokenbus.gateway.inbound.auth import NOT_ADMIN
 from tokenbus.gateway.inspector.detail import detail_of
 from tokenbus.gateway.inspector.files import HEADERS, Files
 from tokenbus.gateway.inspector.listing import Listing

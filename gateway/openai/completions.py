@@ -1,6 +1,7 @@
 """/v1/completions. A chunk and a whole reply have the same choice, built by the same code."""
 
-from tokenbus.gateway import limits, normalize, sse
+from tokenbus.gateway import limits, sse
+from tokenbus.gateway.inbound import normalize
 from tokenbus.gateway.openai import logprobs
 from tokenbus.gateway.openai.options import GenerateBody
 from tokenbus.gateway.openai.render import ChoiceRenderer, Json

@@ -4,8 +4,8 @@ from typing import Any, Literal
 
 from msgspec import Struct, field
 
-from tokenbus.gateway.body import json_source
 from tokenbus.gateway.errors import invalid, unsupported
+from tokenbus.gateway.inbound.body import json_source
 from tokenbus.schemas.requests import OutputFormat
 
 Schema = dict[str, Any] | str

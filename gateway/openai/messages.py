@@ -5,8 +5,8 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
-from tokenbus.gateway.body import json_text, portable
 from tokenbus.gateway.errors import invalid, unsupported
+from tokenbus.gateway.inbound.body import json_text, portable
 from tokenbus.gateway.limits import MAX_MESSAGES, MAX_TOOLS
 from tokenbus.schemas.images import ImageFile
 from tokenbus.schemas.requests import ChatPrompt

@@ -5,9 +5,10 @@ from typing import Literal
 from msgspec import Struct, field
 from msgspec.structs import replace
 
-from tokenbus.gateway import limits, normalize
+from tokenbus.gateway import limits
 from tokenbus.gateway.errors import invalid
-from tokenbus.gateway.labels import Label, labels_of
+from tokenbus.gateway.inbound import normalize
+from tokenbus.gateway.inbound.labels import Label, labels_of
 from tokenbus.gateway.openai.formats import FormatFields
 from tokenbus.gateway.openai.render import View
 from tokenbus.schemas.params import LogprobParams

@@ -9,10 +9,10 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from tokenbus.gateway.adapters import model_name, with_adapter
-from tokenbus.gateway.body import parse, read_fields
 from tokenbus.gateway.dialect import Dialect
 from tokenbus.gateway.errors import invalid
 from tokenbus.gateway.events import Renderer
+from tokenbus.gateway.inbound.body import parse, read_fields
 from tokenbus.gateway.limits import TokenId
 from tokenbus.gateway.models import Models
 from tokenbus.gateway.openai.chat import ChatBody, ChatRenderer

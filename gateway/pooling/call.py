@@ -9,7 +9,7 @@ import numpy.typing as npt
 from starlette.requests import Request
 
 from tokenbus.gateway.errors import ApiError
-from tokenbus.gateway.labels import Label
+from tokenbus.gateway.inbound.labels import Label
 from tokenbus.gateway.pipeline import Pipeline
 from tokenbus.gateway.pooling.options import PoolingBody, size_of
 from tokenbus.gateway.reply import serving

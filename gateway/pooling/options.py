@@ -6,9 +6,9 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 
 from tokenbus.gateway.errors import invalid, unsupported
-from tokenbus.gateway.labels import Label
+from tokenbus.gateway.inbound.labels import Label
+from tokenbus.gateway.inbound.normalize import agreed, raw_prompts
 from tokenbus.gateway.limits import MAX_BODY_BYTES, MAX_PROMPTS, Name, Priority, TokenId
-from tokenbus.gateway.normalize import agreed, raw_prompts
 from tokenbus.schemas.params import INT32_MAX
 from tokenbus.schemas.pooling import Input, PoolingParams, TextPair
 from tokenbus.schemas.requests import TextPrompt, TokenPrompt

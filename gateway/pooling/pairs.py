@@ -11,8 +11,8 @@ import numpy as np
 from msgspec import Meta, Struct
 from starlette.requests import Request
 
-from tokenbus.gateway.body import parse
 from tokenbus.gateway.errors import invalid, missing
+from tokenbus.gateway.inbound.body import parse
 from tokenbus.gateway.pipeline import Pipeline
 from tokenbus.gateway.pooling.call import Pooled, grouped, pool
 from tokenbus.gateway.pooling.options import PoolingBody, check_repeats

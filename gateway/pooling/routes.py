@@ -8,9 +8,9 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from tokenbus.gateway.body import read_fields
 from tokenbus.gateway.dialect import Dialect
 from tokenbus.gateway.errors import invalid
+from tokenbus.gateway.inbound.body import read_fields
 from tokenbus.gateway.models import Models
 from tokenbus.gateway.openai import errors as openai
 from tokenbus.gateway.pipeline import Pipeline

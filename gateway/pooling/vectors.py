@@ -7,8 +7,8 @@ from typing import Any, Literal
 import msgspec
 from starlette.requests import Request
 
-from tokenbus.gateway.body import parse
 from tokenbus.gateway.errors import invalid, missing
+from tokenbus.gateway.inbound.body import parse
 from tokenbus.gateway.limits import TokenId
 from tokenbus.gateway.pipeline import Pipeline
 from tokenbus.gateway.pooling.call import Pooled, grouped, pool

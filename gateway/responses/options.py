@@ -5,11 +5,12 @@ from typing import Annotated, Any, Literal, Self
 from msgspec import Meta, Struct, field
 from msgspec.structs import replace
 
-from tokenbus.gateway import limits, normalize
+from tokenbus.gateway import limits
 from tokenbus.gateway.blocks.options import TurnBody
 from tokenbus.gateway.blocks.render import Json
-from tokenbus.gateway.body import json_source, portable
 from tokenbus.gateway.errors import invalid, unsupported
+from tokenbus.gateway.inbound import normalize
+from tokenbus.gateway.inbound.body import json_source, portable
 from tokenbus.gateway.openai.messages import Conversation
 from tokenbus.gateway.responses.items import Item, chat_messages
 from tokenbus.gateway.responses.render import View

@@ -11,9 +11,9 @@ from starlette.routing import Route
 
 from tokenbus.gateway.adapters import model_name, with_adapter
 from tokenbus.gateway.blocks.render import Json, last_event, reply_with
-from tokenbus.gateway.body import parse, read_fields
 from tokenbus.gateway.dialect import Dialect
 from tokenbus.gateway.errors import invalid
+from tokenbus.gateway.inbound.body import parse, read_fields
 from tokenbus.gateway.models import Models
 from tokenbus.gateway.openai import errors
 from tokenbus.gateway.openai.unsupported import refuse_unsupported

@@ -13,9 +13,9 @@ from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response
 from starlette.routing import Route
 
-from tokenbus.gateway.body import parse, read_fields
 from tokenbus.gateway.dialect import Dialect
 from tokenbus.gateway.errors import invalid, refusal
+from tokenbus.gateway.inbound.body import parse, read_fields
 from tokenbus.gateway.models import Models
 from tokenbus.gateway.openai import errors as openai
 from tokenbus.gateway.pipeline import Pipeline

@@ -13,10 +13,10 @@ from starlette.responses import PlainTextResponse, Response
 from starlette.routing import Route
 
 from tokenbus.gateway.aborts import abort, abort_all, abort_labelled
-from tokenbus.gateway.auth import require_admin
-from tokenbus.gateway.body import parse, read_fields
 from tokenbus.gateway.dialect import Dialect
 from tokenbus.gateway.errors import invalid, refusal
+from tokenbus.gateway.inbound.auth import require_admin
+from tokenbus.gateway.inbound.body import parse, read_fields
 from tokenbus.gateway.models import Models
 from tokenbus.gateway.pipeline import Pipeline
 from tokenbus.gateway.reply import JsonResponse

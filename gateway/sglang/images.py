@@ -6,8 +6,8 @@ from typing import Any, Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
-from tokenbus.gateway.body import parse
 from tokenbus.gateway.errors import invalid
+from tokenbus.gateway.inbound.body import parse
 from tokenbus.gateway.sglang.spread import Spread
 from tokenbus.schemas.images import ImageFile
 from tokenbus.schemas.requests import EmbedsPrompt, Prompt

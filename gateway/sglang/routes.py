@@ -6,8 +6,8 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from tokenbus.gateway.body import parse, read_fields
 from tokenbus.gateway.dialect import Dialect
+from tokenbus.gateway.inbound.body import parse, read_fields
 from tokenbus.gateway.models import Models
 from tokenbus.gateway.reply import WholeReply, reply_to
 from tokenbus.gateway.sglang.body import GenerateBody

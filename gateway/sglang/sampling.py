@@ -4,9 +4,10 @@ from typing import Annotated, Any, Literal, Self
 
 from msgspec import Meta, Struct, field
 
-from tokenbus.gateway import limits, normalize
-from tokenbus.gateway.body import json_source, parse, present
+from tokenbus.gateway import limits
 from tokenbus.gateway.errors import invalid
+from tokenbus.gateway.inbound import normalize
+from tokenbus.gateway.inbound.body import json_source, parse, present
 from tokenbus.gateway.sglang.unsupported import UNSUPPORTED_SAMPLING, refuse_unsupported
 from tokenbus.schemas.requests import GenerateOptions, OutputFormat
 

@@ -2,8 +2,8 @@
 
 from typing import NamedTuple, TypeVar
 
-from tokenbus.gateway import normalize
 from tokenbus.gateway.errors import invalid
+from tokenbus.gateway.inbound import normalize
 
 T = TypeVar("T")
 

@@ -6,8 +6,8 @@ import numpy as np
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
-from tokenbus.gateway.body import parse
 from tokenbus.gateway.errors import invalid
+from tokenbus.gateway.inbound.body import parse
 from tokenbus.gateway.limits import MAX_PROMPTS
 from tokenbus.schemas.outputs import PositionLogprobs
 from tokenbus.schemas.params import LogprobParams

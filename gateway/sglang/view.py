@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from tokenbus.gateway.labels import Label, labels_of, sample_names
+from tokenbus.gateway.inbound.labels import Label, labels_of, sample_names
 from tokenbus.gateway.sglang.vectors import HiddenStates
 from tokenbus.schemas.params import LogprobParams
 

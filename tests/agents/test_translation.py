@@ -13,8 +13,8 @@ from tokenbus.gateway.anthropic.arguments import input_of
 from tokenbus.gateway.anthropic.messages import Conversation
 from tokenbus.gateway.anthropic.options import MessagesBody
 from tokenbus.gateway.blocks.sealed import seal
-from tokenbus.gateway.body import parse
 from tokenbus.gateway.errors import ApiError
+from tokenbus.gateway.inbound.body import parse
 from tokenbus.gateway.openai import messages as chat
 from tokenbus.gateway.responses.options import ResponsesBody
 from tokenbus.gateway.responses.tools import Toolbox

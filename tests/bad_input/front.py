@@ -10,7 +10,7 @@ from tests.gateway.stand import CARD
 from tests.rig import running
 from tokenbus.gateway.apis import dialects
 from tokenbus.gateway.app import build_app
-from tokenbus.gateway.auth import Keys
+from tokenbus.gateway.inbound.auth import Keys
 from tokenbus.gateway.models import Models
 from tokenbus.gateway.pipeline import Pipeline
 from tokenbus.infra.bus import REQUESTS

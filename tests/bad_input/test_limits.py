@@ -11,7 +11,8 @@ import pytest
 from tests.bad_input.front import PASSED
 from tests.bad_input.tiny import HELLO, assert_unharmed
 from tests.rig import eventually
-from tokenbus.gateway import limits, uploads
+from tokenbus.gateway import limits
+from tokenbus.gateway.inbound import uploads
 from tokenbus.schemas.params import MAX_GRAMMAR_LENGTH
 
 pytestmark = pytest.mark.anyio

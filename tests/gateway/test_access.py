@@ -11,8 +11,8 @@ from starlette.testclient import TestClient
 
 from tokenbus.gateway.apis import dialects
 from tokenbus.gateway.app import build_app
-from tokenbus.gateway.auth import Keys
-from tokenbus.gateway.guard import Guard
+from tokenbus.gateway.inbound.auth import Keys
+from tokenbus.gateway.inbound.guard import Guard
 from tokenbus.infra.settings import Settings
 
 PATHS = {

@@ -7,9 +7,9 @@ from starlette.testclient import TestClient
 from tests.gateway.test_keys import fine
 from tokenbus.cli.flags import parse_settings
 from tokenbus.gateway.app import build_app
-from tokenbus.gateway.auth import Keys, require_admin
 from tokenbus.gateway.dialect import Dialect
-from tokenbus.gateway.guard import Guard
+from tokenbus.gateway.inbound.auth import Keys, require_admin
+from tokenbus.gateway.inbound.guard import Guard
 from tokenbus.gateway.openai.errors import error_response
 from tokenbus.infra.errors import StartupError
 

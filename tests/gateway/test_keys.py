@@ -4,8 +4,8 @@ from starlette.routing import Route
 from starlette.testclient import TestClient
 
 from tokenbus.gateway.app import build_app
-from tokenbus.gateway.auth import Keys
 from tokenbus.gateway.dialect import Dialect
+from tokenbus.gateway.inbound.auth import Keys
 
 
 async def fine(request):

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.gateway.calls import USER
-from tokenbus.gateway.body import parse
+from tokenbus.gateway.inbound.body import parse
 from tokenbus.gateway.openai.chat import ChatBody
 from tokenbus.gateway.openai.messages import Conversation
 

@@ -11,8 +11,8 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from tokenbus.gateway.body import parse, read_fields
 from tokenbus.gateway.errors import refusal
+from tokenbus.gateway.inbound.body import parse, read_fields
 from tokenbus.gateway.limits import TokenCount
 from tokenbus.gateway.models import Models
 from tokenbus.gateway.reply import JsonResponse

@@ -13,7 +13,7 @@ from starlette.requests import Request
 from starlette.types import Scope
 
 from tokenbus.gateway.errors import ApiError
-from tokenbus.gateway.guard import Guard
+from tokenbus.gateway.inbound.guard import Guard
 from tokenbus.schemas.base import Failure
 
 _REFUSED = Failure(

@@ -6,10 +6,10 @@ from typing import Any, TypeVar
 import msgspec
 from starlette.requests import Request
 
-from tokenbus.gateway.document import Document
 from tokenbus.gateway.errors import ApiError, invalid, missing, refusal
-from tokenbus.gateway.literals import literals_at
-from tokenbus.gateway.uploads import SHARE, read_body
+from tokenbus.gateway.inbound.document import Document
+from tokenbus.gateway.inbound.literals import literals_at
+from tokenbus.gateway.inbound.uploads import SHARE, read_body
 from tokenbus.schemas.params import MAX_GRAMMAR_LENGTH
 
 T = TypeVar("T")
