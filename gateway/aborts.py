@@ -5,9 +5,9 @@ import time
 from collections.abc import Sequence
 from functools import partial
 
+from tokenbus.gateway.dispatch.tombstones import LIFE
 from tokenbus.gateway.pipeline import Pipeline
 from tokenbus.gateway.steering import Tally
-from tokenbus.gateway.tombstones import LIFE
 from tokenbus.infra.bus.lookups import find_labelled, find_record, promptly
 from tokenbus.infra.bus.unfinished import aborts_of_all
 from tokenbus.schemas.control import AbortReq

@@ -11,8 +11,8 @@ from starlette.responses import Response
 from starlette.routing import Match, Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from tokenbus.gateway.admission import BROKER_AWAY
 from tokenbus.gateway.dialect import Dialect
+from tokenbus.gateway.dispatch.admission import BROKER_AWAY
 from tokenbus.gateway.errors import ApiError
 from tokenbus.gateway.evidence.calls import CALL
 from tokenbus.gateway.inbound.auth import Keys

@@ -7,9 +7,9 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
+from tokenbus.gateway.dispatch.state import ReqState
 from tokenbus.gateway.events import Renderer
 from tokenbus.gateway.pipeline import Pipeline
-from tokenbus.gateway.state import ReqState
 from tokenbus.schemas.base import Failure
 from tokenbus.schemas.model import ModelCard
 from tokenbus.schemas.records import RequestRecord

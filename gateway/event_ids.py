@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 import msgspec
 
+from tokenbus.gateway.dispatch.samples import Mark
 from tokenbus.gateway.errors import ApiError, invalid
-from tokenbus.gateway.samples import Mark
 
 VERSION = b"\x01"
 SIGNATURE_BYTES = 8

@@ -9,22 +9,22 @@ from typing import Any, Self
 
 from starlette.requests import Request
 
-from tokenbus.gateway import records
 from tokenbus.gateway.adapters import Adapters
-from tokenbus.gateway.dispatcher import Dispatcher
+from tokenbus.gateway.dispatch import records
+from tokenbus.gateway.dispatch.dispatcher import Dispatcher
+from tokenbus.gateway.dispatch.feeds import DISCARDED
+from tokenbus.gateway.dispatch.state import ReqState
+from tokenbus.gateway.dispatch.upkeep import Upkeep
 from tokenbus.gateway.errors import ApiError
 from tokenbus.gateway.evidence.calls import CALL
-from tokenbus.gateway.feeds import DISCARDED
 from tokenbus.gateway.images.load import ImageLoader
 from tokenbus.gateway.images.room import ImageRoom
 from tokenbus.gateway.inbound.labels import Label, labelled
 from tokenbus.gateway.metrics import RequestMetrics
 from tokenbus.gateway.monitor import Monitor
 from tokenbus.gateway.reply import serving
-from tokenbus.gateway.state import ReqState
 from tokenbus.gateway.steering import Steering
 from tokenbus.gateway.tasks import cancel
-from tokenbus.gateway.upkeep import Upkeep
 from tokenbus.infra.bus import TEXT, Bus, Cursor, Roster
 from tokenbus.infra.bus.lookups import message_at
 from tokenbus.infra.runtime.heartbeat import Vitals, beat

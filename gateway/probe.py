@@ -8,10 +8,10 @@ import asyncio
 import time
 from typing import Literal
 
-from tokenbus.gateway.dispatcher import BUSY
+from tokenbus.gateway.dispatch.dispatcher import BUSY
+from tokenbus.gateway.dispatch.state import ReqState
 from tokenbus.gateway.errors import ApiError, refusal
 from tokenbus.gateway.pipeline import Pipeline
-from tokenbus.gateway.state import ReqState
 from tokenbus.gateway.steering import PATIENCE
 from tokenbus.schemas.base import Failure
 from tokenbus.schemas.ids import new_request_id

@@ -7,8 +7,8 @@ from tokenbus.gateway.anthropic.errors import error_body
 from tokenbus.gateway.blocks.render import BlockRenderer, Json
 from tokenbus.gateway.blocks.sealed import seal
 from tokenbus.gateway.blocks.split import Block, Piece
+from tokenbus.gateway.dispatch.state import ReqState
 from tokenbus.gateway.errors import ApiError
-from tokenbus.gateway.state import ReqState
 from tokenbus.schemas.base import Failure
 
 ABORTED = Failure(message="The request was aborted.", status=499, code="aborted")

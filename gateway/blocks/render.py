@@ -12,12 +12,12 @@ from starlette.requests import Request
 
 from tokenbus.gateway import sse
 from tokenbus.gateway.blocks.split import Block, Piece, Splitter
-from tokenbus.gateway.dispatcher import Dispatcher
+from tokenbus.gateway.dispatch.dispatcher import Dispatcher
+from tokenbus.gateway.dispatch.samples import Delta, Sample
+from tokenbus.gateway.dispatch.state import ReqState
 from tokenbus.gateway.errors import invalid
 from tokenbus.gateway.events import Events
 from tokenbus.gateway.reply import Receipt, Reply, StreamedReply, WholeReply
-from tokenbus.gateway.samples import Delta, Sample
-from tokenbus.gateway.state import ReqState
 from tokenbus.schemas.base import Failure
 
 Json = dict[str, Any]

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from tokenbus.gateway.samples import Delta
+from tokenbus.gateway.dispatch.samples import Delta
 from tokenbus.schemas.outputs import PositionLogprobs, ToolCallDelta
 
 Kind = Literal["reasoning", "text", "call"]

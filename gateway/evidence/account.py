@@ -8,7 +8,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from tokenbus.gateway.state import ReqState
+from tokenbus.gateway.dispatch.state import ReqState
 from tokenbus.schemas.base import Failure
 from tokenbus.schemas.records import RequestRecord
 from tokenbus.schemas.timeline import Timeline

@@ -15,11 +15,11 @@ from functools import partial
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from tokenbus.gateway.dispatch.state import ReqState
 from tokenbus.gateway.evidence.account import MAX_NAME, Account, add_work, error_of, new_account
 from tokenbus.gateway.evidence.excerpt import Excerpt
 from tokenbus.gateway.evidence.witness import Witness
 from tokenbus.gateway.metrics import RequestMetrics
-from tokenbus.gateway.state import ReqState
 from tokenbus.infra.bus import Roster
 from tokenbus.infra.bus.roster import SILENT_AFTER
 from tokenbus.schemas.base import Failure

@@ -7,7 +7,7 @@ may have to take over. A job's object is deleted when the job is done.
 import asyncio
 from collections.abc import Callable
 
-from tokenbus.gateway.state import ReqState
+from tokenbus.gateway.dispatch.state import ReqState
 from tokenbus.schemas.images import Vision
 from tokenbus.schemas.requests import GenerateReqInput, images_of
 

@@ -6,10 +6,10 @@ from typing import get_args
 
 from prometheus_client.core import CounterMetricFamily, HistogramMetricFamily, Metric
 
+from tokenbus.gateway.dispatch.samples import Sample
+from tokenbus.gateway.dispatch.state import ReqState
+from tokenbus.gateway.dispatch.timing import timeline_of
 from tokenbus.gateway.metrics.families import Histogram, Totals, family_of
-from tokenbus.gateway.samples import Sample
-from tokenbus.gateway.state import ReqState
-from tokenbus.gateway.timing import timeline_of
 from tokenbus.schemas.base import Failure
 from tokenbus.schemas.outputs import ReasoningEnd
 from tokenbus.schemas.timeline import RequestStage, Timeline

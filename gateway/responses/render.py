@@ -7,11 +7,11 @@ from msgspec import Struct
 from tokenbus.gateway.blocks.render import BlockRenderer, Json
 from tokenbus.gateway.blocks.sealed import seal
 from tokenbus.gateway.blocks.split import Block, Piece
+from tokenbus.gateway.dispatch.state import ReqState
 from tokenbus.gateway.openai import logprobs
 from tokenbus.gateway.openai.errors import error_body
 from tokenbus.gateway.responses.items import ID_PREFIXES, reasoning_part, text_part
 from tokenbus.gateway.responses.tools import flat_name
-from tokenbus.gateway.state import ReqState
 from tokenbus.schemas.base import Failure
 from tokenbus.schemas.outputs import PositionLogprobs
 from tokenbus.schemas.records import RequestRecord

@@ -8,14 +8,14 @@ from starlette.requests import Request
 
 from tokenbus.gateway.adapters import model_name
 from tokenbus.gateway.blocks.render import Json
+from tokenbus.gateway.dispatch.feeds import DISCARDED
+from tokenbus.gateway.dispatch.state import ReqState
 from tokenbus.gateway.errors import ApiError, refusal
-from tokenbus.gateway.feeds import DISCARDED
 from tokenbus.gateway.models import Models
 from tokenbus.gateway.pipeline import Pipeline
 from tokenbus.gateway.reply import serving
 from tokenbus.gateway.responses.progress import Progress
 from tokenbus.gateway.responses.render import ID_PREFIX, ResponseRenderer, View, bare_result, response_object
-from tokenbus.gateway.state import ReqState
 from tokenbus.infra.bus import Bus
 from tokenbus.infra.bus.layout import RESPONSES
 from tokenbus.infra.bus.lookups import latest, promptly

@@ -1,8 +1,8 @@
 """A sample's `meta_info`, but for its logprobs."""
 
-from tokenbus.gateway.samples import Sample
-from tokenbus.gateway.state import ReqState
-from tokenbus.gateway.timing import timeline_of
+from tokenbus.gateway.dispatch.samples import Sample
+from tokenbus.gateway.dispatch.state import ReqState
+from tokenbus.gateway.dispatch.timing import timeline_of
 from tokenbus.schemas.outputs import Finish
 from tokenbus.schemas.timeline import RequestStage
 

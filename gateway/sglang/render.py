@@ -8,13 +8,13 @@ from dataclasses import dataclass, field
 from typing import ClassVar
 
 from tokenbus.gateway import sse
-from tokenbus.gateway.samples import Delta, Mark, Sample
+from tokenbus.gateway.dispatch.samples import Delta, Mark, Sample
+from tokenbus.gateway.dispatch.state import ReqState
 from tokenbus.gateway.sglang import logprobs
 from tokenbus.gateway.sglang.errors import error_body
 from tokenbus.gateway.sglang.meta import meta_info
 from tokenbus.gateway.sglang.vectors import hidden_states
 from tokenbus.gateway.sglang.view import PromptView, View
-from tokenbus.gateway.state import ReqState
 from tokenbus.schemas.base import Failure
 
 

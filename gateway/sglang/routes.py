@@ -7,6 +7,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from tokenbus.gateway.dialect import Dialect
+from tokenbus.gateway.dispatch.state import ReqState
 from tokenbus.gateway.inbound.body import parse, read_fields
 from tokenbus.gateway.models import Models
 from tokenbus.gateway.reply import WholeReply, reply_to
@@ -17,7 +18,6 @@ from tokenbus.gateway.sglang.sessions.routes import SessionRoutes
 from tokenbus.gateway.sglang.sessions.turns import Turns, TurnsReply
 from tokenbus.gateway.sglang.unsupported import UNSUPPORTED, refuse_unsupported
 from tokenbus.gateway.sglang.view import View
-from tokenbus.gateway.state import ReqState
 from tokenbus.schemas.base import Failure
 from tokenbus.schemas.model import ModelCard
 from tokenbus.schemas.records import RequestRecord

@@ -10,7 +10,7 @@ from openai.types.responses import Response, ResponseStreamEvent
 from tests.agents.wire import events_in, strictly
 from tests.gateway.stand import CRASH, STOP
 from tests.rig import eventually
-from tokenbus.gateway.state import ROOM
+from tokenbus.gateway.dispatch.state import ROOM
 from tokenbus.infra.bus import TEXT
 from tokenbus.schemas.control import AbortReq
 from tokenbus.schemas.outputs import Extras, Finish, ToolCallDelta

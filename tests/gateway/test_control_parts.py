@@ -7,9 +7,9 @@ import pytest
 from tests.gateway.stand import CARD
 from tests.gateway.test_watchdog import submit
 from tests.rig import eventually, running
-from tokenbus.gateway.tombstones import Tombstones
-from tokenbus.gateway.upkeep import Upkeep
-from tokenbus.gateway.watchdog import PATIENCE, Watchdog
+from tokenbus.gateway.dispatch.tombstones import Tombstones
+from tokenbus.gateway.dispatch.upkeep import Upkeep
+from tokenbus.gateway.dispatch.watchdog import PATIENCE, Watchdog
 from tokenbus.infra.bus import PARTITIONS, SAMPLED
 from tokenbus.infra.bus.lookups import message_at
 from tokenbus.infra.runtime.heartbeat import Vitals, beat

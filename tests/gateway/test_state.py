@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tokenbus.gateway.dispatch.state import ReqState
 from tokenbus.gateway.errors import ApiError
-from tokenbus.gateway.state import ReqState
 from tokenbus.schemas.base import Failure
 from tokenbus.schemas.ids import new_request_id
 from tokenbus.schemas.outputs import Extras, Finish, Logprob, PositionLogprobs

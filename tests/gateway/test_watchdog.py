@@ -4,8 +4,8 @@ import pytest
 
 from tests.gateway.calls import completion
 from tests.gateway.stand import STOP, events_of, text_of
-from tokenbus.gateway.state import ReqState
-from tokenbus.gateway.watchdog import LATER, PATIENCE, Watchdog
+from tokenbus.gateway.dispatch.state import ReqState
+from tokenbus.gateway.dispatch.watchdog import LATER, PATIENCE, Watchdog
 from tokenbus.infra.bus import PARTITIONS
 from tokenbus.infra.runtime.heartbeat import Vitals
 from tokenbus.schemas.ids import new_request_id

@@ -11,6 +11,7 @@ from tests.images.tiny import base64_of, file_of, picture, url_of
 from tests.rig import eventually
 from tokenbus.gateway.anthropic.messages import Conversation
 from tokenbus.gateway.blocks.history import unreadable
+from tokenbus.gateway.dispatch.state import ReqState
 from tokenbus.gateway.errors import ApiError
 from tokenbus.gateway.images import fetch
 from tokenbus.gateway.images.load import ImageLoader
@@ -18,7 +19,6 @@ from tokenbus.gateway.images.room import STORE_SHARE, ImageRoom
 from tokenbus.gateway.inbound import normalize
 from tokenbus.gateway.inbound.body import parse
 from tokenbus.gateway.sglang.images import with_images
-from tokenbus.gateway.state import ReqState
 from tokenbus.infra.settings import Settings
 from tokenbus.schemas.images import ImageFile
 from tokenbus.schemas.requests import GenerateOptions, Terms, TextPrompt

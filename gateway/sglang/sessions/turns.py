@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
+from tokenbus.gateway.dispatch.state import ReqState
 from tokenbus.gateway.errors import invalid
 from tokenbus.gateway.limits import MAX_TURNS_AT_ONCE
 from tokenbus.gateway.pipeline import Pipeline
@@ -20,7 +21,6 @@ from tokenbus.gateway.sglang.render import GenerateRenderer
 from tokenbus.gateway.sglang.sessions import history
 from tokenbus.gateway.sglang.sessions.params import SessionParams
 from tokenbus.gateway.sglang.sessions.store import Session, Sessions, unknown_session
-from tokenbus.gateway.state import ReqState
 from tokenbus.infra.bus import BusError
 from tokenbus.infra.bus.tables import Entry
 from tokenbus.schemas.control import AbortReq

@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from tests.gateway.stand import CRASH, STOP, arriving
-from tokenbus.gateway.state import ROOM
+from tokenbus.gateway.dispatch.state import ROOM
 
 pytestmark = pytest.mark.anyio
 

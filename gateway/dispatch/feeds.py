@@ -10,8 +10,8 @@ import time
 from collections.abc import Callable
 from contextlib import aclosing
 
-from tokenbus.gateway.samples import Sample
-from tokenbus.gateway.state import ReqState
+from tokenbus.gateway.dispatch.samples import Sample
+from tokenbus.gateway.dispatch.state import ReqState
 from tokenbus.gateway.tasks import cancel
 from tokenbus.infra.bus import TEXT, Bus, Cursor
 from tokenbus.schemas.base import Failure

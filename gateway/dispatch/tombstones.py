@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Iterable
 from contextlib import aclosing, suppress
 
-from tokenbus.gateway.state import ReqState
+from tokenbus.gateway.dispatch.state import ReqState
 from tokenbus.infra.bus import Bus, BusError
 from tokenbus.infra.bus.layout import LABELS
 from tokenbus.infra.bus.lookups import keyed

@@ -13,8 +13,8 @@ from collections.abc import Awaitable, Callable
 
 from msgspec.structs import replace
 
+from tokenbus.gateway.dispatch.samples import Delta, Mark, RowExtras, Sample, Usage
 from tokenbus.gateway.errors import ApiError
-from tokenbus.gateway.samples import Delta, Mark, RowExtras, Sample, Usage
 from tokenbus.schemas.base import Failure
 from tokenbus.schemas.ids import sample_id
 from tokenbus.schemas.outputs import Extras

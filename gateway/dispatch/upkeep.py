@@ -6,7 +6,7 @@ Patience is counted in these rounds and not by the clock, so a gateway that wake
 import asyncio
 from contextlib import suppress
 
-from tokenbus.gateway.dispatcher import Dispatcher
+from tokenbus.gateway.dispatch.dispatcher import Dispatcher
 from tokenbus.infra.bus import Bus, BusError, Roster, notices
 from tokenbus.schemas.records import ClaimsNotice, Notice
 from tokenbus.schemas.status import WORKER_STAGES, WorkerStatus

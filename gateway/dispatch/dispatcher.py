@@ -14,16 +14,16 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from tokenbus.gateway import records
-from tokenbus.gateway.admission import BROKER_AWAY, Admission
+from tokenbus.gateway.dispatch import records
+from tokenbus.gateway.dispatch.admission import BROKER_AWAY, Admission
+from tokenbus.gateway.dispatch.feeds import Feeds
+from tokenbus.gateway.dispatch.state import ReqState
+from tokenbus.gateway.dispatch.tombstones import Tombstones
+from tokenbus.gateway.dispatch.watchdog import Watchdog
 from tokenbus.gateway.errors import ApiError
-from tokenbus.gateway.feeds import Feeds
 from tokenbus.gateway.images.room import ImageRoom
 from tokenbus.gateway.limits import MAX_OPEN_SAMPLES
 from tokenbus.gateway.metrics import RequestMetrics
-from tokenbus.gateway.state import ReqState
-from tokenbus.gateway.tombstones import Tombstones
-from tokenbus.gateway.watchdog import Watchdog
 from tokenbus.infra.bus import TEXT, Bus, Cursor, notices
 from tokenbus.infra.settings import Settings
 from tokenbus.schemas.base import Failure

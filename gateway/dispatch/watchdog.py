@@ -8,7 +8,7 @@ the same queue. Sending it again is harmless: it has the same ids and seeds, and
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 
-from tokenbus.gateway.state import ReqState
+from tokenbus.gateway.dispatch.state import ReqState
 from tokenbus.schemas.ids import request_id_of, sample_index_of
 from tokenbus.schemas.pooling import AnyRequest
 from tokenbus.schemas.status import Stage

@@ -6,10 +6,10 @@ from typing import Any, Literal
 
 from msgspec.structs import replace
 
+from tokenbus.gateway.dispatch.state import ReqState
+from tokenbus.gateway.dispatch.timing import timeline_of
 from tokenbus.gateway.errors import invalid
 from tokenbus.gateway.limits import MAX_RESUMABLE_SAMPLES
-from tokenbus.gateway.state import ReqState
-from tokenbus.gateway.timing import timeline_of
 from tokenbus.infra.bus import PARTITIONS
 from tokenbus.schemas.ids import partition_of
 from tokenbus.schemas.pooling import AnyRequest

@@ -2,8 +2,8 @@
 
 import time
 
-from tokenbus.gateway.samples import Sample
-from tokenbus.gateway.state import ReqState
+from tokenbus.gateway.dispatch.samples import Sample
+from tokenbus.gateway.dispatch.state import ReqState
 from tokenbus.schemas.stamping import timeline_from_stamps
 from tokenbus.schemas.timeline import Timeline, build_timeline, slowest
 
