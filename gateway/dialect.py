@@ -8,7 +8,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from tokenbus.gateway.dispatch.state import ReqState
-from tokenbus.gateway.events import Renderer
+from tokenbus.gateway.outbound.events import Renderer
 from tokenbus.gateway.pipeline import Pipeline
 from tokenbus.schemas.base import Failure
 from tokenbus.schemas.model import ModelCard

@@ -11,8 +11,8 @@ from starlette.routing import Route
 
 from tokenbus.gateway.errors import invalid
 from tokenbus.gateway.models import Models
+from tokenbus.gateway.outbound.reply import JsonResponse
 from tokenbus.gateway.pipeline import Pipeline
-from tokenbus.gateway.reply import JsonResponse
 from tokenbus.schemas.adapters import Adapter
 
 

@@ -22,7 +22,7 @@ from tokenbus.gateway.images.room import ImageRoom
 from tokenbus.gateway.inbound.labels import Label, labelled
 from tokenbus.gateway.metrics import RequestMetrics
 from tokenbus.gateway.monitor import Monitor
-from tokenbus.gateway.reply import serving
+from tokenbus.gateway.outbound.reply import serving
 from tokenbus.gateway.steering import Steering
 from tokenbus.gateway.tasks import cancel
 from tokenbus.infra.bus import TEXT, Bus, Cursor, Roster

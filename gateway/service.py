@@ -10,7 +10,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from tokenbus.gateway.models import Models
-from tokenbus.gateway.reply import JsonResponse
+from tokenbus.gateway.outbound.reply import JsonResponse
 
 
 @dataclass(frozen=True)

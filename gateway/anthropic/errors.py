@@ -5,7 +5,7 @@ import re
 from starlette.responses import Response
 
 from tokenbus.gateway.openai.errors import HEADERS
-from tokenbus.gateway.reply import JsonResponse
+from tokenbus.gateway.outbound.reply import JsonResponse
 from tokenbus.schemas.base import Failure
 
 _TYPES = {

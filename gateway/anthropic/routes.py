@@ -15,8 +15,8 @@ from tokenbus.gateway.dialect import Dialect
 from tokenbus.gateway.inbound.body import parse, read_fields
 from tokenbus.gateway.models import Models
 from tokenbus.gateway.openai.unsupported import refuse_unsupported
+from tokenbus.gateway.outbound.reply import JsonResponse
 from tokenbus.gateway.pipeline import Pipeline
-from tokenbus.gateway.reply import JsonResponse
 from tokenbus.schemas.adapters import Adapter
 from tokenbus.schemas.records import RequestRecord
 from tokenbus.schemas.requests import ChatPrompt

@@ -10,14 +10,14 @@ from typing import Any, ClassVar
 
 from starlette.requests import Request
 
-from tokenbus.gateway import sse
 from tokenbus.gateway.blocks.split import Block, Piece, Splitter
 from tokenbus.gateway.dispatch.dispatcher import Dispatcher
 from tokenbus.gateway.dispatch.samples import Delta, Sample
 from tokenbus.gateway.dispatch.state import ReqState
 from tokenbus.gateway.errors import invalid
-from tokenbus.gateway.events import Events
-from tokenbus.gateway.reply import Receipt, Reply, StreamedReply, WholeReply
+from tokenbus.gateway.outbound import sse
+from tokenbus.gateway.outbound.events import Events
+from tokenbus.gateway.outbound.reply import Receipt, Reply, StreamedReply, WholeReply
 from tokenbus.schemas.base import Failure
 
 Json = dict[str, Any]

@@ -2,12 +2,13 @@
 
 from msgspec.structs import replace
 
-from tokenbus.gateway import limits, sse
+from tokenbus.gateway import limits
 from tokenbus.gateway.dispatch.samples import Delta, Sample
 from tokenbus.gateway.errors import invalid
 from tokenbus.gateway.openai import logprobs
 from tokenbus.gateway.openai.options import GenerateBody
 from tokenbus.gateway.openai.render import ChoiceRenderer, Json, View
+from tokenbus.gateway.outbound import sse
 from tokenbus.schemas.outputs import ToolCallDelta
 from tokenbus.schemas.requests import ChatPrompt, GenerateReqInput
 

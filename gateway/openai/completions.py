@@ -1,11 +1,12 @@
 """/v1/completions. A chunk and a whole reply have the same choice, built by the same code."""
 
-from tokenbus.gateway import limits, sse
+from tokenbus.gateway import limits
 from tokenbus.gateway.dispatch.samples import Delta
 from tokenbus.gateway.inbound import normalize
 from tokenbus.gateway.openai import logprobs
 from tokenbus.gateway.openai.options import GenerateBody
 from tokenbus.gateway.openai.render import ChoiceRenderer, Json
+from tokenbus.gateway.outbound import sse
 from tokenbus.schemas.requests import GenerateReqInput
 
 DEFAULT_MAX_TOKENS = 16

@@ -2,7 +2,7 @@
 
 from starlette.responses import Response
 
-from tokenbus.gateway.reply import JsonResponse
+from tokenbus.gateway.outbound.reply import JsonResponse
 from tokenbus.schemas.base import Failure
 
 _TYPES = {401: "authentication_error", 429: "rate_limit_error"}

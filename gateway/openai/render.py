@@ -5,11 +5,11 @@ from typing import Any, ClassVar
 
 from msgspec import Struct
 
-from tokenbus.gateway import sse
 from tokenbus.gateway.dispatch.samples import Delta, Sample
 from tokenbus.gateway.dispatch.state import ReqState
 from tokenbus.gateway.openai import logprobs
 from tokenbus.gateway.openai.errors import error_body
+from tokenbus.gateway.outbound import sse
 from tokenbus.schemas.base import Failure
 
 Json = dict[str, Any]

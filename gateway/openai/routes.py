@@ -12,7 +12,6 @@ from tokenbus.gateway.adapters import model_name, with_adapter
 from tokenbus.gateway.dialect import Dialect
 from tokenbus.gateway.dispatch.state import ReqState
 from tokenbus.gateway.errors import invalid
-from tokenbus.gateway.events import Renderer
 from tokenbus.gateway.inbound.body import parse, read_fields
 from tokenbus.gateway.limits import TokenId
 from tokenbus.gateway.models import Models
@@ -23,8 +22,9 @@ from tokenbus.gateway.openai.messages import Conversation
 from tokenbus.gateway.openai.options import GenerateBody
 from tokenbus.gateway.openai.render import ChoiceRenderer, View
 from tokenbus.gateway.openai.unsupported import refuse_unsupported
+from tokenbus.gateway.outbound.events import Renderer
+from tokenbus.gateway.outbound.reply import JsonResponse, reply_to
 from tokenbus.gateway.pipeline import Pipeline
-from tokenbus.gateway.reply import JsonResponse, reply_to
 from tokenbus.schemas.adapters import Adapter
 from tokenbus.schemas.model import ModelCard, Task
 from tokenbus.schemas.records import RequestRecord

@@ -17,8 +17,8 @@ from tokenbus.gateway.inbound.body import parse, read_fields
 from tokenbus.gateway.models import Models
 from tokenbus.gateway.openai import errors
 from tokenbus.gateway.openai.unsupported import refuse_unsupported
+from tokenbus.gateway.outbound.reply import JsonResponse
 from tokenbus.gateway.pipeline import Pipeline
-from tokenbus.gateway.reply import JsonResponse
 from tokenbus.gateway.responses.context import Context
 from tokenbus.gateway.responses.options import UNSUPPORTED, ResponsesBody
 from tokenbus.gateway.responses.render import ID_PREFIX, ResponseRenderer

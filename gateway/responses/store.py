@@ -12,8 +12,8 @@ from tokenbus.gateway.dispatch.feeds import DISCARDED
 from tokenbus.gateway.dispatch.state import ReqState
 from tokenbus.gateway.errors import ApiError, refusal
 from tokenbus.gateway.models import Models
+from tokenbus.gateway.outbound.reply import serving
 from tokenbus.gateway.pipeline import Pipeline
-from tokenbus.gateway.reply import serving
 from tokenbus.gateway.responses.progress import Progress
 from tokenbus.gateway.responses.render import ID_PREFIX, ResponseRenderer, View, bare_result, response_object
 from tokenbus.infra.bus import Bus

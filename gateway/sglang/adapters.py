@@ -18,8 +18,8 @@ from tokenbus.gateway.errors import invalid, refusal
 from tokenbus.gateway.inbound.body import parse, read_fields
 from tokenbus.gateway.models import Models
 from tokenbus.gateway.openai import errors as openai
+from tokenbus.gateway.outbound.reply import JsonResponse
 from tokenbus.gateway.pipeline import Pipeline
-from tokenbus.gateway.reply import JsonResponse
 from tokenbus.gateway.sglang.control import confirmed
 from tokenbus.gateway.sglang.errors import error_body
 from tokenbus.gateway.sglang.unsupported import refuse_unsupported

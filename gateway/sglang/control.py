@@ -18,8 +18,8 @@ from tokenbus.gateway.errors import invalid, refusal
 from tokenbus.gateway.inbound.auth import require_admin
 from tokenbus.gateway.inbound.body import parse, read_fields
 from tokenbus.gateway.models import Models
+from tokenbus.gateway.outbound.reply import JsonResponse
 from tokenbus.gateway.pipeline import Pipeline
-from tokenbus.gateway.reply import JsonResponse
 from tokenbus.gateway.sglang.errors import error_response
 from tokenbus.gateway.steering import PATIENCE, Tally
 from tokenbus.schemas.ids import new_request_id

@@ -3,7 +3,7 @@
 from starlette.responses import Response
 
 from tokenbus.gateway.openai.errors import HEADERS, error_type
-from tokenbus.gateway.reply import JsonResponse
+from tokenbus.gateway.outbound.reply import JsonResponse
 from tokenbus.schemas.base import Failure
 
 

@@ -7,9 +7,9 @@ So the renderer keeps that output, and a resumed stream is read from its start.
 from dataclasses import dataclass, field
 from typing import ClassVar
 
-from tokenbus.gateway import sse
 from tokenbus.gateway.dispatch.samples import Delta, Mark, Sample
 from tokenbus.gateway.dispatch.state import ReqState
+from tokenbus.gateway.outbound import sse
 from tokenbus.gateway.sglang import logprobs
 from tokenbus.gateway.sglang.errors import error_body
 from tokenbus.gateway.sglang.meta import meta_info

@@ -26,11 +26,11 @@ from tokenbus.cli.replay import recording
 from tokenbus.gateway.anthropic.arguments import input_of
 from tokenbus.gateway.blocks.sealed import seal, unseal
 from tokenbus.gateway.errors import ApiError
-from tokenbus.gateway.event_ids import Place, event_id, place_of
 from tokenbus.gateway.images import load
 from tokenbus.gateway.inbound import document
 from tokenbus.gateway.inbound.auth import Keys
 from tokenbus.gateway.inbound.guard import Guard
+from tokenbus.gateway.outbound.event_ids import Place, event_id, place_of
 from tokenbus.infra.errors import StartupError
 from tokenbus.schemas.codec import CodecError, decode, encode
 from tokenbus.schemas.images import ImageFile

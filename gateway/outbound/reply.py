@@ -13,12 +13,12 @@ import msgspec
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from tokenbus.gateway import sse
 from tokenbus.gateway.dispatch.dispatcher import Dispatcher
 from tokenbus.gateway.dispatch.state import ReqState
-from tokenbus.gateway.event_ids import Place
-from tokenbus.gateway.events import Events, NumberedEvents, Renderer
 from tokenbus.gateway.inbound.uploads import SHARE
+from tokenbus.gateway.outbound import sse
+from tokenbus.gateway.outbound.event_ids import Place
+from tokenbus.gateway.outbound.events import Events, NumberedEvents, Renderer
 
 KEEP_ALIVE_SECONDS = 2.5
 """A stream that was silent for one whole period gets a comment."""

@@ -4,7 +4,7 @@ from typing import ClassVar, Protocol, runtime_checkable
 
 from tokenbus.gateway.dispatch.samples import Delta, Mark, Sample
 from tokenbus.gateway.dispatch.state import ReqState
-from tokenbus.gateway.event_ids import Place, event_id
+from tokenbus.gateway.outbound.event_ids import Place, event_id
 from tokenbus.schemas.base import Failure
 
 
