@@ -4,10 +4,10 @@ from tokenbus.gateway.anthropic.routes import AnthropicRoutes
 from tokenbus.gateway.dialect import Dialect
 from tokenbus.gateway.inspector.routes import InspectorRoutes
 from tokenbus.gateway.model_list import ModelListRoutes
-from tokenbus.gateway.models import Models
 from tokenbus.gateway.openai.errors import error_response
 from tokenbus.gateway.openai.routes import OpenAIRoutes
 from tokenbus.gateway.openapi.route import with_description
+from tokenbus.gateway.pipelines.models import Models
 from tokenbus.gateway.pooling.routes import pooling_dialects
 from tokenbus.gateway.responses.routes import ResponsesRoutes
 from tokenbus.gateway.service import ServiceRoutes

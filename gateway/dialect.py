@@ -9,7 +9,7 @@ from starlette.routing import Route
 
 from tokenbus.gateway.dispatch.state import ReqState
 from tokenbus.gateway.outbound.events import Renderer
-from tokenbus.gateway.pipeline import Pipeline
+from tokenbus.gateway.pipelines.pipeline import Pipeline
 from tokenbus.schemas.base import Failure
 from tokenbus.schemas.model import ModelCard
 from tokenbus.schemas.records import RequestRecord

@@ -10,9 +10,9 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from tokenbus.gateway.errors import invalid
-from tokenbus.gateway.models import Models
 from tokenbus.gateway.outbound.reply import JsonResponse
-from tokenbus.gateway.pipeline import Pipeline
+from tokenbus.gateway.pipelines.models import Models
+from tokenbus.gateway.pipelines.pipeline import Pipeline
 from tokenbus.schemas.adapters import Adapter
 
 

@@ -19,12 +19,12 @@ from tokenbus.gateway.apis import dialects
 from tokenbus.gateway.app import build_app
 from tokenbus.gateway.evidence.calls import Calls
 from tokenbus.gateway.evidence.witness import Witness
-from tokenbus.gateway.guests import Guests
 from tokenbus.gateway.inbound.auth import Keys
 from tokenbus.gateway.inbound.guard import Guard
 from tokenbus.gateway.inbound.protocol import BoundedHeads
-from tokenbus.gateway.models import Models
-from tokenbus.gateway.pipeline import Pipeline
+from tokenbus.gateway.pipelines.guests import Guests
+from tokenbus.gateway.pipelines.models import Models
+from tokenbus.gateway.pipelines.pipeline import Pipeline
 from tokenbus.infra.bus import Bus
 from tokenbus.infra.listener import BACKLOG
 from tokenbus.infra.runtime.signals import SIGNALS, drain_on_signal

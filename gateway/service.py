@@ -9,8 +9,8 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from tokenbus.gateway.models import Models
 from tokenbus.gateway.outbound.reply import JsonResponse
+from tokenbus.gateway.pipelines.models import Models
 
 
 @dataclass(frozen=True)

@@ -6,11 +6,11 @@ from starlette.routing import Route
 
 from tokenbus.gateway.dialect import Renderers, Resumers
 from tokenbus.gateway.errors import ApiError, invalid, refusal
-from tokenbus.gateway.models import Models
 from tokenbus.gateway.outbound.event_ids import place_of
 from tokenbus.gateway.outbound.events import NumberedEvents, Recapping
 from tokenbus.gateway.outbound.reply import JsonResponse, StreamedReply, WholeReply
-from tokenbus.gateway.pipeline import Pipeline
+from tokenbus.gateway.pipelines.models import Models
+from tokenbus.gateway.pipelines.pipeline import Pipeline
 from tokenbus.infra.bus.lookups import promptly
 from tokenbus.schemas.control import EndThinkingReq
 from tokenbus.schemas.records import RequestRecord

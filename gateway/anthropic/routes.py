@@ -5,7 +5,6 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from tokenbus.gateway.adapters import model_name, with_adapter
 from tokenbus.gateway.anthropic.errors import error_response
 from tokenbus.gateway.anthropic.messages import Conversation
 from tokenbus.gateway.anthropic.options import UNSUPPORTED, MessagesBody
@@ -13,10 +12,11 @@ from tokenbus.gateway.anthropic.render import MessageRenderer, View
 from tokenbus.gateway.blocks.render import last_event, reply_with
 from tokenbus.gateway.dialect import Dialect
 from tokenbus.gateway.inbound.body import parse, read_fields
-from tokenbus.gateway.models import Models
 from tokenbus.gateway.openai.unsupported import refuse_unsupported
 from tokenbus.gateway.outbound.reply import JsonResponse
-from tokenbus.gateway.pipeline import Pipeline
+from tokenbus.gateway.pipelines.adapters import model_name, with_adapter
+from tokenbus.gateway.pipelines.models import Models
+from tokenbus.gateway.pipelines.pipeline import Pipeline
 from tokenbus.schemas.adapters import Adapter
 from tokenbus.schemas.records import RequestRecord
 from tokenbus.schemas.requests import ChatPrompt

@@ -21,10 +21,10 @@ from tokenbus.gateway.inspector.files import HEADERS, Files
 from tokenbus.gateway.inspector.listing import Listing
 from tokenbus.gateway.inspector.overview import Overview
 from tokenbus.gateway.inspector.shared import Shared
-from tokenbus.gateway.models import Models
 from tokenbus.gateway.openai import errors
 from tokenbus.gateway.openai.routes import OpenAIRoutes
-from tokenbus.gateway.pipeline import Pipeline
+from tokenbus.gateway.pipelines.models import Models
+from tokenbus.gateway.pipelines.pipeline import Pipeline
 from tokenbus.gateway.streams import StreamRoutes
 from tokenbus.infra.history import WHY_NOT_FOUND, find, gather
 from tokenbus.schemas.base import Failure

@@ -8,13 +8,11 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from tokenbus.gateway.adapters import model_name, with_adapter
 from tokenbus.gateway.dialect import Dialect
 from tokenbus.gateway.dispatch.state import ReqState
 from tokenbus.gateway.errors import invalid
 from tokenbus.gateway.inbound.body import parse, read_fields
 from tokenbus.gateway.limits import TokenId
-from tokenbus.gateway.models import Models
 from tokenbus.gateway.openai.chat import ChatBody, ChatRenderer
 from tokenbus.gateway.openai.completions import CompletionBody, CompletionRenderer
 from tokenbus.gateway.openai.errors import error_response
@@ -24,7 +22,9 @@ from tokenbus.gateway.openai.render import ChoiceRenderer, View
 from tokenbus.gateway.openai.unsupported import refuse_unsupported
 from tokenbus.gateway.outbound.events import Renderer
 from tokenbus.gateway.outbound.reply import JsonResponse, reply_to
-from tokenbus.gateway.pipeline import Pipeline
+from tokenbus.gateway.pipelines.adapters import model_name, with_adapter
+from tokenbus.gateway.pipelines.models import Models
+from tokenbus.gateway.pipelines.pipeline import Pipeline
 from tokenbus.schemas.adapters import Adapter
 from tokenbus.schemas.model import ModelCard, Task
 from tokenbus.schemas.records import RequestRecord

@@ -13,7 +13,7 @@ from tokenbus.gateway.dispatch.state import ReqState
 from tokenbus.gateway.errors import ApiError
 from tokenbus.gateway.inbound.labels import Label
 from tokenbus.gateway.outbound.reply import serving
-from tokenbus.gateway.pipeline import Pipeline
+from tokenbus.gateway.pipelines.pipeline import Pipeline
 from tokenbus.gateway.pooling.options import PoolingBody, size_of
 from tokenbus.schemas.base import Failure
 from tokenbus.schemas.ids import new_request_id

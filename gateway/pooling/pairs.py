@@ -13,7 +13,7 @@ from starlette.requests import Request
 
 from tokenbus.gateway.errors import invalid, missing
 from tokenbus.gateway.inbound.body import parse
-from tokenbus.gateway.pipeline import Pipeline
+from tokenbus.gateway.pipelines.pipeline import Pipeline
 from tokenbus.gateway.pooling.call import Pooled, grouped, pool
 from tokenbus.gateway.pooling.options import PoolingBody, check_repeats
 from tokenbus.schemas.pooling import TextPair

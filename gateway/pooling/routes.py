@@ -11,10 +11,10 @@ from starlette.routing import Route
 from tokenbus.gateway.dialect import Dialect
 from tokenbus.gateway.errors import invalid
 from tokenbus.gateway.inbound.body import read_fields
-from tokenbus.gateway.models import Models
 from tokenbus.gateway.openai import errors as openai
 from tokenbus.gateway.outbound.reply import JsonResponse
-from tokenbus.gateway.pipeline import Pipeline
+from tokenbus.gateway.pipelines.models import Models
+from tokenbus.gateway.pipelines.pipeline import Pipeline
 from tokenbus.gateway.pooling.options import refuse_unsupported
 from tokenbus.gateway.pooling.pairs import FIRSTS, SECONDS, rerank_array, rerank_results, score_pairs
 from tokenbus.gateway.pooling.score import score_items

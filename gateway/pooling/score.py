@@ -14,7 +14,7 @@ from tokenbus.gateway.errors import invalid, missing, unsupported
 from tokenbus.gateway.inbound.body import parse
 from tokenbus.gateway.inbound.normalize import generate_request
 from tokenbus.gateway.limits import MAX_CHOSEN_LOGPROBS, TokenId
-from tokenbus.gateway.pipeline import Pipeline
+from tokenbus.gateway.pipelines.pipeline import Pipeline
 from tokenbus.gateway.pooling.call import grouped, pool, whole
 from tokenbus.gateway.pooling.options import Inputs, PoolingBody, check_repeats, inputs_of
 from tokenbus.schemas.params import LogprobParams

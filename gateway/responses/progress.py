@@ -9,7 +9,7 @@ from collections import OrderedDict
 
 from tokenbus.gateway.dispatch.samples import Mark
 from tokenbus.gateway.dispatch.state import ReqState
-from tokenbus.gateway.pipeline import Pipeline
+from tokenbus.gateway.pipelines.pipeline import Pipeline
 from tokenbus.infra.bus import TEXT
 from tokenbus.infra.bus.lookups import last_position
 from tokenbus.schemas.records import RequestRecord

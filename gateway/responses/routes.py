@@ -9,16 +9,16 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from tokenbus.gateway.adapters import model_name, with_adapter
 from tokenbus.gateway.blocks.render import Json, last_event, reply_with
 from tokenbus.gateway.dialect import Dialect
 from tokenbus.gateway.errors import invalid
 from tokenbus.gateway.inbound.body import parse, read_fields
-from tokenbus.gateway.models import Models
 from tokenbus.gateway.openai import errors
 from tokenbus.gateway.openai.unsupported import refuse_unsupported
 from tokenbus.gateway.outbound.reply import JsonResponse
-from tokenbus.gateway.pipeline import Pipeline
+from tokenbus.gateway.pipelines.adapters import model_name, with_adapter
+from tokenbus.gateway.pipelines.models import Models
+from tokenbus.gateway.pipelines.pipeline import Pipeline
 from tokenbus.gateway.responses.context import Context
 from tokenbus.gateway.responses.options import UNSUPPORTED, ResponsesBody
 from tokenbus.gateway.responses.render import ID_PREFIX, ResponseRenderer

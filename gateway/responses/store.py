@@ -6,14 +6,14 @@ from functools import partial
 from msgspec import convert, to_builtins
 from starlette.requests import Request
 
-from tokenbus.gateway.adapters import model_name
 from tokenbus.gateway.blocks.render import Json
 from tokenbus.gateway.dispatch.feeds import DISCARDED
 from tokenbus.gateway.dispatch.state import ReqState
 from tokenbus.gateway.errors import ApiError, refusal
-from tokenbus.gateway.models import Models
 from tokenbus.gateway.outbound.reply import serving
-from tokenbus.gateway.pipeline import Pipeline
+from tokenbus.gateway.pipelines.adapters import model_name
+from tokenbus.gateway.pipelines.models import Models
+from tokenbus.gateway.pipelines.pipeline import Pipeline
 from tokenbus.gateway.responses.progress import Progress
 from tokenbus.gateway.responses.render import ID_PREFIX, ResponseRenderer, View, bare_result, response_object
 from tokenbus.infra.bus import Bus

@@ -16,14 +16,14 @@ from starlette.routing import Route
 from tokenbus.gateway.dialect import Dialect
 from tokenbus.gateway.errors import invalid, refusal
 from tokenbus.gateway.inbound.body import parse, read_fields
-from tokenbus.gateway.models import Models
 from tokenbus.gateway.openai import errors as openai
 from tokenbus.gateway.outbound.reply import JsonResponse
-from tokenbus.gateway.pipeline import Pipeline
+from tokenbus.gateway.pipelines.models import Models
+from tokenbus.gateway.pipelines.pipeline import Pipeline
+from tokenbus.gateway.pipelines.steering import PATIENCE
 from tokenbus.gateway.sglang.control import confirmed
 from tokenbus.gateway.sglang.errors import error_body
 from tokenbus.gateway.sglang.unsupported import refuse_unsupported
-from tokenbus.gateway.steering import PATIENCE
 from tokenbus.infra.bus.adapters import change_adapters
 from tokenbus.infra.bus.lookups import promptly
 from tokenbus.schemas.adapters import (

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from tokenbus.gateway import limits
-from tokenbus.gateway.adapters import Adapters
 from tokenbus.gateway.errors import invalid, missing
 from tokenbus.gateway.inbound import normalize
+from tokenbus.gateway.pipelines.adapters import Adapters
 from tokenbus.gateway.sglang.images import with_images
 from tokenbus.gateway.sglang.logprobs import LogprobFields
 from tokenbus.gateway.sglang.sampling import Budget, SamplingParams

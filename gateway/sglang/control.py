@@ -12,16 +12,16 @@ from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response
 from starlette.routing import Route
 
-from tokenbus.gateway.aborts import abort, abort_all, abort_labelled
 from tokenbus.gateway.dialect import Dialect
 from tokenbus.gateway.errors import invalid, refusal
 from tokenbus.gateway.inbound.auth import require_admin
 from tokenbus.gateway.inbound.body import parse, read_fields
-from tokenbus.gateway.models import Models
 from tokenbus.gateway.outbound.reply import JsonResponse
-from tokenbus.gateway.pipeline import Pipeline
+from tokenbus.gateway.pipelines.aborts import abort, abort_all, abort_labelled
+from tokenbus.gateway.pipelines.models import Models
+from tokenbus.gateway.pipelines.pipeline import Pipeline
+from tokenbus.gateway.pipelines.steering import PATIENCE, Tally
 from tokenbus.gateway.sglang.errors import error_response
-from tokenbus.gateway.steering import PATIENCE, Tally
 from tokenbus.schemas.ids import new_request_id
 from tokenbus.schemas.orders import ContinueGenerationReqInput, FlushCacheReqInput, PauseGenerationReqInput
 

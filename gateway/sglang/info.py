@@ -10,9 +10,9 @@ from starlette.routing import Route
 
 from tokenbus import __version__
 from tokenbus.gateway.dialect import Dialect
-from tokenbus.gateway.models import Models
 from tokenbus.gateway.outbound.reply import JsonResponse
-from tokenbus.gateway.probe import Probes
+from tokenbus.gateway.pipelines.models import Models
+from tokenbus.gateway.pipelines.probe import Probes
 from tokenbus.gateway.sglang.errors import error_response
 from tokenbus.infra.secrecy import without_secrets
 from tokenbus.infra.settings import Settings

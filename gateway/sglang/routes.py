@@ -9,8 +9,8 @@ from starlette.routing import Route
 from tokenbus.gateway.dialect import Dialect
 from tokenbus.gateway.dispatch.state import ReqState
 from tokenbus.gateway.inbound.body import parse, read_fields
-from tokenbus.gateway.models import Models
 from tokenbus.gateway.outbound.reply import WholeReply, reply_to
+from tokenbus.gateway.pipelines.models import Models
 from tokenbus.gateway.sglang.body import GenerateBody
 from tokenbus.gateway.sglang.errors import error_response
 from tokenbus.gateway.sglang.render import GenerateRenderer

@@ -11,8 +11,8 @@ from tests.rig import running
 from tokenbus.gateway.apis import dialects
 from tokenbus.gateway.app import build_app
 from tokenbus.gateway.inbound.auth import Keys
-from tokenbus.gateway.models import Models
-from tokenbus.gateway.pipeline import Pipeline
+from tokenbus.gateway.pipelines.models import Models
+from tokenbus.gateway.pipelines.pipeline import Pipeline
 from tokenbus.infra.bus import REQUESTS
 from tokenbus.infra.runtime.heartbeat import Vitals, beat
 from tokenbus.infra.settings import Settings

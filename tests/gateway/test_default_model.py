@@ -6,7 +6,7 @@ from types import SimpleNamespace
 from msgspec.structs import replace
 
 from tests.gateway.stand import CARD
-from tokenbus.gateway.models import Models
+from tokenbus.gateway.pipelines.models import Models
 
 TASKS = {
     "a-embedder": ("embed", "score"),

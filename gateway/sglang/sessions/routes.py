@@ -14,8 +14,8 @@ from starlette.routing import Route
 from tokenbus.gateway.errors import refusal
 from tokenbus.gateway.inbound.body import parse, read_fields
 from tokenbus.gateway.limits import TokenCount
-from tokenbus.gateway.models import Models
 from tokenbus.gateway.outbound.reply import JsonResponse
+from tokenbus.gateway.pipelines.models import Models
 from tokenbus.gateway.sglang.sessions.params import Name
 from tokenbus.gateway.sglang.sessions.store import Sessions
 from tokenbus.gateway.sglang.unsupported import refuse_unsupported

@@ -16,7 +16,7 @@ from starlette.types import Message, Receive, Scope, Send
 from tokenbus.gateway.dispatch.state import ReqState
 from tokenbus.gateway.errors import invalid
 from tokenbus.gateway.limits import MAX_TURNS_AT_ONCE
-from tokenbus.gateway.pipeline import Pipeline
+from tokenbus.gateway.pipelines.pipeline import Pipeline
 from tokenbus.gateway.sglang.render import GenerateRenderer
 from tokenbus.gateway.sglang.sessions import history
 from tokenbus.gateway.sglang.sessions.params import SessionParams

@@ -9,8 +9,8 @@ from tests.rig import eventually, running
 from tests.stages.executor.fleet import fleet_of, new_engine
 from tests.stages.executor.harness import Recorder, make_job, random_tokens, run, save_model
 from tests.stages.executor.test_takeover import every_kind, job, same
-from tokenbus.gateway import steering as steering_module
-from tokenbus.gateway.steering import Steering, Tally
+from tokenbus.gateway.pipelines import steering as steering_module
+from tokenbus.gateway.pipelines.steering import Steering, Tally
 from tokenbus.infra.bus.pause import standing_pause
 from tokenbus.schemas.ids import new_request_id
 from tokenbus.schemas.orders import CheckReqInput, ContinueGenerationReqInput, PauseGenerationReqInput

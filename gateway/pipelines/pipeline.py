@@ -9,7 +9,6 @@ from typing import Any, Self
 
 from starlette.requests import Request
 
-from tokenbus.gateway.adapters import Adapters
 from tokenbus.gateway.dispatch import records
 from tokenbus.gateway.dispatch.dispatcher import Dispatcher
 from tokenbus.gateway.dispatch.feeds import DISCARDED
@@ -21,9 +20,10 @@ from tokenbus.gateway.images.load import ImageLoader
 from tokenbus.gateway.images.room import ImageRoom
 from tokenbus.gateway.inbound.labels import Label, labelled
 from tokenbus.gateway.metrics import RequestMetrics
-from tokenbus.gateway.monitor import Monitor
 from tokenbus.gateway.outbound.reply import serving
-from tokenbus.gateway.steering import Steering
+from tokenbus.gateway.pipelines.adapters import Adapters
+from tokenbus.gateway.pipelines.monitor import Monitor
+from tokenbus.gateway.pipelines.steering import Steering
 from tokenbus.gateway.tasks import cancel
 from tokenbus.infra.bus import TEXT, Bus, Cursor, Roster
 from tokenbus.infra.bus.lookups import message_at

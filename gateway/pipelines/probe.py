@@ -11,8 +11,8 @@ from typing import Literal
 from tokenbus.gateway.dispatch.dispatcher import BUSY
 from tokenbus.gateway.dispatch.state import ReqState
 from tokenbus.gateway.errors import ApiError, refusal
-from tokenbus.gateway.pipeline import Pipeline
-from tokenbus.gateway.steering import PATIENCE
+from tokenbus.gateway.pipelines.pipeline import Pipeline
+from tokenbus.gateway.pipelines.steering import PATIENCE
 from tokenbus.schemas.base import Failure
 from tokenbus.schemas.ids import new_request_id
 from tokenbus.schemas.orders import CheckReqInput

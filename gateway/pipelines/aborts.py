@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from functools import partial
 
 from tokenbus.gateway.dispatch.tombstones import LIFE
-from tokenbus.gateway.pipeline import Pipeline
-from tokenbus.gateway.steering import Tally
+from tokenbus.gateway.pipelines.pipeline import Pipeline
+from tokenbus.gateway.pipelines.steering import Tally
 from tokenbus.infra.bus.lookups import find_labelled, find_record, promptly
 from tokenbus.infra.bus.unfinished import aborts_of_all
 from tokenbus.schemas.control import AbortReq

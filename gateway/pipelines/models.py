@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Mapping
 
 from tokenbus.gateway.errors import invalid, refusal
-from tokenbus.gateway.pipeline import Pipeline
+from tokenbus.gateway.pipelines.pipeline import Pipeline
 from tokenbus.infra.bus.lookups import find_record
 from tokenbus.schemas.adapters import Adapter
 from tokenbus.schemas.ids import REQUEST_ID_LENGTH

@@ -7,8 +7,8 @@ import asyncio
 import logging
 from contextlib import aclosing, suppress
 
-from tokenbus.gateway.models import Models
-from tokenbus.gateway.pipeline import Pipeline
+from tokenbus.gateway.pipelines.models import Models
+from tokenbus.gateway.pipelines.pipeline import Pipeline
 from tokenbus.gateway.tasks import cancel
 from tokenbus.infra.bus import catalog
 from tokenbus.schemas.base import Failure
