@@ -3,19 +3,19 @@
 from tokenbus.gateway.anthropic.routes import AnthropicRoutes
 from tokenbus.gateway.dialect import Dialect
 from tokenbus.gateway.inspector.routes import InspectorRoutes
-from tokenbus.gateway.model_list import ModelListRoutes
 from tokenbus.gateway.openai.errors import error_response
 from tokenbus.gateway.openai.routes import OpenAIRoutes
 from tokenbus.gateway.openapi.route import with_description
 from tokenbus.gateway.pipelines.models import Models
 from tokenbus.gateway.pooling.routes import pooling_dialects
 from tokenbus.gateway.responses.routes import ResponsesRoutes
-from tokenbus.gateway.service import ServiceRoutes
+from tokenbus.gateway.service.model_list import ModelListRoutes
+from tokenbus.gateway.service.status import ServiceRoutes
+from tokenbus.gateway.service.streams import StreamRoutes
 from tokenbus.gateway.sglang.adapters import AdapterRoutes
 from tokenbus.gateway.sglang.control import ControlRoutes
 from tokenbus.gateway.sglang.info import InfoRoutes
 from tokenbus.gateway.sglang.routes import GenerateRoutes
-from tokenbus.gateway.streams import StreamRoutes
 
 
 def dialects(models: Models) -> list[Dialect]:

@@ -7,7 +7,7 @@ from starlette.applications import Starlette
 from starlette.testclient import TestClient
 
 from tests.gateway.stand import CARD
-from tokenbus.gateway.model_list import ModelListRoutes
+from tokenbus.gateway.service.model_list import ModelListRoutes
 
 
 @pytest.mark.parametrize(
