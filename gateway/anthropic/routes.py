@@ -1,6 +1,6 @@
 """/v1/messages and /v1/messages/count_tokens."""
 
-from msgspec import convert, to_builtins
+from msgspec import convert
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
@@ -36,9 +36,8 @@ class AnthropicRoutes:
     async def create(self, http: Request) -> Response:
         pipeline, adapter, prompt, body = await self._read(http)
         request, view = with_adapter(body.translate(pipeline.route, prompt), adapter), body.view()
-        kept = None if body.lifetime == "plain" else to_builtins(view)
         prefix, labels = MessageRenderer.ID_PREFIX, body.labels(request)
-        state = pipeline.track(http, request, prefix, lifetime=body.lifetime, view=kept, labels=labels)
+        state = pipeline.track(http, request, prefix, lifetime=body.lifetime, view=view, labels=labels)
         renderer = MessageRenderer(view, state, model_name(state.record, pipeline.card))
         return reply_with(pipeline.dispatcher, renderer, stream=body.stream)
 

@@ -3,7 +3,7 @@
 from functools import partial
 from typing import Any
 
-from msgspec import Struct, convert, to_builtins
+from msgspec import Struct, convert
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
@@ -111,9 +111,8 @@ def _reply(
     kind: type[ChoiceRenderer],
     view: View,
 ) -> Response:
-    kept = None if body.lifetime == "plain" else to_builtins(view)
     labels = body.labels(request)
-    state = pipeline.track(http, request, kind.ID_PREFIX, lifetime=body.lifetime, view=kept, labels=labels)
+    state = pipeline.track(http, request, kind.ID_PREFIX, lifetime=body.lifetime, view=view, labels=labels)
     renderer = kind(view, state, model_name(state.record, pipeline.card))
     return reply_to(pipeline.dispatcher, state, renderer, stream=body.stream)
 

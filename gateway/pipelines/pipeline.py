@@ -5,8 +5,9 @@ import logging
 import secrets
 import time
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Self
 
+from msgspec import Struct, to_builtins
 from starlette.requests import Request
 
 from tokenbus.gateway.dispatch import records
@@ -104,12 +105,13 @@ class Pipeline:
         dialect: str,
         *,
         lifetime: Lifetime = "plain",
-        view: dict[str, Any] | None = None,
+        view: Struct | None = None,
         labels: Sequence[Label] = (),
     ) -> ReqState:
         """The state of a request that a reply is about to send. `dialect` is the prefix of its id."""
         grace, timeout = self.settings.resume_grace, self.dispatcher.timeout
-        record = records.opened(request, lifetime, dialect, view or {}, grace=grace, timeout=timeout)
+        kept = {} if view is None or lifetime == "plain" else to_builtins(view)
+        record = records.opened(request, lifetime, dialect, kept, grace=grace, timeout=timeout)
         state = ReqState(request, record)
         state.labels = labelled(record, http.headers.get("x-request-id") if http else None, labels)
         if http is not None and (call := CALL.get()):

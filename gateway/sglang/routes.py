@@ -1,6 +1,6 @@
 """/generate: it reads a body, translates it, and hands it to the dispatcher."""
 
-from msgspec import convert, to_builtins
+from msgspec import convert
 from msgspec.structs import replace
 from starlette.requests import Request
 from starlette.responses import Response
@@ -52,9 +52,8 @@ class GenerateRoutes:
         turns = Turns(pipeline) if any(sessions) else None
         if turns:
             request = await turns.join(request, sessions, http.receive)
-        kept = None if body.lifetime == "plain" else to_builtins(view)
         prefix, labels = GenerateRenderer.ID_PREFIX, view.labels(request.n)
-        state = pipeline.track(http, request, prefix, lifetime=body.lifetime, view=kept, labels=labels)
+        state = pipeline.track(http, request, prefix, lifetime=body.lifetime, view=view, labels=labels)
         renderer = GenerateRenderer(view, state)
 
         async def on_accepted() -> None:
