@@ -2,6 +2,9 @@
 
 from tokenbus.schemas.base import Failure
 
+ABORTED = Failure(message="The request was aborted.", status=499, code="aborted")
+"""For a reply that has no other way to say so, and would pass for a whole one."""
+
 
 class ApiError(Exception):
     def __init__(self, failure: Failure) -> None:

@@ -8,11 +8,8 @@ from tokenbus.gateway.blocks.render import BlockRenderer, Json
 from tokenbus.gateway.blocks.sealed import seal
 from tokenbus.gateway.blocks.split import Block, Piece
 from tokenbus.gateway.dispatch.state import ReqState
-from tokenbus.gateway.errors import ApiError
+from tokenbus.gateway.errors import ABORTED, ApiError
 from tokenbus.schemas.base import Failure
-
-ABORTED = Failure(message="The request was aborted.", status=499, code="aborted")
-"""No stop reason says so, and any other would pass for a whole reply."""
 
 
 class View(Struct, frozen=True, kw_only=True, omit_defaults=True):

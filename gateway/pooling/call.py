@@ -10,7 +10,7 @@ from starlette.requests import Request
 
 from tokenbus.gateway.dispatch.samples import Delta
 from tokenbus.gateway.dispatch.state import ReqState
-from tokenbus.gateway.errors import ApiError
+from tokenbus.gateway.errors import ABORTED, ApiError
 from tokenbus.gateway.inbound.labels import Label
 from tokenbus.gateway.outbound.reply import serving
 from tokenbus.gateway.pipelines.pipeline import Pipeline
@@ -23,7 +23,6 @@ GROUP_INPUTS = 64
 GROUP_CHARACTERS = 32768
 """A group is a job: large enough that its messages cost little, and small enough to share out and redo."""
 
-ABORTED = Failure(message="The request was aborted.", status=499, code="aborted")
 MISSING = Failure(message="The server has lost this request's result.", status=500, code="stream_gap")
 
 
