@@ -26,7 +26,7 @@ class Claim(BaseReq, frozen=True, kw_only=True):
     spec: OutputSpec
     optimistic: bool = False
     """The executor has started from nothing, without a verdict. That is void if the job was begun."""
-    copy: int = 0
+    job_position: int = 0
     """The job's position in its queue."""
 
 
@@ -46,7 +46,7 @@ class ClaimVerdict(BaseReq, frozen=True, kw_only=True):
     attempt: int
     granted: bool
     """If so, every earlier holder is superseded."""
-    copy: int = 0
+    job_position: int = 0
     first_attempt: int = 0
     """Where the job's rows begin."""
     samples: list[Progress] = []

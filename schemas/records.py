@@ -45,7 +45,8 @@ class RequestRecord(BaseReq, frozen=True, kw_only=True):
     logprobs_from: list[int] = []
     """For each prompt, the position of its first logprob. Empty if that is 0 for all."""
     lifetime: Lifetime
-    dialect: str
+    id_prefix: str
+    """Of its response's id, such as "chatcmpl-". It names the dialect."""
     view: dict[str, Any] = {}
     """The dialect's own options, with which any gateway renders the same events. Empty if plain."""
     secret: bytes = b""
@@ -68,7 +69,7 @@ class RequestRecord(BaseReq, frozen=True, kw_only=True):
     @property
     def response_id(self) -> str:
         """What its client knows it by."""
-        return self.dialect + self.rid
+        return self.id_prefix + self.rid
 
     def sample_ids(self) -> list[str]:
         return [sample_id(self.rid, index) for index in range(self.num_prompts * self.n)]

@@ -58,7 +58,7 @@ def job(n=1, priority=0):
 def request_record(**fields):
     rid = new_request_id()
     shape = {"num_prompts": 1, "n": 1, "seed": 0, "priority": 0, "options": GenerateOptions()}
-    life = {"lifetime": "plain", "dialect": "cmpl-", "grace": 0, "received_time": 1.0, "deadline": 2.0}
+    life = {"lifetime": "plain", "id_prefix": "cmpl-", "grace": 0, "received_time": 1.0, "deadline": 2.0}
     return RequestRecord(
         rid=rid, route=ROUTE, partition=partition_of(rid, PARTITIONS), **shape | life | fields
     )

@@ -59,7 +59,7 @@ class Submission:
             priority=PRIORITY,
             options=like.options,
             lifetime="plain",
-            dialect=PREFIX,
+            id_prefix=PREFIX,
             grace=0.0,
             received_time=now,
             accepted_time=now,

@@ -21,7 +21,7 @@ from tokenbus.schemas.timeline import clock_offset
 def opened(
     request: AnyRequest,
     lifetime: Lifetime,
-    dialect: str,
+    id_prefix: str,
     view: dict[str, Any],
     *,
     grace: float,
@@ -45,7 +45,7 @@ def opened(
         options=request.options,
         logprobs_from=logprobs_from if any(logprobs_from) else [],
         lifetime=lifetime,
-        dialect=dialect,
+        id_prefix=id_prefix,
         view=view,
         secret=secrets.token_bytes(16) if lasts else b"",
         grace=grace,

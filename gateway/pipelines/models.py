@@ -96,7 +96,7 @@ class Models:
             return None
         for pipeline in self:
             record = pipeline.dispatcher.record_of(parts[2]) or await find_record(pipeline.bus, parts[2])
-            if record is not None and record.accepted_time is not None and record.dialect == parts[1]:
+            if record is not None and record.accepted_time is not None and record.id_prefix == parts[1]:
                 return pipeline, record
         return None
 

@@ -102,16 +102,16 @@ class Pipeline:
         self,
         http: Request | None,
         request: AnyRequest,
-        dialect: str,
+        id_prefix: str,
         *,
         lifetime: Lifetime = "plain",
         view: Struct | None = None,
         labels: Sequence[Label] = (),
     ) -> ReqState:
-        """The state of a request that a reply is about to send. `dialect` is the prefix of its id."""
+        """The state of a request that a reply is about to send."""
         grace, timeout = self.settings.resume_grace, self.dispatcher.timeout
         kept = {} if view is None or lifetime == "plain" else to_builtins(view)
-        record = records.opened(request, lifetime, dialect, kept, grace=grace, timeout=timeout)
+        record = records.opened(request, lifetime, id_prefix, kept, grace=grace, timeout=timeout)
         state = ReqState(request, record)
         state.labels = labelled(record, http.headers.get("x-request-id") if http else None, labels)
         if http is not None and (call := CALL.get()):

@@ -37,10 +37,10 @@ class StreamRoutes:
         last_id = http.headers.get("last-event-id")
         if streamed == "false" and last_id:
             raise invalid("Last-Event-ID", "it cannot be combined with `stream=false`")
-        if (resumer := self._resumers.get(record.dialect)) is not None:
+        if (resumer := self._resumers.get(record.id_prefix)) is not None:
             return await resumer(http, pipeline, record, streamed == "true")
         state = await pipeline.read_back(record)
-        renderer = self._renderers[record.dialect](record, state, pipeline.card)
+        renderer = self._renderers[record.id_prefix](record, state, pipeline.card)
         if streamed == "false":
             return WholeReply(pipeline.dispatcher, state, renderer)
         if not last_id:

@@ -237,7 +237,7 @@ def _verdict(claim: Claim, position: int, samples: dict[str, LiveSample], *, gra
         route=claim.route,
         attempt=position,
         granted=granted,
-        copy=claim.copy,
+        job_position=claim.job_position,
         first_attempt=min(sample.custody.first_attempt for sample in samples.values()),
         samples=[sample.progress(rid) for rid, sample in samples.items()],
         suspect=any(sample.custody.suspect for sample in samples.values()),

@@ -158,7 +158,7 @@ async def test_a_window_with_too_many_messages_is_sampled_to_the_same_verdict(bu
 async def test_a_gateways_lag_is_that_of_the_few_messages_that_its_records_date(bus):
     began, rid = time.time(), new_request_id()
     common = {"route": ROUTE, "partition": 0, "num_prompts": 1, "n": 1, "seed": 0, "priority": 0, "grace": 0}
-    common |= {"options": GenerateOptions(), "lifetime": "plain", "dialect": "cmpl", "deadline": 0}
+    common |= {"options": GenerateOptions(), "lifetime": "plain", "id_prefix": "cmpl", "deadline": 0}
     await bus.send(rows([f"{rid}0000"], offset=9))
     await bus.send(RequestRecord(rid=rid, received_time=began, tokenized_time=began - 1, **common))
     (gateway,) = lanes_of(await look_back(bus, began - 60, time.time()), "gateway").values()

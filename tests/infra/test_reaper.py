@@ -55,7 +55,7 @@ class Owner:
 
 
 def record_of(rid, lifetime="plain", route="dead", grace=0, allowed=1000):
-    fields = {"partition": 0, "num_prompts": 2, "n": 1, "seed": 0, "priority": 0, "dialect": "cmpl-"}
+    fields = {"partition": 0, "num_prompts": 2, "n": 1, "seed": 0, "priority": 0, "id_prefix": "cmpl-"}
     times = {"grace": grace, "received_time": time.time(), "deadline": time.time() + allowed}
     return RequestRecord(
         rid=rid,

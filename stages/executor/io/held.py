@@ -139,7 +139,7 @@ class HeldJobs:
             executor=self._name,
             spec=output_spec(job, self._card),
             optimistic=delivery.count == 1,
-            copy=delivery.position,
+            job_position=delivery.position,
         )
 
     async def _hold(self, held: HeldJob, claim: Claim) -> None:
@@ -163,7 +163,7 @@ class HeldJobs:
                 self._drop(held)
                 # Two copies would take the job from each other for ever, so the later one goes.
                 for position, delivery in held.deliveries.items():
-                    if position > verdict.copy:
+                    if position > verdict.job_position:
                         await delivery.ack()
             if not held.live:
                 return
