@@ -3,7 +3,6 @@
 import codecs
 import json
 import shutil
-import tarfile
 from contextlib import aclosing
 
 import msgspec
@@ -12,6 +11,7 @@ from msgspec.structs import replace
 
 from tests.cli.replay.commands import answer, complaint, run
 from tests.fixtures.make import FOLDER, RECORDED, RECORDING, REPLIES
+from tests.fixtures.server import unpack
 from tests.rig import MODEL
 from tokenbus.cli.replay import recording
 from tokenbus.cli.replay.trace import show_trace
@@ -29,11 +29,7 @@ SENT = json.loads(REPLIES.read_bytes())
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("data")
-    with tarfile.open(FOLDER) as archive:
-        archive.extraction_filter = getattr(tarfile, "data_filter", None)
-        archive.extractall(folder)
-    return folder
+    return unpack(FOLDER, tmp_path_factory.mktemp("data"))
 
 
 @pytest.fixture
