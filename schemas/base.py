@@ -1,7 +1,8 @@
 """What every message has: a type tag, a format version and, for requests, an identity.
 
 Fields are named on the wire and readers ignore those they do not know, so a field may be added
-with a default. Anything else needs a new FORMAT_VERSION.
+with a default. Anything else needs a new FORMAT_VERSION, and a codec that still reads the earlier ones:
+see docs/compatibility.md.
 """
 
 from collections.abc import Sequence
