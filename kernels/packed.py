@@ -48,7 +48,9 @@ def linear(x: torch.Tensor, weight: Dense, bias: torch.Tensor | None) -> torch.T
         # Asking the packed weight for `__torch_function__` throws in C++, which takes as long as the product.
         with torch._C.DisableTorchFunction():
             product = torch.ops.quantized.linear_dynamic_fp16.op(x, weight.packed)
-        return product if bias is None else product.add_(bias)
+        if bias is not None:
+            product += bias
+        return product
     if weight.is_mkldnn:
         product = torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
         return product
