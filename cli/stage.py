@@ -82,7 +82,7 @@ def _run_executor(settings: Settings) -> None:
     identity = describe_model(folder, vocab, card)
     uvloop.run(_join(settings, identity))
     # OpenMP's threads spin for milliseconds by default, on cores that the other stages need.
-    os.environ.setdefault("GOMP_SPINCOUNT", "2000")
+    os.environ.setdefault("GOMP_SPINCOUNT", "10000")
     _progress("importing PyTorch")
     from tokenbus.stages.executor.build import build_engine, check_model
     from tokenbus.stages.executor.placement import take_share
