@@ -1,0 +1,136 @@
+"""Runs the docs' Python, curl and tokenbus examples, as they are written but for addresses and names.
+
+A new example runs without being listed here. If it chats, give the model its reply in REPLIES.
+"""
+
+import json
+import re
+import shutil
+import subprocess
+
+import pytest
+
+from tests.docs.pages import BLOCKS, COMMANDS, DEMONSTRATION, commands_in
+from tests.images.tiny import picture, save_tiny
+from tests.pooling.samples import EMBEDDER
+from tests.reciter import train_reciter
+from tests.rig import TOKENBUS, Server, environment
+
+REASONER, VIEWER = "HuggingFaceTB/SmolLM3-3B", "HuggingFaceTB/SmolVLM-256M-Instruct"
+# A token is a byte, and the thoughts are as long as the examples' budgets, so those end them.
+REPLIES = {
+    "Name three rivers.": "Nile, Po, Don.",
+    "Which is longest?": "The Nile.",
+    "What is 17 times 3?": "<think>10 x 3 is 30, and 7 x 3 gives 21</think>51",
+    "What is the capital of France? Reply in JSON.": '<think>France has Paris</think>{"city": "Paris"}',
+}
+PRINTS = {
+    "README.md": "gives 2151",
+    "docs/anthropic.md": "51",
+    "docs/api.md": "Nile, Po, Don.",
+    "docs/responses.md": "The Nile.",
+    "docs/sglang.md": " But then",
+}
+"""Besides, a line such as `print(x)  # 384` must print what its comment says."""
+NOT_RUN = {
+    "import litellm": "./run clients has LiteLLM",
+    '"model": "sql"': "tests/lora has adapters",
+    "Last-Event-ID: …": "its ids are made up",
+    "tokenbus backlog --since 14:00": "that time may be yet to come",
+}
+TOOLS = ("trace", "replay", "backlog", "tail", "purge", "requirements")
+PARIS = "7042"
+"""The demonstration model's token, which is beyond a tiny vocabulary."""
+
+
+def runnable(examples):
+    return [one for one in examples if not any(mark in one.text for mark in NOT_RUN)]
+
+
+PYTHON = runnable(block for block in BLOCKS if block.language == "python")
+CURL = runnable(command for command in COMMANDS if command.words[:1] == ["curl"])
+TOOL_CALLS = runnable(
+    command
+    for command in COMMANDS
+    if (command.arguments_of("tokenbus") or [""])[0] in TOOLS and command not in commands_in(DEMONSTRATION)
+)
+
+
+def by_page(commands):
+    """A page's commands may build on each other."""
+    pages = dict.fromkeys(command.page for command in commands)
+    return [pytest.param([one for one in commands if one.page == page], id=page) for page in pages]
+
+
+def aimed_at(server, example):
+    text = re.sub(r"(http://)?(127\.0\.0\.1|localhost):8000", server.url, example.text)
+    assert "://" not in text.replace(server.url, ""), f"{example} names another server"
+    return text
+
+
+@pytest.fixture(scope="module")
+def reciter(tmp_path_factory):
+    folder = train_reciter(tmp_path_factory.mktemp("reciter"), REPLIES)
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": 257, "temperature": 0}))
+    with Server("--model", folder, "--served-model-name", REASONER, "--dtype", "float32") as server:
+        yield server
+
+
+@pytest.fixture
+def embedder():
+    with Server("--model", EMBEDDER) as server:
+        yield server
+
+
+@pytest.fixture
+def viewer(tmp_path):
+    picture(0).save(tmp_path / "photo.jpg")
+    with Server(
+        "--model", save_tiny(tmp_path / "model"), "--served-model-name", VIEWER, "--max-model-len", 256
+    ) as server:
+        yield server
+
+
+def test_each_exception_is_still_needed():
+    texts = [example.text for example in (*BLOCKS, *COMMANDS)]
+    assert [mark for mark in NOT_RUN if not any(mark in text for text in texts)] == []
+    assert set(PRINTS) <= {block.page for block in PYTHON}
+
+
+@pytest.mark.parametrize("block", PYTHON, ids=str)
+def test_python(block, request, tmp_path, monkeypatch, capsys):
+    kind = "embedder" if EMBEDDER in block.text else "viewer" if VIEWER in block.text else "reciter"
+    source = aimed_at(request.getfixturevalue(kind), block)
+    monkeypatch.chdir(tmp_path)
+    capsys.readouterr()
+    exec(compile(source, str(block), "exec"), {"__name__": "example"})
+    printed = capsys.readouterr().out
+    assert printed and PRINTS.get(block.page, "") in printed
+    for promised in re.findall(r"^print\(.*\)  # (.+)", source, re.MULTILINE):
+        assert promised in printed.splitlines()
+
+
+@pytest.mark.skipif(not shutil.which("curl"), reason="needs curl")
+@pytest.mark.parametrize("commands", by_page(CURL))
+def test_curl(commands, reciter):
+    for command in commands:
+        aimed = command._replace(text=aimed_at(reciter, command).replace(PARIS, "80"))
+        words = ["curl", "--silent", "--show-error", "--fail-with-body", *aimed.arguments_of("curl")]
+        done = subprocess.run(words, capture_output=True, text=True, timeout=60)
+        assert done.returncode == 0 and done.stdout, f"{command}: {done.stderr}{done.stdout}"
+
+
+@pytest.mark.parametrize("commands", by_page(TOOL_CALLS))
+def test_tokenbus(commands, reciter, tmp_path):
+    messages = [{"role": "user", "content": "What is 17 times 3?"}]
+    # The default folder is a developer's own server, which `purge` must never find.
+    env = environment({"TOKENBUS_DATA_DIR": str(reciter.data_dir), "XDG_STATE_HOME": str(tmp_path)})
+    response = reciter.client.chat.completions.create(model=REASONER, messages=messages)
+    for command in commands:
+        words = [re.sub(r"^(ID|cmpl-\w+)$", response.id, word) for word in command.arguments_of("tokenbus")]
+        assert not {"--data-dir", "--port", "--nats-url"} & set(words), f"{command} names another server"
+        words += {"tail": ["--no-follow"], "purge": ["--yes"]}.get(words[0], [])
+        done = subprocess.run(
+            [*TOKENBUS, *words], env=env, cwd=tmp_path, capture_output=True, text=True, timeout=60
+        )
+        assert done.returncode == 0 and done.stdout, f"{command}: {done.stderr}{done.stdout}"
