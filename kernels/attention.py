@@ -23,14 +23,14 @@ from tokenbus.kernels.softmax import (
 _DECODE_STAGES, _PREFILL_STAGES = 3, 4
 
 
-def _prefill_rows(head_size: int) -> int:
-    """More rows read each page less often, but must fit in shared memory."""
-    return 128 if head_size <= 128 else 64
+def _prefill_rows(head_size: int, dtype: torch.dtype) -> int:
+    """More rows read each page less often, but must fit in shared memory: 99 KiB on the smallest GPUs."""
+    return 128 if head_size <= 128 and dtype.itemsize == 2 else 64
 
 
-def tokens_per_tile(group: int, head_size: int) -> int:
+def tokens_per_tile(group: int, head_size: int, dtype: torch.dtype) -> int:
     """The most tokens in one of `Layout.tiles`, for `group` query heads a KV head."""
-    return max(_prefill_rows(head_size) // group, 1)
+    return max(_prefill_rows(head_size, dtype) // group, 1)
 
 
 @triton.jit
@@ -188,6 +188,6 @@ def attention(qkv: torch.Tensor, cache: KVCache, layout: Layout, window: int) ->
     scratch = (layout.spans, layout.partials, layout.arrivals)
     _decode[(kv_heads, programs)](*common(trimmed=True), *scratch, **options(16, _DECODE_STAGES))
     if layout.tiles is not None:
-        launch = options(_prefill_rows(size), _PREFILL_STAGES)
+        launch = options(_prefill_rows(size, qkv.dtype), _PREFILL_STAGES)
         _prefill[(kv_heads, len(layout.tiles))](*common(trimmed=False), layout.tiles, **launch)
     return out

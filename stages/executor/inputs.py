@@ -34,11 +34,11 @@ class StepRows(NamedTuple):
 
 
 class StepInputs:
-    def __init__(self, shape: Shape, limits: Limits, device: torch.device) -> None:
+    def __init__(self, shape: Shape, limits: Limits, device: torch.device, dtype: torch.dtype) -> None:
         self.tokens = zeros((limits.slots, limits.max_model_len + 1), torch.int32, device)
         self._block_table = zeros((limits.slots, limits.blocks_per_sequence), torch.int32, device)
         self._limits = limits
-        self._tile_tokens = tokens_per_tile(shape.heads // shape.kv_heads, shape.head_size)
+        self._tile_tokens = tokens_per_tile(shape.heads // shape.kv_heads, shape.head_size, dtype)
         spans = limits.sample_rows * -(-limits.max_model_len // SEGMENT)
         self._partials = zeros((spans, shape.heads, shape.head_size + 4), torch.float32, device)
         self._arrivals = zeros((limits.sample_rows, shape.kv_heads), torch.int32, device)

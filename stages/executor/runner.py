@@ -38,7 +38,7 @@ class Runner:
     ) -> None:
         shape, device = model.shape, model.device
         self.model, self.limits, self.stack = model, limits, stack
-        self.inputs = StepInputs(shape, limits, device)
+        self.inputs = StepInputs(shape, limits, device, model.dtype)
         self.logits = zeros((limits.sample_rows, shape.vocab_size), model.logits_dtype, device)
         self.sample_ladder = graphs.ladder(limits.sample_rows)
         self._step_ladder = graphs.ladder(limits.step_tokens)

@@ -31,7 +31,11 @@ class Rig:
 
     def layout(self, decodes=(), chunks=(), padding=0):
         """`decodes` are (slot, position), and `chunks` (slot, start, length)."""
-        rows, tiles, most = list(decodes), [], tokens_per_tile(self.heads // self.kv_heads, self.size)
+        rows, tiles, most = (
+            list(decodes),
+            [],
+            tokens_per_tile(self.heads // self.kv_heads, self.size, self.dtype),
+        )
         spans = [(row, part) for row, (_, at) in enumerate(decodes) for part in range(at // SEGMENT + 1)]
         for slot, start, length in chunks:
             tiles += [(len(rows) + done, min(most, length - done)) for done in range(0, length, most)]
