@@ -4,7 +4,7 @@ Decoding waits for the weights' bytes, so they stay at 16 bits where that loses 
 product would also leave all cores but one idle on AMD processors, when it has few rows.
 """
 
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch.nn import functional
@@ -43,15 +43,11 @@ def _fits_float16(weight: torch.Tensor) -> bool:
 
 
 def linear(x: torch.Tensor, weight: Dense, bias: torch.Tensor | None) -> torch.Tensor:
-    product: torch.Tensor
     if isinstance(weight, Halves):
-        # Asking the packed weight for `__torch_function__` throws in C++, which takes as long as the product.
+        # Asking the packed weight for `__torch_function__` throws in C++, which slows a step by a tenth.
         with torch._C.DisableTorchFunction():
-            product = torch.ops.quantized.linear_dynamic_fp16.op(x, weight.packed)
-        if bias is not None:
-            product += bias
-        return product
+            product = cast(torch.Tensor, torch.ops.quantized.linear_dynamic_fp16.op(x, weight.packed))
+        return product if bias is None else product.add_(bias)
     if weight.is_mkldnn:
-        product = torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
-        return product
+        return cast(torch.Tensor, torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], ""))
     return functional.linear(x, weight, bias)
