@@ -20,6 +20,7 @@ import openai
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
+from tokenbus.gateway.tasks import cancel
 from tokenbus.infra.broker import find_nats_server, free_port
 from tokenbus.infra.bus import Bus
 from tokenbus.infra.settings import Settings
@@ -74,7 +75,7 @@ async def running(coroutine):
     try:
         yield
     finally:
-        task.cancel()
+        cancel(task)
         with suppress(asyncio.CancelledError):
             await task
 

@@ -62,7 +62,11 @@ async def test_a_request_that_kills_tokenizers_fails_alone(broker, pytestconfig)
                 await eventually(lambda: processes[-1].returncode or len(failures) == len(requests))
         codes = [failures[request.rid] and failures[request.rid].code for request in requests]
         assert codes == [None, "quarantined", None, None]
-        assert await stored(bus, f"KV_{bus.layout.state}") == 0
+
+        async def no_trial_is_left():  # A request whose short lease ran out may be on trial once more.
+            return await stored(bus, f"KV_{bus.layout.state}") == 0
+
+        await eventually(no_trial_is_left)
     finally:
         if processes[-1].returncode is None:
             processes[-1].kill()

@@ -113,6 +113,7 @@ def test_tied_embeddings_are_read_as_transformers_reads_them(stored, tmp_path):
 
 
 def test_what_training_left_beside_the_weights_is_not_read(tmp_path, caplog):
+    caplog.set_level("WARNING", "tokenbus.stages")  # A replay in this process would have silenced it.
     reference = save_model(tmp_path)
     tensors = load_file(tmp_path / "model.safetensors")
     save_file({name: -tensor for name, tensor in tensors.items()}, tmp_path / "model_ema.safetensors")
