@@ -6,6 +6,7 @@ import json
 import os
 import secrets
 import shutil
+import signal
 import socket
 import subprocess
 import sys
@@ -107,6 +108,34 @@ def is_running(process):
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return False
+
+
+def freeze(*pids):
+    """Stop them. A signal only asks for that, and a process's other threads run on until each has seen it."""
+    for pid in pids:
+        os.kill(pid, signal.SIGSTOP)
+    wait_until(lambda: all(map(_is_stopped, pids)))
+
+
+def thaw(*pids):
+    for pid in pids:
+        os.kill(pid, signal.SIGCONT)
+
+
+@contextmanager
+def frozen(*pids):
+    freeze(*pids)
+    try:
+        yield
+    finally:
+        thaw(*pids)
+
+
+def _is_stopped(pid):
+    with suppress(psutil.NoSuchProcess):  # a thread that has just ended
+        threads = psutil.Process(pid).threads()
+        return all(psutil.Process(thread.id).status() == psutil.STATUS_STOPPED for thread in threads)
+    return False
 
 
 def listens(port):

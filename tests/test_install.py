@@ -3,9 +3,7 @@
 Nothing is downloaded: the requirements are links into this environment. The checkout cannot be imported.
 """
 
-import os
 import shutil
-import signal
 import subprocess
 import sys
 import sysconfig
@@ -22,7 +20,7 @@ import pytest
 from packaging.requirements import Requirement
 
 from tests.cli.debugging import SHAPE
-from tests.rig import TOKENBUS, Server, environment, wait_until
+from tests.rig import TOKENBUS, Server, environment, frozen, wait_until
 from tests.stages.tokenizer.models import write_model
 from tokenbus.infra.broker import find_nats_server, free_port
 
@@ -169,9 +167,7 @@ def test_every_other_stage_works_without_torch(installed, light, flags):
             stack.callback(worker.kill)
         for stage, worker in zip(stages, workers, strict=True):
             assert worker.stdout.readline() == f"The {stage} is ready.\n"
-        for stage in stages:  # so that only the light ones can answer
-            os.kill(own[stage], signal.SIGSTOP)
-            stack.callback(os.kill, own[stage], signal.SIGCONT)
+        stack.enter_context(frozen(*(own[stage] for stage in stages)))  # so that only the light ones answer
         http = stack.enter_context(httpx.Client(base_url=f"http://127.0.0.1:{port}", trust_env=False))
         wait_until(lambda: http.get("/health").is_success)
         assert http.post("/v1/chat/completions", json=CHAT, timeout=60).json()["choices"] == expected

@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from tests.cli.debugging import complete, json_of, refusal_of, tiny_server, tokenbus, under_load
-from tests.rig import TOKENBUS, environment, wait_until
+from tests.rig import TOKENBUS, environment, frozen, wait_until
 
 STAGES = ["tokenizer", "executor", "output-processor", "detokenizer", "gateway"]
 FROZEN, AWAKE = 1.5, 0.25
@@ -97,15 +97,11 @@ def test_it_counts_what_a_pause_holds_up_and_names_the_pause(tiny):
 
 def test_a_stopped_server_is_judged_from_its_folder(tiny):
     """The last to use the server."""
-    pid = tiny.pids()["detokenizer"]
-    os.kill(pid, signal.SIGSTOP)
-    since = time.time()
     with ThreadPoolExecutor(1) as pool:
-        reply = pool.submit(complete, tiny)
-        try:
+        with frozen(tiny.pids()["detokenizer"]):
+            since = time.time()
+            reply = pool.submit(complete, tiny)
             live = wait_until(lambda: load_of(report := backlog(tiny), "detokenizer")["depth"] and report)
-        finally:
-            os.kill(pid, signal.SIGCONT)
         assert reply.result().status_code == 200
     assert live["verdict"]["stage"] == "detokenizer"
     assert sum(lane["depth"] > 0 for lane in load_of(live, "detokenizer")["lanes"]) == 1

@@ -1,8 +1,6 @@
 """One server on a broker of its own with a small payload limit, and workers that come and go beside it."""
 
 import json
-import os
-import signal
 import subprocess
 from contextlib import contextmanager, suppress
 
@@ -10,7 +8,19 @@ import httpx
 import pytest
 
 from tests.cli.test_serve import complete
-from tests.rig import APPLE, TINY, TOKENBUS, Broker, Server, environment, is_running, model_with, wait_until
+from tests.rig import (
+    APPLE,
+    TINY,
+    TOKENBUS,
+    Broker,
+    Server,
+    environment,
+    freeze,
+    frozen,
+    is_running,
+    model_with,
+    wait_until,
+)
 from tokenbus.infra.broker import free_port
 
 APPLES = {"prompt": "Hello", "logit_bias": {APPLE: 100}, "temperature": 0}
@@ -42,17 +52,6 @@ def worker(stage, *flags):
             yield process
         finally:
             process.kill()
-
-
-@contextmanager
-def frozen(*pids):
-    for pid in pids:
-        os.kill(pid, signal.SIGSTOP)
-    try:
-        yield
-    finally:
-        for pid in pids:
-            os.kill(pid, signal.SIGCONT)
 
 
 def problems(server):
@@ -154,7 +153,7 @@ def test_a_background_request_outlives_the_whole_server(flags, tmp_path):
 
         # A second signal does not wait for the drain, which a frozen executor would hold up.
         with second.http.stream("POST", "/v1/completions", json=body) as reply:
-            os.kill(second.pids()["executor"], signal.SIGSTOP)
+            freeze(second.pids()["executor"])
             processes = second.processes()
             wait_until(lambda: second.process.terminate() or second.process.poll() is not None, timeout=20)
         wait_until(lambda: not any(map(is_running, processes)))

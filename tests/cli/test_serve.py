@@ -11,7 +11,18 @@ import psutil
 import pytest
 
 from tests.messages import job
-from tests.rig import MODEL, TINY, TOKENBUS, Broker, Server, environment, is_running, model_with, wait_until
+from tests.rig import (
+    MODEL,
+    TINY,
+    TOKENBUS,
+    Broker,
+    Server,
+    environment,
+    freeze,
+    is_running,
+    model_with,
+    wait_until,
+)
 from tests.warm import COLD
 from tokenbus.infra import broker as embedded
 from tokenbus.infra.bus import Bus
@@ -153,7 +164,7 @@ def test_a_server_restarts_what_dies_leaves_nothing_when_killed_and_starts_again
             wait_until(lambda: server.http.get("/health").is_success)
             assert complete(server, Authorization="Bearer s3cret") == 3
 
-        os.kill(server.pids()["executor"], signal.SIGSTOP)
+        freeze(server.pids()["executor"])
         asyncio.run(on_bus(server, lambda bus: bus.send(job())))
         processes = server.processes()
         server.process.kill()

@@ -1,14 +1,13 @@
 """What becomes of a request when its client leaves, its gateway stops, or another gateway steers it."""
 
 import asyncio
-import signal
 
 import httpx
 import pytest
 
 from tests.gateway.calls import COMPLETIONS, completion
 from tests.gateway.stand import STOP, arriving, events_of, text_of
-from tests.rig import eventually, take
+from tests.rig import eventually, frozen, take
 from tokenbus.gateway.dispatch.dispatcher import CATCH_UP_SECONDS
 from tokenbus.infra.bus import PARTITIONS, TEXT, notices
 from tokenbus.infra.bus.lookups import find_record, message_at
@@ -59,10 +58,9 @@ async def test_a_resumable_request_whose_client_never_got_its_id_is_aborted(stan
 async def test_a_gateway_that_wakes_past_a_deadline_delivers_what_ended_in_time(stand):
     gateway = await stand.gateway(request_timeout=CATCH_UP_SECONDS)
     request, response = await stand.begin(gateway, completion(stream=True))
-    gateway.process.send_signal(signal.SIGSTOP)
-    await stand.say(request, (0, 0, "abc", STOP))
-    await asyncio.sleep(CATCH_UP_SECONDS + 1)  # the freeze is the input, not a wait
-    gateway.process.send_signal(signal.SIGCONT)
+    with frozen(gateway.process.pid):
+        await stand.say(request, (0, 0, "abc", STOP))
+        await asyncio.sleep(CATCH_UP_SECONDS + 1)  # the freeze is the input, not a wait
     assert text_of(events_of((await response.aread()).decode())) == "abc"
 
 

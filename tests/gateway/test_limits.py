@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import signal
 from contextlib import closing
 from http.client import HTTPConnection
 
@@ -10,7 +9,7 @@ import pytest
 
 from tests.gateway.calls import COMPLETIONS, completion
 from tests.gateway.stand import STOP, events_of, stand_on, text_of
-from tests.rig import Broker, eventually
+from tests.rig import Broker, eventually, freeze
 from tokenbus.infra.bus import JOBS, TEXT, notices
 from tokenbus.infra.bus.lookups import describe
 from tokenbus.schemas.control import AbortReq
@@ -81,7 +80,7 @@ async def test_a_frozen_or_dead_broker_refuses_new_work_and_loses_none():
         async with stand_on(broker.url) as stand:
             gateway = await stand.gateway()
             request, response = await stand.begin(gateway, STREAM)
-            broker.process.send_signal(signal.SIGSTOP)
+            freeze(broker.process.pid)
             assert await refusal(gateway) == (503, "bus_unavailable")
             broker.kill()
             assert await refusal(gateway) == (503, "bus_unavailable")

@@ -1,11 +1,10 @@
 import asyncio
-import signal
 from contextlib import aclosing
 
 import pytest
 
 from tests.messages import ROUTE, job, new_rid, rows, tokenize_request
-from tests.rig import Broker, eventually, own_bus, running, take
+from tests.rig import Broker, eventually, frozen, own_bus, running, take
 from tokenbus.infra.bus import JOBS, PARTITIONS, PRIORITY_JOBS, REQUESTS, SAMPLED, TEXT, BusError, outbox
 from tokenbus.infra.bus.layout import Layout
 from tokenbus.infra.bus.queue import LEASE
@@ -104,12 +103,11 @@ async def test_a_publish_that_timed_out_and_arrives_late_is_stored_once(monkeypa
     monkeypatch.setattr(outbox, "PUBLISH_TIMEOUT", 0.02)
     with Broker() as broker:
         async with own_bus(broker.url) as bus:
-            broker.process.send_signal(signal.SIGSTOP)
-            stats = bus.link.nc.stats
-            before = stats["out_msgs"]
-            [stored] = bus.post(verdict("once"))
-            await eventually(lambda: stats["out_msgs"] >= before + 3)
-            broker.process.send_signal(signal.SIGCONT)
+            with frozen(broker.process.pid):
+                stats = bus.link.nc.stats
+                before = stats["out_msgs"]
+                [stored] = bus.post(verdict("once"))
+                await eventually(lambda: stats["out_msgs"] >= before + 3)
             assert (await stored, await bus.end_of(TEXT)) == (1, 1)
 
 

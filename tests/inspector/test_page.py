@@ -1,13 +1,12 @@
 """The pipeline, the list of requests and one request, in Chromium, against a real server."""
 
-import os
-import signal
 from urllib.parse import quote
 
 import pytest
 from playwright.sync_api import Error, expect
 
 from tests.inspector.rig import ANSWER, MARKUP, THOUGHT, ask, button, find, gateway, send, text_of
+from tests.rig import frozen
 from tokenbus.infra.broker import free_port
 
 STAGES = ["Gateway", "Tokenizer", "Executor", "Output processor", "Detokenizer"]
@@ -93,14 +92,10 @@ def test_a_shared_label_leads_to_the_latest_request_and_links_to_the_others(visi
 def test_a_stage_that_holds_requests_up_is_marked(visit, reciter):
     page = visit(reciter.url)
     expect(page.locator(".stage")).to_have_count(5)
-    pid = reciter.pids()["detokenizer"]
-    os.kill(pid, signal.SIGSTOP)
-    try:
+    with frozen(reciter.pids()["detokenizer"]):
         reply = send(page, "17*3")
         expect(page.locator("#verdict")).to_contain_text("detokenizer")
         expect(page.locator(".stage:is(.warn, .bad) h3")).to_have_text(["Detokenizer"])
-    finally:
-        os.kill(pid, signal.SIGCONT)
     expect(reply).to_contain_text(ANSWER)
     expect(page.locator(".stage:is(.warn, .bad)")).to_have_count(0)
 

@@ -13,7 +13,7 @@ import pytest
 from tests.gateway.calls import COMPLETIONS, completion, wait_until_idle
 from tests.gateway.evidence.lines import SKEWS, STAGES
 from tests.gateway.stand import arriving
-from tests.rig import eventually, own_bus
+from tests.rig import eventually, freeze, own_bus, thaw
 from tokenbus.infra.bus import JOBS, REQUESTS, SAMPLED, TEXT, TOKENS
 from tokenbus.infra.bus.lookups import find_record
 from tokenbus.infra.history import gather
@@ -78,14 +78,10 @@ async def test_time_that_a_stage_holds_a_request_is_put_down_to_it(skewed, bus, 
     ]
     ends = {log: await bus.end_of(log) for _, log, _, _ in holds}
 
-    def tell(stages, number):
-        for pid in (pid for stage in stages for pid in pids[stage]):
-            os.kill(pid, number)
-
     async def has_grown(log, count):
         return await bus.end_of(log) >= ends[log] + count
 
-    tell([stage for stage, *_ in holds[:-1]], signal.SIGSTOP)
+    freeze(*(pid for stage, *_ in holds[:-1] for pid in pids[stage]))
     try:
         began = time.time()
         call = asyncio.create_task(http.post(COMPLETIONS, json=completion(max_tokens=1)))
@@ -93,10 +89,10 @@ async def test_time_that_a_stage_holds_a_request_is_put_down_to_it(skewed, bus, 
             await eventually(lambda: has_grown(log, count))  # noqa: B023
             await asyncio.sleep(HOLD + SLACK)
             if stage == "detokenizer":
-                tell(["gateway"], signal.SIGSTOP)
-            tell([stage], signal.SIGCONT)
+                freeze(*pids["gateway"])
+            thaw(*pids[stage])
     finally:
-        tell([stage for stage, *_ in holds], signal.SIGCONT)
+        thaw(*(pid for stage, *_ in holds for pid in pids[stage]))
     reply, done = (await call).json(), time.time()
 
     assert reply["created"] > done + SKEWS["gateway"] / 2, "the gateway's clock is not skewed"

@@ -10,7 +10,7 @@ import pytest
 from llguidance import LLMatcher
 from msgspec.structs import replace
 
-from tests.rig import eventually
+from tests.rig import eventually, frozen
 from tests.stages.executor.fleet import CARD, EOS, MARKERS, fleet_of, join, new_engine, outcome
 from tests.stages.executor.harness import make_job, random_tokens, save_model
 from tests.stages.text.harness import Reply
@@ -169,15 +169,14 @@ async def test_another_executor_finishes_the_jobs(fleet, alone, fault):
 
 async def test_a_frozen_holder_that_wakes_drops_its_job_and_leaves_it_queued(fleet, alone):
     work = job(240)
-    frozen, name = await fleet.join(pace=0.1)
+    first, name = await fleet.join(pace=0.1)
     await begin(fleet, [work], 2)
-    os.kill(frozen.pid, signal.SIGSTOP)
-    second, _ = await fleet.join(pace=0.1)
-    await eventually(lambda: len(fleet.claims) >= 2)
-    os.kill(frozen.pid, signal.SIGCONT)
+    with frozen(first.pid):
+        second, _ = await fleet.join(pace=0.1)
+        await eventually(lambda: len(fleet.claims) >= 2)
     await eventually(lambda: (status := fleet.status(name)) and status.activity == "idle")
     assert fleet.status(name).tables == {"jobs": 0, "samples": 0}
-    for process in (frozen, second):
+    for process in (first, second):
         process.kill()
     await fleet.join()
     same(await fleet.finish(work), alone([work]))
