@@ -87,7 +87,7 @@ def main():
         ) as endpoint:
             base, adapted = (measure(endpoint, WORKLOADS[options.workload], one) for one in (["base"], names))
     print(HEADING, table_row("base", base), table_row("adapters", adapted), sep="\n")
-    share = adapted["output_tok_s"] / base["output_tok_s"]
+    share = adapted["output_tokens_per_second"] / base["output_tokens_per_second"]
     print(f"{len(names)} adapters of rank {options.rank} keep {share:.1%}")
 
 

@@ -14,7 +14,7 @@ from tokenbus.cli.decode import decode
 from tokenbus.cli.flags import hide_secrets, parse_settings, with_settings
 from tokenbus.cli.replay.command import replay, trace
 from tokenbus.cli.requirements import requirements
-from tokenbus.infra.errors import StartupError
+from tokenbus.infra.errors import StartupError, UsageError
 from tokenbus.infra.flags.lora import join_modules
 from tokenbus.infra.reporting import report
 from tokenbus.infra.secrecy import DiscreetFormatter
@@ -58,7 +58,7 @@ def serve(
     Each flag is also a variable: --max-model-len is TOKENBUS_MAX_MODEL_LEN.
     """
     if name is not None and flags["model"] not in (None, name, os.environ.get(variable_of("model"))):
-        raise StartupError(f"Two models were given, {name} and --model {flags['model']}. Give one.")
+        raise UsageError(f"Two models were given, {name} and --model {flags['model']}. Give one.")
     settings = parse_settings(flags if name is None else flags | {"model": name})
     hide_secrets(flags)
     _start_logging("serve", settings)
@@ -75,7 +75,9 @@ def stage(name: str = typer.Argument(metavar="NAME", help=", ".join(STAGES)), **
     Each flag is also a variable: --max-model-len is TOKENBUS_MAX_MODEL_LEN.
     """
     if name not in STAGES:
-        raise StartupError(f"There is no stage {name!r}. Give one of {', '.join(STAGES)}.")
+        raise UsageError(f"There is no stage {name!r}. Give one of {', '.join(STAGES)}.")
+    if flags["replicas"] and variable_of("replicas") not in os.environ:  # `serve` passes on all its settings
+        raise UsageError("--replicas is for `serve`. A `stage` is one worker, so start as many as you need.")
     settings = parse_settings(flags)
     hide_secrets(flags)
     _start_logging(name, settings)
@@ -86,7 +88,7 @@ def stage(name: str = typer.Argument(metavar="NAME", help=", ".join(STAGES)), **
     except StartupError as error:
         # Several stages may meet the same problem, and a supervisor tells it once.
         if report("failed", str(error)):
-            raise typer.Exit(1) from None
+            raise typer.Exit(error.exit_code) from None
         raise
 
 
@@ -104,9 +106,9 @@ def run() -> None:
     try:
         sys.exit(app(join_modules(sys.argv[1:]), prog_name="tokenbus", standalone_mode=False))
     except StartupError as error:
-        problem, code = str(error), 1
+        problem, code = str(error), error.exit_code
     except typer.TyperException as error:
-        problem, code = f"{error.format_message().rstrip('.')}. See --help.", 2
+        problem, code = f"{error.format_message().rstrip('.')}. See --help.", UsageError.exit_code
     print("error:", " ".join(problem.splitlines()), file=sys.stderr)
     sys.exit(code)
 

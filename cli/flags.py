@@ -11,7 +11,7 @@ import msgspec
 import typer
 
 from tokenbus.cli.foreign import FOREIGN, check_foreign
-from tokenbus.infra.errors import StartupError
+from tokenbus.infra.errors import UsageError
 from tokenbus.infra.flags.images import images_per_prompt, media_domains, processor_options
 from tokenbus.infra.flags.lora import check_lora_flags
 from tokenbus.infra.flags.sites import allowed_hosts, allowed_origins
@@ -31,6 +31,8 @@ ALIASES = {
 SECRETS = (*KEYS, *URLS)
 REPEATABLE = ("replicas",)
 SIZES = {"k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20, "g": 10**9, "G": 2**30}
+NOT_SIZES = ("port", "probe_port", "retention_seconds")
+"""Or `30m` would keep prompts for 347 days."""
 
 
 def with_settings(command: Callable[..., None]) -> Callable[..., None]:
@@ -49,12 +51,12 @@ def parse_settings(flags: dict[str, Any]) -> Settings:
         if name in given:
             check_foreign(flag_of(name), FOREIGN[name], given.pop(name))
     if given.get("max_model_len") in ("auto", "-1"):
-        raise StartupError(
+        raise UsageError(
             "--max-model-len cannot be fitted to memory. Give a number, or leave it out for the model's own."
         )
     settings = Settings(**{name: _parse(name, value) for name, value in given.items()})
     if settings.retention_seconds is not None and settings.retention_seconds <= settings.request_timeout:
-        raise StartupError(
+        raise UsageError(
             f"--retention-seconds must be more than --request-timeout, which is {settings.request_timeout:g}."
         )
     _check_keys(settings)
@@ -74,7 +76,7 @@ def replica_counts(settings: Settings) -> dict[Stage, int]:
         name, _, count = entry.strip().replace("_", "-").partition("=")
         least = 0 if name == "gateway" else 1
         if name not in counts or not re.fullmatch(r"[0-9]{1,3}", count) or int(count) < least:
-            raise StartupError(
+            raise UsageError(
                 f"--replicas must be STAGE=N, not {entry!r}. N is from 1 to 999 (or 0 gateways), "
                 f"and STAGE is one of {', '.join(counts)}."
             )
@@ -104,12 +106,12 @@ def hide_secrets(flags: dict[str, Any]) -> None:
 def _check_keys(settings: Settings) -> None:
     for name in KEYS:
         if (key := getattr(settings, name)) and not (key.isprintable() and key == key.strip()):
-            raise StartupError(
+            raise UsageError(
                 f"{flag_of(name)} ({variable_of(name)}) has a line break, a control character or a space "
                 "at one end, so no client could send it."
             )
     if settings.api_key and settings.api_key == settings.admin_key:
-        raise StartupError("--admin-key must differ from --api-key, or every client could read every prompt.")
+        raise UsageError("--admin-key must differ from --api-key, or every client could read every prompt.")
 
 
 def _parameter(name: str, default: object) -> inspect.Parameter:
@@ -145,14 +147,14 @@ def _parse(name: str, given: Any) -> Any:
     value = ALIASES.get(name, {}).get(given, given)
     try:
         if kind in (int, int | None):
-            size = re.fullmatch(r"(\d+(?:\.\d+)?)([kKmMgG])", value)
+            size = None if name in NOT_SIZES else re.fullmatch(r"(\d+(?:\.\d+)?)([kKmMgG])", value)
             value = int(float(size[1]) * SIZES[size[2]]) if size else int(value)
         elif kind is float:
             value = float(value)
         msgspec.msgpack.encode(value)  # Settings travel in heartbeats.
         return msgspec.convert(value, HINTS[name])
     except UnicodeError:
-        raise StartupError(f"{flag_of(name)} ({variable_of(name)}) is not valid UTF-8.") from None
+        raise UsageError(f"{flag_of(name)} ({variable_of(name)}) is not valid UTF-8.") from None
     except msgspec.ValidationError as error:
         if get_origin(kind) is Literal:
             expected = "one of " + ", ".join(get_args(kind))
@@ -163,4 +165,4 @@ def _parse(name: str, given: Any) -> Any:
     except (ValueError, OverflowError):
         expected = "a number" if kind is float else "a whole number"
     instead = "" if name in SECRETS else f", not {given!r}"
-    raise StartupError(f"{flag_of(name)} ({variable_of(name)}) must be {expected}{instead}.")
+    raise UsageError(f"{flag_of(name)} ({variable_of(name)}) must be {expected}{instead}.")

@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from tokenbus.infra.errors import StartupError
+from tokenbus.infra.errors import UsageError
 
 
 class Foreign(NamedTuple):
@@ -30,4 +30,4 @@ FOREIGN = {
 
 def check_foreign(flag: str, foreign: Foreign, given: Any) -> None:
     if foreign.values and given not in foreign.values:
-        raise StartupError(f"{flag} {given} is not supported: {foreign.otherwise}.")
+        raise UsageError(f"{flag} {given} is not supported: {foreign.otherwise}.")

@@ -38,7 +38,6 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         "Whose definition of the model runs. auto prefers ours, and vllm means ours.",
     ] = "auto"
     trust_remote_code: Annotated[bool, "Let executors run the model code in the model's repository."] = False
-    is_embedding: Annotated[bool, "SGLang's spelling of --runner pooling."] = False
 
     # Thinking
     reasoning_start: Annotated[str | None, "The text that opens thinking. Default: detected."] = None
@@ -167,11 +166,11 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         Annotated[int, Meta(ge=1, le=5)] | None, "Keep each stream on this many nodes of a cluster."
     ] = None
     retention_seconds: Annotated[
-        Positive | None, "How long the broker keeps a message. Default: as before, or six hours."
+        Positive | None, "How long the broker keeps a message. Default: six hours, for new streams."
     ] = None
     retention_bytes: Annotated[
-        Annotated[int, Meta(ge=256 * 10**6)] | None,
-        "The most disk that the broker uses, such as 20G. Default: as before, or 11G.",
+        Annotated[int, Meta(ge=256 * 2**20)] | None,
+        "The most disk that the broker uses, such as 20G. Default: 11G, for new streams.",
     ] = None
 
     @property

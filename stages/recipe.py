@@ -120,10 +120,10 @@ def read_recipe(settings: Settings, folder: Path) -> Recipe | None:
 
 
 def _pools(settings: Settings, architecture: str, *, has_modules: bool) -> bool:
-    asked = settings.is_embedding or settings.convert == "embed"
+    asked = settings.convert == "embed"
     if settings.runner == "generate":
         if asked:
-            raise StartupError("--runner generate conflicts with --is-embedding and --convert embed.")
+            raise StartupError("--runner generate conflicts with --convert embed.")
         return False
     headless = architecture.endswith(POOLING_ENDINGS) and not architecture.endswith("LMHeadModel")
     return asked or settings.runner == "pooling" or has_modules or headless

@@ -18,8 +18,8 @@ HEADING = (
 def figures_of(timings: list[Timing]) -> Figures:
     seconds = max(one.end for one in timings) - min(one.start for one in timings)
     figures: Figures = {
-        "output_tok_s": sum(one.usage.completion_tokens for one in timings) / seconds,
-        "prompt_tok_s": sum(one.usage.prompt_tokens for one in timings) / seconds,
+        "output_tokens_per_second": sum(one.usage.completion_tokens for one in timings) / seconds,
+        "prompt_tokens_per_second": sum(one.usage.prompt_tokens for one in timings) / seconds,
     }
     # A server may put several tokens in a chunk. The gaps show its stalls, and a stream's mean its pace.
     latencies = {

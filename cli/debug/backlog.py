@@ -18,7 +18,7 @@ from tokenbus.infra.backlog.report import STEPS, duration
 from tokenbus.infra.bus import BusError
 from tokenbus.infra.bus.peek import broker_offset
 from tokenbus.infra.bus.roster import HEARTBEAT_INTERVAL
-from tokenbus.infra.errors import StartupError
+from tokenbus.infra.errors import StartupError, UsageError
 
 LOOKS_PER_SECOND = 5
 FIRST_REPORT = 3
@@ -31,7 +31,7 @@ async def show_past(source: Source, since: str, until: str | None, *, as_json: b
     start = parse_moment("--since", since, now)
     end = now if until is None else min(parse_moment("--until", until, now), now)
     if start >= end:
-        raise StartupError(f"--since must be before {'now' if end == now else '--until'}.")
+        raise UsageError(f"--since must be before {'now' if end == now else '--until'}.")
     _show([await look_back(bus, start, end) for bus in buses], as_json=as_json)
 
 

@@ -4,7 +4,7 @@ import re
 from contextlib import suppress
 from datetime import datetime, time, timedelta
 
-from tokenbus.infra.errors import StartupError
+from tokenbus.infra.errors import UsageError
 from tokenbus.schemas.checks import LATEST_TIME
 
 SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
@@ -26,7 +26,7 @@ def parse_moment(flag: str, text: str, now: float) -> float:
             of_day = time.fromisoformat(text.zfill(5) if len(text) == 4 else text)
             today = datetime.combine(datetime.fromtimestamp(now, of_day.tzinfo).date(), of_day)
             return (today - timedelta(days=today.timestamp() > now)).timestamp()
-    raise StartupError(f"{flag} must be a time such as 90s, 10m, 14:02 or 2030-01-31T14:02, not {text!r}.")
+    raise UsageError(f"{flag} must be a time such as 90s, 10m, 14:02 or 2030-01-31T14:02, not {text!r}.")
 
 
 def clock(moment: float, *, precise: bool = False) -> str:

@@ -9,7 +9,7 @@ from typing import Annotated, Any, NamedTuple
 import typer
 
 from tokenbus.cli.flags import flag_of, hide_secrets, parse_settings
-from tokenbus.infra.errors import StartupError
+from tokenbus.infra.errors import UsageError
 from tokenbus.infra.secrecy import redact
 from tokenbus.infra.settings import Settings, variable_of
 
@@ -61,7 +61,7 @@ def _target(flags: dict[str, str | None]) -> Target:
     model = flags.pop("model")
     places = [name for name in PLACES if flags[name] is not None]
     if len(places) > 1:
-        raise StartupError(f"Give only one of {' and '.join(map(flag_of, places))}.")
+        raise UsageError(f"Give only one of {' and '.join(map(flag_of, places))}.")
     if (url := flags["nats_url"]) and url != redact(url):
         hide_secrets(flags)
     # A place that is given by a flag beats any that a variable names.

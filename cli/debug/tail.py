@@ -19,7 +19,7 @@ from tokenbus.infra.bus import JOBS, PRIORITY_JOBS, REQUESTS, SAMPLED, TEXT, TOK
 from tokenbus.infra.bus.layout import LOGS, QUEUES, Stream
 from tokenbus.infra.bus.peek import Stored, broker_offset, position_at
 from tokenbus.infra.bus.watch import watch
-from tokenbus.infra.errors import StartupError
+from tokenbus.infra.errors import StartupError, UsageError
 from tokenbus.infra.history import WHY_NOT_FOUND, Found, find
 from tokenbus.infra.history.scan import part_about
 from tokenbus.schemas.base import Message
@@ -40,7 +40,7 @@ EARLY = 1.0
 
 def streams_named(names: list[str]) -> list[Stream]:
     if unknown := [name for name in names if name not in NAMES]:
-        raise StartupError(f"There is no stream {unknown[0]!r}. Give some of {', '.join(NAMES)}.")
+        raise UsageError(f"There is no stream {unknown[0]!r}. Give some of {', '.join(NAMES)}.")
     return list(dict.fromkeys(stream for name in names for stream in NAMES[name]))
 
 

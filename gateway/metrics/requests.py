@@ -21,7 +21,7 @@ _TOKENS = [float(digit * 10**power) for power in range(6) for digit in (1, 2, 5)
 _STAGE_SECONDS = [float(f"{digits}e{power}") for power in range(-4, 4) for digits in (1, 2.5, 5)]
 """Most stages take less than a millisecond."""
 
-_REFUSALS = {401: "unauthorized", 403: "unauthorized", 429: "overloaded", 499: "abandoned", 500: "error"}
+_REFUSALS = {401: "unauthorized", 403: "unauthorized", 429: "overloaded", 499: "aborted", 500: "error"}
 _COUNTERS = {
     "request_success": (
         "Choices ended.",

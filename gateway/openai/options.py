@@ -40,7 +40,7 @@ class GenerateBody(FormatFields, kw_only=True):
     cache_salt: str | None = None
     extra_key: str | None = None
     rid: limits.Name | list[limits.Name] | None = None
-    request_id: str | None = None
+    request_id: limits.Name | None = None
 
     temperature: limits.Temperature | None = None
     top_p: limits.Probability | None = None

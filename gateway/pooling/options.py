@@ -74,7 +74,7 @@ class PoolingBody(Struct, kw_only=True):
     prompt_name: Annotated[str, Meta(min_length=1, max_length=256)] | None = None
     priority: Priority = 0
     rid: Name | list[Name] | None = None
-    request_id: str | None = None
+    request_id: Name | None = None
 
     def params(self, activation: bool | None = None) -> PoolingParams:
         """`activation` is the route's default."""

@@ -123,7 +123,7 @@ async def _read(pipeline: Pipeline, body: LoadBody) -> str:
         message = f"{problem}: {', '.join(tally.late)} did not read it in {PATIENCE:.0f} s."
         raise refusal(message, status=504, code="unconfirmed")
     if not (digests := set(tally.details.values())):
-        raise refusal(f"{problem}: no executor is ready.", status=503, code="unavailable")
+        raise refusal(f"{problem}: no executor is ready.", status=503, code="model_unavailable")
     if len(digests) > 1:
         message = f"{problem}: the executors have different files at that path."
         raise refusal(message, status=409, param="lora_path", code="invalid_adapter")

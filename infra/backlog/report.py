@@ -12,7 +12,7 @@ UNITS: dict[Stage, str] = dict.fromkeys(FLOW, "messages") | {"tokenizer": "reque
 STEPS = "steps"
 """The executors' lane in which running samples wait for their next token. It holds no jobs."""
 
-State = Literal["up", "paused", "silent", "starting", "stalled", "unowned partitions", "unknown"]
+State = Literal["up", "paused", "silent", "starting", "stalled", "unowned", "unknown"]
 
 
 class LaneId(NamedTuple):

@@ -18,7 +18,7 @@ TROUBLES = {
     "silent": "none of its workers answers",
     "starting": "its workers are still starting",
     "stalled": "its workers are stuck",
-    "unowned partitions": "some of its partitions have no owner",
+    "unowned": "some of its partitions have no owner",
     "paused": "generation is paused, until POST /continue_generation",
 }
 

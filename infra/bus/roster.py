@@ -44,7 +44,7 @@ class Roster:
         return next((status.paused for status in self.executors() if status.paused), None)
 
     def problems(self) -> dict[Stage, str]:
-        """Each stage that is "silent", "starting", "stalled" or has "unowned partitions"."""
+        """Each stage that is "silent", "starting", "stalled" or, in some partition, "unowned"."""
         workers = self.workers()
         problems: dict[Stage, str] = {}
         for stage in WORKER_STAGES:
@@ -53,7 +53,7 @@ class Roster:
             if all(status.activity == "stalled" for status in ready):
                 problems[stage] = "stalled" if ready else "starting" if own else "silent"
             elif stage in OUTPUT_STAGES and time.monotonic() - self._all_owned_at[stage] > UNOWNED_AFTER:
-                problems[stage] = "unowned partitions"
+                problems[stage] = "unowned"
         return problems
 
     async def card(self) -> ModelCard:

@@ -1,1 +1,1 @@
-"""Reads the settings whose values have a syntax of their own. Each reader raises StartupError."""
+"""Reads the settings whose values have a syntax of their own. Each reader raises UsageError."""

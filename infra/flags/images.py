@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 import msgspec
 
-from tokenbus.infra.errors import StartupError
+from tokenbus.infra.errors import UsageError
 from tokenbus.infra.flags.lists import entries_of
 from tokenbus.infra.settings import Count, Settings
 from tokenbus.schemas.codec import UNREADABLE
@@ -28,7 +28,7 @@ def images_per_prompt(settings: Settings) -> int:
         given = msgspec.json.decode(text) if text.startswith("{") else dict(pairs)
         limit = msgspec.convert(given, _Limits, strict=False).get("image", DEFAULT_IMAGES)
     except UNREADABLE:
-        raise StartupError(
+        raise UsageError(
             f'--limit-mm-per-prompt must be like {{"image": 4}} or image=4, not {text!r}.'
         ) from None
     return limit.count if isinstance(limit, _Counted) else limit
@@ -39,7 +39,7 @@ def media_domains(settings: Settings) -> frozenset[str]:
     hosts = [host for entry in entries for host in entry.split()]
     for host in hosts:
         if not re.fullmatch(r"[a-z0-9_.-]+|[0-9a-f]*:[0-9a-f]*:[0-9a-f:.]*", host):
-            raise StartupError(
+            raise UsageError(
                 f"--allowed-media-domains takes hosts such as cdn.example, with no port or `*`, not {host!r}."
             )
     return frozenset(host.removesuffix(".") for host in hosts)
@@ -52,7 +52,7 @@ def processor_options(settings: Settings) -> dict[str, Any]:
     except UNREADABLE:
         options = None
     if options is None or not options.keys() <= {*PROCESSOR_OPTIONS}:
-        raise StartupError(
+        raise UsageError(
             f"--mm-processor-kwargs must be a JSON object with {' or '.join(PROCESSOR_OPTIONS)}, "
             f'such as {{"size": {{"longest_edge": 1024}}}}, not {text!r}.'
         )

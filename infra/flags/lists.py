@@ -2,7 +2,7 @@
 
 import msgspec
 
-from tokenbus.infra.errors import StartupError
+from tokenbus.infra.errors import UsageError
 
 
 def entries_of(flag: str, value: str | None) -> list[str]:
@@ -11,5 +11,5 @@ def entries_of(flag: str, value: str | None) -> list[str]:
     try:
         entries = msgspec.json.decode(text, type=list[str]) if text.startswith("[") else text.split(",")
     except msgspec.DecodeError:
-        raise StartupError(f"{flag} must be a JSON list of strings, or have commas, not {value!r}.") from None
+        raise UsageError(f"{flag} must be a JSON list of strings, or have commas, not {value!r}.") from None
     return [entry.strip() for entry in entries if entry.strip()]

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import msgspec
 
-from tokenbus.infra.errors import StartupError
+from tokenbus.infra.errors import UsageError
 from tokenbus.infra.settings import Settings
 from tokenbus.schemas.adapters import MAX_ADAPTERS, MAX_NAME_LENGTH, is_adapter_name
 
@@ -21,7 +21,7 @@ class _Module(msgspec.Struct, forbid_unknown_fields=True):
 def check_lora_flags(settings: Settings) -> None:
     if not settings.enable_lora and (settings.lora_modules or settings.allowed_lora_dirs):
         flag = "--lora-modules" if settings.lora_modules else "--allowed-lora-dirs"
-        raise StartupError(f"{flag} needs --enable-lora.")
+        raise UsageError(f"{flag} needs --enable-lora.")
     named_adapters(settings)
 
 
@@ -30,15 +30,15 @@ def named_adapters(settings: Settings) -> dict[str, str]:
     named: dict[str, str] = {}
     for module in map(_module, _ENTRY.findall(settings.lora_modules or "")):
         if not is_adapter_name(module.name):
-            raise StartupError(
+            raise UsageError(
                 f"An adapter's name has 1 to {MAX_NAME_LENGTH} characters and no colon, "
                 f"unlike {module.name!r}. Correct --lora-modules."
             )
         if module.name in (*named, settings.served_name):
-            raise StartupError(f"The name {module.name} is taken. Give another in --lora-modules.")
+            raise UsageError(f"The name {module.name} is taken. Give another in --lora-modules.")
         named[module.name] = module.path
     if len(named) > MAX_ADAPTERS:
-        raise StartupError(f"--lora-modules may name {MAX_ADAPTERS} adapters.")
+        raise UsageError(f"--lora-modules may name {MAX_ADAPTERS} adapters.")
     return named
 
 
@@ -47,7 +47,7 @@ def allowed_folders(settings: Settings) -> list[Path]:
     folders = [Path(one.strip()).expanduser().resolve() for one in given]
     for folder in folders:
         if not folder.is_dir():
-            raise StartupError(f"{folder} is not a folder. Create it, or correct --allowed-lora-dirs.")
+            raise UsageError(f"{folder} is not a folder. Create it, or correct --allowed-lora-dirs.")
     return folders
 
 
@@ -83,5 +83,5 @@ def _module(entry: str) -> _Module:
     except msgspec.DecodeError:
         module = _Module(name, "")
     if not module.path:
-        raise StartupError(f'--lora-modules takes NAME=PATH or {{"name": ..., "path": ...}}, not {entry!r}.')
+        raise UsageError(f'--lora-modules takes NAME=PATH or {{"name": ..., "path": ...}}, not {entry!r}.')
     return module

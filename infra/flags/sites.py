@@ -2,7 +2,7 @@
 
 import re
 
-from tokenbus.infra.errors import StartupError
+from tokenbus.infra.errors import UsageError
 from tokenbus.infra.flags.lists import entries_of
 from tokenbus.infra.settings import Settings
 
@@ -17,7 +17,7 @@ def allowed_origins(settings: Settings) -> frozenset[str]:
     origins = [entry.removesuffix("/") for entry in entries_of("--allowed-origins", settings.allowed_origins)]
     for origin in origins:
         if origin != ANY and not _ORIGIN.fullmatch(origin):
-            raise StartupError(
+            raise UsageError(
                 f"--allowed-origins takes `*` or origins such as https://app.example:3000, not {origin!r}."
             )
     return frozenset(one.removesuffix(_USUAL_PORTS.get(one.partition(":")[0], "")) for one in origins)
@@ -27,7 +27,7 @@ def allowed_hosts(settings: Settings) -> frozenset[str]:
     hosts = entries_of("--allowed-hosts", settings.allowed_hosts)
     for host in hosts:
         if host != ANY and not re.fullmatch(_NAME, host):
-            raise StartupError(
+            raise UsageError(
                 f"--allowed-hosts takes `*` or names such as llm.example, with no port, not {host!r}."
             )
     return frozenset(host.removesuffix(".") for host in hosts)

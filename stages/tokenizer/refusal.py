@@ -30,7 +30,7 @@ def blaming(index: int, count: int) -> Iterator[None]:
 def too_long(limit: int, asked: str, param: str) -> Refusal:
     """Clients recognise this refusal by its code and its first words."""
     message = f"This model's maximum context length is {limit} tokens, but the request needs {asked}."
-    return Refusal(message, param, "context_length_exceeded")
+    return Refusal(message, param, code="context_length_exceeded")
 
 
 def check_ids(ids: list[int], vocab_size: int, param: str) -> None:

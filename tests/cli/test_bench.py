@@ -70,7 +70,9 @@ def test_it_sends_the_workloads_and_reports_what_the_server_did(tiny):
     assert (done.returncode, done.stderr) == (0, "")
     solo, batch = map(json.loads, done.stdout.splitlines())
     assert (solo["workload"], batch["workload"]) == ("cpu-solo", "cpu-batch")
-    assert solo["prompt_tok_s"] / solo["output_tok_s"] == pytest.approx(64 / 2, rel=0.01)
+    assert solo["prompt_tokens_per_second"] / solo["output_tokens_per_second"] == pytest.approx(
+        64 / 2, rel=0.01
+    )
     assert 0 < batch["ttft_ms_p50"] < batch["ttft_ms_p99"]
 
     # Each stream warms up with one request.
@@ -139,8 +141,8 @@ def test_figures_follow_from_the_timings():
     merged = Timing(1, array("d", [4, 10]), 10, Usage(30, 4))
     figures = figures_of([steady, merged])
     assert figures == {
-        "output_tok_s": 0.7,
-        "prompt_tok_s": 4,
+        "output_tokens_per_second": 0.7,
+        "prompt_tokens_per_second": 4,
         "ttft_ms_p50": 2000,
         "ttft_ms_p99": 3000,
         "itl_ms_p50": 1000,

@@ -4,10 +4,11 @@ from pathlib import Path
 import pytest
 from typer.testing import CliRunner
 
+from tests.cli.debugging import tokenbus
 from tokenbus.cli import serve
 from tokenbus.cli.app import app
 from tokenbus.cli.flags import flag_of, replica_counts
-from tokenbus.infra.errors import StartupError
+from tokenbus.infra.errors import UsageError
 from tokenbus.infra.settings import Settings, to_environment, variable_of
 
 
@@ -85,7 +86,9 @@ def test_a_stage_gets_its_servers_settings_exactly(parse):
         ("--replicas executor", "--replicas must be STAGE=N"),
         ("--replicas executor=0", "--replicas must be STAGE=N"),
         ("--replicas broker=2", "STAGE is one of gateway"),
-        ("--retention-bytes 1M", "--retention-bytes .* >= 256000000"),
+        ("--retention-bytes 1M", "--retention-bytes .* >= 268435456"),
+        ("--retention-seconds 30m", "--retention-seconds .* whole number"),
+        ("--port 8k", "--port .* whole number"),
         ("--retention-seconds 60", "more than --request-timeout"),
         ("-tp 2", "--tensor-parallel-size 2 .* one device"),
         ("--reasoning-parser mistral", "--reasoning-start"),
@@ -95,13 +98,30 @@ def test_a_stage_gets_its_servers_settings_exactly(parse):
     ],
 )
 def test_a_bad_value_is_refused_by_name(parse, words, problem):
-    with pytest.raises(StartupError, match=problem):
+    with pytest.raises(UsageError, match=problem):
         parse(*words.split())
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "serve --prot 1",
+        "serve --port abc",
+        "serve --allowed-origins ftp:",
+        "stage broker",
+        "stage executor --replicas executor=4",
+        "backlog --since soon",
+        "bench everything",
+    ],
+)
+def test_a_wrong_command_line_is_one_line_and_exit_code_2(words):
+    done = tokenbus(*words.split())
+    assert (done.returncode, done.stdout, len(done.stderr.splitlines())) == (2, "", 1)
 
 
 @pytest.mark.parametrize("key", ["hush\n", " hush", "hush\x1b", "hush\udcff"])
 def test_a_key_that_no_client_could_send_is_refused_and_not_shown(parse, key):
-    with pytest.raises(StartupError, match="TOKENBUS_ADMIN_KEY") as caught:
+    with pytest.raises(UsageError, match="TOKENBUS_ADMIN_KEY") as caught:
         parse("--admin-key", key)
     assert "hush" not in str(caught.value)
 

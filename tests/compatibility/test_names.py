@@ -31,3 +31,10 @@ def test_the_manual_names_each_route_command_flag_and_metric():
     lines = (line.split() for line in listed("surface.txt"))
     names = {line[kinds[line[0]]].removeprefix("tokenbus_") for line in lines if line[0] in kinds}
     assert sorted(names - words) == []
+
+
+def test_the_table_of_errors_has_exactly_the_codes():
+    table = (DOCS / "api.md").read_text().partition("## Errors")[2].partition("## Limits")[0]
+    cells = re.findall(r"^\| \d[^|]*\|([^|]*)\|", table, re.MULTILINE)
+    codes = {line.removeprefix("error ") for line in listed("surface.txt") if line.startswith("error ")}
+    assert set(re.findall(r"`(\w+)`", "".join(cells))) == codes

@@ -252,7 +252,7 @@ async def test_a_stage_is_unhealthy_while_a_partition_stays_unowned(bus, monkeyp
     monkeypatch.setattr(roster, "UNOWNED_AFTER", 0.7)
     heard, owned = await bus.roster(), {0: 0, 1: 0}
     async with running(beat(bus, "detokenizer", "half", CARD, lambda: Vitals(partitions=owned))):
-        await eventually(lambda: heard.problems().get("detokenizer") == "unowned partitions")
+        await eventually(lambda: heard.problems().get("detokenizer") == "unowned")
         owned |= {2: 0, 3: 0}
         await eventually(lambda: "detokenizer" not in heard.problems())
 

@@ -93,7 +93,7 @@ def test_a_decoder_with_its_own_files_is_detected_and_lower_cased_and_cut_as_the
     assert "one of 4, 8" in served(TEXTS, dimensions=6).message
 
 
-@pytest.mark.parametrize("flags", [{"runner": "pooling"}, {"convert": "embed"}, {"is_embedding": True}])
+@pytest.mark.parametrize("flags", [{"runner": "pooling"}, {"convert": "embed"}])
 def test_a_causal_model_embeds_by_its_last_token_when_asked(tmp_path, flags):
     model, tokenizer = save(tmp_path, "LlamaForCausalLM")
     assert read_recipe(Settings(), tmp_path) is None
