@@ -49,7 +49,7 @@ def roofline(shape, workload, distinct):
     prompt, output = workload.prompt_tokens, workload.output_tokens
     attention = 2 * prompt * len(layers) * shape.heads * shape.head_size
     prefill = workload.streams * prompt * (2 * (shared + mixture.picks * one_a_layer) + attention)
-    weights = (shared + distinct * one_a_layer) * (1 + 2 / 128 if shape.quantisation else 2)
+    weights = (shared + distinct * one_a_layer) * (1 + 2 / 128 if shape.quantization else 2)
     cache = workload.streams * (prompt + output / 2) * shape.cache_values_per_token
     step = weights + 2 * (shape.vocab_size * shape.hidden_size + cache)
     return workload.streams * output / (prefill / FLOPS + output * step / BYTES_A_SECOND)

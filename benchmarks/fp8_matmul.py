@@ -17,7 +17,7 @@ from tokenbus.kernels.backend import gpu_of
 from tokenbus.kernels.fp8 import Fp8
 from tokenbus.kernels.fp8_matmul import choose_tiles, launch_fp8_matmul
 from tokenbus.kernels.matmul import Tiles, matmul
-from tokenbus.stages.executor.models.quantisation import quantise
+from tokenbus.stages.executor.models.quantization import quantize
 
 
 def candidates(rows):
@@ -31,7 +31,7 @@ def candidates(rows):
 def compare(rows, columns, depth, epilogue, sweep):
     copies = max(2, 2**28 // (columns * depth)) if rows < 2048 else 2
     x, weights, out = operands(rows, columns, depth, epilogue, copies)
-    rounded = [Fp8.of(*quantise(weight), x.dtype) for weight in weights]
+    rounded = [Fp8.of(*quantize(weight), x.dtype) for weight in weights]
 
     def time_of(multiply, matrices, *more):
         return microseconds(

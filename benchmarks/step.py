@@ -95,7 +95,7 @@ def kernel_times(launch, rounds=5):
 def parts_of(shape, workload):
     """The microseconds that each part of a dense model's step cannot go below."""
     rows, layers, hidden = workload.streams, len(shape.traits.layers), shape.hidden_size
-    size, queries = 1 if shape.quantisation else 2, shape.heads * shape.head_size
+    size, queries = 1 if shape.quantization else 2, shape.heads * shape.head_size
 
     def product(weights, size):
         return 1e6 * weights * max(size / BYTES_A_SECOND, 2 * rows / FLOPS)

@@ -24,9 +24,9 @@ from tokenbus.infra.listener import gateway_listener
 from tokenbus.infra.probe import Probe
 from tokenbus.infra.reporting import report, witnesses
 from tokenbus.infra.runtime.log_stage import LogStage
-from tokenbus.infra.runtime.queue_stage import QueueStage
 from tokenbus.infra.runtime.reaper import Reaper
 from tokenbus.infra.runtime.signals import SIGNALS, drain_on_signal
+from tokenbus.infra.runtime.tokenizer_worker import TokenizerWorker
 from tokenbus.infra.settings import Settings
 from tokenbus.schemas.status import Stage
 from tokenbus.stages.checkpoint import fetch, fetch_weights
@@ -112,13 +112,13 @@ async def _run_text_stage(stage: Stage, settings: Settings) -> None:
     card = load_card(settings, folder, vocab)
     identity = describe_model(folder, vocab, card)
     await _join(settings, identity)
-    worker: QueueStage | LogStage
+    worker: TokenizerWorker | LogStage
     if stage == "tokenizer":
         from tokenbus.stages.tokenizer.stage import Tokenizer
 
         tokenizer = Tokenizer(settings, folder, vocab, card)
         await _join(settings, identity | describe_prompting(settings, folder))
-        worker = QueueStage(await Bus.connect(settings, stage), card, tokenizer.handle)
+        worker = TokenizerWorker(await Bus.connect(settings, stage), card, tokenizer.handle)
     elif stage == "output-processor":
         from tokenbus.stages.output_processor.stage import OutputProcessor
 

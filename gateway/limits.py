@@ -11,6 +11,7 @@ MAX_BODY_BYTES = 32 * 2**20
 BODY_ROOM_BYTES = 256 * 2**20
 """For all large bodies that the tokenizer has yet to answer, decoded."""
 MAX_UPLOAD_SECONDS = 120
+MAX_UNREAD_SECONDS = 600
 MAX_DEPTH = 128
 MAX_VALUES = 2**22
 MAX_CONTAINERS = 2**19
@@ -30,6 +31,8 @@ MAX_STOP_TOKEN_IDS = 256
 MAX_BIASED_TOKENS = 1024
 MAX_TOP_LOGPROBS = 20
 MAX_CHOSEN_LOGPROBS = 128
+MAX_WHOLE_LOGPROBS = 2**22
+"""Of the output in a reply that is not streamed. `max_tokens` says too little of how many there will be."""
 MAX_NAME_LENGTH = 256
 """Of a `rid`, a session's id or a tool. Each may be repeated thousands of times."""
 MAX_OPTIONS_BYTES = 64 * 2**20

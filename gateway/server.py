@@ -21,7 +21,7 @@ from tokenbus.gateway.evidence.calls import Calls
 from tokenbus.gateway.evidence.witness import Witness
 from tokenbus.gateway.inbound.auth import Keys
 from tokenbus.gateway.inbound.guard import Guard
-from tokenbus.gateway.inbound.protocol import BoundedHeads
+from tokenbus.gateway.inbound.protocol import BoundedProtocol
 from tokenbus.gateway.pipelines.guests import Guests
 from tokenbus.gateway.pipelines.models import Models
 from tokenbus.gateway.pipelines.pipeline import Pipeline
@@ -29,6 +29,7 @@ from tokenbus.infra.bus import Bus
 from tokenbus.infra.listener import BACKLOG
 from tokenbus.infra.runtime.signals import SIGNALS, drain_on_signal
 from tokenbus.infra.settings import Settings
+from tokenbus.infra.tasks import cancel
 
 IDLE_CONNECTION_SECONDS = 75
 """Longer than clients and proxies keep theirs, so that they close first."""
@@ -76,7 +77,7 @@ async def _serve(
                 async with asyncio.timeout(PARTING_SECONDS):
                     await asyncio.gather(*(one.part() for one in models))
             guests.close()
-            duties.cancel()
+            cancel(duties)
     finally:
         await bus.close()
 
@@ -87,7 +88,7 @@ class _HttpServer(uvicorn.Server):
     ) -> None:
         config = uvicorn.Config(
             app,
-            http=BoundedHeads,
+            http=BoundedProtocol,
             ws="none",
             lifespan="off",
             log_config=None,

@@ -1,6 +1,6 @@
 """Weights of one byte each (E4M3), with a scale for every 128 inputs, and how a kernel reads them.
 
-Only weights are quantised. A tile is widened to the activations' type in registers, with integer
+Only weights are quantized. A tile is widened to the activations' type in registers, with integer
 operations and one multiplication, so no FP8 instruction is needed.
 """
 
@@ -64,13 +64,13 @@ class Fp8(NamedTuple):
     def widen(self, dtype: torch.dtype, rows: slice = slice(None)) -> torch.Tensor:
         words = self.words[rows]
         codes = words.view(torch.int8).view(len(words), -1, 4, 2, 2).transpose(2, 3).flatten(1)
-        return dequantise(codes[:, : self.depth], self.scales[:, rows].T, dtype)
+        return dequantize(codes[:, : self.depth], self.scales[:, rows].T, dtype)
 
 
 Matrix = torch.Tensor | Fp8
 
 
-def dequantise(codes: torch.Tensor, scales: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+def dequantize(codes: torch.Tensor, scales: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     values = codes.view(torch.float8_e4m3fn).to(torch.promote_types(dtype, torch.float32))
     return values.mul_(scales.repeat_interleave(BLOCK, 1)[:, : codes.shape[1]]).to(dtype)
 

@@ -1,4 +1,4 @@
-"""Passes over whole rows of logits: grammar masks, penalties, and the normaliser for logprobs."""
+"""Passes over whole rows of logits: grammar masks, penalties, and the normalizer for logprobs."""
 
 import math
 

@@ -1,4 +1,4 @@
-"""Root-mean-square normalisation of each row, scaled by a weight."""
+"""Root-mean-square normalization of each row, scaled by a weight."""
 
 import functools
 import math

@@ -1,6 +1,6 @@
 """All that happens between the QKV projection and attention, in one pass.
 
-Queries and keys are normalised by head and rotated, where the model does so. Queries are rewritten in
+Queries and keys are normalized by head and rotated, where the model does so. Queries are rewritten in
 place, and keys and values go to their rows' places in the cache.
 """
 

@@ -34,7 +34,7 @@ def _route(
     shares: tl.tensor,
     EXPERTS: tl.constexpr,
     PICKS: tl.constexpr,
-    NORMALISE: tl.constexpr,
+    NORMALIZE: tl.constexpr,
     BLOCK: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
@@ -49,26 +49,26 @@ def _route(
         best = expert == tl.argmax(scores, 0, tie_break_left=True)
         ranks, scores = tl.where(best, rank, ranks), tl.where(best, -float("inf"), scores)
     picked = ranks < PICKS
-    whole = tl.sum(tl.where(picked, odds, 0.0) if NORMALISE else odds)
+    whole = tl.sum(tl.where(picked, odds, 0.0) if NORMALIZE else odds)
     tl.store(experts + row * PICKS + ranks, tl.where(tl.load(slots + row) >= 0, expert, -1), picked)
     tl.store(shares + row * PICKS + ranks, odds / whole, picked)
 
 
-def _route_twin(logits: torch.Tensor, slots: torch.Tensor, picks: int, normalise: bool) -> Routes:
+def _route_twin(logits: torch.Tensor, slots: torch.Tensor, picks: int, normalize: bool) -> Routes:
     experts = logits.argsort(dim=1, descending=True, stable=True)[:, :picks]
     shares = logits.softmax(1).gather(1, experts)
-    if normalise:
+    if normalize:
         shares /= shares.sum(1, keepdim=True)
     return Routes(experts.int().masked_fill(slots[:, None] < 0, -1).contiguous(), shares)
 
 
 @with_twin(_route_twin)
-def route(logits: torch.Tensor, slots: torch.Tensor, picks: int, normalise: bool) -> Routes:
-    """The shares are a softmax over all experts or, to `normalise`, over those picked."""
+def route(logits: torch.Tensor, slots: torch.Tensor, picks: int, normalize: bool) -> Routes:
+    """The shares are a softmax over all experts or, to `normalize`, over those picked."""
     rows, experts = logits.shape
     routes = Routes(slots.new_empty(rows, picks), logits.new_empty(rows, picks))
     block, chained = triton.next_power_of_2(experts), gpu_of(logits.device).chained
-    _route[(rows,)](logits, slots, *routes, experts, picks, normalise, block, num_warps=1, **chained)
+    _route[(rows,)](logits, slots, *routes, experts, picks, normalize, block, num_warps=1, **chained)
     return routes
 
 

@@ -11,7 +11,7 @@ import msgspec
 
 from tokenbus.schemas.base import BaseBatchReq, BaseReq, Message
 from tokenbus.schemas.control import AbortReq, Claim, OutputSpec
-from tokenbus.schemas.ids import MAX_SAMPLES
+from tokenbus.schemas.ids import SAMPLE_ID_SPACE
 from tokenbus.schemas.model import Markers, ModelCard
 from tokenbus.schemas.params import INT32_MAX
 from tokenbus.schemas.pooling import AnyJob, TokenizedEmbeddingReqInput
@@ -29,7 +29,7 @@ _LARGE = 1e30
 _RANGES: dict[str, tuple[float, float]] = {
     "status": (400, 599),
     "repetition_penalty": (1 / _LARGE, _LARGE),
-    **dict.fromkeys(("n", "num_prompts"), (1, MAX_SAMPLES)),
+    **dict.fromkeys(("n", "num_prompts"), (1, SAMPLE_ID_SPACE)),
     **dict.fromkeys(("max_tokens", "min_tokens", "top", "prompt_from", "prompt_len"), (0, INT32_MAX)),
     **dict.fromkeys(("scan_from", "budget", "close_at", "pool_from", "min_answer_tokens"), (0, INT32_MAX)),
     **dict.fromkeys(("vocab_size", "max_model_len", "dimensions", "width"), (1, INT32_MAX)),
@@ -102,7 +102,7 @@ def _agrees(record: msgspec.Struct) -> bool:
         case Sample(rid=rid, seed=seed):
             return bool(KEY.fullmatch(rid)) and 0 <= seed < 2**63
         case GenerateReqInput(prompts=prompts):
-            return len(prompts) * record.n <= MAX_SAMPLES and len(record.terms) in (0, len(prompts))
+            return len(prompts) * record.n <= SAMPLE_ID_SPACE and len(record.terms) in (0, len(prompts))
         case TokenizedGenerateReqInput():
             rids = [sample.rid for sample in record.samples]
             biases = all(abs(bias) <= _LARGE for _, bias in record.sampling.logit_bias)
@@ -118,9 +118,11 @@ def _agrees(record: msgspec.Struct) -> bool:
             return all(map(KEY.fullmatch, rids))
         case RequestRecord(num_prompts=prompts):
             placed = min(record.log_ends.values(), default=0) >= 0
-            return placed and prompts * record.n <= MAX_SAMPLES and len(record.logprobs_from) in (0, prompts)
+            return (
+                placed and prompts * record.n <= SAMPLE_ID_SPACE and len(record.logprobs_from) in (0, prompts)
+            )
         case LabelRecord(samples=(first, end)):
-            return 0 <= first <= end <= MAX_SAMPLES
+            return 0 <= first <= end <= SAMPLE_ID_SPACE
         case SessionRecord(key=key):
             return bool(KEY.fullmatch(key))
         case Markers():

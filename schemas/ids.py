@@ -9,7 +9,7 @@ import secrets
 import zlib
 
 REQUEST_ID_LENGTH = 24
-MAX_SAMPLES = 0x10000
+SAMPLE_ID_SPACE = 0x10000
 
 
 def new_request_id() -> str:

@@ -36,7 +36,7 @@ class PoolingParams(Record, frozen=True, kw_only=True):
     dimensions: int | None = None
     """Keep only this many of an embedding's."""
     activation: bool | None = None
-    """Whether an embedding is normalised, or logits become probabilities. None: as the model says."""
+    """Whether an embedding is normalized, or logits become probabilities. None: as the model says."""
 
 
 class EmbeddingReqInput(BaseReq, frozen=True, kw_only=True):

@@ -53,7 +53,7 @@ class _Tokens:
     def _spell(self, text: bytes) -> list[int]:
         try:
             return encode_fragment(self._vocab, text.decode())
-        except ValueError:  # The tokenizer would normalise it, or drop a character.
+        except ValueError:  # The tokenizer would normalize it, or drop a character.
             return self._by_bytes(text)
 
     def _by_bytes(self, text: bytes) -> list[int]:

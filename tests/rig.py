@@ -21,10 +21,10 @@ import openai
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
-from tokenbus.gateway.tasks import cancel
 from tokenbus.infra.broker import find_nats_server, free_port
 from tokenbus.infra.bus import Bus
 from tokenbus.infra.settings import Settings
+from tokenbus.infra.tasks import cancel
 from tokenbus.stages.checkpoint import fetch
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

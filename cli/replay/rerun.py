@@ -18,8 +18,8 @@ from tokenbus.infra.runtime.partition import DISCARDED, Logic
 from tokenbus.schemas.model import ModelCard
 from tokenbus.schemas.status import Stage
 from tokenbus.stages.detokenizer.stage import Detokenizer
+from tokenbus.stages.output.rows import OVERLOADED
 from tokenbus.stages.output_processor.stage import OutputProcessor
-from tokenbus.stages.text.rows import OVERLOADED
 from tokenbus.stages.vocab import Vocab
 
 CIRCUMSTANCES = (OVERLOADED.code, DISCARDED.code)

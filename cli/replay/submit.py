@@ -20,6 +20,7 @@ from tokenbus.infra.errors import StartupError
 from tokenbus.infra.history import Entry, Output
 from tokenbus.infra.history.output import rows_of
 from tokenbus.infra.history.request import BOUNDARIES
+from tokenbus.infra.tasks import cancel
 from tokenbus.schemas.ids import new_request_id, partition_of
 from tokenbus.schemas.model import ModelCard
 from tokenbus.schemas.params import INT32_MAX
@@ -85,7 +86,7 @@ class Submission:
             kind = "completed"
         finally:
             for task in tasks:
-                task.cancel()
+                cancel(task)
             await self._close(kind)
         return self._outputs
 

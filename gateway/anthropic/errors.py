@@ -4,8 +4,7 @@ import re
 
 from starlette.responses import Response
 
-from tokenbus.gateway.openai.errors import HEADERS
-from tokenbus.gateway.outbound.reply import JsonResponse
+from tokenbus.gateway.outbound.reply import failure_response
 from tokenbus.schemas.base import Failure
 
 _TYPES = {
@@ -28,7 +27,7 @@ def error_body(failure: Failure) -> dict[str, object]:
 
 
 def error_response(failure: Failure) -> Response:
-    return JsonResponse(error_body(failure), failure.status, HEADERS.get(failure.status))
+    return failure_response(error_body(failure), failure)
 
 
 def _message(failure: Failure) -> str:

@@ -12,8 +12,8 @@ from contextlib import aclosing
 
 from tokenbus.gateway.dispatch.samples import Sample
 from tokenbus.gateway.dispatch.state import ReqState
-from tokenbus.gateway.tasks import cancel
 from tokenbus.infra.bus import TEXT, Bus, Cursor
+from tokenbus.infra.tasks import cancel
 from tokenbus.schemas.base import Failure
 from tokenbus.schemas.outputs import BatchStrOutput
 from tokenbus.schemas.pooling import BatchEmbeddingOutput

@@ -15,6 +15,7 @@ from msgspec.structs import replace
 
 from tokenbus.gateway.dispatch.samples import Delta, Mark, RowExtras, Sample, Usage
 from tokenbus.gateway.errors import ApiError
+from tokenbus.gateway.limits import MAX_WHOLE_LOGPROBS
 from tokenbus.schemas.base import Failure
 from tokenbus.schemas.ids import sample_id
 from tokenbus.schemas.outputs import Extras
@@ -30,6 +31,11 @@ LOGPROB_WEIGHT = 16
 """What a token's logprobs count for against that."""
 
 HUNG_UP = Failure(message="The client closed the connection.", status=499)
+TOO_LARGE = Failure(
+    message=f"A whole reply may have {MAX_WHOLE_LOGPROBS} logprobs. Stream it, or ask for fewer.",
+    status=413,
+    param="stream",
+)
 
 
 class ReqState:
@@ -60,6 +66,8 @@ class ReqState:
         self.last_position: int | None = None
         """Where its end was found."""
         self.room = sys.maxsize
+        self.logprobs_held = 0
+        """With their alternatives, before the first take."""
         self.parked = False
         """It ran out of room, and is not being fed."""
         self.attended = True
@@ -161,6 +169,8 @@ class ReqState:
             delta.reasonings.append(reasoning)
         if extras is not None:
             self.room -= LOGPROB_WEIGHT * len(extras.logprobs)
+            if not self._wants_deltas:
+                self._count_logprobs(extras)
             delta.logprobs += extras.logprobs
             delta.tool_calls += extras.tool_calls
             delta.finish = finish
@@ -262,6 +272,11 @@ class ReqState:
         if self.failure is not None or not self.attended:
             raise ApiError(self.failure or HUNG_UP)
         await self.changed()
+
+    def _count_logprobs(self, extras: Extras) -> None:
+        self.logprobs_held += sum(1 + len(one.top) + len(one.chosen) for one in extras.logprobs)
+        if self.logprobs_held > MAX_WHOLE_LOGPROBS:
+            self.fail(TOO_LARGE)
 
     def _add_prompt_logprobs(self, sample: Sample, extras: Extras) -> bool:
         starts = self.record.logprobs_from if self.record else []

@@ -2,11 +2,10 @@
 
 from starlette.responses import Response
 
-from tokenbus.gateway.outbound.reply import JsonResponse
+from tokenbus.gateway.outbound.reply import failure_response
 from tokenbus.schemas.base import Failure
 
 _TYPES = {401: "authentication_error", 429: "rate_limit_error"}
-HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}, 503: {"retry-after": "1"}}
 
 
 def error_type(failure: Failure) -> str:
@@ -19,4 +18,4 @@ def error_body(failure: Failure) -> dict[str, object]:
 
 
 def error_response(failure: Failure) -> Response:
-    return JsonResponse(error_body(failure), failure.status, HEADERS.get(failure.status))
+    return failure_response(error_body(failure), failure)

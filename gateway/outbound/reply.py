@@ -14,14 +14,20 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from tokenbus.gateway.dispatch.dispatcher import Dispatcher
+from tokenbus.gateway.dispatch.samples import Delta
 from tokenbus.gateway.dispatch.state import ReqState
 from tokenbus.gateway.inbound.uploads import SHARE
 from tokenbus.gateway.outbound import sse
 from tokenbus.gateway.outbound.event_ids import Place
 from tokenbus.gateway.outbound.events import Events, NumberedEvents, Renderer
+from tokenbus.schemas.base import Failure
 
 KEEP_ALIVE_SECONDS = 2.5
 """A stream that was silent for one whole period gets a comment."""
+RENDER_APART = 2**14
+"""From this many logprobs on, a whole reply is made on a thread, so that other streams go on meanwhile."""
+
+_HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}, 503: {"retry-after": "1"}}
 
 
 class JsonResponse(Response):
@@ -29,6 +35,10 @@ class JsonResponse(Response):
 
     def render(self, content: Any) -> bytes:
         return msgspec.json.encode(content)
+
+
+def failure_response(body: object, failure: Failure) -> Response:
+    return JsonResponse(body, failure.status, _HEADERS.get(failure.status))
 
 
 @asynccontextmanager
@@ -53,6 +63,13 @@ async def serving(dispatcher: Dispatcher, state: ReqState, receive: Receive) -> 
         dispatcher.release(state)
 
 
+async def render_whole(state: ReqState, renderer: Renderer, deltas: list[Delta]) -> object:
+    """The request has ended, so nothing else touches its state."""
+    if state.logprobs_held + sum(len(sample.prompt_logprobs) for sample in state.samples) < RENDER_APART:
+        return renderer.whole(deltas)
+    return await asyncio.to_thread(renderer.whole, deltas)
+
+
 class Reply(Response):
     """Its request is released before the last byte, so that its client finds the metrics up to date."""
 
@@ -66,7 +83,7 @@ class WholeReply(Reply):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async with serving(self._dispatcher, self._state, receive):
             deltas = await self._state.joined()
-        await JsonResponse(self._renderer.whole(deltas))(scope, receive, send)
+        await JsonResponse(await render_whole(self._state, self._renderer, deltas))(scope, receive, send)
 
 
 class Receipt(Reply):

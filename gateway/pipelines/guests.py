@@ -9,8 +9,8 @@ from contextlib import aclosing, suppress
 
 from tokenbus.gateway.pipelines.models import Models
 from tokenbus.gateway.pipelines.pipeline import Pipeline
-from tokenbus.gateway.tasks import cancel
 from tokenbus.infra.bus import catalog
+from tokenbus.infra.tasks import cancel
 from tokenbus.schemas.base import Failure
 
 logger = logging.getLogger(__name__)
@@ -57,7 +57,7 @@ class Guests:
                 await self._attend(pipeline)
                 with suppress(TimeoutError):
                     await asyncio.wait_for(pipeline.part(), JOIN_SECONDS)
-                duties.cancel()
+                cancel(duties)
         except Exception as error:  # One model's trouble must not reach the others.
             logger.warning("cannot serve %.200r: %r", name, error)
             self._models.remove(name)

@@ -25,11 +25,11 @@ from tokenbus.gateway.outbound.reply import serving
 from tokenbus.gateway.pipelines.adapters import Adapters
 from tokenbus.gateway.pipelines.monitor import Monitor
 from tokenbus.gateway.pipelines.steering import Steering
-from tokenbus.gateway.tasks import cancel
 from tokenbus.infra.bus import TEXT, Bus, Cursor, Roster
 from tokenbus.infra.bus.lookups import message_at
-from tokenbus.infra.runtime.heartbeat import Vitals, beat
+from tokenbus.infra.runtime.heartbeat import Vitals, beat, status_of
 from tokenbus.infra.settings import Settings
+from tokenbus.infra.tasks import cancel
 from tokenbus.schemas.codec import encode
 from tokenbus.schemas.ids import new_request_id
 from tokenbus.schemas.model import ModelCard
@@ -146,13 +146,4 @@ class Pipeline:
         )
 
     def _status(self) -> WorkerStatus:
-        now = self._vitals()
-        return WorkerStatus(
-            stage="gateway",
-            worker=self.route,
-            card=self.card,
-            counters=dict(self.bus.counters),
-            tables=now.tables,
-            totals=now.totals,
-            guest=self.guest,
-        )
+        return status_of(self.bus, "gateway", self.route, self.card, self._vitals())

@@ -13,6 +13,7 @@ from tokenbus.gateway.dispatch.state import ReqState
 from tokenbus.gateway.errors import ApiError, refusal
 from tokenbus.gateway.pipelines.pipeline import Pipeline
 from tokenbus.gateway.pipelines.steering import PATIENCE
+from tokenbus.infra.tasks import cancel
 from tokenbus.schemas.base import Failure
 from tokenbus.schemas.ids import new_request_id
 from tokenbus.schemas.orders import CheckReqInput
@@ -59,7 +60,7 @@ async def _probe(pipeline: Pipeline) -> Finding:
         if not (busy := error.failure == BUSY):
             raise _failed(pipeline, error.failure.message.removesuffix(".")) from None
     finally:
-        minder.cancel()
+        cancel(minder)
         pipeline.dispatcher.release(state)
     return "paused" if paused else "busy" if busy else "ok"
 

@@ -55,7 +55,9 @@ class ResponseRenderer(BlockRenderer):
     OPENS_AT_ONCE = True  # With the id, a client can cancel a request that is still queued.
     NUMBER_FIELD = "sequence_number"
 
-    def __init__(self, view: View, state: ReqState, model: str, keep: Callable[[Json], None] | None) -> None:
+    def __init__(
+        self, view: View, state: ReqState, model: str, keep: Callable[[Json], object] | None
+    ) -> None:
         """`keep` is given the result, if it is the one in the log."""
         super().__init__(state, return_token_ids=view.return_token_ids)
         self._view, self._model, self._keep = view, model, keep

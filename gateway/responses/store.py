@@ -1,5 +1,7 @@
 """Stored responses. All is on the bus, so any gateway serves any of them."""
 
+import asyncio
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
@@ -43,7 +45,7 @@ class Stored:
         except ApiError as error:
             raise self.explained(error) from None
         return ResponseRenderer(
-            self.view, state, model_name(self.record, self.pipeline.card), partial(_keep, bus, self.record)
+            self.view, state, model_name(self.record, self.pipeline.card), _keeper(bus, self.record)
         )
 
     async def abort(self) -> None:
@@ -99,9 +101,7 @@ def storing(pipeline: Pipeline, state: ReqState, view: View, items: list[Json]) 
     bus, request = pipeline.bus, state.request
     given = ResponseInput(rid=request.rid, route=request.route, view=to_builtins(view), items=items)
     state.on_accepted = partial(_send, bus, given)
-    return ResponseRenderer(
-        view, state, model_name(state.record, pipeline.card), partial(_keep, bus, request)
-    )
+    return ResponseRenderer(view, state, model_name(state.record, pipeline.card), _keeper(bus, request))
 
 
 async def _read(http: Request, stored: Stored) -> Json:
@@ -121,9 +121,14 @@ async def _send(bus: Bus, message: BaseReq) -> None:
     await promptly(bus, lambda: bus.send(message))
 
 
-def _keep(bus: Bus, request: BaseReq, result: Json) -> None:
-    if not bus.outbox.full:
-        bus.post(ResponseResult(rid=request.rid, route=request.route, fields=result))
+def _keeper(bus: Bus, request: BaseReq) -> Callable[[Json], object]:
+    """It may be called from any thread, since a large reply is rendered apart."""
+
+    def keep(result: Json) -> None:
+        if not bus.outbox.full:
+            bus.post(ResponseResult(rid=request.rid, route=request.route, fields=result))
+
+    return partial(asyncio.get_running_loop().call_soon_threadsafe, keep)
 
 
 def _not_found(response_id: str, why: str, param: str) -> ApiError:

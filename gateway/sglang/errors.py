@@ -2,8 +2,8 @@
 
 from starlette.responses import Response
 
-from tokenbus.gateway.openai.errors import HEADERS, error_type
-from tokenbus.gateway.outbound.reply import JsonResponse
+from tokenbus.gateway.openai.errors import error_type
+from tokenbus.gateway.outbound.reply import failure_response
 from tokenbus.schemas.base import Failure
 
 
@@ -13,4 +13,4 @@ def error_body(failure: Failure) -> dict[str, object]:
 
 
 def error_response(failure: Failure) -> Response:
-    return JsonResponse(error_body(failure), failure.status, HEADERS.get(failure.status))
+    return failure_response(error_body(failure), failure)

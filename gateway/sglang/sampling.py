@@ -8,20 +8,15 @@ from tokenbus.gateway import limits
 from tokenbus.gateway.errors import invalid
 from tokenbus.gateway.inbound import normalize
 from tokenbus.gateway.inbound.body import json_source, parse, present
+from tokenbus.gateway.openai.options import Budget, CustomParams
 from tokenbus.gateway.sglang.unsupported import UNSUPPORTED_SAMPLING, refuse_unsupported
 from tokenbus.schemas.requests import GenerateOptions, OutputFormat
-
-Budget = int | float | None
 
 _GRAMMARS: dict[str, Literal["json_schema", "regex", "grammar"]] = {
     "json_schema": "json_schema",
     "regex": "regex",
     "ebnf": "grammar",
 }
-
-
-class CustomParams(Struct):
-    thinking_budget: Budget = None
 
 
 class SamplingParams(Struct, kw_only=True):

@@ -23,6 +23,7 @@ from tokenbus.infra.bus.queue import CONSUMER, Puller
 from tokenbus.infra.bus.roster import Roster
 from tokenbus.infra.errors import StartupError
 from tokenbus.infra.settings import Settings
+from tokenbus.infra.tasks import cancel
 from tokenbus.schemas.base import Message
 
 logger = logging.getLogger(__name__)
@@ -62,7 +63,7 @@ class Bus:
         """Disconnect. What has not been stored yet is dropped."""
         self.outbox.close()
         if self._redeclaring is not None:
-            self._redeclaring.cancel()
+            cancel(self._redeclaring)
         with suppress(*TRANSIENT):
             await self.link.nc.close()
 

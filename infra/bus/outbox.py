@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from tokenbus.infra.bus.link import Link
+from tokenbus.infra.tasks import cancel
 from tokenbus.schemas.base import BaseBatchReq, Message
 from tokenbus.schemas.codec import encode
 
@@ -87,7 +88,7 @@ class Outbox:
     def close(self) -> None:
         for lane in self._lanes.values():
             if lane.task is not None:
-                lane.task.cancel()
+                cancel(lane.task)
             for entry in lane.waiting:
                 entry.stored.cancel()
 

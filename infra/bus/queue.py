@@ -15,6 +15,7 @@ from tokenbus.infra.bus.inbox import Inbox, status_of
 from tokenbus.infra.bus.layout import Queue
 from tokenbus.infra.bus.link import RETRY_WAIT, Link
 from tokenbus.infra.bus.stale import keep_clearing
+from tokenbus.infra.tasks import cancel
 from tokenbus.schemas.base import Message
 from tokenbus.schemas.requests import TokenizedGenerateReqInput
 
@@ -83,7 +84,7 @@ class Puller:
                 async for delivery in deliveries:
                     yield delivery
         finally:
-            clearing.cancel()
+            cancel(clearing)
 
     async def _pull(self, wanted: Callable[[], Awaitable[int]]) -> AsyncGenerator[Delivery, None]:
         link = self._link

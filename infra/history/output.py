@@ -38,8 +38,6 @@ class Output:
     """Those that count, without the tokens that they repeat."""
     token_ids: list[int] = field(default_factory=list)
     finish: Finish | None = None
-    repeats: int = 0
-    """Rows that had nothing new, or followed the finish."""
     gap: bool = False
     """A row began ahead of those before it."""
 
@@ -53,7 +51,6 @@ class Output:
         seen, extras = (self.rows[-1].end if self.rows else 0) - row.offset, row.extras
         spent = seen > 0 and seen >= len(row.token_ids) and extras.finish is None
         if self.finish is not None or spent:
-            self.repeats += 1
             return
         self.gap |= seen < 0
         if seen > 0:

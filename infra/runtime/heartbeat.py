@@ -49,30 +49,33 @@ def new_worker_id(stage: Stage) -> str:
     return f"{stage}-{secrets.token_hex(4)}"
 
 
+def status_of(bus: Bus, stage: Stage, worker: str, card: ModelCard, now: Vitals) -> WorkerStatus:
+    return WorkerStatus(
+        stage=stage,
+        worker=worker,
+        card=card,
+        ready=now.ready,
+        activity="stalled"
+        if max(bus.outbox.stuck_for, bus.link.failing_for) > UNSTORED_AFTER
+        else now.activity,
+        counters=dict(bus.counters),
+        tables=now.tables,
+        engine=now.engine,
+        paused=now.paused,
+        settings=now.settings,
+        partitions=now.partitions,
+        handled=now.handled,
+        position=now.position,
+        totals=now.totals,
+        guest=now.guest,
+    )
+
+
 async def beat(bus: Bus, stage: Stage, worker: str, card: ModelCard, vitals: Callable[[], Vitals]) -> None:
     """Runs until cancelled."""
 
     async def publish(_: Msg | None = None) -> None:
-        now = vitals()
-        status = WorkerStatus(
-            stage=stage,
-            worker=worker,
-            card=card,
-            ready=now.ready,
-            activity="stalled"
-            if max(bus.outbox.stuck_for, bus.link.failing_for) > UNSTORED_AFTER
-            else now.activity,
-            counters=dict(bus.counters),
-            tables=now.tables,
-            engine=now.engine,
-            paused=now.paused,
-            settings=now.settings,
-            partitions=now.partitions,
-            handled=now.handled,
-            position=now.position,
-            totals=now.totals,
-            guest=now.guest,
-        )
+        status = status_of(bus, stage, worker, card, vitals())
         await bus.link.tell(bus.layout.status, encode(status))
 
     async def watch_connection() -> None:

@@ -12,6 +12,7 @@ from tokenbus.infra.bus import Bus
 from tokenbus.infra.runtime.heartbeat import Vitals, beat, new_worker_id
 from tokenbus.infra.runtime.leases import Leases
 from tokenbus.infra.runtime.partition import Logic, Partition
+from tokenbus.infra.tasks import end
 from tokenbus.schemas.model import ModelCard
 from tokenbus.schemas.status import Stage, WorkerStatus
 
@@ -68,7 +69,7 @@ class LogStage:
                         self._news.clear()
                         await self._news.wait()
         finally:
-            await _end([*beside, *(task for owned in self._owned.values() for task in owned.tasks)])
+            await end([*beside, *(task for owned in self._owned.values() for task in owned.tasks)])
 
     def drain(self) -> None:
         self._draining = True
@@ -96,11 +97,11 @@ class LogStage:
 
     async def _give_up(self, number: int) -> None:
         owned = self._owned[number]
-        await _end(owned.tasks)
+        await end(owned.tasks)
         if not self._leases.overtaken(number, owned.partition.position):
             owned.tasks = [asyncio.create_task(owned.partition.save())]
             await asyncio.wait(owned.tasks, timeout=HANDOVER)
-            await _end(owned.tasks)
+            await end(owned.tasks)
         del self._owned[number]
 
     def _positions(self) -> dict[int, int]:
@@ -116,9 +117,3 @@ class LogStage:
             partitions=self._positions(),
             handled={number: owned.partition.handled for number, owned in self._owned.items()},
         )
-
-
-async def _end(tasks: list[asyncio.Task[None]]) -> None:
-    """Cancel until it takes: nats-py, and Python 3.11's `wait_for`, can swallow a cancellation."""
-    while running := [task for task in tasks if task.cancel()]:
-        await asyncio.wait(running, timeout=TICK)

@@ -17,10 +17,15 @@ def drain_on_signal(drain: Callable[[], None]) -> None:
     """Call it on the main thread's event loop."""
 
     def begin() -> None:
-        supervised = report("draining")
-        for number in SIGNALS:
-            signal.signal(number, signal.SIG_IGN if supervised else signal.SIG_DFL)
+        announce_drain()
         drain()
 
     for number in SIGNALS:
         asyncio.get_running_loop().add_signal_handler(number, begin)
+
+
+def announce_drain() -> None:
+    """For the handler of the first signal."""
+    supervised = report("draining")
+    for number in SIGNALS:
+        signal.signal(number, signal.SIG_IGN if supervised else signal.SIG_DFL)

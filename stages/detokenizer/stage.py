@@ -14,8 +14,8 @@ from tokenbus.schemas.model import ModelCard
 from tokenbus.schemas.outputs import BatchStrOutput, BatchTokenIDOutput, Extras, Finish
 from tokenbus.schemas.timeline import Stamps
 from tokenbus.stages.detokenizer.status import DecodeStatus
+from tokenbus.stages.output.rows import MAX_LIVE, NO_EXTRAS, OVERLOADED, UNKNOWN, RecentIds, bad_row, failed
 from tokenbus.stages.text.lexicon import Lexicon
-from tokenbus.stages.text.rows import MAX_LIVE, NO_EXTRAS, OVERLOADED, UNKNOWN, RecentIds, bad_row, failed
 from tokenbus.stages.vocab import Vocab
 
 _Row = tuple[int, list[int], str, str, Extras | None]

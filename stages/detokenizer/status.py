@@ -9,15 +9,15 @@ from msgspec.structs import replace
 from tokenbus.schemas.control import OutputSpec
 from tokenbus.schemas.outputs import Extras, Logprob, PositionLogprobs
 from tokenbus.schemas.params import TextParams
+from tokenbus.stages.output.rows import Offsets
 from tokenbus.stages.text.lexicon import Lexicon
 from tokenbus.stages.text.reader import Reader
-from tokenbus.stages.text.rows import Cursor
 from tokenbus.stages.tools.format import ToolFormat
 from tokenbus.stages.tools.parser import CallParser
 
 
 class DecodeStatus(msgspec.Struct, kw_only=True):
-    cursor: Cursor
+    cursor: Offsets
     reader: Reader
     calls: CallParser | None
     route: str = ""
@@ -29,7 +29,7 @@ class DecodeStatus(msgspec.Struct, kw_only=True):
             # Hashed, since a rid gives access to its stream and call ids travel on in chat histories.
             digest = hashlib.blake2b(rid.encode(), digest_size=11).hexdigest()
             calls = CallParser(id_prefix=f"call_{digest}", parallel=spec.text.parallel_tool_calls)
-        return cls(cursor=Cursor(), reader=Reader.open(lexicon, spec, wants_text=True), calls=calls)
+        return cls(cursor=Offsets(), reader=Reader.open(lexicon, spec, wants_text=True), calls=calls)
 
     def decode(
         self, lexicon: Lexicon, tokens: list[int], extras: Extras | None

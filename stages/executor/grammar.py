@@ -17,10 +17,8 @@ from numpy.typing import NDArray
 from tokenbus.schemas.model import Markers, ModelCard
 from tokenbus.schemas.requests import TokenizedGenerateReqInput
 from tokenbus.schemas.thinking import Marker, ThinkingScan
-from tokenbus.stages.grammar import GrammarError, check, grammar_tokenizer, start_matcher
+from tokenbus.stages.grammar import check, grammar_tokenizer, start_matcher
 from tokenbus.stages.vocab import Vocab
-
-__all__ = ["Constraint", "GrammarError", "Grammars"]
 
 Mask = NDArray[np.uint32]
 """Token t is allowed when bit t % 32 of word t // 32 is set."""

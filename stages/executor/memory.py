@@ -39,7 +39,7 @@ def check_weights_fit(
     shape: Architecture | Definition, dtype: torch.dtype, device: torch.device, settings: Settings
 ) -> None:
     needed = shape.parameters * dtype.itemsize
-    if isinstance(shape, Architecture) and shape.quantisation and keeps_fp8(device):
+    if isinstance(shape, Architecture) and shape.quantization and keeps_fp8(device):
         needed -= shape.projection_parameters * (dtype.itemsize - 1)
     available = available_bytes(device, settings.gpu_memory_utilization)
     if needed > available:

@@ -14,10 +14,10 @@ from tokenbus.schemas.control import OutputSpec, Progress
 from tokenbus.schemas.outputs import Extras, Finish
 from tokenbus.schemas.params import INT32_MAX
 from tokenbus.schemas.timeline import Stamps
+from tokenbus.stages.output.rows import NO_EXTRAS, Offsets, failed
 from tokenbus.stages.output_processor.custody import Custody
 from tokenbus.stages.text.lexicon import Lexicon
 from tokenbus.stages.text.reader import Reader
-from tokenbus.stages.text.rows import NO_EXTRAS, Cursor, failed
 
 
 class LiveSample(msgspec.Struct, kw_only=True):
@@ -25,7 +25,7 @@ class LiveSample(msgspec.Struct, kw_only=True):
     custody: Custody
     prompt_len: int
     max_tokens: int
-    cursor: Cursor
+    cursor: Offsets
     reader: Reader
     unsent_spec: OutputSpec | None
     """It goes to the detokenizer with the first row."""
@@ -39,7 +39,7 @@ class LiveSample(msgspec.Struct, kw_only=True):
             custody=Custody(first_attempt=attempt, attempt=attempt),
             prompt_len=spec.prompt_len,
             max_tokens=spec.stop.max_tokens,
-            cursor=Cursor(),
+            cursor=Offsets(),
             reader=Reader.open(lexicon, spec, wants_text=False),
             unsent_spec=spec,
         )

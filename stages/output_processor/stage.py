@@ -16,10 +16,7 @@ from tokenbus.schemas.control import AbortReq, Claim, ClaimVerdict, EndThinkingR
 from tokenbus.schemas.model import ModelCard
 from tokenbus.schemas.outputs import BatchSampledOutput, BatchTokenIDOutput, Extras, Finish
 from tokenbus.schemas.timeline import Stamps
-from tokenbus.stages.output_processor.custody import POISON
-from tokenbus.stages.output_processor.sample import LiveSample
-from tokenbus.stages.text.lexicon import Lexicon
-from tokenbus.stages.text.rows import (
+from tokenbus.stages.output.rows import (
     EARLY,
     MAX_LIVE,
     NO_EXTRAS,
@@ -29,6 +26,9 @@ from tokenbus.stages.text.rows import (
     bad_row,
     failed,
 )
+from tokenbus.stages.output_processor.custody import POISON
+from tokenbus.stages.output_processor.sample import LiveSample
+from tokenbus.stages.text.lexicon import Lexicon
 from tokenbus.stages.vocab import Vocab
 
 

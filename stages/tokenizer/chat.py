@@ -24,7 +24,7 @@ HISTORY_END = "TOKENBUS_HISTORY_END"
 MAX_ERROR_LENGTH = 300
 
 
-class ChatRenderer:
+class ChatTemplates:
     def __init__(
         self,
         templates: dict[str, str],

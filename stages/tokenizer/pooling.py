@@ -3,7 +3,7 @@
 from tokenizers import Tokenizer, normalizers
 
 from tokenbus.schemas.base import Message
-from tokenbus.schemas.ids import MAX_SAMPLES, sample_id
+from tokenbus.schemas.ids import SAMPLE_ID_SPACE, sample_id
 from tokenbus.schemas.model import ModelCard
 from tokenbus.schemas.pooling import EmbeddingReqInput, InputGroup, TextPair, TokenizedEmbeddingReqInput
 from tokenbus.schemas.requests import PromptInfo
@@ -26,7 +26,9 @@ class PoolingEncoder:
             self._tokenizer.normalizer = normalizers.Sequence([step for step in steps if step is not None])
 
     def jobs(self, request: EmbeddingReqInput) -> tuple[list[PromptInfo], list[Message]]:
-        if not 0 < len(request.prompts) <= MAX_SAMPLES or not all(group.inputs for group in request.prompts):
+        if not 0 < len(request.prompts) <= SAMPLE_ID_SPACE or not all(
+            group.inputs for group in request.prompts
+        ):
             raise Refusal("The request has no inputs.", "input")
         self._check_dimensions(request.pooling.dimensions)
         jobs = [self._job(request, index, group) for index, group in enumerate(request.prompts)]

@@ -15,7 +15,7 @@ from tokenbus.schemas.requests import (
     images_of,
 )
 from tokenbus.stages.images.cutter import Cutter
-from tokenbus.stages.tokenizer.chat import ChatRenderer
+from tokenbus.stages.tokenizer.chat import ChatTemplates
 from tokenbus.stages.tokenizer.encoded import EncodedPrompt
 from tokenbus.stages.tokenizer.images import Images
 from tokenbus.stages.tokenizer.refusal import Refusal, check_ids, too_long
@@ -29,7 +29,7 @@ CUT_SLACK = 256
 
 
 class PromptEncoder:
-    def __init__(self, vocab: Vocab, card: ModelCard, chats: ChatRenderer, images: Images | None) -> None:
+    def __init__(self, vocab: Vocab, card: ModelCard, chats: ChatTemplates, images: Images | None) -> None:
         self._tokenizer = vocab.tokenizer
         self._card = card
         self._chats = chats

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from tokenbus.infra.settings import Settings
 from tokenbus.schemas.base import Failure, Message
-from tokenbus.schemas.ids import MAX_SAMPLES, sample_id, sample_seed
+from tokenbus.schemas.ids import SAMPLE_ID_SPACE, sample_id, sample_seed
 from tokenbus.schemas.model import ModelCard
 from tokenbus.schemas.params import TextParams
 from tokenbus.schemas.pooling import EmbeddingReqInput
@@ -27,15 +27,15 @@ from tokenbus.schemas.requests import (
 from tokenbus.stages.folder import chat_templates, named_tokens
 from tokenbus.stages.recipe import read_recipe
 from tokenbus.stages.tokenizer.budget import Budgets
-from tokenbus.stages.tokenizer.chat import ChatRenderer
+from tokenbus.stages.tokenizer.chat import ChatTemplates
 from tokenbus.stages.tokenizer.encoded import EncodedPrompt
 from tokenbus.stages.tokenizer.images import Images
 from tokenbus.stages.tokenizer.pooling import PoolingEncoder
 from tokenbus.stages.tokenizer.prompts import PromptEncoder, param_of
 from tokenbus.stages.tokenizer.refusal import Refusal, blaming
 from tokenbus.stages.tokenizer.sampling import logprob_params, model_defaults, sampling_params, stop_params
+from tokenbus.stages.tokenizer.sizes import check_reply_size
 from tokenbus.stages.tokenizer.structure import Structures
-from tokenbus.stages.tokenizer.vectors import check_hidden_states
 from tokenbus.stages.tools import FORMATS
 from tokenbus.stages.vocab import Vocab
 
@@ -51,7 +51,7 @@ class Tokenizer:
         self._images = (
             Images(card.vision, vocab.tokenizer, settings.max_image_pixels) if card.vision else None
         )
-        chats = ChatRenderer(chat_templates(settings, folder), named_tokens(folder), form, self._images)
+        chats = ChatTemplates(chat_templates(settings, folder), named_tokens(folder), form, self._images)
         self._card = card
         self._defaults = model_defaults(folder)
         self._prompts = PromptEncoder(vocab, card, chats, self._images)
@@ -60,7 +60,7 @@ class Tokenizer:
         recipe = read_recipe(settings, folder)
         self._pooling = PoolingEncoder(vocab, card, recipe) if recipe else None
 
-    def handle(self, message: Message, position: int) -> list[Message]:
+    def handle(self, message: Message) -> list[Message]:
         if not isinstance(message, GenerateReqInput | EmbeddingReqInput | TokenizeReqInput):
             return []
         try:
@@ -92,8 +92,8 @@ class Tokenizer:
         return self._prompts.describe(encoded, in_full=True)
 
     def _generate(self, request: GenerateReqInput) -> tuple[list[PromptInfo], list[Message]]:
-        if not 0 < len(request.prompts) * request.n <= MAX_SAMPLES:
-            raise Refusal(f"The number of prompts times n must be from 1 to {MAX_SAMPLES}.", "n")
+        if not 0 < len(request.prompts) * request.n <= SAMPLE_ID_SPACE:
+            raise Refusal(f"The number of prompts times n must be from 1 to {SAMPLE_ID_SPACE}.", "n")
         infos: list[PromptInfo] = []
         jobs: list[TokenizedGenerateReqInput] = []
         cutter = self._images.cutter() if self._images else None
@@ -109,7 +109,7 @@ class Tokenizer:
                     grammar = self._structures.grammar(prompt, options.output_format)
                 infos.append(self._prompts.describe(encoded, in_full=request.return_prompts))
                 jobs.append(self._job(request, index, encoded, grammar))
-        check_hidden_states(jobs, self._card)
+        check_reply_size(jobs, self._card, return_prompts=request.return_prompts)
         return infos, [*jobs]
 
     def _job(

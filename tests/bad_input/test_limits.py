@@ -14,6 +14,7 @@ from tests.rig import eventually
 from tokenbus.gateway import limits
 from tokenbus.gateway.inbound import uploads
 from tokenbus.schemas.params import MAX_GRAMMAR_LENGTH
+from tokenbus.stages.tokenizer.sizes import MAX_PROMPT_LOGPROBS, MAX_RETURNED_TOKENS
 
 pytestmark = pytest.mark.anyio
 
@@ -121,6 +122,8 @@ CASES = {
         limits.MAX_NAME_LENGTH,
         *((path, lambda n: {"rid": "a" * n}) for path in LEAST),
         ("/encode", lambda n: {"text": "a", "rid": "a" * n}),
+        (TEXT, lambda n: {"request_id": "a" * n}),
+        ("/v1/embeddings", lambda n: {"input": "a", "request_id": "a" * n}),
         (RESPONSES, lambda n: {"tools": [{"type": "namespace", "name": "a" * n, "tools": [function(0)]}]}),
     ),
     "depth": (limits.MAX_DEPTH, *((path, lambda n: {"unknown": nested(n - 1)}) for path in LEAST)),
@@ -153,7 +156,7 @@ def test_the_manual_states_each_limit():
     units = {"": 1, " KiB": 2**10, " MiB": 2**20}
     stated = {int(n.replace(",", "")) * units[unit] for n, unit in re.findall(r"(\d[\d,]*)( [KM]iB)?", table)}
     values = {value for name, value in vars(limits).items() if name.startswith(("MAX_", "BODY_"))}
-    assert values | {MAX_GRAMMAR_LENGTH} <= stated
+    assert values | {MAX_GRAMMAR_LENGTH, MAX_PROMPT_LOGPROBS, MAX_RETURNED_TOKENS} <= stated
 
 
 async def test_every_route_that_reads_a_body_refuses_one_that_is_too_large_or_deep(front):

@@ -24,8 +24,8 @@ from tokenbus.schemas.ids import partition_of
 from tokenbus.schemas.params import StopParams
 from tokenbus.schemas.status import OUTPUT_STAGES, WorkerStatus
 from tokenbus.stages.detokenizer.stage import Detokenizer
+from tokenbus.stages.output.spec import output_spec
 from tokenbus.stages.output_processor.stage import OutputProcessor
-from tokenbus.stages.text.spec import output_spec
 
 pytestmark = pytest.mark.anyio
 

@@ -8,7 +8,7 @@ from tests.rig import eventually, running, take
 from tokenbus.infra.bus import CONTROL, REQUESTS, TEXT, TOKENS
 from tokenbus.infra.runtime import heartbeat
 from tokenbus.infra.runtime.log_stage import LogStage
-from tokenbus.infra.runtime.queue_stage import QueueStage
+from tokenbus.infra.runtime.tokenizer_worker import TokenizerWorker
 from tokenbus.schemas.control import EndThinkingReq, StopReq
 from tokenbus.schemas.outputs import BatchTokenIDOutput
 from tokenbus.schemas.requests import TokenizerVerdict
@@ -20,7 +20,7 @@ def run(stage):
     return running(stage.run(lambda: None))
 
 
-def accept(request, _position):
+def accept(request):
     return [TokenizerVerdict(rid=request.rid, route=request.route)]
 
 
@@ -53,13 +53,13 @@ class StopAtOne:
 async def test_heartbeats_go_on_during_a_slow_request_and_say_when_it_has_stalled(bus, monkeypatch):
     release = threading.Event()
 
-    def slow(request, position):
+    def slow(request):
         release.wait(30)
-        return accept(request, position)
+        return accept(request)
 
     roster = await bus.roster()
     assert roster.problems()["tokenizer"] == "silent"
-    async with run(QueueStage(bus, CARD, slow)):
+    async with run(TokenizerWorker(bus, CARD, slow)):
         assert await roster.card() == CARD
         await bus.send(tokenize_request("slow"))
         await eventually(lambda: roster.workers()[0].activity == "working")
@@ -73,13 +73,13 @@ async def test_heartbeats_go_on_during_a_slow_request_and_say_when_it_has_stalle
 
 
 async def test_a_request_that_breaks_the_tokenizer_fails_alone(bus):
-    def fragile(request, position):
+    def fragile(request):
         assert request.prompt.text != "bad"
-        return accept(request, position)
+        return accept(request)
 
     replies = aiter(await bus.follow(TEXT, ROUTE))
     bad, good = tokenize_request("bad"), tokenize_request("good")
-    async with run(QueueStage(bus, CARD, fragile)):
+    async with run(TokenizerWorker(bus, CARD, fragile)):
         for request in (bad, good):
             await bus.send(request)
         failures = {verdict.rid: verdict.failure for _, verdict in await take(replies, 2)}

@@ -9,7 +9,7 @@ from tests.messages import CARD, ROUTE, tokenize_request
 from tests.rig import eventually, running
 from tokenbus.infra.bus import REQUESTS, TEXT, Bus
 from tokenbus.infra.bus.queue import CONSUMER_CONFIG
-from tokenbus.infra.runtime.queue_stage import QueueStage
+from tokenbus.infra.runtime.tokenizer_worker import TokenizerWorker
 from tokenbus.infra.settings import Settings
 from tokenbus.schemas.requests import TokenizerVerdict
 
@@ -20,20 +20,20 @@ WORKER = """
 import asyncio, os, sys
 from tests.messages import CARD
 from tokenbus.infra.bus import Bus
-from tokenbus.infra.runtime import queue_stage
+from tokenbus.infra.runtime import tokenizer_worker
 from tokenbus.infra.settings import Settings
 from tokenbus.schemas.requests import TokenizerVerdict
 
-def accept_or_die(request, _position):
+def accept_or_die(request):
     if request.prompt.text == "poison":
         os._exit(9)
     return [TokenizerVerdict(rid=request.rid, route=request.route)]
 
 async def run():
     bus = await Bus.connect(Settings(nats_url=sys.argv[1], model=sys.argv[2]), "tokenizer")
-    await queue_stage.QueueStage(bus, CARD, accept_or_die).run(lambda: None)
+    await tokenizer_worker.TokenizerWorker(bus, CARD, accept_or_die).run(lambda: None)
 
-queue_stage.RENEW_INTERVAL = 0.05
+tokenizer_worker.RENEW_INTERVAL = 0.05
 asyncio.run(run())
 """
 
@@ -77,12 +77,12 @@ async def test_a_request_that_kills_tokenizers_fails_alone(broker, pytestconfig)
 async def test_a_draining_tokenizer_finishes_what_it_holds_and_takes_no_more(bus):
     begun, release = threading.Event(), threading.Event()
 
-    def slow(request, _position):
+    def slow(request):
         begun.set()
         release.wait(30)
         return [TokenizerVerdict(rid=request.rid, route=request.route)]
 
-    stage = QueueStage(bus, CARD, slow)
+    stage = TokenizerWorker(bus, CARD, slow)
     task = asyncio.create_task(stage.run(lambda: None))
     await bus.send(tokenize_request("held"))
     await eventually(begun.is_set)

@@ -27,10 +27,10 @@ def random_weight(fp8, rows, depth, device, dtype):
     return torch.randn(rows, depth, device=device, dtype=dtype) / depth**0.5
 
 
-@pytest.mark.parametrize(("experts", "picks", "normalise"), [(128, 8, True), (6, 3, False), (5, 5, True)])
-def test_routing_matches_its_twin_and_the_lower_expert_wins_a_tie(experts, picks, normalise, device):
+@pytest.mark.parametrize(("experts", "picks", "normalize"), [(128, 8, True), (6, 3, False), (5, 5, True)])
+def test_routing_matches_its_twin_and_the_lower_expert_wins_a_tie(experts, picks, normalize, device):
     logits, slots = (2 * torch.randn(7, experts, device=device)).round(), slots_of(7, 2, device)
-    ours, exact = (way(logits, slots, picks, normalise) for way in (route.kernel, route.twin))
+    ours, exact = (way(logits, slots, picks, normalize) for way in (route.kernel, route.twin))
     torch.testing.assert_close(ours, exact)
     assert ours.experts[0].tolist() == sorted(range(experts), key=lambda one: -logits[0, one])[:picks]
     assert (ours.experts[-2:] == -1).all()

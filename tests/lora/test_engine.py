@@ -5,10 +5,10 @@ import torch
 
 from tests.lora.adapters import logprobs, save_adapter
 from tests.stages.executor.harness import Recorder, make_engine, make_job, random_tokens, run, save_model
-from tokenbus.kernels.fp8 import dequantise
+from tokenbus.kernels.fp8 import dequantize
 from tokenbus.schemas.model import Markers
 from tokenbus.schemas.params import LogprobParams, ThinkingParams
-from tokenbus.stages.executor.models.quantisation import quantise
+from tokenbus.stages.executor.models.quantization import quantize
 
 CONFIGS = {
     "plain": {},
@@ -79,7 +79,7 @@ def test_an_adapter_matches_peft_over_fp8_weights(tmp_path, monkeypatch):
     for model in (zoo.base, zoo.models["plain"]):
         for name, weight in model.named_parameters():
             if "_proj" in name and "lora_" not in name:
-                weight.data.copy_(dequantise(*quantise(weight.data), torch.float32))
+                weight.data.copy_(dequantize(*quantize(weight.data), torch.float32))
     zoo.check(quantization="fp8")
 
 

@@ -63,7 +63,7 @@ class Served:
             pooling=PoolingParams(**params),
             received_time=0,
         )
-        verdict, *jobs = self._tokenizer.handle(request, 1)
+        verdict, *jobs = self._tokenizer.handle(request)
         if verdict.failure:
             return verdict.failure
         [job] = jobs

@@ -20,6 +20,7 @@ from msgspec.structs import replace
 
 from tokenbus.infra.bus import Bus, Cursor, Delivery
 from tokenbus.infra.bus.queue import RENEW_INTERVAL
+from tokenbus.infra.tasks import cancel
 from tokenbus.schemas.base import Failure
 from tokenbus.schemas.checks import suits
 from tokenbus.schemas.control import Claim, ClaimVerdict, EndThinkingReq, StopReq
@@ -30,7 +31,7 @@ from tokenbus.stages.executor.commands import Command, Past, Start
 from tokenbus.stages.executor.io.adapters import Keeper
 from tokenbus.stages.executor.io.orders import Orders
 from tokenbus.stages.executor.io.readback import ReadBack
-from tokenbus.stages.text.spec import output_spec
+from tokenbus.stages.output.spec import output_spec
 
 logger = logging.getLogger(__name__)
 
@@ -104,7 +105,7 @@ class HeldJobs:
     def note_ended(self, rids: Sequence[str]) -> None:
         """The engine is done with these samples."""
         for rid in rids:
-            if held := self._job_of.get(rid):
+            if (held := self._job_of.get(rid)) and held.started:  # or it speaks of a job that went back
                 held.ended.add(rid)
 
     async def let_go(self, rids: Sequence[str]) -> None:
@@ -122,10 +123,10 @@ class HeldJobs:
     async def give_all_back(self, *, blameless: bool = True) -> None:
         await self._give_back(list(self._jobs.values()), blameless=blameless)
 
-    def cancel(self) -> None:
+    def halt(self) -> None:
         """Claim and start no more. The jobs are still held."""
         for held in self._jobs.values():
-            held.task.cancel()
+            cancel(held.task)
 
     def _claim_for(self, job: Job, delivery: Delivery) -> Claim | None:
         rids = [sample.rid for sample in job.samples]
@@ -228,7 +229,7 @@ class HeldJobs:
         if not held.live:
             del self._jobs[held.job.rid]
             if held.task is not asyncio.current_task():
-                held.task.cancel()
+                cancel(held.task)
 
     def _drop(self, held: HeldJob) -> None:
         if held.started:

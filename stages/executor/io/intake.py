@@ -13,6 +13,7 @@ from tokenbus.infra.bus import JOBS, PRIORITY_JOBS, Bus, Cursor
 from tokenbus.infra.bus.layout import Queue
 from tokenbus.infra.bus.queue import RENEW_INTERVAL, Leftovers
 from tokenbus.infra.runtime.heartbeat import Vitals, beat
+from tokenbus.infra.tasks import cancel
 from tokenbus.schemas.model import ModelCard
 from tokenbus.schemas.status import SettingValues
 from tokenbus.stages.executor.commands import Command, Report
@@ -60,8 +61,8 @@ class Intake:
             ]
             await self._draining.wait()
             for task in work:
-                task.cancel()
-            self._held.cancel()
+                cancel(task)
+            self._held.halt()
         with suppress(TimeoutError):  # without a broker, the leases run out instead
             async with asyncio.timeout(DRAIN_PATIENCE):
                 await self._held.give_all_back()

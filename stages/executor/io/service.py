@@ -24,7 +24,7 @@ import uvloop
 
 from tokenbus.infra.bus import CONTROL, Bus
 from tokenbus.infra.runtime.heartbeat import new_worker_id
-from tokenbus.infra.runtime.signals import SIGNALS
+from tokenbus.infra.runtime.signals import SIGNALS, announce_drain
 from tokenbus.infra.settings import Settings
 from tokenbus.schemas.base import Failure, Message
 from tokenbus.schemas.control import HolderNote, StopReq
@@ -100,8 +100,7 @@ class ExecutorService:
             signal.signal(number, self._drain)
 
     def _drain(self, *_: object) -> None:
-        for number in SIGNALS:  # a second one ends the process at once
-            signal.signal(number, signal.SIG_DFL)
+        announce_drain()
         self._loop.call_soon_threadsafe(self._intake.drain)
 
     def run(self, engine: Engine, on_ready: Callable[[], None]) -> NoReturn:

@@ -11,7 +11,7 @@ from transformers import AutoConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from tokenbus.infra.errors import StartupError
-from tokenbus.stages.executor.models.quantisation import Quantisation, read_quantisation
+from tokenbus.stages.executor.models.quantization import Quantization, read_quantization
 
 # The others change their frequencies as a sequence grows, which would void its cached keys.
 _ROPE_TYPES = ("default", "linear", "llama3", "yarn", "dynamic")
@@ -26,7 +26,7 @@ class Mixture(NamedTuple):
     picks: int
     """How many of them a token goes to."""
     width: int
-    normalised: bool
+    normalized: bool
     """Whether the shares of those picked add up to 1."""
 
 
@@ -118,7 +118,7 @@ class Architecture:
     frequencies: torch.Tensor
     rope_scale: float
     stored_dtype: torch.dtype | None
-    quantisation: Quantisation | None = None
+    quantization: Quantization | None = None
     prefix: str = "model"
     """Of its tensors' names, the head's aside."""
 
@@ -147,7 +147,7 @@ def read_architecture(folder: Path, max_model_len: int) -> Architecture:
     family = next(iter(raw.get("architectures") or []), None) or raw.get("model_type", "unnamed")
     if family not in FAMILIES | TEXT_MODELS:
         raise NotDefinedHere(f"tokenbus does not define {family}, only {', '.join(FAMILIES | TEXT_MODELS)}.")
-    quantisation = read_quantisation(raw)
+    quantization = read_quantization(raw)
     try:
         config: Any = AutoConfig.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:  # transformers raises many kinds for a config that it rejects
@@ -192,7 +192,7 @@ def read_architecture(folder: Path, max_model_len: int) -> Architecture:
         rope_scale=rope_scale,
         stored_dtype=whole.dtype,
         prefix=prefix,
-        quantisation=quantisation,
+        quantization=quantization,
     )
 
 
@@ -202,5 +202,5 @@ def _text_model(family: str, whole: Any) -> tuple[str, Any]:
     if inner not in FAMILIES:
         raise StartupError(f"{family} is not supported with {inner} as its decoder. Choose another model.")
     if getattr(whole, "quantization_config", None):
-        raise StartupError(f"Quantised checkpoints of {family} are not supported. Choose its bfloat16 one.")
+        raise StartupError(f"Quantized checkpoints of {family} are not supported. Choose its bfloat16 one.")
     return inner, whole.text_config

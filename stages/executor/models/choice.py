@@ -12,7 +12,7 @@ from tokenbus.stages.executor.models.architecture import (
     read_architecture,
 )
 from tokenbus.stages.executor.models.generic.definition import Definition
-from tokenbus.stages.executor.models.quantisation import Quantisation
+from tokenbus.stages.executor.models.quantization import Quantization
 
 
 def choose_definition(settings: Settings, folder: Path, max_len: int) -> Architecture | Definition:
@@ -26,8 +26,8 @@ def choose_definition(settings: Settings, folder: Path, max_len: int) -> Archite
                     f"{lack} Leave out --model-impl to use transformers' definition."
                 ) from None
         else:
-            asked = Quantisation(published=False) if settings.quantization == "fp8" else None
-            return replace(shape, quantisation=shape.quantisation or asked)
+            asked = Quantization(published=False) if settings.quantization == "fp8" else None
+            return replace(shape, quantization=shape.quantization or asked)
     from tokenbus.stages.executor.models.generic.config import read_definition  # slow to import
 
     definition = read_definition(settings, folder, max_len)

@@ -56,7 +56,7 @@ class Layer:
 
         def linear(outputs: dict[str, int], inputs: int, bias: bool, join: Join = torch.cat) -> Linear:
             names = {f"{prefix}.{name}_proj": size for name, size in outputs.items()}
-            weight = Matrices(weights, shape.quantisation).read(names, inputs, join)
+            weight = Matrices(weights, shape.quantization).read(names, inputs, join)
             biases = [weights.get(f"{name}.bias", size) for name, size in names.items() if bias]
             return Linear(weight if isinstance(weight, Fp8) else pack(weight), join(biases) if bias else None)
 

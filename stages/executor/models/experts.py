@@ -14,7 +14,7 @@ class Experts:
     def __init__(self, shape: Architecture, mixture: Mixture, weights: Weights, prefix: str) -> None:
         self.mixture = mixture
         self.router = weights.get(f"{prefix}.gate.weight", mixture.experts, shape.hidden_size)
-        self.gate_up, self.down = Matrices(weights, shape.quantisation).read_experts(
+        self.gate_up, self.down = Matrices(weights, shape.quantization).read_experts(
             f"{prefix}.experts", mixture.experts, shape.hidden_size, mixture.width
         )
         self.counts = torch.zeros(mixture.experts, dtype=torch.int32, device=weights.device)
@@ -25,7 +25,7 @@ class Experts:
         # In 16 bits, experts would often tie.
         logits = x.new_empty(len(x), len(self.router), dtype=torch.promote_types(x.dtype, torch.float32))
         matmul(x, self.router, logits, None, Epilogue.STORE)
-        routes = route(logits, slots, self.mixture.picks, self.mixture.normalised)
+        routes = route(logits, slots, self.mixture.picks, self.mixture.normalized)
         groups = group(routes.experts, self.counts)
         inner = grouped_matmul(x, self.gate_up, groups, Epilogue.SWIGLU)
         combine(residual, grouped_matmul(inner, self.down, groups, Epilogue.STORE), routes)

@@ -1,6 +1,6 @@
 """Reads a layer's projections into the matrices that kernels take: joined, and in FP8 if the model is.
 
-Quantising happens a projection at a time, so the unquantised model never has to fit.
+Quantizing happens a projection at a time, so the unquantized model never has to fit.
 """
 
 from collections.abc import Callable
@@ -8,8 +8,8 @@ from collections.abc import Callable
 import torch
 
 from tokenbus.infra.errors import StartupError
-from tokenbus.kernels.fp8 import BLOCK, MAX_SCALE, Fp8, Matrix, dequantise
-from tokenbus.stages.executor.models.quantisation import Quantisation, Scaled, quantise
+from tokenbus.kernels.fp8 import BLOCK, MAX_SCALE, Fp8, Matrix, dequantize
+from tokenbus.stages.executor.models.quantization import Quantization, Scaled, quantize
 from tokenbus.stages.executor.models.weights import Weights
 
 Part = torch.Tensor | Scaled
@@ -26,8 +26,8 @@ def interleave(parts: list[torch.Tensor]) -> torch.Tensor:
 
 
 class Matrices:
-    def __init__(self, weights: Weights, quantisation: Quantisation | None) -> None:
-        self._weights, self._quantisation = weights, quantisation
+    def __init__(self, weights: Weights, quantization: Quantization | None) -> None:
+        self._weights, self._quantization = weights, quantization
 
     def read(self, outputs: dict[str, int], inputs: int, join: Join) -> Matrix:
         """`outputs` has each module's name and width."""
@@ -47,7 +47,7 @@ class Matrices:
                 at = expert, slice(index * rows, (index + 1) * rows)
                 if isinstance(tensor, Scaled):
                     return Scaled(tensor.codes[at], tensor.scales[at])
-                return self._quantised(tensor[at], prefix, is_stored=True)
+                return self._quantized(tensor[at], prefix, is_stored=True)
 
             experts = [
                 self._join([part(expert, index) for index in range(len(kinds))], interleave)
@@ -61,11 +61,11 @@ class Matrices:
     def _module(self, module: str, rows: int, inputs: int) -> Part:
         name = f"{module}.weight"
         part = self._tensor(name, rows, inputs)
-        return part if isinstance(part, Scaled) else self._quantised(part, module, self._weights.has(name))
+        return part if isinstance(part, Scaled) else self._quantized(part, module, self._weights.has(name))
 
     def _tensor(self, name: str, *shape: int) -> Part:
         weights, scales = self._weights, f"{name}_scale_inv"
-        if not (self._quantisation and self._quantisation.published and weights.has(scales)):
+        if not (self._quantization and self._quantization.published and weights.has(scales)):
             return weights.get(name, *shape)
         blocks = (-(-size // BLOCK) for size in shape[-2:])
         values, factors = weights.stored(name, *shape), weights.stored(scales, *shape[:-2], *blocks)
@@ -76,19 +76,19 @@ class Matrices:
             )
         return Scaled.from_blocks(values, factors)
 
-    def _quantised(self, weight: torch.Tensor, module: str, is_stored: bool) -> Part:
-        """What an FP8 checkpoint left unquantised stays so. Random weights follow its config."""
-        scheme = self._quantisation
+    def _quantized(self, weight: torch.Tensor, module: str, is_stored: bool) -> Part:
+        """What an FP8 checkpoint left unquantized stays so. Random weights follow its config."""
+        scheme = self._quantization
         if scheme is None or (scheme.published and is_stored) or not scheme.covers(module):
             return weight
-        return quantise(weight)
+        return quantize(weight)
 
     def _join(self, parts: list[Part], join: Join) -> Part:
         scaled = [part for part in parts if isinstance(part, Scaled)]
         if len(scaled) == len(parts):
             return Scaled(join([part.codes for part in scaled]), join([part.scales for part in scaled]))
         dtype = self._weights.dtype
-        return join([dequantise(*part, dtype) if isinstance(part, Scaled) else part for part in parts])
+        return join([dequantize(*part, dtype) if isinstance(part, Scaled) else part for part in parts])
 
     def _finish(self, part: Part, name: str) -> Matrix:
         if not isinstance(part, Scaled):
@@ -97,5 +97,5 @@ class Matrices:
             raise StartupError(
                 f"The weights of {name} are too large or not finite. Download the model again."
             )
-        convert = Fp8.of if keeps_fp8(self._weights.device) else dequantise
+        convert = Fp8.of if keeps_fp8(self._weights.device) else dequantize
         return convert(*part, self._weights.dtype)

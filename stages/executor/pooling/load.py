@@ -39,7 +39,7 @@ def read_config(folder: Path, recipe: Recipe) -> Any:
         why = "needs the model's own code, which never runs" if "auto_map" in raw else "is not supported"
         raise StartupError(f"The architecture {name} {why}. Choose one that transformers defines.")
     if raw.get("quantization_config"):
-        raise StartupError("Quantised checkpoints are not supported. Choose the model's unquantised one.")
+        raise StartupError("Quantized checkpoints are not supported. Choose the model's unquantized one.")
     try:
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:  # transformers raises many kinds for a config that it rejects

@@ -8,10 +8,11 @@ import torch
 from tokenbus.kernels.logits import mask_tokens
 from tokenbus.schemas.base import Failure
 from tokenbus.stages.executor.device import upload
-from tokenbus.stages.executor.grammar import Constraint, GrammarError
+from tokenbus.stages.executor.grammar import Constraint
 from tokenbus.stages.executor.inputs import StepRows
 from tokenbus.stages.executor.sampling.concern import Concern
 from tokenbus.stages.executor.sequence import Sequence
+from tokenbus.stages.grammar import GrammarError
 
 
 class GrammarMask(Concern):

@@ -18,7 +18,7 @@ class Tower(ABC):
 
     @abstractmethod
     def __call__(self, pixels: torch.Tensor) -> torch.Tensor:
-        """From one normalised tile, [1, 3, size, size], to [tile tokens, the decoder's width].
+        """From one normalized tile, [1, 3, size, size], to [tile tokens, the decoder's width].
 
         It is captured in a CUDA graph, so it must never wait for the device.
         """

@@ -12,7 +12,7 @@ from tests.fixtures.make import RECORDING
 from tokenbus.cli.replay import model, recording
 from tokenbus.cli.replay import rerun as rerunning
 from tokenbus.schemas.outputs import Extras, Finish
-from tokenbus.stages.text.rows import OVERLOADED
+from tokenbus.stages.output.rows import OVERLOADED
 
 HISTORY = recording.read(RECORDING)
 TEXT = [entry for entry in HISTORY.logs["text"] if hasattr(entry.message, "texts")]

@@ -18,11 +18,11 @@ from tests.stages.executor.checkpoints import (
 from tests.stages.executor.harness import DEVICE, make_engine
 from tokenbus.infra.errors import StartupError
 from tokenbus.infra.settings import Settings
-from tokenbus.kernels.fp8 import Fp8, dequantise
+from tokenbus.kernels.fp8 import Fp8, dequantize
 from tokenbus.stages.executor import memory
 from tokenbus.stages.executor.models import matrices
 from tokenbus.stages.executor.models.choice import choose_definition
-from tokenbus.stages.executor.models.quantisation import quantise
+from tokenbus.stages.executor.models.quantization import quantize
 from tokenbus.stages.fingerprint import describe_weights
 
 WHOLE = {"hidden_size": 256, "intermediate_size": 384, "head_dim": 64}
@@ -82,8 +82,8 @@ def test_the_flag_rounds_each_projection_by_blocks(name, either_form, tmp_path):
 def test_rounding_keeps_zeros_and_errs_by_half_a_step_at_most():
     weight = torch.randn(200, 300) * torch.logspace(-6, 2, 300)
     weight[128:, :128] = 0
-    codes, scales = quantise(weight)
-    widened = dequantise(codes, scales, torch.float32)
+    codes, scales = quantize(weight)
+    widened = dequantize(codes, scales, torch.float32)
     smallest_step = scales.repeat_interleave(128, 1)[:, :300] * 2.0**-9
     assert ((widened - weight).abs() <= torch.maximum(weight.abs() / 16, smallest_step / 2)).all()
     assert not widened[128:, :128].any()

@@ -17,7 +17,7 @@ from tokenbus.stages.executor.io import held as held_module
 from tokenbus.stages.executor.io import intake as intake_module
 from tokenbus.stages.executor.io.intake import Intake
 from tokenbus.stages.executor.io.readback import ReadBack
-from tokenbus.stages.text.spec import output_spec
+from tokenbus.stages.output.spec import output_spec
 
 pytestmark = pytest.mark.anyio
 
@@ -119,6 +119,20 @@ async def test_a_job_whose_stop_never_comes_is_claimed_again(bus, monkeypatch):
         first, note, second, _, third = [message for _, message in await take(log, 5)]  # nor a verdict
         assert (first.optimistic, note.event, second.optimistic, third) == (True, "released", False, second)
         await eventually(partial(stops, bus, work))
+
+
+async def test_the_end_of_a_job_that_went_back_is_not_taken_for_its_next_attempts(bus):
+    work = job()
+    log = aiter(await bus.follow(SAMPLED, partition_of(work.rid, PARTITIONS)))
+    verdict = partial(ClaimVerdict, rid=work.rid, route=ROUTE, samples=[Progress(rid=work.rid, tokens=0)])
+    async with executor(bus, room=8) as (intake, next_command):
+        await bus.send(work)
+        await bus.send(verdict(attempt=(await next_command()).attempt, granted=False))
+        assert await next_command() == StopReq(rids=[work.rid])
+        (first, _), (second, _) = await take(log, 2)
+        intake.update(Report(9, None, EngineStatus(), ended=[work.rid]))
+        await bus.send(verdict(attempt=second, first_attempt=first, granted=True))
+        assert (await next_command()).attempt == second
 
 
 async def stops(bus, work):

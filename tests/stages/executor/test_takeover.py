@@ -23,9 +23,9 @@ from tokenbus.schemas.requests import Sample
 from tokenbus.stages.detokenizer.stage import Detokenizer
 from tokenbus.stages.executor.commands import Past
 from tokenbus.stages.executor.io.readback import History, _show
+from tokenbus.stages.output.spec import output_spec
 from tokenbus.stages.output_processor.custody import GUILTY_AFTER, SUSPECT_AFTER
 from tokenbus.stages.output_processor.stage import OutputProcessor
-from tokenbus.stages.text.spec import output_spec
 from tokenbus.stages.vocab import Vocab
 
 pytestmark = pytest.mark.anyio

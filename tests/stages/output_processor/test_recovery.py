@@ -10,8 +10,8 @@ from tokenbus.schemas.control import AbortReq, Claim, HolderNote, OutputSpec, St
 from tokenbus.schemas.outputs import BatchTokenIDOutput, Extras
 from tokenbus.schemas.params import StopParams, TextParams, ThinkingParams
 from tokenbus.stages.detokenizer.stage import Detokenizer
+from tokenbus.stages.output import rows
 from tokenbus.stages.output_processor.stage import OutputProcessor
-from tokenbus.stages.text import rows
 
 SPEC = OutputSpec(
     prompt_len=1, context_from=0, context=[1], stop=StopParams(max_tokens=3), thinking=None, text=TextParams()

@@ -7,8 +7,8 @@ from tokenbus.schemas.base import Failure
 from tokenbus.schemas.control import AbortReq, EndThinkingReq, StopReq
 from tokenbus.schemas.outputs import Extras, Finish
 from tokenbus.schemas.params import ThinkingParams
+from tokenbus.stages.output.rows import EARLY, MAX_RECENT
 from tokenbus.stages.output_processor.stage import OutputProcessor
-from tokenbus.stages.text.rows import EARLY, MAX_RECENT
 
 ABORT = AbortReq(rid="a", route="r", rids=["a"])
 END_THINKING = EndThinkingReq(rid="a", route="r", rids=["a"])

@@ -15,8 +15,8 @@ from tokenbus.schemas.outputs import BatchSampledOutput, BatchTokenIDOutput, Fin
 from tokenbus.schemas.params import StopParams, TextParams
 from tokenbus.schemas.requests import TokenizedGenerateReqInput
 from tokenbus.stages.detokenizer.stage import Detokenizer
+from tokenbus.stages.output.spec import output_spec
 from tokenbus.stages.output_processor.stage import OutputProcessor
-from tokenbus.stages.text.spec import output_spec
 from tokenbus.stages.vocab import Vocab
 
 EOS = 2  # in both vocabularies

@@ -129,7 +129,7 @@ class Served:
             return_prompts=return_prompts,
             received_time=0.0,
         )
-        return self.stage.handle(request, 1)
+        return self.stage.handle(request)
 
     def job(self, prompt, **options):
         verdict, *jobs = self.handle(prompt, **options)

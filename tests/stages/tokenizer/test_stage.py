@@ -61,7 +61,7 @@ def test_a_huge_text_is_refused_from_its_start_but_a_long_one_that_fits_is_whole
 
 def test_tokenize_counts_past_the_context(smol):
     request = TokenizeReqInput(rid=RID, route="route", prompt=TextPrompt(text=" apple" * 9000))
-    (verdict,) = smol.stage.handle(request, 1)
+    (verdict,) = smol.stage.handle(request)
     assert verdict.prompts[0].token_ids == [11977] * 9000
 
 
@@ -145,7 +145,7 @@ def test_raw_completions_are_scanned_whole_and_not_split(smol):
 def test_a_chat_is_tokenized_as_it_would_be_for_its_reasoning_effort(small, effort):
     served, options = small(m.QWEN3), GenerateOptions(reasoning_effort=effort)
     request = TokenizeReqInput(rid=m.RID, route="route", prompt=m.chat("Hi"), options=options)
-    (verdict,) = served.stage.handle(request, 1)
+    (verdict,) = served.stage.handle(request)
     assert verdict.prompts[0].token_ids == served.job(m.chat("Hi"), reasoning_effort=effort).input_ids
 
 

@@ -46,7 +46,7 @@ def read_definition(settings: Settings, folder: Path, max_len: int) -> Definitio
     name = str(next(iter(raw.get("architectures") or []), None) or raw.get("model_type", "An unnamed model"))
     with refusing(name):
         if raw.get("quantization_config"):
-            raise Unfit("is quantised, and runs from its transformers definition. Choose an unquantised one")
+            raise Unfit("is quantized, and runs from its transformers definition. Choose an unquantized one")
         kind, config = _find_classes(name, raw, folder, settings.trust_remote_code)
         # A config could name a pickle as its weights, or kernels to fetch from the hub.
         vars(config).pop("transformers_weights", None)

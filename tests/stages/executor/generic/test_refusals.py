@@ -72,7 +72,7 @@ def own_module_cache(tmp_path_factory, monkeypatch):
         ("GPTNeo", {}, "does not use transformers' attention interface"),
         ("Gemma3Text", {"use_bidirectional_attention": True}, "is not causal"),
         ("Gemma", {"rope_parameters": DYNAMIC, "max_position_embeddings": 128}, "--max-model-len 128"),
-        ("Gemma", {"quantization_config": {"quant_method": "awq"}}, "quantised"),
+        ("Gemma", {"quantization_config": {"quant_method": "awq"}}, "quantized"),
         ("T5", {}, "not a decoder"),
     ],
 )

@@ -21,6 +21,7 @@ from tokenbus.infra.bus import REQUESTS, Bus, Delivery
 from tokenbus.infra.bus.queue import RENEW_INTERVAL
 from tokenbus.infra.runtime.heartbeat import Vitals, beat, new_worker_id
 from tokenbus.infra.runtime.trials import Trials
+from tokenbus.infra.tasks import cancel
 from tokenbus.schemas.base import BaseReq, Failure, Message
 from tokenbus.schemas.model import ModelCard
 from tokenbus.schemas.pooling import AnyJob, AnyRequest
@@ -29,7 +30,7 @@ from tokenbus.schemas.requests import TokenizedGenerateReqInput, TokenizerVerdic
 
 logger = logging.getLogger(__name__)
 
-Handler = Callable[[Any, int], list[Message]]
+Handler = Callable[[Any], list[Message]]
 
 MAX_HELD = 16
 SUSPECT_AFTER = 2
@@ -43,7 +44,7 @@ POISON = Failure(
 )
 
 
-class QueueStage:
+class TokenizerWorker:
     def __init__(self, bus: Bus, card: ModelCard, handle: Handler) -> None:
         self._bus = bus
         self._card = card
@@ -64,14 +65,14 @@ class QueueStage:
             pulling = tasks.create_task(self._pull(tasks))
             on_ready()
             await self._draining.wait()
-            pulling.cancel()
+            cancel(pulling)
             with suppress(TimeoutError):  # what is left is delivered again
                 async with asyncio.timeout(DRAIN_PATIENCE):
                     while self._held:
                         await self._next_change()
                     await self._bus.link.retry(self._bus.link.nc.flush)
             for task in (heartbeat, renewing, *self._serving):
-                task.cancel()
+                cancel(task)
 
     def drain(self) -> None:
         self._draining.set()
@@ -125,7 +126,7 @@ class QueueStage:
                 return [_refusal(request, POISON)]
             return [
                 replace(one, request_time=delivery.stored_time) if isinstance(one, TokenizerVerdict) else one
-                for one in self._handle(request, delivery.position)
+                for one in self._handle(request)
             ]
         finally:
             if trials:

@@ -1,4 +1,4 @@
-"""Which quantised checkpoints can be served, and how other weights become like theirs."""
+"""Which quantized checkpoints can be served, and how other weights become like theirs."""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -23,9 +23,9 @@ _SETTINGS: dict[str, tuple[Any, Any]] = {
 
 
 @dataclass(frozen=True)
-class Quantisation:
+class Quantization:
     published: bool
-    """Whether the checkpoint is in FP8 already, so that its tensors say what is quantised."""
+    """Whether the checkpoint is in FP8 already, so that its tensors say what is quantized."""
     skipped: tuple[str, ...] = ()
 
     def covers(self, module: str) -> bool:
@@ -45,7 +45,7 @@ class Scaled(NamedTuple):
         return Scaled(values.view(torch.int8), by_row)
 
 
-def read_quantisation(config: dict[str, Any]) -> Quantisation | None:
+def read_quantization(config: dict[str, Any]) -> Quantization | None:
     """From the contents of config.json. Raises StartupError for any format but block-scaled FP8."""
     if not (given := config.get("quantization_config")):
         return None
@@ -54,16 +54,16 @@ def read_quantisation(config: dict[str, Any]) -> Quantisation | None:
     for setting, (served, default) in _SETTINGS.items():
         if (value := given.get(setting) or default) != served:
             raise StartupError(
-                f"Quantised checkpoints with {setting} {value!r} are not supported. Choose one in FP8 with "
-                f"blocks of {BLOCK} by {BLOCK}, or an unquantised one and --quantization fp8."
+                f"Quantized checkpoints with {setting} {value!r} are not supported. Choose one in FP8 with "
+                f"blocks of {BLOCK} by {BLOCK}, or an unquantized one and --quantization fp8."
             )
     skipped = given.get("modules_to_not_convert") or given.get("ignored_layers") or []
     if not isinstance(skipped, list):
         raise StartupError("modules_to_not_convert in config.json is not a list. Download the model again.")
-    return Quantisation(published=True, skipped=tuple(map(str, skipped)))
+    return Quantization(published=True, skipped=tuple(map(str, skipped)))
 
 
-def quantise(weight: torch.Tensor) -> Scaled:
+def quantize(weight: torch.Tensor) -> Scaled:
     """Scale each block so that its largest weight is E4M3's largest, and round to the nearest."""
     rows, inputs = weight.shape
     padded = functional.pad(weight.float(), (0, -inputs % BLOCK, 0, -rows % BLOCK))

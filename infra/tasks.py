@@ -1,6 +1,7 @@
 """Ending a task for certain. nats-py, and Python 3.11's `wait_for`, can swallow a cancellation."""
 
 import asyncio
+from collections.abc import Collection
 
 AGAIN_AFTER = 0.25
 
@@ -8,3 +9,11 @@ AGAIN_AFTER = 0.25
 def cancel(task: asyncio.Task[None]) -> None:
     if task.cancel():
         task.get_loop().call_later(AGAIN_AFTER, cancel, task)
+
+
+async def end(tasks: Collection[asyncio.Task[None]]) -> None:
+    """Cancel them, and wait until they have ended."""
+    for task in tasks:
+        cancel(task)
+    if tasks:
+        await asyncio.wait(tasks)

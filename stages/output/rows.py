@@ -26,7 +26,7 @@ UNKNOWN = Failure(message="The server has lost track of this stream.", status=50
 logger = logging.getLogger(__name__)
 
 
-class Cursor(msgspec.Struct):
+class Offsets(msgspec.Struct):
     offset: int = 0
     """Output tokens read."""
     prompt_offset: int = 0

@@ -1,0 +1,1 @@
+"""What the two output stages share, and what an executor's claim tells them."""

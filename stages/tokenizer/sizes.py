@@ -1,0 +1,43 @@
+"""Refuses a request whose reply no gateway should have to hold, as far as its prompts tell."""
+
+from tokenbus.schemas.model import ModelCard
+from tokenbus.schemas.requests import TokenizedGenerateReqInput
+from tokenbus.stages.tokenizer.refusal import Refusal
+
+MAX_HIDDEN_VALUES = 2**23
+MAX_PROMPT_LOGPROBS = 2**21
+MAX_RETURNED_TOKENS = 2**24
+
+
+def check_reply_size(jobs: list[TokenizedGenerateReqInput], card: ModelCard, *, return_prompts: bool) -> None:
+    _check_hidden_states(jobs, card)
+    logprobs = sum(
+        len(job.samples)
+        * _scored(asked.prompt_from, len(job.input_ids))
+        * (1 + asked.top + len(asked.token_ids))
+        for job in jobs
+        if (asked := job.logprobs)
+    )
+    if logprobs > MAX_PROMPT_LOGPROBS:
+        message = f"A request may have {MAX_PROMPT_LOGPROBS} logprobs of prompts, and asks for {logprobs}."
+        raise Refusal(f"{message} Ask for fewer alternatives, choices or prompts.", "prompt_logprobs")
+    returned = sum(len(job.samples) * len(job.input_ids) for job in jobs) if return_prompts else 0
+    if returned > MAX_RETURNED_TOKENS:
+        message = f"A reply may repeat {MAX_RETURNED_TOKENS} tokens of prompts, and this would be {returned}."
+        raise Refusal(f"{message} Ask for fewer choices, or do without `echo` and token ids.", "n")
+
+
+def _check_hidden_states(jobs: list[TokenizedGenerateReqInput], card: ModelCard) -> None:
+    positions = sum(
+        len(job.samples) * (job.stop.max_tokens + _scored(job.logprobs.prompt_from, len(job.input_ids)))
+        for job in jobs
+        if job.logprobs and job.logprobs.hidden_states
+    )
+    if positions * card.hidden_size > MAX_HIDDEN_VALUES:
+        most = MAX_HIDDEN_VALUES // card.hidden_size
+        message = f"A request may have hidden states for {most} tokens, and this one may need {positions}."
+        raise Refusal(f"{message} Ask for fewer new tokens, or send fewer prompts.", "return_hidden_states")
+
+
+def _scored(prompt_from: int | None, prompt_len: int) -> int:
+    return 0 if prompt_from is None else prompt_len - prompt_from
