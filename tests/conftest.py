@@ -35,14 +35,17 @@ def pytest_unconfigure():
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    """One worker of pytest-xdist runs all of a file, and all of a package, whose files share servers."""
+    """One worker of pytest-xdist runs all of a file, and all of a package, whose files share servers.
+
+    The tests of `smollm` go together and last, since an idle server costs a start's worth of CPU a minute.
+    """
     if not hasattr(config, "workerinput"):
         return
-    items.sort(key=lambda item: not item.nodeid.startswith(SLOW))
+    items.sort(key=lambda item: ("smollm" in item.fixturenames, not item.nodeid.startswith(SLOW)))
     for item in items:
         folder = item.path.parent
         group = (folder if (folder / "__init__.py").exists() else item.path).relative_to(config.rootpath)
-        item.add_marker(pytest.mark.xdist_group(str(group)))
+        item.add_marker(pytest.mark.xdist_group("smollm" if "smollm" in item.fixturenames else str(group)))
 
 
 @pytest.fixture(scope="session")
@@ -52,19 +55,16 @@ def broker():
         yield url
 
 
-@pytest.fixture(scope="module")
-def server():
-    """SmolLM2-135M with thinking markers, shared by a file's tests. Leave it idle and whole.
-
-    It ends with the file, since a minute of an idle server costs as much CPU as starting it again.
-    """
+@pytest.fixture(scope="session")
+def smollm():
+    """SmolLM2-135M with thinking markers. Leave it idle and whole."""
     with Server("--model", MODEL, "--dtype", "float32", *THINKING_FLAGS) as running:
         yield running
 
 
 @pytest.fixture(scope="module")
 def babbler(tmp_path_factory):
-    """`server` on tiny random weights, which are far faster. For tests in which a bias picks the tokens."""
+    """`smollm` on tiny random weights, which are far faster. For tests in which a bias picks the tokens."""
     model = model_with(tmp_path_factory.mktemp("babbler") / "model", **TINY)
     with Server(*model, "--served-model-name", "babbler", "--dtype", "float32", *THINKING_FLAGS) as running:
         yield running

@@ -13,7 +13,7 @@ import sys
 import tempfile
 import time
 from contextlib import asynccontextmanager, contextmanager, suppress
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 
 import httpx
@@ -30,23 +30,46 @@ from tokenbus.stages.checkpoint import fetch
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 APPLE = 11977
 """The token " apple"."""
+SHORT_VOCAB = 17408
+"""Enough to spell the thinking markers as the whole vocabulary does."""
 THINKING_FLAGS = (
     *("--reasoning-start", "<think>"),
     *("--reasoning-end", "</think>"),
     *("--reasoning-force", " Time is up.\n</think>"),
     *("--tool-call-start", "<tool_call>"),
 )
+THOROUGH = int(os.environ.get("TOKENBUS_TEST_FUZZ", "1"))
+"""Multiplies the examples of the fuzzing and property tests. Above 1 they are random too."""
+LARGE = os.environ.get("TOKENBUS_TEST_LARGE") == "1"
 TOKENBUS = (sys.executable, "-m", "tokenbus")
 TINY = {"num_hidden_layers": 1, "hidden_size": 16, "intermediate_size": 64}
 TINY |= {"num_attention_heads": 2, "num_key_value_heads": 1}
 
 
 def model_with(folder, **config):
-    """Flags for the demonstration model's tokenizer on random weights of another shape."""
-    shutil.copytree(fetch(Settings(), weights=False), folder, ignore=shutil.ignore_patterns("*.safetensors"))
+    """Flags for random weights of another shape, with the commonest tokens of the demonstration model."""
+    unwanted = shutil.ignore_patterns("*.safetensors", "vocab.json", "merges.txt", "tokenizer.json")
+    shutil.copytree(_demonstration_folder(), folder, ignore=unwanted)
+    (folder / "tokenizer.json").write_text(_short_tokenizer())
     path = folder / "config.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | config))
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"vocab_size": SHORT_VOCAB} | config))
     return "--model", str(folder), "--load-format", "dummy", "--device", "cpu"
+
+
+@cache
+def _demonstration_folder():
+    return fetch(Settings(), weights=False)
+
+
+@cache
+def _short_tokenizer():
+    """Loading a vocabulary, and drawing from it, are most of what a tiny model's server does."""
+    whole = json.loads((_demonstration_folder() / "tokenizer.json").read_text())
+    model = whole["model"]
+    model["vocab"] = kept = {token: at for token, at in model["vocab"].items() if at < SHORT_VOCAB}
+    pairs = (merge.split(" ") if isinstance(merge, str) else merge for merge in model["merges"])
+    model["merges"] = [[a, b] for a, b in pairs if a in kept and b in kept and a + b in kept]
+    return json.dumps(whole)
 
 
 def wait_until(condition, timeout=60):
@@ -138,9 +161,9 @@ def _is_stopped(pid):
     return False
 
 
-def listens(port):
+def listens(port, host="127.0.0.1"):
     with socket.socket() as probe:
-        return probe.connect_ex(("127.0.0.1", port)) == 0
+        return probe.connect_ex((host, port)) == 0
 
 
 class Broker:

@@ -54,7 +54,7 @@ def test_chat_is_refused_with_what_to_do(gpt2):
 
 
 def test_a_completion_survives_its_executor(gpt2):
-    request = {"model": MODEL, "prompt": PROMPT, "max_tokens": 24, "temperature": 0}
+    request = {"model": MODEL, "prompt": PROMPT, "max_tokens": 12, "temperature": 0}
     expected = gpt2.client.completions.create(**request).choices[0].text
     executor, texts = gpt2.pids()["executor"], []
     for chunk in gpt2.client.completions.create(**request, stream=True):

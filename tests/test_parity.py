@@ -2,9 +2,13 @@
 
 Each test also proves that its condition arose. Logprobs are compared too, since a damaged cache can
 leave the likeliest token unchanged.
+
+To save minutes, the cramped server has only the model's first layers, and the whole model's outputs are
+short. TOKENBUS_TEST_LARGE=1 takes neither short cut.
 """
 
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass
 from math import ceil
 
@@ -13,9 +17,11 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.gateway.calls import wait_until_idle, whole
-from tests.rig import APPLE, MODEL, Server, wait_until
+from tests.rig import APPLE, LARGE, MODEL, Server, wait_until
 
 NEW_TOKENS = 16
+ALONE, TOGETHER = (NEW_TOKENS, NEW_TOKENS) if LARGE else (3, 8)
+CRAMPED_LAYERS = 30 if LARGE else 3
 BLOCK = 16
 SLOTS = 16
 CRAMPED_BLOCKS = 18
@@ -77,9 +83,10 @@ class Output:
 
 
 class Reference:
-    def __init__(self):
+    def __init__(self, **config):
         self.tokenizer = tokenizer = AutoTokenizer.from_pretrained(MODEL)
-        self.model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32).requires_grad_(False)
+        self.model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32, **config)
+        self.model.requires_grad_(False)
         self.prompts = {
             name: tokenizer.encode(prompt)
             if isinstance(prompt, str)
@@ -111,62 +118,59 @@ class Reference:
         return result
 
 
-@pytest.fixture(scope="module")
-def reference():
-    return Reference()
-
-
-def serve(*flags):
-    return Server("--model", MODEL, "--device", "cpu", "--dtype", "float32", "--block-size", BLOCK, *flags)
+@contextmanager
+def serve(model, reference, *flags):
+    with Server(
+        "--model", model, "--device", "cpu", "--dtype", "float32", "--block-size", BLOCK, *flags
+    ) as server:
+        server.reference = reference
+        yield server
 
 
 @pytest.fixture(scope="module")
 def roomy():
-    with serve("--max-num-seqs", SLOTS, "--max-num-batched-tokens", 1024) as server:
+    with serve(MODEL, Reference(), "--max-num-seqs", SLOTS, "--max-num-batched-tokens", 1024) as server:
         yield server
 
 
 @pytest.fixture(scope="module")
-def cramped():
+def cramped(tmp_path_factory):
     """Its cache holds the longest prompt and little else."""
+    reference, folder = Reference(num_hidden_layers=CRAMPED_LAYERS), tmp_path_factory.mktemp("cramped")
+    reference.model.save_pretrained(folder)
+    reference.tokenizer.save_pretrained(folder)
     cache = ("--max-model-len", CRAMPED_BLOCKS * BLOCK, "--num-gpu-blocks-override", CRAMPED_BLOCKS)
-    with serve("--max-num-batched-tokens", CHUNK, *cache) as server:
+    with serve(folder, reference, "--max-num-batched-tokens", CHUNK, *cache) as server:
         yield server
 
 
-@pytest.fixture
-def check(reference):
-    def ask_and_compare(server, name, salt, max_tokens=NEW_TOKENS):
-        """Returns how many tokens were cached, and how many made. Only this prompt and salt share a cache."""
-        raw = isinstance(PROMPTS[name], str)
-        body = {"temperature": 0, "max_tokens": max_tokens, "return_token_ids": True}
-        body |= (
-            {"prompt": PROMPTS[name], "logprobs": 0} if raw else {"messages": PROMPTS[name], "logprobs": True}
+def check(server, name, salt, max_tokens):
+    """Returns how many tokens were cached, and how many made. Only this prompt and salt share a cache."""
+    raw = isinstance(PROMPTS[name], str)
+    body = {"temperature": 0, "max_tokens": max_tokens, "return_token_ids": True}
+    body |= {"prompt": PROMPTS[name], "logprobs": 0} if raw else {"messages": PROMPTS[name], "logprobs": True}
+    reply = whole(server, body | {"cache_salt": f"{salt}: {name}"})
+    [choice] = reply["choices"]
+    if raw:
+        prompt, text, logprobs = (
+            choice["prompt_token_ids"],
+            choice["text"],
+            choice["logprobs"]["token_logprobs"],
         )
-        reply = whole(server, body | {"cache_salt": f"{salt}: {name}"})
-        [choice] = reply["choices"]
-        if raw:
-            prompt, text, logprobs = (
-                choice["prompt_token_ids"],
-                choice["text"],
-                choice["logprobs"]["token_logprobs"],
-            )
-        else:
-            prompt, text = reply["prompt_token_ids"], choice["message"]["content"]
-            logprobs = [entry["logprob"] for entry in choice["logprobs"]["content"]]
-        tokens = choice["token_ids"]
-        assert Output(prompt, tokens, text, logprobs) == reference.greedy(name, max_tokens, tokens), name
-        return reply["usage"]["prompt_tokens_details"]["cached_tokens"], len(tokens)
-
-    return ask_and_compare
+    else:
+        prompt, text = reply["prompt_token_ids"], choice["message"]["content"]
+        logprobs = [entry["logprob"] for entry in choice["logprobs"]["content"]]
+    tokens = choice["token_ids"]
+    assert Output(prompt, tokens, text, logprobs) == server.reference.greedy(name, max_tokens, tokens), name
+    return reply["usage"]["prompt_tokens_details"]["cached_tokens"], len(tokens)
 
 
 def steps_so_far(server):
     return wait_until_idle(server)["engine_steps_total"]
 
 
-def check_each_alone(server, check, reference, salt, chunk, max_tokens):
-    for name, prompt in reference.prompts.items():
+def check_each_alone(server, salt, chunk, max_tokens):
+    for name, prompt in server.reference.prompts.items():
         before = steps_so_far(server)
         cached, made = check(server, name, salt, max_tokens)
         assert cached == 0
@@ -176,30 +180,30 @@ def check_each_alone(server, check, reference, salt, chunk, max_tokens):
         assert steps_so_far(server) - before == steps + ended_early, name
 
 
-def test_alone_and_then_from_the_prefix_cache(roomy, check, reference):
-    check_each_alone(roomy, check, reference, "alone", 1024, NEW_TOKENS)
-
+def test_sixteen_at_once(roomy):
     with ThreadPoolExecutor(len(PROMPTS)) as pool:
-        cached = list(pool.map(lambda name: check(roomy, name, "alone")[0], PROMPTS))
-    # Whole blocks, short of the last token, whose logits are needed.
-    assert cached == [(len(prompt) - 1) // BLOCK * BLOCK for prompt in reference.prompts.values()]
-    assert sum(map(bool, cached)) >= 16
-
-
-def test_sixteen_at_once(roomy, check):
-    with ThreadPoolExecutor(len(PROMPTS)) as pool:
-        calls = [pool.submit(check, roomy, name, "together") for name in PROMPTS]
+        calls = [pool.submit(check, roomy, name, "together", TOGETHER) for name in PROMPTS]
         wait_until(lambda: roomy.metrics()["num_requests_running"] == SLOTS)
     assert not any(call.result()[0] for call in calls)
 
 
-def test_with_chunked_prefill(cramped, check, reference):
+def test_alone_and_then_from_the_prefix_cache(roomy):
+    check_each_alone(roomy, "alone", 1024, ALONE)
+
+    with ThreadPoolExecutor(len(PROMPTS)) as pool:
+        cached = list(pool.map(lambda name: check(roomy, name, "alone", ALONE)[0], PROMPTS))
+    # Whole blocks, short of the last token, whose logits are needed.
+    assert cached == [(len(prompt) - 1) // BLOCK * BLOCK for prompt in roomy.reference.prompts.values()]
+    assert sum(map(bool, cached)) >= 16
+
+
+def test_with_chunked_prefill(cramped):
     """A few tokens of each. The next test chunks the same prompts, and compares all of their tokens."""
-    check_each_alone(cramped, check, reference, "chunked", CHUNK, 4)
-    assert sum(len(prompt) > CHUNK for prompt in reference.prompts.values()) >= 16
+    check_each_alone(cramped, "chunked", CHUNK, 4)
+    assert sum(len(prompt) > CHUNK for prompt in cramped.reference.prompts.values()) >= 16
 
 
-def test_under_preemption(cramped, check):
+def test_under_preemption(cramped):
     """Besides crowding each other out, they make way three times for a request that needs every block."""
     before = wait_until_idle(cramped)
 
@@ -208,7 +212,7 @@ def test_under_preemption(cramped, check):
 
     urgent = {"prompt": [APPLE] * (CRAMPED_BLOCKS * BLOCK - 1), "max_tokens": 1, "priority": 1}
     with ThreadPoolExecutor(len(PROMPTS)) as pool:
-        calls = [pool.submit(check, cramped, name, "preempted") for name in PROMPTS]
+        calls = [pool.submit(check, cramped, name, "preempted", NEW_TOKENS) for name in PROMPTS]
         for mark in (20, 90, 160):
             wait_until(lambda mark=mark: added("generation_tokens_total") >= mark)
             whole(cramped, urgent | {"cache_salt": str(mark)})

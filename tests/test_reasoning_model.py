@@ -1,15 +1,14 @@
 """A real reasoning model, with no marker flags. It is 6 GB, so these run only with TOKENBUS_TEST_LARGE=1."""
 
 import json
-import os
 
 import pydantic
 import pytest
 
-from tests.rig import Server
+from tests.rig import LARGE, Server
 
 pytestmark = [
-    pytest.mark.skipif(os.environ.get("TOKENBUS_TEST_LARGE") != "1", reason="set TOKENBUS_TEST_LARGE=1"),
+    pytest.mark.skipif(not LARGE, reason="set TOKENBUS_TEST_LARGE=1"),
     pytest.mark.timeout(1800),
 ]
 

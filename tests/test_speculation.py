@@ -12,16 +12,14 @@ from contextlib import contextmanager
 import pytest
 
 from tests.gateway.calls import PHRASE, PHRASE_TOKENS, thinking, wait_until_idle, whole
-from tests.rig import MODEL, THINKING_FLAGS, TINY, Server, model_with
+from tests.reciter import train_reciter
+from tests.rig import THINKING_FLAGS, TINY, Server, model_with
 
 DRAFTS = 4
-PASSAGE = (
-    "The ferry leaves the north pier at seven, calls at the two outer islands, and returns before dark. "
-    "Bicycles travel free, but dogs need a ticket."
-)
-COPY = [{"role": "user", "content": f"Repeat this text word for word:\n\n{PASSAGE}"}]
+PASSAGE = "The ferry leaves at seven."
 CHANT = "red fish, blue fish, old fish, new fish, " * 3 + "red"
-SHIPS = '[{"name": "Tern", "masts": 2}, {"name": "Skua", "masts": 3}, {"name": "Auk", "masts": 1}]'
+VERSE = "red fish, blue fish, old fish, new fish"
+SHIPS = '[{"name": "Tern", "masts": 2}, {"name": "Skua", "masts": 3}]'
 SHIP = {
     "type": "object",
     "properties": {"name": {"type": "string", "maxLength": 8}, "masts": {"enum": [4, 5]}},
@@ -39,8 +37,10 @@ def pair(*model):
 
 
 @pytest.fixture(scope="module")
-def real():
-    with pair("--model", MODEL) as servers:
+def copier(tmp_path_factory):
+    """Its model says these texts back, a byte at a time."""
+    texts = {text: text for text in (PASSAGE, VERSE, SHIPS)}
+    with pair("--model", train_reciter(tmp_path_factory.mktemp("copier"), texts)) as servers:
         yield servers
 
 
@@ -125,27 +125,29 @@ def test_penalties_count_the_drafts_before_each_row(tiny, few_words):
     assert both.rejected > 0
 
 
-def test_a_stop_inside_accepted_drafts_ends_the_output_there(real):
-    [comma] = tokens_of(real[0], ",")
+def test_a_stop_inside_accepted_drafts_ends_the_output_there(copier):
+    comma = tokens_of(copier[0], ",")[-1]
     stops = [
         {"stop": "ue fi"},
         {"stop": "old"},
         {"stop": ", new"},
-        {"stop_token_ids": [comma], "min_tokens": 3},
+        {"stop_token_ids": [comma], "min_tokens": 12},
     ]
-    both = Comparison(*real, *(seeded(temperature=0.3, **stop) for stop in stops))
+    both = Comparison(
+        *copier, *(seeded(prompt=f"{VERSE}:", temperature=0, max_tokens=48, **stop) for stop in stops)
+    )
     assert [(choice["text"], choice["stop_reason"]) for choice in both.choices[:3]] == [
-        (" fish, bl", "ue fi"),
-        (" fish, blue fish, ", "old"),
-        (" fish, blue fish, old fish", ", new"),
+        ("red fish, bl", "ue fi"),
+        ("red fish, blue fish, ", "old"),
+        ("red fish, blue fish, old fish", ", new"),
     ]
     assert both.choices[3]["stop_reason"] == comma
 
 
-def test_a_schema_holds_on_every_draft_row(real):
+def test_a_schema_holds_on_every_draft_row(copier):
     schema = {"type": "array", "items": SHIP, "minItems": 2, "maxItems": 2}
-    body = seeded(prompt=f"{SHIPS}\n{SHIPS}\n", temperature=0.5, max_tokens=64, json_schema=schema)
-    both = Comparison(*real, body)
+    body = seeded(prompt=f"{SHIPS}:", temperature=0, max_tokens=160, json_schema=schema)
+    both = Comparison(*copier, body)
     ships = json.loads(both.choices[0]["text"])
     assert [ship["masts"] in (4, 5) for ship in ships] == [True, True]
     assert both.rejected > 0
@@ -156,7 +158,7 @@ def test_each_accepted_draft_has_its_own_logprobs(tiny, few_words):
     assert len(choice["logprobs"]["token_logprobs"]) == len(choice["logprobs"]["top_logprobs"]) == 24
 
 
-def test_copying_takes_a_third_fewer_forward_passes(real):
-    both = Comparison(*real, {"messages": COPY, "temperature": 0, "max_tokens": 48})
+def test_copying_takes_a_third_fewer_forward_passes(copier):
+    both = Comparison(*copier, {"messages": [{"role": "user", "content": PASSAGE}], "temperature": 0})
     assert PASSAGE in both.choices[0]["message"]["content"]
     assert both.steps <= both.plain_steps * 2 / 3

@@ -70,16 +70,16 @@ def test_a_model_may_open_its_own_block_before_a_formatted_answer(babbler):
     assert reply.choices[0].message.content in ("yes", "no")
 
 
-def test_a_format_does_not_push_the_model_into_thinking(server):
-    request = request_for(server, extra={"guided_regex": "pear"}, logit_bias={})
-    assert server.client.chat.completions.create(**request).choices[0].message.content == "pear"
+def test_a_format_does_not_push_the_model_into_thinking(smollm):
+    request = request_for(smollm, extra={"guided_regex": "pear"}, logit_bias={})
+    assert smollm.client.chat.completions.create(**request).choices[0].message.content == "pear"
 
 
 @pytest.mark.parametrize("kind", ["json_schema", "choice"])
-def test_a_greeting_gets_its_formatted_answer(server, kind):
+def test_a_greeting_gets_its_formatted_answer(smollm, kind):
     extra, pattern = FORMATS[kind]
-    request = request_for(server, extra=extra, logit_bias={}, messages=[{"role": "user", "content": "Hi"}])
-    assert re.fullmatch(pattern, server.client.chat.completions.create(**request).choices[0].message.content)
+    request = request_for(smollm, extra=extra, logit_bias={}, messages=[{"role": "user", "content": "Hi"}])
+    assert re.fullmatch(pattern, smollm.client.chat.completions.create(**request).choices[0].message.content)
 
 
 def test_a_strict_function_leaves_the_answer_free_under_auto(babbler):
@@ -104,9 +104,9 @@ def test_each_sample_has_its_own_place_in_the_grammar(babbler):
     assert len(set(texts)) > 2
 
 
-def test_an_invalid_grammar_is_refused_while_a_stream_lives(server):
-    pids = server.pids()
-    stream = server.client.chat.completions.create(**request_for(server, max_tokens=20, stream=True))
+def test_an_invalid_grammar_is_refused_while_a_stream_lives(smollm):
+    pids = smollm.pids()
+    stream = smollm.client.chat.completions.create(**request_for(smollm, max_tokens=20, stream=True))
     chunks = [next(stream)]
     for field, source in [
         ("guided_regex", "(a"),
@@ -114,8 +114,8 @@ def test_an_invalid_grammar_is_refused_while_a_stream_lives(server):
         ("guided_json", {"type": 1}),
     ]:
         with pytest.raises(openai.BadRequestError) as caught:
-            server.client.chat.completions.create(**request_for(server, extra={field: source}, stream=True))
+            smollm.client.chat.completions.create(**request_for(smollm, extra={field: source}, stream=True))
         assert caught.value.param == field
     chunks += stream
     assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == " apple" * 20
-    assert server.pids() == pids
+    assert smollm.pids() == pids

@@ -157,21 +157,21 @@ def test_a_chat_goes_on_after_a_call(hermes):
     assert hermes.client.chat.completions.create(**request).choices[0].message.content == "Hello."
 
 
-def test_a_named_call_streams_well_wherever_it_is_cut(server):
-    parameters = {"properties": {"q": {"const": "tea"}}, "required": ["q"], "additionalProperties": False}
-    named = {"type": "function", "function": {"name": "find"}}
-    tools = [{"type": "function", "function": {"name": "find", "parameters": parameters}}]
+def test_a_named_call_streams_well_wherever_it_is_cut(hermes):
+    named = {"type": "function", "function": {"name": "sky"}}
+    # The SDK refuses to go on with a strict call that was cut.
+    tools = [{"type": "function", "function": {"name": "sky", "parameters": Weather.model_json_schema()}}]
 
     def cut_at(max_tokens):
-        return ask(server, "Find tea.", tools=tools, tool_choice=named, max_tokens=max_tokens)
+        return ask(hermes, "h", tools=tools, tool_choice=named, max_tokens=max_tokens)
 
-    full, deltas = cut_at(60)
-    assert calls_of(full) == [("find", {"q": "tea"})]
+    full, deltas = cut_at(100)
+    assert calls_of(full) == [SKY]
     assert sum(bool(delta.function.arguments) for delta in deltas) > 1
     arguments = full.message.tool_calls[0].function.arguments
     with ThreadPoolExecutor(30) as pool:
-        replies = [summary(choice) for choice, _ in pool.map(cut_at, range(1, 31))]
+        replies = [summary(choice) for choice, _ in pool.map(cut_at, range(1, len(HERMES[0]) - 18))]
     for _, calls, finish in replies:
-        assert all(name == "find" and arguments.startswith(text) for name, text in calls)
-        assert finish == "length" or (finish, calls) == ("tool_calls", [("find", arguments)])
+        assert all(name == "sky" and arguments.startswith(text) for name, text in calls)
+        assert finish == "length" or (finish, calls) == ("tool_calls", [("sky", arguments)])
     assert any(calls and calls[0][1] not in ("", arguments) for _, calls, _ in replies)

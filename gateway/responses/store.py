@@ -128,7 +128,8 @@ def _keeper(bus: Bus, request: BaseReq) -> Callable[[Json], object]:
         if not bus.outbox.full:
             bus.post(ResponseResult(rid=request.rid, route=request.route, fields=result))
 
-    return partial(asyncio.get_running_loop().call_soon_threadsafe, keep)
+    loop = asyncio.get_running_loop()
+    return lambda result: loop.call_soon_threadsafe(keep, result)
 
 
 def _not_found(response_id: str, why: str, param: str) -> ApiError:

@@ -17,7 +17,7 @@ from tokenbus.gateway.dialect import Dialect
 from tokenbus.gateway.errors import invalid, refusal
 from tokenbus.gateway.inbound.body import parse, read_fields
 from tokenbus.gateway.openai import errors as openai
-from tokenbus.gateway.outbound.reply import JsonResponse
+from tokenbus.gateway.outbound.reply import JsonResponse, failure_response
 from tokenbus.gateway.pipelines.models import Models
 from tokenbus.gateway.pipelines.pipeline import Pipeline
 from tokenbus.gateway.pipelines.steering import PATIENCE
@@ -136,4 +136,4 @@ async def _change(pipeline: Pipeline, change: Callable[[AdapterSet], AdapterSet]
 
 def _error_response(failure: Failure) -> Response:
     body = {"success": False, "error_message": failure.message} | error_body(failure)
-    return JsonResponse(body, failure.status, openai.HEADERS.get(failure.status))
+    return failure_response(body, failure)

@@ -8,10 +8,11 @@ from msgspec.structs import replace
 from tokenbus.gateway import limits
 from tokenbus.gateway.errors import invalid, missing
 from tokenbus.gateway.inbound import normalize
+from tokenbus.gateway.openai.options import Budget
 from tokenbus.gateway.pipelines.adapters import Adapters
 from tokenbus.gateway.sglang.images import with_images
 from tokenbus.gateway.sglang.logprobs import LogprobFields
-from tokenbus.gateway.sglang.sampling import Budget, SamplingParams
+from tokenbus.gateway.sglang.sampling import SamplingParams
 from tokenbus.gateway.sglang.sessions.params import Name, SessionParams
 from tokenbus.gateway.sglang.spread import Spread
 from tokenbus.gateway.sglang.vectors import HiddenStates, embeds_prompts, with_states

@@ -28,7 +28,6 @@ class Grammars:
     """Compiles jobs' grammars off the engine's thread. Construct it before the weights load."""
 
     def __init__(self, vocab: Vocab, card: ModelCard) -> None:
-        self.words = -(-card.vocab_size // 32)
         self._card = card
         self._pieces = vocab.pieces
         self._workers = ThreadPoolExecutor(2, thread_name_prefix="grammar")

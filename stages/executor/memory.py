@@ -17,6 +17,8 @@ from tokenbus.stages.executor.sampling.logprobs import PROMPT_ROWS_AT_ONCE
 GIB = 2**30
 CPU_CACHE_BYTES = 2 * GIB
 """Main memory is shared with everything else, so the cache takes this much unless one sequence needs more."""
+CPU_CACHE_TOKENS = 2**20
+"""A tiny model would otherwise get millions of blocks, whose tables take longer to make than it does."""
 _GPU_RESERVE = GIB // 2
 """For graphs, kernel code and fragmentation."""
 _CGROUP = Path("/sys/fs/cgroup")
@@ -75,7 +77,10 @@ def cache_blocks(
             f"Too little memory: {limits.max_model_len} tokens of context need {_gib(least * block_bytes)} "
             f"of KV cache and {_gib(spare)} is left. {shorter} or {_more_memory(device)}."
         )
-    return fitting if device.type == "cuda" else min(fitting, max(least, CPU_CACHE_BYTES // block_bytes))
+    if device.type == "cuda":
+        return fitting
+    enough = min(CPU_CACHE_BYTES // block_bytes, CPU_CACHE_TOKENS // limits.block_size)
+    return min(fitting, max(least, enough))
 
 
 def _step_bytes(shape: Shape, dtype: torch.dtype, device: torch.device, limits: Limits) -> int:

@@ -12,8 +12,8 @@ import httpx
 import msgpack
 import pytest
 
-from tests.bad_input.tiny import HELLO, THOROUGH, assert_unharmed
-from tests.rig import eventually, own_bus
+from tests.bad_input.tiny import HELLO, assert_unharmed
+from tests.rig import THOROUGH, eventually, own_bus
 from tokenbus.infra.bus import identity, notices
 from tokenbus.infra.bus.layout import PARTITIONS
 from tokenbus.infra.bus.snapshots import Snapshot, Snapshots

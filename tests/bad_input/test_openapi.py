@@ -7,8 +7,8 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from tests.bad_input.tiny import THOROUGH, assert_unharmed
-from tests.rig import environment
+from tests.bad_input.tiny import assert_unharmed
+from tests.rig import THOROUGH, environment
 from tokenbus.gateway.errors import refusal
 from tokenbus.gateway.limits import MAX_CHOICES
 from tokenbus.gateway.openapi.operations import OPERATIONS, Sampling, Sides, operation_of

@@ -15,8 +15,8 @@ from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 from starlette.datastructures import Headers
 
-from tests.bad_input.tiny import THOROUGH
 from tests.messages import job, request_record, rows, tokenize_request
+from tests.rig import THOROUGH
 from tokenbus.cli.bench import BenchError
 from tokenbus.cli.bench.stream import Stopwatch
 from tokenbus.cli.debug.escape import JOINERS, escaped, json_line

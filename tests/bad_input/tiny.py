@@ -1,13 +1,10 @@
 """A server whose model has random weights, thinking markers and tools, and which must never restart."""
 
-import os
 from contextlib import contextmanager
 
 from tests.rig import Server
 from tests.stages.tokenizer.models import CALL_TOKENS, QWEN3, THINK_TOKENS, write_model
 
-THOROUGH = int(os.environ.get("TOKENBUS_TEST_FUZZ", "1"))
-"""Multiplies the examples of the fuzzing tests. Above 1 they are random too."""
 CONFIG = {
     "architectures": ["LlamaForCausalLM"],
     "model_type": "llama",

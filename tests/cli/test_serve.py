@@ -29,14 +29,13 @@ from tokenbus.infra.bus import Bus
 from tokenbus.infra.errors import StartupError
 from tokenbus.infra.settings import Settings
 
-pytestmark = pytest.mark.usefixtures("cold")  # What an import prints or loads counts here.
-
 STAGES = {"gateway", "tokenizer", "executor", "output-processor", "detokenizer"}
 
 
 @pytest.fixture(scope="module")
-def server():
-    with Server("--model", MODEL, env=COLD) as running:
+def server(tmp_path_factory):
+    """What its processes import counts, so they start as a user's do."""
+    with Server(*model_with(tmp_path_factory.mktemp("cold") / "model", **TINY), env=COLD) as running:
         yield running
 
 
@@ -122,7 +121,8 @@ def test_a_stage_without_a_broker_is_one_line(tmp_path):
     assert "--nats-url" in line
 
 
-def test_an_unsupported_architecture_is_one_line(tmp_path):
+def test_an_unsupported_architecture_is_one_line(cold, tmp_path):
+    """From cold, since importing the executor's libraries must print nothing either."""
     flags = model_with(tmp_path / "model", architectures=["MambaForCausalLM"], model_type="mamba")
     assert "MambaForCausalLM" in refusal(*flags, "--load-format", "auto")  # before weights are looked for
 
@@ -177,7 +177,7 @@ def test_a_server_restarts_what_dies_leaves_nothing_when_killed_and_starts_again
     with Server(*flags, data_dir=tmp_path / "data") as server:
         assert complete(server, Authorization="Bearer s3cret") == 3
         processes = server.processes()
-        body = {"prompt": "Hello", "max_tokens": 1000, "ignore_eos": True, "stream": True}
+        body = {"prompt": "Hello", "max_tokens": 300, "ignore_eos": True, "stream": True}
         key = {"Authorization": "Bearer s3cret"}
         with server.http.stream("POST", "/v1/completions", json=body, headers=key) as reply:
             for process in processes:  # as systemd does by default

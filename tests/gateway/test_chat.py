@@ -12,11 +12,11 @@ def prompt_ids(server, messages, **fields):
     return whole(server, body)["prompt_token_ids"]
 
 
-def test_the_sdk_gets_the_same_reply_streamed_and_whole(server):
+def test_the_sdk_gets_the_same_reply_streamed_and_whole(smollm):
     question = {"role": "user", "content": "What is the capital of France?"}
-    request = {"model": server.model, "messages": [question], "temperature": 0, "max_completion_tokens": 30}
-    reply = server.client.chat.completions.create(**request)
-    with server.client.chat.completions.stream(**request, stream_options={"include_usage": True}) as stream:
+    request = {"model": smollm.model, "messages": [question], "temperature": 0, "max_completion_tokens": 30}
+    reply = smollm.client.chat.completions.create(**request)
+    with smollm.client.chat.completions.stream(**request, stream_options={"include_usage": True}) as stream:
         joined = stream.get_final_completion()
     (choice,) = reply.choices
     assert "Paris" in choice.message.content
@@ -29,10 +29,10 @@ def test_the_sdk_gets_the_same_reply_streamed_and_whole(server):
     assert joined.usage.total_tokens == reply.usage.total_tokens
 
 
-def test_seeded_choices_differ_finish_apart_and_repeat(server):
+def test_seeded_choices_differ_finish_apart_and_repeat(smollm):
     def sample():
         options = {"n": 4, "seed": 11, "temperature": 1.5, "stop": ".", "max_tokens": 20}
-        with server.client.chat.completions.stream(model=server.model, messages=[USER], **options) as stream:
+        with smollm.client.chat.completions.stream(model=smollm.model, messages=[USER], **options) as stream:
             choices = [event.chunk.choices[0] for event in stream if event.type == "chunk"]
             texts = [choice.message.content for choice in stream.current_completion_snapshot.choices]
         assert [choice.index for choice in choices if choice.delta.role] == [0, 1, 2, 3]

@@ -58,11 +58,11 @@ def test_a_batch_is_ordered_by_prompt_and_then_choice(babbler):
 
 @pytest.mark.filterwarnings("ignore:deprecated")  # The SDK's view of this route.
 @pytest.mark.parametrize("as_ids", [False, True])
-def test_an_evaluation_harness_can_score_a_batch(server, as_ids):
+def test_an_evaluation_harness_can_score_a_batch(smollm, as_ids):
     texts = ["The capital of France is Paris", "A"]
-    ids = [tokenize(server, text) for text in texts]
+    ids = [tokenize(smollm, text) for text in texts]
     request = {"echo": True, "logprobs": 1, "max_tokens": 1, "temperature": 0}
-    reply = server.client.completions.create(model=server.model, prompt=ids if as_ids else texts, **request)
+    reply = smollm.client.completions.create(model=smollm.model, prompt=ids if as_ids else texts, **request)
     for choice, text, prompt in zip(reply.choices, texts, ids, strict=True):
         scores = choice.logprobs
         assert choice.text == "".join(scores.tokens) == text + scores.tokens[-1]
@@ -78,10 +78,10 @@ def test_the_end_of_sequence_has_its_logprob(babbler):
     assert scores["top_logprobs"] == [{"<|im_end|>": scores["token_logprobs"][0]}]
 
 
-def test_logprobs_are_raw_and_valid_json_under_any_sampling(server):
+def test_logprobs_are_raw_and_valid_json_under_any_sampling(smollm):
     body = GREEDY | {"prompt": "The sky is", "echo": True, "logprobs": 5, "max_tokens": 4}
-    sharp = same(server, body | {"top_k": 1, "temperature": 0.02})["choices"][0]["logprobs"]
-    plain = first(server, body)["logprobs"]
+    sharp = same(smollm, body | {"top_k": 1, "temperature": 0.02})["choices"][0]["logprobs"]
+    plain = first(smollm, body)["logprobs"]
     assert sharp["token_logprobs"][1:] == pytest.approx(plain["token_logprobs"][1:], abs=1e-2)
     assert [len(top) for top in sharp["top_logprobs"][-4:]] == [5] * 4
 
@@ -96,10 +96,10 @@ def test_a_cached_prompt_is_scored_as_it_was_generated_even_with_no_output(babbl
         assert scored[-3:] == pytest.approx(made, abs=1e-2)
 
 
-def test_prompt_logprobs_come_in_vllms_form(server):
-    prompt = tokenize(server, "One two three")
+def test_prompt_logprobs_come_in_vllms_form(babbler):
+    prompt = tokenize(babbler, "One two three")
     options = {"prompt_logprobs": 2, "logprobs": 0, "return_tokens_as_token_ids": True}
-    choice = first(server, completion(prompt=prompt, max_tokens=1, **options))
+    choice = first(babbler, completion(prompt=prompt, max_tokens=1, **options))
     assert choice["logprobs"]["top_logprobs"][0].keys() == {f"token_id:{APPLE}"}
     assert choice["prompt_logprobs"][0] is None
     for entry, token, text in zip(choice["prompt_logprobs"][1:], prompt[1:], [" two", " three"], strict=True):

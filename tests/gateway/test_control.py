@@ -13,9 +13,8 @@ from types import SimpleNamespace
 import httpx
 import pytest
 
-from tests.cli.test_scale_out import frozen
 from tests.gateway.calls import COMPLETIONS, completion, path_of, thinking, wait_until_idle, whole
-from tests.rig import THINKING_FLAGS, TINY, TOKENBUS, Server, environment, model_with, wait_until
+from tests.rig import THINKING_FLAGS, TINY, TOKENBUS, Server, environment, frozen, model_with, wait_until
 from tokenbus.infra.broker import free_port
 from tokenbus.infra.bus import Bus
 from tokenbus.infra.bus.lookups import find_labelled

@@ -20,7 +20,7 @@ from tests.gateway.calls import (
     wait_until_idle,
     whole,
 )
-from tests.rig import APPLE, MODEL, Server, wait_until
+from tests.rig import APPLE, MODEL, TINY, Server, model_with, wait_until
 from tokenbus.infra.bus import SAMPLED, Bus
 from tokenbus.infra.bus.lookups import message_at
 from tokenbus.infra.settings import Settings
@@ -31,9 +31,10 @@ ENDLESS = chat(max_tokens=4000, n=2)
 
 
 @pytest.fixture(scope="module")
-def narrow():
+def narrow(tmp_path_factory):
+    model = model_with(tmp_path_factory.mktemp("narrow") / "model", **TINY)
     flags = ("--reasoning-start", "<think>", "--reasoning-end", " apple apple", "--max-num-seqs", 1)
-    with Server("--model", MODEL, "--api-key", KEY, "--served-model-name", "org/small", *flags) as server:
+    with Server(*model, "--api-key", KEY, "--served-model-name", "org/small", *flags) as server:
         server.http.headers["authorization"] = f"Bearer {KEY}"
         yield server
 

@@ -5,9 +5,8 @@ import json
 import pytest
 
 from tests.gateway.calls import CHAT, USER, chat, completion, first, refused, wait_until_idle
-from tests.rig import APPLE
+from tests.rig import APPLE, SHORT_VOCAB
 
-VOCABULARY = 49152
 HUGE = 2**70
 TOOL = {"type": "function", "function": {"name": "find", "parameters": {"type": "object"}}}
 IMAGE = {"type": "image_url", "image_url": {"url": "data:,"}}
@@ -63,37 +62,37 @@ BAD = [
 
 
 @pytest.mark.parametrize(("body", "param"), BAD, ids=[param for _, param in BAD])
-def test_the_field_at_fault_is_named(server, body, param):
-    error = refused(server, body)
+def test_the_field_at_fault_is_named(babbler, body, param):
+    error = refused(babbler, body)
     assert (error["param"], error["type"]) == (param, "invalid_request_error")
 
 
-def test_what_only_the_tokenizer_can_refuse_disturbs_no_other_stream(server):
-    pids = server.pids()
-    with server.http.stream("POST", CHAT, json=chat(stream=True, max_tokens=40)) as alongside:
-        for token in (VOCABULARY, -1):
+def test_what_only_the_tokenizer_can_refuse_disturbs_no_other_stream(babbler):
+    pids = babbler.pids()
+    with babbler.http.stream("POST", CHAT, json=chat(stream=True, max_tokens=40)) as alongside:
+        for token in (SHORT_VOCAB, -1):
             wrong = {"prompt": [APPLE, token], "logit_bias": {str(token): 1}, "stop_token_ids": [token]}
             for name, value in wrong.items():
-                assert refused(server, completion(**{name: value}))["param"] == name
-        assert refused(server, completion(prompt="\u0004"))["param"] == "prompt"
-        assert refused(server, completion(prompt=["Hi", "\u0004"]))["param"] == "prompt"
+                assert refused(babbler, completion(**{name: value}))["param"] == name
+        assert refused(babbler, completion(prompt="\u0004"))["param"] == "prompt"
+        assert refused(babbler, completion(prompt=["Hi", "\u0004"]))["param"] == "prompt"
         events = [json.loads(line[6:]) for line in alongside.iter_lines() if line.startswith("data: {")]
     assert "".join(event["choices"][0]["delta"].get("content", "") for event in events) == " apple" * 40
-    assert first(server, completion(max_tokens=1))["text"] == " apple"
-    assert server.pids() == pids
-    wait_until_idle(server)
+    assert first(babbler, completion(max_tokens=1))["text"] == " apple"
+    assert babbler.pids() == pids
+    wait_until_idle(babbler)
 
 
 @pytest.mark.parametrize(
     "body", [chat(messages=[{"role": "user", "content": " apple" * 9000}]), completion(max_tokens=9000)]
 )
-def test_an_overlong_request_is_refused_in_the_words_that_clients_look_for(server, body):
-    error = refused(server, body)
+def test_an_overlong_request_is_refused_in_the_words_that_clients_look_for(babbler, body):
+    error = refused(babbler, body)
     assert error["code"] == "context_length_exceeded"
     assert "maximum context length is 8192" in error["message"]
 
 
-def test_unknown_models_routes_and_methods_get_the_error_body(server):
-    assert refused(server, chat(model="gpt-4"), 404)["code"] == "model_not_found"
-    assert "/v1/chat" in refused(server, {}, 404, "/v1/chat")["message"]
-    assert "POST" in refused(server, {}, 405, "/v1/models")["message"]
+def test_unknown_models_routes_and_methods_get_the_error_body(babbler):
+    assert refused(babbler, chat(model="gpt-4"), 404)["code"] == "model_not_found"
+    assert "/v1/chat" in refused(babbler, {}, 404, "/v1/chat")["message"]
+    assert "POST" in refused(babbler, {}, 405, "/v1/models")["message"]

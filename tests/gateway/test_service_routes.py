@@ -12,32 +12,32 @@ def reference():
     return AutoTokenizer.from_pretrained(MODEL)
 
 
-def test_the_model_is_listed_as_benchmark_tools_expect(server):
-    (model,) = server.client.models.list().data
+def test_the_model_is_listed_as_benchmark_tools_expect(smollm):
+    (model,) = smollm.client.models.list().data
     assert (model.id, model.root, model.max_model_len) == (MODEL, MODEL, 8192)
 
 
 @pytest.mark.parametrize("text", ["", "A fox 🦊<|im_end|>", " apple" * 9000], ids=len)
-def test_text_goes_to_the_references_tokens_and_back(server, reference, text):
+def test_text_goes_to_the_references_tokens_and_back(smollm, reference, text):
     ids = reference.encode(text)
-    reply = server.http.post("/tokenize", json={"model": MODEL, "prompt": text}).json()
+    reply = smollm.http.post("/tokenize", json={"model": MODEL, "prompt": text}).json()
     assert reply == {"tokens": ids, "count": len(ids), "max_model_len": 8192}
-    assert server.http.post("/detokenize", json={"tokens": ids}).json() == {"prompt": text}
+    assert smollm.http.post("/detokenize", json={"tokens": ids}).json() == {"prompt": text}
 
 
-def test_a_chat_is_tokenized_through_its_template(server, reference):
+def test_a_chat_is_tokenized_through_its_template(smollm, reference):
     ids = reference.apply_chat_template([USER], add_generation_prompt=True, return_dict=False)
-    assert server.http.post("/tokenize", json={"messages": [USER]}).json()["tokens"] == ids
+    assert smollm.http.post("/tokenize", json={"messages": [USER]}).json()["tokens"] == ids
 
 
-def test_ids_outside_the_vocabulary_cannot_be_detokenized(server):
-    assert refused(server, {"tokens": [49152]}, path="/detokenize")["param"] == "tokens"
+def test_ids_outside_the_vocabulary_cannot_be_detokenized(smollm):
+    assert refused(smollm, {"tokens": [49152]}, path="/detokenize")["param"] == "tokens"
 
 
-def test_metrics_count_a_request_in_every_stage(server):
-    before = wait_until_idle(server)
-    whole(server, completion(prompt=[5, 6, 7], max_tokens=4))
-    after = wait_until_idle(server)
+def test_metrics_count_a_request_in_every_stage(smollm):
+    before = wait_until_idle(smollm)
+    whole(smollm, completion(prompt=[5, 6, 7], max_tokens=4))
+    after = wait_until_idle(smollm)
     expected = {
         "prompt_tokens_total": 3,
         "generation_tokens_total": 4,
@@ -50,5 +50,5 @@ def test_metrics_count_a_request_in_every_stage(server):
     }
     assert {name: after[name] - before[name] for name in expected} == expected
     for stage in ("gateway", "tokenizer", "executor", "output-processor", "detokenizer"):
-        own = server.metrics(stage=stage)
+        own = smollm.metrics(stage=stage)
         assert (own["workers_ready"], own["bus_messages_total"] > 0) == (1, True)

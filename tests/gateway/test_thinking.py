@@ -26,8 +26,8 @@ from tests.rig import APPLE
 CUT_AT_FOUR = (" apple" * 4 + PHRASE, " apple" * 8, "budget")
 
 
-def test_the_forced_phrase_stays_out_of_the_answer(server):
-    reply = same(server, thinking(4))
+def test_the_forced_phrase_stays_out_of_the_answer(babbler):
+    reply = same(babbler, thinking(4))
     assert said(reply) == CUT_AT_FOUR
     assert (reasoning_tokens(reply), reply["usage"]["completion_tokens"]) == (12, 20)
 
@@ -54,7 +54,7 @@ def test_a_budget_of_zero_closes_at_once(babbler, prefill):
     assert reasoning_tokens(reply) == PHRASE_TOKENS
 
 
-def test_a_schema_applies_once_the_budget_has_closed_thinking(server):
+def test_a_schema_applies_once_the_budget_has_closed_thinking(smollm):
     schema = {
         "type": "object",
         "properties": {"ok": {"type": "boolean"}},
@@ -62,16 +62,16 @@ def test_a_schema_applies_once_the_budget_has_closed_thinking(server):
         "additionalProperties": False,
     }
     wanted = {"type": "json_schema", "json_schema": {"name": "verdict", "schema": schema}}
-    reply = whole(server, thinking(4, max_tokens=64, response_format=wanted))
+    reply = whole(smollm, thinking(4, max_tokens=64, response_format=wanted))
     reasoning, content, _ = said(reply)
     assert reasoning == " apple" * 4 + PHRASE
     assert json.loads(content) in ({"ok": True}, {"ok": False})
     assert reply["choices"][0]["finish_reason"] == "stop"
 
 
-def test_forcing_beats_the_sampling_options_and_keeps_the_models_logprobs(server):
+def test_forcing_beats_the_sampling_options_and_keeps_the_models_logprobs(babbler):
     bias = {str(APPLE): 100, "5885": -100}
-    reply = whole(server, thinking(4, temperature=2, top_k=1, logit_bias=bias, logprobs=True))
+    reply = whole(babbler, thinking(4, temperature=2, top_k=1, logit_bias=bias, logprobs=True))
     assert said(reply) == CUT_AT_FOUR
     logprobs = [entry["logprob"] for entry in reply["choices"][0]["logprobs"]["content"]]
     assert len(logprobs) == 20

@@ -83,10 +83,10 @@ def test_the_image_is_built_from_every_folder_and_with_flags_that_exist(capsys):
     assert has_torch == {"light": False, "full": True}
 
 
-def test_scaling_asks_for_metrics_that_exist(server):
+def test_scaling_asks_for_metrics_that_exist(smollm):
     names = set(re.findall(r"tokenbus_(\w+)\{", (DEPLOY / "kubernetes/autoscaling.yaml").read_text()))
-    assert names and names <= server.metrics().keys()
-    assert "bus_backlog" in server.metrics(queue="requests")
+    assert names and names <= smollm.metrics().keys()
+    assert "bus_backlog" in smollm.metrics(queue="requests")
 
 
 @pytest.mark.anyio

@@ -10,7 +10,7 @@ from tests.inspector.rig import KEYS, PHRASE, REPLIES, gateway
 from tests.reciter import TEMPLATE, train_reciter
 from tests.rig import Server
 
-BROWSERS = ("chromium", "chromium-browser", "google-chrome")
+BROWSERS = ("chromium-headless-shell", "chromium", "chromium-browser", "google-chrome")
 NAMES = "MAP *.example 127.0.0.1, MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
 """Names under .example stand for other sites. No other name resolves."""
 PATIENCE_MS = 30_000

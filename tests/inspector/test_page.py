@@ -128,11 +128,13 @@ def test_a_hidden_tab_asks_for_nothing(visit, reciter):
     assert page.evaluate("calls") > 0
 
 
-@pytest.mark.parametrize("width", [320, 900, 1250])
-def test_nothing_is_wider_than_the_window(visit, reciter, width):
+def test_nothing_is_wider_than_the_window(visit, reciter):
     reply = ask(reciter, "x" * 500, max_tokens=200, logit_bias={"64": 100})
-    page = visit(reciter.url, f"/ui#{reply['id']}", viewport={"width": width, "height": 700})
+    page = visit(reciter.url, f"/ui#{reply['id']}")
     for part in (".tokens", ".stage", ".entry"):
         expect(page.locator(part).first).to_be_visible()
     overflowing = "all => all.filter((one) => one.scrollWidth > one.clientWidth).map((one) => one.outerHTML)"
-    assert page.locator("html, .panel, .stage, #request-body, #requests").evaluate_all(overflowing) == []
+    for width in (320, 900, 1250):
+        page.set_viewport_size({"width": width, "height": 700})
+        parts = page.locator("html, .panel, .stage, #request-body, #requests")
+        assert (width, parts.evaluate_all(overflowing)) == (width, [])

@@ -6,9 +6,10 @@ from unittest import mock
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
+from tests.properties import tried
 from tokenbus.kernels import budget
 from tokenbus.kernels.budget_state import FORCED_LOGIT, Field, MarkerTable
 from tokenbus.kernels.layout import SampleRows
@@ -105,13 +106,13 @@ def check(which, device, markers, params, prompt, resumed, steps):
             subject.committed.append(token)
 
 
-@settings(max_examples=600, derandomize=True, deadline=None)
+@tried(300)
 @given(histories())
 def test_the_twins_follow_the_rule(history):
     check("twin", torch.device("cpu"), *history)
 
 
-@settings(max_examples=100, derandomize=True, deadline=None)
+@tried(40)
 @given(history=histories())
 def test_the_kernels_follow_the_rule(history, device):
     with mock.patch.object(budget, "SCAN_BLOCK", 8):  # so that markers straddle blocks

@@ -82,7 +82,7 @@ def test_a_classifier_gives_the_labels_probabilities_and_logits_of_transformers(
         assert "is for embeddings" in refusal(served, "/classify", text="a", dimensions=1)
 
 
-def test_a_model_that_generates_scores_labels_by_their_probability_as_the_next_token(server):
+def test_a_model_that_generates_scores_labels_by_their_probability_as_the_next_token(smollm):
     tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
     model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
     query, items = "The capital of", [" France is", " Germany is"]
@@ -91,14 +91,14 @@ def test_a_model_that_generates_scores_labels_by_their_probability_as_the_next_t
     with torch.no_grad():
         wanted = model(torch.tensor(ids)).logits[:, -1].softmax(-1)[:, labels]
 
-    reply = ask(server, "/v1/score", query=query, items=items, label_token_ids=labels)
+    reply = ask(smollm, "/v1/score", query=query, items=items, label_token_ids=labels)
     assert_close(reply["scores"], wanted)
     assert (reply["object"], reply["usage"]["prompt_tokens"]) == ("scoring", sum(map(len, ids)))
     body = {"query": ids[0][-1:], "items": [one[:-1] for one in ids], "label_token_ids": labels}
-    reply = ask(server, "/v1/score", **body, item_first=True, apply_softmax=True)
+    reply = ask(smollm, "/v1/score", **body, item_first=True, apply_softmax=True)
     assert_close(reply["scores"], wanted / wanted.sum(1, keepdim=True))
     body |= {"item_first": True, "apply_softmax": True, "temperature": 4, "return_token_logprobs": True}
-    reply = ask(server, "/v1/score", **body)
+    reply = ask(smollm, "/v1/score", **body)
     assert_close(reply["scores"], (wanted.log() / 4).softmax(-1))
     assert_close(torch.tensor(reply["token_logprobs"]).exp().tolist(), wanted)
 
@@ -115,5 +115,5 @@ def test_a_model_that_generates_scores_labels_by_their_probability_as_the_next_t
         ("/v1/score", {"query": "a", "items": ["b"], "label_token_ids": [10**6]}, "vocabulary"),
     ],
 )
-def test_a_model_that_generates_refuses_what_it_cannot_do(server, path, body, words):
-    assert words in refusal(server, path, **body)
+def test_a_model_that_generates_refuses_what_it_cannot_do(smollm, path, body, words):
+    assert words in refusal(smollm, path, **body)

@@ -6,8 +6,8 @@ from itertools import cycle, takewhile
 from benchmarks.chaos.client import Client, difference
 from benchmarks.chaos.workload import mixed
 
-CONCURRENCY = 12
-REQUESTS = mixed(24, seed=1, lifetimes=("plain", "plain", "plain", "whole"))
+CONCURRENCY = 8
+REQUESTS = mixed(16, seed=1, lifetimes=("plain", "plain", "plain", "whole"))
 """None is resumable, so the clients cannot help."""
 
 

@@ -10,8 +10,16 @@ from pathlib import Path
 
 import pytest
 
+from tests.rig import TOKENBUS, environment
+
 IP = shutil.which("ip", path=os.pathsep.join([os.environ.get("PATH", os.defpath), "/usr/sbin", "/sbin"]))
 CLONE_NEWNET = 0x40000000
+NAMESPACES = "/var/run/netns"
+ENTER = f"""import ctypes, os
+with open({{!r}}, "rb") as namespace:
+    if ctypes.CDLL(None).setns(namespace.fileno(), {CLONE_NEWNET}):
+        os._exit(1)
+"""
 HUB = "hub"
 
 
@@ -54,6 +62,14 @@ class Network:
         self._processes.append(process)
         return process
 
+    def start_tokenbus(self, host, words, home, **options):
+        """It enters the namespace by itself, so that it can be forked like any other. See tests/warm.py."""
+        (home / "sitecustomize.py").write_text(ENTER.format(f"{NAMESPACES}/{self._prefix}{host}"))
+        path = os.pathsep.join(filter(None, [str(home), os.environ.get("PYTHONPATH")]))
+        env = environment({"HOME": str(home), "XDG_STATE_HOME": str(home), "PYTHONPATH": path})
+        self._processes.append(subprocess.Popen([*TOKENBUS, *words], cwd=home, env=env, **options))
+        return self._processes[-1]
+
     def cut(self, host):
         """Its packets vanish, and neither end is told."""
         self._ip(HUB, f"link set dev {self._port(host)} nomaster")
@@ -65,7 +81,7 @@ class Network:
         """Run it on a thread that is in that host's namespace."""
 
         def inside():
-            with Path("/var/run/netns", self._prefix + host).open("rb") as namespace:
+            with Path(NAMESPACES, self._prefix + host).open("rb") as namespace:
                 assert ctypes.CDLL(None).setns(namespace.fileno(), CLONE_NEWNET) == 0
             return function()
 

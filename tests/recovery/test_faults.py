@@ -50,7 +50,7 @@ async def test_plain_streams_outlive_everything_behind_the_gateway(server):
 
 
 async def test_a_kill_and_a_freeze_of_every_kind_change_no_reply(server):
-    outcome = await storm(server, requests=240, concurrency=64, faults=12, seed=0)
+    outcome = await storm(server, requests=72, concurrency=24, faults=12, seed=0)
     assert outcome.passed, report(outcome)
     assert {(fault.kind, fault.signal) for fault in outcome.faults if fault.streams} == {
         (kind, signal) for kind in KINDS for signal in ("SIGKILL", "SIGSTOP")

@@ -1,8 +1,6 @@
 """Workers that share nothing but a network: each has its own namespace, home and copy of the model."""
 
 import asyncio
-import socket
-from contextlib import suppress
 
 import httpx
 import uvloop
@@ -11,7 +9,7 @@ from benchmarks.chaos.faults import STAGES
 from benchmarks.chaos.workload import model_flags
 from tests.recovery.harness import check_undisturbed_by, served_again
 from tests.recovery.network import HUB, Network
-from tests.rig import TOKENBUS, environment, wait_until
+from tests.rig import listens, wait_until
 from tokenbus.infra.broker import find_nats_server
 from tokenbus.infra.bus.queue import LEASE
 
@@ -27,7 +25,7 @@ def test_stages_in_separate_namespaces_serve_through_partitions(tmp_path):
     with Network() as network:
         (tmp_path / "conf").write_text('jetstream { store_dir: ".", max_file_store: 1024GB }')
         network.start(HUB, [find_nats_server(), "-c", "conf", "-l", "log"], cwd=tmp_path)
-        network.call(HUB, lambda: wait_until(lambda: listens(network.address(HUB), 4222)))
+        network.call(HUB, lambda: wait_until(lambda: listens(4222, network.address(HUB))))
         workers = {host: start_worker(network, host, tmp_path / host) for host in HOSTS}
         for host, worker in workers.items():
             wait_until(lambda: is_ready(worker, tmp_path / host), 240)  # noqa: B023
@@ -52,19 +50,12 @@ def start_worker(network, host, home):
     network.add(host)
     flags = [*model_flags(home / "model"), "--nats-url", f"nats://{network.address(HUB)}:4222"]
     flags.append("--allow-unauthenticated")
-    command = [*TOKENBUS, "stage", HOSTS[host], *flags, "--host", network.address(host)]
-    env = environment({"HOME": str(home), "XDG_STATE_HOME": str(home), "OMP_NUM_THREADS": "1"})
+    words = ["stage", HOSTS[host], *flags, "--host", network.address(host)]
     with (home / "log").open("wb") as log:
-        return network.start(host, command, cwd=home, env=env, stdout=log, stderr=log)
+        return network.start_tokenbus(host, words, home, stdout=log, stderr=log)
 
 
 def is_ready(worker, home):
     log = (home / "log").read_text()
     assert worker.poll() is None, log
     return "is ready" in log
-
-
-def listens(address, port):
-    with suppress(OSError), socket.create_connection((address, port), timeout=1):
-        return True
-    return False

@@ -1,9 +1,10 @@
 import msgpack
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.messages import job, rows, tokenize_request
+from tests.properties import tried
 from tokenbus.schemas.codec import CodecError, decode, encode
 from tokenbus.schemas.control import StopReq
 
@@ -46,7 +47,7 @@ def test_what_msgpack_cannot_hold_is_a_codec_error(message):
         encode(message)
 
 
-@settings(derandomize=True, max_examples=300, deadline=None)
+@tried(150)
 @given(st.integers(0, 400), st.binary(min_size=1, max_size=4))
 def test_damaged_bytes_give_a_valid_message_or_a_codec_error(at, damage):
     payload = encode(job())

@@ -4,11 +4,12 @@ import functools
 from itertools import pairwise
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from tests.fixtures.make import RECORDING
+from tests.properties import tried
 from tokenbus.cli.replay import model, recording
 from tokenbus.cli.replay import rerun as rerunning
 from tokenbus.schemas.outputs import Extras, Finish
@@ -47,7 +48,7 @@ def merged(rows):
     )
 
 
-@settings(max_examples=50, deadline=None)
+@tried(50)
 @given(st.sets(st.integers(1, len(ROWS) - 1)), st.data())
 def test_grouping_and_repeats_make_no_difference(cuts, data):
     edges = [0, *sorted(cuts), len(ROWS)]

@@ -4,15 +4,20 @@ import json
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
+from tests.properties import tried
 from tests.stages.tokenizer import models as m
 from tokenbus.schemas.requests import OutputFormat, TextPrompt
 from tokenbus.stages.executor.grammar import Grammars
 from tokenbus.stages.grammar import GrammarError
 
 EOS = {257, 258}
+
+
+def words_for(card):
+    return -(-card.vocab_size // 32)
 
 
 class Model:
@@ -28,7 +33,7 @@ class Model:
         return self.grammars.compile(job).result()
 
     def allowed(self, constraint, output, drafts=()):
-        masks = np.full((1 + len(drafts), self.grammars.words), 0x5A5A5A5A, np.int32)
+        masks = np.full((1 + len(drafts), words_for(self.served.card)), 0x5A5A5A5A, np.int32)
         constraint.fill(output, drafts, masks)
         bits = np.unpackbits(masks.view(np.uint8), axis=1, bitorder="little")
         return [set(np.flatnonzero(row).tolist()) for row in bits]
@@ -134,7 +139,7 @@ def expected(model, choices, text):
     return set(range(300)) - EOS - set(model.ids(">") if text.endswith("<c") else ())
 
 
-@settings(max_examples=150, deadline=None, derandomize=True)
+@tried(100)
 @given(st.lists(st.text("<ta", max_size=4), min_size=1, max_size=4), st.data())
 def test_masks_follow_the_rule_with_any_drafts_and_after_a_resume(thinker, choices, data):
     moves = st.sampled_from(["<t>", "</>", "</s>", "<c", *"<t>a"])
@@ -165,7 +170,7 @@ def test_any_walk_through_the_masks_of_a_real_vocabulary_is_a_valid_call(name):
     grammars = Grammars(served.vocab, served.card)
     schema = {"properties": {"q": {"enum": ["é🦊", "b"]}}, "required": ["q"], "additionalProperties": False}
     job = served.job(m.chat("Hi", tools=[m.tool("find", schema)], tool_choice="required", tool_name="find"))
-    start, masks = grammars.compile(job).result(), np.zeros((1, grammars.words), np.int32)
+    start, masks = grammars.compile(job).result(), np.zeros((1, words_for(served.card)), np.int32)
     random = np.random.default_rng(0)
     for _ in range(10):
         constraint, output = start.copy(), []

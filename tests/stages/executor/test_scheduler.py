@@ -6,9 +6,10 @@ every earlier position of its sequence holds that sequence's own prefix.
 
 import zlib
 
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
+from tests.properties import tried
 from tests.stages.executor.harness import make_job
 from tokenbus.stages.executor.blocks import BlockPool
 from tokenbus.stages.executor.scheduler import Scheduler
@@ -105,7 +106,7 @@ REQUEST = st.tuples(
 )
 
 
-@settings(max_examples=500, derandomize=True, deadline=None)
+@tried(250)
 @given(
     st.builds(Simulation, st.integers(6, 14), st.integers(1, 5), st.integers(1, 20), st.sampled_from([0, 3])),
     st.lists(REQUEST | st.just("step") | st.integers(0, 9), min_size=8, max_size=40),

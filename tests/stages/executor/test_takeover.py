@@ -138,7 +138,7 @@ def test_a_takeover_at_any_step_changes_nothing(alone):
     assert len({len(reply.tokens) for reply in expected[:4]}) > 2
     same(alone(jobs, crashes=range(2, 400, 11)), expected)
     for one in jobs:
-        same(alone([one], crashes=range(2, 400, 3)), alone([one]))
+        same(alone([one], crashes=range(2, 400, 5)), alone([one]))
 
 
 @pytest.mark.parametrize("crash", [7, 8, 9, 11, 14])

@@ -5,7 +5,6 @@ from functools import cache
 from pathlib import Path
 
 from huggingface_hub import hf_hub_download, try_to_load_from_cache
-from hypothesis import HealthCheck, settings
 from tokenizers import Tokenizer, decoders, models, normalizers
 
 from tokenbus.infra.settings import DEMO_MODEL
@@ -21,12 +20,6 @@ from tokenbus.stages.vocab import Vocab
 
 EOS = 2  # in both vocabularies
 APPLE = 11977
-
-
-def seeded(examples):
-    return settings(
-        max_examples=examples, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck)
-    )
 
 
 @cache

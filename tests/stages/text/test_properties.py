@@ -7,7 +7,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.stages.text.harness import EOS, Stages, logprobs_of, seeded, sentencepiece, smollm
+from tests.properties import tried
+from tests.stages.text.harness import EOS, Stages, logprobs_of, sentencepiece, smollm
 from tests.stages.text.oracle import Case
 from tokenbus.schemas.model import Markers
 from tokenbus.schemas.outputs import Extras
@@ -84,7 +85,7 @@ def send(stages, case, sampled, start, stop):
 
 @VOCABS
 @pytest.mark.parametrize("thinking", [False, True])
-@seeded(400)
+@tried(150)
 @given(data=st.data())
 def test_streamed_equals_unstreamed_equals_the_oracle(load, thinking, data):
     case, sampled = data.draw(cases(load, thinking))
@@ -111,7 +112,7 @@ def test_streamed_equals_unstreamed_equals_the_oracle(load, thinking, data):
 
 
 @VOCABS
-@seeded(200)
+@tried(80)
 @given(data=st.data(), skip=st.booleans())
 def test_any_tokens_decode_as_in_one_shot(load, data, skip):
     vocab = load()

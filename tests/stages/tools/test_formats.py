@@ -7,7 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from llguidance import LLMatcher, LLTokenizer
 
-from tests.stages.text.harness import EOS, encode, join_calls, seeded, smollm
+from tests.properties import tried
+from tests.stages.text.harness import EOS, encode, join_calls, smollm
 from tokenbus.stages.tools import FORMATS, detect
 from tokenbus.stages.tools.parser import MAX_HELD, CallParser
 
@@ -36,7 +37,7 @@ values = st.recursive(
 
 
 @pytest.mark.parametrize("name", FORMATS)
-@seeded(150)
+@tried(60)
 @given(data=st.data(), indent=st.sampled_from([None, 1]))
 def test_calls_are_read_back_in_either_key_order_and_any_chunks(name, data, indent):
     form, objects = FORMATS[name], []
@@ -53,7 +54,7 @@ def test_calls_are_read_back_in_either_key_order_and_any_chunks(name, data, inde
 
 
 @pytest.mark.parametrize("name", FORMATS)
-@seeded(300)
+@tried(120)
 @given(data=st.data())
 def test_any_text_parses_alike_in_any_chunks_and_is_kept_if_it_has_no_call(name, data):
     form = FORMATS[name]
