@@ -172,6 +172,9 @@ def test_a_named_call_streams_well_wherever_it_is_cut(hermes):
     with ThreadPoolExecutor(30) as pool:
         replies = [summary(choice) for choice, _ in pool.map(cut_at, range(1, len(HERMES[0]) - 18))]
     for _, calls, finish in replies:
-        assert all(name == "sky" and arguments.startswith(text) for name, text in calls)
+        # A cut inside "ö" leaves U+FFFD.
+        assert all(
+            name == "sky" and arguments.startswith(text.removesuffix("\ufffd")) for name, text in calls
+        )
         assert finish == "length" or (finish, calls) == ("tool_calls", [("sky", arguments)])
     assert any(calls and calls[0][1] not in ("", arguments) for _, calls, _ in replies)

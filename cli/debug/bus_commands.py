@@ -4,6 +4,7 @@ from typing import Annotated
 
 import typer
 
+from tokenbus.cli.debug.moments import check_moments
 from tokenbus.cli.debug.options import AsJson, Target, with_target
 
 TIMES = "10m (ago), 14:02, or an ISO date and time."
@@ -27,6 +28,7 @@ def backlog(
         raise typer.BadParameter("--until needs --since")
     if watch and since is not None:
         raise typer.BadParameter("--watch shows the present, so it cannot go with --since")
+    check_moments(since=since, until=until)
     from tokenbus.cli.debug.backlog import show_past, show_present
     from tokenbus.cli.debug.connect import run_on
 
@@ -57,6 +59,7 @@ def tail(
     target: Target,
 ) -> None:
     """Follow the messages between stages, decoded. Workers still get all of them."""
+    check_moments(since=since)
     from tokenbus.cli.debug.connect import run_on
     from tokenbus.cli.debug.tail import show_messages, streams_named
 

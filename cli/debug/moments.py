@@ -29,6 +29,13 @@ def parse_moment(flag: str, text: str, now: float) -> float:
     raise UsageError(f"{flag} must be a time such as 90s, 10m, 14:02 or 2030-01-31T14:02, not {text!r}.")
 
 
+def check_moments(**flags: str | None) -> None:
+    """Refuse a misspelling at once. The values must wait for the broker's clock."""
+    for name, text in flags.items():
+        if text is not None:
+            parse_moment(f"--{name}", text, EARLIEST_EPOCH)
+
+
 def clock(moment: float, *, precise: bool = False) -> str:
     """Local time, with the date unless that is today."""
     local = datetime.fromtimestamp(moment)

@@ -111,8 +111,8 @@ class Feeds:
     def fail_discarded(self, first: int) -> None:
         """The log now begins at `first`. A request whose last rows have gone would see no gap, and wait."""
         for state, scan in self._scan_of.items():
-            overrun = scan.cursor.truncated or (scan is not self._home and scan.cursor.position + 1 < first)
-            if overrun and state.position < first and not state.ended:
+            overtaken = scan is not self._home and scan.cursor.position + 1 < first
+            if state.position < (first if overtaken else scan.cursor.skipped_to) and not state.ended:
                 state.fail(DISCARDED)
 
     async def _start_scans(self, tasks: asyncio.TaskGroup) -> None:

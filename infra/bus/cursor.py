@@ -43,8 +43,10 @@ class Cursor:
         self.stored_subject = ""
         self.truncated = False
         """Whether the log has discarded messages that the cursor had not passed."""
+        self.skipped_to = 0
+        """Where it went on after the last such loss."""
         self.rescue: Callable[[], Awaitable[None]] | None = None
-        """Called before that is concluded. It may move `position` on."""
+        """Called before a loss is concluded. It may move `position` on."""
 
     async def __aiter__(self) -> AsyncGenerator[tuple[int, Message], None]:
         async with aclosing(self.deliveries()) as deliveries:
@@ -104,6 +106,7 @@ class Cursor:
         if not state.first_seq - 1 <= self.position <= state.last_seq:
             logger.info("%s no longer reaches position %d; reading what is left", stream, self.position)
             self.position, self.truncated = max(state.first_seq - 1, 0), True
+            self.skipped_to = state.first_seq
         config = api.ConsumerConfig(
             deliver_subject=await inbox.renew(),
             filter_subject=self._subject,

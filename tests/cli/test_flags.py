@@ -111,6 +111,7 @@ def test_a_bad_value_is_refused_by_name(parse, words, problem):
         "stage broker",
         "stage executor --replicas executor=4",
         "backlog --since soon",
+        "tail --since soon",
         "bench everything",
     ],
 )

@@ -112,7 +112,7 @@ def test_the_sdk_uses_the_key_and_the_served_name(narrow):
     with pytest.raises(openai.AuthenticationError):
         narrow.client.models.list()
     client = narrow.client.with_options(api_key=KEY)
-    assert client.models.retrieve("org/small").root == MODEL
+    assert client.models.retrieve("org/small").root == narrow.command[narrow.command.index("--model") + 1]
     assert (
         client.chat.completions.create(model="org/small", messages=[USER], max_tokens=1).model == "org/small"
     )

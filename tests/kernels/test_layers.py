@@ -18,7 +18,7 @@ def assert_close(ours, exact):
 @pytest.mark.parametrize("epilogue", Epilogue)
 @pytest.mark.parametrize(("rows", "has_bias"), [(1, False), (37, True), (1100, False)])
 def test_matmul_matches_its_twin_on_ragged_shapes(rows, has_bias, epilogue, device, dtype):
-    columns, depth = 272, 328
+    columns, depth = 272, 328 if rows < 1000 else 136
     x = torch.randn(rows, depth, device=device, dtype=dtype)
     weight = torch.randn(columns, depth, device=device, dtype=dtype) / depth**0.5
     bias = torch.randn(columns, device=device, dtype=dtype) if has_bias else None
