@@ -78,8 +78,10 @@ class ImageLoader:
         try:
             async with asyncio.TaskGroup() as tasks:
                 reading = {url: tasks.create_task(read(same[0], len(same))) for url, same in uses.items()}
-        except* ApiError as errors:
-            raise errors.exceptions[0] from None
+        except ExceptionGroup as errors:  # Before Python 3.11.4, `except*` would wrap what it raises.
+            if all(isinstance(error, ApiError) for error in errors.exceptions):
+                raise errors.exceptions[0] from None
+            raise
         return {url: task.result() for url, task in reading.items()}
 
     async def _read(self, allowance: _Allowance, image: ImageFile, uses: int) -> dict[str, Any]:

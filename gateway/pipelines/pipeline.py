@@ -5,6 +5,7 @@ import logging
 import secrets
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Self
 
 from msgspec import Struct, to_builtins
@@ -25,7 +26,7 @@ from tokenbus.gateway.outbound.reply import serving
 from tokenbus.gateway.pipelines.adapters import Adapters
 from tokenbus.gateway.pipelines.monitor import Monitor
 from tokenbus.gateway.pipelines.steering import Steering
-from tokenbus.infra.bus import TEXT, Bus, Cursor, Roster
+from tokenbus.infra.bus import TEXT, Bus, BusError, Cursor, Roster
 from tokenbus.infra.bus.lookups import message_at
 from tokenbus.infra.runtime.heartbeat import Vitals, beat, status_of
 from tokenbus.infra.settings import Settings
@@ -76,6 +77,8 @@ class Pipeline:
             pipeline._room.store_bytes = await bus.object_capacity()
         await pipeline.monitor.inherit()
         await pipeline.adapters.read()
+        with suppress(BusError):  # or nothing would keep room in the logs for its first requests
+            await pipeline.dispatcher.admission.survey()
         return pipeline
 
     async def run(self) -> None:

@@ -10,9 +10,12 @@ import pytest
 from tests.gateway.calls import COMPLETIONS, completion
 from tests.gateway.stand import STOP, events_of, stand_on, text_of
 from tests.rig import Broker, eventually, freeze
+from tokenbus.gateway.pipelines.pipeline import Pipeline
 from tokenbus.infra.bus import JOBS, TEXT, notices
 from tokenbus.infra.bus.lookups import describe
+from tokenbus.infra.settings import Settings
 from tokenbus.schemas.control import AbortReq
+from tokenbus.schemas.requests import TokenizerVerdict
 
 pytestmark = pytest.mark.anyio
 
@@ -73,6 +76,12 @@ async def test_a_log_near_its_limit_or_a_full_queue_refuses_new_work(stand):
     await stand.bus.link.js.publish(stand.bus.layout.subject(JOBS), b"a job")
     await surveyed(stand)
     assert await refusal(gateway) == (503, "bus_full")
+
+
+async def test_a_gateway_knows_where_the_logs_end_before_its_first_request(stand):
+    end = await stand.bus.send(TokenizerVerdict(rid="earlier", route="elsewhere"))
+    pipeline = await Pipeline.join(Settings(), stand.bus)
+    assert pipeline.dispatcher.admission.log_ends[TEXT.name] == end
 
 
 async def test_a_frozen_or_dead_broker_refuses_new_work_and_loses_none():
