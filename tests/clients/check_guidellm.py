@@ -15,10 +15,10 @@ REQUESTS, OUTPUT_TOKENS = 8, 16
 
 
 @pytest.mark.parametrize("route", ["/v1/chat/completions", "/v1/completions", "/v1/responses"])
-def test_a_concurrent_run(server, offline, tmp_path, route):
-    before = wait_until_idle(server)
+def test_a_concurrent_run(smollm, offline, tmp_path, route):
+    before = wait_until_idle(smollm)
     command = [Path(sys.executable).with_name("guidellm"), "run"]
-    command += ["--backend", f"kind=openai_http,target={server.url},request_format={route}"]
+    command += ["--backend", f"kind=openai_http,target={smollm.url},request_format={route}"]
     command += [
         "--profile",
         "kind=concurrent,streams=4",
@@ -32,5 +32,5 @@ def test_a_concurrent_run(server, offline, tmp_path, route):
     assert (requests["errored"], requests["incomplete"]) == ([], [])
     assert [one["output_tokens"] for one in requests["successful"]] == [OUTPUT_TOKENS] * REQUESTS
     assert all(one["time_to_first_token_ms"] > 0 for one in requests["successful"])
-    prompt_tokens = wait_until_idle(server)["prompt_tokens_total"] - before.get("prompt_tokens_total", 0)
+    prompt_tokens = wait_until_idle(smollm)["prompt_tokens_total"] - before.get("prompt_tokens_total", 0)
     assert sum(one["prompt_tokens"] for one in requests["successful"]) == prompt_tokens

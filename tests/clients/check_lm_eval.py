@@ -50,9 +50,9 @@ def reference(evaluate):
     return evaluate("hf", f"pretrained={MODEL},dtype=float32,max_length={WINDOW}")
 
 
-def test_the_scores_are_those_of_transformers(server, evaluate, reference):
+def test_the_scores_are_those_of_transformers(smollm, evaluate, reference):
     length = WINDOW + 2  # For an API, it keeps two tokens in reserve.
-    arguments = f"model={MODEL},base_url={server.url}/v1/completions,max_length={length},num_concurrent=4"
+    arguments = f"model={MODEL},base_url={smollm.url}/v1/completions,max_length={length},num_concurrent=4"
     served = evaluate("local-completions", arguments, batch_size=4)
     for task in TASKS:
         print(task, served[task][0], reference[task][0])

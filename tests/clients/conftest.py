@@ -46,8 +46,8 @@ def vector(embedder):
 
 
 @pytest.fixture(scope="module")
-def offline(server, tmp_path_factory):
-    """The variables of a client that may read the model that `server` has fetched, and ask no hub."""
+def offline(smollm, tmp_path_factory):
+    """The variables of a client that may read the model that `smollm` has fetched, and ask no hub."""
     switches = ("HF_HUB_OFFLINE", "HF_DATASETS_OFFLINE", "HF_HUB_DISABLE_TELEMETRY", "DO_NOT_TRACK")
     cache = {"HF_DATASETS_CACHE": str(tmp_path_factory.mktemp("datasets"))}
     return os.environ | dict.fromkeys(switches, "1") | cache
