@@ -90,7 +90,7 @@ def _run_executor(settings: Settings) -> None:
     index, count = map(int, os.environ.get(REPLICA, "0/1").split("/"))
     settings = msgspec.structs.replace(settings, device=take_share(settings.device, index, count))
     check_model(settings, card, folder)  # refuse a model before its weights are downloaded
-    fetch_weights(settings, folder)
+    fetch_weights(settings, folder, _progress)
     uvloop.run(
         _join(
             settings, identity | {WEIGHTS: describe_weights(settings, folder), LORA: describe_lora(settings)}

@@ -4,6 +4,7 @@ Only what serving needs is downloaded: configuration, tokenizer, chat template a
 """
 
 import json
+from collections.abc import Callable
 from contextlib import suppress
 from fnmatch import fnmatch
 from pathlib import Path
@@ -56,13 +57,13 @@ def fetch(settings: Settings, *, weights: bool) -> Path:
     return folder
 
 
-def fetch_weights(settings: Settings, folder: Path) -> None:
+def fetch_weights(settings: Settings, folder: Path, progress: Callable[[str], None] = lambda _: None) -> None:
     """Complete a folder from `fetch`. If nothing is missing, the hub is not asked."""
     if settings.load_format == "dummy":
         return
     if _lack_of_weights(folder) and not Path(settings.model).expanduser().is_dir():
         try:
-            _download_weights(settings.model, folder)
+            _download_weights(settings.model, folder, progress)
         except Exception as error:
             raise _hub_error(settings, error) from None
     if lack := _lack_of_weights(folder):
@@ -125,10 +126,12 @@ def _download_small_files(name: str, revision: str | None, with_code: bool) -> P
     return folder
 
 
-def _download_weights(name: str, folder: Path) -> None:
+def _download_weights(name: str, folder: Path, progress: Callable[[str], None]) -> None:
     from huggingface_hub import hf_hub_download
 
-    for file in _weight_files(folder, _hub_files(name, folder.name)):
+    files = _weight_files(folder, _hub_files(name, folder.name))
+    for number, file in enumerate(files, 1):
+        progress(f"downloading weights, file {number} of {len(files)}")
         hf_hub_download(name, file, revision=folder.name)
 
 

@@ -38,6 +38,20 @@ def test_dummy_weights_download_only_the_small_files_which_then_serve_offline(tm
     assert f"Cannot download {MODEL}" in fetch_with(tmp_path, "auto", HF_HUB_OFFLINE="1").stderr
 
 
+def test_a_download_of_weights_is_announced_unless_they_are_there(tmp_path):
+    script = """
+from tokenbus.infra.settings import Settings
+from tokenbus.stages.checkpoint import fetch, fetch_weights
+settings = Settings(model="sentence-transformers/all-MiniLM-L6-v2")
+folder = fetch(settings, weights=False)
+for _ in range(2):
+    fetch_weights(settings, folder, print)
+"""
+    env = environment({"HF_HUB_CACHE": str(tmp_path)})
+    said = subprocess.check_output([sys.executable, "-c", script], env=env, text=True)
+    assert said == "downloading weights, file 1 of 1\n"
+
+
 @pytest.mark.parametrize(
     ("status", "code", "problem"),
     [
