@@ -105,8 +105,7 @@ class ControlRoutes:
             if time.monotonic() >= deadline or await http.is_disconnected():
                 raise refusal(
                     f"The cache was not flushed on {', '.join(busy)}, where requests are running. "
-                    "Wait for them, or pause with the mode `retract`.",
-                    code="busy",
+                    "Wait for them, or pause with the mode `retract`."
                 )
             await asyncio.sleep(FLUSH_INTERVAL)
 
