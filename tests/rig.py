@@ -12,6 +12,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, contextmanager, suppress
 from functools import cache, cached_property
 from pathlib import Path
@@ -80,6 +81,12 @@ def wait_until(condition, timeout=60):
         assert waited < timeout, f"still false after {timeout} s: {condition}"
         time.sleep(min(0.02 + waited / 20, 0.2))  # Asking takes CPU from what is waited for.
     return value
+
+
+def at_once(*calls):
+    """Their results. Requests that share a batch cost little more than one."""
+    with ThreadPoolExecutor(len(calls)) as pool:
+        return list(pool.map(lambda call: call(), calls))
 
 
 async def eventually(condition, patience=30):

@@ -9,7 +9,7 @@ import pydantic
 import pytest
 
 from tests.reciter import train_reciter
-from tests.rig import Server
+from tests.rig import Server, at_once
 
 
 class Weather(pydantic.BaseModel):
@@ -77,8 +77,8 @@ def summary(choice):
 def ask(server, question, **fields):
     """The whole reply's choice, and the tool deltas of a stream that agrees with it."""
     request = request_for(server, question, **fields)
-    whole = server.client.chat.completions.create(**request).choices[0]
     with server.client.chat.completions.stream(**request) as stream:
+        whole = server.client.chat.completions.create(**request).choices[0]
         chunks = [event.chunk for event in stream if event.type == "chunk"]
         assert summary(stream.current_completion_snapshot.choices[0]) == summary(whole)
     deltas = [
@@ -98,8 +98,11 @@ def calls_of(choice):
 
 @pytest.mark.parametrize("choice", ["auto", "required"])
 def test_parallel_calls_unless_forbidden(caller, choice):
-    assert calls_of(ask(*caller, tool_choice=choice)[0]) == [SKY, TIME]
-    assert calls_of(ask(*caller, tool_choice=choice, parallel_tool_calls=False)[0]) == [SKY]
+    free, forbidden = at_once(
+        lambda: ask(*caller, tool_choice=choice),
+        lambda: ask(*caller, tool_choice=choice, parallel_tool_calls=False),
+    )
+    assert (calls_of(free[0]), calls_of(forbidden[0])) == ([SKY, TIME], [SKY])
 
 
 def test_auto_lets_the_model_answer_in_words(caller):

@@ -9,6 +9,7 @@ from anthropic.types import ErrorResponse, Message, ModelInfo, RawMessageStreamE
 
 from tests.agents.recital import CITY, CONTEXT, KEY, REPLIES, UTC
 from tests.agents.wire import events_in, strictly
+from tests.rig import at_once
 
 TOOLS = [{"name": "sky", "input_schema": CITY}, {"name": "os__time", "input_schema": UTC}]
 SKY, TIME = ("sky", {"city": "Köln"}), ("os__time", {"utc": True})
@@ -43,9 +44,9 @@ def gist(message):
 def ask(client, question, **fields):
     """The whole reply, which the stream adds up to."""
     request = request_for(question, **fields)
-    raw = client.messages.with_raw_response.create(**request)
-    strictly(Message, raw.http_response.json())
     with client.messages.stream(**request) as stream:
+        raw = client.messages.with_raw_response.create(**request)
+        strictly(Message, raw.http_response.json())
         assert gist(stream.get_final_message()) == gist(raw.parse())
     return raw.parse()
 
@@ -94,10 +95,15 @@ def test_tool_choice_in_every_form(client):
         )
         return [block.name for block in reply.content if block.type == "tool_use"]
 
-    assert calls("hi", type="auto") == calls("act", type="none") == []
-    assert calls("act", type="auto", disable_parallel_tool_use=True) == ["sky"]
-    assert len(calls("hi", type="any", disable_parallel_tool_use=True)) == 1
-    assert calls("act", type="tool", name="os__time") == ["os__time"]
+    unneeded, forbidden, single, required, named = at_once(
+        lambda: calls("hi", type="auto"),
+        lambda: calls("act", type="none"),
+        lambda: calls("act", type="auto", disable_parallel_tool_use=True),
+        lambda: calls("hi", type="any", disable_parallel_tool_use=True),
+        lambda: calls("act", type="tool", name="os__time"),
+    )
+    assert unneeded == forbidden == []
+    assert (single, len(required), named) == (["sky"], 1, ["os__time"])
 
 
 @pytest.mark.parametrize("budget", [0, 3, 6])

@@ -13,7 +13,7 @@ from openai.types.responses import Response, ResponseIncludable, ResponseItemLis
 
 from tests.agents.recital import CITY, CONTEXT, KEY, REPLIES, UTC
 from tests.agents.wire import events_in, strictly
-from tests.rig import TOKENBUS, environment, wait_until
+from tests.rig import TOKENBUS, at_once, environment, wait_until
 from tokenbus.infra.broker import free_port
 
 TIME_TOOL = {"type": "function", "name": "time", "parameters": UTC}
@@ -53,11 +53,11 @@ def gist(response):
 def ask(client, question, **fields):
     """The whole reply. A stream ends with the same, and both are retrieved as they were sent."""
     request = request_for(question, **fields)
-    raw = client.responses.with_raw_response.create(**request)
+    with client.responses.stream(**request) as stream:
+        raw = client.responses.with_raw_response.create(**request)
+        streamed = list(stream)[-1].response
     sent, whole = strictly(Response, raw.http_response.json()), raw.parse()
     assert client.responses.with_raw_response.retrieve(whole.id).http_response.json() == sent
-    with client.responses.stream(**request) as stream:
-        streamed = list(stream)[-1].response
     assert gist(streamed) == gist(whole) == gist(client.responses.retrieve(streamed.id))
     return whole
 
@@ -138,10 +138,17 @@ def test_tool_choice_in_every_form(client):
         return [item.name for item in reply.output if item.type == "function_call"]
 
     sky = {"type": "function", "name": "sky"}
-    assert calls("hi", "auto") == calls("act", "none") == []
-    assert calls("act", "auto", parallel_tool_calls=False) == calls("hi", sky) == ["sky"]
-    assert len(calls("hi", "required", parallel_tool_calls=False)) == 1
-    assert set(calls("act", {"type": "allowed_tools", "mode": "required", "tools": [sky]})) == {"sky"}
+    unneeded, forbidden, single, named, required, allowed = at_once(
+        lambda: calls("hi", "auto"),
+        lambda: calls("act", "none"),
+        lambda: calls("act", "auto", parallel_tool_calls=False),
+        lambda: calls("hi", sky),
+        lambda: calls("hi", "required", parallel_tool_calls=False),
+        lambda: calls("act", {"type": "allowed_tools", "mode": "required", "tools": [sky]}),
+    )
+    assert unneeded == forbidden == []
+    assert single == named == ["sky"]
+    assert (len(required), set(allowed)) == (1, {"sky"})
 
 
 def test_effort_and_the_thinking_budget(client):

@@ -62,6 +62,11 @@ def test_five_stages_are_separate_processes_and_only_the_executor_has_torch(serv
         assert {name for name in maps if "libtorch" in maps[name]} == {"executor"}
 
 
+def test_no_library_prints_anything_as_it_starts(server):
+    starting = server.log.partition("Ready in")[0].splitlines()
+    assert [line for line in starting if not line.startswith(("Fetching ", "executor: "))] == []
+
+
 def test_the_embedded_broker_is_private(server):
     [listener] = [
         c for c in psutil.Process(server.pids()["broker"]).net_connections() if c.status == "LISTEN"
@@ -121,8 +126,7 @@ def test_a_stage_without_a_broker_is_one_line(tmp_path):
     assert "--nats-url" in line
 
 
-def test_an_unsupported_architecture_is_one_line(cold, tmp_path):
-    """From cold, since importing the executor's libraries must print nothing either."""
+def test_an_unsupported_architecture_is_one_line(tmp_path):
     flags = model_with(tmp_path / "model", architectures=["MambaForCausalLM"], model_type="mamba")
     assert "MambaForCausalLM" in refusal(*flags, "--load-format", "auto")  # before weights are looked for
 

@@ -8,13 +8,24 @@ import signal
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, aclosing, contextmanager
+from functools import partial
 from types import SimpleNamespace
 
 import httpx
 import pytest
 
 from tests.gateway.calls import COMPLETIONS, completion, path_of, thinking, wait_until_idle, whole
-from tests.rig import THINKING_FLAGS, TINY, TOKENBUS, Server, environment, frozen, model_with, wait_until
+from tests.rig import (
+    THINKING_FLAGS,
+    TINY,
+    TOKENBUS,
+    Server,
+    at_once,
+    environment,
+    frozen,
+    model_with,
+    wait_until,
+)
 from tokenbus.infra.broker import free_port
 from tokenbus.infra.bus import Bus
 from tokenbus.infra.bus.lookups import find_labelled
@@ -130,7 +141,8 @@ def test_pausing_and_continuing_changes_no_token(server, other, begin):
     letters = {"structured_outputs": {"regex": "([a-z]{1,6} ){80}"}}
     bodies = [*raw, thinking(60, **SAMPLED), thinking(9, **SAMPLED, **letters), completion(max_tokens=300)]
     bodies = [body | {"return_token_ids": True} for body in bodies]
-    expected = [whole(server, body)["choices"][0]["token_ids"] for body in bodies]
+    replies = at_once(*(partial(whole, server, body) for body in bodies))
+    expected = [reply["choices"][0]["token_ids"] for reply in replies]
     before = wait_until_idle(server)
 
     post(server, "/pause_generation", mode="in_place")

@@ -42,8 +42,8 @@ def test_background_work_survives_a_restart_an_unread_stream_ends_and_a_read_one
         wait_until_idle(server)
         assert server.http.get(place, params={"stream": "false"}).json()["error"]["code"] == "abandoned"
 
-        with server.http.stream("POST", COMPLETIONS, json=BODY | {"stream": True}) as last:
+        with server.http.stream("POST", COMPLETIONS, json=BODY | {"stream": True, "max_tokens": 100}) as last:
             server.process.terminate()
             events = events_of(last.read().decode())
-        assert sum(len(data["choices"][0]["token_ids"]) for _, data in events[:-1]) == 600
+        assert sum(len(data["choices"][0]["token_ids"]) for _, data in events[:-1]) == 200
         assert server.process.wait(60) == 0

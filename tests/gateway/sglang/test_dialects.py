@@ -1,8 +1,11 @@
 """One seeded prompt gives the same tokens in every dialect, on the CPU in float64."""
 
+from functools import partial
+
 import pytest
 
 from tests.gateway.sglang.native import generate, stream
+from tests.rig import at_once
 
 QUESTION = "Name three rivers."
 MESSAGES = [{"role": "user", "content": QUESTION}]
@@ -41,10 +44,10 @@ def in_every_dialect(tiny, seed, sampling):
     ],
 )
 def test_a_seed_gives_the_same_tokens(tiny, sampling):
-    by_seed = []
-    for seed in (7, 2**63 + 1):
-        outputs = in_every_dialect(tiny, seed, sampling | {"ignore_eos": True})
-        by_seed.append(outputs["chat"])
-        assert outputs == dict.fromkeys(outputs, by_seed[-1])
-    assert len(by_seed[0]) == LENGTH
-    assert by_seed[0] != by_seed[1]
+    one, other = at_once(
+        *(partial(in_every_dialect, tiny, seed, sampling | {"ignore_eos": True}) for seed in (7, 2**63 + 1))
+    )
+    for outputs in (one, other):
+        assert outputs == dict.fromkeys(outputs, outputs["chat"])
+    assert len(one["chat"]) == LENGTH
+    assert one["chat"] != other["chat"]
