@@ -1,7 +1,10 @@
 """Ending a task for certain. nats-py, and Python 3.11's `wait_for`, can swallow a cancellation."""
 
 import asyncio
-from collections.abc import Collection
+from collections.abc import Awaitable, Collection
+from typing import TypeVar
+
+T = TypeVar("T")
 
 AGAIN_AFTER = 0.25
 
@@ -9,6 +12,18 @@ AGAIN_AFTER = 0.25
 def cancel(task: asyncio.Task[None]) -> None:
     if task.cancel():
         task.get_loop().call_later(AGAIN_AFTER, cancel, task)
+
+
+async def cancellable(call: Awaitable[T]) -> T:
+    """Raises a cancellation that the call has swallowed. `asyncio.timeout` cancels only once."""
+    task = asyncio.current_task()
+    assert task is not None
+    before = task.cancelling()
+    try:
+        return await call
+    finally:
+        if task.cancelling() > before:
+            raise asyncio.CancelledError
 
 
 async def end(tasks: Collection[asyncio.Task[None]]) -> None:

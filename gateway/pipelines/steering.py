@@ -94,7 +94,8 @@ class Steering:
             while errand.unconfirmed() & self._alive() and time.monotonic() < deadline:
                 errand.news.clear()
                 with suppress(TimeoutError):
-                    await asyncio.wait_for(errand.news.wait(), LOOK_INTERVAL)
+                    async with asyncio.timeout(LOOK_INTERVAL):
+                        await errand.news.wait()
         finally:
             self._errands.remove(errand)
         missing, alive = errand.unconfirmed(), self._alive()

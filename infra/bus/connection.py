@@ -10,10 +10,12 @@ from urllib.parse import unquote, urlsplit
 
 import nats.errors
 from nats.aio.client import Client
+from nats.aio.msg import Msg
 
 from tokenbus.infra.errors import StartupError
 from tokenbus.infra.secrecy import redact
 from tokenbus.infra.settings import Settings
+from tokenbus.infra.tasks import cancellable
 
 logger = logging.getLogger(__name__)
 
@@ -66,7 +68,16 @@ class Connection(Client):
             return "wants a client certificate that it trusts. Check --nats-cert and --nats-key."
         return "cannot be reached. Start it with `nats-server -js`, or check --nats-url."
 
-    # Two mends to nats-py. Each has a test, which fails if its internals move.
+    # Mends to nats-py. Each has a test, which fails if its internals move.
+
+    async def request(self, *args: Any, **options: Any) -> Msg:
+        return await cancellable(super().request(*args, **options))
+
+    async def flush(self, *args: Any, **options: Any) -> None:
+        await cancellable(super().flush(*args, **options))
+
+    async def _flush_pending(self, force_flush: bool = False) -> Any:
+        return await cancellable(super()._flush_pending(force_flush))
 
     async def _attempt_reconnect(self) -> None:
         """It would wait for the old socket's unsent bytes, for as long as their peer is out of reach."""
