@@ -29,13 +29,16 @@ class Mode(NamedTuple):
     spent: bool = False
     cold: str | None = None
     """Which part of the sequence the history is."""
+    blocks: bool = False
+    """Whether every fourth token opens a block, and not just the first."""
 
 
 MODES = {
     "cached": Mode(new_tokens=0),
     "incremental decode": Mode(),
     "cold prefill": Mode(cold="prompt"),
-    "cold resume (worst case)": Mode(cold="output"),
+    "cold resume": Mode(cold="output"),
+    "cold resume, many blocks": Mode(cold="output", blocks=True),
     "forced end": Mode(spent=True),
     "batched budgeted": Mode(requests=256),
     "batched mixed": Mode(requests=256, budgeted=2),
@@ -47,16 +50,17 @@ def ints(values):
 
 
 def measure(mode, history):
-    """One block has been open since the first token, so no scan can stop early."""
     markers = MarkerTable.build(START, END, TOOL, FORCE, [b"a"] * VOCAB, DEVICE)
     tokens = torch.randint(10, VOCAB, (mode.requests, history + 1), dtype=torch.int32, device=DEVICE)
     tokens[:, 0] = START[0]
+    if mode.blocks:
+        tokens[:, 0::4], tokens[:, 3::4] = START[0], END[0]
     prompt_len, budget = 1 if mode.cold == "output" else history, 0 if mode.spent else 2 * history
     state = [0, prompt_len, budget, 2**31 - 1, history, 0, 0, 0]
     states = ints([[-1] * len(Field) if slot % mode.budgeted else state for slot in range(mode.requests)])
     scanned = ints(range(0, mode.requests, mode.budgeted))
     scan_history(states, scanned, tokens, markers)
-    assert states[0, Field.SPENT] == history - 1
+    assert states[0, Field.SPENT] == (history // 2 if mode.blocks else history - 1)
     if mode.cold:
         return microseconds(
             lambda: [scan_history(states, scanned, tokens, markers) for _ in range(CALLS)], CALLS

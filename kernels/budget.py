@@ -1,8 +1,9 @@
 """The thinking budget on the device. `schemas.thinking` states the rule that these kernels follow.
 
 Each slot caches how far its tokens have been scanned and what was found. `scan_history` fills the
-cache when a sequence arrives. After that, `force_phrase` reads only the tokens that are new, so a
-decode step costs the same at any length.
+cache when a sequence arrives: it summarizes all spans of the history at once and joins the summaries, so
+no arrangement of markers is slower than another. After that, `force_phrase` reads only the tokens that are
+new, so a decode step costs the same at any length.
 """
 
 import torch
@@ -12,7 +13,7 @@ from tokenbus.kernels.backend import tl, triton, with_twin
 from tokenbus.kernels.budget_state import CHARACTER_WAIT, FORCED_LOGIT, Field, MarkerTable
 from tokenbus.kernels.layout import SampleRows
 
-SCAN_BLOCK = 1024
+SCAN_SPAN = 1024
 
 _FIELDS = tl.constexpr(len(Field))
 _SCAN_FROM, _PROMPT_LEN, _BUDGET, _CLOSE_AT, _SCANNED, _OPENED_AT, _SPENT, _IN_TOOL_CALL = (
@@ -20,6 +21,11 @@ _SCAN_FROM, _PROMPT_LEN, _BUDGET, _CLOSE_AT, _SCANNED, _OPENED_AT, _SPENT, _IN_T
 )
 _CHARACTER_WAIT, _FORCED_LOGIT = tl.constexpr(CHARACTER_WAIT), tl.constexpr(FORCED_LOGIT)
 _NOWHERE = tl.constexpr(2**31 - 1)
+# The rows of a span's summary.
+_FACTS = tl.constexpr(7)
+_CLOSED, _OPENED, _PROMPT_CLOSED, _PROMPT_OPENED, _CALLED, _SPENT_ANYWAY, _SPENT_IF_OPEN = (
+    tl.constexpr(row) for row in range(_FACTS.value)
+)
 
 
 @triton.jit
@@ -56,7 +62,6 @@ def _advance(
     opened_at: tl.tensor,
     spent: tl.tensor,
     in_tool_call: tl.tensor,
-    position: tl.tensor,
     to: tl.tensor,
     tokens: tl.tensor,
     scan_from: tl.tensor,
@@ -65,10 +70,10 @@ def _advance(
     END: tl.constexpr,
     TOOL: tl.constexpr,
 ) -> tl.tensor:
-    """Move from `position` to `to`, given that no marker that matters ends strictly between them."""
+    """Take in the token before position `to`."""
     start, end, tool = _markers_at(tokens, to, scan_from, markers, START, END, TOOL)
     is_open = opened_at >= 0
-    spent += tl.where(is_open, to - position - tl.where(end, END, 0), 0)
+    spent += tl.where(is_open, tl.where(end, 1 - END, 1), 0)
     opened_at = tl.where(end | tool, -1, tl.where(start & ~is_open & (in_tool_call == 0), to, opened_at))
     return opened_at, spent, in_tool_call | tool.to(tl.int32)
 
@@ -85,32 +90,27 @@ def _save(
 
 
 @triton.jit
-def _flag_blocks(
-    flags: tl.tensor,
-    states: tl.tensor,
-    slots: tl.tensor,
-    all_tokens: tl.tensor,
-    tokens_width: tl.tensor,
-    markers: tl.tensor,
-    START: tl.constexpr,
-    END: tl.constexpr,
-    TOOL: tl.constexpr,
-    BLOCK: tl.constexpr,
-    BLOCKS: tl.constexpr,
-) -> None:
-    """Note the blocks of positions at which any marker ends. They are few, and the scan visits no other."""
-    slot, block = tl.load(slots + tl.program_id(0)).to(tl.int64), tl.program_id(1)
-    state, tokens = states + slot * _FIELDS, all_tokens + slot * tokens_width
-    scan_from, length = tl.load(state + _SCAN_FROM), tl.load(state + _SCANNED)
-    if block * BLOCK <= length:
-        at = tl.minimum(block * BLOCK + tl.arange(0, BLOCK), length)
-        start, end, tool = _markers_at(tokens, at, scan_from, markers, START, END, TOOL)
-        tl.store(flags + tl.program_id(0) * BLOCKS + block, tl.max((start | end | tool).to(tl.int32)))
+def _later(one: tl.tensor, other: tl.tensor) -> tl.tensor:
+    return tl.maximum(one, other)
 
 
 @triton.jit
-def _scan_history(
-    flags: tl.tensor,
+def _latest_marker(at: tl.tensor, opens: tl.tensor, closes: tl.tensor) -> tl.tensor:
+    """For each lane, whether any marker has come up to it, and whether the last of them opens."""
+    latest = tl.associative_scan(tl.where(opens | closes, 2 * at + 2 + opens.to(tl.int32), 0), 0, _later)
+    return latest > 0, latest % 2 == 1
+
+
+@triton.jit
+def _left_open(closes: tl.tensor, opens: tl.tensor) -> tl.tensor:
+    """The last of the positions in `closes` or -1, and the first of `opens` after it or _NOWHERE."""
+    closed_at = tl.max(closes)
+    return closed_at, tl.min(tl.where(opens > closed_at, opens, _NOWHERE))
+
+
+@triton.jit
+def _summarize_spans(
+    summaries: tl.tensor,
     states: tl.tensor,
     slots: tl.tensor,
     all_tokens: tl.tensor,
@@ -119,42 +119,67 @@ def _scan_history(
     START: tl.constexpr,
     END: tl.constexpr,
     TOOL: tl.constexpr,
-    BLOCK: tl.constexpr,
-    BLOCKS: tl.constexpr,
+    SPAN: tl.constexpr,
+    SPANS: tl.constexpr,
 ) -> None:
-    slot, blocks = tl.load(slots + tl.program_id(0)).to(tl.int64), tl.arange(0, BLOCKS)
+    """Say what a span of positions does to the state, without knowing the state that it starts in."""
+    slot, span = tl.load(slots + tl.program_id(0)).to(tl.int64), tl.program_id(1)
     state, tokens = states + slot * _FIELDS, all_tokens + slot * tokens_width
     scan_from, prompt_len = tl.load(state + _SCAN_FROM), tl.load(state + _PROMPT_LEN)
     length = tl.load(state + _SCANNED)
-    flagged = tl.load(flags + tl.program_id(0) * BLOCKS + blocks, blocks * BLOCK <= length, 0) != 0
-
-    # Only thinking that the prompt leaves open counts, so go back no further than its last closing marker.
-    opened_at = tl.full([], _NOWHERE, tl.int32)
-    block = tl.max(tl.where(flagged & (blocks * BLOCK <= prompt_len), blocks, -1))
-    while block >= 0:
-        at = tl.minimum(block * BLOCK + tl.arange(0, BLOCK), prompt_len)
+    summary = summaries + tl.program_id(0) * _FACTS * SPANS + span
+    if span * SPAN <= length:
+        lanes = span * SPAN + tl.arange(0, SPAN)
+        at = tl.minimum(lanes, length)
         start, end, tool = _markers_at(tokens, at, scan_from, markers, START, END, TOOL)
-        closed_at = tl.max(tl.where(end | tool, at, -1))
-        opened_at = tl.minimum(opened_at, tl.min(tl.where(start & (at > closed_at), at, _NOWHERE)))
-        block = tl.where(closed_at >= 0, -1, tl.max(tl.where(flagged & (blocks < block), blocks, -1)))
-    spent = tl.maximum(prompt_len - opened_at, 0)
-    opened_at = tl.where(opened_at == _NOWHERE, -1, opened_at)
+        closes, opens, in_prompt = tl.where(end | tool, at, -1), tl.where(start, at, -1), at <= prompt_len
+        closed_at, opened_at = _left_open(closes, opens)
+        tl.store(summary + _CLOSED * SPANS, closed_at)
+        tl.store(summary + _OPENED * SPANS, opened_at)
+        closed_at, opened_at = _left_open(tl.where(in_prompt, closes, -1), tl.where(in_prompt, opens, -1))
+        tl.store(summary + _PROMPT_CLOSED * SPANS, closed_at)
+        tl.store(summary + _PROMPT_OPENED * SPANS, opened_at)
 
-    # All thinking in the output counts. Jump from one marker that changes the state to the next.
-    in_tool_call, position = tl.zeros([], tl.int32), prompt_len
-    while (position < length) & (in_tool_call == 0):
-        first = BLOCK * tl.min(
-            tl.where(flagged & (blocks >= (position + 1) // BLOCK), blocks, length // BLOCK)
-        )
-        ahead = tl.minimum(tl.maximum(first + tl.arange(0, BLOCK), position + 1), length)
-        opens, closes, calls = _markers_at(tokens, ahead, scan_from, markers, START, END, TOOL)
-        matters = calls | tl.where(opened_at >= 0, closes, opens)
-        to = tl.min(tl.where(matters, ahead, tl.minimum(first + BLOCK - 1, length)))
-        opened_at, spent, in_tool_call = _advance(
-            opened_at, spent, in_tool_call, position, to, tokens, scan_from, markers, START, END, TOOL
-        )
-        position = to
-    _save(state, length, opened_at, spent, in_tool_call)
+        # A token of output is thinking if the last marker before it opens, up to the first tool call.
+        called_at = tl.min(tl.where(tool & ~in_prompt, at, _NOWHERE))
+        cost = tl.where(in_prompt | (lanes > tl.minimum(length, called_at)), 0, tl.where(end, 1 - END, 1))
+        start, end, tool = _markers_at(tokens, at - 1, scan_from, markers, START, END, TOOL)
+        known, is_open = _latest_marker(at, start, end | tool)
+        tl.store(summary + _CALLED * SPANS, called_at)
+        tl.store(summary + _SPENT_ANYWAY * SPANS, tl.sum(tl.where(is_open, cost, 0)))
+        tl.store(summary + _SPENT_IF_OPEN * SPANS, tl.sum(tl.where(known, 0, cost)))
+
+
+@triton.jit
+def _join_spans(
+    summaries: tl.tensor, states: tl.tensor, slots: tl.tensor, SPAN: tl.constexpr, SPANS: tl.constexpr
+) -> None:
+    state, spans = states + tl.load(slots + tl.program_id(0)).to(tl.int64) * _FIELDS, tl.arange(0, SPANS)
+    prompt_len, length = tl.load(state + _PROMPT_LEN), tl.load(state + _SCANNED)
+    summary, used = summaries + tl.program_id(0) * _FACTS * SPANS + spans, spans * SPAN <= length
+    called_at = tl.min(tl.load(summary + _CALLED * SPANS, used, _NOWHERE))
+    _, opened_at = _left_open(
+        tl.load(summary + _CLOSED * SPANS, used, -1), tl.load(summary + _OPENED * SPANS, used, -1)
+    )
+
+    # Of the prompt, only thinking that it leaves open counts.
+    _, prompt_opened_at = _left_open(
+        tl.load(summary + _PROMPT_CLOSED * SPANS, used, -1),
+        tl.load(summary + _PROMPT_OPENED * SPANS, used, -1),
+    )
+    counts, follows = used & (spans * SPAN <= called_at), used & (spans > 0)
+    _, starts_open = _latest_marker(
+        spans,
+        tl.load(summary + _OPENED * SPANS - 1, follows, _NOWHERE) != _NOWHERE,
+        tl.load(summary + _CLOSED * SPANS - 1, follows, -1) >= 0,
+    )
+    spent = tl.load(summary + _SPENT_ANYWAY * SPANS, counts, 0)
+    spent += tl.load(summary + _SPENT_IF_OPEN * SPANS, counts & starts_open, 0)
+    total = tl.maximum(prompt_len - prompt_opened_at, 0) + tl.sum(spent)
+    called = called_at != _NOWHERE
+    _save(
+        state, length, tl.where(called | (opened_at == _NOWHERE), -1, opened_at), total, called.to(tl.int32)
+    )
 
 
 @triton.jit
@@ -214,11 +239,10 @@ def _force_phrase(
     more = (slot >= 0) & (scan_from >= 0) & (tl.load(drafts + row) == 0)
     while more:
         while position < wanted:
-            opened_at, spent, in_tool_call = _advance(
-                opened_at, spent, in_tool_call, position, position + 1, tokens, scan_from, markers,
-                START, END, TOOL,
-            )  # fmt: skip
             position += 1
+            opened_at, spent, in_tool_call = _advance(
+                opened_at, spent, in_tool_call, position, tokens, scan_from, markers, START, END, TOOL
+            )
         if row == tl.program_id(0):
             _save(state, position, opened_at, spent, in_tool_call)
         overdue = tl.maximum(spent.to(tl.int64) - budget, position - close_at)
@@ -239,11 +263,11 @@ def scan_history(
 ) -> None:
     """Fill the cache of each of `slots` from its tokens, up to the length that `Field.SCANNED` names."""
     lengths = (len(markers.start), len(markers.end), len(markers.tool))
-    blocks = triton.cdiv(tokens.shape[1] + 1, SCAN_BLOCK)
-    flags = states.new_empty(len(slots), triton.next_power_of_2(blocks))
-    tables = (flags, states, slots, tokens, tokens.stride(0), markers.packed)
-    _flag_blocks[(len(slots), blocks)](*tables, *lengths, SCAN_BLOCK, flags.shape[1])
-    _scan_history[(len(slots),)](*tables, *lengths, SCAN_BLOCK, flags.shape[1])
+    spans = triton.cdiv(tokens.shape[1] + 1, SCAN_SPAN)
+    summaries = states.new_empty(len(slots), _FACTS.value, triton.next_power_of_2(spans))
+    tables, sizes = (summaries, states, slots), (SCAN_SPAN, summaries.shape[2])
+    _summarize_spans[(len(slots), spans)](*tables, tokens, tokens.stride(0), markers.packed, *lengths, *sizes)
+    _join_spans[(len(slots),)](*tables, *sizes, num_warps=1)
 
 
 @with_twin(budget_twin.force_phrase)

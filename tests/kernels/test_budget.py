@@ -115,14 +115,14 @@ def test_the_twins_follow_the_rule(history):
 @tried(40)
 @given(history=histories())
 def test_the_kernels_follow_the_rule(history, device):
-    with mock.patch.object(budget, "SCAN_BLOCK", 8):  # so that markers straddle blocks
+    with mock.patch.object(budget, "SCAN_SPAN", 8):  # so that markers straddle spans
         check("kernel", device, *history)
 
 
 @pytest.mark.parametrize("which", ["kernel", "twin"])
-def test_a_long_history_is_scanned_across_full_size_blocks(which, device):
+def test_a_long_history_is_scanned_across_full_size_spans(which, device):
     markers = Markers(start=(1, 2), end=(2, 2, 3), force=(7, 2, 2, 3), tool=(5,))
-    prompt = [1, 2, 0, 2, 2, 3, 0, 1, 2] + [0] * (2 * budget.SCAN_BLOCK - 1)
-    resumed = [0] * (budget.SCAN_BLOCK - 1) + [2, 2, 3] + [0] * 9000 + [1, 2, 0]
-    params = ThinkingParams(budget=3 * budget.SCAN_BLOCK)
+    prompt = [1, 2, 0, 2, 2, 3, 0, 1, 2] + [0] * (2 * budget.SCAN_SPAN - 1)
+    resumed = [0] * (budget.SCAN_SPAN - 1) + [2, 2, 3] + [1, 2, 0, 0, 2, 2, 3] * 200 + [1, 2, 0]
+    params = ThinkingParams(budget=3 * budget.SCAN_SPAN)
     check(which, device, markers, params, prompt, resumed, [([0, 7], [0]), ([7, 2, 2], [])])
