@@ -14,18 +14,20 @@ from tokenbus.stages.executor.tiles import tile_keys
 
 
 class BlockPool:
-    def __init__(self, count: int, block_size: int, *, prefix_caching: bool = True) -> None:
+    def __init__(self, count: int, block_size: int, *, prefix_caching: bool = True, reserve: int = 0) -> None:
+        """`reserve` of the blocks are first used only when all the others are held."""
         self.count = count
         self.block_size = block_size
         self._prefix_caching = prefix_caching
         self._holders = [0] * count
-        self._free = OrderedDict.fromkeys(range(count))  # the next to be taken comes first
+        self._free = OrderedDict.fromkeys(range(count - reserve))  # the next to be taken comes first
+        self._reserve = reserve
         self._by_hash: dict[bytes, int] = {}
         self._hash_of: dict[int, bytes] = {}
 
     @property
     def free(self) -> int:
-        return len(self._free)
+        return len(self._free) + self._reserve
 
     def blocks_for(self, tokens: int) -> int:
         return -(-tokens // self.block_size)
@@ -41,7 +43,7 @@ class BlockPool:
         return found
 
     def free_besides(self, blocks: Iterable[int]) -> int:
-        return len(self._free) - sum(block in self._free for block in blocks)
+        return self.free - sum(block in self._free for block in blocks)
 
     def hold(self, blocks: Iterable[int]) -> None:
         for block in blocks:
@@ -49,7 +51,11 @@ class BlockPool:
             self._free.pop(block, None)
 
     def take(self) -> int:
-        block, _ = self._free.popitem(last=False)
+        if self._free:
+            block, _ = self._free.popitem(last=False)
+        else:
+            block = self.count - self._reserve
+            self._reserve -= 1
         self._holders[block] = 1
         if block in self._hash_of:
             del self._by_hash[self._hash_of.pop(block)]

@@ -69,10 +69,11 @@ def load_engine(
         runner = Runner(model, limits, graphs, stack, images)
         sampler = Sampler(runner, graphs, card.markers, vocab.pieces)
         blocks = memory.cache_blocks(model.shape, dtype, device, limits, settings)
+        reserve = memory.reserved_blocks(blocks, model.shape, dtype, device, limits, settings)
         runner.allocate_cache(blocks)
 
         def new_engine(*, prefix_caching: bool) -> Engine:
-            pool = BlockPool(blocks, limits.block_size, prefix_caching=prefix_caching)
+            pool = BlockPool(blocks, limits.block_size, prefix_caching=prefix_caching, reserve=reserve)
             proposer = NgramProposer(limits.drafts) if limits.drafts else None
             places = Places(stack.places) if stack else None
             tiles = TileAllowance(images.tiles_per_step) if images else None

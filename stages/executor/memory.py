@@ -17,6 +17,8 @@ from tokenbus.stages.executor.sampling.logprobs import PROMPT_ROWS_AT_ONCE
 GIB = 2**30
 CPU_CACHE_BYTES = 2 * GIB
 """Main memory is shared with everything else, so the cache takes this much unless one sequence needs more."""
+CPU_PREFIX_BYTES = GIB // 4
+"""How much of that may be touched merely to remember prefixes, unless one sequence needs more."""
 CPU_CACHE_TOKENS = 2**20
 """A tiny model would otherwise get millions of blocks, whose tables take longer to make than it does."""
 _GPU_RESERVE = GIB // 2
@@ -55,7 +57,7 @@ def cache_blocks(
     shape: Shape, dtype: torch.dtype, device: torch.device, limits: Limits, settings: Settings
 ) -> int:
     """Call it with the weights and the tables in place."""
-    block_bytes = shape.cache_values_per_token * limits.block_size * dtype.itemsize
+    block_bytes = _block_bytes(shape, dtype, limits)
     spare = available_bytes(device, settings.gpu_memory_utilization) - _step_bytes(
         shape, dtype, device, limits
     )
@@ -81,6 +83,20 @@ def cache_blocks(
         return fitting
     enough = min(CPU_CACHE_BYTES // block_bytes, CPU_CACHE_TOKENS // limits.block_size)
     return min(fitting, max(least, enough))
+
+
+def reserved_blocks(
+    blocks: int, shape: Shape, dtype: torch.dtype, device: torch.device, limits: Limits, settings: Settings
+) -> int:
+    """How many to leave untouched until running requests need them. Such main memory costs nothing."""
+    if device.type == "cuda" or settings.num_gpu_blocks_override is not None:
+        return 0
+    usual = max(CPU_PREFIX_BYTES // _block_bytes(shape, dtype, limits), limits.blocks_per_sequence)
+    return max(blocks - usual, 0)
+
+
+def _block_bytes(shape: Shape, dtype: torch.dtype, limits: Limits) -> int:
+    return shape.cache_values_per_token * limits.block_size * dtype.itemsize
 
 
 def _step_bytes(shape: Shape, dtype: torch.dtype, device: torch.device, limits: Limits) -> int:

@@ -36,8 +36,8 @@ def sequence_of(prompt, max_tokens=4, **fields):
 
 
 class Simulation:
-    def __init__(self, blocks=16, slots=4, step_tokens=16, drafts=0):
-        self.pool, self.step_tokens = BlockPool(blocks, BLOCK), step_tokens
+    def __init__(self, blocks=16, slots=4, step_tokens=16, drafts=0, reserve=0):
+        self.pool, self.step_tokens = BlockPool(blocks, BLOCK, reserve=reserve), step_tokens
         self.scheduler = Scheduler(self.pool, slots, step_tokens, NgramProposer(drafts) if drafts else None)
         self.cache, self.table, self.tokens, self.in_flight, self.finished = {}, {}, {}, [], []
 
@@ -108,7 +108,14 @@ REQUEST = st.tuples(
 
 @tried(250)
 @given(
-    st.builds(Simulation, st.integers(6, 14), st.integers(1, 5), st.integers(1, 20), st.sampled_from([0, 3])),
+    st.builds(
+        Simulation,
+        blocks=st.integers(6, 14),
+        slots=st.integers(1, 5),
+        step_tokens=st.integers(1, 20),
+        drafts=st.sampled_from([0, 3]),
+        reserve=st.integers(0, 6),
+    ),
     st.lists(REQUEST | st.just("step") | st.integers(0, 9), min_size=8, max_size=40),
 )
 def test_every_sequence_gets_the_output_that_it_would_get_alone(simulation, events):
@@ -154,6 +161,17 @@ def test_output_is_cached_for_the_next_turn_but_not_for_another_salt():
     again, salted = sequence_of(first.tokens()), sequence_of(first.tokens(), cache_salt="other")
     simulation.drain(again, salted)
     assert (again.cached_tokens, salted.cached_tokens) == (12, 0)
+
+
+def test_the_reserve_is_touched_for_running_sequences_and_not_for_old_prefixes():
+    simulation = Simulation(blocks=16, reserve=10)
+    for first in range(8):
+        simulation.drain(sequence_of([first] * 8))
+    assert {block for block, _ in simulation.cache} == set(range(6))
+    together = [sequence_of([first] * 8) for first in range(8, 12)]
+    simulation.drain(*together)
+    assert {block for block, _ in simulation.cache} == set(range(12))
+    assert not any(sequence.preemptions for sequence in together)
 
 
 def test_a_higher_priority_takes_the_slot_of_a_lower_one():
