@@ -6,7 +6,9 @@ in any batch, after a preemption, on another executor, and with or without specu
 
 import math
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from tokenbus.kernels.backend import tl, triton, with_twin
 from tokenbus.kernels.layout import SampleRows
@@ -83,19 +85,25 @@ def _best_of_row(
         tl.store(tokens + slot * tokens_width + tl.load(positions + row) + 1, token)
 
 
-def _scramble_twin(bits: torch.Tensor) -> torch.Tensor:
-    """On int32, whose products wrap as uint32's do but whose shifts carry the sign."""
-    bits = (bits ^ (bits >> 16 & 0xFFFF)) * 0x21F0AAAD
-    bits = (bits ^ (bits >> 15 & 0x1FFFF)) * 0x735A2D97
-    return bits ^ (bits >> 15 & 0x1FFFF)
+def _scramble_twin(bits: NDArray[np.uint32]) -> NDArray[np.uint32]:
+    """In place."""
+    bits ^= bits >> 16
+    bits *= 0x21F0AAAD
+    bits ^= bits >> 15
+    bits *= 0x735A2D97
+    bits ^= bits >> 15
+    return bits
 
 
-def _noise_twin(seeds: torch.Tensor, positions: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
-    low, high, step = seeds.int(), (seeds >> 32).int(), _scramble_twin(positions)
+def _noise_twin(seeds: NDArray[np.int64], positions: NDArray[np.int32], vocab: int) -> NDArray[np.float32]:
+    low, high = seeds.astype(np.uint32), (seeds >> 32).astype(np.uint32)
+    step = _scramble_twin(positions.astype(np.uint32))
     inner, outer = _scramble_twin(low ^ step) ^ high, _scramble_twin(high + step) ^ low
-    bits = _scramble_twin(_scramble_twin(tokens + _scramble_twin(inner)) ^ _scramble_twin(outer))
-    uniform = ((bits.view(torch.uint32).float() + 0.5) * 2.0**-32).clamp_(max=1 - 2.0**-24)
-    return uniform.neg_().log1p_().neg_().log_().neg_()
+    bits = _scramble_twin(np.arange(vocab, dtype=np.uint32) + _scramble_twin(inner))
+    bits ^= _scramble_twin(outer)
+    uniform = torch.from_numpy(_scramble_twin(bits).astype(np.float32))
+    uniform.add_(0.5).mul_(2.0**-32).clamp_(max=1 - 2.0**-24)
+    return uniform.neg_().log1p_().neg_().log_().neg_().numpy()
 
 
 def _sample_twin(
@@ -107,14 +115,19 @@ def _sample_twin(
     tokens: torch.Tensor,
     out: torch.Tensor,
 ) -> None:
-    count = int((rows.slots >= 0).sum())
-    slots, positions, logits = rows.slots[:count], rows.positions[:count], logits[:count]
-    scores = logits.where(logits >= (-1e38 if cutoffs is None else cutoffs[:count, None]), -math.inf)
-    if (warm := temperatures[slots] > 0).any():
-        ids = torch.arange(logits.shape[1], dtype=torch.int32, device=logits.device)
-        noise = _noise_twin(seeds[slots[warm], None], positions[warm, None], ids)
-        scores[warm] = scores[warm] / temperatures[slots[warm], None] + noise
-    tokens[slots, positions + 1] = out[:count] = scores.argmax(1).int()
+    """Mostly in NumPy, which can shift a uint32, and finds a maximum over ten times as fast on a CPU."""
+    slots, positions = rows.slots.numpy(force=True), rows.positions.numpy(force=True)
+    count = int((slots >= 0).sum())
+    slots, positions, given = slots[:count], positions[:count], logits.numpy(force=True)[:count]
+    least = -1e38 if cutoffs is None else cutoffs.numpy(force=True)[:count, None]
+    scores, temperature = np.where(given >= least, given, -math.inf), temperatures.numpy(force=True)[slots]
+    if (heated := temperature > 0).any():
+        warm = slice(None) if heated.all() else heated  # a slice copies nothing
+        noise = _noise_twin(seeds.numpy(force=True)[slots[warm], None], positions[warm, None], given.shape[1])
+        with np.errstate(over="ignore"):
+            scores[warm] = scores[warm] / temperature[warm, None] + noise
+    out[:count] = torch.from_numpy(scores.argmax(1))
+    tokens[rows.slots[:count], rows.positions[:count] + 1] = out[:count]
 
 
 @with_twin(_sample_twin)
