@@ -30,7 +30,7 @@ CHUNK = 23
 
 STORY = (
     "The lighthouse at Skarvik was built in 1871, after three ships had been lost on the reef in one winter. "
-    "Its first keeper, Ingrid Holm, rowed out with two goats, a clock and forty books, and stayed for "
+    "Its first keeper, a pilot's widow, rowed out with two goats, a clock and forty books, and stayed for "
     "thirty-one years. Each evening she climbed the ninety steps, trimmed the wicks and wound the weight "
     "that turned the lens. Each morning she wrote the wind, the weather and the names of passing ships in "
     "a ledger. In the storm of 1888 the sea broke the lower door and carried off the oil, so she burned her "
