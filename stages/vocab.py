@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Self
 
 from tokenizers import Tokenizer
+from tokenizers.decoders import Decoder
 
 from tokenbus.infra.errors import StartupError
 
@@ -41,13 +42,14 @@ class Vocab:
         count = max(tokenizer.get_vocab().values()) + 1
         tokens = [tokenizer.id_to_token(token_id) or "" for token_id in range(count)]
         byte_values: dict[int, int] = {}
-        if _decode(tokenizer, "Ġ") == " ":
+        decoder = tokenizer.decoder
+        if _decode(decoder, "Ġ") == " ":
             pieces = _byte_level_pieces(tokens)
             for token_id, token in added.items():
                 pieces[token_id] = token.content.encode()
         else:
-            pieces = [_mid_text(tokenizer, token).encode() if token else b"" for token in tokens]
-            if _decode(tokenizer, "<0x41>") == "A":
+            pieces = [_mid_text(decoder, token).encode() if token else b"" for token in tokens]
+            if _decode(decoder, "<0x41>") == "A":
                 matches = enumerate(map(_BYTE_TOKEN.fullmatch, tokens))
                 byte_values = {token_id: int(match[1], 16) for token_id, match in matches if match}
             for token_id, value in byte_values.items():
@@ -57,18 +59,17 @@ class Vocab:
             pieces=pieces + [b""] * (size - count),
             special_ids=frozenset(token_id for token_id, token in added.items() if token.special),
             byte_ids=frozenset(byte_values),
-            strips_space=_mid_text(tokenizer, "▁a") == " " + _decode(tokenizer, "▁a"),
+            strips_space=_mid_text(decoder, "▁a") == " " + _decode(decoder, "▁a"),
         )
 
 
-def _decode(tokenizer: Tokenizer, *tokens: str) -> str:
-    decoder = tokenizer.decoder
+def _decode(decoder: Decoder | None, *tokens: str) -> str:
     return " ".join(tokens) if decoder is None else str(decoder.decode(list(tokens)))
 
 
-def _mid_text(tokenizer: Tokenizer, token: str) -> str:
+def _mid_text(decoder: Decoder | None, token: str) -> str:
     """A token's text after another token, where decoders leave its space alone."""
-    return _decode(tokenizer, "a", token)[1:]
+    return _decode(decoder, "a", token)[1:]
 
 
 def _byte_level_pieces(tokens: list[str]) -> list[bytes]:
