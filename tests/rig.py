@@ -8,6 +8,7 @@ import secrets
 import shutil
 import signal
 import socket
+import ssl
 import subprocess
 import sys
 import tempfile
@@ -43,6 +44,8 @@ THOROUGH = int(os.environ.get("TOKENBUS_TEST_FUZZ", "1"))
 """Multiplies the examples of the fuzzing and property tests. Above 1 they are random too."""
 LARGE = os.environ.get("TOKENBUS_TEST_LARGE") == "1"
 TOKENBUS = (sys.executable, "-m", "tokenbus")
+PLAIN_HTTP = {"trust_env": False, "verify": ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)}
+"""For httpx, which would otherwise read every root certificate for each client."""
 TINY = {"num_hidden_layers": 1, "hidden_size": 16, "intermediate_size": 64}
 TINY |= {"num_attention_heads": 2, "num_key_value_heads": 1}
 
@@ -236,7 +239,7 @@ class Server:
             "serve",
             *map(str, ("--port", self.port, "--data-dir", self.data_dir, *flags)),
         ]
-        self.http = httpx.Client(base_url=self.url, timeout=120, trust_env=False)
+        self.http = httpx.Client(base_url=self.url, timeout=120, **PLAIN_HTTP)
 
     def __enter__(self):
         self.start()

@@ -10,6 +10,7 @@ import pytest
 from tests.cli.test_serve import complete
 from tests.rig import (
     APPLE,
+    PLAIN_HTTP,
     TINY,
     TOKENBUS,
     Broker,
@@ -86,7 +87,7 @@ def test_health_names_the_frozen_stages_until_they_continue(server, stages):
 def test_a_worker_from_elsewhere_stands_in_for_a_frozen_one_and_drains(server, flags, small_broker, tmp_path):
     def probe(path):
         with suppress(httpx.TransportError):
-            return httpx.get(f"http://127.0.0.1:{port}{path}", trust_env=False).status_code
+            return httpx.get(f"http://127.0.0.1:{port}{path}", **PLAIN_HTTP).status_code
 
     port, copy = free_port(), model_with(tmp_path / "copy", **TINY)
     with worker(
@@ -121,7 +122,7 @@ def test_sigterm_finishes_open_replies_and_refuses_new_ones(server):
 
     def refused():
         try:
-            httpx.get(f"{server.url}/v1/models", trust_env=False)
+            httpx.get(f"{server.url}/v1/models", **PLAIN_HTTP)
         except httpx.TransportError as error:
             return isinstance(error, httpx.ConnectError)
 

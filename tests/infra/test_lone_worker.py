@@ -8,7 +8,7 @@ import sys
 import httpx
 import pytest
 
-from tests.rig import TOKENBUS, Broker, environment, wait_until
+from tests.rig import PLAIN_HTTP, TOKENBUS, Broker, environment, wait_until
 from tokenbus.infra.broker import URL_FILE, free_port
 from tokenbus.infra.reporting import REPORT_FD
 
@@ -34,7 +34,7 @@ def test_a_second_signal_cuts_a_drain_only_without_a_supervisor(supervision, cod
 def test_a_worker_is_not_ready_without_its_broker_and_exits_when_that_is_replaced(tmp_path):
     def probe(path):
         try:
-            return httpx.get(f"http://127.0.0.1:{port}{path}", trust_env=False).status_code
+            return httpx.get(f"http://127.0.0.1:{port}{path}", **PLAIN_HTTP).status_code
         except httpx.TransportError:
             return None
 

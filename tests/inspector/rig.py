@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import httpx
 from playwright.sync_api import expect
 
-from tests.rig import TOKENBUS, environment, wait_until
+from tests.rig import PLAIN_HTTP, TOKENBUS, environment, wait_until
 from tokenbus.infra.broker import free_port
 
 MARKUP = '<img src=//a.example/x onerror="window.ran=1"><b>b</b>'
@@ -38,7 +38,7 @@ def gateway(server, port=None, **settings):
     def answers():
         assert process.poll() is None, "the gateway exited"
         try:
-            return httpx.get(f"{url}/health", trust_env=False, timeout=60)
+            return httpx.get(f"{url}/health", timeout=60, **PLAIN_HTTP)
         except httpx.ConnectError:
             return None
 

@@ -9,7 +9,7 @@ from benchmarks.chaos.faults import STAGES
 from benchmarks.chaos.workload import model_flags
 from tests.recovery.harness import check_undisturbed_by, served_again
 from tests.recovery.network import HUB, Network
-from tests.rig import listens, wait_until
+from tests.rig import PLAIN_HTTP, listens, wait_until
 from tokenbus.infra.broker import find_nats_server
 from tokenbus.infra.bus.queue import LEASE
 
@@ -30,7 +30,7 @@ def test_stages_in_separate_namespaces_serve_through_partitions(tmp_path):
         for host, worker in workers.items():
             wait_until(lambda: is_ready(worker, tmp_path / host), 240)  # noqa: B023
         url = f"http://{network.address('gateway')}:8000"
-        network.call(HUB, lambda: wait_until(lambda: httpx.get(f"{url}/health", trust_env=False).is_success))
+        network.call(HUB, lambda: wait_until(lambda: httpx.get(f"{url}/health", **PLAIN_HTTP).is_success))
 
         async def partition(client):
             for hosts in PARTITIONS:
