@@ -4,9 +4,7 @@ import re
 from pathlib import Path
 
 DOCS = Path(__file__).parent.parent / "docs"
-ROW = re.compile(
-    r"^\| (Qwen3-\S+) \| (\w+) \| \*\*([\d,]+)\*\* \| ([\d,]+) \| ([\d,]*) ?\| ([\d,]+) \|", re.M
-)
+ROW = re.compile(r"^\| (Qwen3-\S+) \| (\w+) \| ([\d,]+) \| ([\d,]+) \| ([\d,]*) ?\| ([\d,]+) \|", re.M)
 SERIES = {"tokenbus": "#1f6feb", "vLLM": "#8c959f", "vLLM, batch-invariant": "#d0d7de"}
 LEFT, FULL, TOP, BAR, GROUP = 150, 520, 56, 13, 52
 
@@ -41,6 +39,6 @@ def draw(rows):
 
 
 if __name__ == "__main__":
-    rows = ROW.findall((DOCS / "performance.md").read_text())
+    rows = ROW.findall((DOCS / "performance.md").read_text().replace("**", ""))
     assert rows, "docs/performance.md has no throughput table"
     (DOCS / "performance.svg").write_text("\n".join(draw(rows)))
