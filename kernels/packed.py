@@ -24,12 +24,18 @@ Dense = torch.Tensor | Halves
 
 
 def cpu_has_bfloat16() -> bool:
+    """oneDNN also says yes for every processor with AVX-512, and emulates what is missing there."""
+    emulated = torch.cpu._is_avx512_supported() and not torch.cpu._is_avx512_bf16_supported()
+    return _onednn_takes_bfloat16() and not emulated
+
+
+def _onednn_takes_bfloat16() -> bool:
     return bool(torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported())  # type: ignore[no-untyped-call]
 
 
 def pack(weight: torch.Tensor) -> Dense:
     """A GPU's weight is left as it is."""
-    if weight.is_cpu and weight.dtype == torch.bfloat16 and cpu_has_bfloat16():
+    if weight.is_cpu and weight.dtype == torch.bfloat16 and _onednn_takes_bfloat16():
         reordered: torch.Tensor = torch.ops.mkldnn._reorder_linear_weight(weight, 16)
         return reordered  # oneDNN would otherwise do this in every call
     has_fbgemm = torch.backends.quantized.engine in ("x86", "fbgemm")

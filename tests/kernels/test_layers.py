@@ -5,7 +5,7 @@ import torch
 
 from tokenbus.kernels.matmul import Epilogue, matmul
 from tokenbus.kernels.norm import rms_norm
-from tokenbus.kernels.packed import Halves, pack
+from tokenbus.kernels.packed import Halves, cpu_has_bfloat16, pack
 
 TOLERANCE = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 
@@ -56,6 +56,15 @@ def test_a_weight_packed_for_the_cpu_gives_the_same_product(kind, rows, epilogue
     matmul(x, pack(weight), out, bias, epilogue)
     matmul(x.double(), weight.double(), exact, bias.double(), epilogue)
     assert_close(out, exact)
+
+
+@pytest.mark.parametrize("native", [False, True])
+def test_avx512_alone_does_not_count_as_bfloat16(native, monkeypatch):
+    monkeypatch.setattr(torch.backends.mkldnn, "is_available", lambda: True)
+    monkeypatch.setattr(torch.ops.mkldnn, "_is_mkldnn_bf16_supported", lambda: True, raising=False)
+    monkeypatch.setattr(torch.cpu, "_is_avx512_supported", lambda: True)
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: native)
+    assert cpu_has_bfloat16() == native
 
 
 @pytest.mark.skipif(torch.backends.quantized.engine != "x86", reason="needs FBGEMM")
