@@ -19,6 +19,8 @@ import msgspec
 from benchmarks.chaos.workload import Json, Request
 
 STUCK_AFTER = 120.0
+FRESH_STARTS = 3
+"""How often a request that is sent again gets that time anew, since a whole reply shows no progress."""
 RETRY_WAIT = 0.05
 LOGPROB_TOLERANCE = 1e-5
 
@@ -115,7 +117,11 @@ class Client:
         self.open.add(reply)
         try:
             async with asyncio.timeout(STUCK_AFTER) as limit:
-                while not await self._attempt(reply, limit):  # noqa: ASYNC110
+                starts = 0
+                while not await self._attempt(reply, limit):
+                    if starts < len(reply.cuts) <= FRESH_STARTS:
+                        starts = len(reply.cuts)
+                        _renew(limit)
                     await asyncio.sleep(RETRY_WAIT)
         except TimeoutError:
             reply.error = f"stuck: nothing for {STUCK_AFTER:.0f} s, after {reply.tokens} tokens"
@@ -169,10 +175,14 @@ class Client:
             *events, rest = (rest + data).split(b"\n\n")
             if events := [event for event in events if not event.startswith(b":")]:
                 reply.times.append(time.monotonic())
-                with suppress(RuntimeError):  # it has just expired
-                    limit.reschedule(asyncio.get_running_loop().time() + STUCK_AFTER)
+                _renew(limit)
             if any(_take(event, reply) for event in events):
                 return
+
+
+def _renew(limit: asyncio.Timeout) -> None:
+    with suppress(RuntimeError):  # it has just expired
+        limit.reschedule(asyncio.get_running_loop().time() + STUCK_AFTER)
 
 
 def _take(event: bytes, reply: Reply) -> bool:
