@@ -52,7 +52,8 @@ def job_of(body):
 
 def drive(engine, card, workload):
     """A closed loop, as the HTTP client's is. Returns the seconds, and each request's to its first token."""
-    jobs = iter([job_of(body) for body in workload.bodies(list(card.markers.start) * workload.thinks, {})])
+    opening = list(card.markers.start) if workload.thinks else []
+    jobs = iter([job_of(body) for body in workload.bodies(opening, {})])
     started, waits = {}, []
 
     def start(count):
