@@ -8,7 +8,7 @@ import asyncio
 import itertools
 import secrets
 import time
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -21,6 +21,8 @@ from tokenbus.schemas.codec import encode
 MAX_PENDING = 1024
 MAX_MERGED_ROWS = 4096
 PUBLISH_TIMEOUT = 1.0
+MAX_IN_FLIGHT = 128
+"""For each stream. Thousands at once could all time out on a busy host, and again at every retry."""
 
 
 class _Entry(NamedTuple):
@@ -40,6 +42,7 @@ class Outbox:
     def __init__(self, link: Link) -> None:
         self._link = link
         self._lanes: dict[str, _Lane] = {}
+        self._turns: dict[str, asyncio.Semaphore] = defaultdict(lambda: asyncio.Semaphore(MAX_IN_FLIGHT))
         self._id_prefix = secrets.token_hex(8)
         self._ids = itertools.count()
         self._pending = 0
@@ -93,16 +96,18 @@ class Outbox:
                 entry.stored.cancel()
 
     async def _drain(self, subject: str, lane: _Lane) -> None:
+        turn = self._turns[subject.rpartition(".")[0]]
         while lane.waiting:
             lane.since = time.monotonic()
             if after := lane.waiting[0].after:
                 await asyncio.wait(after)
-            message, count = _merge_front(lane)
             outcome: int | Exception
-            try:
-                outcome = await self._publish(subject, message)
-            except Exception as error:
-                outcome = error
+            async with turn:
+                message, count = _merge_front(lane)
+                try:
+                    outcome = await self._publish(subject, message)
+                except Exception as error:
+                    outcome = error
             for _ in range(count):
                 stored = lane.waiting.popleft().stored
                 if stored.cancelled():

@@ -111,6 +111,23 @@ async def test_a_publish_that_timed_out_and_arrives_late_is_stored_once(monkeypa
             assert (await stored, await bus.end_of(TEXT)) == (1, 1)
 
 
+async def test_a_flood_of_subjects_takes_turns_and_holds_up_no_other_stream(bus, monkeypatch):
+    publish, release, flooded, begun = bus.link.js.publish, asyncio.Event(), f".{TEXT.name}.", []
+
+    async def held(subject, *rest, **options):
+        if flooded in subject:
+            begun.append(subject)
+            await release.wait()
+        return await publish(subject, *rest, **options)
+
+    monkeypatch.setattr(bus.link.js, "publish", held)
+    flood = [bus.outbox.put(bus.layout.subject(TEXT, f"r{n}"), verdict(n)) for n in range(500)]
+    assert await asyncio.gather(*bus.post(tokenize_request("Hi"))) == [1]
+    assert len(begun) == outbox.MAX_IN_FLIGHT
+    release.set()
+    assert sorted(await asyncio.gather(*flood)) == list(range(1, 501))
+
+
 async def test_a_reader_far_behind_gets_everything(bus):
     text = "x" * 100_000  # 20 MB in all, past the broker's flow-control window
     for number in range(200):
