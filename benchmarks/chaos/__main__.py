@@ -44,7 +44,9 @@ def main() -> bool:
     with toy_server(*TWO_OF_EACH, log=args.log) as server:
         if args.mode == "pauses":
             return uvloop.run(pauses(server, args.only, args.rounds))
-        outcome = uvloop.run(storm(server, args.requests, args.concurrency, args.faults, args.seed))
+        outcome = uvloop.run(
+            storm(server, args.requests, args.concurrency, args.faults, args.seed, fresh_starts=3)
+        )
         print(report(outcome), flush=True)
         return outcome.passed
 

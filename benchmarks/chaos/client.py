@@ -19,8 +19,6 @@ import msgspec
 from benchmarks.chaos.workload import Json, Request
 
 STUCK_AFTER = 120.0
-FRESH_STARTS = 3
-"""How often a request that is sent again gets that time anew, since a whole reply shows no progress."""
 RETRY_WAIT = 0.05
 LOGPROB_TOLERANCE = 1e-5
 
@@ -83,7 +81,9 @@ class Refused(Exception):
 
 
 class Client:
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, fresh_starts: int = 0) -> None:
+        self._fresh_starts = fresh_starts
+        """How often a request that is sent again gets `STUCK_AFTER` anew. A whole reply shows no progress."""
         self.open: set[Reply] = set()
         self.counts: Counter[str] = Counter()
         # A connection a request, so that each goes to a gateway that is accepting now.
@@ -119,7 +119,7 @@ class Client:
             async with asyncio.timeout(STUCK_AFTER) as limit:
                 starts = 0
                 while not await self._attempt(reply, limit):
-                    if starts < len(reply.cuts) <= FRESH_STARTS:
+                    if starts < len(reply.cuts) <= self._fresh_starts:
                         starts = len(reply.cuts)
                         _renew(limit)
                     await asyncio.sleep(RETRY_WAIT)

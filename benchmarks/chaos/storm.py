@@ -59,7 +59,9 @@ def plan(faults: int, seed: int) -> list[Fault]:
     return each[:faults]
 
 
-async def storm(server: Server, requests: int, concurrency: int, faults: int, seed: int) -> Outcome:
+async def storm(
+    server: Server, requests: int, concurrency: int, faults: int, seed: int, fresh_starts: int = 0
+) -> Outcome:
     work, outcome = mixed(requests, seed, LIFETIMES), Outcome(plan(faults, seed))
     bus = await Bus.connect(Settings(nats_url=server.nats_url, model=server.model), "chaos")
     witness = Witness(bus)
@@ -72,7 +74,7 @@ async def storm(server: Server, requests: int, concurrency: int, faults: int, se
         outcome.evidence["seconds without faults"] = round(time.monotonic() - began)
         witness.reset()
         began = time.monotonic()
-        async with Client(server.url) as client, asyncio.TaskGroup() as tasks:
+        async with Client(server.url, fresh_starts) as client, asyncio.TaskGroup() as tasks:
             striking = tasks.create_task(
                 _strike(outcome.faults, requests, seed, server, client, witness, tasks)
             )
