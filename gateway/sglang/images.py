@@ -25,7 +25,7 @@ class _OfPrompt(Struct):
 
 
 def with_images(prompts: list[Prompt], given: Any, *, batch: bool) -> list[Prompt]:
-    if not given:
+    if given in (None, "", []):
         return prompts
     if isinstance(given, list) and (batch or len(given) == 1):
         each = [*map(_files, Spread(len(prompts)).listed(PARAM, given))]

@@ -71,6 +71,8 @@ def sampling(**params):
                 "bootstrap_room": 0,
             }.items()
         ),
+        (TWO | {"image_data": {}}, "image_data[0].url", "required"),
+        (TWO | {"image_data": False}, "image_data", "got `bool`"),
         (TWO | {"session_params": {"id": "nobody"}}, "session_params.id", "`nobody` does not exist"),
         (TWO | {"session_params": {"rid": "a"}}, "session_params.id", "required"),
     ],
