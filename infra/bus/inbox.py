@@ -1,6 +1,7 @@
 """A private subject that a consumer delivers to, read with a time limit."""
 
 import asyncio
+import time
 from typing import Self
 
 from nats.aio.msg import Msg
@@ -9,12 +10,20 @@ from nats.js import api
 
 from tokenbus.infra.bus.link import Link
 
+SLACK = 0.05
+"""Seconds that a broker which is answering may take to do what is due."""
+ECHO_PATIENCE = 2.0
+
 
 def status_of(msg: Msg) -> str | None:
     """The status code of a message from the broker itself, or None for one that was stored."""
     if msg.data or not msg.headers or msg.reply.startswith("$JS.ACK."):
         return None
     return msg.headers.get(api.Header.STATUS)
+
+
+def _is_echo(msg: Msg) -> bool:
+    return not (msg.reply or msg.headers)
 
 
 class Inbox:
@@ -50,6 +59,24 @@ class Inbox:
             return await self._arrived.get()
         finally:
             timer.cancel()
+
+    async def expect(self, due: float) -> Msg | None:
+        """Like `get`, for a message that should come by a time on the monotonic clock.
+
+        Lateness alone shows nothing, since the broker or this process may be slow. So it then sends itself
+        an echo, which arrives behind all that is on its way, and gives up only after that.
+        """
+        if (msg := await self._get_past_echoes(due + SLACK - time.monotonic())) is None:
+            assert self._subscription is not None
+            await self._link.tell(self._subscription.subject)
+            if (msg := await self.get(ECHO_PATIENCE)) and _is_echo(msg):
+                return await self._get_past_echoes(SLACK)
+        return msg
+
+    async def _get_past_echoes(self, patience: float) -> Msg | None:
+        while (msg := await self.get(patience)) and _is_echo(msg):
+            pass
+        return msg
 
     def _interrupt(self) -> None:
         self._arrived.put_nowait(None)

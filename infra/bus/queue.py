@@ -5,6 +5,7 @@ There is no limit on deliveries: it would fail the batch-mates of a request that
 
 import asyncio
 import json
+import time
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing
 from dataclasses import dataclass
@@ -97,7 +98,9 @@ class Puller:
                     expiry = GLANCE if isinstance(owed, Leftovers) else PULL_EXPIRY
                     request = json.dumps({"batch": owed, "expires": int(expiry * 1e9)})
                     await link.tell(self._subject, request.encode(), reply)
-                    while owed and (msg := await inbox.get(2 * PULL_EXPIRY)) and not status_of(msg):
+                    # nats-server 2.9.10 ends a pull without a word if a message comes just as it expires.
+                    due = time.monotonic() + expiry
+                    while owed and (msg := await inbox.expect(due)) and not status_of(msg):
                         owed -= 1
                         message = await link.unpack(msg.data, self._queue.carries)
                         if message is None:

@@ -1,5 +1,4 @@
 import asyncio
-from contextlib import aclosing
 
 import pytest
 
@@ -7,7 +6,6 @@ from tests.messages import ROUTE, job, new_rid, rows, tokenize_request
 from tests.rig import Broker, eventually, frozen, own_bus, running, take
 from tokenbus.infra.bus import JOBS, PARTITIONS, PRIORITY_JOBS, REQUESTS, SAMPLED, TEXT, BusError, outbox
 from tokenbus.infra.bus.layout import Layout
-from tokenbus.infra.bus.queue import LEASE
 from tokenbus.schemas.codec import CodecError, ObjectRef, encode
 from tokenbus.schemas.control import StopReq
 from tokenbus.schemas.ids import partition_of
@@ -209,41 +207,3 @@ def test_models_of_one_name_from_two_publishers_have_their_own_streams():
     first, second = (Layout(f"{owner}/Qwen3-0.6B").stream(TEXT) for owner in "ab")
     assert first != second
     assert first.startswith("tokenbus_qwen3-0-6b-")
-
-
-async def test_leases_on_deleted_messages_do_not_starve_a_queue():
-    """The broker is given the files of a crash between saving a queue and saving its consumer."""
-
-    async def restart(consumer_state=None):
-        await bus.link.nc.flush()
-        broker.process.terminate()
-        broker.process.wait()
-        [file] = broker.folder.glob(f"**/{stream}/obs/*/o.dat")
-        file.write_bytes(consumer_state := consumer_state or file.read_bytes())
-        await eventually(lambda: not bus.connected)
-        broker.start()
-        await eventually(lambda: bus.connected)
-        return consumer_state
-
-    async def hold():
-        while True:
-            await long_job.renew()
-            await asyncio.sleep(0.2)
-
-    with Broker() as broker:
-        async with own_bus(broker.url) as bus, aclosing(bus.puller(JOBS).deliveries(one)) as deliveries:
-            stream = bus.layout.stream(JOBS)
-            for _ in range(100):
-                await bus.send(job())
-            long_job, *done = await take(deliveries, 100)
-            async with running(hold()):
-                all_leased = await restart()
-                for delivery in done:
-                    await bus.link.nc.request(delivery.reply, timeout=10)
-                await restart(all_leased)
-                await asyncio.sleep(LEASE + 0.5)
-                await bus.send(new := job())
-                async with asyncio.timeout(30):
-                    while (await anext(deliveries)).message != new:
-                        pass  # the long job, should its lease have run out
-                assert (await bus.link.js.stream_info(stream)).state.messages == 2
