@@ -5,8 +5,7 @@ It would buffer a request's head without end, and wait for ever for a client tha
 
 import asyncio
 
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
-
+from tokenbus.gateway.inbound.upgrade import NeverUpgraded
 from tokenbus.gateway.limits import MAX_HEAD_BYTES, MAX_UNREAD_SECONDS
 
 _EXPLANATION = b"The request's URL and headers are larger than %d KiB." % (MAX_HEAD_BYTES // 2**10)
@@ -16,7 +15,7 @@ _REFUSAL = (
 ) % (len(_EXPLANATION), _EXPLANATION)
 
 
-class BoundedProtocol(HttpToolsProtocol):
+class BoundedProtocol(NeverUpgraded):
     _pending = 0
     """Bytes since the parser last had something for the application. Trailers count too."""
     _unread: asyncio.TimerHandle | None = None

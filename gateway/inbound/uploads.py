@@ -83,8 +83,6 @@ async def read_body(http: Request, share: Share) -> bytearray:
         raise refusal("The request body was cut short.") from None
     except TimeoutError:
         raise refusal(f"The request body took over {MAX_UPLOAD_SECONDS} s to arrive.", status=408) from None
-    if not body and "upgrade" in http.headers:
-        raise refusal("A request that offers an `Upgrade` loses its body here. Set the client to HTTP/1.1.")
     return body
 
 

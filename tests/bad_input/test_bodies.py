@@ -57,18 +57,11 @@ def test_what_cannot_be_read_is_explained(tiny, content, cause):
     assert cause in response.json()["error"]["message"]
 
 
-@pytest.mark.parametrize(
-    ("content", "headers", "status", "cause"),
-    [
-        (gzip.compress(SAVED.encode(), mtime=0), {"content-encoding": "gzip"}, 415, "compressed with `gzip`"),
-        (SAVED, {"connection": "Upgrade", "upgrade": "h2c"}, 400, "Set the client to HTTP/1.1"),
-    ],
-    ids=["compressed", "upgrade"],
-)
-def test_a_way_of_sending_that_is_not_served_is_named(tiny, content, headers, status, cause):
-    response = tiny.http.post("/tokenize", content=content, headers=headers)
-    assert response.status_code == status
-    assert cause in response.json()["error"]["message"]
+def test_compression_is_refused_by_name(tiny):
+    content = gzip.compress(SAVED.encode())
+    response = tiny.http.post("/tokenize", content=content, headers={"content-encoding": "gzip"})
+    assert response.status_code == 415
+    assert "compressed with `gzip`" in response.json()["error"]["message"]
 
 
 def test_deep_json_inside_a_string_harms_no_stage(tiny):
