@@ -12,7 +12,7 @@ from starlette.requests import Request
 
 from tokenbus.gateway.blocks.split import Block, Piece, Splitter
 from tokenbus.gateway.dispatch.dispatcher import Dispatcher
-from tokenbus.gateway.dispatch.samples import Delta, Sample
+from tokenbus.gateway.dispatch.samples import Delta, Mark, Sample
 from tokenbus.gateway.dispatch.state import ReqState
 from tokenbus.gateway.errors import invalid
 from tokenbus.gateway.outbound import sse
@@ -44,6 +44,9 @@ class BlockRenderer(ABC):
 
     def opening(self, first: Sample) -> list[bytes]:
         return [self._framed(self._beginning())]
+
+    def ahead(self, delta: Delta) -> list[tuple[bytes, Mark]]:
+        return []
 
     def event(self, delta: Delta) -> bytes:
         events: list[Json] = []

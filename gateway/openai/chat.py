@@ -3,9 +3,10 @@
 from msgspec.structs import replace
 
 from tokenbus.gateway import limits
-from tokenbus.gateway.dispatch.samples import Delta, Sample
+from tokenbus.gateway.dispatch.samples import Delta, Mark, Sample
 from tokenbus.gateway.errors import invalid
 from tokenbus.gateway.openai import logprobs
+from tokenbus.gateway.openai.memo import SAID, ahead_in, with_ahead
 from tokenbus.gateway.openai.options import GenerateBody
 from tokenbus.gateway.openai.render import ChoiceRenderer, Json, View
 from tokenbus.gateway.outbound import sse
@@ -39,6 +40,21 @@ class ChatRenderer(ChoiceRenderer):
     ID_PREFIX = "chatcmpl-"
     WHOLE_OBJECT = "chat.completion"
     CHUNK_OBJECT = "chat.completion.chunk"
+
+    def ahead(self, delta: Delta) -> list[tuple[bytes, Mark]]:
+        """Clients commonly read `reasoning or content`, so a chunk has one kind of output."""
+        reasoning, text = self._texts(delta)
+        if not (delta.tool_calls or (reasoning and text)):
+            return []
+        sample, events = delta.sample, []
+        sent_reasoning, sent_text = ahead_in(sample.memo)
+        if len(reasoning) > sent_reasoning:
+            sample.memo = with_ahead(len(reasoning), sent_text)
+            events.append(self._early(delta, _with_texts(reasoning[sent_reasoning:], "")))
+        if delta.tool_calls and len(text) > sent_text:
+            sample.memo = with_ahead(max(len(reasoning), sent_reasoning), len(text))
+            events.append(self._early(delta, _with_texts("", text[sent_text:])))
+        return events
 
     def event(self, delta: Delta) -> bytes:
         message = self._message(delta)
@@ -75,18 +91,29 @@ class ChatRenderer(ChoiceRenderer):
         top = self._view.prompt_logprobs
         return self._about_prompt(sample, self._top_logprobs if top is None and self._view.echo else top)
 
+    def _early(self, delta: Delta, message: Json) -> tuple[bytes, Mark]:
+        """A chunk with none of the delta's tokens."""
+        now, tokens = delta.sample, delta.offset
+        before = Sample(now.rid, now.index, tokens, min(now.reasoning_tokens, tokens))
+        before.cached_tokens, before.memo = now.cached_tokens, now.memo
+        empty = Delta(before, delta.position, tokens, [], [], [], [], [])
+        return sse.event(self._chunk(before, self._chat_choice(empty, "delta", message))), before.mark()
+
+    def _texts(self, delta: Delta) -> tuple[str, str]:
+        reasoning = "".join(delta.reasonings) if self._view.include_reasoning else ""
+        text = "".join(delta.texts)
+        return reasoning, text if delta.offset else self._view.echoed + text
+
     def _message(self, delta: Delta) -> Json:
-        message: Json = {}
-        text, reasoning = "".join(delta.texts), "".join(delta.reasonings)
-        if delta.offset == 0:
-            text = self._view.echoed + text
-        if reasoning and self._view.include_reasoning:
-            message["reasoning"] = message["reasoning_content"] = reasoning
-        if text:
-            message["content"] = text
+        sample, (reasoning, text) = delta.sample, self._texts(delta)
+        if sample.memo > SAID:
+            sent_reasoning, sent_text = ahead_in(sample.memo)
+            sample.memo = with_ahead(sent_reasoning - len(reasoning), sent_text - len(text))
+            reasoning, text = reasoning[sent_reasoning:], text[sent_text:]
+        message = _with_texts(reasoning, text)
         if message or delta.tool_calls:
-            delta.sample.memo = 1  # It has said something.
-        elif delta.finish and not delta.sample.memo:
+            sample.memo |= SAID
+        elif delta.finish and not sample.memo:
             message["content"] = ""  # Content is null only beside reasoning or calls.
         return message
 
@@ -95,6 +122,13 @@ class ChatRenderer(ChoiceRenderer):
         if self._top_logprobs is not None:
             choice["logprobs"] = logprobs.chat_logprobs(delta.logprobs, self._top_logprobs, self._name)
         return choice
+
+
+def _with_texts(reasoning: str, text: str) -> Json:
+    message = {"reasoning": reasoning, "reasoning_content": reasoning} if reasoning else {}
+    if text:
+        message["content"] = text
+    return message
 
 
 def _calls(parts: list[ToolCallDelta]) -> dict[int, Json]:

@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 from msgspec import Struct
 
-from tokenbus.gateway.dispatch.samples import Delta, Sample
+from tokenbus.gateway.dispatch.samples import Delta, Mark, Sample
 from tokenbus.gateway.dispatch.state import ReqState
 from tokenbus.gateway.openai import logprobs
 from tokenbus.gateway.openai.errors import error_body
@@ -50,6 +50,9 @@ class ChoiceRenderer(ABC):
         }
 
     def opening(self, first: Sample) -> list[bytes]:
+        return []
+
+    def ahead(self, delta: Delta) -> list[tuple[bytes, Mark]]:
         return []
 
     @abstractmethod

@@ -20,6 +20,9 @@ class Renderer(Protocol):
     def opening(self, first: Sample) -> list[bytes]:
         """The events that precede the first output, which is `first`'s."""
 
+    def ahead(self, delta: Delta) -> list[tuple[bytes, Mark]]:
+        """Events that go before the delta's own, each with how much of the sample its client then has."""
+
     def event(self, delta: Delta) -> bytes:
         """Empty for none, which only a renderer that is `Recapping` may return."""
 
@@ -51,7 +54,11 @@ class Events:
             return b""
         events = [] if self._began else self._renderer.opening(deltas[0].sample)
         self._began = True
-        return b"".join([*events, *map(self._renderer.event, deltas)])
+        for delta in deltas:
+            for event, _ in self._renderer.ahead(delta):
+                events.append(event)
+            events.append(self._renderer.event(delta))
+        return b"".join(events)
 
     def last(self) -> bytes:
         return self.take() + self._renderer.summary(self._state.failure) + self._renderer.DONE
@@ -77,6 +84,9 @@ class NumberedEvents(Events):
                 self._opened += 1
                 events.append(self._numbered(event))
         for delta in deltas:
+            for event, mark in self._renderer.ahead(delta):
+                self._marks[delta.sample.index] = mark
+                events.append(self._numbered(event))
             if event := self._renderer.event(delta):
                 self._marks[delta.sample.index] = delta.sample.mark()
                 events.append(self._numbered(event))

@@ -54,6 +54,9 @@ class GenerateRenderer:
     def opening(self, first: Sample) -> list[bytes]:
         return []
 
+    def ahead(self, delta: Delta) -> list[tuple[bytes, Mark]]:
+        return []
+
     def event(self, delta: Delta) -> bytes:
         sample, output = delta.sample, self._add(delta)
         due = output.complete or len(output.ids) - output.sent_tokens >= self._view_of(sample).interval

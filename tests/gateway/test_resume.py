@@ -12,8 +12,14 @@ import pytest
 from tests.gateway.calls import chat, completion
 from tests.gateway.stand import CRASH, STOP, arriving, events_of, row, text_of
 from tests.rig import take
+from tokenbus.gateway.dispatch.state import ReqState
+from tokenbus.gateway.openai.chat import ChatRenderer
+from tokenbus.gateway.openai.render import View
+from tokenbus.gateway.outbound.event_ids import place_of
+from tokenbus.gateway.outbound.events import NumberedEvents
 from tokenbus.infra.bus import TEXT
 from tokenbus.infra.bus.layout import RECORDS
+from tokenbus.infra.bus.lookups import find_record
 from tokenbus.schemas.outputs import (
     BatchStrOutput,
     Extras,
@@ -122,6 +128,60 @@ async def test_a_stream_broken_off_at_any_event_and_again_adds_up_to_the_same(st
 
     await asyncio.gather(*(check(events[:cut], again=True) for cut in range(len(events) + 1)))
     await second.has("scans", 0)
+
+
+@pytest.mark.parametrize("echo", [False, True])
+@pytest.mark.parametrize("hidden", [False, True])
+async def test_a_chat_chunk_has_one_kind_of_output_however_rows_were_merged(stand, echo, hidden):
+    def kinds(events):
+        deltas = [choice["delta"] for _, data in events[:-1] for choice in data["choices"]]
+        return [sorted(delta.keys() & {"reasoning", "content", "tool_calls"}) for delta in deltas]
+
+    gateway = await stand.gateway()
+    messages = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "So"}]
+    body = chat(messages=messages, echo=echo, include_reasoning=not hidden, return_token_ids=True)
+    call = Extras(tool_calls=[ToolCallDelta(index=0, id="call_1", name="f", arguments="{}")])
+    rows = [(0, 0, "", None, "hé", 2), (0, 2, "a", None, "m", 3), (0, 4, "bc", call, "", 3), (0, 6, "", STOP)]
+    for options in ({"stream": True}, RESUMABLE):
+        request, response = await stand.begin(gateway, body | options)
+        await stand.say(request, *rows)
+        events = events_of((await response.aread()).decode())
+        assert [kind for kind in kinds(events) if kind] == [["reasoning"], ["content"], ["tool_calls"]][
+            hidden:
+        ]
+        choice = joined(events)[0][0]
+        assert choice["delta"]["content"] == "So" * echo + "abc"
+        assert choice["delta"].get("reasoning") == (None if hidden else "hém")
+        assert choice["token_ids"] == list(map(ord, "hémabc"))
+
+    for cut in range(1, len(events)):
+        rest = events_of((await gateway.resume(events[0][1]["id"], events[cut - 1][0])).text)
+        assert joined(events[:cut] + rest) == joined(events)
+        assert all(len(kind) <= 1 for kind in kinds(rest))
+
+
+async def test_text_sent_ahead_of_its_tokens_is_left_out_of_smaller_deltas_too(stand):
+    gateway = await stand.gateway()
+    call = Extras(tool_calls=[ToolCallDelta(index=0, id="call_1", name="f", arguments="{}")])
+    rows = [(0, 0, "", None, "hé"), (0, 2, "a", None, "m"), (0, 4, "b", None, "n"), (0, 6, "c", call)]
+    rows.append((0, 7, "", STOP))
+    request, response = await stand.begin(gateway, chat(stream=True, resumable=True))
+    await stand.say(request, *rows)
+    events = events_of((await response.aread()).decode())
+    record = await find_record(stand.bus, request.rid)
+
+    for cut in (2, 3):  # after the reasoning, and after the content
+        place = place_of(record.secret, events[cut - 1][0])
+        state = ReqState(request, record)
+        state.carry_on(place.position, place.marks)
+        rest = NumberedEvents(state, ChatRenderer(View(), state, events[0][1]["model"]), b"", place)
+        sent = b""
+        for fields in rows:
+            one = row(request, *fields)
+            texts = one.texts[0], one.reasonings[0]
+            state.on_row(state.samples[0], 1, one.offsets[0], one.token_ids[0], *texts, 0, one.extras[0])
+            sent += rest.take()
+        assert joined(events[:cut] + events_of((sent + rest.last()).decode())) == joined(events)
 
 
 async def test_bad_ids_failures_and_the_end_of_retention_are_explicit(stand):
