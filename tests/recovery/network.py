@@ -34,7 +34,8 @@ class Network:
             pytest.skip("network namespaces need root and iproute2")
         try:
             self._create(HUB)
-            self._ip(HUB, "link add name switch type bridge")
+            # Given no address, it would take its lowest port's, and be out of reach as ports come and go.
+            self._ip(HUB, "link add name switch address 02:00:00:00:00:01 type bridge")
             self._configure(HUB, "switch")
         except subprocess.CalledProcessError as error:
             self.__exit__()
