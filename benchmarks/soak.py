@@ -66,7 +66,12 @@ async def one_request(client: Client, seed: int) -> None:
 async def abort(client: Client, seed: int, *, delete: bool, at_once: bool) -> None:
     """Start a long stream, and delete it or hang up, be it before its first token."""
     request = steady(2000, seed, resumable=delete)
-    async with client.http.post(request.path, json=request.body, raise_for_status=True) as response:
+    while "Retry-After" in (response := await client.http.post(request.path, json=request.body)).headers:
+        response.close()  # On a fast host, logs this small fill in seconds.
+        client.counts["refused"] += 1
+        await asyncio.sleep(1)
+    async with response:
+        response.raise_for_status()
         if not at_once:
             await response.content.readany()
         if delete:
