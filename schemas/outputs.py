@@ -83,6 +83,8 @@ class Extras(Record, frozen=True, kw_only=True, omit_defaults=True):
     """From the output processor, on a sample's last row."""
     tool_calls: list[ToolCallDelta] = []
     """From the detokenizer."""
+    pieces: dict[int, bytes] = {}
+    """From the detokenizer: the bytes of those tokens whose text decided what is thinking, by id."""
     stamps: Stamps | None = None
     """From the output stages, up to a sample's first token and on its last row: all that are known so far."""
 

@@ -1,10 +1,14 @@
 """A request's settings once every default is resolved, grouped by the stage that acts on them."""
 
+from typing import Literal
+
 from tokenbus.schemas.base import Record
 
 INT32_MAX = 2**31 - 1
 MAX_GRAMMAR_LENGTH = 2**19
 """In characters, of a schema, a pattern or a grammar."""
+
+Phrase = Literal["force", "sentence", "brief"]
 
 
 class SamplingParams(Record, frozen=True, kw_only=True):
@@ -21,6 +25,9 @@ class SamplingParams(Record, frozen=True, kw_only=True):
     logit_bias: list[tuple[int, float]] = []
     grammar: str | None = None
     """A validated llguidance grammar for the answer."""
+    call_starts: list[int] = []
+    """Where the grammar allows calls or a format: the tokens that can begin only a call. While the answer is
+    blank, each is allowed only if it is the model's likeliest without the grammar."""
 
 
 class StopParams(Record, frozen=True, kw_only=True):
@@ -41,9 +48,13 @@ class ThinkingParams(Record, frozen=True, kw_only=True):
 
     scan_from: int = 0
     """The first prompt position that can be part of a marker."""
+    answer_from: int = INT32_MAX
+    """Where a message that the output continues begins. Text before it is not part of the answer."""
     budget: int = INT32_MAX
     close_at: int = INT32_MAX
     """From this position of prompt plus output on, any open block is closed."""
+    phrase: Phrase = "force"
+    """Which of the model's `Markers` is forced."""
     switched_off: bool = False
     """The request has told the chat template not to think, whether or not that has a switch."""
 
@@ -66,6 +77,8 @@ class TextParams(Record, frozen=True, kw_only=True):
     """Chat: reasoning is sent apart from the answer, and stop strings see the answer only."""
     continues_message: bool = False
     """Chat: the output goes on from text of the same message, so a leading space is kept."""
+    drops_layout: bool = False
+    """Chat: the line breaks that a template puts around thinking are left out of the text."""
     parse_tools: bool = False
     calls_only: bool = False
     """A grammar holds the answer to calls, so it has no content and no place for a stop string."""

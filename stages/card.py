@@ -10,10 +10,10 @@ from tokenbus.infra.errors import StartupError
 from tokenbus.infra.settings import Settings
 from tokenbus.schemas.model import ModelCard
 from tokenbus.stages.folder import chat_templates, model_templates, named_tokens, read_json
+from tokenbus.stages.formats import FORMATS
 from tokenbus.stages.images.families import read_vision
 from tokenbus.stages.markers import load_markers
 from tokenbus.stages.recipe import Recipe, read_recipe
-from tokenbus.stages.tools import FORMATS
 from tokenbus.stages.vocab import Vocab
 
 LENGTH_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")

@@ -9,7 +9,7 @@ from tokenbus.infra.settings import Settings
 from tokenbus.schemas.model import ModelCard
 from tokenbus.stages.checkpoint import cached, fetch
 from tokenbus.stages.fingerprint import describe_vocab
-from tokenbus.stages.tools import FORMATS
+from tokenbus.stages.formats import FORMATS
 from tokenbus.stages.vocab import Vocab
 
 

@@ -9,11 +9,11 @@ from msgspec.structs import replace
 from tokenbus.schemas.control import OutputSpec
 from tokenbus.schemas.outputs import Extras, Logprob, PositionLogprobs
 from tokenbus.schemas.params import TextParams
+from tokenbus.stages.formats.format import ToolFormat
+from tokenbus.stages.formats.parser import CallParser
 from tokenbus.stages.output.rows import Offsets
 from tokenbus.stages.text.lexicon import Lexicon
 from tokenbus.stages.text.reader import Reader
-from tokenbus.stages.tools.format import ToolFormat
-from tokenbus.stages.tools.parser import CallParser
 
 
 class DecodeStatus(msgspec.Struct, kw_only=True):

@@ -2,7 +2,7 @@
 
 from tokenbus.schemas.model import ModelCard
 from tokenbus.schemas.params import TextParams
-from tokenbus.stages.tools import FORMATS
+from tokenbus.stages.formats import FORMATS
 from tokenbus.stages.vocab import Vocab
 
 

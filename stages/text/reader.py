@@ -12,11 +12,11 @@ import msgspec
 from tokenbus.schemas.control import OutputSpec
 from tokenbus.schemas.outputs import Extras
 from tokenbus.schemas.params import TextParams
+from tokenbus.stages.formats.parser import CallParser
 from tokenbus.stages.text.decode import Decoder
 from tokenbus.stages.text.lexicon import Lexicon
 from tokenbus.stages.text.split import BLANK, Sorted, Split
 from tokenbus.stages.text.stops import StopStrings
-from tokenbus.stages.tools.parser import CallParser
 
 
 class Reader(msgspec.Struct, kw_only=True):

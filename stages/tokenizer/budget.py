@@ -2,14 +2,17 @@
 
 import re
 
+from msgspec.structs import replace
+
 from tokenbus.infra.errors import StartupError
 from tokenbus.infra.settings import Settings
 from tokenbus.schemas.model import Markers
 from tokenbus.schemas.params import INT32_MAX, ThinkingParams
-from tokenbus.schemas.requests import ChatPrompt, GenerateOptions
-from tokenbus.stages.tokenizer.chat import SWITCHES
+from tokenbus.schemas.requests import ChatPrompt, GenerateOptions, Prompt
 from tokenbus.stages.tokenizer.encoded import EncodedPrompt
 from tokenbus.stages.tokenizer.refusal import Refusal
+
+SWITCHES = ("enable_thinking", "thinking")
 
 
 class Budgets:
@@ -34,11 +37,18 @@ class Budgets:
         return INT32_MAX if budget == -1 else min(budget, INT32_MAX)
 
     @staticmethod
-    def template_switch(options: GenerateOptions) -> bool | None:
-        """Whether to turn thinking on or off in the chat template. None leaves it alone."""
-        if options.reasoning_effort == "none":
-            return None if options.thinking_budget else False
-        return None if options.reasoning_effort is None else True
+    def with_switches(prompt: Prompt, options: GenerateOptions) -> Prompt:
+        """Tells a chat's template of the effort, unless the request's own variables do."""
+        effort = options.reasoning_effort
+        if (
+            not isinstance(prompt, ChatPrompt)
+            or effort is None
+            or (effort == "none" and options.thinking_budget)
+        ):
+            return prompt
+        return replace(
+            prompt, template_kwargs=dict.fromkeys(SWITCHES, effort != "none") | prompt.template_kwargs
+        )
 
     def params(
         self, options: GenerateOptions, prompt: EncodedPrompt, max_tokens: int, chat: ChatPrompt | None

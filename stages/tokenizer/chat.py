@@ -12,14 +12,13 @@ from transformers.utils.chat_template_utils import render_jinja_template
 
 from tokenbus.infra.errors import StartupError
 from tokenbus.schemas.requests import ChatPrompt
+from tokenbus.stages.formats import ToolFormat
 from tokenbus.stages.tokenizer.images import Images
 from tokenbus.stages.tokenizer.refusal import Refusal
-from tokenbus.stages.tools import ToolFormat
 
 ChatMessage = dict[str, Any]
 
 OUR_ARGUMENTS = {*inspect.signature(render_jinja_template).parameters, "messages"} - {"documents", "kwargs"}
-SWITCHES = ("enable_thinking", "thinking")
 HISTORY_END = "TOKENBUS_HISTORY_END"
 MAX_ERROR_LENGTH = 300
 
@@ -45,8 +44,7 @@ class ChatTemplates:
                     "Give a valid one with --chat-template."
                 ) from None
 
-    def render(self, chat: ChatPrompt, thinking: bool | None) -> str:
-        """`thinking` turns reasoning on or off in templates that have a switch for it."""
+    def render(self, chat: ChatPrompt) -> str:
         if chat.tool_choice == "none":  # A model that sees tools would call them.
             chat = msgspec.structs.replace(chat, tools=[])
         template = self._template(chat)
@@ -54,8 +52,7 @@ class ChatTemplates:
             raise Refusal("messages must hold at least one message.", "messages")
         if taken := sorted(chat.template_kwargs.keys() & (OUR_ARGUMENTS | self._tokens.keys())):
             raise Refusal(f"chat_template_kwargs cannot set {', '.join(taken)}.", "chat_template_kwargs")
-        switches = {} if thinking is None else dict.fromkeys(SWITCHES, thinking)
-        variables = self._tokens | switches | chat.template_kwargs
+        variables = self._tokens | chat.template_kwargs
         try:
             try:
                 return self._apply(template, chat, variables, parse_arguments=True)
@@ -65,7 +62,7 @@ class ChatTemplates:
             reason = str(error)[:MAX_ERROR_LENGTH]
             raise Refusal(f"The chat template cannot render these messages: {reason}", "messages") from None
 
-    def turn_start(self, chat: ChatPrompt, thinking: bool | None, text: str) -> int:
+    def turn_start(self, chat: ChatPrompt, text: str) -> int:
         """Where in `text`, the rendered chat, the messages before the current assistant turn have ended.
 
         Templates share no syntax, so this renders the chat again with a tag at that place.
@@ -78,7 +75,7 @@ class ChatTemplates:
             history = [*history[:-1], history[-1] | {"content": HISTORY_END}]
         else:  # Templates write more after other roles' content: tools, or calls.
             history = [*history, {"role": "user", "content": HISTORY_END}]
-        tagged = self.render(msgspec.structs.replace(chat, messages=history + current), thinking)
+        tagged = self.render(msgspec.structs.replace(chat, messages=history + current))
         turn = tagged.partition(HISTORY_END)[2]
         backwards = zip(reversed(turn), reversed(text), strict=False)
         return len(text) - sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], backwards))

@@ -39,9 +39,7 @@ class PromptEncoder:
             letter.ids[: letter.special_tokens_mask.index(0)] if 0 in letter.special_tokens_mask else []
         )
 
-    def encode(
-        self, prompt: Prompt, limit: int, thinking: bool | None, cutter: Cutter | None
-    ) -> EncodedPrompt:
+    def encode(self, prompt: Prompt, limit: int, cutter: Cutter | None) -> EncodedPrompt:
         """`cutter` is the request's, if the model takes images."""
         param, files = param_of(prompt), images_of(prompt)
         if files and cutter is None:
@@ -60,7 +58,7 @@ class PromptEncoder:
                 ids = stand_in_ids(prompt, self._card)
                 encoded = EncodedPrompt(ids, "", scan_from=len(ids))
             case ChatPrompt():
-                encoded = self._encode_chat(prompt, limit, thinking)
+                encoded = self._encode_chat(prompt, limit)
         if files and self._images and cutter:
             encoded = self._images.insert(encoded, files, cutter, limit, param)
         if len(encoded.ids) > limit:
@@ -80,17 +78,17 @@ class PromptEncoder:
         repeated = len(self._bos) if ids[: len(self._bos)] == self._bos else 0
         return EncodedPrompt(history + ids[repeated:])
 
-    def _encode_chat(self, chat: ChatPrompt, limit: int, thinking: bool | None) -> EncodedPrompt:
+    def _encode_chat(self, chat: ChatPrompt, limit: int) -> EncodedPrompt:
         chat = self._images.marked(chat) if self._images else chat
-        text, placeholders = self._chats.render(chat, thinking), None
+        text, placeholders = self._chats.render(chat), None
         if self._images:
             text, placeholders = self._images.unmarked(text)
         encoding = self._encode(text, False, limit, chat.param)  # The template writes BOS itself.
         if self._card.markers is None:
             return EncodedPrompt(encoding.ids, text, placeholders=placeholders)
-        start = self._chats.turn_start(chat, thinking, text)
+        start = self._chats.turn_start(chat, text)
         first = bisect_right(encoding.offsets, start, key=lambda span: span[1])
-        return EncodedPrompt(encoding.ids, text, first, placeholders)
+        return EncodedPrompt(encoding.ids, text, first, placeholders=placeholders)
 
     def _encode(self, text: str, add_special_tokens: bool, limit: int, param: str) -> Encoding:
         size = (limit + CUT_SLACK) * CHARACTERS_PER_TOKEN

@@ -25,6 +25,7 @@ from tokenbus.schemas.requests import (
     TokenizerVerdict,
 )
 from tokenbus.stages.folder import chat_templates, named_tokens
+from tokenbus.stages.formats import FORMATS
 from tokenbus.stages.recipe import read_recipe
 from tokenbus.stages.tokenizer.budget import Budgets
 from tokenbus.stages.tokenizer.chat import ChatTemplates
@@ -36,7 +37,6 @@ from tokenbus.stages.tokenizer.refusal import Refusal, blaming
 from tokenbus.stages.tokenizer.sampling import logprob_params, model_defaults, sampling_params, stop_params
 from tokenbus.stages.tokenizer.sizes import check_reply_size
 from tokenbus.stages.tokenizer.structure import Structures
-from tokenbus.stages.tools import FORMATS
 from tokenbus.stages.vocab import Vocab
 
 logger = logging.getLogger(__name__)
@@ -86,9 +86,9 @@ class Tokenizer:
     def _tokenize(self, request: TokenizeReqInput) -> PromptInfo:
         self._budgets.budget(request.options)  # It refuses what a chat would be refused for.
         limit = max(self._card.max_model_len, MAX_COUNTED_TOKENS)
-        switch = self._budgets.template_switch(request.options)
+        prompt = self._budgets.with_switches(request.prompt, request.options)
         cutter = self._images.cutter() if self._images else None
-        encoded = self._prompts.encode(request.prompt, limit, switch, cutter)
+        encoded = self._prompts.encode(prompt, limit, cutter)
         return self._prompts.describe(encoded, in_full=True)
 
     def _generate(self, request: GenerateReqInput) -> tuple[list[PromptInfo], list[Message]]:
@@ -100,8 +100,8 @@ class Tokenizer:
         for index, prompt in enumerate(request.prompts):
             with blaming(index, len(request.prompts)):
                 options = request.options_of(index)
-                switch = self._budgets.template_switch(options)
-                encoded = self._prompts.encode(prompt, self._card.max_model_len, switch, cutter)
+                prompt = self._budgets.with_switches(prompt, options)
+                encoded = self._prompts.encode(prompt, self._card.max_model_len, cutter)
                 if not encoded.ids:
                     raise Refusal("The prompt is empty: it encodes to no tokens.", param_of(prompt))
                 shares = index > 0 and options.output_format == request.options_of(index - 1).output_format

@@ -12,9 +12,9 @@ from llguidance.gbnf_to_lark import gbnf_to_lark, is_lark_syntax
 
 from tokenbus.schemas.model import ModelCard
 from tokenbus.schemas.requests import ChatPrompt, OutputFormat, Prompt
+from tokenbus.stages.formats import ToolFormat
 from tokenbus.stages.grammar import GrammarError, grammar_tokenizer, start_matcher
 from tokenbus.stages.tokenizer.refusal import Refusal
-from tokenbus.stages.tools import ToolFormat
 from tokenbus.stages.vocab import Vocab
 
 Grammar = dict[str, Any]

@@ -34,8 +34,8 @@ from tokenbus.gateway.outbound.event_ids import Place, event_id, place_of
 from tokenbus.infra.errors import StartupError
 from tokenbus.schemas.codec import CodecError, decode, encode
 from tokenbus.schemas.images import ImageFile
-from tokenbus.stages.tools import FORMATS
-from tokenbus.stages.tools.parser import CallParser
+from tokenbus.stages.formats import FORMATS
+from tokenbus.stages.formats.parser import CallParser
 
 fuzzed = settings(
     max_examples=25 * THOROUGH,

@@ -1,6 +1,6 @@
 """Hermes, Qwen and SmolLM3: `<tool_call>{"name": …, "arguments": {…}}</tool_call>`, anywhere."""
 
-from tokenbus.stages.tools.format import Spell, ToolFormat
+from tokenbus.stages.formats.format import Spell, ToolFormat
 
 
 class Hermes(ToolFormat):

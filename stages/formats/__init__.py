@@ -1,8 +1,8 @@
 """The ways in which models write tool calls. A format is one file, and one entry here."""
 
-from tokenbus.stages.tools.format import ToolFormat
-from tokenbus.stages.tools.hermes import Hermes
-from tokenbus.stages.tools.llama3_json import Llama3Json
+from tokenbus.stages.formats.format import ToolFormat
+from tokenbus.stages.formats.hermes import Hermes
+from tokenbus.stages.formats.llama3_json import Llama3Json
 
 __all__ = ["FORMATS", "ToolFormat", "detect"]
 

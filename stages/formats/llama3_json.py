@@ -1,6 +1,6 @@
 """Llama 3.1 to 3.3: `{"name": …, "parameters": {…}}`, at the start or after `<|python_tag|>`."""
 
-from tokenbus.stages.tools.format import Spell, ToolFormat
+from tokenbus.stages.formats.format import Spell, ToolFormat
 
 
 class Llama3Json(ToolFormat):

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 import msgspec
 
 from tokenbus.schemas.outputs import ToolCallDelta
-from tokenbus.stages.tools.format import ToolFormat
+from tokenbus.stages.formats.format import ToolFormat
 
 MAX_HELD = 1 << 16
 """Characters. Arguments that come before their name have to wait for it, but no longer than this."""

@@ -3,7 +3,7 @@
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 Function = Mapping[str, Any]
 """OpenAI's function object: a `name`, and optionally the schema of its `parameters`."""
@@ -13,11 +13,25 @@ Spell = Callable[[str], str]
 _NO_PARAMETERS = {"properties": {}, "additionalProperties": False}
 
 
+class Thinking(NamedTuple):
+    """How a family delimits its thinking, as text."""
+
+    start: str
+    end: str
+    channels: bool = False
+    """A turn is a series of messages. `end` closes any of them, and a block may open after it."""
+
+
 class ToolFormat(ABC):
     """A call is a JSON object with a name and arguments. The attributes drive `parser.CallParser`."""
 
+    thinking: Thinking = Thinking("<think>", "</think>")
     opener: str
     closer: str = ""
+    lead: str = "{"
+    """The characters that can follow the opener in a call, past line breaks. Any other makes it a mention."""
+    stops: tuple[str, ...] = ()
+    """Tokens that end a turn, whether or not the model's config names them."""
     separator: str = ""
     """A character that may stand between calls, besides white space."""
     opener_optional: bool = False

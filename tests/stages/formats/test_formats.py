@@ -9,8 +9,8 @@ from llguidance import LLMatcher, LLTokenizer
 
 from tests.properties import tried
 from tests.stages.text.harness import EOS, encode, join_calls, smollm
-from tokenbus.stages.tools import FORMATS, detect
-from tokenbus.stages.tools.parser import MAX_HELD, CallParser
+from tokenbus.stages.formats import FORMATS, detect
+from tokenbus.stages.formats.parser import MAX_HELD, CallParser
 
 
 def parse(name, *chunks, parallel=True):
