@@ -65,6 +65,8 @@ class OutputFormat(Record, frozen=True, kw_only=True):
     """The schema or list of choices as JSON, the pattern, or the grammar."""
     param: str = "response_format"
     """The field to blame when it is invalid."""
+    strict: bool = True
+    """False lets the grammar skip a schema's keywords that it cannot enforce."""
 
 
 class GenerateOptions(Record, frozen=True, kw_only=True):
@@ -96,6 +98,9 @@ class GenerateOptions(Record, frozen=True, kw_only=True):
     thinking_budget_param: str = "thinking_token_budget"
     """How the caller spelled it."""
     reasoning_effort: str | None = None
+    """The effort "none" switches thinking off."""
+    enable_thinking: bool | None = None
+    """True switches a template's thinking on, with or without an effort."""
     min_answer_tokens: int | None = None
     logprobs: LogprobParams | None = None
     output_format: OutputFormat | None = None

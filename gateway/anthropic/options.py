@@ -12,7 +12,6 @@ from tokenbus.gateway.errors import missing, unsupported
 from tokenbus.gateway.inbound import normalize
 from tokenbus.gateway.inbound.body import json_source
 from tokenbus.gateway.openai.options import Thinking
-from tokenbus.schemas.model import ModelCard
 from tokenbus.schemas.requests import ChatPrompt, GenerateReqInput, OutputFormat
 
 UNSUPPORTED = ("compaction", "container", "fallbacks", "logprobs", "mcp_servers", "resumption", "thread")
@@ -53,15 +52,14 @@ class MessagesBody(TurnBody, kw_only=True):
     output_format_: Format | None = field(default=None, name="output_format")
     context_management: ContextManagement = field(default_factory=ContextManagement)
 
-    def settled(self, card: ModelCard) -> Self:
-        """With its own spellings moved to chat's. Claude Code sends an effort to every model."""
+    def settled(self) -> Self:
+        """With its own spellings moved to chat's."""
         if self.output_config.task_budget is not None:
             raise unsupported("output_config.task_budget")
         for edit in self.context_management.edits:
             if not edit.changes_nothing:
                 raise unsupported("context_management", f"this edit, `{edit.type:.100}`,")
-        asked = self.output_config.effort if card.markers else None
-        effort = normalize.agreed({"output_config.effort": asked, "reasoning_effort": self.reasoning_effort})
+        effort = normalize.agreed({"output_config.effort": self.output_config.effort, "reasoning_effort": self.reasoning_effort})
         stop = normalize.agreed({"stop_sequences": self.stop_sequences, "stop": self.stop or None})
         return replace(self, reasoning_effort=effort[1] if effort else None, stop=stop[1] if stop else [])
 

@@ -50,7 +50,7 @@ class AnthropicRoutes:
         fields = await read_fields(http)
         pipeline, adapter = self._models.chosen(fields, "generate")
         refuse_unsupported(fields, also=UNSUPPORTED)
-        body = parse(fields, MessagesBody).settled(pipeline.card)
+        body = parse(fields, MessagesBody).settled()
         prompt = parse(fields, Conversation).prompt(body.chat_template_kwargs)
         return pipeline, adapter, await pipeline.images.load(prompt), body
 

@@ -13,6 +13,7 @@ Schema = dict[str, Any] | str
 
 class NamedSchema(Struct):
     schema: Schema | None = None
+    strict: bool | None = None
 
 
 class ResponseFormat(Struct):
@@ -74,8 +75,9 @@ class FormatFields(Struct, kw_only=True):
             ("regex", "regex", self.regex),
             ("ebnf", "grammar", self.ebnf),
         ]
+        lenient = response.type != "text" and response.json_schema and not response.json_schema.strict
         given = [
-            OutputFormat(kind=kind, source=json_source(source, param), param=param)
+            OutputFormat(kind=kind, source=json_source(source, param), param=param, strict=not lenient)
             for param, kind, source in candidates
             if source is not None
         ]

@@ -61,6 +61,7 @@ _ECHOED: Json = {
 class Format(Struct):
     type: Literal["text", "json_object", "json_schema"]
     schema: dict[str, Any] | None = None
+    strict: bool | None = None
 
     def output_format(self) -> OutputFormat | None:
         if self.type == "text":
@@ -70,7 +71,7 @@ class Format(Struct):
         if self.schema is None:
             raise invalid("text.format", "the type `json_schema` needs a `schema`")
         source = json_source(self.schema, "text.format")
-        return OutputFormat(kind="json_schema", source=source, param="text.format")
+        return OutputFormat(kind="json_schema", source=source, param="text.format", strict=bool(self.strict))
 
 
 class Text(Struct):

@@ -27,8 +27,8 @@ class Budgets:
         effort, budget = options.reasoning_effort, options.thinking_budget
         if effort is not None and effort not in self._efforts:
             raise Refusal(f"reasoning_effort must be one of {', '.join(self._efforts)}.", "reasoning_effort")
-        if self._markers is None and (budget is not None or effort not in (None, "none")):
-            param = "reasoning_effort" if budget is None else options.thinking_budget_param
+        if self._markers is None and budget is not None:
+            param = options.thinking_budget_param
             raise Refusal(f"{param} needs a reasoning model, and this server has no thinking markers.", param)
         if budget is None:
             budget = self._default if effort is None else self._efforts[effort]
