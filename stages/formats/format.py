@@ -1,15 +1,19 @@
 """What a tool format defines. Its parser reads back every call that its grammar allows."""
 
 import json
+import string
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 Function = Mapping[str, Any]
 """OpenAI's function object: a `name`, and optionally the schema of its `parameters`."""
+Call = tuple[str, Any]
+"""A function's name, and its arguments."""
 Spell = Callable[[str], str]
 """Writes an opener or closer in Lark: as a quoted string, or as `<[id]>` if it is an added token."""
 
+NAME_START = string.ascii_letters + "_"
 _NO_PARAMETERS = {"properties": {}, "additionalProperties": False}
 
 
@@ -32,6 +36,12 @@ class ToolFormat(ABC):
     """The characters that can follow the opener in a call, past line breaks. Any other makes it a mention."""
     stops: tuple[str, ...] = ()
     """Tokens that end a turn, whether or not the model's config names them."""
+    call: str
+    """A call as the template writes it, with NAME and ARGUMENTS in their places."""
+    begin: str = ""
+    between: str = ""
+    end: str = ""
+    """What the template writes before the first call, between calls and after the last."""
     separator: str = ""
     """A character that may stand between calls, besides white space."""
     opener_optional: bool = False
@@ -42,9 +52,19 @@ class ToolFormat(ABC):
     def detect(self, chat_template: str) -> bool:
         """Whether the template teaches the model this format."""
 
-    @abstractmethod
+    def write(self, calls: Sequence[Call]) -> str:
+        """Calls as the model writes them, for a template that has no place for them."""
+        return self.begin + self.between.join(self.write_call(*call) for call in calls) + self.end
+
+    def write_call(self, name: str, arguments: Any) -> str:
+        return self.call.replace("NAME", name, 1).replace("ARGUMENTS", self.write_arguments(arguments), 1)
+
+    def write_arguments(self, arguments: Any) -> str:
+        return json.dumps(arguments, ensure_ascii=False)
+
     def layout(self, parallel: bool, spell: Spell) -> str:
         """A Lark expression for one call, or for several if `parallel`. The rule `call` is one object."""
+        raise NotImplementedError
 
     def grammar(self, functions: Sequence[Function], parallel: bool, spell: Spell) -> str:
         """An llguidance Lark grammar for an answer that is nothing but calls to `functions`."""

@@ -6,6 +6,8 @@ from tokenbus.stages.formats.format import Spell, ToolFormat
 class Hermes(ToolFormat):
     opener = "<tool_call>"
     closer = "</tool_call>"
+    call = '<tool_call>\n{"name": "NAME", "arguments": ARGUMENTS}\n</tool_call>'
+    between = "\n"
 
     def detect(self, chat_template: str) -> bool:
         # Qwen3-Coder and GLM put XML between the same tags.

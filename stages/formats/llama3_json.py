@@ -5,6 +5,8 @@ from tokenbus.stages.formats.format import Spell, ToolFormat
 
 class Llama3Json(ToolFormat):
     opener = "<|python_tag|>"
+    call = '{"name": "NAME", "parameters": ARGUMENTS}'
+    between = "; "
     separator = ";"
     opener_optional = True
     arguments_key = "parameters"
