@@ -3,6 +3,7 @@
 A grammar that passes `start_matcher` in one therefore starts in the other.
 """
 
+import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -16,6 +17,8 @@ from tokenbus.stages.vocab import Vocab
 MAX_ERROR_LENGTH = 500
 UNSPELLABLE = "it dictates a character that the model has no token for"
 PARTS = ("{", "[", "(", "?", "*", "\\n")
+FLAT_CALL = re.compile(r"\((?:\d+|\[\d+:\d+\](?:, \d+)?)\)")
+"""Such as `set_bit(3)`, in a parametric rule. Nothing can nest in it, so it is not one of the parts."""
 MAX_PARTS = 10_000
 STACK_BYTES = MAX_PARTS * 16 * 1024
 """llguidance recurses through brackets and rules at some 7 KB each, and an overflow kills the process."""
@@ -71,7 +74,7 @@ def grammar_tokenizer(vocab: Vocab, card: ModelCard) -> LLTokenizer:
 
 def start_matcher(tokenizer: LLTokenizer, grammar: str) -> LLMatcher:
     """Compiles `grammar`, without the GIL, on a thread whose stack is deep enough for any that it takes."""
-    if len(grammar) > MAX_GRAMMAR_LENGTH or sum(map(grammar.count, PARTS)) > MAX_PARTS:
+    if len(grammar) > MAX_GRAMMAR_LENGTH or _count_parts(grammar) > MAX_PARTS:
         raise GrammarError(
             f"it has over {MAX_GRAMMAR_LENGTH} characters, or {MAX_PARTS} brackets, lines and repeats"
         )
@@ -83,6 +86,10 @@ def start_matcher(tokenizer: LLTokenizer, grammar: str) -> LLMatcher:
             finally:
                 threading.stack_size(usual)
         return matcher.result()
+
+
+def _count_parts(grammar: str) -> int:
+    return sum(map(FLAT_CALL.sub("", grammar).count, PARTS))
 
 
 def _compile(tokenizer: LLTokenizer, grammar: str) -> LLMatcher:

@@ -13,6 +13,8 @@ from llguidance.gbnf_to_lark import gbnf_to_lark, is_lark_syntax
 from tokenbus.schemas.model import ModelCard
 from tokenbus.schemas.requests import ChatPrompt, OutputFormat, Prompt
 from tokenbus.stages.formats import ToolFormat
+from tokenbus.stages.formats.rules import JSON_LAYOUT, Rules
+from tokenbus.stages.formats.schema import Schema, SchemaError, prepare
 from tokenbus.stages.grammar import GrammarError, grammar_tokenizer, start_matcher
 from tokenbus.stages.tokenizer.refusal import Refusal
 from tokenbus.stages.vocab import Vocab
@@ -20,8 +22,6 @@ from tokenbus.stages.vocab import Vocab
 Grammar = dict[str, Any]
 """One entry of llguidance's list: a `lark_grammar` or a `json_schema`."""
 
-# One optional space after a comma or colon, and no other, so JSON cannot run away in white space.
-JSON_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 LENIENT = {"lenient": True, "coerce_one_of": True}
 NO_PARAMETERS = {"properties": {}, "additionalProperties": False}
 NAMED_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
@@ -39,8 +39,7 @@ class Structures:
         answer = None
         if output is not None:
             with _blaming(output.param):
-                answer = _answer_grammar(output)
-                alone = self._validated(answer)
+                answer, alone = self._answer(output)
         if not isinstance(prompt, ChatPrompt) or not (functions := _callable_functions(prompt)):
             return None if answer is None else alone
         if self._form is None:
@@ -57,6 +56,19 @@ class Structures:
             return self._validated(
                 {"lark_grammar": "start: @calls | @answer"}, calls, answer | {"name": "answer"}
             )
+
+    def _answer(self, output: OutputFormat) -> tuple[Grammar, str]:
+        """The format's entry in a list of grammars, and the grammar of that entry alone."""
+        if output.kind != "json_schema":
+            answer = _answer_grammar(output)
+            return answer, self._validated(answer)
+        schema = prepare(msgspec.json.decode(output.source, type=dict[str, Any]), output.strict)
+        try:
+            answer = _value_grammar(schema, Rules())
+            return answer, self._validated(answer)
+        except (GrammarError, SchemaError, RecursionError):  # In its own order, a huge schema may yet fit.
+            answer = _value_grammar(schema, Rules(any_order=False))
+            return answer, self._validated(answer)
 
     def _strict_calls(self, form: ToolFormat, functions: list[dict[str, Any]]) -> str | None:
         """For a free answer. Only an opener can tell a grammar that a call has begun."""
@@ -94,13 +106,14 @@ def _blaming(param: str) -> Iterator[None]:
         raise Refusal(f"Invalid {param}: {error}", param) from None
 
 
+def _value_grammar(schema: Schema, rules: Rules) -> Grammar:
+    return {"lark_grammar": f"start: {rules.value(schema)}\n{rules.lark()}"}
+
+
 def _answer_grammar(output: OutputFormat) -> Grammar:
     match output.kind:
         case "json_object":
             return {"json_schema": {"type": "object", "x-guidance": JSON_LAYOUT}}
-        case "json_schema":
-            schema = msgspec.json.decode(output.source, type=dict[str, Any])
-            return {"json_schema": _narrowed(schema) | {"x-guidance": JSON_LAYOUT}}
         case "regex":
             return {"lark_grammar": f"start: /{regex_to_lark(output.source, use_ascii='d')}/"}
         case "choice":
@@ -108,7 +121,7 @@ def _answer_grammar(output: OutputFormat) -> Grammar:
                 raise GrammarError("there must be at least one choice")
             quoted = (json.dumps(choice, ensure_ascii=False) for choice in choices)
             return {"lark_grammar": f"start: CHOICE\nCHOICE: {' | '.join(quoted)}"}
-        case "grammar":
+        case _:
             return {"lark_grammar": _as_lark(output.source)}
 
 
