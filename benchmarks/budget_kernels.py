@@ -14,11 +14,23 @@ import torch
 from timing import microseconds
 
 from tokenbus.kernels.budget import force_phrase, scan_history
-from tokenbus.kernels.budget_state import FORCED_LOGIT, Field, MarkerTable
+from tokenbus.kernels.budget_state import FORCED_LOGIT, Field, RuleTable
 from tokenbus.kernels.layout import SampleRows
+from tokenbus.schemas.model import Markers
+from tokenbus.schemas.thinking import Rule, State
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-START, END, TOOL, FORCE, VOCAB, CALLS = [1], [2], [3], [4, 5, 6, 2], 4096, 32
+MARKERS = Markers(
+    start=(1,),
+    end=(2,),
+    force=(2,),
+    brief=(5, 2),
+    sentence=(*range(6, 24), 5, 2),
+    tool=(3,),
+    tool_closer=(4,),
+)
+VOCAB, CALLS = 151_936, 32
+RULE = RuleTable.build(Rule(MARKERS, [b"a"] * VOCAB), DEVICE)
 
 
 class Mode(NamedTuple):
@@ -27,8 +39,7 @@ class Mode(NamedTuple):
     """Every how manieth request has a budget."""
     new_tokens: int = 1
     spent: bool = False
-    cold: str | None = None
-    """Which part of the sequence the history is."""
+    cold: bool = False
     blocks: bool = False
     """Whether every fourth token opens a block, and not just the first."""
 
@@ -36,9 +47,8 @@ class Mode(NamedTuple):
 MODES = {
     "cached": Mode(new_tokens=0),
     "incremental decode": Mode(),
-    "cold prefill": Mode(cold="prompt"),
-    "cold resume": Mode(cold="output"),
-    "cold resume, many blocks": Mode(cold="output", blocks=True),
+    "cold scan": Mode(cold=True),
+    "cold scan, many blocks": Mode(cold=True, blocks=True),
     "forced end": Mode(spent=True),
     "batched budgeted": Mode(requests=256),
     "batched mixed": Mode(requests=256, budgeted=2),
@@ -50,34 +60,33 @@ def ints(values):
 
 
 def measure(mode, history):
-    markers = MarkerTable.build(START, END, TOOL, FORCE, [b"a"] * VOCAB, DEVICE)
-    tokens = torch.randint(10, VOCAB, (mode.requests, history + 1), dtype=torch.int32, device=DEVICE)
-    tokens[:, 0] = START[0]
+    tokens = torch.randint(30, VOCAB, (mode.requests, history + 1), dtype=torch.int32, device=DEVICE)
+    tokens[:, 0] = MARKERS.start[0]
     if mode.blocks:
-        tokens[:, 0::4], tokens[:, 3::4] = START[0], END[0]
-    prompt_len, budget = 1 if mode.cold == "output" else history, 0 if mode.spent else 2 * history
-    state = [0, prompt_len, budget, 2**31 - 1, history, 0, 0, 0]
-    states = ints([[-1] * len(Field) if slot % mode.budgeted else state for slot in range(mode.requests)])
-    scanned = ints(range(0, mode.requests, mode.budgeted))
-    scan_history(states, scanned, tokens, markers)
-    assert states[0, Field.SPENT] == (history // 2 if mode.blocks else history - 1)
-    if mode.cold:
-        return microseconds(
-            lambda: [scan_history(states, scanned, tokens, markers) for _ in range(CALLS)], CALLS
-        )
+        tokens[:, 0::4], tokens[:, 3::4] = MARKERS.start[0], MARKERS.end[0]
+    scan = [RULE.numbers[State(True, "sentence")], 0, 0, 0 if mode.spent else 2 * history, 2**31 - 1]
+    unread = ints([[-1] * len(Field) if slot % mode.budgeted else scan for slot in range(mode.requests)])
+    histories = ints([[slot, history] for slot in range(0, mode.requests, mode.budgeted)])
+    scans = unread.clone()
+    scan_history(scans, histories, history, tokens, RULE)
+    assert scans[0, Field.SPENT] == (history // 2 if mode.blocks else history - 1)
 
-    # Each call gets a copy of the cache, as a call leaves nothing new for the next to read.
-    fresh, copies = states.repeat(CALLS, 1, 1), states.repeat(CALLS, 1, 1)
+    # Each call gets a copy of the scans, as a call leaves nothing new for the next to read.
+    fresh = (unread if mode.cold else scans).repeat(CALLS, 1, 1)
+    copies = fresh.clone()
     logits, slots = torch.zeros(mode.requests, VOCAB, device=DEVICE), ints(range(mode.requests))
     rows = SampleRows(slots, torch.full_like(slots, history - 1 + mode.new_tokens), torch.zeros_like(slots))
 
-    def steps():
+    def calls():
         copies.copy_(fresh)
         for copy in copies:
-            force_phrase(logits, rows, copy, tokens, markers)
+            if mode.cold:
+                scan_history(copy, histories, history, tokens, RULE)
+            else:
+                force_phrase(logits, rows, copy, tokens, RULE)
 
-    time = microseconds(steps, CALLS)
-    assert (logits[0, FORCE[0]] == FORCED_LOGIT) == mode.spent
+    time = microseconds(calls, CALLS)
+    assert (logits[0, MARKERS.sentence[0]] == FORCED_LOGIT) == mode.spent
     return time
 
 

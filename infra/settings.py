@@ -43,15 +43,18 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     reasoning_start: Annotated[str | None, "The text that opens thinking. Default: detected."] = None
     reasoning_end: Annotated[str | None, "The text that ends thinking. Default: detected."] = None
     reasoning_force: Annotated[
-        str | None, "The phrase forced when the budget is spent. It ends with --reasoning-end, its default."
+        str | None,
+        "The text forced at the budget, with the end marker. Default: a closing sentence.",
     ] = None
     tool_call_start: Annotated[
-        str | None, "The text that opens a tool call, and so ends thinking. Default: detected."
+        str | None, "The text that opens a tool call inside thinking. Default: detected."
     ] = None
     thinking_token_budget: Annotated[
         int, Meta(ge=-1), "The thinking budget of a request that gives none. -1 is unlimited."
     ] = -1
-    min_answer_tokens: Annotated[Count, "Close thinking in time to leave this many of max_tokens."] = 0
+    min_answer_tokens: Annotated[
+        Count | None, "Close thinking in time to leave this many of max_tokens. Default: by request."
+    ] = None
     reasoning_effort_budgets: Annotated[str, "The budget that each reasoning_effort stands for."] = (
         "minimal=128,low=1024,medium=4096,high=16384,xhigh=-1,max=-1"
     )

@@ -1,61 +1,56 @@
 """The tables that the budget kernels and their twins work on."""
 
 import enum
-from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Self
+from itertools import product
+from typing import Self, get_args
 
 import torch
 
+from tokenbus.schemas.params import INT32_MAX, Phrase
+from tokenbus.schemas.thinking import Forced, Rule, State
+
 FORCED_LOGIT = 1e9
-CHARACTER_WAIT = 3
+_NEVER = Forced(token=0, patience=INT32_MAX, is_wording=False)
 
 
 class Field(enum.IntEnum):
-    """The columns of the int32 state table, which has a row for each slot."""
+    """The columns of the int32 table of scans, which has a row for each slot."""
 
-    SCAN_FROM = 0  # -1: this slot's thinking has no limit
-    PROMPT_LEN = 1
-    BUDGET = 2
-    CLOSE_AT = 3
-    SCANNED = 4  # the length of the tokens that the fields below describe
-    OPENED_AT = 5  # -1: no block is open
-    SPENT = 6
-    IN_TOOL_CALL = 7
+    STATE = 0  # -1: this slot's thinking has no limit
+    POSITION = 1  # of the next token to read
+    SPENT = 2
+    BUDGET = 3
+    CLOSE_AT = 4
 
 
 @dataclass(frozen=True)
-class MarkerTable:
-    start: Sequence[int]
-    end: Sequence[int]
-    tool: Sequence[int]
-    force: Sequence[int]
-    packed: torch.Tensor
-    """The four above, one after another."""
-    endings: torch.Tensor
-    """For each token, how many bytes its last character lacks; or -1 - n if it is just n continuations."""
+class RuleTable:
+    """Every state and transition of a `Rule`, as int32 tensors."""
+
+    symbols: torch.Tensor
+    """[token]: its symbol."""
+    steps: torch.Tensor
+    """[state, symbol]: the next state, and the tokens spent."""
+    forced: torch.Tensor
+    """[state]: the token to force, and its patience."""
+    numbers: dict[State, int]
 
     @classmethod
-    def build(
-        cls,
-        start: Sequence[int],
-        end: Sequence[int],
-        tool: Sequence[int],
-        force: Sequence[int],
-        pieces: Sequence[bytes],
-        device: torch.device,
-    ) -> Self:
-        packed = torch.tensor([*start, *end, *tool, *force], dtype=torch.int32, device=device)
-        endings = torch.tensor([_ending(piece) for piece in pieces], dtype=torch.int32, device=device)
-        return cls(start, end, tool, force, packed, endings)
+    def build(cls, rule: Rule, device: torch.device) -> Self:
+        symbols = [rule.symbol(token) for token in range(len(rule.pieces))]
+        examples = [token for _, token in sorted({symbol: at for at, symbol in enumerate(symbols)}.items())]
+        states = [State(tools, phrase) for tools, phrase in product((False, True), get_args(Phrase))]
+        numbers, steps = {state: number for number, state in enumerate(states)}, []
+        for state in states:  # The list grows as states are reached.
+            row = [rule.step(state, token) for token in examples]
+            for step in row:
+                if numbers.setdefault(step.state, len(states)) == len(states):
+                    states.append(step.state)
+            steps.append([(numbers[step.state], step.cost) for step in row])
+        forced = [(rule.forced(state) or _NEVER)[:2] for state in states]
 
+        def upload(values: object) -> torch.Tensor:
+            return torch.tensor(values, dtype=torch.int32, device=device)
 
-def _ending(piece: bytes) -> int:
-    head = piece.rstrip(_CONTINUATIONS)
-    following = len(piece) - len(head)
-    if not head:
-        return -1 - following
-    return max(sum(head[-1] >= lead for lead in (0xC0, 0xE0, 0xF0)) - following, 0)
-
-
-_CONTINUATIONS = bytes(range(0x80, 0xC0))
+        return cls(upload(symbols), upload(steps), upload(forced), numbers)

@@ -56,7 +56,7 @@ def suits(job: AnyJob, card: ModelCard) -> bool:
         fits = "generate" not in card.tasks and max(map(len, job.inputs)) <= card.max_model_len
         return fits and _are_below([*chain.from_iterable(job.inputs)], card.vocab_size)
     length, vision = len(job.input_ids), card.vision
-    named = [*job.stop.token_ids, *(token for token, _ in job.sampling.logit_bias)]
+    named = [*job.stop.token_ids, *job.sampling.call_starts, *(token for token, _ in job.sampling.logit_bias)]
     named += {*job.stop.eos_token_ids}.difference(card.eos_token_ids)
     named += job.logprobs.token_ids if job.logprobs else []
     return (

@@ -4,6 +4,7 @@ from typing import Literal
 
 from tokenbus.schemas.base import Record
 from tokenbus.schemas.images import Vision
+from tokenbus.schemas.params import Phrase
 
 Task = Literal["generate", "embed", "classify", "score"]
 
@@ -14,9 +15,30 @@ class Markers(Record, frozen=True, kw_only=True):
     start: tuple[int, ...]
     end: tuple[int, ...]
     force: tuple[int, ...]
-    """Written when the budget is spent. It ends with `end`, and closes the block nowhere earlier."""
+    """The phrase that --reasoning-force gives, or else `end`. Every phrase ends with `end`."""
+    sentence: tuple[int, ...] = ()
+    """The default phrase: a closing sentence, and then `brief`."""
+    brief: tuple[int, ...] = ()
+    """The phrase with no words: `end`, on a line of its own if the chat template puts it there."""
     tool: tuple[int, ...] = ()
-    """Opens a tool call, which also ends thinking. Empty when the model has none."""
+    """Opens a tool call. Empty when no call can begin inside a block."""
+    tool_closer: tuple[int, ...] = ()
+    call_lead: str = "{"
+    """The characters that can follow the tool opener in a call."""
+    channels: bool = False
+    """A turn is a series of messages. `end` closes any of them, and a block may open after it."""
+
+    @property
+    def on_own_lines(self) -> bool:
+        """Whether the chat template puts line breaks between the markers and the thinking."""
+        return len(self.brief) > len(self.end)
+
+    @property
+    def forcible(self) -> frozenset[int]:
+        return frozenset((*self.force, *self.sentence, *self.brief))
+
+    def phrase(self, name: Phrase) -> tuple[int, ...]:
+        return {"sentence": self.sentence, "brief": self.brief}.get(name) or self.force
 
 
 class ModelCard(Record, frozen=True, kw_only=True):

@@ -30,14 +30,15 @@ def load_card(settings: Settings, folder: Path, vocab: Vocab) -> ModelCard:
         return _pooling_card(settings, config, vocab, recipe)
     own = "\n".join(model_templates(folder).values())
     served = "\n".join(chat_templates(settings, folder).values())
+    tool_format = _tool_format(settings.tool_call_parser, served)
     return ModelCard(
         name=settings.served_name,
         source=settings.model,
         vocab_size=config.get("vocab_size", len(vocab.pieces)),
         max_model_len=_max_model_len(settings.max_model_len, config),
-        eos_token_ids=_eos_token_ids(folder, config, vocab),
-        markers=load_markers(settings, vocab, own + served),
-        tool_format=_tool_format(settings.tool_call_parser, served),
+        eos_token_ids=_eos_token_ids(folder, config, vocab, tool_format),
+        markers=load_markers(settings, vocab, own + served, tool_format),
+        tool_format=tool_format,
         vision=read_vision(settings, folder, read_json(folder / "config.json")),
         hidden_size=next((config[key] for key in WIDTH_KEYS if config.get(key)), 0),
     )
@@ -93,13 +94,16 @@ def _scaled_length(length: int, config: dict[str, Any]) -> int:
     return length  # Llama 3, LongRoPE and Gemma state the length after scaling.
 
 
-def _eos_token_ids(folder: Path, config: dict[str, Any], vocab: Vocab) -> tuple[int, ...]:
+def _eos_token_ids(
+    folder: Path, config: dict[str, Any], vocab: Vocab, tool_format: str | None
+) -> tuple[int, ...]:
     found: list[int | None] = []
     for source in (read_json(folder / "generation_config.json"), config):
         ids = source.get("eos_token_id")
         found += ids if isinstance(ids, list) else [ids]
     if text := named_tokens(folder).get("eos_token"):
         found.append(vocab.tokenizer.token_to_id(text))
+    found += map(vocab.tokenizer.token_to_id, FORMATS[tool_format].stops if tool_format else ())
     size = config.get("vocab_size", len(vocab.pieces))
     return tuple(dict.fromkeys(token for token in found if token is not None and 0 <= token < size))
 

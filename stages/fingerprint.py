@@ -9,6 +9,7 @@ import json
 import struct
 from pathlib import Path
 
+from tokenbus.infra.bus.identity import THINKING_LAYOUT
 from tokenbus.infra.errors import StartupError
 from tokenbus.infra.settings import Settings
 from tokenbus.schemas.model import ModelCard
@@ -21,6 +22,7 @@ SAMPLE_BYTES = 4096
 MODULE_FILES = ("modules.json", "*sentence_*.json", "[0-9]*_*/config.json")
 """How a sentence-transformers model pools, and what follows."""
 MARKER_FIELDS = ("start", "end", "force", "tool")
+LAYOUT_FIELDS = ("brief", "tool_closer", "call_lead", "channels")
 VISION_FIELDS = ("family", "tile_size", "tile_tokens", "longest_edge", "splits", "resample", "placeholder")
 
 
@@ -32,6 +34,7 @@ def describe_model(folder: Path, vocab: Vocab, card: ModelCard) -> dict[str, str
         "model configuration": _digest(described.encode()),
         "tokenizer": describe_vocab(vocab),
         "thinking markers": _digest_of(card.markers, MARKER_FIELDS) if card.markers else "none",
+        THINKING_LAYOUT: _digest_of(card.markers, LAYOUT_FIELDS) if card.markers else "none",
         "tool call format": card.tool_format or "none",
         "task": " and ".join(card.tasks),
         "--max-model-len": str(card.max_model_len),
@@ -51,6 +54,7 @@ def describe_prompting(settings: Settings, folder: Path) -> dict[str, str]:
         "--thinking-token-budget": str(settings.thinking_token_budget),
         "--min-answer-tokens": str(settings.min_answer_tokens),
         "--reasoning-effort-budgets": ",".join(sorted(efforts)),
+        "--reasoning-force": "default" if settings.reasoning_force is None else "given",
     }
 
 

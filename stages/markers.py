@@ -1,50 +1,60 @@
 """Finds the token sequences that delimit thinking, from the flags or else from the model.
 
 What it returns works under the rule in `schemas.thinking`: the start opens a block, and the natural
-end and the forced phrase each close it with their last token.
+end and each phrase close it with their last token.
 """
 
 import re
 
+from msgspec.structs import replace
+
 from tokenbus.infra.errors import StartupError
 from tokenbus.infra.settings import Settings
 from tokenbus.schemas.model import Markers
-from tokenbus.schemas.thinking import Marker, ThinkingScan
+from tokenbus.schemas.thinking import Phase, Rule, State, ThinkingScan
+from tokenbus.stages.formats import FORMATS
+from tokenbus.stages.formats.format import Thinking
 from tokenbus.stages.vocab import Vocab
 
-START, END = "<think>", "</think>"
-TOOL_OPENERS = ("<｜tool▁calls▁begin｜>", "<tool_call>")  # noqa: RUF001
+CLOSING_SENTENCE = "\n\nTime is up, so I will answer now."
+"""Chosen with `benchmarks/closing_sentence.py`."""
 ESCAPES = {"n": "\n", "r": "\r", "t": "\t", "\\": "\\"}
+_TAG = re.compile(r"<.*?>|\[.*?]")
 
 
-def load_markers(settings: Settings, vocab: Vocab, template: str) -> Markers | None:
-    start, end = _unescape(settings.reasoning_start), _unescape(settings.reasoning_end)
-    if (start is None) != (end is None):
-        raise StartupError("--reasoning-start and --reasoning-end go together. Give both or neither.")
-    if settings.thinking_token_budget < -1 or settings.min_answer_tokens < 0:
-        raise StartupError("--thinking-token-budget must be at least -1, and --min-answer-tokens at least 0.")
-    if start is None or end is None:
-        if not _reasons(vocab, template):
-            _refuse_thinking_flags(settings)
-            return None
-        start, end = START, END
-
+def load_markers(settings: Settings, vocab: Vocab, template: str, tool_format: str | None) -> Markers | None:
+    thinking = _given(settings) or _detected(vocab, template)
+    if thinking is None:
+        _refuse_thinking_flags(settings)
+        return None
     force = _unescape(settings.reasoning_force)
-    if force is not None and not force.endswith(end):
-        raise StartupError(f"--reasoning-force must end with the natural end {end!r}, but it is {force!r}.")
-    tool = _unescape(settings.tool_call_start)
-    if tool is None:
-        tool = next((text for text in TOOL_OPENERS if vocab.tokenizer.token_to_id(text) is not None), "")
-    end_ids = _encode(vocab, end, "--reasoning-end")
+    if force is not None and not force.endswith(thinking.end):
+        raise StartupError(
+            f"--reasoning-force must end with the natural end {thinking.end!r}, but it is {force!r}."
+        )
+    form = FORMATS[tool_format] if tool_format else None
+    opener = _unescape(settings.tool_call_start)
+    if opener is None:
+        opener = form.opener if form else ""
+    end = _encode(vocab, thinking.end, "--reasoning-end")
     markers = Markers(
-        start=_encode(vocab, start, "--reasoning-start"),
-        end=end_ids,
-        # Encoded apart, since the phrase's last characters could merge with the end's first.
-        force=_encode(vocab, (force or end).removesuffix(end), "--reasoning-force") + end_ids,
-        tool=_encode(vocab, tool, "--tool-call-start"),
+        start=_encode(vocab, thinking.start, "--reasoning-start"),
+        end=end,
+        # Encoded apart, since the wording's last characters could merge with the end's first.
+        force=_encode(vocab, (force or "").removesuffix(thinking.end), "--reasoning-force") + end,
+        tool=_encode(vocab, opener, "--tool-call-start"),
+        tool_closer=_encode(vocab, form.closer if form else "", "--tool-call-parser"),
+        call_lead=form.lead if form else "",
+        channels=thinking.channels,
     )
-    _check(markers)
-    return markers
+    _check(markers, vocab)
+    own_lines = any(thinking.start + line_break in template for line_break in ("\n", "\\n"))
+    brief = "\n" if own_lines else ""
+    return replace(
+        markers,
+        sentence=_default_phrase(markers, vocab, CLOSING_SENTENCE + brief),
+        brief=_default_phrase(markers, vocab, brief),
+    )
 
 
 def encode_fragment(vocab: Vocab, text: str) -> list[int]:
@@ -61,10 +71,26 @@ def encode_fragment(vocab: Vocab, text: str) -> list[int]:
     raise ValueError(f"the model's tokenizer cannot spell {text!r}")
 
 
-def _reasons(vocab: Vocab, template: str) -> bool:
+def _given(settings: Settings) -> Thinking | None:
+    start, end = _unescape(settings.reasoning_start), _unescape(settings.reasoning_end)
+    if start is None and end is None:
+        return None
+    if start is None or end is None:
+        raise StartupError("--reasoning-start and --reasoning-end go together. Give both or neither.")
+    if not start or not end:
+        raise StartupError("--reasoning-start and --reasoning-end cannot be empty.")
+    known = (form.thinking for form in FORMATS.values() if form.thinking[:2] == (start, end))
+    return next(known, Thinking(start, end))
+
+
+def _detected(vocab: Vocab, template: str) -> Thinking | None:
     """Models that do not reason may share a vocabulary with those that do, so the template decides."""
-    has_tokens = all(vocab.tokenizer.token_to_id(text) is not None for text in (START, END))
-    return has_tokens and (START in template or END in template)
+    for thinking in (form.thinking for form in FORMATS.values()):
+        tags = _TAG.findall(thinking.start + thinking.end)
+        has_tokens = all(vocab.tokenizer.token_to_id(tag) is not None for tag in tags)
+        if has_tokens and (thinking.start in template or thinking.end in template):
+            return thinking
+    return None
 
 
 def _unescape(flag: str | None) -> str | None:
@@ -82,7 +108,7 @@ def _encode(vocab: Vocab, text: str, flag: str) -> tuple[int, ...]:
 def _refuse_thinking_flags(settings: Settings) -> None:
     given = {
         "--thinking-token-budget": settings.thinking_token_budget != -1,
-        "--min-answer-tokens": settings.min_answer_tokens != 0,
+        "--min-answer-tokens": bool(settings.min_answer_tokens),
         "--reasoning-force": settings.reasoning_force is not None,
     }
     for flag, is_set in given.items():
@@ -93,17 +119,27 @@ def _refuse_thinking_flags(settings: Settings) -> None:
             )
 
 
-def _check(markers: Markers) -> None:
-    def completes_last(tokens: tuple[int, ...], expected: Marker, opened_at: int | None) -> bool:
-        scan = ThinkingScan(position=0, opened_at=opened_at)
-        *earlier, last = (scan.advance(markers, token) for token in tokens)
-        return last is expected and set(earlier) <= {None, Marker.REPEATED_START}
+def _default_phrase(markers: Markers, vocab: Vocab, wording: str) -> tuple[int, ...]:
+    """Empty if the tokenizer cannot spell the wording, or a marker that a flag gives occurs in it."""
+    try:
+        phrase = (*encode_fragment(vocab, wording), *markers.end)
+    except ValueError:
+        return ()
+    return phrase if _leads(Rule(markers, vocab.pieces), phrase, Phase.THINKING, Phase.BLANK) else ()
 
-    if not markers.start or not markers.end:
-        raise StartupError("--reasoning-start and --reasoning-end cannot be empty.")
-    if not completes_last(markers.start, Marker.START, None):
+
+def _check(markers: Markers, vocab: Vocab) -> None:
+    rule = Rule(markers, vocab.pieces)
+    if not _leads(rule, markers.start, Phase.BLANK, Phase.THINKING) or markers.start == markers.tool:
         raise StartupError("--reasoning-start must differ from the natural end and from the tool opener.")
-    if not completes_last(markers.end, Marker.END, 0):
+    if not _leads(rule, markers.end, Phase.THINKING, Phase.BLANK):
         raise StartupError("--reasoning-end must not contain the tool opener.")
-    if not completes_last(markers.force, Marker.END, 0):
-        raise StartupError("--reasoning-force closes the block before its own end. Reword it.")
+    if not _leads(rule, markers.force, Phase.THINKING, Phase.BLANK):
+        raise StartupError("--reasoning-force holds a marker before its own end. Reword it.")
+
+
+def _leads(rule: Rule, tokens: tuple[int, ...], before: Phase, after: Phase) -> bool:
+    """Whether the last of the tokens, and no other, takes the rule from one phase to the other."""
+    scan = ThinkingScan(State(tools=True, phrase="force", phase=before), position=0)
+    *earlier, last = (scan.advance(rule, token).state.phase for token in tokens)
+    return last is after and set(earlier) <= {before}

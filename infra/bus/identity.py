@@ -27,9 +27,18 @@ Identity = dict[str, str]
 VERSION = {"message version": str(FORMAT_VERSION)}
 KEY = "identity"
 WEIGHTS, LORA = "weights", "adapters"
-PROMPTING = ("chat template", "--thinking-token-budget", "--min-answer-tokens", "--reasoning-effort-budgets")
+PROMPTING = (
+    "chat template",
+    "--thinking-token-budget",
+    "--min-answer-tokens",
+    "--reasoning-effort-budgets",
+    "--reasoning-force",
+)
 STAGE_OF = {WEIGHTS: "executor", LORA: "executor"} | dict.fromkeys(PROMPTING, "tokenizer")
 """The aspects that matter to one stage alone."""
+THINKING_LAYOUT = "thinking layout"
+REDETECTED = ("tokenizer", "thinking markers", "tool call format")
+"""Release 0.1.0, whose records lack THINKING_LAYOUT, found less of these in the same model's folder."""
 LISTEN = 1.5
 
 
@@ -82,6 +91,8 @@ async def has_unfinished_work(bus: Bus) -> bool:
 
 
 def _differing(recorded: Identity, mine: Identity) -> list[str]:
+    if THINKING_LAYOUT in mine and THINKING_LAYOUT not in recorded:
+        recorded = {aspect: value for aspect, value in recorded.items() if aspect not in REDETECTED}
     return [aspect for aspect, value in mine.items() if recorded.get(aspect, value) != value]
 
 

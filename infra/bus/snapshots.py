@@ -28,6 +28,8 @@ class Snapshot(NamedTuple):
     position: int
     """The state is that after this input, and all outputs up to it are stored."""
     state: bytes
+    layout: str = ""
+    """A digest of the types that the state is made of."""
 
 
 class _Chunk(msgspec.Struct):
@@ -37,6 +39,7 @@ class _Chunk(msgspec.Struct):
     index: int
     count: int
     data: bytes
+    layout: str = ""
 
 
 class Snapshots:
@@ -53,7 +56,7 @@ class Snapshots:
         for index, start in enumerate(starts):
             data = snapshot.state[start : start + size]
             chunk = msgspec.msgpack.encode(
-                _Chunk(FORMAT_VERSION, name, snapshot.position, index, len(starts), data)
+                _Chunk(FORMAT_VERSION, name, snapshot.position, index, len(starts), data, snapshot.layout)
             )
             places.append((await link.retry(partial(link.js.publish, self._subject, chunk))).seq)
         if places[0] > 1:  # the broker takes 1 to mean everything
@@ -71,7 +74,7 @@ class Snapshots:
             run = runs[chunk.snapshot]
             run[chunk.index] = chunk.data
             if len(run) == chunk.count and (best is None or chunk.position >= best.position):
-                best = Snapshot(chunk.position, b"".join(run[index] for index in sorted(run)))
+                best = Snapshot(chunk.position, b"".join(run[index] for index in sorted(run)), chunk.layout)
         return best
 
     async def position(self) -> int:

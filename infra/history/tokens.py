@@ -4,15 +4,16 @@ from collections import defaultdict
 from typing import Literal
 
 import msgspec
-from msgspec.structs import replace
 
 from tokenbus.infra.bus import SAMPLED, TEXT
 from tokenbus.infra.history.output import Output, Row, outputs
 from tokenbus.infra.history.request import History
 from tokenbus.schemas.control import Claim, OutputSpec
 from tokenbus.schemas.model import Markers
-from tokenbus.schemas.params import ThinkingParams
-from tokenbus.schemas.thinking import Marker, ThinkingScan
+from tokenbus.schemas.split import Split
+from tokenbus.schemas.thinking import Role, Rule
+
+_MARKERS: dict[Role, Literal["start", "end"]] = {Role.START: "start", Role.END: "end"}
 
 
 class Token(msgspec.Struct, kw_only=True):
@@ -37,8 +38,7 @@ def tokens_of(history: History, rid: str, output: Output | None = None) -> list[
     tokens = [token for row in output.rows for token in _bare(row)]
     card, spec = history.prompts and history.prompts.card, _spec_of(history, rid)
     if card and card.markers and spec and spec.thinking and not output.gap:
-        limits = replace(spec.thinking, close_at=min(spec.thinking.close_at, output.close_thinking_at))
-        _sort(tokens, card.markers, spec, limits)
+        _sort(tokens, card.markers, spec, output)
     _hand_out_text(tokens, output.rows)
     return tokens
 
@@ -58,23 +58,29 @@ def _spec_of(history: History, rid: str) -> OutputSpec | None:
     return next((claim.spec for claim in claims if isinstance(claim, Claim) and rid in claim.rids), None)
 
 
-def _sort(tokens: list[Token], markers: Markers, spec: OutputSpec, limits: ThinkingParams) -> None:
-    scan = ThinkingScan.after_context(markers, spec, limits)
-    # Without bytes no character looks unfinished. But while one was, the token is not the phrase's.
-    pieces: defaultdict[int, bytes] = defaultdict(bytes)
-    for end, token in enumerate(tokens, 1):
-        if scan.is_open:
-            token.kind = "forced" if scan.forced_token(markers, limits, pieces) == token.id else "reasoning"
-        match scan.advance(markers, token.id):
-            case Marker.START | Marker.REPEATED_START:
-                for part in tokens[max(end - len(markers.start), 0) : end]:
-                    part.kind, part.marker = "forced" if part.kind == "forced" else "reasoning", "start"
-            case Marker.END:
-                for part in tokens[max(end - len(markers.end), 0) : end]:
-                    part.marker = "end"
-            case Marker.TOOL:
-                for part in tokens[max(end - len(markers.tool), 0) : end]:
-                    part.kind, part.marker = "answer", "tool"
+def _sort(tokens: list[Token], markers: Markers, spec: OutputSpec, output: Output) -> None:
+    # The log has the bytes that decided anything. No character looks unfinished without the rest, but while
+    # one was, the token is not the phrase's.
+    rule = Rule(
+        markers, defaultdict(bytes, (item for row in output.rows for item in row.extras.pieces.items()))
+    )
+    split = Split.after_prompt(rule, spec)
+    roles: list[tuple[int, Role]] = []
+    split.requested_at = output.close_thinking_at
+    stopped = output.finish is not None and isinstance(output.finish.matched, int)
+    for token in tokens:
+        if (forced := split.forced(rule)) and forced.token == token.id:
+            token.kind = "forced"
+        roles += split.push(rule, token.id, token.id, ends_turn=stopped and token is tokens[-1])
+    for token, (_, role) in zip(tokens, [*roles, *split.finish(cut=False)], strict=True):
+        token.marker = _MARKERS.get(role)
+        if role is not Role.ANSWER and token.kind != "forced":
+            token.kind = "reasoning"
+    for at in range(len(tokens)) if spec.text.parse_tools else ():
+        opener = tokens[at : at + len(markers.tool)]
+        if tuple(token.id for token in opener if token.kind == "answer") == markers.tool:
+            for token in opener:
+                token.marker = "tool"
 
 
 def _hand_out_text(tokens: list[Token], rows: list[Row]) -> None:

@@ -2,15 +2,21 @@
 
 A snapshot is stored only after all outputs up to its position. So a new owner repeats about a second
 of rows, however long the streams are, and readers drop what it repeats.
+
+A snapshot is only a cache of the log. If its state has other types than ours, as after an upgrade, the state
+is rebuilt from the log, and nothing is published until the snapshot's position.
 """
 
 import asyncio
+import hashlib
 import logging
 import random
 import time
 from contextlib import aclosing
-from functools import partial
-from typing import Any, Protocol
+from functools import cache, partial
+from typing import Any, ClassVar, Protocol
+
+import msgspec
 
 from tokenbus.infra.bus import CONTROL, PARTITIONS, SAMPLED, TOKENS, Bus, Cursor
 from tokenbus.infra.bus.layout import Log
@@ -33,11 +39,19 @@ DISCARDED = Failure(
 
 
 class Logic(Protocol):
+    STATE: ClassVar[type[msgspec.Struct]]
+    """What `snapshot` encodes."""
+
     def handle(self, message: Any, position: int, stored: float, /) -> list[Message]: ...
     def fail_all(self, failure: Failure, /) -> list[Message]: ...
     def snapshot(self) -> bytes: ...
     def restore(self, data: bytes, /) -> None: ...
     def __len__(self) -> int: ...
+
+
+@cache
+def layout_of(state: type[msgspec.Struct]) -> str:
+    return hashlib.sha256(msgspec.json.encode(msgspec.json.schema(state))).hexdigest()[:12]
 
 
 class Partition:
@@ -48,7 +62,7 @@ class Partition:
         self._number = number
         self._snapshots = Snapshots(bus.link, stage, number)
         self._cursor: Cursor | None = None
-        self._changes = self._saved = 0
+        self._changes = self._saved = self._rebuilding_to = 0
         self._encoding_time = 0.0
         self._latest_rows: list[asyncio.Future[int]] = []
 
@@ -75,7 +89,9 @@ class Partition:
                     continue
                 self._changes += 1
                 try:
-                    self._publish(self.logic.handle(message, position, cursor.stored_time))
+                    outputs = self.logic.handle(message, position, cursor.stored_time)
+                    if position > self._rebuilding_to:
+                        self._publish(outputs)
                 except Exception:
                     self._bus.counters["errors"] += 1
                     logger.exception("failed on position %d of the %s log", position, self._log.name)
@@ -93,9 +109,9 @@ class Partition:
         """Store a snapshot, unless nothing has changed since the last."""
         if self._cursor is not None and self._cursor.truncated:
             self._fail_live_samples(self._cursor)
-        if (changes := self._changes) != self._saved:
+        if (changes := self._changes) != self._saved and self.position >= self._rebuilding_to:
             began = time.thread_time()
-            snapshot = Snapshot(self.position, self.logic.snapshot())
+            snapshot = Snapshot(self.position, self.logic.snapshot(), layout_of(self.logic.STATE))
             self._encoding_time = time.thread_time() - began
             await self._bus.outbox.flush()
             await self._snapshots.save(snapshot)
@@ -106,7 +122,14 @@ class Partition:
 
     async def _restore(self, cursor: Cursor) -> None:
         snapshot = await self._snapshots.load()
-        if snapshot is not None and snapshot.position > cursor.position:
+        if snapshot is None or snapshot.position <= cursor.position:
+            return
+        if snapshot.layout != layout_of(self.logic.STATE):
+            logger.info(
+                "rebuilding partition %d from its log: its snapshot is another release's", self._number
+            )
+            self._rebuilding_to = min(snapshot.position, await self._bus.end_of(self._log))
+        else:
             try:
                 self.logic.restore(snapshot.state)
                 cursor.position = snapshot.position

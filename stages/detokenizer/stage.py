@@ -4,6 +4,8 @@
 with an error. Its output is a function of its input log.
 """
 
+from typing import ClassVar
+
 import msgspec
 from msgspec.structs import replace
 
@@ -30,6 +32,8 @@ class _Snapshot(msgspec.Struct):
 
 
 class Detokenizer:
+    STATE: ClassVar[type[msgspec.Struct]] = _Snapshot
+
     def __init__(self, vocab: Vocab, card: ModelCard, capacity: int = MAX_LIVE) -> None:
         self._lexicon = Lexicon(vocab, card)
         self._capacity = capacity
@@ -120,6 +124,8 @@ class Detokenizer:
         try:
             tokens, extras = status.cursor.trim(offset, tokens, extras)
             reasoning, answer, extras = status.decode(self._lexicon, tokens, extras)
+            if pieces := status.reader.take_decisive(self._lexicon):
+                extras = replace(extras or NO_EXTRAS, pieces=pieces)
         except Exception as error:  # a bad row fails its sample alone
             return _ending(start, _own_finish(extras) or bad_row(rid, error))
         if extras is not None and extras == NO_EXTRAS:

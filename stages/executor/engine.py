@@ -36,7 +36,7 @@ class Engine:
         self._runner = runner
         self._sampler = sampler
         self._grammars = grammars
-        self._phrase = sampler.budget.phrase if sampler.budget else ()
+        self._forcible = sampler.budget.markers.forcible if sampler.budget else frozenset[int]()
         self._sequences: dict[str, Sequence] = {}
         self._compiling: dict[Sequence, futures.Future[Constraint]] = {}
         self._news: dict[Sequence, dict[str, Any]] = {}  # fields of Extras, for the sequence's next row
@@ -223,7 +223,7 @@ class Engine:
         self._emit(out, sequence, sent)
         self._counts["generation_tokens"] += len(sent)
         self._scheduler.settle(sequence, new)
-        stops = new[-1] in sequence.stop_ids and sequence.surely_stops(self._phrase)
+        stops = new[-1] in sequence.stop_ids and sequence.surely_stops(self._forcible)
         if stops or sequence.length >= sequence.max_len:
             self._end(sequence)
 

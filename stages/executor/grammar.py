@@ -1,10 +1,12 @@
 """Token masks that hold a sample's answer to its grammar, and leave its thinking free.
 
 A mask is a function of the prompt and the output alone, so it is the same after a resume and under
-speculation. `schemas.thinking` says which tokens are the answer.
+speculation. `schemas.thinking` says which tokens are the answer. A call inside a block is free too, but
+the turn may end on it only if it fits the grammar.
 """
 
 import copy
+import dataclasses
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
@@ -12,12 +14,15 @@ from typing import Self
 
 import numpy as np
 from llguidance import LLMatcher
+from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from tokenbus.schemas.model import Markers, ModelCard
 from tokenbus.schemas.requests import TokenizedGenerateReqInput
-from tokenbus.schemas.thinking import Marker, ThinkingScan
+from tokenbus.schemas.split import Split
+from tokenbus.schemas.thinking import Phase, Role, Rule
 from tokenbus.stages.grammar import check, grammar_tokenizer, start_matcher
+from tokenbus.stages.output.spec import output_spec
 from tokenbus.stages.vocab import Vocab
 
 Mask = NDArray[np.uint32]
@@ -40,20 +45,19 @@ class Grammars:
     def _compile(self, job: TokenizedGenerateReqInput) -> "Constraint":
         assert job.sampling.grammar is not None
         matcher = start_matcher(self._tokenizer.result(), job.sampling.grammar)
-        if job.thinking is None or (markers := self._card.markers) is None:
-            return Constraint(self._card, matcher)
-        first = job.thinking.scan_from
-        scan = ThinkingScan.after_prompt(markers, job.input_ids[first:], first)
-        params = job.thinking
-        may_open = (
-            not scan.is_open
-            and not params.switched_off
-            and params.budget > 0
-            and len(job.input_ids) + len(markers.start) < params.close_at
-            and not self._ends_past_thinking(markers, job.input_ids[first:])
-        )
-        may_call = matcher.deep_copy().try_consume_tokens(list(markers.tool)) == len(markers.tool)
-        return Constraint(self._card, matcher, _Thinking(markers, scan, 0 if may_open else None, may_call))
+        constraint = Constraint(self._card, self._pieces, matcher, job.sampling.call_starts)
+        if (params := job.thinking) is not None and (markers := self._card.markers) is not None:
+            rule = Rule(markers, self._pieces)
+            split = Split.after_prompt(rule, output_spec(job, self._card))
+            may_open = (
+                split.scan.state.phase is Phase.BLANK
+                and not params.switched_off
+                and params.budget > 0
+                and len(job.input_ids) + len(markers.start) < params.close_at
+                and (markers.channels or not self._ends_past_thinking(markers, job.input_ids))
+            )
+            constraint.thinking = _Thinking(rule, split, matcher.deep_copy(), 0 if may_open else None)
+        return constraint
 
     def _ends_past_thinking(self, markers: Markers, prompt: list[int]) -> bool:
         """A chat template turns thinking off by ending in a closed block."""
@@ -67,34 +71,60 @@ class Grammars:
 
 @dataclass(slots=True)
 class _Thinking:
-    markers: Markers
-    scan: ThinkingScan
+    rule: Rule
+    split: Split
+    start: LLMatcher
+    """The grammar before any token. It is only ever copied."""
     opening: int | None
-    """While the output so far could be the start marker or the answer: its length."""
-    may_call: bool
-    """Whether the answer may begin with the tool opener, which can then end the block too."""
+    """While the start marker is on offer: how many of its tokens the output ends in."""
+    draft: LLMatcher | None = None
+    """The grammar after the first `drafted` tokens of a call inside the block. None if they break it."""
+    drafted: int = 0
+    draft_fits: bool = False
+    """Whether the grammar would take those tokens as a whole answer."""
 
     def copy(self) -> Self:
-        return type(self)(self.markers, copy.copy(self.scan), self.opening, self.may_call)
+        split = self.split
+        split = replace(split, scan=copy.copy(split.scan), partial=[*split.partial], draft=[*split.draft])
+        return dataclasses.replace(self, split=split, draft=self.draft and self.draft.deep_copy())
 
     def answer_tokens(self, token: int) -> Sequence[int]:
-        """Takes the next token, and returns those that are now known to be the answer's."""
-        was_open, opening = self.scan.is_open, self.opening
-        marker = self.scan.advance(self.markers, token)
+        """Takes the next token, and returns those that are now known to be outside a block."""
+        start, opening, was_open = self.rule.markers.start, self.opening, self.split.scan.is_open
+        settled = self.split.push(self.rule, token, token)
+        self._follow_draft(afresh=bool(settled))
         self.opening = None
-        if was_open and marker is Marker.TOOL:
-            return self.markers.tool
         if opening is None:
             return () if was_open else (token,)
-        if self.scan.is_open:
+        if self.split.scan.is_open:
             return ()
-        if token == self.markers.start[opening] and opening + 1 < len(self.markers.start):
+        if token == start[opening] and opening + 1 < len(start):
             self.opening = opening + 1
             return ()
-        return (*self.markers.start[:opening], token)
+        if not opening and self.rule.pieces[token].isspace():
+            self.opening = 0
+        return (*start[:opening], token)
 
-    def would_complete(self, marker: Marker, token: int) -> bool:
-        return copy.copy(self.scan).advance(self.markers, token) is marker
+    @property
+    def may_end(self) -> bool:
+        """Whether to end the turn now would make a draft count that fits the grammar."""
+        return self.draft_fits and not self.split.partial
+
+    def would_open(self, token: int) -> bool:
+        return self.rule.step(self.split.scan.state, token).state.phase is Phase.THINKING
+
+    def _follow_draft(self, afresh: bool) -> None:
+        if afresh:
+            self.draft, self.drafted, self.draft_fits = None, 0, False
+        for token, role in self.split.draft[self.drafted :]:
+            if not self.drafted:
+                self.draft = self.start.deep_copy()
+            self.drafted += 1
+            if role is Role.REASONING:
+                if self.draft and not self.draft.try_consume_tokens([token]):
+                    self.draft = None
+                if not self.rule.pieces[token].isspace():
+                    self.draft_fits = self.draft is not None and self.draft.is_accepting()
 
 
 @dataclass(slots=True)
@@ -102,74 +132,98 @@ class Constraint:
     """One sample's place in its grammar."""
 
     _card: ModelCard
+    _pieces: Sequence[bytes]
     _matcher: LLMatcher
-    _thinking: _Thinking | None = None
+    _call_starts: Sequence[int]
+    """As in `SamplingParams`, until the answer has text."""
+    thinking: _Thinking | None = None
     _seen: int = 0
     _ended: bool = False
 
     def copy(self) -> Self:
-        thinking = self._thinking and self._thinking.copy()
-        return type(self)(self._card, self._matcher.deep_copy(), thinking, self._seen, self._ended)
+        thinking = self.thinking and self.thinking.copy()
+        return dataclasses.replace(self, _matcher=self._matcher.deep_copy(), thinking=thinking)
 
-    def fill(self, output: Sequence[int], drafts: Sequence[int], masks: NDArray[np.int32]) -> None:
-        """Sets row i of `masks` to the tokens allowed after `output` and the first i drafts."""
+    def fill(self, output: Sequence[int], drafts: Sequence[int], masks: NDArray[np.int32]) -> list[list[int]]:
+        """Sets row i of `masks` to the tokens allowed after `output` and the first i drafts.
+
+        Returns the doubtful tokens of each row that can be reached.
+        """
         rows = masks.view(np.uint32)
         for token in output[self._seen :]:
             self._consume(int(token))
         self._write(rows[0])
+        doubtful = [self._doubtful_tokens()]
         # On a copy, because llguidance cannot roll every grammar back.
         ahead = self.copy() if len(drafts) else self
         for row, draft in enumerate(map(int, drafts), 1):
             if not (0 <= draft < self._card.vocab_size and _allows(rows[row - 1], draft)):
                 rows[row:] = rows[0]
-                return
+                break
             ahead._consume(draft)
             ahead._write(rows[row])
+            doubtful.append(ahead._doubtful_tokens())
+        return doubtful
 
-    def doubtful_token(self) -> int | None:
-        """Before any output: the first of several tokens of the start marker, if no answer begins so.
+    def _doubtful_tokens(self) -> list[int]:
+        """Tokens that commit the model to a call or to thinking, instead of the answer.
 
-        It commits the model to thinking, yet is ordinary text. So it is offered only where the model
-        would have chosen it freely, and not because the grammar has left it nothing likelier.
+        They are offered only where the model would have chosen them freely, and not because the grammar has
+        left it nothing likelier. A start marker of one token is exempt, as it is never ordinary text.
         """
-        thinking = self._thinking
-        if thinking is None or thinking.opening != 0 or len(thinking.markers.start) == 1:
-            return None
-        token = thinking.markers.start[0]
-        return None if self._matcher.deep_copy().try_consume_tokens([token]) else token
+        thinking, tokens = self.thinking, list(self._call_starts)
+        if thinking is None:
+            return tokens
+        if thinking.split.scan.is_open or thinking.opening:
+            return []
+        first, *rest = thinking.rule.markers.start
+        if thinking.opening == 0 and rest and not self._matcher.deep_copy().try_consume_tokens([first]):
+            tokens.append(first)
+        return tokens
 
     def _consume(self, token: int) -> None:
         self._seen += 1
+        self._ended |= token in self._card.eos_token_ids
         if self._ended:
             return
-        for answer in self._thinking.answer_tokens(token) if self._thinking else (token,):
-            if answer in self._card.eos_token_ids:
-                self._ended = True
-            elif not self._matcher.consume_token(answer):
+        thinking = self.thinking
+        could_open = thinking is not None and thinking.opening is not None
+        for answer in thinking.answer_tokens(token) if thinking else (token,):
+            if self._call_starts and not self._pieces[answer].isspace():
+                self._call_starts = ()
+            if not self._matcher.consume_token(answer):
                 check(self._matcher)
+        if could_open and thinking and thinking.split.scan.is_open:
+            self._matcher = thinking.start.deep_copy()  # White space before a block was not the answer's.
 
     def _write(self, mask: Mask) -> None:
-        thinking = self._thinking
+        thinking = self.thinking
         if self._ended:
             self._write_end(mask)
         elif thinking is None:
             self._write_answer(self._matcher, mask)
-        elif thinking.scan.is_open:
-            self._write_block(thinking, mask)
+        elif thinking.split.scan.is_open:
+            mask[:] = 0xFFFFFFFF
+            mask[-1] >>= -self._card.vocab_size % 32
+            self._allow_eos(mask, thinking.may_end)
         elif thinking.opening is not None:
-            self._write_opening(thinking.markers.start, thinking.opening, mask)
+            self._write_opening(thinking.rule.markers.start, thinking.opening, mask)
         else:
             self._write_answer(self._matcher, mask)
-            last = thinking.markers.start[-1]
-            if _allows(mask, last) and thinking.would_complete(Marker.START, last):
-                _flip(mask, last)
-                if not mask.any():
-                    _flip(mask, last)
+            if thinking.split.scan.state.phase is Phase.CLOSED_ON_CALL and not self._matcher.is_stopped():
+                self._allow_eos(mask, thinking.may_end)
+            last = thinking.rule.markers.start[-1]
+            if _allows(mask, last) and thinking.would_open(last):
+                _set(mask, last, False)
+                _set(mask, last, not mask.any())
+
+    def _allow_eos(self, mask: Mask, allowed: bool) -> None:
+        for token in self._card.eos_token_ids:
+            _set(mask, token, allowed)
 
     def _write_end(self, mask: Mask) -> None:
         mask[:] = 0
-        for token in self._card.eos_token_ids:
-            _flip(mask, token)
+        self._allow_eos(mask, True)
 
     def _write_answer(self, matcher: LLMatcher, mask: Mask) -> None:
         if matcher.is_stopped():
@@ -179,16 +233,6 @@ class Constraint:
             mask[:] = np.frombuffer(matcher.compute_bitmask(), np.uint32, len(mask))
         check(matcher)
 
-    def _write_block(self, thinking: _Thinking, mask: Mask) -> None:
-        """Anything that leaves the grammar its turn."""
-        mask[:] = 0xFFFFFFFF
-        mask[-1] >>= -self._card.vocab_size % 32
-        banned = set(self._card.eos_token_ids)
-        if not thinking.may_call and thinking.would_complete(Marker.TOOL, thinking.markers.tool[-1]):
-            banned.add(thinking.markers.tool[-1])
-        for token in banned:
-            _flip(mask, token)
-
     def _write_opening(self, start: tuple[int, ...], written: int, mask: Mask) -> None:
         """More of the start marker, or an answer that begins with what is written of it."""
         matcher = self._matcher.deep_copy() if written else self._matcher
@@ -196,13 +240,13 @@ class Constraint:
             self._write_answer(matcher, mask)
         else:
             mask[:] = 0
-        if not _allows(mask, start[written]):
-            _flip(mask, start[written])
+        _set(mask, start[written], True)
 
 
 def _allows(mask: Mask, token: int) -> bool:
     return bool(int(mask[token >> 5]) >> (token & 31) & 1)
 
 
-def _flip(mask: Mask, token: int) -> None:
-    mask[token >> 5] ^= 1 << (token & 31)
+def _set(mask: Mask, token: int, allowed: bool) -> None:
+    if _allows(mask, token) != allowed:
+        mask[token >> 5] ^= 1 << (token & 31)

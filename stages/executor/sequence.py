@@ -68,13 +68,13 @@ class Sequence:
         reported = self.prompt_len if past.output else past.progress.prompt_offset
         self.next_prompt_logprob = max(self.next_prompt_logprob, reported)
 
-    def surely_stops(self, phrase: tuple[int, ...]) -> bool:
+    def surely_stops(self, forcible: frozenset[int]) -> bool:
         """Whether the latest token, one of `stop_ids`, is certain to finish the sample.
 
-        One that may have been forced, as part of `phrase`, is left to the output processor.
+        A token that the thinking budget may have forced is left to the output processor.
         """
         stop, token = self.job.stop, self.output[-1]
-        return token not in phrase and (len(self.output) > stop.min_tokens or token in stop.eos_token_ids)
+        return token not in forcible and (len(self.output) > stop.min_tokens or token in stop.eos_token_ids)
 
     @property
     def length(self) -> int:

@@ -7,6 +7,7 @@ how far they have come. An optimistic one is refused instead, since its executor
 """
 
 from collections.abc import Iterator
+from typing import ClassVar
 
 import msgspec
 
@@ -73,6 +74,8 @@ class _Output:
 
 
 class OutputProcessor:
+    STATE: ClassVar[type[msgspec.Struct]] = _Snapshot
+
     def __init__(self, vocab: Vocab, card: ModelCard, capacity: int = MAX_LIVE) -> None:
         self._lexicon = Lexicon(vocab, card)
         self._capacity = capacity

@@ -2,6 +2,7 @@
 
 from tokenbus.schemas.model import ModelCard
 from tokenbus.schemas.params import TextParams
+from tokenbus.schemas.thinking import Rule
 from tokenbus.stages.formats import FORMATS
 from tokenbus.stages.vocab import Vocab
 
@@ -9,8 +10,7 @@ from tokenbus.stages.vocab import Vocab
 class Lexicon:
     def __init__(self, vocab: Vocab, card: ModelCard) -> None:
         self.vocab = vocab
-        self.markers = markers = card.markers
-        self.marker_ids = frozenset((*markers.start, *markers.end, *markers.tool) if markers else ())
+        self.rule = Rule(card.markers, vocab.pieces) if card.markers else None
         self.tools = tools = FORMATS[card.tool_format] if card.tool_format else None
         tags = (tools.opener.encode(), tools.closer.encode()) if tools else ()
         self._tool_tags = frozenset(token for token in vocab.special_ids if vocab.pieces[token] in tags)

@@ -1,7 +1,7 @@
 """Reads a sample's output a token at a time: split, decode, stop.
 
 Both output stages run it on the same tokens, so the output processor's verdict and the detokenizer's
-text always agree. Its state is plain data that does not grow with the output.
+text always agree. Its state is plain data, which grows only while a call inside thinking is undecided.
 """
 
 from itertools import groupby
@@ -12,11 +12,34 @@ import msgspec
 from tokenbus.schemas.control import OutputSpec
 from tokenbus.schemas.outputs import Extras
 from tokenbus.schemas.params import TextParams
+from tokenbus.schemas.split import HIDDEN, Sorted, Split
+from tokenbus.schemas.thinking import Phase, Role
 from tokenbus.stages.formats.parser import CallParser
 from tokenbus.stages.text.decode import Decoder
 from tokenbus.stages.text.lexicon import Lexicon
-from tokenbus.stages.text.split import BLANK, Sorted, Split
 from tokenbus.stages.text.stops import StopStrings
+
+_MARKERS = (Role.START, Role.END)
+
+
+class _Trim(msgspec.Struct):
+    """Leaves out the line breaks at the start of a streamed text and, if asked, those at its end."""
+
+    at_start: bool
+    at_end: bool = False
+    held: int = 0
+
+    def push(self, text: str) -> str:
+        if self.at_start:
+            text = text.lstrip("\r\n")
+            self.at_start = not text
+        if not self.at_end:
+            return text
+        if body := text.rstrip("\n"):
+            text, self.held = "\n" * self.held + body, len(text) - len(body)
+            return text
+        self.held += len(text)
+        return ""
 
 
 class Reader(msgspec.Struct, kw_only=True):
@@ -29,6 +52,8 @@ class Reader(msgspec.Struct, kw_only=True):
     stops: StopStrings | None
     calls: CallParser | None
     """It only finds where calls are, since stop strings do not apply there."""
+    trim_reasoning: _Trim | None = None
+    trim_answer: _Trim | None = None
     pushed: int = 0
     decoded: int = 0
     in_reasoning: bool = False
@@ -42,9 +67,13 @@ class Reader(msgspec.Struct, kw_only=True):
     def open(cls, lexicon: Lexicon, spec: OutputSpec, *, wants_text: bool) -> Self:
         """Without `wants_text`, it decodes only to find stop strings."""
         strings = [string for string in spec.stop.strings if string and not spec.text.calls_only]
-        split = decoder = None
-        if spec.thinking is not None and lexicon.markers is not None:
-            split = Split.after_prompt(lexicon.markers, spec, spec.thinking)
+        split = decoder = trim_reasoning = trim_answer = None
+        if spec.thinking is not None and lexicon.rule is not None:
+            split = Split.after_prompt(lexicon.rule, spec)
+            if spec.text.drops_layout and split.scan.state.phase is not Phase.ANSWER:
+                trim_answer = _Trim(at_start=True)
+                if lexicon.rule.markers.on_own_lines:
+                    trim_reasoning = _Trim(at_start=not spec.text.continues_message, at_end=True)
         if wants_text or strings:
             decoder = Decoder(strip_space=lexicon.vocab.strips_space and not _continues_text(lexicon, spec))
         return cls(
@@ -56,6 +85,8 @@ class Reader(msgspec.Struct, kw_only=True):
             decoder=decoder,
             stops=StopStrings(strings=strings, include=spec.text.include_stop) if strings else None,
             calls=CallParser(id_prefix="") if strings and spec.text.parse_tools else None,
+            trim_reasoning=trim_reasoning,
+            trim_answer=trim_answer,
         )
 
     def note(self, extras: Extras) -> None:
@@ -68,11 +99,12 @@ class Reader(msgspec.Struct, kw_only=True):
             raise ValueError(f"token id {token} is not in the vocabulary")
         self.pushed += 1
         is_stop = token in self.stop_ids and self._may_stop(lexicon, token)
-        shown = BLANK if is_stop and not self.params.include_stop else token
-        tokens = None if self.split is None else self.split.push(lexicon, token, shown)
+        shown, tokens = HIDDEN if is_stop and not self.params.include_stop else token, None
+        if self.split is not None and lexicon.rule is not None:
+            tokens = self.split.push(lexicon.rule, token, shown, ends_turn=is_stop)
         if self.decoder is not None:
             if tokens is None or not self.params.split_reasoning:
-                tokens = ((shown, False),)
+                tokens = ((shown, Role.ANSWER),)
             self._decode(lexicon, self.decoder, tokens)
         if is_stop:
             self.matched = token
@@ -93,21 +125,30 @@ class Reader(msgspec.Struct, kw_only=True):
         self.reasoning = self.answer = ""
         return ready
 
+    def take_decisive(self, lexicon: Lexicon) -> dict[int, bytes] | None:
+        """The bytes that have mattered to the thinking rule since the last call."""
+        if self.split is None or not self.split.decisive:
+            return None
+        tokens, self.split.decisive = sorted(self.split.decisive), set()
+        return {token: lexicon.vocab.pieces[token] for token in tokens}
+
     def _may_stop(self, lexicon: Lexicon, token: int) -> bool:
         """An EOS comes before `min_tokens` only when a grammar has left nothing else."""
         if self.pushed <= self.min_tokens and token not in self.eos_ids:
             return False
-        return self.split is None or not self.split.forces_wording(lexicon)
+        forced = self.split.forced(lexicon.rule) if self.split and lexicon.rule else None
+        return forced is None or not forced.is_wording
 
     def _decode(self, lexicon: Lexicon, decoder: Decoder, tokens: Sorted) -> None:
         vocab = lexicon.vocab
-        for token, is_reasoning in tokens:
+        for token, role in tokens:
             self.decoded += 1
-            if token == BLANK or is_reasoning != self.in_reasoning:
+            is_hidden, is_reasoning = token == HIDDEN or role in _MARKERS, role is not Role.ANSWER
+            if is_hidden or is_reasoning != self.in_reasoning:
                 # No character spans a marker, and what follows one is not the start of the text.
                 self._write(lexicon, decoder.flush(vocab))
                 self.in_reasoning = is_reasoning
-                if token == BLANK:
+                if is_hidden:
                     decoder.strip_space = False
                     continue
             if token not in vocab.special_ids or not lexicon.hides(token, self.params):
@@ -117,6 +158,8 @@ class Reader(msgspec.Struct, kw_only=True):
         stops = self.stops
         if stops is not None and stops.matched is not None:
             return
+        if (trim := self.trim_reasoning if self.in_reasoning else self.trim_answer) is not None:
+            text = trim.push(text)
         if self.in_reasoning:
             self.reasoning += text
         elif stops is None:

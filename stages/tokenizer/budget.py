@@ -7,12 +7,13 @@ from msgspec.structs import replace
 from tokenbus.infra.errors import StartupError
 from tokenbus.infra.settings import Settings
 from tokenbus.schemas.model import Markers
-from tokenbus.schemas.params import INT32_MAX, ThinkingParams
+from tokenbus.schemas.params import INT32_MAX, Phrase, ThinkingParams
 from tokenbus.schemas.requests import ChatPrompt, GenerateOptions, Prompt
 from tokenbus.stages.tokenizer.encoded import EncodedPrompt
 from tokenbus.stages.tokenizer.refusal import Refusal
 
 SWITCHES = ("enable_thinking", "thinking")
+MAX_ANSWER_ROOM = 1024
 
 
 class Budgets:
@@ -20,6 +21,7 @@ class Budgets:
         self._markers = markers
         self._default = settings.thinking_token_budget
         self._min_answer_tokens = settings.min_answer_tokens
+        self._has_own_phrase = settings.reasoning_force is not None
         # A budget of 0 ends the thinking of a model whose template has no switch.
         self._efforts = _parse_efforts(settings.reasoning_effort_budgets) | {"none": 0}
 
@@ -38,33 +40,59 @@ class Budgets:
 
     @staticmethod
     def with_switches(prompt: Prompt, options: GenerateOptions) -> Prompt:
-        """Tells a chat's template of the effort, unless the request's own variables do."""
-        effort = options.reasoning_effort
-        if (
-            not isinstance(prompt, ChatPrompt)
-            or effort is None
-            or (effort == "none" and options.thinking_budget)
-        ):
+        """Tells a chat's template whether to think, unless the request's own variables do."""
+        effort, switch = options.reasoning_effort, options.enable_thinking
+        if effort is not None and not (effort == "none" and options.thinking_budget):
+            switch = effort != "none"
+        if not isinstance(prompt, ChatPrompt) or switch is None or prompt.template_kwargs.keys() & SWITCHES:
             return prompt
-        return replace(
-            prompt, template_kwargs=dict.fromkeys(SWITCHES, effort != "none") | prompt.template_kwargs
-        )
+        return replace(prompt, template_kwargs=dict.fromkeys(SWITCHES, switch) | prompt.template_kwargs)
 
     def params(
         self, options: GenerateOptions, prompt: EncodedPrompt, max_tokens: int, chat: ChatPrompt | None
     ) -> ThinkingParams | None:
         budget, markers = self.budget(options), self._markers
-        if markers is None or (chat and _holds(prompt.ids[prompt.scan_from :], markers.tool)):
-            return None  # A turn that has begun a tool call is past its thinking.
-        answer = self._min_answer_tokens if options.min_answer_tokens is None else options.min_answer_tokens
-        close_at = max(len(prompt.ids) + max_tokens - answer - len(markers.force), 0) if answer else INT32_MAX
-        off = chat is not None and any(chat.template_kwargs.get(switch) is False for switch in SWITCHES)
-        return ThinkingParams(scan_from=prompt.scan_from, budget=budget, close_at=close_at, switched_off=off)
+        if markers is None or (chat and _continues_call(chat, prompt, markers)):
+            return None
+        answer = self._answer_room(options, chat, budget, max_tokens)
+        phrase = self._phrase(markers, budget, max_tokens - answer)
+        end = len(prompt.ids) + max_tokens
+        return ThinkingParams(
+            scan_from=prompt.scan_from,
+            answer_from=prompt.answer_from,
+            budget=budget,
+            close_at=max(end - answer - len(markers.phrase(phrase)), 0) if answer else INT32_MAX,
+            phrase=phrase,
+            switched_off=chat is not None and any(chat.template_kwargs.get(key) is False for key in SWITCHES),
+        )
+
+    def _answer_room(
+        self, options: GenerateOptions, chat: ChatPrompt | None, budget: int, max_tokens: int
+    ) -> int:
+        """A chat that limits its thinking, or says what its answer must be, is taken to want an answer."""
+        for given in (options.min_answer_tokens, self._min_answer_tokens):
+            if given is not None:
+                return given
+        wants_answer = chat is not None and (
+            budget < INT32_MAX
+            or options.reasoning_effort is not None
+            or options.output_format is not None
+            or chat.tool_choice == "required"
+        )
+        return min(-(-max_tokens // 4), MAX_ANSWER_ROOM) if wants_answer else 0
+
+    def _phrase(self, markers: Markers, budget: int, room: int) -> Phrase:
+        if self._has_own_phrase:
+            return "force"
+        return "sentence" if budget and len(markers.start) + len(markers.sentence) <= room else "brief"
 
 
-def _holds(ids: list[int], marker: tuple[int, ...]) -> bool:
-    starts = (start for start, token in enumerate(ids) if marker and token == marker[0])
-    return any(tuple(ids[start : start + len(marker)]) == marker for start in starts)
+def _continues_call(chat: ChatPrompt, prompt: EncodedPrompt, markers: Markers) -> bool:
+    """A message that has begun a tool call is past its thinking."""
+    if not markers.tool or not chat.tools or chat.tool_choice == "none":
+        return False
+    ids, opener = prompt.ids[prompt.scan_from :], list(markers.tool)
+    return any(ids[at : at + len(opener)] == opener for at, token in enumerate(ids) if token == opener[0])
 
 
 def _parse_efforts(table: str) -> dict[str, int]:

@@ -97,7 +97,7 @@ def test_a_model_is_described_by_its_content(tmp_path):
 
     assert differences(source="/elsewhere") == []
     assert differences(sentencepiece()) == ["tokenizer"]
-    assert differences(markers=markers_of()) == ["thinking markers"]
+    assert differences(markers=markers_of()) == ["thinking markers", "thinking layout"]
     (tmp_path / "config.json").write_text('{"rope_theta": 5}')
     assert differences() == ["model configuration"]
 

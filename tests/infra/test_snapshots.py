@@ -24,7 +24,7 @@ async def test_a_snapshot_may_be_any_size_and_replaces_the_one_before():
                 snapshot = Snapshot(position, os.urandom(size))
                 await mine.save(snapshot)
                 assert await mine.load() == snapshot
-            assert await other.load() == (9, b"other")
+            assert await other.load() == Snapshot(9, b"other")
             assert await stored_bytes(bus) < 1000
 
 

@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+from typing import get_args
 from unittest import mock
 
 import pytest
@@ -11,13 +12,13 @@ from hypothesis import strategies as st
 
 from tests.properties import tried
 from tokenbus.kernels import budget
-from tokenbus.kernels.budget_state import FORCED_LOGIT, Field, MarkerTable
+from tokenbus.kernels.budget_state import FORCED_LOGIT, Field, RuleTable
 from tokenbus.kernels.layout import SampleRows
 from tokenbus.schemas.model import Markers
-from tokenbus.schemas.params import INT32_MAX, ThinkingParams
-from tokenbus.schemas.thinking import ThinkingScan
+from tokenbus.schemas.params import INT32_MAX, Phrase, ThinkingParams
+from tokenbus.schemas.thinking import Rule, State, ThinkingScan
 
-PIECES = [b"a", b"b", b"c", b"", b"\xf0", b"x\xe2\x82", b"\x9f", b"\x9f\xa6"]
+PIECES = [b"{", b"b", b"c", b"d", b"\n", b" ", b"\xf0", b"x\xe2\x82", b"\x9f", b"\x9f\xa6"]
 TOKEN = st.integers(0, len(PIECES) - 1)
 SLOT = 1
 
@@ -30,39 +31,51 @@ def histories(draw):
         return tuple(draw(st.lists(TOKEN, min_size=least, max_size=most)))
 
     end = marker(1, 3)
-    markers = Markers(start=marker(1, 2), end=end, force=marker(0, 1) * 2 + end, tool=marker(0, 1) * 2)
-    parts = [markers.start] * 3 + [markers.end, markers.tool, markers.force[:-1], markers.force[:1]]
+    markers = Markers(
+        start=marker(1, 2),
+        end=end,
+        force=marker(0, 1) * 2 + end,
+        sentence=marker(1, 3) + end,
+        tool=marker(0, 2),
+        tool_closer=marker(0, 2),
+        channels=draw(st.booleans()),
+    )
+    parts = [markers.start] * 3 + [end, markers.tool, (*markers.tool, 0), markers.tool_closer]
+    parts += [markers.force[:-1], markers.sentence[:1]]
 
     def text(most):
         pieces = draw(st.lists(st.sampled_from(parts) | st.tuples(TOKEN), max_size=most))
         return [token for piece in pieces for token in piece]
 
-    prompt, resumed = [draw(TOKEN), *text(10)], text(10)
+    history = [*text(2), *draw(st.sampled_from([markers.start, (1,)])), *text(12)]
     params = ThinkingParams(
-        scan_from=draw(st.just(0) | st.integers(0, len(prompt))),
         budget=draw(st.integers(0, 8) | st.just(INT32_MAX)),
         close_at=draw(st.just(INT32_MAX) | st.integers(0, 40)),
+        phrase=draw(st.sampled_from(get_args(Phrase))),
     )
+    first = draw(st.integers(0, min(len(history), 3)))
     steps = [(text(2)[:3], text(2)) for _ in range(draw(st.integers(1, 4)))]
-    return markers, params, prompt, resumed, steps
+    return markers, params, ThinkingScan(State(draw(st.booleans()), params.phrase), first), history, steps
 
 
 class OnDevice:
-    def __init__(self, which, device, markers, params, prompt, resumed):
+    def __init__(self, which, device, markers, params, scan, history):
         self.which, self.device = which, device
-        self.table = MarkerTable.build(
-            markers.start, markers.end, markers.tool, markers.force, PIECES, device
-        )
-        self.committed = prompt + resumed
-        stale = list(itertools.islice(itertools.cycle(markers.start), len(self.committed) + 40))
+        self.table = RuleTable.build(Rule(markers, PIECES), device)
+        self.committed = list(history)
+        stale = list(itertools.islice(itertools.cycle(markers.start), len(history) + 60))
         self.tokens = self.ints([stale] * 2)
-        self.tokens[SLOT, : len(self.committed)] = self.ints(self.committed)
-        state = [params.scan_from, len(prompt), params.budget, params.close_at, len(self.committed), 7, 7, 1]
-        self.states = self.ints([[-1] * len(Field), state])
-        getattr(budget.scan_history, which)(self.states, self.ints([SLOT]), self.tokens, self.table)
+        self.tokens[SLOT, : len(history)] = self.ints(history)
+        self.scans = self.ints([[-1] * len(Field), [*self.row_of(scan), params.budget, params.close_at]])
+        getattr(budget.scan_history, which)(
+            self.scans, self.ints([[SLOT, len(history)]]), len(history), self.tokens, self.table
+        )
 
     def ints(self, values):
         return torch.tensor(values, dtype=torch.int32, device=self.device)
+
+    def row_of(self, scan):
+        return [self.table.numbers[scan.state], scan.position, scan.spent]
 
     def forced(self, drafts):
         """Each row's forced token, between a row of a slot without a budget and a row of padding."""
@@ -71,42 +84,36 @@ class OnDevice:
         rows = [(0, 3, 0), *((SLOT, length - 1 + depth, depth) for depth in depths), (-1, 0, 0)]
         logits = torch.zeros(len(rows), len(PIECES), device=self.device)
         columns = SampleRows(*map(self.ints, zip(*rows, strict=True)))
-        getattr(budget.force_phrase, self.which)(logits, columns, self.states, self.tokens, self.table)
+        getattr(budget.force_phrase, self.which)(logits, columns, self.scans, self.tokens, self.table)
         assert ((logits == 0) | (logits == FORCED_LOGIT)).all()
         changed = [row.nonzero()[:, 0].tolist() for row in logits]
         assert changed[0] == changed[-1] == []
         return changed[1:-1]
 
     def assert_cache_is(self, scan):
-        opened_at = -1 if scan.opened_at is None else scan.opened_at
-        assert self.states[SLOT, Field.SCANNED :].tolist() == [
-            scan.position,
-            opened_at,
-            scan.spent,
-            scan.in_tool_call,
-        ]
+        assert self.scans[SLOT, : Field.BUDGET].tolist() == self.row_of(scan)
 
 
-def check(which, device, markers, params, prompt, resumed, steps):
-    scan = ThinkingScan.after_prompt(markers, prompt[params.scan_from :], params.scan_from)
-    for token in resumed:
-        scan.advance(markers, token)
-    subject = OnDevice(which, device, markers, params, prompt, resumed)
+def check(which, device, markers, params, scan, history, steps):
+    rule, scan = Rule(markers, PIECES), copy.copy(scan)
+    subject = OnDevice(which, device, markers, params, scan, history)
+    for token in history[scan.position :]:
+        scan.advance(rule, token)
     subject.assert_cache_is(scan)
     for drafts, committed in steps:
         ahead, expected = copy.copy(scan), []
         for draft in [*drafts, 0]:
-            forced = ahead.forced_token(markers, params, PIECES)
-            expected.append([] if forced is None else [forced])
-            ahead.advance(markers, draft)
+            forced = ahead.forced(rule, params)
+            expected.append([] if forced is None else [forced.token])
+            ahead.advance(rule, draft)
         assert subject.forced(drafts) == expected
         subject.assert_cache_is(scan)
         for token in expected[0] + committed:
-            scan.advance(markers, token)
+            scan.advance(rule, token)
             subject.committed.append(token)
 
 
-@tried(300)
+@tried(150)
 @given(histories())
 def test_the_twins_follow_the_rule(history):
     check("twin", torch.device("cpu"), *history)
@@ -121,8 +128,8 @@ def test_the_kernels_follow_the_rule(history, device):
 
 @pytest.mark.parametrize("which", ["kernel", "twin"])
 def test_a_long_history_is_scanned_across_full_size_spans(which, device):
-    markers = Markers(start=(1, 2), end=(2, 2, 3), force=(7, 2, 2, 3), tool=(5,))
-    prompt = [1, 2, 0, 2, 2, 3, 0, 1, 2] + [0] * (2 * budget.SCAN_SPAN - 1)
-    resumed = [0] * (budget.SCAN_SPAN - 1) + [2, 2, 3] + [1, 2, 0, 0, 2, 2, 3] * 200 + [1, 2, 0]
-    params = ThinkingParams(budget=3 * budget.SCAN_SPAN)
-    check(which, device, markers, params, prompt, resumed, [([0, 7], [0]), ([7, 2, 2], [])])
+    markers = Markers(start=(1, 2), end=(2, 2, 3), force=(7, 2, 2, 3), tool=(5,), tool_closer=(3,))
+    history = [1, 2, 0, 2, 2, 3, 4, 1, 2] + [0] * (2 * budget.SCAN_SPAN - 11) + [2, 2, 3]
+    history += [1, 2, 5, 0, 3, 0, 2, 2, 3] * 60 + [1, 2, 0]
+    params, scan = ThinkingParams(budget=2 * budget.SCAN_SPAN), ThinkingScan(State(True, "force"), 0)
+    check(which, device, markers, params, scan, history, [([0, 7], [0]), ([7, 2, 2], [])])

@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 import sys
 
@@ -8,7 +9,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from tests.stages.tokenizer import models as m
 from tests.stages.tokenizer.models import MARKER_FLAGS, SMOLLM2, SMOLLM3, card_of, hub_folder, write_model
 from tokenbus.infra.errors import StartupError
-from tokenbus.schemas.model import Markers
+from tokenbus.stages.markers import CLOSING_SENTENCE
 
 
 def test_flags_give_markers_of_several_tokens():
@@ -45,25 +46,31 @@ def test_sentencepiece_markers_get_no_leading_space(tmp_path):
 
 def test_smollm3_needs_no_flags():
     card = card_of(hub_folder(SMOLLM3))
-    assert card.markers == Markers(start=(128002,), end=(128003,), force=(128003,), tool=(128015,))
+    markers, tokenizer = card.markers, m.load_vocab(hub_folder(SMOLLM3)).tokenizer
+    assert (markers.start, markers.end, markers.tool) == ((128002,), (128003,), (128015,))
+    assert list(markers.sentence) == tokenizer.encode(f"{CLOSING_SENTENCE}\n</think>").ids
     assert (card.tool_format, card.eos_token_ids, card.max_model_len) == ("hermes", (128012,), 65536)
 
 
 @pytest.mark.parametrize(
-    ("template", "openers", "tool", "tool_format"),
+    ("start", "end", "template", "line_break"),
     [
-        (m.QWEN3, m.CALL_TOKENS, (260,), "hermes"),
-        (m.OPENING, m.CALL_TOKENS, (260,), "hermes"),
-        (m.R1, [m.R1_CALLS], (260,), None),
-        (m.R1, [], (), None),
-        (m.GLM, m.CALL_TOKENS, (260,), None),
+        ("<think>", "</think>", m.QWEN3, "\n"),
+        ("<think>", "</think>", m.OPENING, "\n"),
+        ("<think>", "</think>", m.GLM, ""),
+        ("[THINK]", "[/THINK]", "[THINK]...[/THINK]", ""),
+        ("<|channel>thought", "<channel|>", "{{ '<|channel>thought\\n' }}", "\n"),
+        ("<|channel|>analysis<|message|>", "<|end|><|start|>assistant", "<|channel|>analysis<|message|>", ""),
     ],
-    ids=["qwen3", "always-open", "r1", "r1-distil", "glm"],
+    ids=["qwen3", "always-open", "glm", "mistral", "gemma4", "harmony"],
 )
-def test_reasoning_families_are_detected(tmp_path, template, openers, tool, tool_format):
-    card = card_of(write_model(tmp_path, template, [*m.THINK_TOKENS, *openers]))
-    assert card.markers == Markers(start=(258,), end=(259,), force=(259,), tool=tool)
-    assert card.tool_format == tool_format
+def test_thinking_is_detected_with_its_layout(tmp_path, start, end, template, line_break):
+    tags = re.findall(r"[<[].*?[]>]", start + end)
+    served = m.Served(write_model(tmp_path, template, special=tags))
+    markers = served.card.markers
+    assert [*map(served.text, (markers.start, markers.end, markers.brief))] == [start, end, line_break + end]
+    assert served.text(markers.sentence) == CLOSING_SENTENCE + line_break + end
+    assert markers.channels == ("analysis" in start)
 
 
 def test_a_model_that_does_not_reason_has_no_markers(tmp_path):
@@ -98,7 +105,6 @@ PAIR = {"reasoning_start": "<a>", "reasoning_end": "</a>"}
         (PAIR | {"reasoning_force": "</a>\n"}, "--reasoning-force"),
         (PAIR | {"reasoning_force": "</a> so </a>"}, "--reasoning-force"),
         (PAIR | {"reasoning_force": "<call></a>", "tool_call_start": "<call>"}, "--reasoning-force"),
-        (PAIR | {"thinking_token_budget": -2}, "--thinking-token-budget"),
         ({"thinking_token_budget": 0}, "--thinking-token-budget"),
         ({"min_answer_tokens": 5}, "--min-answer-tokens"),
         ({"reasoning_force": "</think>"}, "--reasoning-force"),

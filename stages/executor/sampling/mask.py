@@ -34,9 +34,10 @@ class GrammarMask(Concern):
             sequence = chunk.sequence
             try:
                 constraint = self.constraints[sequence]
-                constraint.fill(sequence.output, chunk.drafts, masks[at : at + chunk.samples])
-                if not sequence.output and (token := constraint.doubtful_token()) is not None:
-                    _drop_unless_meant(logits[row], token, sequence)
+                doubtful = constraint.fill(sequence.output, chunk.drafts, masks[at : at + chunk.samples])
+                for draft, tokens in enumerate(doubtful):
+                    if tokens:
+                        _drop_unless_meant(logits[row + draft], tokens, sequence)
             except GrammarError as error:
                 failures[sequence] = grammar_failure(error)
             at += chunk.samples
@@ -44,10 +45,12 @@ class GrammarMask(Concern):
         return failures
 
 
-def _drop_unless_meant(logits: torch.Tensor, token: int, sequence: Sequence) -> None:
+def _drop_unless_meant(logits: torch.Tensor, tokens: list[int], sequence: Sequence) -> None:
     """Keep a token only if it is the model's likeliest, or the caller has favoured it."""
-    if dict(sequence.job.sampling.logit_bias).get(token, 0) <= 0:
-        logits[token].masked_fill_(logits[token] < logits.max(), -torch.inf)
+    favoured = {token for token, bias in sequence.job.sampling.logit_bias if bias > 0}
+    if unfavoured := [token for token in tokens if token not in favoured]:
+        ids = upload(unfavoured, logits.device)
+        logits[ids] = logits[ids].masked_fill(logits[ids] < logits.max(), -torch.inf)
 
 
 def grammar_failure(error: BaseException) -> Failure:

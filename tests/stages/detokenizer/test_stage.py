@@ -51,9 +51,10 @@ def test_a_raw_completion_is_counted_but_not_split():
     assert reply.reasoning_tokens == 12
 
 
-def test_a_natural_end_outside_a_block_is_text():
-    reply = think([APPLE] * 20, markers=markers_of(end=" apple apple", phrase=""), budget=50)
-    assert (reply.reasoning, reply.text, reply.finish.reasoning_end) == ("", " apple" * 18, "natural")
+def test_a_natural_end_outside_a_block_is_text_once_the_answer_has_text():
+    tokens = [APPLE] * 4 + encode(" a") + [APPLE] * 15
+    reply = think(tokens, markers=markers_of(end=" apple apple", phrase=""), budget=50)
+    assert (reply.reasoning, reply.text, reply.finish.reasoning_end) == ("", " a" + " apple" * 15, "natural")
 
 
 def test_a_marker_in_history_opens_nothing():

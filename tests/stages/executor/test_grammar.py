@@ -71,10 +71,10 @@ def test_special_and_padding_tokens_are_never_text(plain):
     assert plain.after(plain.constraint("choice", ["</s>"]), "") == set(plain.ids("<"))
 
 
-def test_a_block_allows_all_but_eos_and_a_tool_call(thinker):
+def test_a_block_allows_all_but_eos(thinker):
     constraint, free = thinker.constraint("choice", ["a"], prompt="<t>"), set(range(300)) - EOS
     assert thinker.after(constraint, "") == thinker.after(constraint, "so</") == free
-    assert thinker.after(constraint, "so<c") == free - set(thinker.ids(">"))
+    assert thinker.after(constraint, "so<c") == thinker.after(constraint, "so<c>{") == free
     assert thinker.after(constraint, "so</>") == set(thinker.ids("a"))
 
 
@@ -109,9 +109,50 @@ def test_a_switch_that_the_template_lacks_still_withholds_the_start_marker(think
     assert thinker.after(thinker.grammars.compile(job).result(), "") == set(thinker.ids(allowed))
 
 
-def test_no_block_opens_within_the_answer_unless_the_grammar_insists(thinker):
-    assert thinker.after(thinker.constraint("regex", "a<t[>b]"), "a<t") == set(thinker.ids("b"))
-    assert thinker.after(thinker.constraint("regex", "a<t>"), "a<t") == set(thinker.ids(">"))
+def test_a_start_marker_within_the_answer_is_text(thinker):
+    constraint = thinker.constraint("regex", "a<t[>b]c")
+    assert thinker.after(constraint, "a<t") == set(thinker.ids("b>"))
+    assert thinker.after(constraint, "a<t>") == set(thinker.ids("c"))
+
+
+def test_no_second_block_opens_unless_the_grammar_insists(thinker):
+    assert thinker.after(thinker.constraint("regex", "<t[>b]"), "<t></><t") == set(thinker.ids("b"))
+    assert thinker.after(thinker.constraint("regex", "<t>"), "<t></><t") == set(thinker.ids(">"))
+
+
+def test_a_line_break_before_the_block_is_not_the_answer(thinker):
+    constraint = thinker.constraint("regex", "\n?a")
+    assert thinker.after(constraint, "\n") == set(thinker.ids("<a"))
+    assert thinker.after(constraint, "\n<t></>") == set(thinker.ids("\na"))
+
+
+@pytest.fixture(scope="module")
+def caller(tmp_path_factory):
+    return Model(m.write_model(tmp_path_factory.mktemp("caller"), m.QWEN3, m.THINK_TOKENS + m.CALL_TOKENS))
+
+
+CALL = '<tool_call>\n{"name": "f", "arguments": {}}\n</tool_call>'
+
+
+@pytest.mark.parametrize("choice", ["required", "auto"])
+@pytest.mark.parametrize(
+    ("thought", "may_end"),
+    [
+        (CALL, True),
+        (f"{CALL}\n{CALL}\n", True),
+        (f"{CALL}\n</think>", True),
+        (f"{CALL.replace('f', 'g')} No. {CALL}", True),
+        (CALL.removesuffix("</tool_call>"), False),
+        (f"{CALL} Right.", False),
+        (CALL.replace("f", "g"), False),
+        (CALL.replace("f", "g") + "</think>", False),
+    ],
+)
+def test_the_turn_may_end_on_a_call_in_a_block_only_if_it_fits(caller, choice, thought, may_end):
+    job = caller.served.job(m.chat("Hi", tools=[m.tool("f", strict=True)], tool_choice=choice))
+    constraint, output = caller.grammars.compile(job).result(), caller.ids(f"<think>Hm. {thought}")
+    assert (257 in caller.allowed(constraint.copy(), output)[0]) is may_end
+    assert (257 in caller.allowed(constraint, output[:3], output[3:])[-1]) is may_end
 
 
 def test_output_that_breaks_the_grammar_is_an_error(plain):
@@ -136,7 +177,7 @@ def expected(model, choices, text):
         return next_in(text) | set(model.ids("<t>"[len(text)]) if "<t>".startswith(text) else ())
     if "</>" in text:
         return next_in(text.partition("</>")[2])
-    return set(range(300)) - EOS - set(model.ids(">") if text.endswith("<c") else ())
+    return set(range(300)) - EOS
 
 
 @tried(100)

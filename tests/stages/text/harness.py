@@ -52,7 +52,9 @@ def encode(text, vocab=None):
 
 def markers_of(start="<think>", end="</think>", phrase=" Time is up.\n", tool="<tool_call>"):
     start, end, phrase, tool = (tuple(encode(text)) for text in (start, end, phrase, tool))
-    return Markers(start=start, end=end, force=phrase + end, tool=tool)
+    return Markers(
+        start=start, end=end, force=phrase + end, tool=tool, tool_closer=tuple(encode("</tool_call>"))
+    )
 
 
 def logprobs_of(tokens):

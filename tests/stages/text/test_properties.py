@@ -1,6 +1,6 @@
 """However a sample's tokens reach the output stages, its reply is the one that the oracle works out."""
 
-from itertools import pairwise
+from itertools import pairwise, permutations
 
 import msgspec
 import pytest
@@ -25,6 +25,12 @@ def phrases(vocab):
     return words + spaced, [[vocab.pieces.index(bytes([b])) for b in data] for data in characters] + [[1]]
 
 
+def apart(markers):
+    """They may overlap, but none lies within another."""
+    texts = ["".join(map(chr, marker)) for marker in markers]
+    return not any(one in other for one, other in permutations(texts, 2))
+
+
 @st.composite
 def cases(draw, load, thinking):
     words, others = phrases(load())
@@ -33,31 +39,49 @@ def cases(draw, load, thinking):
         marker = st.lists(st.sampled_from([word[0] for word in words] + [1]), min_size=1, max_size=3).map(
             tuple
         )
-        start, end, tool = draw(st.lists(marker, min_size=3, max_size=3, unique=True))
-        force = (*draw(st.sampled_from([[], *others])), *end)
-        markers = Markers(start=start, end=end, force=force, tool=draw(st.sampled_from([(), tool])))
-        others = [*others, *map(list, (start, start, start, start, end, end, tool))]
+        start, end, tool, closer = draw(st.lists(marker, min_size=4, max_size=4, unique=True).filter(apart))
+        markers = Markers(
+            start=start,
+            end=end,
+            force=(*draw(st.sampled_from([[], *others])), *end),
+            tool=draw(st.sampled_from([tool, tool, ()])),
+            tool_closer=draw(st.sampled_from([closer, closer, ()])),
+            call_lead="a",
+            channels=draw(st.booleans()),
+        )
+        call = (*tool, *words[0], *closer)
+        others = [
+            *others,
+            *map(list, (start, start, start, end, end, tool, closer, call, call, call, call[:-1])),
+        ]
 
     def tokens(least, most):
         drawn = draw(st.lists(st.sampled_from(words + others), min_size=least, max_size=most))
         return [token for phrase in drawn for token in phrase]
 
-    prompt, wishes = tokens(1, 8), tokens(4, 16) + draw(st.sampled_from([[], [EOS]]))
+    prompt, wishes = tokens(1, 8), tokens(2, 12)
+    if markers:
+        prompt += draw(st.sampled_from([(), start]))
+        wishes += draw(st.sampled_from([(), call, call + end]))
+    wishes += draw(st.sampled_from([[], [EOS], [EOS]]))
     later = st.integers(len(prompt), len(prompt) + 12)
     params = ThinkingParams(
         scan_from=draw(st.just(0) | st.integers(0, len(prompt))),
+        answer_from=draw(st.just(INT32_MAX) | st.integers(max(len(prompt) - 2, 0), len(prompt))),
         budget=draw(st.just(INT32_MAX) | st.integers(0, 8)),
         close_at=draw(st.just(INT32_MAX) | later),
     )
     stop = StopParams(
-        max_tokens=max(len(wishes) - draw(st.integers(0, 2)), 1),
+        max_tokens=max(len(wishes) - draw(st.sampled_from([0, 0, 1, 2])), 1),
         min_tokens=draw(st.integers(0, 6)),
         token_ids=draw(st.sampled_from([[], [], [], words[1], list(markers.force[:1]) if markers else []])),
         eos_token_ids=[EOS],
         strings=draw(st.lists(st.text("ab <\n한", min_size=1, max_size=4), max_size=3)),
     )
+    is_chat = draw(st.sampled_from([True, True, False]))
     text = TextParams(
-        split_reasoning=draw(st.sampled_from([True, True, False])),
+        split_reasoning=is_chat,
+        parse_tools=thinking and is_chat and draw(st.sampled_from([True, True, False])),
         continues_message=draw(st.booleans()),
         skip_special_tokens=draw(st.booleans()),
         include_stop=draw(st.booleans()),
@@ -65,13 +89,13 @@ def cases(draw, load, thinking):
     case = Case(load, markers, prompt, params if thinking else None, draw(st.none() | later), stop, text)
     sampled = []
     for wish in wishes:
-        forced, _ = case.forced(prompt + sampled, case.label(sampled))
+        forced, *_ = case.forced(sampled)
         sampled.append(wish if forced is None else forced)
     return case, sampled
 
 
 def begin(case):
-    stages = Stages(case.vocab, case.markers)
+    stages = Stages(case.vocab, case.markers, tool_format=None)
     stages.claim("a", case.prompt, case.thinking, case.text, **msgspec.structs.asdict(case.stop))
     return stages
 

@@ -6,7 +6,9 @@ from transformers import AutoTokenizer
 from tests.stages.tokenizer import models as m
 from tests.stages.tokenizer.models import assistant, chat, tool
 from tokenbus.schemas.requests import TextPrompt
-from tokenbus.schemas.thinking import ThinkingScan
+from tokenbus.schemas.split import Split
+from tokenbus.schemas.thinking import Rule
+from tokenbus.stages.output.spec import output_spec
 
 SYSTEM = {"role": "system", "content": "Be brief."}
 RESULT = {"role": "tool", "content": "sunny"}
@@ -20,9 +22,8 @@ def called(arguments):
 
 
 def is_thinking(served, prompt, **options):
-    job = served.job(prompt, **options)
-    first = job.thinking.scan_from
-    return ThinkingScan.after_prompt(served.card.markers, job.input_ids[first:], first).is_open
+    spec = output_spec(served.job(prompt, **options), served.card)
+    return Split.after_prompt(Rule(served.card.markers, served.vocab.pieces), spec).scan.is_open
 
 
 @pytest.mark.parametrize("model", ["smol", "smol3"])
@@ -169,4 +170,5 @@ def test_a_switch_that_edits_the_history_still_closes_the_block(small):
 
 def test_a_turn_that_has_begun_a_tool_call_has_no_thinking(smol):
     prefill = assistant('<think>\nLook.\n<tool_call>\n{"name":"find","arguments":{"q":"')
-    assert smol.job(chat("Hi", prefill, continue_final_message=True), thinking_budget=2).thinking is None
+    assert smol.job(chat("Hi", prefill, tools=TOOLS, continue_final_message=True)).thinking is None
+    assert is_thinking(smol, chat("Hi", prefill, continue_final_message=True))

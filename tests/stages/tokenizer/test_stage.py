@@ -5,7 +5,8 @@ from tests.stages.tokenizer import models as m
 from tests.stages.tokenizer.models import RID, chat
 from tokenbus.schemas.ids import sample_seed
 from tokenbus.schemas.params import INT32_MAX, LogprobParams, SamplingParams
-from tokenbus.schemas.requests import GenerateOptions, TextPrompt, TokenizeReqInput, TokenPrompt
+from tokenbus.schemas.requests import GenerateOptions, OutputFormat, TextPrompt, TokenizeReqInput, TokenPrompt
+from tokenbus.stages.markers import CLOSING_SENTENCE
 
 HELLO = TextPrompt(text="Hello")
 
@@ -114,7 +115,7 @@ def test_bad_budgets_are_refused(smol, small):
     assert "medium" in smol.refusal(HELLO, reasoning_effort="plenty").message
     plain = small()
     assert plain.refusal(HELLO, thinking_budget=-1).param == "thinking_token_budget"
-    assert plain.refusal(HELLO, reasoning_effort="low").param == "reasoning_effort"
+    assert plain.job(HELLO, reasoning_effort="low").thinking is None
     assert plain.job(HELLO, reasoning_effort="none").thinking is None
 
 
@@ -132,8 +133,43 @@ def test_min_answer_tokens_leaves_room_for_the_phrase_and_the_answer(smol, small
     assert close_at(smol, min_answer_tokens=4) == 10 + 20 - 4 - 8
     assert close_at(smol, min_answer_tokens=400) == 0
     with_default = small(m.QWEN3, min_answer_tokens=6)
-    assert close_at(with_default) == 10 + 20 - 6 - 1
+    assert close_at(with_default) == 10 + 20 - 6 - len("\n>")
     assert close_at(with_default, min_answer_tokens=0) == INT32_MAX
+
+
+@pytest.mark.parametrize(
+    ("fields", "options", "room"),
+    [
+        ({}, {}, None),
+        ({}, {"thinking_budget": -1}, None),
+        ({"tools": [m.tool("f")]}, {}, None),
+        ({}, {"thinking_budget": 9999, "min_answer_tokens": 0}, None),
+        ({}, {"thinking_budget": 9999}, 100),
+        ({}, {"reasoning_effort": "max"}, 100),
+        ({}, {"output_format": OutputFormat(kind="json_object")}, 100),
+        ({"tools": [m.tool("f")], "tool_choice": "required"}, {}, 100),
+        ({}, {"reasoning_effort": "high", "max_tokens": 5000}, 1024),
+    ],
+)
+def test_a_chat_that_limits_its_thinking_or_shapes_its_answer_keeps_room_to_answer(
+    smol3, fields, options, room
+):
+    job = smol3.job(chat("Hi", **fields), **{"max_tokens": 400} | options)
+    left = len(job.input_ids) + job.stop.max_tokens - job.thinking.close_at - len(smol3.card.markers.sentence)
+    assert (None if job.thinking.close_at == INT32_MAX else left) == room
+
+
+def test_a_raw_prompt_keeps_no_room_unasked(smol3):
+    assert smol3.job(HELLO, thinking_budget=9999).thinking.close_at == INT32_MAX
+
+
+def test_the_closing_sentence_is_left_out_without_a_budget_or_room_for_it(smol3, smol):
+    def phrase(served, **options):
+        return served.text(served.card.markers.phrase(served.job(chat("Hi"), **options).thinking.phrase))
+
+    assert phrase(smol3, thinking_budget=1) == f"{CLOSING_SENTENCE}\n</think>"
+    assert phrase(smol3, thinking_budget=0) == phrase(smol3, thinking_budget=1, max_tokens=8) == "\n</think>"
+    assert phrase(smol, thinking_budget=0) == m.MARKER_FLAGS["reasoning_force"]
 
 
 def test_raw_completions_are_scanned_whole_and_not_split(smol):
