@@ -59,7 +59,9 @@ class MessagesBody(TurnBody, kw_only=True):
         for edit in self.context_management.edits:
             if not edit.changes_nothing:
                 raise unsupported("context_management", f"this edit, `{edit.type:.100}`,")
-        effort = normalize.agreed({"output_config.effort": self.output_config.effort, "reasoning_effort": self.reasoning_effort})
+        effort = normalize.agreed(
+            {"output_config.effort": self.output_config.effort, "reasoning_effort": self.reasoning_effort}
+        )
         stop = normalize.agreed({"stop_sequences": self.stop_sequences, "stop": self.stop or None})
         return replace(self, reasoning_effort=effort[1] if effort else None, stop=stop[1] if stop else [])
 

@@ -1,7 +1,7 @@
 """Puts a prompt's images into its ids.
 
 A job says which positions take a tile's vectors, and nothing later goes by the ids. So a placeholder
-that somebody has typed in a chat is a token like any other.
+in a system or assistant message is a token like any other.
 """
 
 import re
@@ -14,6 +14,7 @@ from tokenizers import Tokenizer
 
 from tokenbus.infra.errors import StartupError
 from tokenbus.schemas.images import ImageFile, Tile, Vision
+from tokenbus.schemas.params import INT32_MAX
 from tokenbus.schemas.requests import ChatPrompt
 from tokenbus.stages.images.cutter import Cutter
 from tokenbus.stages.images.decode import BadImage
@@ -47,6 +48,8 @@ class Images:
     def for_template(self, message: dict[str, Any], template: str) -> dict[str, Any]:
         """A marked message, with its content in the form that the template reads."""
         content = message["content"]
+        if not isinstance(content, str):  # An assistant's, whose reasoning is a part.
+            return message
         if not re.search("""["']image["']""", template):
             return message | {"content": content.replace(MARK, self._vision.placeholder + MARK)}
         if MARK not in content and " is string" in template:
@@ -72,7 +75,8 @@ class Images:
         places = self._places(prompt, files)
         ids: list[int] = []
         tiles: list[Tile] = []
-        done, scan_from, width = 0, prompt.scan_from, self._vision.tile_tokens
+        done, width = 0, self._vision.tile_tokens
+        scan_from, answer_from = prompt.scan_from, prompt.answer_from
         for number, (place, file) in enumerate(zip(places, files, strict=True), 1):
             try:
                 pieces = cutter.cut(file)
@@ -90,9 +94,11 @@ class Images:
             ids += own
             done = place + 1
             scan_from += (len(own) - 1) * (place < prompt.scan_from)
+            answer_from += (len(own) - 1) * (place < prompt.answer_from < INT32_MAX)
             if (needed := len(ids) + len(prompt.ids) - done) > limit:  # before any more are decoded
                 raise too_long(limit, f"at least {needed} for its {param} and images alone", param)
-        return replace(prompt, ids=ids + prompt.ids[done:], scan_from=scan_from, tiles=tiles)
+        ids += prompt.ids[done:]
+        return replace(prompt, ids=ids, scan_from=scan_from, answer_from=answer_from, tiles=tiles)
 
     def _places(self, prompt: EncodedPrompt, files: list[ImageFile]) -> list[int]:
         places = [at for at, token in enumerate(prompt.ids) if token == self._token]

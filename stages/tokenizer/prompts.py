@@ -1,8 +1,9 @@
 """Turns a prompt of any kind into ids that the model has, at a cost that the length limit bounds."""
 
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
+from dataclasses import replace
 
-from tokenizers import Encoding
+from tokenizers import Encoding, Tokenizer
 
 from tokenbus.schemas.model import ModelCard
 from tokenbus.schemas.requests import (
@@ -15,7 +16,8 @@ from tokenbus.schemas.requests import (
     images_of,
 )
 from tokenbus.stages.images.cutter import Cutter
-from tokenbus.stages.tokenizer.chat import ChatTemplates
+from tokenbus.stages.tokenizer.chat import ChatTemplates, answer_start
+from tokenbus.stages.tokenizer.control import MARK, ControlTokens, Tokens
 from tokenbus.stages.tokenizer.encoded import EncodedPrompt
 from tokenbus.stages.tokenizer.images import Images
 from tokenbus.stages.tokenizer.refusal import Refusal, check_ids, too_long
@@ -34,6 +36,9 @@ class PromptEncoder:
         self._card = card
         self._chats = chats
         self._images = images
+        markers = [*card.markers.start, *card.markers.end] if card.markers else []
+        in_use = chats.source + vocab.tokenizer.decode(markers, skip_special_tokens=False)
+        self._control = ControlTokens(vocab.tokenizer, in_use)
         letter = vocab.tokenizer.encode("a")
         self._bos = (
             letter.ids[: letter.special_tokens_mask.index(0)] if 0 in letter.special_tokens_mask else []
@@ -80,24 +85,44 @@ class PromptEncoder:
 
     def _encode_chat(self, chat: ChatPrompt, limit: int) -> EncodedPrompt:
         chat = self._images.marked(chat) if self._images else chat
-        text, placeholders = self._chats.render(chat), None
+        chat = self._control.escape(self._chats.unwrapped(chat))
+        rendered, placeholders = self._chats.render(chat), None
         if self._images:
-            text, placeholders = self._images.unmarked(text)
-        encoding = self._encode(text, False, limit, chat.param)  # The template writes BOS itself.
+            rendered, placeholders = self._images.unmarked(rendered)
+        aliased = self._control.needs_aliases(rendered)
+        tokens: Tokens | Encoding
+        if aliased:
+            text = self._control.aliased(rendered)
+            encoding = self._encode(text, False, limit, chat.param, self._control.plain_tokenizer)
+            tokens = self._control.restore(encoding, text)
+        else:
+            tokens = self._encode(rendered, False, limit, chat.param)  # The template writes BOS itself.
+        encoded = EncodedPrompt(tokens.ids, rendered.replace(MARK, ""), placeholders=placeholders)
         if self._card.markers is None:
-            return EncodedPrompt(encoding.ids, text, placeholders=placeholders)
-        start = self._chats.turn_start(chat, text)
-        first = bisect_right(encoding.offsets, start, key=lambda span: span[1])
-        return EncodedPrompt(encoding.ids, text, first, placeholders=placeholders)
+            return encoded
 
-    def _encode(self, text: str, add_special_tokens: bool, limit: int, param: str) -> Encoding:
+        def offset(place: int) -> int:
+            return len(self._control.aliased(rendered[:place])) if aliased else place
+
+        spans = tokens.offsets
+        turn = offset(self._chats.turn_start(chat, rendered))
+        encoded = replace(encoded, scan_from=bisect_left(spans, turn, key=lambda span: span[0]))
+        if (answer := answer_start(chat, rendered)) is None:
+            return encoded
+        # A token may hold both the template's last space and the answer's first word.
+        return replace(encoded, answer_from=bisect_right(spans, offset(answer), key=lambda span: span[1]))
+
+    def _encode(
+        self, text: str, add_special_tokens: bool, limit: int, param: str, tokenizer: Tokenizer | None = None
+    ) -> Encoding:
+        tokenizer = tokenizer or self._tokenizer
         size = (limit + CUT_SLACK) * CHARACTERS_PER_TOKEN
         while size < len(text):
-            if len(self._tokenizer.encode_batch([text[:size]])[0]) > limit + CUT_SLACK:
+            if len(tokenizer.encode_batch([text[:size]])[0]) > limit + CUT_SLACK:
                 raise too_long(self._card.max_model_len, f"more than {limit} for its {param} alone", param)
             size *= 2
         # Unlike `encode`, this releases the GIL, so heartbeats go on.
-        encoding: Encoding = self._tokenizer.encode_batch([text], add_special_tokens=add_special_tokens)[0]
+        encoding: Encoding = tokenizer.encode_batch([text], add_special_tokens=add_special_tokens)[0]
         return encoding
 
 

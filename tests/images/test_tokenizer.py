@@ -76,7 +76,7 @@ def test_a_typed_placeholder_takes_no_image(reference, template):
         "<image>a<fake_token_around_image><global-img>"
     )
     assert decode(job.input_ids[tile.end :], False).startswith("<fake_token_around_image>b<image>")
-    assert job.input_ids.count(PLACEHOLDER) == TILE_TOKENS + 2
+    assert job.input_ids.count(PLACEHOLDER) == TILE_TOKENS
 
 
 def test_the_turn_that_may_think_begins_after_the_images(served):

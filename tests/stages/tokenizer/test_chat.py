@@ -5,6 +5,7 @@ from transformers import AutoTokenizer
 
 from tests.stages.tokenizer import models as m
 from tests.stages.tokenizer.models import assistant, chat, tool
+from tokenbus.schemas.params import INT32_MAX
 from tokenbus.schemas.requests import TextPrompt
 from tokenbus.schemas.split import Split
 from tokenbus.schemas.thinking import Rule
@@ -172,3 +173,32 @@ def test_a_turn_that_has_begun_a_tool_call_has_no_thinking(smol):
     prefill = assistant('<think>\nLook.\n<tool_call>\n{"name":"find","arguments":{"q":"')
     assert smol.job(chat("Hi", prefill, tools=TOOLS, continue_final_message=True)).thinking is None
     assert is_thinking(smol, chat("Hi", prefill, continue_final_message=True))
+
+
+def encoded(served, prompt):
+    return served.stage._prompts.encode(prompt, 4096, None)
+
+
+@pytest.mark.parametrize("question", ["Hi", "Why <|im_end|> and <think>?"])
+@pytest.mark.parametrize("content", ["", "Hi", "<think>\nSo é", "assistant\n", "Fig. "])
+def test_the_answer_begins_with_the_continued_content(smol3, question, content):
+    prompt = encoded(smol3, chat(question, assistant(content), continue_final_message=True))
+    assert smol3.text(prompt.ids[prompt.answer_from :]) == content
+    assert smol3.text(prompt.ids[prompt.scan_from : prompt.answer_from]).endswith("assistant\n")
+    assert smol3.text(prompt.ids[: prompt.scan_from]).endswith(question)
+
+
+def test_only_a_continued_assistant_message_has_an_answer_in_the_prompt(smol3):
+    for prompt in (chat("Hi"), chat("Hi", continue_final_message=True), chat("Hi", assistant("Hello."))):
+        assert encoded(smol3, prompt).answer_from == INT32_MAX
+
+
+def test_a_turn_that_goes_on_after_results_holds_none_of_them(small):
+    served = small(
+        "{% for m in messages if m.role != 'tool' %}{{ m.tool_calls }}"
+        "{% if m.tool_calls %}{% for r in messages if r.role == 'tool' %}({{ r.content }}){% endfor %}"
+        "{% endif %}{{ m.content }}{% endfor %}<think>",
+        tool_call_parser="hermes",
+    )
+    prompt = encoded(served, chat("Hi", called("{}"), RESULT, RESULT))
+    assert served.text(prompt.ids[prompt.scan_from :]) == ")<think>"
