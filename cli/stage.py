@@ -106,6 +106,8 @@ async def _run_text_stage(stage: Stage, settings: Settings) -> None:
     from tokenbus.stages.fingerprint import describe_model, describe_prompting
     from tokenbus.stages.vocab import Vocab
 
+    # transformers would import torch if it found it, which takes seconds and 200 MB.
+    sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # such as that torch is not installed
     folder = _checkpoint(settings)
     vocab = Vocab.load(folder)

@@ -24,7 +24,7 @@ UNSTATED = {"gemma3_text": {"max_position_embeddings": 131072}}
 
 def load_card(settings: Settings, folder: Path, vocab: Vocab) -> ModelCard:
     config = read_json(folder / "config.json")
-    config = config | config.get("text_config", {})
+    config = config | (config.get("text_config") or {})
     config = UNSTATED.get(config.get("model_type", ""), {}) | config
     if (recipe := read_recipe(settings, folder)) is not None:
         return _pooling_card(settings, config, vocab, recipe)

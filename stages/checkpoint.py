@@ -3,7 +3,6 @@
 Only what serving needs is downloaded: configuration, tokenizer, chat template and safetensors.
 """
 
-import json
 from collections.abc import Callable
 from contextlib import suppress
 from fnmatch import fnmatch
@@ -11,6 +10,7 @@ from pathlib import Path
 
 from tokenbus.infra.errors import StartupError
 from tokenbus.infra.settings import DEMO_MODEL, Settings
+from tokenbus.stages.folder import read_json
 
 CONFIG = "config.json"
 ADAPTER_CONFIG = "adapter_config.json"
@@ -92,10 +92,7 @@ def _weight_files(folder: Path, available: list[str]) -> list[str]:
     if WEIGHTS in available:
         return [WEIGHTS]
     if WEIGHT_INDEX in available:
-        try:
-            return sorted(set(json.loads((folder / WEIGHT_INDEX).read_bytes())["weight_map"].values()))
-        except (ValueError, LookupError, TypeError, AttributeError):
-            raise StartupError(f"{folder / WEIGHT_INDEX} is damaged. Download the model again.") from None
+        return sorted(set(read_json(folder / WEIGHT_INDEX)["weight_map"].values()))
     return [name for name in available if name.endswith(".safetensors") and "/" not in name]
 
 

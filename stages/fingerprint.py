@@ -38,10 +38,16 @@ def describe_model(folder: Path, vocab: Vocab, card: ModelCard) -> dict[str, str
         "tool call format": card.tool_format or "none",
         "task": " and ".join(card.tasks),
         "--max-model-len": str(card.max_model_len),
-    } | ({"image processor": _digest_of(card.vision, VISION_FIELDS)} if card.vision else {})
+        **({"image processor": _digest_of(card.vision, VISION_FIELDS)} if card.vision else {}),
+        **({"added tokens": _digest_of_tokens(vocab)} if vocab.base else {}),
+    }
 
 
 def describe_vocab(vocab: Vocab) -> str:
+    return _digest_of_tokens(vocab.base or vocab)
+
+
+def _digest_of_tokens(vocab: Vocab) -> str:
     return _digest(b"\xff\x00".join(vocab.pieces), str(sorted(vocab.special_ids)).encode())
 
 

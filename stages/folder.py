@@ -1,41 +1,172 @@
-"""Reads the small files of a model's folder: its JSON, its named tokens and its chat templates."""
+"""Reads the small files of a model's folder: its JSON, its named tokens and its chat templates.
+
+A byte order mark changes nothing. A file that cannot be read is a StartupError that names it.
+"""
 
 import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
+
+import msgspec
+from msgspec import Struct
 
 from tokenbus.infra.errors import StartupError
 from tokenbus.infra.settings import Settings
 
+TEXT_SUFFIXES = (".json", ".jinja", ".txt")
+
+
+class _Rope(Struct):
+    factor: float | None = None
+    original_max_position_embeddings: float | None = None
+
+
+class _Generation(Struct):
+    eos_token_id: int | list[int | None] | None = None
+
+
+class _Config(_Generation):
+    architectures: list[str] | None = None
+    model_type: str = ""
+    vocab_size: int = 0
+    hidden_size: int | None = None
+    word_embed_proj_dim: int | None = None
+    n_embd: int | None = None
+    d_model: int | None = None
+    max_position_embeddings: int | None = None
+    n_positions: int | None = None
+    max_seq_len: int | None = None
+    seq_length: int | None = None
+    rope_scaling: _Rope | None = None
+    rope_parameters: _Rope | None = None
+    quantization_config: dict[str, Any] | None = None
+    text_config: "_Config | None" = None
+
+
+class _Token(Struct):
+    content: str
+    single_word: bool = False
+    lstrip: bool = False
+    rstrip: bool = False
+    normalized: bool = False
+    special: bool = False
+
+
+class _Template(Struct):
+    name: str
+    template: str
+
+
+class _TokenizerConfig(Struct):
+    added_tokens_decoder: dict[int, _Token] = {}
+    additional_special_tokens: list[str | _Token] | None = None
+    extra_special_tokens: list[str | _Token] | dict[str, str | _Token] | None = None
+    bos_token: str | _Token | None = None
+    eos_token: str | _Token | None = None
+    chat_template: str | list[_Template] | None = None
+
+
+class _Index(Struct):
+    weight_map: dict[str, str]
+
+
+_SHAPES: dict[str, Any] = {
+    "config.json": _Config,
+    "generation_config.json": _Generation,
+    "tokenizer_config.json": _TokenizerConfig,
+    "special_tokens_map.json": _TokenizerConfig,
+    "chat_template.json": _TokenizerConfig,
+    "added_tokens.json": dict[str, int],
+    "model.safetensors.index.json": _Index,
+}
+"""The types of the fields that are read from each file. It may have any others."""
+
+
+def unreadable(path: Path, error: Exception) -> StartupError:
+    reason = getattr(error, "strerror", None) or str(error).strip().partition("\n")[0]
+    return StartupError(f"Cannot read {path} ({reason}). Repair it or download it again.")
+
+
+def encoding_of(path: Path) -> str:
+    with path.open("rb") as file:
+        return json.detect_encoding(file.read(4))
+
+
+def read_text(path: Path) -> str:
+    try:
+        return path.read_text(encoding_of(path))
+    except (OSError, ValueError) as error:
+        raise unreadable(path, error) from None
+
 
 def read_json(path: Path) -> dict[str, Any]:
     """A model's JSON file. An absent one is empty."""
+    if not os.path.lexists(path):
+        return {}
     try:
-        content = json.loads(path.read_bytes()) if path.is_file() else {}
-    except ValueError as error:
-        raise StartupError(f"{path} is not valid JSON ({error}). Repair it or download it again.") from None
-    if not isinstance(content, dict):
-        raise StartupError(f"{path} does not hold a JSON object. Repair it or download it again.")
+        content: dict[str, Any] = json.loads(read_text(path))
+        msgspec.convert(content, _SHAPES.get(path.name, dict), str_keys=True)
+    except (ValueError, RecursionError, msgspec.ValidationError) as error:
+        raise unreadable(path, error) from None
     return content
 
 
+@contextmanager
+def for_transformers(folder: Path) -> Iterator[Path]:
+    """The folder itself, or links to its files if some have a byte order mark, which transformers rejects."""
+    marked = []
+    for path in folder.iterdir():
+        with suppress(OSError):  # Whoever needs such a file will say so.
+            if path.suffix in TEXT_SUFFIXES and encoding_of(path) != "utf-8":
+                marked.append(path)
+    if not marked:
+        yield folder
+        return
+    with TemporaryDirectory() as scratch:
+        for path in folder.iterdir():
+            if path in marked:
+                Path(scratch, path.name).write_text(read_text(path), "utf-8")
+            else:
+                Path(scratch, path.name).symlink_to(path.absolute())
+        yield Path(scratch)
+
+
+def tokenizer_config(folder: Path) -> dict[str, Any]:
+    """With special_tokens_map.json, which transformers prefers in folders of the older layout."""
+    config, legacy = (
+        read_json(folder / f"{name}.json") for name in ("tokenizer_config", "special_tokens_map")
+    )
+    return legacy | config if "added_tokens_decoder" in config else config | legacy
+
+
 def named_tokens(folder: Path) -> dict[str, str]:
-    """The text of `bos_token`, `eos_token` and the like."""
-    config = read_json(folder / "special_tokens_map.json") | read_json(folder / "tokenizer_config.json")
+    """The text of `bos_token`, `eos_token` and the like, in the order in which transformers adds them."""
+    config = tokenizer_config(folder)
     texts = {key: value.get("content") if isinstance(value, dict) else value for key, value in config.items()}
-    return {key: text for key, text in texts.items() if key.endswith("_token") and isinstance(text, str)}
+    names = [*(f"{kind}_token" for kind in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")), *texts]
+    return {
+        name: texts[name] for name in names if name.endswith("_token") and isinstance(texts.get(name), str)
+    }
 
 
 def model_templates(folder: Path) -> dict[str, str]:
     """The model's own chat templates by name. Most have just "default", and a base model has none."""
-    if (default := folder / "chat_template.jinja").is_file():
+    if os.path.lexists(default := folder / "chat_template.jinja"):
         paths = {path.stem: path for path in sorted(folder.glob("additional_chat_templates/*.jinja"))}
-        return {name: path.read_text("utf-8") for name, path in {**paths, "default": default}.items()}
+        templates = {name: read_text(path) for name, path in {**paths, "default": default}.items()}
+        if not templates["default"]:
+            raise unreadable(default, ValueError("it is empty"))
+        return templates
     for name in ("tokenizer_config.json", "chat_template.json"):
         if template := read_json(folder / name).get("chat_template"):
             if isinstance(template, str):
-                return {"default": template}
-            return {entry["name"]: entry["template"] for entry in template}
+                template = [{"name": "default", "template": template}]
+            # A template that was pasted from a file may have brought its byte order mark.
+            return {entry["name"]: entry["template"].removeprefix("\ufeff") for entry in template}
     return {}
 
 
@@ -45,8 +176,9 @@ def chat_templates(settings: Settings, folder: Path) -> dict[str, str]:
     if flag is None:
         return model_templates(folder)
     if "{{" in flag or "{%" in flag:
-        return {"default": flag}
+        return {"default": flag.removeprefix("\ufeff")}
     try:
-        return {"default": Path(flag).expanduser().read_text("utf-8-sig")}
+        path = Path(flag).expanduser()
+        return {"default": path.read_text(encoding_of(path))}
     except (OSError, ValueError) as error:
         raise StartupError(f"--chat-template must be a Jinja template or a file with one: {error}") from None

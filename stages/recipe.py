@@ -204,7 +204,7 @@ def _activation(path: str) -> str:
 
 
 def _hidden_size(config: dict[str, Any]) -> int:
-    config = config | config.get("text_config", {})
+    config = config | (config.get("text_config") or {})
     if (key := next((key for key in WIDTH_KEYS if key in config), None)) is None:
         raise StartupError("The model's config.json gives no hidden_size. Choose a text model.")
     return int(config[key])

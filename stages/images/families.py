@@ -1,6 +1,5 @@
 """The vision models that are served, and how a model's folder says which it is."""
 
-import json
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +7,7 @@ from tokenbus.infra.errors import StartupError
 from tokenbus.infra.flags.images import processor_options
 from tokenbus.infra.settings import Settings
 from tokenbus.schemas.images import Vision
+from tokenbus.stages.folder import read_json
 from tokenbus.stages.images.idefics3 import Idefics3Tiler
 from tokenbus.stages.images.tiler import Tiler
 
@@ -33,10 +33,10 @@ def read_vision(settings: Settings, folder: Path, config: dict[str, Any]) -> Vis
 def read_processor(folder: Path) -> dict[str, Any]:
     """The image processor's configuration. Newer checkpoints have it inside the whole processor's."""
     whole, own = folder / "processor_config.json", folder / "preprocessor_config.json"
-    nested = json.loads(whole.read_bytes()).get("image_processor") if whole.is_file() else None
+    nested = read_json(whole).get("image_processor")
     if not nested and not own.is_file():
         raise StartupError(f"{folder} lacks {own.name}. Download the whole model again.")
-    return dict(nested or json.loads(own.read_bytes()))
+    return dict(nested or read_json(own))
 
 
 def tiler_of(vision: Vision) -> Tiler:

@@ -11,17 +11,19 @@ from tokenbus.stages.recipe import Recipe
 from tokenbus.stages.tokenizer.prompts import CHARACTERS_PER_TOKEN, CUT_SLACK
 from tokenbus.stages.tokenizer.refusal import Refusal, check_ids, too_long
 from tokenbus.stages.tokenizer.truncation import kept_positions
-from tokenbus.stages.vocab import Vocab
 
 TRUNCATE = "truncate_prompt_tokens"
 
 
 class PoolingEncoder:
-    def __init__(self, vocab: Vocab, card: ModelCard, recipe: Recipe) -> None:
-        self._card, self._recipe, self._special_ids = card, recipe, vocab.special_ids
-        self._tokenizer = vocab.tokenizer
+    def __init__(self, tokenizer: Tokenizer, card: ModelCard, recipe: Recipe) -> None:
+        self._card, self._recipe = card, recipe
+        added = tokenizer.get_added_tokens_decoder()
+        self._special_ids = {token_id for token_id, token in added.items() if token.special}
+        self._separators = {added[one].content for one in tokenizer.encode("", "").ids if one in added}
+        self._tokenizer = tokenizer
         if recipe.lower_case:
-            self._tokenizer = Tokenizer.from_str(vocab.tokenizer.to_str())
+            self._tokenizer = Tokenizer.from_str(tokenizer.to_str())
             steps = [normalizers.Lowercase(), self._tokenizer.normalizer]
             self._tokenizer.normalizer = normalizers.Sequence([step for step in steps if step is not None])
 
@@ -70,7 +72,7 @@ class PoolingEncoder:
         for position, one in enumerate(group.inputs, group.start):
             parts = [prompt + one.query, one.document] if isinstance(one, TextPair) else [f"{prompt}{one}"]
             first, *second = (self._bounded(part, request, group, position) for part in parts)
-            texts.append((first, second[0]) if second else first)
+            texts.append((self._as_text(first), self._as_text(second[0])) if second else first)
         pairs = any(isinstance(text, tuple) for text in texts)
         limit, special = self._limit(request), request.add_special_tokens
         added = self._tokenizer.num_special_tokens_to_add(pairs) if special else 0
@@ -85,6 +87,12 @@ class PoolingEncoder:
             inputs.append(ids)
             type_ids.append(types)
         return inputs, type_ids if pairs else None
+
+    def _as_text(self, text: str) -> str:
+        """Breaks the tokens that frame a pair with a space, so that neither half can pose as the other."""
+        for token in self._separators:
+            text = text.replace(token, f"{token[0]} {token[1:]}")
+        return text
 
     def _bounded(self, text: str, request: EmbeddingReqInput, group: InputGroup, position: int) -> str:
         """As much of a text as could matter, so that the length limit bounds what it costs to encode."""

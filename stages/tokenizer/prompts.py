@@ -22,7 +22,6 @@ from tokenbus.stages.tokenizer.encoded import EncodedPrompt
 from tokenbus.stages.tokenizer.images import Images
 from tokenbus.stages.tokenizer.refusal import Refusal, check_ids, too_long
 from tokenbus.stages.tokenizer.vectors import stand_in_ids
-from tokenbus.stages.vocab import Vocab
 
 CHARACTERS_PER_TOKEN = 8
 """About twice what prose has, so that a prompt that fits is nearly always encoded once."""
@@ -31,15 +30,17 @@ CUT_SLACK = 256
 
 
 class PromptEncoder:
-    def __init__(self, vocab: Vocab, card: ModelCard, chats: ChatTemplates, images: Images | None) -> None:
-        self._tokenizer = vocab.tokenizer
+    def __init__(
+        self, tokenizer: Tokenizer, card: ModelCard, chats: ChatTemplates, images: Images | None
+    ) -> None:
+        self._tokenizer = tokenizer
         self._card = card
         self._chats = chats
         self._images = images
         markers = [*card.markers.start, *card.markers.end] if card.markers else []
-        in_use = chats.source + vocab.tokenizer.decode(markers, skip_special_tokens=False)
-        self._control = ControlTokens(vocab.tokenizer, in_use)
-        letter = vocab.tokenizer.encode("a")
+        in_use = chats.source + tokenizer.decode(markers, skip_special_tokens=False)
+        self._control = ControlTokens(tokenizer, in_use)
+        letter = tokenizer.encode("a")
         self._bos = (
             letter.ids[: letter.special_tokens_mask.index(0)] if 0 in letter.special_tokens_mask else []
         )

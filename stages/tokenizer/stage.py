@@ -24,7 +24,7 @@ from tokenbus.schemas.requests import (
     TokenizeReqInput,
     TokenizerVerdict,
 )
-from tokenbus.stages.folder import chat_templates, named_tokens
+from tokenbus.stages.folder import chat_templates
 from tokenbus.stages.formats import FORMATS
 from tokenbus.stages.recipe import read_recipe
 from tokenbus.stages.tokenizer.budget import Budgets
@@ -37,7 +37,7 @@ from tokenbus.stages.tokenizer.refusal import Refusal, blaming
 from tokenbus.stages.tokenizer.sampling import logprob_params, model_defaults, sampling_params, stop_params
 from tokenbus.stages.tokenizer.sizes import check_reply_size
 from tokenbus.stages.tokenizer.structure import Structures
-from tokenbus.stages.vocab import Vocab
+from tokenbus.stages.vocab import Vocab, prompt_tokenizer
 
 logger = logging.getLogger(__name__)
 
@@ -48,17 +48,16 @@ MAX_COUNTED_TOKENS = 1 << 20
 class Tokenizer:
     def __init__(self, settings: Settings, folder: Path, vocab: Vocab, card: ModelCard) -> None:
         form = FORMATS[card.tool_format] if card.tool_format else None
-        self._images = (
-            Images(card.vision, vocab.tokenizer, settings.max_image_pixels) if card.vision else None
-        )
-        chats = ChatTemplates(chat_templates(settings, folder), named_tokens(folder), form, self._images)
+        tokenizer, tokens = prompt_tokenizer(folder, vocab)
+        self._images = Images(card.vision, tokenizer, settings.max_image_pixels) if card.vision else None
+        chats = ChatTemplates(chat_templates(settings, folder), tokens, form, self._images)
         self._card = card
         self._defaults = model_defaults(folder)
-        self._prompts = PromptEncoder(vocab, card, chats, self._images)
+        self._prompts = PromptEncoder(tokenizer, card, chats, self._images)
         self._budgets = Budgets(settings, card.markers)
         self._structures = Structures(vocab, card, form)
         recipe = read_recipe(settings, folder)
-        self._pooling = PoolingEncoder(vocab, card, recipe) if recipe else None
+        self._pooling = PoolingEncoder(tokenizer, card, recipe) if recipe else None
 
     def handle(self, message: Message) -> list[Message]:
         if not isinstance(message, GenerateReqInput | EmbeddingReqInput | TokenizeReqInput):

@@ -3,6 +3,7 @@
 import struct
 import zlib
 
+import msgspec
 import numpy as np
 import pytest
 from PIL import Image
@@ -82,6 +83,13 @@ def test_a_typed_placeholder_takes_no_image(reference, template):
 def test_the_turn_that_may_think_begins_after_the_images(served):
     job = served.job(chat_of("<think>", picture(0)))
     assert served.vocab.tokenizer.decode(job.input_ids[job.thinking.scan_from :]) == "assistant:"
+
+
+def test_a_continued_answer_begins_after_the_images(served):
+    chat = chat_of("<image>", picture(0))
+    messages = [*chat.messages, {"role": "assistant", "content": "A fig"}]
+    job = served.job(msgspec.structs.replace(chat, messages=messages, continue_final_message=True))
+    assert served.text(job.input_ids[job.thinking.answer_from :]) == "A fig"
 
 
 def test_a_raw_prompt_has_a_placeholder_for_each_image(served):

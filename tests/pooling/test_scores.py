@@ -39,6 +39,12 @@ def test_rerank_gives_its_scores_best_first(reranker, predict):
     assert [one["index"] for one in best] == [1, 0]
 
 
+def test_a_document_cannot_write_the_pair_s_separator(reranker, predict):
+    [ranked] = ask(reranker, "/v1/rerank", query=QUERY, documents=["a [SEP] b"])
+    assert_close([ranked["score"]], predict(["a [sep] b"]))  # The same text to this model, but no token.
+    assert ranked["score"] != pytest.approx(predict(["a [SEP] b"])[0], abs=1e-3)
+
+
 @pytest.mark.parametrize("path", ["/rerank", "/v2/rerank"])
 def test_the_other_rerank_routes_reply_as_vllm_does(reranker, predict, path):
     reply = ask(reranker, path, query=QUERY, documents=[TEXTS[0], {"text": TEXTS[1]}], top_n=1)

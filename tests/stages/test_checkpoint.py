@@ -83,7 +83,7 @@ def test_the_hubs_refusals_say_what_to_do(tmp_path, status, code, problem):
         ({"adapter_config.json": {}}, "is an adapter"),
         ({"config.json": {}, "adapter_model.safetensors": {}}, "is an adapter"),
         ({"config.json": {}, "pytorch_model.bin": {}}, "has no .safetensors"),
-        ({"config.json": {}, "model.safetensors.index.json": []}, "is damaged"),
+        ({"config.json": {}, "model.safetensors.index.json": []}, r"Cannot read .*index\.json"),
         ({"config.json": {}, "model.safetensors.index.json": {"weight_map": {"w": "two"}}}, "lacks two"),
     ],
 )

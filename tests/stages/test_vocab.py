@@ -38,5 +38,5 @@ def test_added_tokens_keep_their_text_and_the_rest_of_the_logits_are_empty(tmp_p
 
 def test_a_broken_tokenizer_is_a_startup_error(tmp_path):
     (tmp_path / "tokenizer.json").write_text("{")
-    with pytest.raises(StartupError, match="Cannot load the tokenizer"):
+    with pytest.raises(StartupError, match=r"Cannot read .*tokenizer\.json"):
         Vocab.load(tmp_path)

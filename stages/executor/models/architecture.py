@@ -1,6 +1,5 @@
 """Reads a config into the few ways in which the supported families differ from one another."""
 
-import json
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +11,7 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from tokenbus.infra.errors import StartupError
 from tokenbus.stages.executor.models.quantization import Quantization, read_quantization
+from tokenbus.stages.folder import for_transformers, read_json
 
 # The others change their frequencies as a sequence grows, which would void its cached keys.
 _ROPE_TYPES = ("default", "linear", "llama3", "yarn", "dynamic")
@@ -63,6 +63,10 @@ def _mistral(config: Any) -> Traits:
     return Traits([LayerKind(config.sliding_window or 0)] * config.num_hidden_layers)
 
 
+def _ministral(config: Any) -> Traits:
+    return Traits([LayerKind(window) for window in _windows(config)])
+
+
 def _qwen2(config: Any) -> Traits:
     return Traits([LayerKind(window) for window in _windows(config)], qkv_bias=True)
 
@@ -95,6 +99,7 @@ def _smollm3(config: Any) -> Traits:
 FAMILIES: dict[str, Callable[[Any], Traits]] = {
     "LlamaForCausalLM": _llama,
     "MistralForCausalLM": _mistral,
+    "MinistralForCausalLM": _ministral,
     "Qwen2ForCausalLM": _qwen2,
     "Qwen3ForCausalLM": _qwen3,
     "Qwen3MoeForCausalLM": _qwen3_moe,
@@ -143,13 +148,14 @@ class Architecture:
 
 
 def read_architecture(folder: Path, max_model_len: int) -> Architecture:
-    raw = json.loads((folder / "config.json").read_text(encoding="utf-8"))
+    raw = read_json(folder / "config.json")
     family = next(iter(raw.get("architectures") or []), None) or raw.get("model_type", "unnamed")
     if family not in FAMILIES | TEXT_MODELS:
         raise NotDefinedHere(f"tokenbus does not define {family}, only {', '.join(FAMILIES | TEXT_MODELS)}.")
     quantization = read_quantization(raw)
     try:
-        config: Any = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        with for_transformers(folder) as path:
+            config: Any = AutoConfig.from_pretrained(path, trust_remote_code=False)
     except Exception as error:  # transformers raises many kinds for a config that it rejects
         reason = " ".join(str(error).split())
         raise StartupError(
@@ -159,9 +165,12 @@ def read_architecture(folder: Path, max_model_len: int) -> Architecture:
     whole, prefix = config, TEXT_MODELS.get(family, "model")
     if family in TEXT_MODELS:
         family, config = _text_model(family, whole)
+    elif (family := _family_of(config)) not in FAMILIES:
+        raise NotDefinedHere(f"tokenbus does not define {family}, which config.json's model_type names.")
     rope = config.rope_parameters
     for setting, value, known in [
         ("hidden_act", config.hidden_act, ("silu", "swish")),
+        ("is_causal", getattr(config, "is_causal", True), (True,)),
         ("rope_type", rope.get("rope_type"), _ROPE_TYPES),
         ("partial_rotary_factor", rope.get("partial_rotary_factor") or 1, (1,)),
     ]:
@@ -196,9 +205,14 @@ def read_architecture(folder: Path, max_model_len: int) -> Architecture:
     )
 
 
+def _family_of(config: Any) -> str:
+    """transformers goes by the config's class, which is Ministral's for a Mistral with `layer_types`."""
+    return type(config).__name__.replace("Config", "ForCausalLM")
+
+
 def _text_model(family: str, whole: Any) -> tuple[str, Any]:
     """A vision model's decoder: its family, and its config."""
-    inner = type(whole.text_config).__name__.replace("Config", "ForCausalLM")
+    inner = _family_of(whole.text_config)
     if inner not in FAMILIES:
         raise StartupError(f"{family} is not supported with {inner} as its decoder. Choose another model.")
     if getattr(whole, "quantization_config", None):

@@ -20,7 +20,7 @@ from tokenbus.stages.executor.pooling import heads
 from tokenbus.stages.executor.pooling.batcher import Batcher, Item
 from tokenbus.stages.executor.pooling.engine import PoolingEngine
 from tokenbus.stages.executor.pooling.model import Classifier, Embedder, PoolingModel
-from tokenbus.stages.folder import read_json
+from tokenbus.stages.folder import for_transformers, read_json
 from tokenbus.stages.recipe import Recipe
 
 SLOTS = 256
@@ -41,7 +41,8 @@ def read_config(folder: Path, recipe: Recipe) -> Any:
     if raw.get("quantization_config"):
         raise StartupError("Quantized checkpoints are not supported. Choose the model's unquantized one.")
     try:
-        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        with for_transformers(folder) as path:
+            config = transformers.AutoConfig.from_pretrained(path, trust_remote_code=False)
     except Exception as error:  # transformers raises many kinds for a config that it rejects
         raise _failed(f"read {folder / 'config.json'}", error) from error
     if config.is_encoder_decoder and not recipe.labels and not name.endswith("EncoderModel"):
@@ -126,14 +127,15 @@ def _network(config: Any, recipe: Recipe, folder: Path | None, dtype: torch.dtyp
     if folder is None:
         torch.manual_seed(0)
         return kind.from_config(config, dtype=dtype, trust_remote_code=False)
-    network, report = kind.from_pretrained(
-        folder,
-        config=config,
-        dtype=dtype,
-        trust_remote_code=False,
-        use_safetensors=True,
-        output_loading_info=True,
-    )
+    with for_transformers(folder) as path:
+        network, report = kind.from_pretrained(
+            path,
+            config=config,
+            dtype=dtype,
+            trust_remote_code=False,
+            use_safetensors=True,
+            output_loading_info=True,
+        )
     # transformers would draw what is missing at random. Only a classifier uses BERT's own pooler.
     if missing := [key for key in report["missing_keys"] if recipe.labels or not key.startswith("pooler.")]:
         raise StartupError(f"The checkpoint in {folder} lacks {min(missing)}. Download the model again.")

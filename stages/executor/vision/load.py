@@ -12,11 +12,13 @@ from tokenbus.stages.executor.device import Graphs
 from tokenbus.stages.executor.models.weights import Weights
 from tokenbus.stages.executor.vision.encoder import TileEncoder
 from tokenbus.stages.executor.vision.tower import Tower
+from tokenbus.stages.folder import for_transformers
 from tokenbus.stages.images.families import read_processor
 
 
 def load_encoder(vision: Vision, folder: Path, weights: Weights, graphs: Graphs) -> TileEncoder:
-    config: Any = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    with for_transformers(folder) as path:
+        config: Any = AutoConfig.from_pretrained(path, trust_remote_code=False)
     tower = _towers()[vision.family](config, weights, vision.tile_size)
     levels = _levels(read_processor(folder)).to(weights.device, weights.dtype)
     return TileEncoder(tower, vision, levels, config.text_config.hidden_size, graphs)

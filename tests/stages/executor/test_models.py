@@ -24,6 +24,11 @@ def rope(kind, **more):
     return {"rope_parameters": {"rope_type": kind, "rope_theta": 500.0, "factor": 4.0, **more}}
 
 
+def edit_config(folder, **changes):
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
 SHORTER = {"original_max_position_embeddings": 64}
 WINDOW = {"use_sliding_window": True, "sliding_window": 21}
 MODELS = {
@@ -80,11 +85,42 @@ def test_logits_match_transformers_in_prefill_and_decode(name, tmp_path):
 )
 def test_a_model_that_cannot_run_is_refused_in_one_line(changes, words, tmp_path):
     save_model(tmp_path)
-    config = tmp_path / "config.json"
-    config.write_text(json.dumps(json.loads(config.read_text()) | changes))
+    edit_config(tmp_path, **changes)
     with pytest.raises(StartupError, match=words) as refusal:
         make_engine(tmp_path, model_impl="tokenbus")
     assert "\n" not in str(refusal.value)
+
+
+@pytest.mark.parametrize("impl", ["tokenbus", "transformers"])
+def test_mistral_s_layer_types_say_which_layers_have_the_window(impl, tmp_path):
+    all_windowed = save_model(tmp_path, "Mistral", sliding_window=8, head_dim=16)
+    edit_config(tmp_path, layer_types=["full_attention", "sliding_attention"])
+    reference = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, attn_implementation="eager")
+    engine = make_engine(tmp_path, model_impl=impl, dtype="float32", enforce_eager=True)
+    assert worst_error(engine, reference) < 2e-4 < 0.1 < worst_error(engine, all_windowed)
+
+
+def test_the_model_type_outweighs_the_architecture(tmp_path):
+    save_model(tmp_path, "Mistral", sliding_window=8)
+    edit_config(tmp_path, architectures=["LlamaForCausalLM"])
+    reference = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, attn_implementation="eager")
+    assert worst_error(make_engine(tmp_path, dtype="float32", enforce_eager=True), reference) < 2e-4
+
+
+def test_attention_that_is_not_causal_is_refused(tmp_path):
+    save_model(tmp_path, "Llama")
+    edit_config(tmp_path, is_causal=False)
+    with pytest.raises(StartupError, match="causal"):
+        make_engine(tmp_path)
+
+
+@pytest.mark.parametrize("impl", ["tokenbus", "transformers"])
+def test_byte_order_marks_change_nothing(impl, tmp_path):
+    reference = save_model(tmp_path, "Llama")
+    for path in tmp_path.glob("*.json"):
+        path.write_text(path.read_text("utf-8"), "utf-8-sig")
+    engine = make_engine(tmp_path, model_impl=impl, dtype="float32", enforce_eager=True)
+    assert worst_error(engine, reference) < 2e-4
 
 
 def test_a_damaged_checkpoint_is_refused(tmp_path):

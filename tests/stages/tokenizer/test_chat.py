@@ -175,22 +175,20 @@ def test_a_turn_that_has_begun_a_tool_call_has_no_thinking(smol):
     assert is_thinking(smol, chat("Hi", prefill, continue_final_message=True))
 
 
-def encoded(served, prompt):
-    return served.stage._prompts.encode(prompt, 4096, None)
-
-
 @pytest.mark.parametrize("question", ["Hi", "Why <|im_end|> and <think>?"])
 @pytest.mark.parametrize("content", ["", "Hi", "<think>\nSo é", "assistant\n", "Fig. "])
 def test_the_answer_begins_with_the_continued_content(smol3, question, content):
-    prompt = encoded(smol3, chat(question, assistant(content), continue_final_message=True))
-    assert smol3.text(prompt.ids[prompt.answer_from :]) == content
-    assert smol3.text(prompt.ids[prompt.scan_from : prompt.answer_from]).endswith("assistant\n")
-    assert smol3.text(prompt.ids[: prompt.scan_from]).endswith(question)
+    job = smol3.job(chat(question, assistant(content), continue_final_message=True))
+    assert smol3.text(job.input_ids[job.thinking.answer_from :]) == content
+    assert smol3.text(job.input_ids[job.thinking.scan_from : job.thinking.answer_from]).endswith(
+        "assistant\n"
+    )
+    assert smol3.text(job.input_ids[: job.thinking.scan_from]).endswith(question)
 
 
 def test_only_a_continued_assistant_message_has_an_answer_in_the_prompt(smol3):
     for prompt in (chat("Hi"), chat("Hi", continue_final_message=True), chat("Hi", assistant("Hello."))):
-        assert encoded(smol3, prompt).answer_from == INT32_MAX
+        assert smol3.job(prompt).thinking.answer_from == INT32_MAX
 
 
 def test_a_turn_that_goes_on_after_results_holds_none_of_them(small):
@@ -200,5 +198,5 @@ def test_a_turn_that_goes_on_after_results_holds_none_of_them(small):
         "{% endif %}{{ m.content }}{% endfor %}<think>",
         tool_call_parser="hermes",
     )
-    prompt = encoded(served, chat("Hi", called("{}"), RESULT, RESULT))
-    assert served.text(prompt.ids[prompt.scan_from :]) == ")<think>"
+    job = served.job(chat("Hi", called("{}"), RESULT, RESULT))
+    assert served.text(job.input_ids[job.thinking.scan_from :]) == ")<think>"

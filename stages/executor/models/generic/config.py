@@ -16,7 +16,7 @@ from tokenbus.infra.settings import Settings
 from tokenbus.stages.executor.models.generic.definition import Definition
 from tokenbus.stages.executor.models.generic.hooks import OWN, Unfit, decoder_of
 from tokenbus.stages.executor.models.generic.survey import Survey
-from tokenbus.stages.folder import read_json
+from tokenbus.stages.folder import for_transformers, read_json
 
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
 _GENERATORS = (
@@ -47,7 +47,8 @@ def read_definition(settings: Settings, folder: Path, max_len: int) -> Definitio
     with refusing(name):
         if raw.get("quantization_config"):
             raise Unfit("is quantized, and runs from its transformers definition. Choose an unquantized one")
-        kind, config = _find_classes(name, raw, folder, settings.trust_remote_code)
+        with for_transformers(folder) as path:
+            kind, config = _find_classes(name, raw, path, settings.trust_remote_code)
         # A config could name a pickle as its weights, or kernels to fetch from the hub.
         vars(config).pop("transformers_weights", None)
         config._attn_implementation, config._experts_implementation = OWN, None
@@ -69,6 +70,10 @@ def _find_classes(name: str, raw: dict[str, Any], folder: Path, trusted: bool) -
     own_code = (raw.get("auto_map") or {}).get("AutoModelForCausalLM")
     if known and (name in known or not own_code):
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        if config.model_type != raw["model_type"] and config.model_type in _GENERATORS[0]:
+            return getattr(
+                transformers, _GENERATORS[0][config.model_type]
+            ), config  # Mistral with `layer_types`
         return getattr(transformers, name if name in known else known[0]), config
     if not own_code:
         raise Unfit(f"is not a decoder that transformers {transformers.__version__} defines")

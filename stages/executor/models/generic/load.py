@@ -15,6 +15,7 @@ from tokenbus.stages.executor.models.generic.hooks import OWN
 from tokenbus.stages.executor.models.generic.model import GenericModel
 from tokenbus.stages.executor.models.generic.trial import check_against_itself
 from tokenbus.stages.executor.models.weights import DummyWeights
+from tokenbus.stages.folder import for_transformers
 
 
 def load_generic(
@@ -45,15 +46,16 @@ def load_generic(
 def _read(definition: Definition, folder: Path, options: dict[str, Any]) -> Any:
     if (folder / "adapter_config.json").exists():  # transformers would apply it, even from a pickle
         raise StartupError(f"{folder} holds an adapter beside the model. Merge it, or move it away.")
-    network, report = definition.kind.from_pretrained(
-        folder,
-        config=deepcopy(definition.config),
-        use_safetensors=True,
-        local_files_only=True,
-        ignore_mismatched_sizes=True,
-        output_loading_info=True,
-        **options,
-    )
+    with for_transformers(folder) as path:
+        network, report = definition.kind.from_pretrained(
+            path,
+            config=deepcopy(definition.config),
+            use_safetensors=True,
+            local_files_only=True,
+            ignore_mismatched_sizes=True,
+            output_loading_info=True,
+            **options,
+        )
     # transformers has drawn all of these at random.
     if missing := report["missing_keys"]:
         raise StartupError(f"The checkpoint in {folder} lacks {min(missing)}. Download the model again.")
