@@ -5,6 +5,7 @@ end and each phrase close it with their last token.
 """
 
 import re
+from contextlib import suppress
 
 from msgspec.structs import replace
 
@@ -34,16 +35,16 @@ def load_markers(settings: Settings, vocab: Vocab, template: str, tool_format: s
         )
     form = FORMATS[tool_format] if tool_format else None
     opener = _unescape(settings.tool_call_start)
-    if opener is None:
-        opener = form.opener if form else ""
     end = _encode(vocab, thinking.end, "--reasoning-end")
     markers = Markers(
         start=_encode(vocab, thinking.start, "--reasoning-start"),
         end=end,
         # Encoded apart, since the wording's last characters could merge with the end's first.
         force=_encode(vocab, (force or "").removesuffix(thinking.end), "--reasoning-force") + end,
-        tool=_encode(vocab, opener, "--tool-call-start"),
-        tool_closer=_encode(vocab, form.closer if form else "", "--tool-call-parser"),
+        tool=_spell(vocab, form.opener if form else "")
+        if opener is None
+        else _encode(vocab, opener, "--tool-call-start"),
+        tool_closer=_spell(vocab, form.closer if form else ""),
         call_lead=form.lead if form else "",
         channels=thinking.channels,
     )
@@ -98,6 +99,13 @@ def _unescape(flag: str | None) -> str | None:
     return flag and re.sub(r"\\([nrt\\])", lambda match: ESCAPES[match[1]], flag)
 
 
+def _spell(vocab: Vocab, text: str) -> tuple[int, ...]:
+    """Empty if the tokenizer cannot spell it, since the model then cannot write it."""
+    with suppress(ValueError):
+        return tuple(encode_fragment(vocab, text))
+    return ()
+
+
 def _encode(vocab: Vocab, text: str, flag: str) -> tuple[int, ...]:
     try:
         return tuple(encode_fragment(vocab, text))
@@ -120,11 +128,8 @@ def _refuse_thinking_flags(settings: Settings) -> None:
 
 
 def _default_phrase(markers: Markers, vocab: Vocab, wording: str) -> tuple[int, ...]:
-    """Empty if the tokenizer cannot spell the wording, or a marker that a flag gives occurs in it."""
-    try:
-        phrase = (*encode_fragment(vocab, wording), *markers.end)
-    except ValueError:
-        return ()
+    """Empty if a marker that a flag gives occurs in the wording."""
+    phrase = _spell(vocab, wording) + markers.end
     return phrase if _leads(Rule(markers, vocab.pieces), phrase, Phase.THINKING, Phase.BLANK) else ()
 
 

@@ -15,8 +15,8 @@ Values = list[tuple[int, object]]
 
 EXCERPT = 24
 """Characters of text that a difference shows."""
-BOOKKEEPING = ("stamps", "source", "prompt_offset")
-"""They say when and where a row was stored, not what is in it."""
+BOOKKEEPING = ("stamps", "source", "prompt_offset", "pieces")
+"""They serve traces and readers of the log, and are no part of a reply."""
 
 
 class Difference(Record, frozen=True, kw_only=True):
