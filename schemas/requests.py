@@ -78,7 +78,7 @@ class GenerateOptions(Record, frozen=True, kw_only=True):
     max_tokens: int | None = None
     """None: as many as the context holds."""
     fit_context: bool = False
-    """Cut `max_tokens` to that, where it would be refused."""
+    """Cut any `max_tokens` to that. Otherwise only one of at least the context's length is cut."""
     min_tokens: int = 0
     temperature: float | None = None
     top_p: float | None = None

@@ -5,9 +5,10 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct, field
 
 from tokenbus.gateway.anthropic.tools import Tool, Toolbox, ToolChange, ToolChoice
-from tokenbus.gateway.blocks.history import History, unreadable
+from tokenbus.gateway.blocks.history import History
 from tokenbus.gateway.blocks.sealed import unseal
 from tokenbus.gateway.errors import invalid, unsupported
+from tokenbus.gateway.inbound.attachments import DOCUMENT_END, document_start, file_text, unreadable
 from tokenbus.gateway.limits import MAX_MESSAGES, MAX_TOOLS
 from tokenbus.gateway.openai import messages as chat
 from tokenbus.schemas.requests import ChatPrompt
@@ -23,10 +24,11 @@ class Source(Struct):
     url: str | None = None
 
 
-class Part(Struct):
+class Leaf(Struct):
+    """A text or an image, which is all that a document can hold."""
+
     type: str
     text: str | None = None
-    tool_name: str = ""
     source: Source | str | None = None
 
     def image(self, param: str) -> chat.Part | None:
@@ -38,6 +40,42 @@ class Part(Struct):
         return None
 
 
+class DocumentSource(Source):
+    content: str | list[Leaf] | None = None
+
+
+class Part(Leaf):
+    """What a tool's result can hold."""
+
+    source: DocumentSource | str | None = None
+    title: str | None = None
+    context: str | None = None
+    content: str | list[Leaf] | dict[str, Any] | None = None
+    tool_name: str = ""
+
+    def document(self, param: str) -> list[str | chat.Part] | None:
+        """None unless this is a document or a search result that the model can be shown whole."""
+        content: str | list[Leaf] | None = None
+        match self.type, self.source, self.content:
+            case "document", DocumentSource("text", data), _:
+                content = data
+            case "document", DocumentSource("base64", data), _:
+                content = file_text(data)
+            case "document", DocumentSource("content") as source, _:
+                content = source.content
+            case "search_result", _, str() | list() as given:
+                content = given
+        if content is None:
+            return None
+        origin = self.source if isinstance(self.source, str) else None
+        parts: list[str | chat.Part] = [document_start(title=self.title, source=origin, context=self.context)]
+        for leaf in [Leaf("text", content)] if isinstance(content, str) else content:
+            if (part := leaf.text if leaf.type == "text" else leaf.image(param)) is None:
+                return None
+            parts.append(part)
+        return [*parts, DOCUMENT_END]
+
+
 class Block(Part):
     thinking: str | None = None
     signature: str | None = None
@@ -45,7 +83,7 @@ class Block(Part):
     name: str | None = None
     input: dict[str, Any] | None = None
     tool_use_id: str | None = None
-    content: str | list[Part] | dict[str, Any] | None = None
+    content: str | list[Part] | dict[str, Any] | None = None  # type: ignore[assignment]
     is_error: bool | None = None
     tool: ToolChange | None = None
 
@@ -107,6 +145,12 @@ def _add(history: History, tools: Toolbox, role: str, block: Block, param: str) 
             history.user(image)
         case _, Block("image"):
             raise invalid(param, "`image` blocks are a user's, and need a `base64` or `url` source")
+        case "user", Block("document" | "search_result") if document := block.document(param):
+            for part in document:
+                history.user(part)
+        case _, Block("document" | "search_result"):
+            problem = "are a user's, and must hold their text. PDFs, URLs and file ids cannot be read"
+            raise invalid(param, f"`{block.type}` blocks {problem}")
         case "assistant", Block("thinking"):
             history.reasoning(block.thinking or unseal(block.signature))
         case "assistant", Block("redacted_thinking"):
@@ -115,7 +159,7 @@ def _add(history: History, tools: Toolbox, role: str, block: Block, param: str) 
             history.call(call_id, name, arguments)
         case "user", Block("tool_result", tool_use_id=str(call_id), content=str() | list() | None as content):
             parts = content if isinstance(content, list) else [Part("text", content or "")]
-            result = [part.image(param) or _result_text(part, tools) for part in parts]
+            result = [shown for part in parts for shown in _result_parts(part, tools, param)]
             history.result(call_id, _as_error(result) if block.is_error else result, f"{param}.tool_use_id")
         case "system", Block("tool_addition" | "tool_removal", tool=ToolChange() as change):
             tools.change(change, f"{param}.tool", add=block.type == "tool_addition")
@@ -125,11 +169,13 @@ def _add(history: History, tools: Toolbox, role: str, block: Block, param: str) 
             raise unsupported(param, f"`{block.type:.100}` blocks")
 
 
-def _result_text(part: Part, tools: Toolbox) -> str:
+def _result_parts(part: Part, tools: Toolbox, param: str) -> list[str | chat.Part]:
     if part.type == "tool_reference":
         tools.load(part.tool_name)
-        return f"The tool {part.tool_name} is loaded."
-    return part.text or "" if part.type == "text" else unreadable(part.type)
+        return [f"The tool {part.tool_name} is loaded."]
+    if part.type == "text":
+        return [part.text or ""]
+    return part.document(param) or [part.image(param) or unreadable(part.type)]
 
 
 def _as_error(result: list[str | chat.Part]) -> list[str | chat.Part]:

@@ -11,14 +11,9 @@ from tokenbus.gateway.blocks.options import TurnBody
 from tokenbus.gateway.errors import missing, unsupported
 from tokenbus.gateway.inbound import normalize
 from tokenbus.gateway.inbound.body import json_source
-from tokenbus.gateway.openai.options import Thinking
 from tokenbus.schemas.requests import ChatPrompt, GenerateReqInput, OutputFormat
 
 UNSUPPORTED = ("compaction", "container", "fallbacks", "logprobs", "mcp_servers", "resumption", "thread")
-
-
-class ShownThinking(Thinking):
-    display: str | None = None
 
 
 class Format(Struct):
@@ -47,7 +42,6 @@ class ContextManagement(Struct):
 
 class MessagesBody(TurnBody, kw_only=True):
     stop_sequences: limits.StopStrings | None = None
-    thinking: ShownThinking = field(default_factory=ShownThinking)
     output_config: OutputConfig = field(default_factory=OutputConfig)
     output_format_: Format | None = field(default=None, name="output_format")
     context_management: ContextManagement = field(default_factory=ContextManagement)
@@ -76,4 +70,4 @@ class MessagesBody(TurnBody, kw_only=True):
         return self.turn(route, prompt, output_format, None)
 
     def view(self) -> View:
-        return View(omit_thinking=self.thinking.display == "omitted", return_token_ids=self.return_token_ids)
+        return View(omit_thinking=not self.shows_reasoning, return_token_ids=self.return_token_ids)

@@ -34,7 +34,7 @@ class History:
     def call(self, call_id: str, name: str, arguments: str | dict[str, Any]) -> None:
         turn = self._turn("assistant")
         turn.tool_calls = turn.tool_calls or []
-        turn.tool_calls.append(ToolCall(Function(name, arguments), call_id))
+        turn.tool_calls.append(ToolCall(Function(name, arguments), id=call_id))
         self._called[call_id] = name[:MAX_NAME_LENGTH]  # Every result repeats it.
 
     def result(self, call_id: str, parts: list[str | Part], param: str) -> None:
@@ -62,11 +62,6 @@ class History:
             self._end_turn()
             self._messages.append(Message(role, []))
         return self._messages[-1]
-
-
-def unreadable(kind: str) -> str:
-    """Stands for what a model cannot take in a tool's result. A refusal would recur on every later turn."""
-    return f"[The tool returned content of type {kind}, which this model cannot read.]"
 
 
 def function_tool(

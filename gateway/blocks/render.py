@@ -55,8 +55,8 @@ class BlockRenderer(ABC):
                 events += self._closing()
                 self._open = piece.block
                 events += self._block_opened(piece.block)
-            if piece.text:
-                events.append(self._block_grew(piece))
+            if piece.text and (event := self._block_grew(piece)):
+                events.append(event)
         return self._framed(events)
 
     def summary(self, failure: Failure | None) -> bytes:
@@ -80,7 +80,7 @@ class BlockRenderer(ABC):
     def _block_opened(self, block: Block) -> list[Json]: ...
 
     @abstractmethod
-    def _block_grew(self, piece: Piece) -> Json: ...
+    def _block_grew(self, piece: Piece) -> Json | None: ...
 
     @abstractmethod
     def _block_closed(self, block: Block) -> list[Json]: ...

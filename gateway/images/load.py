@@ -13,10 +13,10 @@ from urllib.parse import unquote
 
 from msgspec.structs import replace
 
-from tokenbus.gateway.blocks.history import unreadable
 from tokenbus.gateway.errors import ApiError, invalid, refusal
 from tokenbus.gateway.images.errors import bad_image
 from tokenbus.gateway.images.fetch import Fetcher
+from tokenbus.gateway.inbound.attachments import unreadable
 from tokenbus.infra.flags.images import images_per_prompt, media_domains
 from tokenbus.infra.settings import Settings
 from tokenbus.schemas.images import ImageFile

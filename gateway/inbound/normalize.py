@@ -122,15 +122,6 @@ def agreed(spellings: Mapping[str, T | None]) -> tuple[str, T] | None:
     return given[0] if given else None
 
 
-def thinking_budget(spellings: Mapping[str, int | float | None]) -> int | None:
-    if (given := agreed(spellings)) is None:
-        return None
-    name, budget = given
-    if budget < -1 or budget != int(budget):
-        raise invalid(name, "expected a whole number of tokens, or -1 for no limit")
-    return min(int(budget), INT32_MAX)
-
-
 def top_k(given: int | None) -> int | None:
     """-1 and 0 both mean off, and so does a number larger than any vocabulary."""
     if given is None:

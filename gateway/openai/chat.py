@@ -4,8 +4,10 @@ from msgspec.structs import replace
 
 from tokenbus.gateway import limits
 from tokenbus.gateway.dispatch.samples import Delta, Mark, Sample
+from tokenbus.gateway.dispatch.state import ReqState
 from tokenbus.gateway.errors import invalid
 from tokenbus.gateway.openai import logprobs
+from tokenbus.gateway.openai.custom_tools import InputReader
 from tokenbus.gateway.openai.memo import SAID, ahead_in, with_ahead
 from tokenbus.gateway.openai.options import GenerateBody
 from tokenbus.gateway.openai.render import ChoiceRenderer, Json, View
@@ -19,7 +21,6 @@ _EMPTY_MESSAGE: Json = {"role": "assistant", "content": None, "reasoning": None,
 class ChatBody(GenerateBody, kw_only=True):
     logprobs: bool = False
     top_logprobs: limits.TopLogprobs = 0
-    include_reasoning: bool = True
 
     @property
     def top(self) -> int | None:
@@ -30,10 +31,17 @@ class ChatBody(GenerateBody, kw_only=True):
             raise invalid("top_logprobs", "it needs `logprobs: true`")
         return self.request(route, [prompt], top_logprobs=self.top, default_max_tokens=None)
 
-    def view(self, prompt: ChatPrompt) -> View:
+    def view(self, prompt: ChatPrompt, custom_tools: frozenset[str]) -> View:
+        if custom_tools and self.lifetime != "plain":  # An event's id cannot hold an `InputReader`.
+            raise invalid(self.lifetime, "in chat it cannot be combined with custom tools. Use /v1/responses")
         last = prompt.messages[-1]
         echoed = last["content"] if self.echo and last["role"] == "assistant" else ""
-        return replace(self.shared_view(self.top), echoed=echoed, include_reasoning=self.include_reasoning)
+        return replace(
+            self.shared_view(self.top),
+            echoed=echoed,
+            include_reasoning=self.shows_reasoning,
+            custom_tools=custom_tools,
+        )
 
 
 class ChatRenderer(ChoiceRenderer):
@@ -41,25 +49,31 @@ class ChatRenderer(ChoiceRenderer):
     WHOLE_OBJECT = "chat.completion"
     CHUNK_OBJECT = "chat.completion.chunk"
 
+    def __init__(self, view: View, state: ReqState, model: str) -> None:
+        super().__init__(view, state, model)
+        self._inputs: dict[int, dict[int, InputReader]] = {}
+        """For the calls of custom tools, by the index of the choice and then of the call."""
+
     def ahead(self, delta: Delta) -> list[tuple[bytes, Mark]]:
         """Clients commonly read `reasoning or content`, so a chunk has one kind of output."""
         reasoning, text = self._texts(delta)
-        if not (delta.tool_calls or (reasoning and text)):
+        has_calls = delta.tool_calls or (delta.finish and self._inputs.get(delta.sample.index))
+        if not (has_calls or (reasoning and text)):
             return []
         sample, events = delta.sample, []
         sent_reasoning, sent_text = ahead_in(sample.memo)
         if len(reasoning) > sent_reasoning:
             sample.memo = with_ahead(len(reasoning), sent_text)
             events.append(self._early(delta, _with_texts(reasoning[sent_reasoning:], "")))
-        if delta.tool_calls and len(text) > sent_text:
+        if has_calls and len(text) > sent_text:
             sample.memo = with_ahead(max(len(reasoning), sent_reasoning), len(text))
             events.append(self._early(delta, _with_texts("", text[sent_text:])))
         return events
 
     def event(self, delta: Delta) -> bytes:
         message = self._message(delta)
-        if delta.tool_calls:
-            message["tool_calls"] = [{"index": i} | call for i, call in _calls(delta.tool_calls).items()]
+        if (delta.tool_calls or delta.finish) and (calls := self._calls(delta)):
+            message["tool_calls"] = [{"index": i} | call for i, call in calls.items()]
         return sse.event(self._chunk(delta.sample, self._chat_choice(delta, "delta", message)))
 
     def whole(self, deltas: list[Delta]) -> object:
@@ -67,7 +81,7 @@ class ChatRenderer(ChoiceRenderer):
         for delta in deltas:
             message = _EMPTY_MESSAGE | self._message(delta)
             if delta.tool_calls:
-                message["tool_calls"] = list(_calls(delta.tool_calls).values())
+                message["tool_calls"] = list(self._calls(delta).values())
             choices.append(self._chat_choice(delta, "message", message))
         return self._whole(choices) | self._about_chat_prompt(deltas[0].sample)
 
@@ -117,6 +131,24 @@ class ChatRenderer(ChoiceRenderer):
             message["content"] = ""  # Content is null only beside reasoning or calls.
         return message
 
+    def _calls(self, delta: Delta) -> dict[int, Json]:
+        """What the delta adds to each call, by the call's index."""
+        calls = _function_calls(delta.tool_calls)
+        if not self._view.custom_tools:
+            return calls
+        readers = self._inputs.setdefault(delta.sample.index, {})
+        for index, call in calls.items():
+            if call["function"].get("name") in self._view.custom_tools:
+                call["type"], readers[index] = "custom", InputReader()
+            if index in readers:
+                call["custom"] = custom = call.pop("function")
+                custom["input"] = readers[index].read(custom.pop("arguments"))
+        if delta.finish:
+            for index, reader in readers.items():
+                if rest := reader.finish():
+                    calls.setdefault(index, {"custom": {"input": ""}})["custom"]["input"] += rest
+        return calls
+
     def _chat_choice(self, delta: Delta, key: str, message: Json) -> Json:
         choice = self._choice(delta, key, message)
         if self._top_logprobs is not None:
@@ -131,7 +163,7 @@ def _with_texts(reasoning: str, text: str) -> Json:
     return message
 
 
-def _calls(parts: list[ToolCallDelta]) -> dict[int, Json]:
+def _function_calls(parts: list[ToolCallDelta]) -> dict[int, Json]:
     """The parts of each call, joined, by the call's index."""
     calls: dict[int, Json] = {}
     arguments: dict[int, list[str]] = {}

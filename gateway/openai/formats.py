@@ -6,6 +6,7 @@ from msgspec import Struct, field
 
 from tokenbus.gateway.errors import invalid, unsupported
 from tokenbus.gateway.inbound.body import json_source
+from tokenbus.gateway.inbound.thinking import ThinkingFields
 from tokenbus.schemas.requests import OutputFormat
 
 Schema = dict[str, Any] | str
@@ -34,7 +35,9 @@ class StructuredOutputs(Struct):
     disable_additional_properties: object = None
 
 
-class FormatFields(Struct, kw_only=True):
+class FormatFields(ThinkingFields, kw_only=True):
+    """A struct can have only one base with fields, so a body's groups of fields form a chain."""
+
     response_format: ResponseFormat = field(default_factory=lambda: ResponseFormat("text"))
     structured_outputs: StructuredOutputs = field(default_factory=StructuredOutputs)
     guided_json: Schema | None = None

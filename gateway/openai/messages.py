@@ -5,9 +5,11 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
-from tokenbus.gateway.errors import invalid, unsupported
-from tokenbus.gateway.inbound.body import json_text, portable
+from tokenbus.gateway.errors import invalid, missing, unsupported
+from tokenbus.gateway.inbound.attachments import file_document, unreadable
+from tokenbus.gateway.inbound.body import json_text, parse, portable
 from tokenbus.gateway.limits import MAX_MESSAGES, MAX_TOOLS
+from tokenbus.gateway.openai.custom_tools import InputFormat, as_arguments, custom_function
 from tokenbus.schemas.images import ImageFile
 from tokenbus.schemas.requests import ChatPrompt
 
@@ -19,11 +21,33 @@ class ImageUrl(Struct):
     detail: Detail = None
 
 
+class File(Struct):
+    file_data: str | None = None
+    filename: str | None = None
+
+
+class Thought(Struct):
+    """An entry of `reasoning_details` (OpenRouter), `thinking_blocks` (LiteLLM) or `thinking` (Mistral)."""
+
+    text: str | None = None
+    thinking: str | None = None
+    summary: str | None = None
+
+
 class Part(Struct):
     type: str = "text"
     text: str | None = None
     refusal: str | None = None
     image_url: str | ImageUrl | None = None
+    file: File | None = None
+    thinking: str | list[Thought] | None = None
+
+    @property
+    def thought(self) -> str | None:
+        """None unless this part is reasoning."""
+        if self.type not in ("thinking", "reasoning", "redacted_thinking"):
+            return None
+        return _joined(self.thinking) if isinstance(self.thinking, list) else self.thinking or self.text or ""
 
 
 class ImagePart(Part):
@@ -41,13 +65,29 @@ class Function(Struct):
     arguments: str | dict[str, Any] | None = None
 
 
-class ToolCall(Struct):
-    function: Function
-    id: str | None = None
+class Custom(Struct):
+    """A custom tool, or a call of one."""
+
+    name: Annotated[str, Meta(min_length=1)]
+    description: str | None = None
+    format: InputFormat | None = None
+    input: str = ""
 
 
 class NamedTool(Struct):
-    function: Function
+    function: Function | None = None
+    custom: Custom | None = None
+
+    def as_function(self, param: str) -> Function:
+        if self.function is not None:
+            return self.function
+        if self.custom is None:
+            raise missing(f"{param}.function")
+        return Function(self.custom.name, as_arguments(self.custom.input))
+
+
+class ToolCall(NamedTool):
+    id: str | None = None
 
 
 class AllowedTools(Struct):
@@ -55,8 +95,7 @@ class AllowedTools(Struct):
     mode: Literal["auto", "required"] = "auto"
 
 
-class ToolChoice(Struct):
-    function: Function | None = None
+class ToolChoice(NamedTool):
     allowed_tools: AllowedTools | None = None
 
 
@@ -66,6 +105,9 @@ class Message(Struct):
     name: str | None = None
     reasoning: str | None = None
     reasoning_content: str | None = None
+    reasoning_details: list[Thought] | None = None
+    thinking_blocks: list[Thought] | None = None
+    refusal: str | None = None
     tool_calls: list[ToolCall] | None = None
     tool_call_id: str | None = None
 
@@ -80,6 +122,10 @@ class Conversation(Struct):
     chat_template_kwargs: dict[str, Any] = {}
     add_special_tokens: bool = False
 
+    def custom_tools(self) -> frozenset[str]:
+        """The names of the custom tools, once `prompt` has checked them."""
+        return frozenset(tool["custom"]["name"] for tool in self.tools if tool.get("type") == "custom")
+
     def prompt(self) -> ChatPrompt:
         # Other dialects build a conversation from their blocks, so its types have not been checked.
         if len(self.messages) > MAX_MESSAGES:
@@ -90,17 +136,21 @@ class Conversation(Struct):
             raise invalid("add_special_tokens", "in chat, the template adds them")
         if self.continue_final_message and self.add_generation_prompt:
             raise invalid("continue_final_message", "it cannot be combined with `add_generation_prompt`")
-        names = [_tool_name(tool, f"tools[{index}]") for index, tool in enumerate(self.tools)]
-        choice, named, tools = self.tool_choice, None, self.tools
+        tools = [_as_function(tool, f"tools[{index}]") for index, tool in enumerate(self.tools)]
+        names = [tool["function"]["name"] for tool in tools]
+        choice, named = self.tool_choice, None
         if isinstance(choice, ToolChoice):
-            if choice.function is not None:
-                named = choice.function.name
+            if choice.function or choice.custom:
+                named = choice.as_function("tool_choice").name
                 choice, chosen = "required", {named}
             elif (allowed := choice.allowed_tools) is not None:
-                choice, chosen = allowed.mode, {tool.function.name for tool in allowed.tools}
+                choice = allowed.mode
+                chosen = {tool.as_function("tool_choice.allowed_tools.tools").name for tool in allowed.tools}
                 tools = [tool for tool, name in zip(tools, names, strict=True) if name in chosen]
             else:
-                raise invalid("tool_choice", "expected an object with `function` or `allowed_tools`")
+                raise invalid(
+                    "tool_choice", "expected an object with `function`, `custom` or `allowed_tools`"
+                )
             if not chosen.issubset(names):
                 raise invalid("tool_choice", "it names a function that is not in `tools`")
         if choice == "required" and not tools:
@@ -119,47 +169,79 @@ class Conversation(Struct):
         )
 
 
-def _tool_name(tool: dict[str, Any], param: str) -> str:
+def _as_function(tool: dict[str, Any], param: str) -> dict[str, Any]:
+    if tool.get("type") == "custom":
+        if (custom := parse(tool, NamedTool, within=param).custom) is None:
+            raise missing(f"{param}.custom")
+        return custom_function(custom.name, custom.description, custom.format)
     if tool.get("type") not in (None, "function"):
-        raise unsupported(f"{param}.type", "tools other than functions")
+        raise unsupported(f"{param}.type", "tools other than functions and custom tools")
     match tool.get("function"):
         case {"name": str(name), **rest} if name:
             if not isinstance(rest.get("parameters"), dict | None):
                 raise invalid(f"{param}.function.parameters", "expected a JSON schema object")
-            return name
+            return tool
     raise invalid(f"{param}.function", "expected an object with a `name`")
 
 
 def _message(message: Message, param: str, images: list[ImageFile]) -> dict[str, Any]:
     """Adds its images to `images`."""
-    reasoning = message.reasoning or message.reasoning_content
+    reasoning = _reasoning(message)
     optional = {
         "name": message.name,
         "reasoning": reasoning,
         "reasoning_content": reasoning,
-        "tool_calls": [_call(call) for call in message.tool_calls or []],
+        "tool_calls": [
+            _call(call, f"{param}.tool_calls[{i}]") for i, call in enumerate(message.tool_calls or [])
+        ],
         "tool_call_id": message.tool_call_id,
     }
     required = {"role": message.role, "content": _content(message, f"{param}.content", images)}
     return required | {key: value for key, value in optional.items() if value}
 
 
-def _call(call: ToolCall) -> dict[str, Any]:
-    function = {"name": call.function.name, "arguments": json_text(call.function.arguments or {})}
+def _reasoning(message: Message) -> str:
+    """Clients often send the same reasoning in several forms, so the first that has any counts."""
+    parts = message.content if message.role == "assistant" and isinstance(message.content, list) else []
+    return (
+        message.reasoning
+        or message.reasoning_content
+        or "\n".join(filter(None, map(_thought_in, parts)))
+        or _joined(message.thinking_blocks or [], "\n")
+        or _joined(message.reasoning_details or [])
+    )
+
+
+def _thought_in(part: Part | str) -> str | None:
+    return None if isinstance(part, str) else part.thought
+
+
+def _joined(thoughts: list[Thought], separator: str = "") -> str:
+    """Their text or, if they have none, their summaries."""
+    texts = [text for one in thoughts if (text := one.text or one.thinking)]
+    return separator.join(texts or [one.summary for one in thoughts if one.summary])
+
+
+def _call(call: ToolCall, param: str) -> dict[str, Any]:
+    called = call.as_function(param)
+    function = {"name": called.name, "arguments": json_text(called.arguments or {})}
     return {"id": call.id or "", "type": "function", "function": function}
 
 
 def _content(message: Message, param: str, images: list[ImageFile]) -> str | list[dict[str, str]]:
     if not isinstance(message.content, list):
-        return message.content or ""
+        return message.content or message.refusal or ""
+    content = [part for part in message.content if message.role != "assistant" or _thought_in(part) is None]
     parts: list[dict[str, str]] = []
-    for are_images, run in groupby(message.content, lambda part: getattr(part, "type", "") == "image_url"):
+    for are_images, run in groupby(content, lambda part: getattr(part, "type", "") == "image_url"):
         if are_images:
             files = [_image(part, message.role, param) for part in run]
             images += files
             parts += [{"type": "image"} for _ in files]
         else:
-            parts.append({"type": "text", "text": "\n".join(_part_text(part, param) for part in run)})
+            parts.append(
+                {"type": "text", "text": "\n".join(_part_text(part, message.role, param) for part in run)}
+            )
     return "".join(part["text"] for part in parts) if all("text" in part for part in parts) else parts
 
 
@@ -175,7 +257,7 @@ def _image(part: Part | str, role: str, param: str) -> ImageFile:
     raise invalid(param, "an image part needs `image_url`")
 
 
-def _part_text(part: Part | str, param: str) -> str:
+def _part_text(part: Part | str, role: str, param: str) -> str:
     match part:
         case (
             str(text) | Part("text" | "input_text" | "output_text", str(text)) | Part("refusal", _, str(text))
@@ -183,4 +265,10 @@ def _part_text(part: Part | str, param: str) -> str:
             return text
         case Part("text"):
             raise invalid(param, "a text part needs `text`")
-    raise unsupported(param, "parts other than text and `image_url`")
+        case Part(thought=str(text)):  # Mistral's system prompts have an example of thinking.
+            return text
+        case Part("file", file=File(data, name)) if document := file_document(data, name):
+            return document
+        case Part(kind) if role == "tool":
+            return unreadable(kind)
+    raise unsupported(param, "parts other than text, `image_url` and files with text in `file_data`")

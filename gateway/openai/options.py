@@ -15,21 +15,13 @@ from tokenbus.schemas.params import LogprobParams
 from tokenbus.schemas.records import Lifetime
 from tokenbus.schemas.requests import GenerateOptions, GenerateReqInput, Prompt
 
-Budget = int | float | None
+Verbosity = Literal["low", "medium", "high"] | None
+"""A hint that only OpenAI's own models are trained to follow. It has no effect."""
 
 
 class StreamOptions(Struct):
     include_usage: bool | None = None
     continuous_usage_stats: bool | None = None
-
-
-class Thinking(Struct):
-    type: Literal["enabled", "adaptive", "disabled"] | None = None
-    budget_tokens: Budget = None
-
-
-class CustomParams(Struct):
-    thinking_budget: Budget = None
 
 
 class GenerateBody(FormatFields, kw_only=True):
@@ -61,13 +53,7 @@ class GenerateBody(FormatFields, kw_only=True):
     no_stop_trim: bool = False
     skip_special_tokens: bool = True
 
-    thinking_token_budget: Budget = None
-    thinking_budget_tokens: Budget = None
-    max_thinking_tokens: Budget = None
-    custom_params: CustomParams = field(default_factory=CustomParams)
-    thinking: Thinking = field(default_factory=Thinking)
-    reasoning_effort: str | None = None
-    min_answer_tokens: limits.TokenCount | None = None
+    verbosity: Verbosity = None
 
     stream: bool = False
     resumable: bool = False
@@ -116,21 +102,6 @@ class GenerateBody(FormatFields, kw_only=True):
             return_prompts=self.echo or self.return_token_ids,
         )
 
-    def thinking_options(self) -> GenerateOptions:
-        spellings = {
-            "thinking_token_budget": self.thinking_token_budget,
-            "thinking_budget_tokens": self.thinking_budget_tokens,
-            "max_thinking_tokens": self.max_thinking_tokens,
-            "custom_params.thinking_budget": self.custom_params.thinking_budget,
-            "thinking.budget_tokens": self.thinking.budget_tokens,
-        }
-        given = normalize.agreed(spellings)
-        return GenerateOptions(
-            thinking_budget=normalize.thinking_budget(spellings),
-            thinking_budget_param=given[0] if given else "thinking_token_budget",
-            reasoning_effort="none" if self.thinking.type == "disabled" else self.reasoning_effort,
-        )
-
     def _options(self, top_logprobs: int | None, default_max_tokens: int | None) -> GenerateOptions:
         limits_given = (self.max_completion_tokens, self.max_tokens, default_max_tokens)
         max_tokens = next((limit for limit in limits_given if limit is not None), None)
@@ -154,7 +125,6 @@ class GenerateBody(FormatFields, kw_only=True):
             ignore_eos=self.ignore_eos,
             skip_special_tokens=self.skip_special_tokens,
             include_stop=self.include_stop_str_in_output or self.no_stop_trim,
-            min_answer_tokens=self.min_answer_tokens,
             logprobs=self._logprobs(top_logprobs),
             output_format=self.output_format(),
         )

@@ -24,6 +24,7 @@ class View(Struct, frozen=True, kw_only=True, omit_defaults=True):
     echoed: str = ""
     """Chat: the message that goes before the reply."""
     include_reasoning: bool = True
+    custom_tools: frozenset[str] = frozenset()
     top_logprobs: int | None = None
     prompt_logprobs: int | None = None
     return_token_ids: bool = False

@@ -57,10 +57,13 @@ class OpenAIRoutes:
 
     async def chat(self, http: Request) -> Response:
         pipeline, adapter, fields = await self._read(http, "generate")
-        prompt, body = parse(fields, Conversation).prompt(), parse(fields, ChatBody)
+        conversation = parse(fields, Conversation)
+        prompt, body = conversation.prompt(), parse(fields, ChatBody)
         prompt = await pipeline.images.load(prompt)
         request = with_adapter(body.translate(pipeline.route, prompt), adapter)
-        return _reply(pipeline, http, body, request, ChatRenderer, body.view(prompt))
+        return _reply(
+            pipeline, http, body, request, ChatRenderer, body.view(prompt, conversation.custom_tools())
+        )
 
     async def complete(self, http: Request) -> Response:
         pipeline, adapter, fields = await self._read(http, "generate")

@@ -11,7 +11,6 @@ _HARMLESS: dict[str, tuple[object, ...]] = {
     "length_penalty": (1,),
     "modalities": ([], ["text"]),
     "function_call": ("none",),
-    "verbosity": ("medium",),
     "separate_reasoning": (True,),
     "stream_reasoning": (True,),
     "web_search_options": (),

@@ -7,14 +7,27 @@ from typing import Literal
 
 from msgspec import Struct
 
-from tokenbus.gateway.blocks.history import History, unreadable
+from tokenbus.gateway.blocks.history import History
 from tokenbus.gateway.blocks.render import Json
 from tokenbus.gateway.blocks.sealed import unseal
 from tokenbus.gateway.errors import invalid, unsupported
+from tokenbus.gateway.inbound.attachments import file_document, unreadable
+from tokenbus.gateway.inbound.body import portable
 from tokenbus.gateway.openai import messages as chat
-from tokenbus.gateway.responses.tools import flat_name
+from tokenbus.gateway.openai.custom_tools import as_arguments
+from tokenbus.gateway.responses.tools import TOOL_SEARCH, flat_name, names_in
 
-ID_PREFIXES = {"message": "msg", "reasoning": "rs", "function_call": "fc", "function_call_output": "fco"}
+ID_PREFIXES = {
+    "message": "msg",
+    "reasoning": "rs",
+    "function_call": "fc",
+    "function_call_output": "fco",
+    "custom_tool_call": "ctc",
+    "custom_tool_call_output": "ctco",
+    "tool_search_call": "tsc",
+    "tool_search_output": "tso",
+    "additional_tools": "at",
+}
 
 
 class Part(Struct):
@@ -23,9 +36,12 @@ class Part(Struct):
     refusal: str | None = None
     image_url: str | None = None
     detail: chat.Detail = None
+    file_data: str | None = None
+    filename: str | None = None
 
-    @property
     def words(self) -> str | None:
+        if self.type == "input_file":
+            return file_document(self.file_data, self.filename)
         return self.refusal if self.type == "refusal" else self.text if self.type.endswith("text") else None
 
     @property
@@ -46,7 +62,9 @@ class Item(Struct):
     name: str | None = None
     namespace: str | None = None
     arguments: str | Json | None = None
+    input: str | None = None
     output: str | list[Part] | Json | None = None
+    tools: list[Json] | None = None
 
     @property
     def kind(self) -> str:
@@ -55,6 +73,7 @@ class Item(Struct):
     def stored(self, param: str) -> Json:
         """It may still lack an id."""
         common = {"type": self.kind, "id": self.id, "status": "completed"}
+        namespace = {"namespace": self.namespace} if self.namespace else {}
         match self.kind, self:
             case "message", Item(role=str(role), content=str() | list()):
                 parts = [Part(text=self.content)] if isinstance(self.content, str) else self.content or []
@@ -67,10 +86,23 @@ class Item(Struct):
             case "function_call", Item(call_id=str(call_id), name=str(name), arguments=str(arguments)) if (
                 name
             ):
-                namespace = {"namespace": self.namespace} if self.namespace else {}
                 return common | {"call_id": call_id, "name": name, "arguments": arguments} | namespace
-            case "function_call_output", Item(call_id=str(call_id), output=str() | list() as output):
+            case "custom_tool_call", Item(call_id=str(call_id), name=str(name), input=str(text)) if name:
+                return common | {"call_id": call_id, "name": name, "input": text} | namespace
+            case "function_call_output" | "custom_tool_call_output", Item(
+                call_id=str(call_id), output=str() | list() as output
+            ):
                 return common | {"call_id": call_id, "output": _tool_output(output)}
+            case "tool_search_call", Item(call_id=str(call_id), arguments=str() | dict() as query):
+                return common | {
+                    "call_id": call_id,
+                    "execution": "client",
+                    "arguments": portable(query, param),
+                }
+            case "tool_search_output", Item(call_id=str(call_id), tools=list(tools)):
+                return common | {"call_id": call_id, "execution": "client", "tools": portable(tools, param)}
+            case "additional_tools", Item(tools=list(tools)):
+                return common | {"role": "developer", "tools": portable(tools, param)}
             case kind, _ if kind in _NEEDS:
                 raise invalid(param, f"a `{kind}` item needs {_NEEDS[kind]}")
         raise unsupported(param, f"`{self.kind:.100}` items")
@@ -80,6 +112,11 @@ _NEEDS = {
     "message": "`role` and `content`",
     "function_call": "the strings `call_id`, `name` and `arguments`",
     "function_call_output": "`call_id`, and text or parts for its `output`",
+    "custom_tool_call": "the strings `call_id`, `name` and `input`",
+    "custom_tool_call_output": "`call_id`, and text or parts for its `output`",
+    "tool_search_call": "`call_id` and `arguments`",
+    "tool_search_output": "`call_id` and `tools`",
+    "additional_tools": "`tools`",
 }
 
 
@@ -105,12 +142,16 @@ def chat_messages(instructions: str | None, items: list[Json]) -> list[chat.Mess
                 for part in item["content"]:
                     (history.assistant if item["role"] == "assistant" else history.system)(part["text"])
             case "reasoning":
-                history.reasoning(item["content"][0]["text"])
-            case "function_call":
-                history.call(
-                    item["call_id"], flat_name(item.get("namespace"), item["name"]), item["arguments"]
-                )
-            case "function_call_output":
+                history.reasoning(item["content"][0]["text"] or unseal(item.get("encrypted_content")))
+            case "function_call" | "custom_tool_call":
+                arguments = as_arguments(item["input"]) if "input" in item else item["arguments"]
+                history.call(item["call_id"], flat_name(item.get("namespace"), item["name"]), arguments)
+            case "tool_search_call":
+                history.call(item["call_id"], TOOL_SEARCH, item["arguments"])
+            case "tool_search_output":
+                loaded = [f"The tool {name} is loaded." for name in names_in(item)] or ["No tool was found."]
+                history.result(item["call_id"], [*loaded], "input")
+            case "function_call_output" | "custom_tool_call_output":
                 output = item["output"]
                 parts: list[str | chat.Part] = (
                     [output] if isinstance(output, str) else [*map(_for_chat, output)]
@@ -139,7 +180,7 @@ def _tool_output(output: str | list[Part]) -> str | list[Json]:
     if isinstance(output, str):
         return output
     parts = [
-        one.image or text_part(unreadable(one.type) if one.words is None else one.words, "tool")
+        one.image or text_part(unreadable(one.type) if (words := one.words()) is None else words, "tool")
         for one in output
     ]
     return "\n".join(part["text"] for part in parts) if all("text" in part for part in parts) else parts
@@ -150,9 +191,11 @@ def _texts(content: str | list[Part] | None, param: str) -> list[str]:
         return [content]
     texts = []
     for part in content or []:
-        if part.words is None:
+        if (words := part.words()) is None:
             if part.type.endswith("text"):
                 raise invalid(param, "a text part needs `text`")
+            if part.type == "input_file":
+                raise unsupported(param, "`input_file` parts that have no plain text in `file_data`")
             raise unsupported(param, f"`{part.type:.100}` parts")
-        texts.append(part.words)
+        texts.append(words)
     return texts

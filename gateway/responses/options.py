@@ -8,10 +8,11 @@ from msgspec.structs import replace
 from tokenbus.gateway import limits
 from tokenbus.gateway.blocks.options import TurnBody
 from tokenbus.gateway.blocks.render import Json
-from tokenbus.gateway.errors import invalid, unsupported
+from tokenbus.gateway.errors import invalid
 from tokenbus.gateway.inbound import normalize
 from tokenbus.gateway.inbound.body import json_source, portable
 from tokenbus.gateway.openai.messages import Conversation
+from tokenbus.gateway.openai.options import Verbosity
 from tokenbus.gateway.responses.items import Item, chat_messages
 from tokenbus.gateway.responses.render import View
 from tokenbus.gateway.responses.tools import Tool, Toolbox, ToolChoice
@@ -76,12 +77,7 @@ class Format(Struct):
 
 class Text(Struct):
     format: Format | None = None
-    verbosity: str | None = None
-
-
-class Reasoning(Struct):
-    effort: str | None = None
-    mode: str | None = None
+    verbosity: Verbosity = None
 
 
 class ResponsesBody(TurnBody, kw_only=True):
@@ -92,7 +88,6 @@ class ResponsesBody(TurnBody, kw_only=True):
     tool_choice: Literal["auto", "none", "required"] | ToolChoice = "auto"
     parallel_tool_calls: bool = True
     text: Text = field(default_factory=Text)
-    reasoning: Reasoning = field(default_factory=Reasoning)
     max_output_tokens: limits.TokenCount | None = None
     top_logprobs: limits.TopLogprobs = 0
     max_tool_calls: Annotated[int, Meta(ge=0)] | None = None
@@ -101,6 +96,7 @@ class ResponsesBody(TurnBody, kw_only=True):
     metadata: Metadata = {}
     store: bool = True
     truncation: Literal["auto", "disabled"] = "disabled"
+    """Under either value no item is dropped, and an input that is too long is refused."""
     prompt_cache_key: str | None = None
     user: str | None = None
 
@@ -111,18 +107,8 @@ class ResponsesBody(TurnBody, kw_only=True):
 
     def settled(self) -> Self:
         """With its own spellings moved to chat's."""
-        for name, given, usual in (
-            ("truncation", self.truncation, "disabled"),
-            ("text.verbosity", self.text.verbosity, "medium"),
-            ("reasoning.mode", self.reasoning.mode, "standard"),
-        ):
-            if given not in (None, usual):
-                raise unsupported(name, f"other values than `{usual}`")
         if self.lifetime != "plain" and not self.store:
             raise invalid(self.lifetime, "it cannot be combined with `store: false`")
-        effort = normalize.agreed(
-            {"reasoning.effort": self.reasoning.effort, "reasoning_effort": self.reasoning_effort}
-        )
         limit = normalize.agreed(
             {
                 "max_output_tokens": self.max_output_tokens,
@@ -130,9 +116,7 @@ class ResponsesBody(TurnBody, kw_only=True):
                 "max_tokens": self.max_tokens,
             }
         )
-        return replace(
-            self, reasoning_effort=effort[1] if effort else None, max_tokens=limit[1] if limit else None
-        )
+        return replace(self, max_tokens=limit[1] if limit else None)
 
     def items(self) -> list[Item]:
         return [Item(role="user", content=self.input)] if isinstance(self.input, str) else self.input
@@ -157,7 +141,9 @@ class ResponsesBody(TurnBody, kw_only=True):
         return View(
             echoed={name: portable(fields.get(name, default), name) for name, default in _ECHOED.items()},
             namespaces=tools.namespaces,
+            call_types=tools.call_types,
             top_logprobs=self.top,
+            omit_reasoning=not self.shows_reasoning,
             seal_reasoning="reasoning.encrypted_content" in self.include,
             return_token_ids=self.return_token_ids,
             name_tokens_by_id=self.return_tokens_as_token_ids,

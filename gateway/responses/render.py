@@ -1,14 +1,16 @@
 """A reply as a response object, or as the events that build it. Each block is an output item."""
 
+from collections import defaultdict
 from collections.abc import Callable
 
-from msgspec import Struct
+from msgspec import DecodeError, Struct, json, msgpack
 
 from tokenbus.gateway.blocks.render import BlockRenderer, Json
 from tokenbus.gateway.blocks.sealed import seal
 from tokenbus.gateway.blocks.split import Block, Piece
 from tokenbus.gateway.dispatch.state import ReqState
 from tokenbus.gateway.openai import logprobs
+from tokenbus.gateway.openai.custom_tools import InputReader, input_in
 from tokenbus.gateway.openai.errors import error_body
 from tokenbus.gateway.responses.items import ID_PREFIXES, reasoning_part, text_part
 from tokenbus.gateway.responses.tools import flat_name
@@ -19,14 +21,22 @@ from tokenbus.schemas.records import RequestRecord
 ID_PREFIX = "resp_"
 
 _ITEMS = {"reasoning": "reasoning", "text": "message", "call": "function_call"}
-_EVENTS = {"reasoning": "reasoning_text", "text": "output_text", "call": "function_call_arguments"}
+_EVENTS = {
+    "reasoning": "reasoning_text",
+    "message": "output_text",
+    "function_call": "function_call_arguments",
+    "custom_tool_call": "custom_tool_call_input",
+}
+"""By the type of item. A `tool_search_call` has no events of its own."""
 _STATUSES = {"length": "incomplete", "abort": "cancelled"}
 
 
 class View(Struct, frozen=True, kw_only=True, omit_defaults=True):
     echoed: Json
     namespaces: dict[str, str] = {}
+    call_types: dict[str, str] = {}
     top_logprobs: int | None = None
+    omit_reasoning: bool = False
     seal_reasoning: bool = False
     return_token_ids: bool = False
     name_tokens_by_id: bool = False
@@ -62,6 +72,8 @@ class ResponseRenderer(BlockRenderer):
         super().__init__(state, return_token_ids=view.return_token_ids)
         self._view, self._model, self._keep = view, model, keep
         self._name = logprobs.name_by_id if view.name_tokens_by_id else logprobs.name_by_text
+        self._inputs: defaultdict[int, InputReader] = defaultdict(InputReader)
+        """For the calls of custom tools, by the block's index."""
 
     def receipt(self) -> Json:
         return self._response(bare_result("queued"))
@@ -91,11 +103,18 @@ class ResponseRenderer(BlockRenderer):
         part = self._about("content_part.added", block) | {"part": self._part(empty)}
         return [_item_event("added", block, item | {"content": []}), part]
 
-    def _block_grew(self, piece: Piece) -> Json:
-        event = self._about(f"{_EVENTS[piece.block.kind]}.delta", piece.block) | {"delta": piece.text}
-        if piece.block.kind == "text":
-            event["logprobs"] = self._logprobs(piece.logprobs)
-        return event
+    def _block_grew(self, piece: Piece) -> Json | None:
+        block, text = piece.block, piece.text
+        match self._type(block):
+            case "message":
+                return self._delta(block, text) | {"logprobs": self._logprobs(piece.logprobs)}
+            case "reasoning" if self._view.omit_reasoning:
+                return self._delta(block, "")  # Clients give up on a silent stream.
+            case "custom_tool_call":
+                return self._delta(block, text) if (text := self._inputs[block.index].read(text)) else None
+            case "tool_search_call":
+                return None
+        return self._delta(block, text)
 
     def _block_closed(self, block: Block) -> list[Json]:
         return self._done(block, self._item(block, "completed"))
@@ -110,10 +129,19 @@ class ResponseRenderer(BlockRenderer):
         kind = "incomplete" if response["status"] == "cancelled" else response["status"]
         return [*closing, {"type": f"response.{kind}", "response": response}]
 
+    def _delta(self, block: Block, text: str) -> Json:
+        return self._about(f"{_EVENTS[self._type(block)]}.delta", block) | {"delta": text}
+
     def _done(self, block: Block, item: Json) -> list[Json]:
-        done = self._about(f"{_EVENTS[block.kind]}.done", block)
-        if block.kind == "call":
+        if item["type"] == "tool_search_call":
+            return [_item_event("done", block, item)]
+        done = self._about(f"{_EVENTS[item['type']]}.done", block)
+        if item["type"] == "function_call":
             events = [done | {"name": item["name"], "arguments": item["arguments"]}]
+        elif item["type"] == "custom_tool_call":
+            rest = self._inputs[block.index].finish()
+            events = [self._delta(block, rest)] if rest else []
+            events.append(done | {"input": item["input"]})
         else:
             (part,) = item["content"]
             done |= {key: part[key] for key in ("text", "logprobs") if key in part}
@@ -124,21 +152,26 @@ class ResponseRenderer(BlockRenderer):
         event = {"type": f"response.{kind}", "item_id": self._item_id(block), "output_index": block.index}
         return event if block.kind == "call" else event | {"content_index": 0}
 
+    def _type(self, block: Block) -> str:
+        return self._view.call_types.get(block.name) or _ITEMS[block.kind]
+
     def _item_id(self, block: Block) -> str:
         """It leads back to its response, for `item_reference`."""
-        return f"{ID_PREFIXES[_ITEMS[block.kind]]}_{self._record.rid}{block.index:x}"
+        return f"{ID_PREFIXES[self._type(block)]}_{self._record.rid}{block.index:x}"
 
     def _item(self, block: Block, status: str) -> Json:
-        item: Json = {"type": _ITEMS[block.kind], "id": self._item_id(block), "status": status}
+        item: Json = {"type": self._type(block), "id": self._item_id(block), "status": status}
         match block.kind:
             case "reasoning":
                 item |= {"summary": [], "content": [self._part(block)]}
-                if self._view.seal_reasoning and block.parts:
+                if (self._view.seal_reasoning or self._view.omit_reasoning) and block.parts:
                     item["encrypted_content"] = seal(block.text)
             case "text":
                 item |= {"role": "assistant", "content": [self._part(block)]}
+            case "call" if item["type"] == "tool_search_call":
+                item |= {"call_id": block.call_id, "execution": "client", "arguments": _query(block.text)}
             case "call":
-                item |= {"call_id": block.call_id, "name": block.name, "arguments": block.text}
+                item |= {"call_id": block.call_id, "name": block.name} | _payload(item["type"], block.text)
                 if namespace := self._view.namespaces.get(block.name):
                     item |= {
                         "namespace": namespace,
@@ -148,7 +181,7 @@ class ResponseRenderer(BlockRenderer):
 
     def _part(self, block: Block) -> Json:
         if block.kind == "reasoning":
-            return reasoning_part(block.text)
+            return reasoning_part("" if self._view.omit_reasoning else block.text)
         return text_part(block.text) | {"logprobs": self._logprobs(block.logprobs)}
 
     def _logprobs(self, positions: list[PositionLogprobs]) -> object:
@@ -168,6 +201,20 @@ class ResponseRenderer(BlockRenderer):
 
     def _response(self, result: Json) -> Json:
         return response_object(self._record, self._view, self._model, result)
+
+
+def _payload(kind: str, arguments: str) -> Json:
+    return {"input": input_in(arguments)} if kind == "custom_tool_call" else {"arguments": arguments}
+
+
+def _query(arguments: str) -> object:
+    """A tool search's arguments as an object, or as written if they are none that can be stored."""
+    try:
+        query = json.decode(arguments or "{}", type=dict[str, object])
+        msgpack.encode(query)
+    except (DecodeError, OverflowError, RecursionError):
+        return arguments
+    return query
 
 
 def _item_event(kind: str, block: Block, item: Json) -> Json:

@@ -59,7 +59,8 @@ class ResponsesRoutes:
 
     async def create(self, http: Request) -> Response:
         pipeline, adapter, fields, body = await self._read(http)
-        tools, items = Toolbox(body.tools), await Context(self._store, http).items(body)
+        items = await Context(self._store, http).items(body)
+        tools = Toolbox(body.tools, items)
         prompt = await pipeline.images.load(body.prompt(items, tools))
         request, view = body.translate(pipeline.route, prompt), body.view(fields, tools)
         state = pipeline.track(
@@ -77,7 +78,8 @@ class ResponsesRoutes:
 
     async def count_tokens(self, http: Request) -> Response:
         pipeline, _, _, body = await self._read(http)
-        prompt = body.prompt(await Context(self._store, http).items(body), Toolbox(body.tools))
+        items = await Context(self._store, http).items(body)
+        prompt = body.prompt(items, Toolbox(body.tools, items))
         info = await pipeline.tokenize(http, await pipeline.images.load(prompt), body.thinking_options())
         return JsonResponse({"object": "response.input_tokens", "input_tokens": info.num_tokens})
 

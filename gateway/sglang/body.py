@@ -8,7 +8,6 @@ from msgspec.structs import replace
 from tokenbus.gateway import limits
 from tokenbus.gateway.errors import invalid, missing
 from tokenbus.gateway.inbound import normalize
-from tokenbus.gateway.openai.options import Budget
 from tokenbus.gateway.pipelines.adapters import Adapters
 from tokenbus.gateway.sglang.images import with_images
 from tokenbus.gateway.sglang.logprobs import LogprobFields
@@ -47,12 +46,6 @@ class GenerateBody(LogprobFields, kw_only=True):
 
     return_prompt_token_ids: bool = False
     return_hidden_states: HiddenStates | list[HiddenStates] = False
-
-    max_thinking_tokens: Budget = None
-    thinking_token_budget: Budget = None
-    thinking_budget_tokens: Budget = None
-    reasoning_effort: str | None = None
-    min_answer_tokens: limits.TokenCount | None = None
 
     stream: bool = False
     background: bool = False
@@ -129,13 +122,9 @@ class GenerateBody(LogprobFields, kw_only=True):
         return normalize.raw_prompts(value, name, add_special_tokens=True), batch
 
     def _sampling(self, each: Spread) -> list[tuple[SamplingParams, GenerateOptions]]:
-        spellings = ("max_thinking_tokens", "thinking_token_budget", "thinking_budget_tokens")
-        budgets = {name: getattr(self, name) for name in spellings}
-
         def read(given: dict[str, Any] | None) -> tuple[SamplingParams, GenerateOptions]:
             params = SamplingParams.read(given or {})
-            effort, answer = self.reasoning_effort, self.min_answer_tokens
-            return params, replace(params.options(budgets), reasoning_effort=effort, min_answer_tokens=answer)
+            return params, params.options(self)
 
         if isinstance(self.sampling_params, dict):
             return [read(self.sampling_params)] * each.size

@@ -3,10 +3,11 @@
 from collections.abc import Iterable
 from typing import Annotated
 
-from msgspec import Meta, Struct
+from msgspec import Meta
 
 from tokenbus.gateway import limits
 from tokenbus.gateway.errors import invalid
+from tokenbus.gateway.inbound.thinking import ThinkingFields
 from tokenbus.gateway.sglang.spread import Spread
 from tokenbus.schemas.outputs import Logprob, PositionLogprobs
 from tokenbus.schemas.params import INT32_MAX, LogprobParams
@@ -16,7 +17,7 @@ Columns = dict[str, list[Triple | list[Triple] | None]]
 StartLength = Annotated[int, Meta(ge=-1, le=INT32_MAX)]
 
 
-class LogprobFields(Struct, kw_only=True):
+class LogprobFields(ThinkingFields, kw_only=True):
     return_logprob: bool | list[bool] = False
     logprob_start_len: StartLength | list[StartLength | None] | None = None
     top_logprobs_num: limits.TopLogprobs | list[limits.TopLogprobs | None] | None = None

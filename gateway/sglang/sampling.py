@@ -3,12 +3,13 @@
 from typing import Annotated, Any, Literal, Self
 
 from msgspec import Meta, Struct, field
+from msgspec.structs import replace
 
 from tokenbus.gateway import limits
 from tokenbus.gateway.errors import invalid
 from tokenbus.gateway.inbound import normalize
 from tokenbus.gateway.inbound.body import json_source, parse, present
-from tokenbus.gateway.openai.options import Budget, CustomParams
+from tokenbus.gateway.inbound.thinking import CustomParams, ThinkingFields
 from tokenbus.gateway.sglang.unsupported import UNSUPPORTED_SAMPLING, refuse_unsupported
 from tokenbus.schemas.requests import GenerateOptions, OutputFormat
 
@@ -59,16 +60,13 @@ class SamplingParams(Struct, kw_only=True):
             fields.setdefault("max_new_tokens", None)
         return parse(fields, cls, within="sampling_params")
 
-    def options(self, budgets: dict[str, Budget]) -> GenerateOptions:
-        """`budgets` has the request's other spellings of the thinking budget."""
+    def options(self, thinking: ThinkingFields) -> GenerateOptions:
         if self.max_new_tokens is not None and self.min_new_tokens > self.max_new_tokens:
             problem = f"it exceeds `max_new_tokens`, which is {self.max_new_tokens}"
             raise invalid("sampling_params.min_new_tokens", problem)
-        budgets = budgets | {
-            "sampling_params.custom_params.thinking_budget": self.custom_params.thinking_budget
-        }
-        spelled, _ = normalize.agreed(budgets) or ("thinking_token_budget", None)
-        return GenerateOptions(
+        budget = {"sampling_params.custom_params.thinking_budget": self.custom_params.thinking_budget}
+        return replace(
+            thinking.thinking_options(budget),
             max_tokens=self.max_new_tokens,
             min_tokens=self.min_new_tokens,
             top_k=normalize.top_k(self.top_k),
@@ -85,8 +83,6 @@ class SamplingParams(Struct, kw_only=True):
             include_stop=self.no_stop_trim,
             ignore_eos=self.ignore_eos,
             skip_special_tokens=self.skip_special_tokens,
-            thinking_budget=normalize.thinking_budget(budgets),
-            thinking_budget_param=spelled,
         )
 
     def _output_format(self) -> OutputFormat | None:

@@ -29,7 +29,7 @@ class Budgets:
         effort, budget = options.reasoning_effort, options.thinking_budget
         if effort is not None and effort not in self._efforts:
             raise Refusal(f"reasoning_effort must be one of {', '.join(self._efforts)}.", "reasoning_effort")
-        if self._markers is None and budget is not None:
+        if self._markers is None and budget is not None and budget > 0:
             param = options.thinking_budget_param
             raise Refusal(f"{param} needs a reasoning model, and this server has no thinking markers.", param)
         if budget is None:

@@ -49,7 +49,7 @@ def stop_params(options: GenerateOptions, card: ModelCard, prompt_len: int, para
     check_ids(options.stop_token_ids, card.vocab_size, "stop_token_ids")
     room = card.max_model_len - prompt_len
     max_tokens = max(room, 1) if options.max_tokens is None else options.max_tokens
-    if options.fit_context:
+    if options.fit_context or max_tokens >= card.max_model_len:  # No prompt could meet such a cap.
         max_tokens = min(max_tokens, max(room, 1))
     if max_tokens > room:
         asked = f"{prompt_len + max_tokens}: {prompt_len} for its {param} and {max_tokens} for the output"

@@ -171,6 +171,17 @@ def test_count_tokens_is_the_prompts_length_even_past_the_context(client):
         assert client.messages.count_tokens(model="tiny", messages=messages).input_tokens == length + 2
 
 
+def test_a_document_is_in_the_prompt(client):
+    document = {"type": "document", "source": {"type": "text", "media_type": "text/plain", "data": "Fig."}}
+    reply = client.messages.create(
+        **request_for([{"role": "user", "content": [document]}], {"return_token_ids": True}, max_tokens=0)
+    )
+    plain = client.messages.create(
+        **request_for("<document>\nFig.\n</document>", {"return_token_ids": True}, max_tokens=0)
+    )
+    assert reply.prompt_token_ids == plain.prompt_token_ids
+
+
 def test_what_claude_code_sends(client):
     cached = {"cache_control": {"type": "ephemeral"}}
     with client.beta.messages.stream(
@@ -223,6 +234,7 @@ def user(*blocks):
         ({"messages": []}, 400, "`messages`"),
         ({"messages": [{"role": "assistant", "content": ""}]}, 400, "no content"),
         (user({"type": "image", "source": {}}), 400, "need a `base64` or `url` source"),
+        (user({"type": "document", "source": {"type": "base64", "data": "JVBERi0x"}}), 400, "PDFs"),
         (user({"type": "text"}), 400, "lacks a field"),
         (user({"type": "tool_result", "tool_use_id": "t"}), 400, "no tool call before it has the id `t`"),
         (user({"type": "text", "text": "x" * 2000}), 400, "prompt is too long: 2002 tokens > 1024 maximum"),

@@ -221,6 +221,8 @@ def test_what_codex_sends(client):
         reasoning={"summary": "auto"},
         include=["reasoning.encrypted_content"],
         prompt_cache_key="k",
+        text={"verbosity": "low"},
+        truncation="auto",
         extra_body={"client_metadata": {"turn_id": "t"}},
     )
     with client.responses.stream(**request, store=False) as stream:
@@ -309,7 +311,12 @@ def user(part):
         ({"include": ["reasoning.encrypted"]}, 400, "include", "`reasoning.encrypted_content`"),
         ({"max_tool_calls": -1}, 400, "max_tool_calls", ">= 0"),
         ({"max_tool_calls": "many"}, 400, "max_tool_calls", "expected `int"),
-        ({"truncation": "auto"}, 400, "truncation", "does not support"),
+        ({"truncation": "auto", "input": "x" * 2000}, 400, "input", "maximum context length is"),
+        ({"text": {"verbosity": "vast"}}, 400, "text.verbosity", "`low`"),
+        ({"reasoning": {"mode": "pro"}}, 400, "reasoning.mode", "does not support"),
+        ({"tools": [{"type": "tool_search"}]}, 400, "tools[0]", "`tool_search`"),
+        ({"input": [{"type": "custom_tool_call", "call_id": "c", "name": "f"}]}, 400, "input[0]", "`input`"),
+        ({"input": [{"type": "additional_tools", "tools": [{}]}]}, 400, "input[0].tools[0].type", "required"),
     ],
 )
 def test_a_refusal_names_its_cause(client, fields, status, param, words):

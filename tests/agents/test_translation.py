@@ -1,6 +1,7 @@
 """What the model is shown of each dialect's history, and how arguments that were cut are read."""
 
 import json
+from base64 import b64encode
 
 import pytest
 from hypothesis import given
@@ -8,7 +9,6 @@ from hypothesis import strategies as st
 from jiter import from_json
 from msgspec.structs import replace
 
-from tests.gateway.stand import CARD
 from tokenbus.gateway.anthropic.arguments import input_of
 from tokenbus.gateway.anthropic.messages import Conversation
 from tokenbus.gateway.anthropic.options import MessagesBody
@@ -16,6 +16,7 @@ from tokenbus.gateway.blocks.sealed import seal
 from tokenbus.gateway.errors import ApiError
 from tokenbus.gateway.inbound.body import parse
 from tokenbus.gateway.openai import messages as chat
+from tokenbus.gateway.openai.chat import ChatBody
 from tokenbus.gateway.responses.options import ResponsesBody
 from tokenbus.gateway.responses.tools import Toolbox
 
@@ -102,8 +103,7 @@ def test_responses_history_is_chats(thought):
     ]
     function = {"type": "function", "name": "ls", "description": "Lists.", "parameters": {"type": "object"}}
     tools = [{"type": "namespace", "name": "os", "description": "Files.", "tools": [function]}]
-    body = parse({"instructions": "One.", "input": items, "tools": tools}, ResponsesBody)
-    prompt = body.prompt([item.stored("input") for item in body.items()], Toolbox(body.tools))
+    prompt = from_responses(*items, instructions="One.", tools=tools)
     assert prompt == replace(in_chat(f"a\n{UNREAD.format('input_image')}"), param="input")
 
 
@@ -133,10 +133,145 @@ def test_a_last_message_of_the_assistant_is_a_prefill_unless_it_is_empty():
         from_anthropic(("assistant", [{"type": "tool_use", "id": "c", "name": "f", "input": {}}]))
 
 
-def test_an_effort_asks_nothing_of_a_model_that_does_not_reason():
-    body = parse({"output_config": {"effort": "high"}}, MessagesBody)
-    assert body.settled(CARD).reasoning_effort == "high"
-    assert body.settled(replace(CARD, markers=None)).reasoning_effort is None
+def from_responses(*items, **fields):
+    body = parse({"input": list(items)} | fields, ResponsesBody)
+    stored = [item.stored("input") for item in body.items()]
+    return body.prompt(stored, Toolbox(body.tools, stored))
+
+
+def from_chat(*messages, **fields):
+    return parse({"messages": list(messages)} | fields, chat.Conversation).prompt()
+
+
+@pytest.mark.parametrize(
+    ("block", "shown"),
+    [
+        (
+            {"source": {"type": "text", "data": "Fig."}, "title": "Fruit", "context": "Old."},
+            "title: Fruit\ncontext: Old.\nFig.",
+        ),
+        ({"source": {"type": "content", "content": "Fig."}}, "Fig."),
+        ({"source": {"type": "content", "content": [text("Fig."), text("Yam.")]}}, "Fig.\nYam."),
+        ({"source": {"type": "base64", "media_type": "text/plain", "data": "RmlnLg=="}}, "Fig."),
+        (
+            {"type": "search_result", "source": "wiki", "title": "Fruit", "content": [text("Fig.")]},
+            "title: Fruit\nsource: wiki\nFig.",
+        ),
+    ],
+)
+def test_a_document_is_shown_from_the_user_and_from_a_tool(block, shown):
+    block = {"type": "document"} | block
+    prompt = from_anthropic(
+        ("user", [block]),
+        ("assistant", [{"type": "tool_use", "id": "c", "name": "f", "input": {}}]),
+        ("user", [{"type": "tool_result", "tool_use_id": "c", "content": [block]}]),
+    )
+    assert [message["content"] for message in prompt.messages[::2]] == [
+        f"<document>\n{shown}\n</document>"
+    ] * 2
+
+
+def with_file(api, role, data):
+    """The last message of a conversation that ends with a file."""
+    file = {"filename": "a.txt", "file_data": data}
+    if api == "chat":
+        return from_chat({"role": role, "content": [{"type": "file", "file": file}]}).messages[-1]
+    parts = [{"type": "input_file"} | file]
+    call = {"type": "function_call", "call_id": "c", "name": "f", "arguments": "{}"}
+    result = {"type": "function_call_output", "call_id": "c", "output": parts}
+    return from_responses(call, result if role == "tool" else {"role": role, "content": parts}).messages[-1]
+
+
+@pytest.mark.parametrize("api", ["chat", "responses"])
+def test_a_file_is_shown_if_it_is_text_and_never_passed_over_in_silence(api):
+    for encoding, head in (("utf-8", "data:text/csv;base64,"), ("utf-8-sig", ""), ("utf-16", "")):
+        for role in ("user", "tool"):
+            message = with_file(api, role, head + b64encode("Köln".encode(encoding)).decode())
+            assert message["content"] == "<document>\ntitle: a.txt\nKöln\n</document>"
+    for data in (None, "no base64!", *(b64encode(raw).decode() for raw in (b"%PDF-1.4", b"\x89PNG", b"a\0"))):
+        assert "cannot read" in with_file(api, "tool", data)["content"]
+        with pytest.raises(ApiError, match="`file_data`"):
+            with_file(api, "user", data)
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"reasoning_content": "Hm."},
+        {"reasoning_details": [{"summary": "No."}, {"text": "H"}, {"text": "m."}, {"data": "foreign"}]},
+        {"reasoning_details": [{"type": "reasoning.summary", "summary": "Hm."}]},
+        {"thinking_blocks": [{"type": "thinking", "thinking": "Hm.", "signature": "s"}]},
+        {"content": [{"type": "thinking", "thinking": [text("Hm.")]}, text("Fig.")]},
+        {"content": [{"type": "redacted_thinking"}, {"type": "thinking", "thinking": "Hm."}, text("Fig.")]},
+        {"content": [text("Hm.", "reasoning"), text("Fig.")], "reasoning": "Hm."},
+    ],
+)
+def test_chat_takes_replayed_reasoning_in_every_form(fields):
+    turn = {"role": "assistant", "content": "Fig."}
+    assert from_chat(turn | fields).messages == [turn | {"reasoning": "Hm.", "reasoning_content": "Hm."}]
+
+
+def test_each_step_of_a_tool_loop_keeps_its_own_reasoning():
+    items = [{"role": "user", "content": "Go."}]
+    for name in "ab":
+        items += [
+            {"type": "reasoning", "encrypted_content": seal(name)},
+            {"type": "custom_tool_call", "call_id": name, "name": "edit", "input": "+"},
+            {"type": "custom_tool_call_output", "call_id": name, "output": "ok"},
+        ]
+    steps = from_responses(*items).messages[1::2]
+    assert [(step["reasoning"], step["tool_calls"][0]["id"]) for step in steps] == [("a", "a"), ("b", "b")]
+    assert json.loads(steps[0]["tool_calls"][0]["function"]["arguments"]) == {"input": "+"}
+
+
+def test_a_custom_tool_is_a_function_that_shows_its_grammar():
+    grammar, named = {"syntax": "lark", "definition": 'start: "+"'}, {"name": "edit", "description": "Edits."}
+    user = {"role": "user", "content": "Go."}
+    flat = {"type": "custom", "format": {"type": "grammar"} | grammar} | named
+    nested = {"type": "custom", "custom": named | {"format": {"type": "grammar", "grammar": grammar}}}
+    prompt = from_chat(user, tools=[nested], tool_choice={"type": "custom", "custom": {"name": "edit"}})
+    assert from_responses(user, tools=[flat], tool_choice=flat) == replace(prompt, param="input")
+    function = prompt.tools[0]["function"]
+    assert function["description"].startswith("Edits.")
+    assert function["description"].endswith('Lark grammar:\nstart: "+"')
+    assert (function["parameters"]["required"], prompt.tool_name) == (["input"], "edit")
+
+
+@pytest.mark.parametrize("strict", [True, False, None])
+def test_strict_reaches_the_tokenizer_from_every_api(strict):
+    user, named = {"role": "user", "content": "Go."}, {"name": "f", "strict": strict}
+    prompts = [
+        from_chat(user, tools=[{"function": named}]),
+        from_responses(user, tools=[{"type": "function"} | named]),
+        from_anthropic(("user", "Go."), tools=[tool("f", strict=strict)]),
+    ]
+    assert {bool(prompt.tools[0]["function"].get("strict")) for prompt in prompts} == {bool(strict)}
+
+    schema, kind = named | {"schema": {}}, {"type": "json_schema"}
+    bodies = [
+        (parse({"response_format": kind | {"json_schema": schema}}, ChatBody), bool(strict)),
+        (parse({"text": {"format": kind | schema}}, ResponsesBody), bool(strict)),
+        (parse({"guided_json": {}}, ChatBody), True),
+        (parse({"output_format": kind | schema, "max_tokens": 1}, MessagesBody), True),
+    ]
+    for body, expected in bodies:
+        assert body.translate("route", prompts[0]).options.output_format.strict is expected
+
+
+@pytest.mark.parametrize(
+    ("fields", "on"),
+    [
+        ({"thinking": {"type": "adaptive"}}, True),
+        ({"thinking": {"type": "enabled", "budget_tokens": 9}}, True),
+        ({"enable_thinking": True}, True),
+        ({"reasoning": {"enabled": True}}, True),
+        ({"reasoning": {"max_tokens": 9}}, True),
+        ({"thinking": {"type": "adaptive"}, "reasoning_effort": "none"}, None),
+        ({"reasoning": {"summary": "auto"}, "thinking_token_budget": 9}, None),
+    ],
+)
+def test_which_options_switch_thinking_on(fields, on):
+    assert parse(fields, ChatBody).thinking_options().enable_thinking is on
 
 
 WORDS = st.text('a"\\{}[],: é\n', max_size=4)

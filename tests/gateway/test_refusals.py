@@ -84,7 +84,11 @@ def test_what_only_the_tokenizer_can_refuse_disturbs_no_other_stream(babbler):
 
 
 @pytest.mark.parametrize(
-    "body", [chat(messages=[{"role": "user", "content": " apple" * 9000}]), completion(max_tokens=9000)]
+    "body",
+    [
+        chat(messages=[{"role": "user", "content": " apple" * 9000}]),
+        completion(prompt="Hi there", max_tokens=8191),
+    ],
 )
 def test_an_overlong_request_is_refused_in_the_words_that_clients_look_for(babbler, body):
     error = refused(babbler, body)

@@ -10,13 +10,13 @@ from tests.images.site import PICTURE
 from tests.images.tiny import base64_of, file_of, picture, url_of
 from tests.rig import eventually
 from tokenbus.gateway.anthropic.messages import Conversation
-from tokenbus.gateway.blocks.history import unreadable
 from tokenbus.gateway.dispatch.state import ReqState
 from tokenbus.gateway.errors import ApiError
 from tokenbus.gateway.images import fetch
 from tokenbus.gateway.images.load import ImageLoader
 from tokenbus.gateway.images.room import STORE_SHARE, ImageRoom
 from tokenbus.gateway.inbound import normalize
+from tokenbus.gateway.inbound.attachments import unreadable
 from tokenbus.gateway.inbound.body import parse
 from tokenbus.gateway.sglang.images import with_images
 from tokenbus.infra.settings import Settings
