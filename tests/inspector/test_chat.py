@@ -85,7 +85,7 @@ def test_a_running_request_is_followed_through_a_takeover_until_it_is_cancelled(
 
 def test_a_refusal_is_shown_and_the_message_is_given_back(visit, reciter):
     page = visit(reciter.url)
-    add_to_chats(page, max_tokens=10**6)
+    add_to_chats(page, max_tokens=32_767)  # of a context of 32,768
     expect(send(page, "17*3").locator(".notice")).to_contain_text("maximum context length")
     expect(page.get_by_label("Message")).to_have_value("17*3")
     page.locator(".entry", has_text="refused").first.click()

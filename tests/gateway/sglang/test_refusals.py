@@ -50,7 +50,11 @@ def sampling(**params):
         (sampling(top_p=0), "sampling_params.top_p", "> 0"),
         (sampling(stream_interval=0), "sampling_params.stream_interval", ">= 1"),
         (sampling(min_new_tokens=129), "sampling_params.min_new_tokens", "which is 128"),
-        (sampling(max_new_tokens=CONTEXT), "sampling_params.max_new_tokens", "maximum context length is"),
+        (
+            sampling(max_new_tokens=CONTEXT - 1) | {"text": "Hi there"},
+            "sampling_params.max_new_tokens",
+            "maximum context length is",
+        ),
         (sampling(logit_bias={"999": 1}), "sampling_params.logit_bias", "vocabulary"),
         (sampling(regex="a", ebnf="b"), "sampling_params.ebnf", "combined with `sampling_params.regex`"),
         (sampling(regex="("), "sampling_params.regex", "regex"),

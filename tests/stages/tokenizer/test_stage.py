@@ -40,7 +40,7 @@ def test_a_prompt_of_no_tokens_is_refused(smol, prompt):
 
 @pytest.mark.parametrize(
     ("prompt", "max_tokens"),
-    [(ids(8193), 0), (ids(8192), None), (ids(8000), 193), (chat(" apple" * 9000), 1), (HELLO, 2**62)],
+    [(ids(8193), 0), (ids(8192), None), (ids(8000), 193), (chat(" apple" * 9000), 1), (ids(2), 8191)],
 )
 def test_what_does_not_fit_the_context_is_refused(smol, prompt, max_tokens):
     failure = smol.refusal(prompt, max_tokens=max_tokens)
@@ -51,6 +51,7 @@ def test_what_does_not_fit_the_context_is_refused(smol, prompt, max_tokens):
 def test_the_context_can_be_filled_exactly(smol):
     assert smol.job(ids(8192), max_tokens=0).stop.max_tokens == 0
     assert smol.job(ids(8000)).stop.max_tokens == 192
+    assert smol.job(ids(8000), max_tokens=2**62).stop.max_tokens == 192
     assert smol.refusal(ids(8000), min_tokens=193).param == "min_tokens"
 
 
@@ -114,9 +115,27 @@ def test_bad_budgets_are_refused(smol, small):
     assert smol.refusal(HELLO, thinking_budget=-2).param == "thinking_token_budget"
     assert "medium" in smol.refusal(HELLO, reasoning_effort="plenty").message
     plain = small()
-    assert plain.refusal(HELLO, thinking_budget=-1).param == "thinking_token_budget"
-    assert plain.job(HELLO, reasoning_effort="low").thinking is None
-    assert plain.job(HELLO, reasoning_effort="none").thinking is None
+    assert plain.refusal(HELLO, thinking_budget=1).param == "thinking_token_budget"
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"reasoning_effort": "medium"},
+        {"reasoning_effort": "none"},
+        {"enable_thinking": True},
+        {"thinking_budget": 0},
+        {"thinking_budget": -1},
+    ],
+)
+def test_what_sets_no_number_of_tokens_asks_nothing_of_a_model_that_does_not_reason(small, options):
+    assert small().job(HELLO, **options).thinking is None
+
+
+def test_thinking_is_switched_on_where_the_template_has_it_off(small):
+    served = small("{{ messages[0].content }}{{ '<think>' if thinking else '</think>' }}")
+    assert served.rendered(chat("Hi")).endswith("Hi</think>")
+    assert served.rendered(chat("Hi"), enable_thinking=True).endswith("Hi<think>")
 
 
 def test_effort_none_turns_thinking_off_unless_a_budget_is_given(small):
