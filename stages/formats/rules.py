@@ -33,7 +33,7 @@ from typing import Any, NamedTuple
 
 from llguidance import regex_to_lark
 
-from tokenbus.stages.formats.schema import Node, Schema, SchemaError, Shape
+from tokenbus.stages.formats.schema import NOTHING, Node, Schema, SchemaError, Shape
 
 Member = Callable[[str, Schema], str]
 """Writes one member in Lark, given a Lark terminal for its key and the schema of its value."""
@@ -210,8 +210,8 @@ class Rules:
         if not (may_keep_order and 0 < len(shape.keys) == len(shape.required)):
             return f'"{{" {self._members(shape, member, COMMA, syntax.bare_key)} "}}"'
         body = f" {COMMA} ".join(member(_key(key, None), shape.member(key)) for key in shape.keys)
-        if unlisted := self._unlisted(shape, member, None):
-            body += " " + _repeat(f"{COMMA} {self._rule(_either(unlisted))}", *_optional_limits(shape))
+        if other := self._other_member(shape, [], member, None):
+            body += " " + _repeat(f"{COMMA} {other}", *_optional_limits(shape))
         return f'"{{" {body} "}}"'
 
     def _members(self, shape: Shape, member: Member, separator: str, bare_key: str | None) -> str:
@@ -219,44 +219,60 @@ class Rules:
         name = self._names[object()] = f"s_{len(self._names)}"
         least, most = _optional_limits(shape)
         width = STATE_BITS - max(least, most or 0).bit_length()
+        count = f"[{width}:{STATE_BITS}]" if width < STATE_BITS else None
+        required = [key for key in shape.keys if key in shape.required]
+        optional = [key for key in shape.keys if key not in shape.required and shape.member(key).possible()]
+        # Required keys that are too many for a bit each keep their order among themselves, by a counter.
+        in_order = len(required) > width
+        used = len(required).bit_length() if in_order else len(required)
+        optional, untracked = optional[: width - used], optional[width - used :]
+        other = None if most == 0 else self._other_member(shape, untracked, member, bare_key)
+        # A loop where nothing is counted. Each turn of a recursion would make every later mask slower.
+        others = f"({separator} {other})*" if other and not count else ""
+        others = others and self._rule(others)
 
         def step(key: str, update: str, condition: str) -> str:
-            return f"{member(_key(key, bare_key), shape.member(key))} {name}::{update} %if {condition}"
+            spelled = member(_key(key, bare_key), shape.member(key))
+            return f"{spelled} {others} {name}::{update} %if {condition}"
 
-        keys = [key for key in shape.keys if key in shape.required]
-        if len(keys) > width:  # Too many for a bit each, so they keep their order among themselves.
-            used = len(keys).bit_length()
-            required = [step(key, f"incr([0:{used}])", f"eq([0:{used}], {n})") for n, key in enumerate(keys)]
-            complete = [f"eq([0:{used}], {len(keys)})"]
-        else:
-            used = len(keys)
-            required = [step(key, f"set_bit({bit})", f"bit_clear({bit})") for bit, key in enumerate(keys)]
-            complete = [f"is_ones([0:{used}])"] if used else []
+        musts = [
+            step(key, f"incr([0:{used}])", f"eq([0:{used}], {index})")
+            if in_order
+            else step(key, f"set_bit({index})", f"bit_clear({index})")
+            for index, key in enumerate(required)
+        ]
+        mays = [step(key, f"set_bit({bit})", f"bit_clear({bit})") for bit, key in enumerate(optional, used)]
+        mays = [] if most == 0 else mays + ([f"{other} {name}::_"] if other and count else [])
+        if not musts and not mays:
+            return self._rule(f'"" | {other} {others}' if other else '""')
 
-        keys = [key for key in shape.keys if key not in shape.required and shape.member(key).possible()]
-        tracked = enumerate(keys[: width - used], used)
-        optional = [step(key, f"set_bit({bit})", f"bit_clear({bit})") for bit, key in tracked]
-        # A key that gets no bit could be repeated, as an unlisted one can. A fixed order could lose it.
-        untracked: dict[Schema, list[str]] = {}
-        for key in keys[width - used :]:
-            untracked.setdefault(shape.member(key), []).append(_key(key, bare_key))
-        others = [member(self._terminal(_either(each)), schema) for schema, each in untracked.items()]
-        if others := others + self._unlisted(shape, member, bare_key):
-            optional.append(f"{self._rule(_either(others))} {name}::_")
-
-        if most == 0:
-            optional = []
-        elif width < STATE_BITS:
-            count = f"[{width}:{STATE_BITS}]"
-            complete.append(f"ge({count}, {least})")
-        for rule, lead in ((f"{name}_first", ""), (name, separator)) if required or optional else ():
-            options = [f"{lead} {each}" for each in required + optional]
-            if optional and width < STATE_BITS:
-                self._lines.append(f"{rule}_counted::_: {_either(options[len(required) :])}")
+        complete = [f"ge({count}, {least})"] if least else []
+        if required:
+            complete.append(f"eq([0:{used}], {len(required)})" if in_order else f"is_ones([0:{used}])")
+        for rule, lead in ((f"{name}_first", ""), (name, separator)):
+            options = [f"{lead} {each}" for each in mays]
+            if options and count:
+                self._lines.append(f"{rule}_counted::_: {_either(options)}")
                 room = [] if most is None else [f"lt({count}, {most})"]
-                options[len(required) :] = [f"{rule}_counted::incr({count}){_provided(room)}"]
+                options = [f"{rule}_counted::incr({count}){_provided(room)}"]
+            options += [f"{lead} {each}" for each in musts]
+            options += [f"{other} {others} {name}::_"] if others and rule != name else []
             self._lines.append(f'{rule}::_: ""{_provided(complete)} | {_either(options)}')
-        return self._rule(f"{name}_first::0x0" if required or optional else '""')
+        return self._rule(f"{name}_first::0x0")
+
+    def _other_member(
+        self, shape: Shape, keys: list[str], member: Member, bare_key: str | None
+    ) -> str | None:
+        """A member whose key has no bit: one of `keys`, or an unlisted one. None if there is no such member.
+
+        Nothing stops such a key from being repeated. Only a fixed order could, and that would lose values.
+        """
+        by_schema: dict[Schema, list[str]] = {}
+        for key in keys:
+            by_schema.setdefault(shape.member(key), []).append(_key(key, bare_key))
+        options = [member(self._terminal(_either(each)), schema) for schema, each in by_schema.items()]
+        options += self._unlisted(shape, member, bare_key)
+        return self._rule(_either(options)) if options else None
 
     def _unlisted(self, shape: Shape, member: Member, bare_key: str | None) -> list[str]:
         """Members whose keys the schema does not list. No such key may match two `patternProperties`."""
@@ -293,9 +309,30 @@ class Rules:
 
 
 def _json(node: Node) -> str:
-    return (
-        f"%json {json.dumps(node | {'x-guidance': JSON_LAYOUT}, ensure_ascii=False, separators=(',', ':'))}"
-    )
+    schema = _briefly(node) | {"x-guidance": JSON_LAYOUT}
+    return f"%json {json.dumps(schema, ensure_ascii=False, separators=(',', ':'))}"
+
+
+def _briefly(node: Node) -> Node:
+    """The same schema with few brackets, since they count toward the limit on a grammar's size."""
+
+    def child(each: Node) -> Node | bool:
+        return not each if each in ({}, NOTHING) else _briefly(each)
+
+    brief = dict(node)
+    for keyword, value in node.items():
+        match keyword:
+            case "type" if len(value) == 1:
+                brief["type"] = value[0]
+            case "enum" if len(value) == 1:
+                brief["const"] = brief.pop("enum")[0]
+            case "items" | "additionalProperties":
+                brief[keyword] = child(value)
+            case "allOf" | "anyOf" | "prefixItems":
+                brief[keyword] = list(map(child, value))
+            case "properties" | "patternProperties" | "$defs":
+                brief[keyword] = {name: child(each) for name, each in value.items()}
+    return brief
 
 
 def _walk(node: Node) -> Iterator[Node]:

@@ -5,7 +5,9 @@ schema, and is skipped in the rest. The result is a `Schema`, which `rules.Rules
 """
 
 import json
+import math
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import combinations
@@ -26,14 +28,15 @@ ONLY_FOR = {
     **dict.fromkeys(("properties", "patternProperties", "additionalProperties", "propertyNames"), "object"),
     **dict.fromkeys(("required", "minProperties", "maxProperties"), "object"),
 }
+NOTHING: Node = {"enum": []}
 FREE_FORMATS = ("binary", "password")
 NO_PARAMETERS = {"additionalProperties": False}
 MAX_BOUND = 9 * 10**18
 """As far as llguidance can count. Wider bounds, such as int64's, are drawn in to this."""
 MAX_STEPS = 200_000
 """Unions multiply under `allOf`, so a small schema could otherwise take any amount of time."""
-PROBE_STEPS = 40
-"""The steps that take as long as one question to llguidance."""
+PROBE_STEPS = 15
+"""What a question to llguidance counts for. The largest grammar can afford one for each of its leaves."""
 
 
 class SchemaError(ValueError):
@@ -75,7 +78,7 @@ class Document:
         return self._errors[expression]
 
     def json_error(self, node: Node) -> str:
-        return self.error(f"%json {json.dumps(node)}")
+        return "" if _is_plain_range(node) else self.error(f"%json {json.dumps(node)}")
 
     def spend(self, steps: int = 1) -> None:
         self._steps += steps
@@ -110,8 +113,8 @@ class Schema:
     def _candidates(self) -> Iterator["Shape"]:
         stack: list[tuple[tuple[Node, ...], tuple[Node, ...]]] = [((), self.nodes)]
         while stack:
-            self.document.spend()
             parts, pending = stack.pop()
+            self.document.spend(1 if pending else len(parts))
             if not pending:
                 types = set(TYPES).intersection(*map(_types, parts))
                 types -= {"integer"} if "number" in types else set()
@@ -152,7 +155,8 @@ class Shape:
         keywords = SCALAR_KEYWORDS.get(self.type, ())
         bounds = [{key: part[key] for key in keywords if key in part} for part in self.parts]
         node: Node = {"type": self.type} if self.values is None else {"enum": self.values}
-        return node | ({"allOf": list(filter(None, bounds))} if any(bounds) else {})
+        bounds = list(filter(None, bounds))
+        return node | ({"allOf": bounds} if len(bounds) > 1 else bounds[0] if bounds else {})
 
     @cached_property
     def required(self) -> dict[str, None]:
@@ -210,7 +214,7 @@ class Shape:
             least, most = self.limits("Items")
             needed = range(min(least, self.prefix_length + 1))
             return (most is None or least <= most) and all(self.item(index).possible() for index in needed)
-        return "allOf" not in self.scalar or "Unsatisfiable" not in self.document.json_error(self.scalar)
+        return len(self.scalar) == 1 or "Unsatisfiable" not in self.document.json_error(self.scalar)
 
 
 def _types_of(value: Any) -> set[str]:
@@ -228,8 +232,13 @@ def _is_count(value: Any) -> bool:
     return type(value) in (int, float) and value >= 0 and value % 1 == 0
 
 
-def _is_list_of(value: Any, kind: Any) -> bool:
-    return isinstance(value, list) and all(isinstance(each, kind) for each in value)
+def _is_plain_range(node: Node) -> bool:
+    """Whether a scalar has only whole bounds, in order. Most do, and llguidance takes 1 ms to ask."""
+    low, high = ("minLength", "maxLength") if node.get("type") == "string" else ("minimum", "maximum")
+    floor, ceiling = (0, 2**31) if low == "minLength" else (-MAX_BOUND, MAX_BOUND)
+    least, most = node.get(low, floor), node.get(high, ceiling)
+    whole = type(least) is int and type(most) is int
+    return node.keys() <= {"type", low, high} and whole and floor <= least <= most <= ceiling
 
 
 def _exactly(values: list[Any]) -> Node:
@@ -242,7 +251,7 @@ def _exactly(values: list[Any]) -> Node:
             branches.append({"type": ["array"], "minItems": len(value), "maxItems": len(value)} | items)
         elif isinstance(value, dict):
             members = {key: _exactly([each]) for key, each in value.items()}
-            closed = {"required": list(value), "additionalProperties": {"enum": []}}
+            closed = {"required": list(value), "additionalProperties": NOTHING}
             branches.append({"type": ["object"], "properties": members} | closed)
     return {"enum": scalars} if len(scalars) == len(values) else {"anyOf": branches}
 
@@ -258,6 +267,17 @@ def _modern(source: Node) -> Node:
         if isinstance(source.get(exclusive), bool) and source.pop(exclusive) and bound in source:
             source[exclusive] = source.pop(bound)
     return source
+
+
+def _drop_contradictions(node: Node) -> None:
+    """Removes what no value could meet beside the rest of `node`: the slips of schemas written by hand."""
+    if "enum" in node and not any(_types_of(value) & _types(node) for value in node["enum"]):
+        del node["enum"]
+    if node.get("additionalProperties") == NOTHING and "patternProperties" not in node and "required" in node:
+        node["required"] = [key for key in node["required"] if key in node.get("properties", {})]
+    for noun in ("Items", "Properties"):
+        if node.get(f"min{noun}", 0) > node.get(f"max{noun}", math.inf):
+            del node[f"max{noun}"]
 
 
 class _Reader:
@@ -294,7 +314,7 @@ class _Reader:
         if not isinstance(source, dict):
             if not isinstance(source, bool) and self._document.strict:
                 raise SchemaError(f"{path} is not a schema")
-            return {"enum": []} if source is False else {}
+            return NOTHING if source is False else {}
         base, source, node = self._bases[id(source)], _modern(source), dict[str, Any]()
         for keyword in sorted(source, key=lambda keyword: keyword != "type"):
             if not self._take(node, keyword, source, path, base):
@@ -303,6 +323,8 @@ class _Reader:
             if kind in _types(node):
                 kind = "number" if kind == "integer" and "number" in _types(node) else kind
                 node |= self._scalar_keywords(kind, {k: source[k] for k in keywords if k in source}, path)
+        if not self._document.strict:
+            _drop_contradictions(node)
         if node.keys() <= {"type", "enum", *TEXTUAL, *NUMERIC}:  # Equal leaves share their rules.
             return self._leaves.setdefault(json.dumps(node), node)
         return node
@@ -320,7 +342,7 @@ class _Reader:
                 node[keyword] = names
             case "const" | "enum":
                 values = [value] if keyword == "const" else value
-                if not isinstance(values, list) or not (values or self._document.strict):
+                if not isinstance(values, list):
                     return False
                 exact = _exactly(values)
                 if "enum" in exact and "enum" not in node:
@@ -352,7 +374,7 @@ class _Reader:
                 if keyword == "patternProperties":
                     return self._drop_bad_patterns(node, source)
             case "required":
-                if not _is_list_of(value, str):
+                if not isinstance(value, list) or not all(isinstance(key, str) for key in value):
                     return False
                 node[keyword] = value
             case "minItems" | "maxItems" | "minProperties" | "maxProperties":
@@ -422,7 +444,8 @@ class _Reader:
         if isinstance(source, dict):
             if isinstance(name := source.get(self._id_keyword), str):
                 uri, _, anchor = name.partition("#")
-                base = urljoin(base, uri)
+                with suppress(ValueError):
+                    base = urljoin(base, uri)
                 self._resources.setdefault(f"{base}#{anchor}" if anchor else base, source)
             if isinstance(name := source.get("$anchor", source.get("$dynamicAnchor")), str):
                 self._resources[f"{base}#{name}"] = source
@@ -460,10 +483,22 @@ class _Reader:
 
     def _overlap(self, node: Node, union: Node) -> bool:
         """Whether a value of `node` might fit two branches of its `oneOf`."""
-        branches = union["anyOf"]
-        if all("enum" in branch for branch in branches):  # Long lists of constants need no pairing.
-            values = [(isinstance(value, bool), value) for branch in branches for value in branch["enum"]]
-            if len(set(values)) == len(values):
-                return False
         rest = node | {"allOf": [each for each in node["allOf"] if each is not union]}
-        return any(self._document.all_of([rest, *pair]).possible() for pair in combinations(branches, 2))
+        branches = [self._document.all_of([rest, branch]) for branch in union["anyOf"]]
+        # Constants and tagged objects can be told apart without trying every pair.
+        shapes = [shape for branch in branches for shape in branch.shapes]
+        if _distinct(shapes):
+            return False
+        if all(shape.type == "object" for shape in shapes):
+            tags = (key for key in shapes[0].required if all(key in shape.required for shape in shapes))
+            if any(
+                _distinct([each for shape in shapes for each in shape.member(tag).shapes]) for tag in tags
+            ):
+                return False
+        return any(self._document.all_of(a.nodes + b.nodes).possible() for a, b in combinations(branches, 2))
+
+
+def _distinct(shapes: list[Shape]) -> bool:
+    """Whether each shape is a list of constants, and no constant is in two of them."""
+    values = [(isinstance(value, bool), value) for shape in shapes for value in shape.values or ()]
+    return all(shape.values for shape in shapes) and len(set(values)) == len(values)

@@ -159,6 +159,14 @@ def test_hundreds_of_properties_lose_nothing(build, write, required):
     assert grammar.accepts(write({key: key for key in keys[1:100]})) == (not required)
 
 
+def test_thousands_of_unlisted_keys_stay_within_the_parser_s_limits():
+    matcher = Grammar({"properties": {"a": INTEGER}}).matcher
+    assert matcher.consume_tokens(
+        list(json.dumps(dict.fromkeys(map(str, range(2500)), 0) | {"a": 1}).encode())
+    )
+    assert EOS in allowed(matcher)
+
+
 @pytest.mark.parametrize("tags", ["text", "added", "special"])
 @pytest.mark.parametrize(("build", "write"), SYNTAXES[1:])
 @pytest.mark.parametrize(

@@ -47,6 +47,35 @@ def test_each_format_becomes_a_grammar_for_exactly_its_texts(small, kind, source
     assert matching(small(), good + bad, output_format=output(kind, source)) == good
 
 
+@pytest.mark.parametrize(
+    ("keyword", "schema"),
+    [
+        ("uniqueItems", {"type": "array", "uniqueItems": True}),
+        ("format", {"type": "string", "format": "path"}),
+        ("not", {"not": {}}),
+    ],
+)
+def test_only_a_strict_format_is_refused_for_what_cannot_be_enforced(small, keyword, schema):
+    served, source = small(), json.dumps(FLAG | {"properties": FLAG["properties"] | {"a": schema}})
+    lax = OutputFormat(kind="json_schema", source=source, param="field", strict=False)
+    assert matching(served, ['{"ok":true}', '{"ok":1}'], output_format=lax) == ['{"ok":true}']
+    assert f"`{keyword}`" in served.refusal(chat("Hi"), output_format=output("json_schema", source)).message
+
+
+def test_a_strict_format_takes_a_record_and_properties_in_any_order(small):
+    number = {"type": "integer"}
+    schema = {"properties": {"end": number, "start": number}, "propertyNames": {"type": "string"}}
+    texts = ['{"start": 1, "end": 2}', '{"end": 2, "start": 1}', '{"end": 2, "end": 1}']
+    assert matching(small(), texts, output_format=output("json_schema", schema)) == texts[:2]
+
+
+def test_a_format_too_large_for_any_order_is_served_in_its_own(small):
+    pairs = [{"properties": {f"a{index}": True, "b": True}} for index in range(2500)]
+    schema = {"properties": {f"k{i}": each for i, each in enumerate(pairs)}}
+    schema["required"] = list(schema["properties"])
+    assert small().job(chat("Hi"), output_format=output("json_schema", schema)).sampling.grammar
+
+
 def rule_chain(length):
     return "start: r0\n" + "".join(f'r{i}: "a" r{i + 1}\n' for i in range(length)) + f'r{length}: "b"'
 
