@@ -84,7 +84,7 @@ def test_a_greeting_gets_its_formatted_answer(smollm, kind):
 
 def test_a_strict_function_leaves_the_answer_free_under_auto(babbler):
     tools = [{"type": "function", "function": {"name": "f", "strict": True, "parameters": FLAG}}]
-    request = request_for(babbler, thinking=True, tools=tools, max_tokens=14)
+    request = request_for(babbler, thinking=True, tools=tools, max_tokens=14, extra={"min_answer_tokens": 2})
     message = babbler.client.chat.completions.create(**request).choices[0].message
     assert (message.reasoning, message.content) == (THOUGHT, " apple" * 2)
 

@@ -12,12 +12,18 @@ DOCS = Path(__file__).parents[2] / "docs"
 
 @pytest.mark.parametrize("name", LISTS)
 def test_the_code_has_exactly_the_listed_names(name):
-    now, before = LISTS[name](), listed(name)
+    now, before = LISTS[name](), listed(name) - listed("retired.txt")
     lost, new = ("\n".join(sorted(lines)) for lines in (before - now, now - before))
     assert not lost, f"These are promised. Bring them back:\n{lost}"
     assert not new, (
         f"These will be promised for ever. To list them, run python -m tests.fixtures.make:\n{new}"
     )
+
+
+def test_the_changelog_names_each_retired_default():
+    flags = {line.split()[1] for line in listed("retired.txt")}
+    changelog = (DOCS.parent / "CHANGELOG.md").read_text()
+    assert [flag for flag in flags if f"`{flag}" not in changelog] == []
 
 
 def test_the_manual_names_each_route_command_flag_and_metric():

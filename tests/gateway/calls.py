@@ -27,10 +27,10 @@ def completion(**fields):
 
 
 def thinking(budget, prefill="<think>", history=(USER,), **fields):
-    """A chat that starts inside a thinking block."""
+    """A chat that starts inside a thinking block, and keeps no room to answer."""
     messages = [*history, {"role": "assistant", "content": prefill}]
     opened = {"continue_final_message": True, "add_generation_prompt": False, "thinking_token_budget": budget}
-    return chat(messages=messages) | opened | fields
+    return chat(messages=messages) | opened | {"min_answer_tokens": 0} | fields
 
 
 def path_of(body):

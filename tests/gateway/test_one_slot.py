@@ -59,7 +59,7 @@ async def steps_after_the_last_abort(server):
 def test_nothing_is_forced_after_a_natural_end(narrow):
     reply = whole(narrow, thinking(50, return_token_ids=True))
     assert reply["choices"][0]["token_ids"] == [APPLE] * 20
-    assert (said(reply), reasoning_tokens(reply)) == ((None, " apple" * 18, "natural"), 2)
+    assert (said(reply), reasoning_tokens(reply)) == ((None, "", "natural"), 20)
 
 
 @pytest.mark.parametrize("stream", [True, False])

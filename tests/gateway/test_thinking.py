@@ -34,7 +34,10 @@ def test_the_forced_phrase_stays_out_of_the_answer(babbler):
 
 def test_the_phrase_never_lands_in_a_tool_call(babbler):
     prefill = '<think>\nLook.\n<tool_call>\n{"name":"find","arguments":{"q":"'
-    assert first(babbler, thinking(2, prefill, return_token_ids=True))["token_ids"] == [APPLE] * 20
+    body = thinking(
+        2, prefill, tools=[{"type": "function", "function": {"name": "find"}}], return_token_ids=True
+    )
+    assert first(babbler, body)["token_ids"] == [APPLE] * 20
 
 
 def test_a_closed_block_in_an_earlier_turn_spends_nothing(babbler):
@@ -82,6 +85,11 @@ def test_forcing_beats_the_sampling_options_and_keeps_the_models_logprobs(babble
 def test_room_is_left_for_the_answer(babbler):
     reply = whole(babbler, thinking(100, min_answer_tokens=4))
     assert said(reply) == (" apple" * 8 + PHRASE, " apple" * 4, "budget")
+
+
+def test_an_effort_keeps_a_quarter_for_the_answer(babbler):
+    reply = whole(babbler, thinking(None, reasoning_effort="low", min_answer_tokens=None))
+    assert said(reply) == (" apple" * 7 + PHRASE, " apple" * 5, "budget")
 
 
 def test_thinking_that_is_cut_off_is_never_served_as_the_answer(babbler):

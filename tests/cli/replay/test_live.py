@@ -159,7 +159,7 @@ def test_healthy_traffic_of_every_kind_has_no_difference(scene):
 
 
 def test_a_trace_tells_reasoning_forced_and_answer_apart(scene):
-    reply = scene.chat("think", thinking_token_budget=4, max_tokens=16, ignore_eos=True)
+    reply = scene.chat("think", thinking_token_budget=4, min_answer_tokens=0, max_tokens=16, ignore_eos=True)
     scene.ended(reply["id"])
     trace = answer("trace", reply["id"], *scene.at)
     [sample], [choice] = trace["samples"], reply["choices"]

@@ -14,7 +14,7 @@ from tests.stages.executor.harness import (
 )
 from tokenbus.schemas.model import Markers
 from tokenbus.schemas.params import LogprobParams, ThinkingParams
-from tokenbus.schemas.thinking import ThinkingScan
+from tokenbus.schemas.thinking import Rule, State, ThinkingScan, first_position
 from tokenbus.stages.vocab import Vocab
 
 MARKERS = Markers(start=(1, 2), end=(3, 4), force=(5, 6, 3, 4), tool=(7, 8))
@@ -90,15 +90,18 @@ def test_a_sample_is_the_same_however_it_was_scheduled(settings, evidence, folde
 
 
 def test_forced_tokens_follow_the_rule(folder, alone):
-    pieces, forced = Vocab.load(folder).pieces, 0
+    rule, forced = Rule(MARKERS, Vocab.load(folder).pieces), 0
     for job, result in zip(varied_jobs(), alone, strict=True):
-        scan = ThinkingScan.after_prompt(MARKERS, job.input_ids, 0)
+        params = job.thinking or ThinkingParams()
+        scan = ThinkingScan(State(False, params.phrase), first_position(MARKERS, job.input_ids, params))
+        for token in job.input_ids[scan.position :]:
+            scan.advance(rule, token)
         for token, logprobs in zip(result.tokens, result.logprobs, strict=True):
-            if job.thinking and (due := scan.forced_token(MARKERS, job.thinking, pieces)) is not None:
-                assert token == due
+            if due := scan.forced(rule, params):
+                assert token == due.token
                 assert logprobs.token.logprob < -0.1  # the model's own, not that of the raised logit
                 forced += 1
-            scan.advance(MARKERS, token)
+            scan.advance(rule, token)
     assert forced > 20
 
 
