@@ -146,11 +146,10 @@ def tokenizer_config(folder: Path) -> dict[str, Any]:
 def named_tokens(folder: Path) -> dict[str, str]:
     """The text of `bos_token`, `eos_token` and the like, in the order in which transformers adds them."""
     config = tokenizer_config(folder)
-    texts = {key: value.get("content") if isinstance(value, dict) else value for key, value in config.items()}
-    names = [*(f"{kind}_token" for kind in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")), *texts]
-    return {
-        name: texts[name] for name in names if name.endswith("_token") and isinstance(texts.get(name), str)
-    }
+    usual = [f"{kind}_token" for kind in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
+    values = {key: config.get(key) for key in [*usual, *config] if key.endswith("_token")}
+    texts = {key: value.get("content") if isinstance(value, dict) else value for key, value in values.items()}
+    return {key: text for key, text in texts.items() if isinstance(text, str)}
 
 
 def model_templates(folder: Path) -> dict[str, str]:

@@ -142,29 +142,27 @@ def _auto_tokenizer(folder: Path) -> Any:
 
 def _read_tokenizer(folder: Path) -> Tokenizer:
     path = folder / "tokenizer.json"
-    tokenizer: Tokenizer
     if os.path.lexists(path):
         try:
             plain = encoding_of(path) == "utf-8"
-            tokenizer = Tokenizer.from_file(str(path)) if plain else Tokenizer.from_str(read_text(path))
+            return Tokenizer.from_file(str(path)) if plain else Tokenizer.from_str(read_text(path))
         except StartupError:
             raise
         except Exception as error:  # tokenizers raises nothing narrower
             raise unreadable(path, error) from None
-        return tokenizer
     for name in ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "vocab.json"):
         read_json(folder / name)  # transformers would not say which is damaged.
     try:
-        tokenizer = _auto_tokenizer(folder).backend_tokenizer
+        converted: Tokenizer = _auto_tokenizer(folder).backend_tokenizer
     except Exception as error:
         reason = str(error).strip().partition("\n")[0]
         raise StartupError(
             f"Cannot load the tokenizer in {folder} ({reason}). Give the model a valid tokenizer.json."
         ) from error
-    if tokenizer.get_vocab_size() <= len(tokenizer.get_added_tokens_decoder()):
+    if converted.get_vocab_size() <= len(converted.get_added_tokens_decoder()):
         # Without any vocabulary file, transformers makes a tokenizer of special tokens alone.
         raise StartupError(f"There is no tokenizer in {folder}. Give the model a tokenizer.json.")
-    return tokenizer
+    return converted
 
 
 def _add_listed_tokens(tokenizer: Tokenizer, folder: Path, size: int) -> bool:
