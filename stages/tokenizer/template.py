@@ -100,7 +100,7 @@ class Template:
         self._rewrites: list[Rewrite] = []
         if not self._joins_arguments():
             self._rewrites.append(r.parse_arguments)
-        for probe in PROBES:
+        for probe in () if self._leaves_out_history() else PROBES:
             if not self._shows(probe) and (
                 probe.rewrite in LAST_RESORTS or self._shows(probe, probe.rewrite)
             ):
@@ -127,6 +127,12 @@ class Template:
             **variables,
         )
         return str(texts[0])
+
+    def _leaves_out_history(self) -> bool:
+        """Such a template is meant to show one message, and a rewrite would put other text in its place."""
+        return self._shows(Probe(r.normalize, [USER])) and not self._shows(
+            Probe(r.normalize, [USER, ANSWER, AGAIN])
+        )
 
     def _joins_arguments(self) -> bool:
         """Whether it adds a call's arguments to a string, and so needs them as the client wrote them."""
