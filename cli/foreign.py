@@ -1,4 +1,4 @@
-"""Flags of vLLM's that are no settings here, so that a pasted command runs or says why it cannot."""
+"""Other servers' flags that are no settings here, so that a pasted command runs or says why it cannot."""
 
 from typing import Any, NamedTuple
 
@@ -12,6 +12,11 @@ class Foreign(NamedTuple):
     short: tuple[str, ...] = ()
 
 
+REASONING_PARSERS = (
+    *("deepseek_r1", "deepseek_v3", "gemma4", "glm45", "glm47", "mistral", "openai_gptoss", "qwen3"),
+    *("deepseek-r1", "deepseek-v3", "gpt-oss", "qwen3-thinking"),  # SGLang's, where they differ
+)
+
 FOREIGN = {
     "allowed_headers": Foreign(('["*"]',), "a page in --allowed-origins may send any header"),
     "allowed_methods": Foreign(('["*"]',), "a page in --allowed-origins may use any method"),
@@ -19,8 +24,8 @@ FOREIGN = {
     "enable_chunked_prefill": Foreign(),
     "enable_request_id_headers": Foreign(),
     "reasoning_parser": Foreign(
-        ("deepseek_r1", "deepseek_v3", "glm45", "qwen3"),
-        "only <think> tags are detected. Give others with --reasoning-start and --reasoning-end",
+        REASONING_PARSERS,
+        "its markers are not among those detected. Give them with --reasoning-start and --reasoning-end",
     ),
     "tensor_parallel_size": Foreign(
         ("1",), "a model runs on one device. For more copies of it, use --replicas executor=N", short=("-tp",)

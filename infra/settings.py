@@ -27,7 +27,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     ] = None
     chat_template: Annotated[Text | None, "A Jinja chat template, or a file with one."] = None
     tool_call_parser: Annotated[
-        Text | None, "The format of tool calls: hermes or llama3_json. Default: detected."
+        Text | None, "The format of tool calls: ours, vLLM's or SGLang's name. Default: detected."
     ] = None
     runner: Annotated[
         Literal["auto", "generate", "pooling"], "Whether the model generates text or gives vectors."

@@ -83,5 +83,9 @@ class TextParams(Record, frozen=True, kw_only=True):
     calls_only: bool = False
     """A grammar holds the answer to calls, so it has no content and no place for a stop string."""
     parallel_tool_calls: bool = True
+    repairs_arguments: bool = False
+    """Arguments that are slightly wrong JSON are repaired. A comma or a quote then waits for what follows."""
+    tool_types: dict[str, dict[str, int]] = {}
+    """By function and parameter, a bit for each JSON type that it may have. Where the syntax has none."""
     skip_special_tokens: bool = True
     include_stop: bool = False

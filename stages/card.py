@@ -10,7 +10,7 @@ from tokenbus.infra.errors import StartupError
 from tokenbus.infra.settings import Settings
 from tokenbus.schemas.model import ModelCard
 from tokenbus.stages.folder import chat_templates, model_templates, named_tokens, read_json
-from tokenbus.stages.formats import FORMATS
+from tokenbus.stages.formats import FORMATS, choose
 from tokenbus.stages.images.families import read_vision
 from tokenbus.stages.markers import load_markers
 from tokenbus.stages.recipe import Recipe, read_recipe
@@ -30,7 +30,7 @@ def load_card(settings: Settings, folder: Path, vocab: Vocab) -> ModelCard:
         return _pooling_card(settings, config, vocab, recipe)
     own = "\n".join(model_templates(folder).values())
     served = "\n".join(chat_templates(settings, folder).values())
-    tool_format = _tool_format(settings.tool_call_parser, served)
+    tool_format = choose(settings.tool_call_parser, served)
     return ModelCard(
         name=settings.served_name,
         source=settings.model,
@@ -106,13 +106,3 @@ def _eos_token_ids(
     found += map(vocab.tokenizer.token_to_id, FORMATS[tool_format].stops if tool_format else ())
     size = config.get("vocab_size", len(vocab.pieces))
     return tuple(dict.fromkeys(token for token in found if token is not None and 0 <= token < size))
-
-
-def _tool_format(flag: str | None, template: str) -> str | None:
-    if flag is not None:
-        if flag not in FORMATS:
-            raise StartupError(f"--tool-call-parser must be one of {', '.join(FORMATS)}, not {flag!r}.")
-        return flag
-    if "tool" not in template:
-        return "hermes"  # There is no format to contradict, and the tokenizer teaches this one.
-    return next((name for name, form in FORMATS.items() if form.detect(template)), None)

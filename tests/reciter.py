@@ -13,9 +13,9 @@ TEMPLATE = "{# tools, tool_calls, <tool_call>, </think> #}<s>{{ messages[-1].con
 EOS = 257
 
 
-def train_reciter(folder, replies):
+def train_reciter(folder, replies, template=TEMPLATE, special=("<|python_tag|>",)):
     """Writes a model that answers each key of `replies` with its value, under greedy sampling."""
-    write_model(folder, TEMPLATE, added=THINK_TOKENS + CALL_TOKENS, special=["<|python_tag|>"])
+    write_model(folder, template, added=THINK_TOKENS + CALL_TOKENS, special=special)
     tokenizer = Vocab.load(folder).tokenizer
     pairs = [
         (tokenizer.encode(f"{key}:").ids, [*tokenizer.encode(reply, add_special_tokens=False).ids, EOS])

@@ -1,8 +1,8 @@
 """A reply as Anthropic's message, or as the events that add up to it."""
 
+import jiter
 from msgspec import Struct
 
-from tokenbus.gateway.anthropic.arguments import input_of
 from tokenbus.gateway.anthropic.errors import error_body
 from tokenbus.gateway.blocks.render import BlockRenderer, Json
 from tokenbus.gateway.blocks.sealed import seal
@@ -10,6 +10,8 @@ from tokenbus.gateway.blocks.split import Block, Piece
 from tokenbus.gateway.dispatch.state import ReqState
 from tokenbus.gateway.errors import ABORTED, ApiError
 from tokenbus.schemas.base import Failure
+
+_LIMITS = ("max_tokens", "model_context_window_exceeded")
 
 
 class View(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -39,7 +41,11 @@ class MessageRenderer(BlockRenderer):
     def _whole(self) -> Json:
         if (stop := self._stop()) is None:
             raise ApiError(ABORTED)
-        content = [self._content(block, block.text) for block in self._splitter.blocks]
+        blocks, cut = self._splitter.blocks, stop["stop_reason"] in _LIMITS
+        content = [self._content(block, block.text) for block in blocks]
+        for block, shown in zip(blocks, content, strict=True):
+            if block.kind == "call":
+                shown["input"] = input_of(block.text, cut=cut and block is blocks[-1])
         return self.receipt() | {"content": content, "usage": self._usage()} | stop | self._ids()
 
     def _beginning(self) -> list[Json]:
@@ -79,7 +85,7 @@ class MessageRenderer(BlockRenderer):
             case "text":
                 return {"type": "text", "text": text}
             case "call":
-                return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": input_of(text)}
+                return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": {}}
 
     def _stop(self) -> Json | None:
         finish, sequence = self._sample.finish, None
@@ -108,6 +114,18 @@ class MessageRenderer(BlockRenderer):
     def _usage(self) -> Json:
         details = {"thinking_tokens": self._sample.reasoning_tokens}
         return self._input_usage() | {"output_tokens": self._sample.tokens, "output_tokens_details": details}
+
+
+def input_of(arguments: str, *, cut: bool) -> Json:
+    """Arguments that were `cut` go as far as their last whole value, as Anthropic's SDK reads a stream.
+
+    Any that cannot be read are wrapped as Anthropic's guide to streaming tools suggests.
+    """
+    try:
+        value = jiter.from_json((arguments or "{" * cut).encode(), partial_mode=cut, allow_inf_nan=False)
+    except ValueError:
+        value = None
+    return value if isinstance(value, dict) else {"INVALID_JSON": arguments}
 
 
 def _delta(block: Block, delta: Json) -> Json:

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable
 
-from msgspec import DecodeError, Struct, json, msgpack
+from msgspec import DecodeError, Raw, Struct, json, msgpack
 
 from tokenbus.gateway.blocks.render import BlockRenderer, Json
 from tokenbus.gateway.blocks.sealed import seal
@@ -160,6 +160,8 @@ class ResponseRenderer(BlockRenderer):
         return f"{ID_PREFIXES[self._type(block)]}_{self._record.rid}{block.index:x}"
 
     def _item(self, block: Block, status: str) -> Json:
+        if status == "completed" and block.kind == "call" and not _is_object(block.text):
+            status = "incomplete"
         item: Json = {"type": self._type(block), "id": self._item_id(block), "status": status}
         match block.kind:
             case "reasoning":
@@ -215,6 +217,14 @@ def _query(arguments: str) -> object:
     except (DecodeError, OverflowError, RecursionError):
         return arguments
     return query
+
+
+def _is_object(arguments: str) -> bool:
+    try:
+        json.decode(arguments, type=dict[str, Raw])
+    except (DecodeError, RecursionError):
+        return False
+    return True
 
 
 def _item_event(kind: str, block: Block, item: Json) -> Json:

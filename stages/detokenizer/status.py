@@ -7,10 +7,9 @@ import msgspec
 from msgspec.structs import replace
 
 from tokenbus.schemas.control import OutputSpec
-from tokenbus.schemas.outputs import Extras, Logprob, PositionLogprobs
+from tokenbus.schemas.outputs import Extras, Finish, Logprob, PositionLogprobs
 from tokenbus.schemas.params import TextParams
-from tokenbus.stages.formats.format import ToolFormat
-from tokenbus.stages.formats.parser import CallParser
+from tokenbus.stages.formats.parser import CallParser, Ending
 from tokenbus.stages.output.rows import Offsets
 from tokenbus.stages.text.lexicon import Lexicon
 from tokenbus.stages.text.reader import Reader
@@ -24,11 +23,16 @@ class DecodeStatus(msgspec.Struct, kw_only=True):
 
     @classmethod
     def open(cls, lexicon: Lexicon, spec: OutputSpec, rid: str) -> Self:
-        calls = None
-        if spec.text.parse_tools:
-            # Hashed, since a rid gives access to its stream and call ids travel on in chat histories.
-            digest = hashlib.blake2b(rid.encode(), digest_size=11).hexdigest()
-            calls = CallParser(id_prefix=f"call_{digest}", parallel=spec.text.parallel_tool_calls)
+        text, calls = spec.text, None
+        if lexicon.parses(text):
+            calls = CallParser(
+                # Hashed, since a rid gives access to its stream and call ids travel on in chat histories.
+                digest=hashlib.blake2b(rid.encode(), digest_size=11).hexdigest(),
+                finds_calls=text.parse_tools,
+                parallel=text.parallel_tool_calls,
+                repairs=text.repairs_arguments,
+                types=text.tool_types,
+            )
         return cls(cursor=Offsets(), reader=Reader.open(lexicon, spec, wants_text=True), calls=calls)
 
     def decode(
@@ -51,22 +55,28 @@ class DecodeStatus(msgspec.Struct, kw_only=True):
                 prompt_logprobs=_with_pieces(extras.prompt_logprobs, lexicon, reader.params),
             )
         reasoning, answer = reader.take()
-        if self.calls is not None and lexicon.tools is not None:
-            answer, extras = _parse_calls(self.calls, lexicon.tools, answer, extras)
+        if self.calls is not None:
+            answer, extras = _parse_calls(self.calls, lexicon, answer, extras)
         return reasoning, "" if reader.params.calls_only else answer, extras
 
 
 def _parse_calls(
-    parser: CallParser, form: ToolFormat, answer: str, extras: Extras | None
+    parser: CallParser, lexicon: Lexicon, answer: str, extras: Extras | None
 ) -> tuple[str, Extras | None]:
+    assert lexicon.tools is not None
     finish = extras.finish if extras is not None else None
-    cut = finish is not None and finish.reason != "stop"
-    parsed = parser.feed(form, answer, last=finish is not None, cut=cut)
+    parsed = parser.feed(lexicon.tools, answer, _ending(finish, lexicon) if finish else None)
     if finish is not None and finish.reason == "stop" and parser.complete:
         finish = replace(finish, reason="tool_calls")
     if parsed.calls or finish is not None:
         extras = replace(extras or Extras(), tool_calls=parsed.calls, finish=finish)
     return parsed.content, extras
+
+
+def _ending(finish: Finish, lexicon: Lexicon) -> Ending:
+    if finish.reason != "stop":
+        return "cut"
+    return "turn" if finish.matched in lexicon.eos_ids else "stop"
 
 
 def _with_pieces(

@@ -1,5 +1,6 @@
 """The model families: how each marks its thinking and writes its tool calls. A family is one file."""
 
+from tokenbus.infra.errors import StartupError
 from tokenbus.stages.formats.deepseek import DeepSeekV3, DeepSeekV31
 from tokenbus.stages.formats.format import ToolFormat
 from tokenbus.stages.formats.gemma4 import Gemma4
@@ -10,7 +11,7 @@ from tokenbus.stages.formats.llama3_json import Llama3Json
 from tokenbus.stages.formats.mistral import Mistral, MistralList
 from tokenbus.stages.formats.qwen3_coder import Qwen3Coder
 
-__all__ = ["FORMATS", "ToolFormat", "detect"]
+__all__ = ["FORMATS", "ToolFormat", "choose", "detect"]
 
 FORMATS: dict[str, ToolFormat] = {
     "hermes": Hermes(),
@@ -31,3 +32,16 @@ FORMATS: dict[str, ToolFormat] = {
 def detect(chat_template: str) -> str | None:
     """The name of the format that a template teaches, if we know it."""
     return next((name for name, form in FORMATS.items() if form.detect(chat_template)), None)
+
+
+def choose(flag: str | None, chat_template: str) -> str | None:
+    """The format to serve with, given `--tool-call-parser`. None if the template has one that we lack."""
+    detected = detect(chat_template)
+    if flag is None:
+        # Where there is no format to contradict, the tokenizer teaches this one.
+        return detected or (None if "tool" in chat_template else "hermes")
+    named = [name for name, form in FORMATS.items() if flag == name or flag in form.aliases]
+    if not named:
+        raise StartupError(f"--tool-call-parser must be one of {', '.join(FORMATS)}, not {flag!r}.")
+    # Other servers have one name for all of a family's generations.
+    return detected if detected in named else flag if flag in FORMATS else named[0]

@@ -1,19 +1,27 @@
 """Llama 3.1 to 3.3: `{"name": …, "parameters": {…}}`, at the start or after `<|python_tag|>`."""
 
+import regex
+
 from tokenbus.stages.formats.format import Spell, ToolFormat
+from tokenbus.stages.formats.readers import ObjectCall
 
 
 class Llama3Json(ToolFormat):
+    aliases = ("llama3", "llama4_json")
     opener = "<|python_tag|>"
     call = '{"name": "NAME", "parameters": ARGUMENTS}'
     between = "; "
+    head = regex.compile(r"<\|python_tag\|>\s*(?P<object>\{)")
+    first_head = sequel = r"(?P<bare>\{)"
     separator = ";"
-    opener_optional = True
-    arguments_key = "parameters"
+    reader = ObjectCall
+    ends = (opener, separator)
 
     def detect(self, chat_template: str) -> bool:
         return "<|start_header_id|>" in chat_template and '"parameters"' in chat_template
 
-    def layout(self, parallel: bool, spell: Spell) -> str:
-        first = f"({spell(self.opener)})? call"
-        return f'{first} ("; " call)*' if parallel else first
+    def calls(self, parallel: bool, spell: Spell) -> str:
+        return f"({spell(self.opener)})? {super().calls(parallel, spell)}"
+
+    def free_answer(self, spell: Spell) -> None:
+        return None

@@ -1,31 +1,29 @@
-"""Finds tool calls in a streamed answer.
+"""Finds tool calls in a streamed answer, and hands each to its format's reader.
 
 It reads a character at a time, so chunking cannot change the result. Text that may begin a call is
 held until the call is announced, and comes back as content if it never is. Nothing is dropped but
 the syntax of a call, even one that is cut short, and the white space next to it.
 """
 
-import enum
 from dataclasses import dataclass, field
+from typing import Literal
 
 import msgspec
+import regex
 
 from tokenbus.schemas.outputs import ToolCallDelta
-from tokenbus.stages.formats.format import ToolFormat
+from tokenbus.stages.formats.format import MAX_TAGS_LENGTH, ToolFormat
+from tokenbus.stages.formats.gemma4 import GemmaArguments
+from tokenbus.stages.formats.json_stream import MAX_HELD, SPACE
+from tokenbus.stages.formats.readers import JsonArguments, ObjectCall
+from tokenbus.stages.formats.tagged import TaggedArguments
 
-MAX_HELD = 1 << 16
-"""Characters. Arguments that come before their name have to wait for it, but no longer than this."""
 MAX_GAP = 64
-_SPACE = " \t\r\n"
-_ARGUMENTS_KEYS = ("arguments", "parameters")
-_BARE_KEYS = ("name", "type", *_ARGUMENTS_KEYS)
+"""The most white space that is dropped next to a call."""
 
-
-class _Expect(enum.IntEnum):
-    OBJECT = enum.auto()
-    KEY = enum.auto()
-    COLON = enum.auto()
-    VALUE = enum.auto()
+AnyReader = ObjectCall | JsonArguments | TaggedArguments | GemmaArguments
+Ending = Literal["turn", "stop", "cut"]
+"""The model ended its turn, or met one of the caller's stops, or was cut by a limit or an abort."""
 
 
 @dataclass(slots=True)
@@ -36,198 +34,146 @@ class Parsed:
     calls: list[ToolCallDelta] = field(default_factory=list)
 
 
-class _Value(msgspec.Struct):
-    """A JSON key or value being read. It finds the end, and does not validate."""
-
-    text: str = ""
-    depth: int = 0
-    in_string: bool = False
-    escaped: bool = False
-    streamed: bool = False
-
-    def ends_with(self, char: str) -> bool:
-        if self.escaped:
-            self.escaped = False
-        elif self.in_string:
-            self.escaped, self.in_string = char == "\\", char != '"'
-        elif char == '"':
-            self.in_string = True
-        else:
-            self.depth += (char in "{[") - (char in "}]")
-        return char in '"}]' and not self.in_string and self.depth <= 0
-
-    def string(self) -> str | None:
-        try:
-            return msgspec.json.decode(self.text, type=str)
-        except msgspec.DecodeError:
-            return None
-
-
-class _Call(msgspec.Struct):
-    bare: bool
-    """It had no opener, so it may be an answer that happens to be JSON."""
-    key: str = ""
-    value: _Value | None = None
-    name: str | None = None
-    has_arguments: bool = False
-    unsent: str = ""
-    announced: bool = False
-    complete: bool = False
-
-
 class CallParser(msgspec.Struct, kw_only=True):
-    id_prefix: str
+    digest: str = ""
+    """Hexadecimal digits that make the calls' ids unique."""
+    finds_calls: bool = True
+    """If not, it only removes the headers of a format that has channels."""
     parallel: bool = True
     """If not, calls after the first are read and left out."""
+    repairs: bool = False
+    types: dict[str, dict[str, int]] = {}
     count: int = 0
-    complete: bool = False
-    """There are calls, and the last one has all of its arguments."""
-    expect: _Expect = _Expect.OBJECT
-    call: _Call | None = None
+    whole_count: int = 0
+    reader: AnyReader | None = None
+    announced: bool = False
+    unsent: str = ""
+    """Arguments that have come before their name."""
     held: str = ""
     at_start: bool = True
     after_call: bool = False
 
     @property
-    def inside(self) -> bool:
+    def complete(self) -> bool:
+        """After `finish`: there are calls, and all of their arguments can be read."""
+        return self.whole_count > 0 and self.whole_count == (self.count if self.parallel else 1)
+
+    def inside(self, form: ToolFormat) -> bool:
         """From a call's opener until other text follows the call."""
-        return self.call is not None or self.after_call
+        if self.reader is not None or self.after_call:
+            return True
+        return bool(form.opener) and self.held.lstrip(SPACE).startswith(form.opener)
+
+    def in_header(self, form: ToolFormat) -> bool:
+        """For a format with channels: whether what is held begins the header of a message."""
+        return bool(self.held) and (self.at_start or self.held.lstrip(SPACE).startswith(form.tags))
 
     def covers(self, form: ToolFormat, char: str) -> bool:
         """Take a character, and say only whether it is inside a call."""
-        was_inside = self.inside
+        was_inside = self.inside(form)
         self._read(form, char, Parsed())
-        return was_inside and self.inside
+        return was_inside and self.inside(form)
 
-    def feed(self, form: ToolFormat, text: str, *, last: bool = False, cut: bool = False) -> Parsed:
-        """If the `last` text was `cut`, what could be the beginning of a call is taken for one."""
+    def feed(self, form: ToolFormat, text: str, ending: Ending | None = None) -> Parsed:
         out = Parsed()
-        for char in text:
-            self._read(form, char, out)
-        if last:
-            if cut and (not self.call.bare if self.call else self.held.strip(_SPACE)):
-                self.held = ""
-            if self.call is not None:
-                self._end_call(out)
-            if not (self.after_call and form.closer.startswith(self.held.lstrip(_SPACE + form.separator))):
-                out.content += self.held
-            self.held = ""
+        if self._is_plain(form, text):
+            out.content = text
+        else:
+            for char in text:
+                self._read(form, char, out)
+        if ending is not None:
+            self._finish(form, ending, out)
         return out
 
+    def _is_plain(self, form: ToolFormat, text: str) -> bool:
+        """Most tokens are text that can begin nothing."""
+        if self.held or self.at_start or self.after_call or self.reader is not None:
+            return False
+        return form.tags[0][0] not in text and text[-1:] not in SPACE
+
+    def _finish(self, form: ToolFormat, ending: Ending, out: Parsed) -> None:
+        """If the text was cut, what could be the beginning of a call is taken for one."""
+        if ending == "cut" and (not self.reader.bare if self.reader else self.held.strip(SPACE)):
+            self.held = ""
+        if (reader := self.reader) is not None:
+            self._send(form, reader, reader.close(form, ended=ending == "turn"), out)
+            self._end_call(form, reader, out)
+        if not (self.after_call and form.closer.startswith(self.held.lstrip(SPACE + form.separator))):
+            out.content += form.litter.sub("", self.held) if form.litter else self.held
+        self.held = ""
+
     def _read(self, form: ToolFormat, char: str, out: Parsed) -> None:
-        call = self.call
-        if call is None:
+        if (reader := self.reader) is None:
             self._read_text(form, char, out)
-        elif len(self.held) >= MAX_HELD or not self._read_call(call, char, out):
-            self._end_call(out)
-            self._read_text(form, char, out)
+            return
+        if not self.announced:
+            self.held += char
+        self._send(form, reader, reader.read(form, char), out)
+        if reader.done or len(self.held) >= MAX_HELD:
+            self._end_call(form, reader, out)
 
     def _read_text(self, form: ToolFormat, char: str, out: Parsed) -> None:
         held = self.held = self.held + char
-        body = held.lstrip(_SPACE + form.separator if self.after_call else _SPACE)
-        closer = form.closer if self.after_call else ""
+        body = held.lstrip(SPACE + form.separator if self.after_call else SPACE)
         if not body:
             if len(held) > MAX_GAP:
                 out.content += held[0]
                 self.held = held[1:]
-        elif body == form.opener:
-            self.call, self.expect = _Call(bare=False), _Expect.OBJECT
-        elif body == "{" and form.opener_optional and (self.at_start or self.after_call):
-            self.call, self.expect = _Call(bare=True), _Expect.KEY
-        elif body == closer:
-            self.held = ""
-        elif not form.opener.startswith(body) and not closer.startswith(body):
-            out.content += held[: len(held) - len(body) + 1]
+            return
+        pattern = form.after_call if self.after_call else form.at_start if self.at_start else form.head
+        match = pattern.fullmatch(body, partial=True) if len(body) <= MAX_TAGS_LENGTH else None
+        if match is None:
+            litter = form.litter and form.litter.match(body)
+            out.content += held[: len(held) - len(body)] + ("" if litter else body[0])
             self.held, self.at_start, self.after_call = "", False, False
-            for again in body[1:]:
+            for again in body[litter.end() if litter else 1 :]:
                 self._read(form, again, out)
+        elif not match.partial:
+            self._begin_call(form, match, out)
 
-    def _read_call(self, call: _Call, char: str, out: Parsed) -> bool:
-        """Take a character of a call's object, or return False if it cannot be one."""
-        value = call.value
-        if value is not None and not value.in_string:
-            if char == "<":  # the closer, after too few brackets
-                return False
-            if value.depth == 0 and char in ",}":  # the end of a number, true, false or null
-                call.value, self.expect, value = None, _Expect.KEY, None
-        if value is None and char not in _SPACE:
-            match self.expect, char:
-                case (_Expect.OBJECT, "{") | (_Expect.KEY, ","):
-                    self.expect = _Expect.KEY
-                case _Expect.COLON, ":":
-                    self.expect = _Expect.VALUE
-                case _Expect.KEY, "}":
-                    self.held += char
-                    self._close_object(call, out)
-                    return True
-                case _Expect.KEY, '"':
-                    value = call.value = _Value()
-                case _Expect.VALUE, _ if char not in "<,}]":
-                    value = call.value = _Value(streamed=char == "{" and self._wants_arguments(call))
-                    call.has_arguments |= value.streamed
-                case _:
-                    return False
-        self.held += char
-        if value is not None:
-            if value.streamed:
-                call.unsent += char
-            else:
-                value.text += char
-            if value.ends_with(char):
-                self._end_value(call, value, out)
-            if value.streamed or call.value is None:
-                self._send(call, out)
-        return True
-
-    @staticmethod
-    def _wants_arguments(call: _Call) -> bool:
-        return call.key in _ARGUMENTS_KEYS and not call.has_arguments
-
-    def _end_value(self, call: _Call, value: _Value, out: Parsed) -> None:
-        call.value = None
-        if self.expect is _Expect.KEY:
-            call.key, self.expect = value.string() or "", _Expect.COLON
-            if call.bare and not call.announced and call.key not in _BARE_KEYS:
-                self._end_call(out)
+    def _begin_call(self, form: ToolFormat, head: regex.Match[str], out: Parsed) -> None:
+        groups = head.groupdict()
+        name, bare = groups.get("name"), groups.get("bare") is not None
+        self.at_start = False
+        if not self.finds_calls or not (name or bare or groups.get("object")):
+            self.held = ""  # It was syntax that begins no call.
             return
-        self.expect = _Expect.KEY
-        if value.streamed:
-            call.complete = True
-        elif call.key == "name":
-            call.name = call.name or value.string()
-        elif self._wants_arguments(call):  # some models quote their arguments
-            call.unsent = value.string() or value.text
-            call.has_arguments = call.complete = True
+        reader = form.reader(repairs=self.repairs, name=name, bare=bare)
+        assert isinstance(reader, AnyReader)
+        reader.expect(self.types.get(name or "", {}))
+        self.reader = reader
+        self._send(form, reader, "", out)
+        for again in groups.get("rest") or "":
+            self._read(form, again, out)
 
-    def _close_object(self, call: _Call, out: Parsed) -> None:
-        if call.announced:
-            if not call.has_arguments:
-                call.unsent, call.complete = "{}", True
-            self._send(call, out)
-        self._end_call(out)
-
-    def _send(self, call: _Call, out: Parsed) -> None:
+    def _send(self, form: ToolFormat, reader: AnyReader, arguments: str, out: Parsed) -> None:
         """Announce the call once it is surely one, and from then on pass its arguments as they come."""
-        if not call.name or (call.bare and not call.has_arguments):
+        if self.announced:
+            if not arguments or (self.count > 1 and not self.parallel):
+                return
+            if out.calls:
+                latest = out.calls[-1]
+                out.calls[-1] = msgspec.structs.replace(latest, arguments=latest.arguments + arguments)
+            else:
+                out.calls.append(ToolCallDelta(index=self.count - 1, arguments=arguments))
             return
-        is_new = not call.announced
-        self.count += is_new
-        index, arguments = self.count - 1, call.unsent
-        call.announced, call.unsent, self.held = True, "", ""
-        if index > 0 and not self.parallel:
-            return
-        self.complete = call.complete
-        if is_new:
-            call_id = f"{self.id_prefix}{index:x}"
-            out.calls.append(ToolCallDelta(index=index, id=call_id, name=call.name, arguments=arguments))
-        elif out.calls:
-            latest = out.calls[-1]
-            out.calls[-1] = msgspec.structs.replace(latest, arguments=latest.arguments + arguments)
-        elif arguments:
-            out.calls.append(ToolCallDelta(index=index, arguments=arguments))
+        self.unsent += arguments
+        if reader.name and (self.unsent or not reader.bare):
+            index = self.count
+            if index == 0 or self.parallel:
+                call_id = form.call_id(self.digest, index)
+                out.calls.append(
+                    ToolCallDelta(index=index, id=call_id, name=reader.name, arguments=self.unsent)
+                )
+            self.count, self.announced, self.unsent, self.held = index + 1, True, "", ""
 
-    def _end_call(self, out: Parsed) -> None:
-        self.after_call = self.call is not None and self.call.announced
-        if not self.after_call or len(self.held) >= MAX_HELD:
-            out.content += self.held
-        self.call, self.held, self.at_start = None, "", False
+    def _end_call(self, form: ToolFormat, reader: AnyReader, out: Parsed) -> None:
+        unread = reader.unread if reader.done else ""
+        if not self.announced:
+            out.content += self.held.removesuffix(unread)
+        elif self.parallel or self.count == 1:
+            self.whole_count += reader.whole
+        self.after_call = self.announced
+        self.reader, self.announced, self.unsent, self.held = None, False, "", ""
+        for again in unread:
+            self._read(form, again, out)

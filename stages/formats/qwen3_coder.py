@@ -1,15 +1,35 @@
 """Qwen3-Coder, and Qwen3.5 and later: a tag for the function, and one for each parameter."""
 
-from tokenbus.stages.formats.format import ToolFormat
+import regex
+
+from tokenbus.stages.formats.format import NAME
+from tokenbus.stages.formats.tagged import TaggedFormat
+
+_KEY = r"<parameter=(?P<key>[^>\n]*)>"
 
 
-class Qwen3Coder(ToolFormat):
+class Qwen3Coder(TaggedFormat):
+    aliases = ("qwen3_xml",)
+    stops = ("<|im_end|>",)
     opener = "<tool_call>"
     closer = "</tool_call>"
     lead = "<"
-    stops = ("<|im_end|>",)
     call = "<tool_call>\n<function=NAME>\nARGUMENTS</function>\n</tool_call>"
     between = "\n"
+    stand_in = "<function="
+    head = regex.compile(
+        rf"<tool_call>\s*<function={NAME}>|<function={NAME}>\s*(?P<rest><parameter=|</function>)"
+    )
+    sequel = "</function>|</tool_call>"
+    ends = ("</function>", closer)
+
+    member = "<parameter=KEY>\nVALUE\n</parameter>\n"
+    first_tags = regex.compile(rf"\s*(?:{_KEY}|{sequel})")
+    next_tags = regex.compile(rf"\n?</parameter>{first_tags.pattern}|\n(?:{_KEY}|</function>\s*</tool_call>)")
+    value_closer = "</parameter>"
+    reserved = ("<parameter=", closer)
+    padding = "\n"
+    writes_python = True
 
     def detect(self, chat_template: str) -> bool:
         return all(tag in chat_template for tag in (self.opener, "<function=", "<parameter="))

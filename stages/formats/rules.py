@@ -28,7 +28,7 @@ A method raises `SchemaError` if nothing fits its schema, or if a strict one can
 
 import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from llguidance import regex_to_lark
@@ -120,10 +120,13 @@ class Rules:
         objects = [shape for shape in schema.shapes if shape.type == "object"]
         return self._rule(_either([self._members(each, member, separator, bare_key) for each in objects]))
 
-    def raw(self, schema: Schema, closer: str, python_literals: bool = False) -> str:
+    def raw(
+        self, schema: Schema, closer: str, python_literals: bool = False, reserved: Sequence[str] = ()
+    ) -> str:
         """A value and then the tag `closer`. A string is raw text, and any other value is JSON.
 
-        A string cannot contain the tag, with or without the white space that `closer` has around it.
+        A string cannot contain the tag, with or without the white space that `closer` has around it,
+        nor any of `reserved`.
         With `python_literals`, the whole value may also be `True`, `False` or `None`.
         """
         strings = [shape for shape in schema.shapes if shape.type == "string"]
@@ -133,7 +136,11 @@ class Rules:
             constants = CONSTANTS.get(shape.type, ())
             options += [f'"{each}"' for each in constants if shape.values is None or each in shape.values]
         closed = [f"{self._rule(_either(options))} {self._spell(closer)}"] if options else []
-        return self._rule(_either(closed + ([self._text(strings, closer)] if strings else [])))
+        return self._rule(_either(closed + ([self._text(strings, closer, reserved)] if strings else [])))
+
+    def named(self, expression: str) -> str:
+        """A short name for an expression that would otherwise be repeated."""
+        return self._rule(expression)
 
     def lark(self) -> str:
         """The definitions of all that the other methods have returned."""
@@ -292,7 +299,7 @@ class Rules:
                 members.append(member(self._terminal(key), schema))
         return members
 
-    def _text(self, shapes: list[Shape], closer: str) -> str:
+    def _text(self, shapes: list[Shape], closer: str, reserved: Sequence[str] = ()) -> str:
         """A raw string of any of `shapes`, and its closing tag."""
         options = []
         for shape in shapes:
@@ -302,7 +309,8 @@ class Rules:
             terms += [_regex(STRING_FORMATS[name]) for name in shape.each("format") if name in STRING_FORMATS]
             terms += [term for pattern in shape.each("pattern") for term in _search(shape, pattern)]
             options.append(" & ".join(terms))
-        text = f"({_either(options)}) & ~(/{ANY_TEXT}/ {_quoted(closer.strip())} /{ANY_TEXT}/)"
+        tags = _either([_quoted(tag) for tag in (closer.strip(), *reserved)])
+        text = f"({_either(options)}) & ~(/{ANY_TEXT}/ ({tags}) /{ANY_TEXT}/)"
         if (tag := self._spell(closer)) != _quoted(closer):
             return f"{self._terminal(text)} {tag}"
         return self._terminal(f"({text}) {tag}")  # One lexeme, or the text would run on into the tag.

@@ -51,7 +51,9 @@ class Reader(msgspec.Struct, kw_only=True):
     decoder: Decoder | None
     stops: StopStrings | None
     calls: CallParser | None
-    """It only finds where calls are, since stop strings do not apply there."""
+    """It only finds where calls and headers are, since stop strings do not apply there."""
+    shows_tags: bool
+    """A call may have begun, so the parser needs the format's special tokens."""
     trim_reasoning: _Trim | None = None
     trim_answer: _Trim | None = None
     pushed: int = 0
@@ -76,6 +78,8 @@ class Reader(msgspec.Struct, kw_only=True):
                     trim_reasoning = _Trim(at_start=not spec.text.continues_message, at_end=True)
         if wants_text or strings:
             decoder = Decoder(strip_space=lexicon.vocab.strips_space and not _continues_text(lexicon, spec))
+        parses = lexicon.parses(spec.text)
+        calls = CallParser(finds_calls=spec.text.parse_tools, types=spec.text.tool_types)
         return cls(
             params=spec.text,
             stop_ids=frozenset((*spec.stop.token_ids, *spec.stop.eos_token_ids)),
@@ -84,7 +88,8 @@ class Reader(msgspec.Struct, kw_only=True):
             split=split,
             decoder=decoder,
             stops=StopStrings(strings=strings, include=spec.text.include_stop) if strings else None,
-            calls=CallParser(id_prefix="") if strings and spec.text.parse_tools else None,
+            calls=calls if strings and parses else None,
+            shows_tags=parses and lexicon.opener_id is None,
             trim_reasoning=trim_reasoning,
             trim_answer=trim_answer,
         )
@@ -117,7 +122,7 @@ class Reader(msgspec.Struct, kw_only=True):
                 self._decode(lexicon, self.decoder, tokens)
             self._write(lexicon, self.decoder.flush(lexicon.vocab))
         if self.stops is not None:
-            self.answer += self.stops.held
+            self.answer += self.stops.release()
 
     def take(self) -> tuple[str, str]:
         """The reasoning and the answer that have become ready since the last call."""
@@ -151,8 +156,16 @@ class Reader(msgspec.Struct, kw_only=True):
                 if is_hidden:
                     decoder.strip_space = False
                     continue
-            if token not in vocab.special_ids or not lexicon.hides(token, self.params):
+            if token == lexicon.opener_id:
+                self.shows_tags = self.params.parse_tools
+            if token not in vocab.special_ids or self._shows(lexicon, token):
                 self._write(lexicon, decoder.push(vocab, token))
+
+    def _shows(self, lexicon: Lexicon, special_token: int) -> bool:
+        is_needed = self.shows_tags and not (self.in_reasoning and lexicon.has_channels)
+        return (is_needed and special_token in lexicon.tag_ids) or not lexicon.hides(
+            special_token, self.params
+        )
 
     def _write(self, lexicon: Lexicon, text: str) -> None:
         stops = self.stops
@@ -168,10 +181,15 @@ class Reader(msgspec.Struct, kw_only=True):
             assert self.decoder is not None
             armed, calls, form = self.decoded > self.min_tokens, self.calls, lexicon.tools
             if calls is not None and form is not None:
-                for inside, run in groupby(text, lambda char: calls.covers(form, char)):
+                runs = groupby(text, lambda char: calls.covers(form, char))
+                covered = [(inside, "".join(run)) for inside, run in runs]
+                if lexicon.has_channels and (text in form.tags or calls.in_header(form)):
+                    self.answer += stops.release() + text
+                    return
+                for inside, run in covered:
                     if stops.matched is None:
-                        self.answer += stops.push("".join(run), "", armed=armed and not inside)
-                text, armed = "", armed and not calls.inside
+                        self.answer += stops.push(run, "", armed=armed and not inside)
+                text, armed = "", armed and not calls.inside(form)
             if stops.matched is None:
                 self.answer += stops.push(text, self.decoder.waiting(), armed=armed)
             if self.matched is None:

@@ -29,6 +29,11 @@ class StopStrings(msgspec.Struct, kw_only=True):
         self.held, self.exempt = text[sent:], max(self.exempt - sent, 0)
         return text[:sent]
 
+    def release(self) -> str:
+        """What is held, given that no stop string can span this place."""
+        held, self.held, self.exempt = self.held, "", 0
+        return held
+
     def _first_match(self, text: str) -> tuple[int, str] | None:
         """The one that starts first, so that no part of another is sent. Of those, the shortest."""
         found = [

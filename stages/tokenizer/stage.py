@@ -6,6 +6,8 @@ It keeps no state between requests, and no request makes it raise.
 import logging
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from tokenbus.infra.settings import Settings
 from tokenbus.schemas.base import Failure, Message
 from tokenbus.schemas.ids import SAMPLE_ID_SPACE, sample_id, sample_seed
@@ -25,7 +27,7 @@ from tokenbus.schemas.requests import (
     TokenizerVerdict,
 )
 from tokenbus.stages.folder import chat_templates
-from tokenbus.stages.formats import FORMATS
+from tokenbus.stages.formats import FORMATS, ToolFormat
 from tokenbus.stages.recipe import read_recipe
 from tokenbus.stages.tokenizer.budget import Budgets
 from tokenbus.stages.tokenizer.chat import ChatTemplates
@@ -36,7 +38,7 @@ from tokenbus.stages.tokenizer.prompts import PromptEncoder, param_of
 from tokenbus.stages.tokenizer.refusal import Refusal, blaming
 from tokenbus.stages.tokenizer.sampling import logprob_params, model_defaults, sampling_params, stop_params
 from tokenbus.stages.tokenizer.sizes import check_reply_size
-from tokenbus.stages.tokenizer.structure import Structures
+from tokenbus.stages.tokenizer.structure import JSON_KINDS, Structure, Structures, callable_functions
 from tokenbus.stages.vocab import Vocab, prompt_tokenizer
 
 logger = logging.getLogger(__name__)
@@ -52,6 +54,7 @@ class Tokenizer:
         self._images = Images(card.vision, tokenizer, settings.max_image_pixels) if card.vision else None
         chats = ChatTemplates(chat_templates(settings, folder), tokens, form, self._images)
         self._card = card
+        self._form = form
         self._defaults = model_defaults(folder)
         self._prompts = PromptEncoder(tokenizer, card, chats, self._images)
         self._budgets = Budgets(settings, card.markers)
@@ -105,17 +108,18 @@ class Tokenizer:
                     raise Refusal("The prompt is empty: it encodes to no tokens.", param_of(prompt))
                 shares = index > 0 and options.output_format == request.options_of(index - 1).output_format
                 if not shares or isinstance(prompt, ChatPrompt):
-                    grammar = self._structures.grammar(prompt, options.output_format)
+                    structure = self._structures.build(prompt, options.output_format)
                 infos.append(self._prompts.describe(encoded, in_full=request.return_prompts))
-                jobs.append(self._job(request, index, encoded, grammar))
+                jobs.append(self._job(request, index, encoded, structure))
         check_reply_size(jobs, self._card, return_prompts=request.return_prompts)
         return infos, [*jobs]
 
     def _job(
-        self, request: GenerateReqInput, index: int, encoded: EncodedPrompt, grammar: str | None
+        self, request: GenerateReqInput, index: int, encoded: EncodedPrompt, structure: Structure
     ) -> TokenizedGenerateReqInput:
         options, terms, prompt = request.options_of(index), request.terms_of(index), request.prompts[index]
         stop = stop_params(options, self._card, len(encoded.ids), param_of(prompt))
+        sampling = sampling_params(options, self._defaults, self._card, structure.grammar)
         samples = [
             Sample(rid=sample_id(request.rid, index * request.n + i), seed=sample_seed(terms.seed, i))
             for i in range(request.n)
@@ -127,13 +131,13 @@ class Tokenizer:
             input_embeds=prompt.vectors if isinstance(prompt, EmbedsPrompt) else b"",
             tiles=encoded.tiles,
             samples=samples,
-            sampling=sampling_params(options, self._defaults, self._card, grammar),
+            sampling=replace(sampling, call_starts=list(structure.call_starts)),
             stop=stop,
             thinking=self._budgets.params(
                 options, encoded, stop.max_tokens, prompt if isinstance(prompt, ChatPrompt) else None
             ),
             logprobs=logprob_params(options, self._card, len(encoded.ids)),
-            text=_text_params(prompt, options),
+            text=_text_params(prompt, options, self._form),
             adapter=options.adapter,
             priority=terms.priority,
             cache_salt=terms.cache_salt,
@@ -142,14 +146,20 @@ class Tokenizer:
         )
 
 
-def _text_params(prompt: Prompt, options: GenerateOptions) -> TextParams:
+def _text_params(prompt: Prompt, options: GenerateOptions, form: ToolFormat | None) -> TextParams:
     chat = prompt if isinstance(prompt, ChatPrompt) else None
+    functions = callable_functions(prompt)
+    output = options.output_format
+    types = {function["name"]: form.types(function) for function in functions} if form else {}
     return TextParams(
         split_reasoning=chat is not None,
         continues_message=chat is not None and chat.continue_final_message,
-        parse_tools=chat is not None and bool(chat.tools) and chat.tool_choice != "none",
+        drops_layout=chat is not None and (output is None or output.kind in JSON_KINDS),
+        parse_tools=bool(functions),
         calls_only=chat is not None and chat.tool_choice == "required",
         parallel_tool_calls=chat is None or chat.parallel_tool_calls,
+        repairs_arguments=bool(functions),
+        tool_types={name: table for name, table in types.items() if table},
         skip_special_tokens=options.skip_special_tokens,
         include_stop=options.include_stop,
     )

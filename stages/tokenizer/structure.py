@@ -1,18 +1,21 @@
 """Turns a request's output format and tool choice into one grammar, which is known to compile."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
+import numpy as np
 from llguidance import LLTokenizer, regex_to_lark
 from llguidance.gbnf_to_lark import gbnf_to_lark, is_lark_syntax
+from numpy.typing import NDArray
 
 from tokenbus.schemas.model import ModelCard
 from tokenbus.schemas.requests import ChatPrompt, OutputFormat, Prompt
 from tokenbus.stages.formats import ToolFormat
+from tokenbus.stages.formats.grammars import CallGrammars
 from tokenbus.stages.formats.rules import JSON_LAYOUT, Rules
 from tokenbus.stages.formats.schema import Schema, SchemaError, prepare
 from tokenbus.stages.grammar import GrammarError, grammar_tokenizer, start_matcher
@@ -22,40 +25,78 @@ from tokenbus.stages.vocab import Vocab
 Grammar = dict[str, Any]
 """One entry of llguidance's list: a `lark_grammar` or a `json_schema`."""
 
-LENIENT = {"lenient": True, "coerce_one_of": True}
-NO_PARAMETERS = {"properties": {}, "additionalProperties": False}
-NAMED_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
-MAX_BOUND = 9 * 10**18
+JSON_KINDS = ("json_object", "json_schema")
+LINE_BREAKS = r"/\n\n?/?"
+"""Models like a blank line after their thinking."""
+UNKNOWN_FORMAT = (
+    "This model's chat template has a format of tool calls that tokenbus cannot read, so it takes no tools."
+)
+
+
+class Structure(NamedTuple):
+    """The fields of `SamplingParams` that shape an answer."""
+
+    grammar: str | None = None
+    call_starts: tuple[int, ...] = ()
 
 
 class Structures:
     def __init__(self, vocab: Vocab, card: ModelCard, form: ToolFormat | None) -> None:
         self._vocab = vocab
         self._card = card
-        self._form = form
+        self._calls = CallGrammars(form, vocab.tokenizer.token_to_id, vocab.special_ids) if form else None
 
-    def grammar(self, prompt: Prompt, output: OutputFormat | None) -> str | None:
-        """None when the answer is free."""
-        answer = None
+    def build(self, prompt: Prompt, output: OutputFormat | None) -> Structure:
+        answer, alone = None, None
         if output is not None:
             with _blaming(output.param):
                 answer, alone = self._answer(output)
-        if not isinstance(prompt, ChatPrompt) or not (functions := _callable_functions(prompt)):
-            return None if answer is None else alone
-        if self._form is None:
-            message = "This model's tool-call format is not known. Serve it with --tool-call-parser."
-            raise Refusal(message, "tools")
+                if header := self._header(prompt):
+                    alone = self._validated(_start(f"{header} @answer"), answer | {"name": "answer"})
+        if not isinstance(prompt, ChatPrompt) or not (functions := callable_functions(prompt)):
+            return Structure(alone)
+        if (calls := self._calls) is None:
+            raise Refusal(UNKNOWN_FORMAT, "tools")
         with _blaming("tools"):
-            if prompt.tool_choice == "auto" and answer is None:
-                return self._strict_calls(self._form, functions)
-            parallel = prompt.parallel_tool_calls and prompt.tool_name is None
-            lark = self._form.grammar([_with_layout(each) for each in functions], parallel, self._spell)
-            calls = {"name": "calls", "lark_grammar": lark}
-            if answer is None or prompt.tool_choice == "required":
-                return self._validated(calls)
-            return self._validated(
-                {"lark_grammar": "start: @calls | @answer"}, calls, answer | {"name": "answer"}
-            )
+            for function in functions:
+                calls.form.check_name(function["name"])
+            try:
+                return self._with_calls(calls, prompt, output, answer, any_order=True)
+            except (GrammarError, SchemaError, RecursionError):  # In their own order, they may yet fit.
+                return self._with_calls(calls, prompt, output, answer, any_order=False)
+
+    def _with_calls(
+        self,
+        grammars: CallGrammars,
+        chat: ChatPrompt,
+        output: OutputFormat | None,
+        answer: Grammar | None,
+        any_order: bool,
+    ) -> Structure:
+        functions = callable_functions(chat)
+        if chat.tool_choice == "auto" and answer is None:
+            is_free = not any(function.get("strict") for function in functions)
+            lark = None if is_free else grammars.amid_text(functions, any_order)
+            return Structure(lark and self._validated({"lark_grammar": lark}))
+        parallel = chat.parallel_tool_calls and chat.tool_name is None
+        calls = {"name": "calls", "lark_grammar": grammars.only_calls(functions, parallel, any_order)}
+        breaks = "" if grammars.form.thinking.channels else LINE_BREAKS
+        only_calls = [_start(f"{breaks} @calls"), calls]
+        if output is None or answer is None or chat.tool_choice == "required":
+            return Structure(self._validated(*only_calls))
+        lead = self._header(chat) or (breaks if output.kind in JSON_KINDS else "")
+        answer = answer | {"name": "answer"}
+        starts = self._first_tokens(*only_calls) & ~self._first_tokens(_start(f"{lead} @answer"), answer)
+        return Structure(
+            self._validated(_start(f"{breaks} @calls | {lead} @answer"), calls, answer),
+            tuple(token for token in np.flatnonzero(starts).tolist() if self._vocab.pieces[token].strip()),
+        )
+
+    def _header(self, prompt: Prompt) -> str:
+        """In Lark, what the model's format puts before the text of a new message."""
+        if self._calls is None or not isinstance(prompt, ChatPrompt) or prompt.continue_final_message:
+            return ""
+        return self._calls.form.answer_header(self._calls.spell)
 
     def _answer(self, output: OutputFormat) -> tuple[Grammar, str]:
         """The format's entry in a list of grammars, and the grammar of that entry alone."""
@@ -70,32 +111,27 @@ class Structures:
             answer = _value_grammar(schema, Rules(any_order=False))
             return answer, self._validated(answer)
 
-    def _strict_calls(self, form: ToolFormat, functions: list[dict[str, Any]]) -> str | None:
-        """For a free answer. Only an opener can tell a grammar that a call has begun."""
-        if form.opener_optional or not any(function.get("strict") for function in functions):
-            return None
-        held = [
-            each if each.get("strict") else each | {"parameters": {"type": "object"}} for each in functions
-        ]
-        lark = form.grammar_amid_text([_with_layout(each) for each in held], self._spell_if_special)
-        return self._validated({"lark_grammar": lark})
-
     @cached_property
     def _tokenizer(self) -> LLTokenizer:
         return grammar_tokenizer(self._vocab, self._card)
 
     def _validated(self, *grammars: Grammar) -> str:
-        grammar = json.dumps({"grammars": grammars}, ensure_ascii=False)
+        grammar = _joined(grammars)
         start_matcher(self._tokenizer, grammar)
         return grammar
 
-    def _spell(self, text: str) -> str:
-        token = self._vocab.tokenizer.token_to_id(text)
-        return json.dumps(text, ensure_ascii=False) if token is None else f"<[{token}]>"
+    def _first_tokens(self, *grammars: Grammar) -> NDArray[np.uint8]:
+        """For each token, 1 if a text can begin with it."""
+        mask = start_matcher(self._tokenizer, _joined(grammars)).compute_bitmask()
+        return np.unpackbits(np.frombuffer(mask, np.uint8), bitorder="little")
 
-    def _spell_if_special(self, text: str) -> str:
-        is_special = self._vocab.tokenizer.token_to_id(text) in self._vocab.special_ids
-        return self._spell(text) if is_special else json.dumps(text, ensure_ascii=False)
+
+def _joined(grammars: Sequence[Grammar]) -> str:
+    return json.dumps({"grammars": grammars}, ensure_ascii=False)
+
+
+def _start(expression: str) -> Grammar:
+    return {"lark_grammar": f"start: {expression}"}
 
 
 @contextmanager
@@ -134,8 +170,8 @@ def _as_lark(source: str) -> str:
         raise GrammarError(str(error)) from None
 
 
-def _callable_functions(chat: ChatPrompt) -> list[dict[str, Any]]:
-    if chat.tool_choice == "none":
+def callable_functions(chat: Prompt) -> list[dict[str, Any]]:
+    if not isinstance(chat, ChatPrompt) or chat.tool_choice == "none":
         return []
     functions = [tool["function"] for tool in chat.tools]
     if chat.tool_name is not None:
@@ -143,29 +179,3 @@ def _callable_functions(chat: ChatPrompt) -> list[dict[str, Any]]:
     if chat.tool_choice == "required" and not functions:
         raise Refusal("tool_choice requires a function that is not among the tools.", "tool_choice")
     return functions
-
-
-def _with_layout(function: dict[str, Any]) -> dict[str, Any]:
-    """As at OpenAI, only a strict function is refused for a keyword that cannot be enforced."""
-    options = JSON_LAYOUT if function.get("strict") else JSON_LAYOUT | LENIENT
-    schema = _narrowed(function.get("parameters") or NO_PARAMETERS)
-    return function | {"parameters": schema | {"x-guidance": options}}
-
-
-def _narrowed(schema: Any) -> Any:
-    """With bounds such as int64's drawn in to where llguidance can count. What fits these fits those."""
-    if isinstance(schema, list):
-        return [_narrowed(each) for each in schema]
-    if not isinstance(schema, dict):
-        return schema
-    narrowed: dict[str, Any] = {}
-    for key, value in schema.items():
-        if key in NAMED_SCHEMAS and isinstance(value, dict):
-            narrowed[key] = {name: _narrowed(each) for name, each in value.items()}
-        elif key in ("maximum", "exclusiveMaximum") and isinstance(value, int | float):
-            narrowed[key] = min(value, MAX_BOUND)
-        elif key in ("minimum", "exclusiveMinimum") and isinstance(value, int | float):
-            narrowed[key] = max(value, -MAX_BOUND)
-        else:
-            narrowed[key] = value if key in ("const", "enum") else _narrowed(value)
-    return narrowed

@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 from jiter import from_json
 from msgspec.structs import replace
 
-from tokenbus.gateway.anthropic.arguments import input_of
 from tokenbus.gateway.anthropic.messages import Conversation
 from tokenbus.gateway.anthropic.options import MessagesBody
+from tokenbus.gateway.anthropic.render import input_of
 from tokenbus.gateway.blocks.sealed import seal
 from tokenbus.gateway.errors import ApiError
 from tokenbus.gateway.inbound.body import parse
@@ -286,9 +286,9 @@ VALUES = st.recursive(
 def test_arguments_cut_anywhere_are_read_as_the_sdk_reads_them(value):
     arguments = json.dumps(value)
     for end in range(1, len(arguments) + 1):
-        assert input_of(arguments[:end]) == from_json(arguments[:end].encode(), partial_mode=True)
+        assert input_of(arguments[:end], cut=True) == from_json(arguments[:end].encode(), partial_mode=True)
 
 
-@pytest.mark.parametrize("arguments", ["", "[1]", "{'a': 1}", '{"a":' * 100_000])
-def test_arguments_that_are_no_object_are_empty(arguments):
-    assert input_of(arguments) == {}
+@pytest.mark.parametrize("arguments", ["", "[1]", "{'a': 1}", '{"a": 1, "b', '{"a":' * 100_000], ids=range(5))
+def test_arguments_that_cannot_be_read_are_given_as_text(arguments):
+    assert input_of(arguments, cut=False) == {"INVALID_JSON": arguments}

@@ -23,7 +23,7 @@ from tokenbus.cli.debug.escape import JOINERS, escaped, json_line
 from tokenbus.cli.debug.moments import clock, parse_moment
 from tokenbus.cli.flags import REPEATABLE, TYPES, parse_settings
 from tokenbus.cli.replay import recording
-from tokenbus.gateway.anthropic.arguments import input_of
+from tokenbus.gateway.anthropic.render import input_of
 from tokenbus.gateway.blocks.sealed import seal, unseal
 from tokenbus.gateway.errors import ApiError
 from tokenbus.gateway.images import load
@@ -114,13 +114,14 @@ def test_any_body_is_refused_or_gives_text_that_can_be_sent_on(body):
 @fuzzed
 @given(st.data())
 def test_any_output_gives_the_same_calls_in_any_pieces(form, data):
-    heads = [form.opener + '{"name": "', form.opener + '{"name": "f", "arguments": ', '{"name": "f"']
+    call = form.write([("f", {"a": "VALUE"})])
+    heads = [form.opener + '{"name": "', '{"name": "f"', call.partition('{"a"')[0], *call.split("VALUE")]
     text = data.draw(soup(*JSON_SCRAPS, *heads, form.opener, form.closer, form.separator, '"parameters":'))
 
     def parse(pieces):
-        parser, content, calls = CallParser(id_prefix="call_", parallel=True), "", {}
+        parser, content, calls = CallParser(repairs=True), "", {}
         for index, piece in enumerate(pieces, 1):
-            parsed = parser.feed(form, piece, last=index == len(pieces))
+            parsed = parser.feed(form, piece, "turn" if index == len(pieces) else None)
             assert msgspec.msgpack.encode([parser, parsed.calls])  # for a snapshot, and for a row
             content += parsed.content
             for call in parsed.calls:
@@ -134,9 +135,9 @@ def test_any_output_gives_the_same_calls_in_any_pieces(form, data):
 @given(st.dictionaries(st.text(), values, max_size=3), soup(*JSON_SCRAPS), st.integers(0, 200))
 def test_a_calls_arguments_give_an_object_wherever_they_are_cut(arguments, noise, cut):
     text = json.dumps(arguments)
-    assert input_of(text) == arguments
-    assert input_of(text[:cut]).keys() <= arguments.keys()
-    assert isinstance(input_of(text[:cut] + noise), dict)
+    assert input_of(text, cut=False) == arguments
+    assert input_of(text[:cut], cut=True).keys() <= arguments.keys()
+    assert isinstance(input_of(text[:cut] + noise, cut=True), dict)
 
 
 @fuzzed

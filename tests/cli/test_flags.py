@@ -91,7 +91,7 @@ def test_a_stage_gets_its_servers_settings_exactly(parse):
         ("--port 8k", "--port .* whole number"),
         ("--retention-seconds 60", "more than --request-timeout"),
         ("-tp 2", "--tensor-parallel-size 2 .* one device"),
-        ("--reasoning-parser mistral", "--reasoning-start"),
+        ("--reasoning-parser granite", "--reasoning-start"),
         ("--max-model-len auto", "fitted to memory"),
         ("--max-model-len -1", "fitted to memory"),
         ("one --model two", "Two models"),

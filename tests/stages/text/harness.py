@@ -79,9 +79,9 @@ class Reply:
 
 
 class Stages:
-    def __init__(self, vocab=None, markers=None, tool_format="hermes"):
+    def __init__(self, vocab=None, markers=None, tool_format="hermes", card=None):
         self.vocab = vocab or smollm()
-        self.card = ModelCard(
+        self.card = card or ModelCard(
             name="model",
             source="model",
             vocab_size=len(self.vocab.pieces),
@@ -111,6 +111,10 @@ class Stages:
             thinking=thinking,
             text=text or TextParams(),
         )
+        return self.claim_job(job)
+
+    def claim_job(self, job):
+        rid = job.rid
         self.send(Claim(rid=rid, route="r", rids=[rid], executor="e", spec=output_spec(job, self.card)))
         self.attempts[rid] = self.position
         return self.position

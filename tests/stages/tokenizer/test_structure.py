@@ -182,7 +182,10 @@ def test_only_a_strict_function_is_refused_for_what_cannot_be_enforced(small):
 
 
 def test_tools_in_an_unknown_format_are_refused(small):
-    assert "--tool-call-parser" in small(m.GLM).refusal(chat("Hi", tools=TOOLS)).message
+    served = small(m.PLAIN + '{% if tools %}<tool_call><invoke name="f"></invoke></tool_call>{% endif %}')
+    refusal = served.refusal(chat("Hi", tools=TOOLS))
+    assert refusal.param == "tools" and "--" not in refusal.message
+    assert served.job(chat("Hi", tools=TOOLS, tool_choice="none"))
 
 
 @pytest.mark.parametrize("choice", ["auto", "none", "required"])
