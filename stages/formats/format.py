@@ -43,6 +43,8 @@ class ToolFormat(ABC):
     aliases: tuple[str, ...] = ()
     """vLLM's and SGLang's values of `--tool-call-parser`."""
     thinking: Thinking = Thinking("<think>", "</think>")
+    efforts: Mapping[str, str] = {}
+    """For each `reasoning_effort`, the value that the chat template's variable of that name takes."""
     stops: tuple[str, ...] = ()
     """Tokens that end a turn, whether or not the model's config names them."""
 

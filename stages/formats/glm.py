@@ -8,6 +8,7 @@ from tokenbus.stages.formats.tagged import TaggedFormat
 
 class Glm47(TaggedFormat):
     aliases = ("glm", "glm45", "glm47")
+    efforts = dict.fromkeys(("minimal", "low", "medium", "high"), "high")  # Its other effort is the most.
     stops = ("<|user|>", "<|observation|>")
     opener = "<tool_call>"
     closer = "</tool_call>"

@@ -16,6 +16,8 @@ _NEW_MESSAGE = rf"(?:<\|call\|>|<\|end\|>)?<\|start\|>{_REST_OF_HEADER}"
 class Harmony(ToolFormat):
     aliases = ("openai", "gpt-oss")
     thinking = Thinking("<|channel|>analysis<|message|>", _NEXT, channels=True)
+    efforts = dict.fromkeys(("none", "minimal", "low"), "low") | {"medium": "medium"}
+    efforts |= dict.fromkeys(("high", "xhigh", "max"), "high")
     stops = ("<|return|>", "<|call|>")
     opener = ""
     inner_tags = ("<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>")

@@ -9,6 +9,7 @@ from tokenbus.infra.settings import Settings
 from tokenbus.schemas.model import Markers
 from tokenbus.schemas.params import INT32_MAX, Phrase, ThinkingParams
 from tokenbus.schemas.requests import ChatPrompt, GenerateOptions, Prompt
+from tokenbus.stages.formats import ToolFormat
 from tokenbus.stages.tokenizer.encoded import EncodedPrompt
 from tokenbus.stages.tokenizer.refusal import Refusal
 
@@ -17,7 +18,8 @@ MAX_ANSWER_ROOM = 1024
 
 
 class Budgets:
-    def __init__(self, settings: Settings, markers: Markers | None) -> None:
+    def __init__(self, settings: Settings, markers: Markers | None, form: ToolFormat | None) -> None:
+        self._template_efforts = form.efforts if form else {}
         self._markers = markers
         self._default = settings.thinking_token_budget
         self._min_answer_tokens = settings.min_answer_tokens
@@ -38,15 +40,19 @@ class Budgets:
             raise Refusal("thinking_token_budget must be at least -1.", "thinking_token_budget")
         return INT32_MAX if budget == -1 else min(budget, INT32_MAX)
 
-    @staticmethod
-    def with_switches(prompt: Prompt, options: GenerateOptions) -> Prompt:
-        """Tells a chat's template whether to think, unless the request's own variables do."""
+    def with_switches(self, prompt: Prompt, options: GenerateOptions) -> Prompt:
+        """Tells a chat's template whether and how hard to think, unless the request's own variables do."""
+        if not isinstance(prompt, ChatPrompt):
+            return prompt
         effort, switch = options.reasoning_effort, options.enable_thinking
+        variables: dict[str, object] = {}
         if effort is not None and not (effort == "none" and options.thinking_budget):
             switch = effort != "none"
-        if not isinstance(prompt, ChatPrompt) or switch is None or prompt.template_kwargs.keys() & SWITCHES:
-            return prompt
-        return replace(prompt, template_kwargs=dict.fromkeys(SWITCHES, switch) | prompt.template_kwargs)
+            if effort in self._template_efforts:
+                variables["reasoning_effort"] = self._template_efforts[effort]
+        if switch is not None and prompt.template_kwargs.keys().isdisjoint(SWITCHES):
+            variables |= dict.fromkeys(SWITCHES, switch)
+        return replace(prompt, template_kwargs=variables | prompt.template_kwargs)
 
     def params(
         self, options: GenerateOptions, prompt: EncodedPrompt, max_tokens: int, chat: ChatPrompt | None

@@ -57,7 +57,7 @@ class Tokenizer:
         self._form = form
         self._defaults = model_defaults(folder)
         self._prompts = PromptEncoder(tokenizer, card, chats, self._images)
-        self._budgets = Budgets(settings, card.markers)
+        self._budgets = Budgets(settings, card.markers, form)
         self._structures = Structures(vocab, card, form)
         recipe = read_recipe(settings, folder)
         self._pooling = PoolingEncoder(tokenizer, card, recipe) if recipe else None

@@ -178,6 +178,14 @@ def test_a_chat_that_limits_its_thinking_or_shapes_its_answer_keeps_room_to_answ
     assert (None if job.thinking.close_at == INT32_MAX else left) == room
 
 
+@pytest.mark.parametrize(
+    ("effort", "told"), [(None, ""), ("none", "low"), ("medium", "medium"), ("max", "high")]
+)
+def test_gpt_oss_is_told_the_effort_in_its_own_terms(tmp_path, effort, told):
+    served = m.Served(m.write_model(tmp_path, "{{ reasoning_effort }}:"), tool_call_parser="harmony")
+    assert served.rendered(chat("Hi"), reasoning_effort=effort) == f"{told}:"
+
+
 def test_a_raw_prompt_keeps_no_room_unasked(smol3):
     assert smol3.job(HELLO, thinking_budget=9999).thinking.close_at == INT32_MAX
 
