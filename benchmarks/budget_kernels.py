@@ -1,4 +1,4 @@
-"""Times the thinking-budget kernels (their twins, without a GPU) at several lengths of history.
+"""Times the thinking-budget kernels (their references, without a GPU) at several lengths of history.
 
     python benchmarks/budget_kernels.py --max-slowdown 1.5
 
@@ -13,9 +13,9 @@ from typing import NamedTuple
 import torch
 from timing import microseconds
 
-from tokenbus.kernels.budget import force_phrase, scan_history
-from tokenbus.kernels.budget_state import FORCED_LOGIT, Field, RuleTable
 from tokenbus.kernels.layout import SampleRows
+from tokenbus.kernels.sampling.budget import force_phrase, scan_history
+from tokenbus.kernels.sampling.budget_table import FORCED_LOGIT, Field, RuleTable
 from tokenbus.schemas.model import Markers
 from tokenbus.schemas.thinking import Rule, State
 

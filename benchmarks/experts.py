@@ -19,19 +19,24 @@ from timing import BYTES_A_SECOND, FLOPS
 from tokenbus.cli.bench.workloads import WORKLOADS
 from tokenbus.infra.settings import Settings
 from tokenbus.stages.card import load_card
-from tokenbus.stages.executor.load import load_engine
-from tokenbus.stages.executor.runner import Runner
+from tokenbus.stages.executor.layers.moe import Experts
+from tokenbus.stages.executor.loader import load_engine
+from tokenbus.stages.executor.worker.runner import Runner
 from tokenbus.stages.vocab import Vocab
+
+
+def experts_of(model):
+    return [layer.mlp for layer in model.layers if isinstance(layer.mlp, Experts)]
 
 
 def count_experts(engine, card, workload):
     """The model, and the mean over its layers and over the steps in which every stream decodes."""
     forward, seen, models = Runner.forward, [], set()
 
-    def counted(runner, plan):
-        launched = forward(runner, plan)
+    def counted(runner, plan, *rest):
+        launched = forward(runner, plan, *rest)
         if len(plan.decodes) == workload.streams and not plan.prefills:
-            counts = torch.stack([layer.experts.counts for layer in runner.model.layers if layer.experts])
+            counts = torch.stack([experts.counts for experts in experts_of(runner.model)])
             seen.append((counts > 0).sum(1))
             models.add(runner.model)
         return launched
@@ -41,16 +46,18 @@ def count_experts(engine, card, workload):
     return models.pop(), torch.stack(seen).float().mean().item()
 
 
-def roofline(shape, workload, distinct):
+def roofline(model, workload, distinct):
     """Output tokens a second, with 16-bit activations."""
-    mixture, layers = shape.traits.mixture, shape.traits.layers
-    one_a_layer = sum(3 * shape.hidden_size * kind.mixture.width for kind in layers if kind.mixture)
-    shared = shape.projection_parameters - mixture.experts * one_a_layer
+    shape, layers, mixture = model.shape, model.layers, experts_of(model)[0]
+    one_a_layer = sum(experts.parameters // experts.count for experts in experts_of(model))
+    shared = model.projection_parameters - mixture.count * one_a_layer
     prompt, output = workload.prompt_tokens, workload.output_tokens
     attention = 2 * prompt * len(layers) * shape.heads * shape.head_size
-    prefill = workload.streams * prompt * (2 * (shared + mixture.picks * one_a_layer) + attention)
-    weights = (shared + distinct * one_a_layer) * (1 + 2 / 128 if shape.quantization else 2)
-    cache = workload.streams * (prompt + output / 2) * shape.cache_values_per_token
+    prefill = workload.streams * prompt * (2 * (shared + mixture.top_k * one_a_layer) + attention)
+    weights = (shared + distinct * one_a_layer) * (1 + 2 / 128 if model.storage.quantization else 2)
+    cache = (
+        workload.streams * (prompt + output / 2) * sum(spec.values_per_token for spec in model.cache_specs)
+    )
     step = weights + 2 * (shape.vocab_size * shape.hidden_size + cache)
     return workload.streams * output / (prefill / FLOPS + output * step / BYTES_A_SECOND)
 
@@ -69,11 +76,11 @@ def main():
     for name in arguments.workloads:
         workload = WORKLOADS[name]
         model, distinct = count_experts(engine, card, workload)
-        mixture = model.shape.traits.mixture
-        even = mixture.experts * (1 - (1 - mixture.picks / mixture.experts) ** workload.streams)
+        mixture = experts_of(model)[0]
+        even = mixture.count * (1 - (1 - mixture.top_k / mixture.count) ** workload.streams)
         print(
-            f"{name}: a layer reads {distinct:.1f} of {mixture.experts} experts a step ({even:.1f} if picks "
-            f"were uniform); roofline {roofline(model.shape, workload, distinct):.0f} output tokens a second"
+            f"{name}: a layer reads {distinct:.1f} of {mixture.count} experts a step ({even:.1f} if picks "
+            f"were uniform); roofline {roofline(model, workload, distinct):.0f} output tokens a second"
         )
 
 

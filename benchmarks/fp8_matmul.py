@@ -14,10 +14,10 @@ from matmul_tiles import SHAPES, operands
 from timing import microseconds
 
 from tokenbus.kernels.backend import gpu_of
-from tokenbus.kernels.fp8 import Fp8
-from tokenbus.kernels.fp8_matmul import choose_tiles, launch_fp8_matmul
-from tokenbus.kernels.matmul import Tiles, matmul
-from tokenbus.stages.executor.models.quantization import quantize
+from tokenbus.kernels.gemm.fp8 import Fp8
+from tokenbus.kernels.gemm.fp8_matmul import choose_tiles, launch_fp8_matmul
+from tokenbus.kernels.gemm.matmul import Tiles, matmul
+from tokenbus.stages.executor.layers.quantization import quantize
 
 
 def candidates(rows):

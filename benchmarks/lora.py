@@ -26,15 +26,15 @@ from tokenbus.cli.bench.workloads import WORKLOADS
 from tokenbus.infra.broker import free_port
 from tokenbus.stages.executor.lora.files import CONFIG, WEIGHTS
 from tokenbus.stages.executor.lora.peft import sites_of
-from tokenbus.stages.executor.models.architecture import read_architecture
+from tokenbus.stages.executor.models.registry import define_decoder
 
 
 def write_adapter(shape, rank, folder):
     tensors = {}
-    for layer in range(len(shape.traits.layers)):
+    for layer in range(len(shape.layers)):
         for site in sites_of(shape).values():
             for name, outputs in site.outputs.items():
-                module = f"base_model.model.model.layers.{layer}.{name}_proj"
+                module = f"base_model.model.model.layers.{layer}.{name}"
                 tensors[f"{module}.lora_A.weight"] = torch.randn(rank, site.inputs) * site.inputs**-0.5
                 tensors[f"{module}.lora_B.weight"] = torch.randn(outputs, rank) * 0.1 * rank**-0.5
     folder.mkdir()
@@ -75,7 +75,7 @@ def main():
     parser.add_argument("--adapters", type=int, default=8)
     parser.add_argument("--rank", type=int, default=16)
     options, others = parser.parse_known_args()
-    shape, names = read_architecture(options.model, 16384), [f"a{at}" for at in range(options.adapters)]
+    shape, names = define_decoder(options.model, 16384), [f"a{at}" for at in range(options.adapters)]
     with tempfile.TemporaryDirectory() as scratch:
         for name in names:
             write_adapter(shape, options.rank, Path(scratch, name))

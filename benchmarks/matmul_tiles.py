@@ -16,7 +16,7 @@ import triton
 from timing import microseconds
 
 from tokenbus.kernels.backend import gpu_of
-from tokenbus.kernels.matmul import Epilogue, Tiles, choose_tiles, launch_matmul
+from tokenbus.kernels.gemm.matmul import Epilogue, Tiles, choose_tiles, launch_matmul
 
 STORE, ADD, SWIGLU = Epilogue
 SHAPES = [  # columns, depth, epilogue

@@ -19,14 +19,13 @@ from torch.profiler import ProfilerActivity, profile
 from tokenbus.cli.bench.workloads import WORKLOADS
 from tokenbus.infra.settings import Settings
 from tokenbus.schemas.params import SamplingParams
-from tokenbus.stages.executor.device import Graphs
-from tokenbus.stages.executor.limits import Limits
-from tokenbus.stages.executor.models.choice import choose_definition
-from tokenbus.stages.executor.models.decoder import Decoder
-from tokenbus.stages.executor.models.weights import DummyWeights
-from tokenbus.stages.executor.plan import Chunk, StepPlan
-from tokenbus.stages.executor.runner import Runner
-from tokenbus.stages.executor.sampling.draw import Draw
+from tokenbus.stages.executor.layers.linear import GatedMlp
+from tokenbus.stages.executor.models.registry import choose_definition
+from tokenbus.stages.executor.sampling.sampler import Draw
+from tokenbus.stages.executor.scheduler.plan import Chunk, Limits, StepPlan
+from tokenbus.stages.executor.weights import DummyWeights
+from tokenbus.stages.executor.worker.graphs import Graphs
+from tokenbus.stages.executor.worker.runner import Runner
 
 LIMITS = Limits(slots=256, step_tokens=256, max_model_len=2048, block_size=64)
 DECODING = [name for name, workload in WORKLOADS.items() if workload.prompt_tokens < LIMITS.max_model_len]
@@ -42,14 +41,14 @@ def lengths_of(workload):
     return [context_of(workload) + (index + block // 2) % block - block // 2 for index in range(streams)]
 
 
-def make_runner(shape, device, workloads):
-    model = Decoder(shape, DummyWeights(device, torch.bfloat16), LIMITS.max_model_len, lambda _: None)
+def make_runner(model, device, workloads):
+    model.load(DummyWeights(device, torch.bfloat16), LIMITS.max_model_len, lambda _: None)
     runner = Runner(model, LIMITS, Graphs(device, enabled=False))
     blocks = (sum(length // LIMITS.block_size + 1 for length in lengths_of(one)) for one in workloads)
     runner.allocate_cache(max(blocks))
-    for part in itertools.chain(*runner._caches):
+    for part in (part for cache in runner.caches for part in cache[:2]):
         part.normal_()  # zeros would draw less power, and so run faster
-    runner.inputs.tokens.random_(shape.vocab_size)
+    runner.inputs.tokens.random_(model.shape.vocab_size)
     return runner
 
 
@@ -57,12 +56,14 @@ def stage_step(runner, workload):
     """Returns a function that launches the step."""
     lengths, blocks = lengths_of(workload), itertools.count()
     table = [
-        (slot, index, next(blocks))
+        (0, slot, index, next(blocks))
         for slot, length in enumerate(lengths)
         for index in range(length // LIMITS.block_size + 1)
     ]
-    chunks = [Chunk(None, 0, slot, length, 1, 1) for slot, length in enumerate(lengths)]
-    staged = runner.inputs.stage(StepPlan(chunks, [], [], table))
+    chunks = [Chunk(slot, length, 1, 1, 0) for slot, length in enumerate(lengths)]
+    plan = StepPlan.empty()._replace(new_blocks=table, decodes=chunks)
+    staged = runner.inputs.stage(plan, [], lengths)
+    runner.inputs.lengths[: len(lengths)] = torch.tensor(lengths) + 1
     options = {name: value for name, value in workload.options.items() if hasattr(SamplingParams, name)}
     job, draw = (
         SimpleNamespace(sampling=SamplingParams(**options)),
@@ -92,10 +93,11 @@ def kernel_times(launch, rounds=5):
     return zip((event.name for event in events[1:]), ends.diff().mean(0).tolist(), strict=False)
 
 
-def parts_of(shape, workload):
+def parts_of(model, workload):
     """The microseconds that each part of a dense model's step cannot go below."""
-    rows, layers, hidden = workload.streams, len(shape.traits.layers), shape.hidden_size
-    size, queries = 1 if shape.quantization else 2, shape.heads * shape.head_size
+    shape, cached = model.shape, sum(spec.values_per_token for spec in model.cache_specs)
+    rows, layers, hidden = workload.streams, len(model.layers), shape.hidden_size
+    size, queries = 1 if model.storage.quantization else 2, shape.heads * shape.head_size
 
     def product(weights, size):
         return 1e6 * weights * max(size / BYTES_A_SECOND, 2 * rows / FLOPS)
@@ -103,16 +105,18 @@ def parts_of(shape, workload):
     return {
         "qkv": product(layers * hidden * (queries + 2 * shape.kv_heads * shape.head_size), size),
         "out": product(layers * hidden * queries, size),
-        "gate_up": product(layers * hidden * 2 * shape.intermediate_size, size),
-        "down": product(layers * hidden * shape.intermediate_size, size),
+        "gate_up": product(layers * hidden * 2 * model.layers[0].mlp.width, size),
+        "down": product(layers * hidden * model.layers[0].mlp.width, size),
         "head": product(hidden * shape.vocab_size, 2),
-        "decode": 2e6 * sum(lengths_of(workload)) * shape.cache_values_per_token / BYTES_A_SECOND,
+        "decode": 2e6 * sum(lengths_of(workload)) * cached / BYTES_A_SECOND,
     }
 
 
-def report(name, shape, workload, launch):
-    floors = {} if shape.traits.mixture else parts_of(shape, workload)
-    products, times = iter([*list(floors)[:4] * len(shape.traits.layers), "head"]), Counter()
+def report(name, model, workload, launch):
+    floors = (
+        parts_of(model, workload) if all(isinstance(layer.mlp, GatedMlp) for layer in model.layers) else {}
+    )
+    products, times = iter([*list(floors)[:4] * len(model.layers), "head"]), Counter()
     for kernel, microseconds in kernel_times(launch):
         part = kernel.removeprefix("_") if kernel.startswith("_") else "PyTorch"
         times[next(products) if floors and part.endswith("matmul") else part] += microseconds
@@ -128,11 +132,11 @@ def main():
     parser.add_argument("--quantization", choices=["auto", "fp8"], default="auto")
     arguments = parser.parse_args()
     settings = Settings(model=str(arguments.folder), quantization=arguments.quantization)
-    shape = choose_definition(settings, arguments.folder, LIMITS.max_model_len)
+    model = choose_definition(settings, arguments.folder, LIMITS.max_model_len)
     workloads = {name: WORKLOADS[name] for name in arguments.workloads}
-    runner = make_runner(shape, torch.device("cuda", 0), workloads.values())
+    runner = make_runner(model, torch.device("cuda", 0), workloads.values())
     for name, workload in workloads.items():
-        report(name, shape, workload, stage_step(runner, workload))
+        report(name, model, workload, stage_step(runner, workload))
 
 
 if __name__ == "__main__":

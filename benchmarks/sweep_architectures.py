@@ -20,7 +20,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from tests.stages.executor.harness import VOCAB, make_engine, save_network, worst_error
 from tokenbus.infra.errors import StartupError
 from tokenbus.infra.settings import Settings
-from tokenbus.stages.executor.models.generic.config import read_definition
+from tokenbus.stages.executor.models.hf.loader import read_definition
 
 TOLERANCE = 2e-3
 MOST_PARAMETERS = 30_000_000

@@ -84,8 +84,8 @@ def _run_executor(settings: Settings) -> None:
     # OpenMP's threads spin for milliseconds by default, on cores that the other stages need.
     os.environ.setdefault("GOMP_SPINCOUNT", "10000")
     _progress("importing PyTorch")
-    from tokenbus.stages.executor.build import build_engine, check_model
-    from tokenbus.stages.executor.placement import take_share
+    from tokenbus.stages.executor.loader import build_engine, check_model
+    from tokenbus.stages.executor.worker.device import take_share
 
     index, count = map(int, os.environ.get(REPLICA, "0/1").split("/"))
     settings = msgspec.structs.replace(settings, device=take_share(settings.device, index, count))

@@ -1,7 +1,7 @@
-"""What all kernels share: the choice between a kernel and its twin, and facts about the GPU.
+"""What all kernels share: the choice between a kernel and its reference, and facts about the GPU.
 
 Every kernel is batch-invariant: a row's result has the same bits whatever else is in the batch. Its
-twin is plain PyTorch with the same signature, and is both the CPU path and the kernel's test oracle.
+reference is plain PyTorch with the same signature, and is both the CPU path and the kernel's test oracle.
 
 This folder has no `__init__.py`: transformers would take it for Hugging Face's `kernels` package.
 """
@@ -18,12 +18,21 @@ try:
     import triton.language as tl
     from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
     from triton.tools.tensor_descriptor import TensorDescriptor
-except ImportError:  # Triton is built for Linux only. Elsewhere the twins must still import.
+except ImportError:  # Triton is built for Linux only. Elsewhere the references must still import.
     from unittest.mock import MagicMock
 
     triton = tl = TensorDescriptor = MagicMock()
 
-__all__ = ["INTERPRETED", "Gpu", "TensorDescriptor", "follow_previous", "gpu_of", "tl", "triton", "with_twin"]
+__all__ = [
+    "INTERPRETED",
+    "Gpu",
+    "TensorDescriptor",
+    "follow_previous",
+    "gpu_of",
+    "tl",
+    "triton",
+    "with_reference",
+]
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
@@ -33,18 +42,18 @@ R = TypeVar("R")
 
 @dataclass(frozen=True)
 class Op(Generic[P, R]):
-    """Runs the kernel when its first argument is on a GPU, and otherwise the twin."""
+    """Runs the kernel when its first argument is on a GPU, and otherwise the reference."""
 
     kernel: Callable[P, R]
-    twin: Callable[P, R]
+    reference: Callable[P, R]
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         first: Any = args[0]
-        return (self.kernel if first.is_cuda else self.twin)(*args, **kwargs)
+        return (self.kernel if first.is_cuda else self.reference)(*args, **kwargs)
 
 
-def with_twin(twin: Callable[P, R]) -> Callable[[Callable[P, R]], Op[P, R]]:
-    return lambda kernel: Op(kernel, twin)
+def with_reference(reference: Callable[P, R]) -> Callable[[Callable[P, R]], Op[P, R]]:
+    return lambda kernel: Op(kernel, reference)
 
 
 @dataclass(frozen=True)

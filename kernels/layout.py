@@ -17,18 +17,19 @@ SEGMENT = 1024
 
 
 class KVCache(NamedTuple):
-    """One layer's blocks, each tensor [blocks, KV heads, block size, head size]. Always finite."""
+    """One layer's view of the cache."""
 
     keys: torch.Tensor
     values: torch.Tensor
+    """Each is [blocks, KV heads, block size, head size], and always finite."""
+    block_table: torch.Tensor
+    """int32 [slots, blocks a sequence]. Columns that have left the layer's window name any block."""
 
 
 @dataclass(frozen=True)
 class Layout:
     """All tensors are int32 unless they say otherwise."""
 
-    block_table: torch.Tensor
-    """[slots, blocks a sequence]"""
     slots: torch.Tensor
     """[rows], -1 for a row that is padding."""
     positions: torch.Tensor
@@ -46,7 +47,7 @@ class Layout:
     _derived: dict[Hashable, Any] = field(default_factory=dict)
 
     def once(self, derive: Callable[..., T], *arguments: Hashable) -> T:
-        """`derive(self, *arguments)`, for indices that a twin would otherwise work out in every layer."""
+        """`derive(self, *arguments)`, for indices that a reference would else work out in every layer."""
         key = (derive, *arguments)
         if key not in self._derived:
             self._derived[key] = derive(self, *arguments)

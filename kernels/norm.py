@@ -6,7 +6,7 @@ import math
 import torch
 from torch.nn import functional
 
-from tokenbus.kernels.backend import follow_previous, gpu_of, tl, triton, with_twin
+from tokenbus.kernels.backend import follow_previous, gpu_of, tl, triton, with_reference
 
 
 @triton.jit
@@ -32,7 +32,7 @@ def _constants(width: int, eps: float, dtype: torch.dtype) -> tuple[torch.Tensor
     return torch.tensor([0, math.sqrt(width * eps)], dtype=dtype).unbind()
 
 
-def _rms_norm_twin(x: torch.Tensor, weight: torch.Tensor, eps: float) -> torch.Tensor:
+def _rms_norm_ref(x: torch.Tensor, weight: torch.Tensor, eps: float) -> torch.Tensor:
     if x.itemsize < 4 or not x.is_cpu:
         return functional.rms_norm(x, weight.shape, weight, eps)
     # The same in a third of the operations, whose number is what a CPU's decode step costs.
@@ -41,7 +41,7 @@ def _rms_norm_twin(x: torch.Tensor, weight: torch.Tensor, eps: float) -> torch.T
     return torch.addcdiv(zero, x * weight, length, value=math.sqrt(width))
 
 
-@with_twin(_rms_norm_twin)
+@with_reference(_rms_norm_ref)
 def rms_norm(x: torch.Tensor, weight: torch.Tensor, eps: float) -> torch.Tensor:
     out = torch.empty_like(x)
     block = triton.next_power_of_2(len(weight))

@@ -8,7 +8,7 @@ from tests.images.tiny import TILE_TOKENS, chat_of, picture
 from tests.stages.executor.harness import DEVICE, EXACT_DTYPE, Recorder, make_job, random_tokens, run
 from tokenbus.infra.settings import Settings
 from tokenbus.schemas.params import LogprobParams
-from tokenbus.stages.executor.load import load_engine
+from tokenbus.stages.executor.loader import load_engine
 from tokenbus.stages.executor.vision import encoder
 
 GREEDY = {"temperature": 0}

@@ -16,7 +16,7 @@ from tests.stages.executor.harness import SHAPE
 from tests.stages.tokenizer.models import THINK_TOKENS, write_model
 from tokenbus.schemas.images import ImageFile
 from tokenbus.schemas.requests import ChatPrompt
-from tokenbus.stages.executor.models.weights import DummyWeights
+from tokenbus.stages.executor.weights import DummyWeights
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 TILE, TILE_TOKENS, CONTEXT = 384, 16, 4096

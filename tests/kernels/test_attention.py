@@ -1,12 +1,12 @@
-"""RoPE, the cache write and paged attention against their twins, and decode against prefill."""
+"""RoPE, the cache write and paged attention against their references, and decode against prefill."""
 
 import pytest
 import torch
 
 from tests.kernels.test_layers import assert_close
-from tokenbus.kernels.attention import attention, tokens_per_tile
+from tokenbus.kernels.attention.paged import attention, tokens_per_tile
+from tokenbus.kernels.attention.rope import HeadNorm, rope_and_store
 from tokenbus.kernels.layout import SEGMENT, KVCache, Layout
-from tokenbus.kernels.rope import HeadNorm, rope_and_store
 
 SLOTS, LONGEST = 3, 2304
 
@@ -19,7 +19,9 @@ class Rig:
         self.device, self.dtype = device, dtype
         blocks = SLOTS * LONGEST // page
         self.table = torch.randperm(blocks, device=device).int().view(SLOTS, -1)
-        self.cache = KVCache(*torch.randn(2, blocks, kv_heads, page, size, device=device, dtype=dtype))
+        self.cache = KVCache(
+            *torch.randn(2, blocks, kv_heads, page, size, device=device, dtype=dtype), self.table
+        )
 
     def qkv(self, rows):
         return torch.randn(
@@ -27,7 +29,7 @@ class Rig:
         )
 
     def exact_cache(self):
-        return KVCache(*(part.double() for part in self.cache))
+        return KVCache(self.cache.keys.double(), self.cache.values.double(), self.table)
 
     def layout(self, decodes=(), chunks=(), padding=0):
         """`decodes` are (slot, position), and `chunks` (slot, start, length)."""
@@ -46,7 +48,6 @@ class Rig:
 
         slots, positions = zip(*rows + [(-1, 0)] * padding, strict=True)
         return Layout(
-            block_table=self.table,
             slots=ints(slots),
             positions=ints(positions),
             sizes=ints([len(decodes), len(spans), len(tiles)]),
@@ -60,7 +61,7 @@ class Rig:
 @pytest.mark.parametrize(
     ("size", "rotates", "normalizes"), [(64, True, True), (24, True, False), (32, False, False)]
 )
-def test_rope_and_the_cache_write_match_their_twin(size, rotates, normalizes, device, dtype):
+def test_rope_and_the_cache_write_match_their_reference(size, rotates, normalizes, device, dtype):
     rig = Rig(9, 3, size, 16, device, dtype)
     layout, qkv = rig.layout([(2, 1500)], [(0, 14, 5)], padding=2), rig.qkv(8)
     qkv[0, -1] = torch.inf
@@ -68,7 +69,7 @@ def test_rope_and_the_cache_write_match_their_twin(size, rotates, normalizes, de
     scales = torch.rand(2, size, device=device, dtype=dtype)
     exact_qkv, exact_cache = qkv.double(), rig.exact_cache()
     rope_and_store.kernel(qkv, rig.cache, layout, angles, HeadNorm(*scales, 1e-6) if normalizes else None)
-    rope_and_store.twin(
+    rope_and_store.reference(
         exact_qkv, exact_cache, layout, angles, HeadNorm(*scales.double(), 1e-6) if normalizes else None
     )
     assert_close(qkv[:6, : 9 * size], exact_qkv[:6, : 9 * size])
@@ -81,12 +82,12 @@ def test_rope_and_the_cache_write_match_their_twin(size, rotates, normalizes, de
     ("heads", "kv_heads", "size", "page", "window"),
     [(4, 1, 128, 64, 0), (6, 2, 24, 128, 0), (1, 1, 32, 16, 100)],
 )
-def test_attention_matches_its_twin_on_a_mixed_step(heads, kv_heads, size, page, window, device, dtype):
+def test_attention_matches_its_reference_on_a_mixed_step(heads, kv_heads, size, page, window, device, dtype):
     rig = Rig(heads, kv_heads, size, page, device, dtype)
     layout = rig.layout([(0, 0), (0, 1023), (0, 1024), (0, 2100)], [(1, 0, 70), (2, 1010, 45)], padding=3)
     qkv = rig.qkv(len(layout.slots))
     ours = attention.kernel(qkv, rig.cache, layout, window)
-    assert_close(ours[:-3], attention.twin(qkv.double(), rig.exact_cache(), layout, window)[:-3])
+    assert_close(ours[:-3], attention.reference(qkv.double(), rig.exact_cache(), layout, window)[:-3])
     assert not layout.arrivals.any()
 
 

@@ -1,4 +1,4 @@
-"""The budget kernels and their twins against the plain-Python rule, for any markers, history and drafts."""
+"""The budget kernels and their references against the Python rule, for any markers, history and drafts."""
 
 import copy
 import itertools
@@ -11,9 +11,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.properties import tried
-from tokenbus.kernels import budget
-from tokenbus.kernels.budget_state import FORCED_LOGIT, Field, RuleTable
 from tokenbus.kernels.layout import SampleRows
+from tokenbus.kernels.sampling import budget
+from tokenbus.kernels.sampling.budget_table import FORCED_LOGIT, Field, RuleTable
 from tokenbus.schemas.model import Markers
 from tokenbus.schemas.params import INT32_MAX, Phrase, ThinkingParams
 from tokenbus.schemas.thinking import Rule, State, ThinkingScan
@@ -115,8 +115,8 @@ def check(which, device, markers, params, scan, history, steps):
 
 @tried(150)
 @given(histories())
-def test_the_twins_follow_the_rule(history):
-    check("twin", torch.device("cpu"), *history)
+def test_the_references_follow_the_rule(history):
+    check("reference", torch.device("cpu"), *history)
 
 
 @tried(40)
@@ -126,7 +126,7 @@ def test_the_kernels_follow_the_rule(history, device):
         check("kernel", device, *history)
 
 
-@pytest.mark.parametrize("which", ["kernel", "twin"])
+@pytest.mark.parametrize("which", ["kernel", "reference"])
 def test_a_long_history_is_scanned_across_full_size_spans(which, device):
     markers = Markers(start=(1, 2), end=(2, 2, 3), force=(7, 2, 2, 3), tool=(5,), tool_closer=(3,))
     history = [1, 2, 0, 2, 2, 3, 4, 1, 2] + [0] * (2 * budget.SCAN_SPAN - 11) + [2, 2, 3]

@@ -1,13 +1,13 @@
-"""Routing, grouping, the grouped matmul and the combining, against their twins."""
+"""Routing, grouping, the grouped matmul and the combining, against their references."""
 
 import pytest
 import torch
 
 from tests.kernels.test_fp8 import random_fp8
 from tests.kernels.test_layers import assert_close
-from tokenbus.kernels.grouped_matmul import grouped_matmul
-from tokenbus.kernels.matmul import Epilogue
-from tokenbus.kernels.routing import combine, group, route
+from tokenbus.kernels.gemm.matmul import Epilogue
+from tokenbus.kernels.moe.grouped_matmul import grouped_matmul
+from tokenbus.kernels.moe.routing import combine, group, route
 
 
 def slots_of(rows, padding, device):
@@ -18,7 +18,7 @@ def random_routes(rows, experts, picks, device):
     """The last two rows are padding, nobody picks expert 1, and all pick expert 2."""
     logits = torch.randn(rows, experts, device=device)
     logits[:, 1], logits[:, 2] = -9, 4
-    return route.twin(logits, slots_of(rows, 2, device), picks, True)
+    return route.reference(logits, slots_of(rows, 2, device), picks, True)
 
 
 def random_weight(fp8, rows, depth, device, dtype):
@@ -28,9 +28,9 @@ def random_weight(fp8, rows, depth, device, dtype):
 
 
 @pytest.mark.parametrize(("experts", "picks", "normalize"), [(128, 8, True), (6, 3, False), (5, 5, True)])
-def test_routing_matches_its_twin_and_the_lower_expert_wins_a_tie(experts, picks, normalize, device):
+def test_routing_matches_its_reference_and_the_lower_expert_wins_a_tie(experts, picks, normalize, device):
     logits, slots = (2 * torch.randn(7, experts, device=device)).round(), slots_of(7, 2, device)
-    ours, exact = (way(logits, slots, picks, normalize) for way in (route.kernel, route.twin))
+    ours, exact = (way(logits, slots, picks, normalize) for way in (route.kernel, route.reference))
     torch.testing.assert_close(ours, exact)
     assert ours.experts[0].tolist() == sorted(range(experts), key=lambda one: -logits[0, one])[:picks]
     assert (ours.experts[-2:] == -1).all()
@@ -44,7 +44,7 @@ def test_a_row_that_is_not_finite_still_picks_different_experts(value, device):
 
 
 @pytest.mark.parametrize("rows", [3, 800])
-@pytest.mark.parametrize("way", [group.kernel, group.twin], ids=["kernel", "twin"])
+@pytest.mark.parametrize("way", [group.kernel, group.reference], ids=["kernel", "reference"])
 def test_grouping_lists_each_experts_pairs_in_order(way, rows, device):
     experts = random_routes(rows, 6, 3, device).experts
     groups = way(experts, experts.new_full((6,), 99))
@@ -62,23 +62,23 @@ def test_grouping_lists_each_experts_pairs_in_order(way, rows, device):
         (140, Epilogue.SWIGLU, False),
     ],
 )
-def test_the_grouped_matmul_matches_its_twin(rows, epilogue, fp8, device, dtype):
+def test_the_grouped_matmul_matches_its_reference(rows, epilogue, fp8, device, dtype):
     experts, picks, columns, depth = 5, 2, 80, 136 if rows < 100 else 40
     routes = random_routes(rows, experts, picks, device)
-    groups, real = group.twin(routes.experts, routes.experts.new_empty(experts)), (rows - 2) * picks
+    groups, real = group.reference(routes.experts, routes.experts.new_empty(experts)), (rows - 2) * picks
     x = torch.randn(rows * (picks if epilogue is Epilogue.STORE else 1), depth, device=device, dtype=dtype)
     weight = random_weight(fp8, experts * columns, depth, device, dtype)
-    exact = grouped_matmul.twin(x.double(), weight if fp8 else weight.double(), groups, epilogue)
+    exact = grouped_matmul.reference(x.double(), weight if fp8 else weight.double(), groups, epilogue)
     assert_close(grouped_matmul.kernel(x, weight, groups, epilogue)[:real], exact[:real])
 
 
-def test_combining_matches_its_twin_and_leaves_padding_alone(device, dtype):
+def test_combining_matches_its_reference_and_leaves_padding_alone(device, dtype):
     routes = random_routes(5, 6, 3, device)
     residual, outputs = (torch.randn(rows, 1096, device=device, dtype=dtype) for rows in (5, 15))
     outputs[-6:] = torch.nan
     exact = residual.double()
     combine.kernel(residual, outputs, routes)
-    combine.twin(exact, outputs.double(), routes)
+    combine.reference(exact, outputs.double(), routes)
     assert_close(residual, exact)
 
 

@@ -1,12 +1,12 @@
-"""The FP8 matmul against its twin, and against PyTorch's own reading of E4M3."""
+"""The FP8 matmul against its reference, and against PyTorch's own reading of E4M3."""
 
 import pytest
 import torch
 
 from tests.kernels.test_layers import assert_close
-from tokenbus.kernels.fp8 import Fp8
-from tokenbus.kernels.fp8_matmul import fp8_matmul, launch_fp8_matmul
-from tokenbus.kernels.matmul import Epilogue, Tiles, matmul
+from tokenbus.kernels.gemm.fp8 import Fp8
+from tokenbus.kernels.gemm.fp8_matmul import fp8_matmul, launch_fp8_matmul
+from tokenbus.kernels.gemm.matmul import Epilogue, Tiles, matmul
 
 
 def random_fp8(rows, depth, device, dtype):
@@ -32,7 +32,7 @@ def test_every_code_is_read_exactly_in_every_place(scale, device, dtype):
 
 @pytest.mark.parametrize("epilogue", Epilogue)
 @pytest.mark.parametrize(("rows", "has_bias"), [(1, False), (37, True), (150, False)])
-def test_it_matches_its_twin_on_ragged_shapes(rows, has_bias, epilogue, device, dtype):
+def test_it_matches_its_reference_on_ragged_shapes(rows, has_bias, epilogue, device, dtype):
     columns, depth = 144, 328
     x, weight = (
         torch.randn(rows, depth, device=device, dtype=dtype),
@@ -42,7 +42,7 @@ def test_it_matches_its_twin_on_ragged_shapes(rows, has_bias, epilogue, device, 
     out = torch.randn(rows, columns // (1 + (epilogue is Epilogue.SWIGLU)), device=device, dtype=dtype)
     exact = out.to(torch.float64, copy=True)
     fp8_matmul.kernel(x, weight, out, bias, epilogue)
-    fp8_matmul.twin(x.double(), weight, exact, bias.double() if has_bias else None, epilogue)
+    fp8_matmul.reference(x.double(), weight, exact, bias.double() if has_bias else None, epilogue)
     assert_close(out, exact)
 
 

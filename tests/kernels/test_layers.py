@@ -1,11 +1,11 @@
-"""The matmul and norm kernels against their twins."""
+"""The matmul and norm kernels against their references."""
 
 import pytest
 import torch
 
-from tokenbus.kernels.matmul import Epilogue, matmul
+from tokenbus.kernels.gemm.cpu import Halves, cpu_has_bfloat16, pack
+from tokenbus.kernels.gemm.matmul import Epilogue, matmul
 from tokenbus.kernels.norm import rms_norm
-from tokenbus.kernels.packed import Halves, cpu_has_bfloat16, pack
 
 TOLERANCE = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 
@@ -17,7 +17,7 @@ def assert_close(ours, exact):
 
 @pytest.mark.parametrize("epilogue", Epilogue)
 @pytest.mark.parametrize(("rows", "has_bias"), [(1, False), (37, True), (1100, False)])
-def test_matmul_matches_its_twin_on_ragged_shapes(rows, has_bias, epilogue, device, dtype):
+def test_matmul_matches_its_reference_on_ragged_shapes(rows, has_bias, epilogue, device, dtype):
     columns, depth = 272, 328 if rows < 1000 else 136
     x = torch.randn(rows, depth, device=device, dtype=dtype)
     weight = torch.randn(columns, depth, device=device, dtype=dtype) / depth**0.5
@@ -25,7 +25,7 @@ def test_matmul_matches_its_twin_on_ragged_shapes(rows, has_bias, epilogue, devi
     out = torch.randn(rows, columns // (1 + (epilogue is Epilogue.SWIGLU)), device=device, dtype=dtype)
     exact = out.to(torch.float64, copy=True)
     matmul.kernel(x, weight, out, bias, epilogue)
-    matmul.twin(x.double(), weight.double(), exact, bias.double() if has_bias else None, epilogue)
+    matmul.reference(x.double(), weight.double(), exact, bias.double() if has_bias else None, epilogue)
     assert_close(out, exact)
 
 
@@ -76,15 +76,15 @@ def test_float32_weights_are_halved_only_if_that_changes_none(value, fits):
 
 
 @pytest.mark.parametrize("scale", [0, 1e-4, 30])
-def test_the_norm_twin_is_pytorchs_norm(scale):
+def test_the_norm_reference_is_pytorchs_norm(scale):
     x, weight = scale * torch.randn(5, 576, dtype=torch.float64), torch.randn(576, dtype=torch.float64)
     torch.testing.assert_close(rms_norm(x, weight, 1e-5), torch.rms_norm(x, [576], weight, 1e-5))
 
 
 @pytest.mark.parametrize("width", [64, 576, 4096])
-def test_norm_matches_its_twin(width, device, dtype):
+def test_norm_matches_its_reference(width, device, dtype):
     x, weight = (
         3 * torch.randn(5, width, device=device, dtype=dtype),
         torch.randn(width, device=device, dtype=dtype),
     )
-    assert_close(rms_norm.kernel(x, weight, 1e-5), rms_norm.twin(x.double(), weight.double(), 1e-5))
+    assert_close(rms_norm.kernel(x, weight, 1e-5), rms_norm.reference(x.double(), weight.double(), 1e-5))

@@ -1,4 +1,4 @@
-"""The LoRA kernels and their twins against each row's own dense update."""
+"""The LoRA kernels and their references against each row's own dense update."""
 
 import numpy as np
 import pytest
@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 from torch.nn import functional
 
 from tests.kernels.test_layers import assert_close
-from tokenbus.kernels import lora
-from tokenbus.kernels.lora import BASE, Groups, Update, add_update, group_rows, swiglu_update
-from tokenbus.kernels.matmul import Epilogue, matmul
+from tokenbus.kernels.gemm import lora
+from tokenbus.kernels.gemm.lora import BASE, Groups, Update, add_update, group_rows, swiglu_update
+from tokenbus.kernels.gemm.matmul import Epilogue, matmul
 
 PLACES = 3
 
@@ -55,7 +55,7 @@ def test_each_row_gets_its_own_update(rows, sizes, rank, depth, device, dtype, m
     update, places = make_update(sizes, rank, depth, device, dtype), make_places(rows)
     x, before = (torch.randn(rows, width, device=device, dtype=dtype) for width in (depth, sum(sizes)))
     exact = before + exact_update(x, update, places, np.repeat(range(len(sizes)), sizes))
-    for apply in (add_update.kernel, add_update.twin):
+    for apply in (add_update.kernel, add_update.reference):
         out = before.clone()
         apply(x, update, groups_of(places, device), out)
         assert_close(out, exact)
@@ -73,7 +73,7 @@ def test_gate_and_up_are_updated_before_the_activation(rows, device, dtype):
     matmul.kernel(x, weight, fused, None, Epilogue.SWIGLU)
     exact = product + exact_update(x, update, places, np.arange(2 * wide) % 2)
     exact = functional.silu(exact[:, 0::2]) * exact[:, 1::2]
-    assert_close(swiglu_update.twin(x, update, groups_of(places, device), product.clone()), exact)
+    assert_close(swiglu_update.reference(x, update, groups_of(places, device), product.clone()), exact)
     out = swiglu_update.kernel(x, update, groups_of(places, device), product)
     assert_close(out, exact)
     assert torch.equal(out[places == BASE], fused[places == BASE])

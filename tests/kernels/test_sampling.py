@@ -1,4 +1,4 @@
-"""The sampling kernels against their twins, and both against the intended distribution."""
+"""The sampling kernels against their references, and both against the intended distribution."""
 
 import itertools
 import math
@@ -6,10 +6,10 @@ import math
 import pytest
 import torch
 
-from tokenbus.kernels.cutoff import Filters, cutoffs
-from tokenbus.kernels.gumbel import sample
 from tokenbus.kernels.layout import SampleRows
-from tokenbus.kernels.logits import log_normalizer, mask_tokens, penalize
+from tokenbus.kernels.sampling.gumbel import sample
+from tokenbus.kernels.sampling.logits import log_normalizer, mask_tokens, penalize
+from tokenbus.kernels.sampling.topk_topp import Filters, cutoffs
 
 VOCAB = 9001
 
@@ -40,14 +40,11 @@ def intended(logits, temperature, min_p, top_k, top_p):
 
 def draw(op, logits, slots, positions, temperatures, seeds, levels=None):
     rows = SampleRows(slots, positions, torch.zeros_like(slots))
-    tokens, out = slots.new_zeros(len(seeds), int(positions.max()) + 2), torch.zeros_like(slots)
-    op(logits, rows, temperatures, seeds, levels, tokens, out)
-    real = slots >= 0
-    assert torch.equal(tokens[slots[real], positions[real] + 1], out[real])
+    op(logits, rows, temperatures, seeds, levels, out := torch.zeros_like(slots))
     return out
 
 
-@pytest.mark.parametrize("which", ["kernel", "twin"])
+@pytest.mark.parametrize("which", ["kernel", "reference"])
 def test_cutoffs_keep_exactly_the_intended_tokens(which, device):
     settings = [
         (0.6, 0, 20, 0.95),
@@ -68,7 +65,7 @@ def test_cutoffs_keep_exactly_the_intended_tokens(which, device):
         assert set((row >= level).nonzero()[:, 0].tolist()) == set(intended(row.tolist(), *setting)), setting
 
 
-@pytest.mark.parametrize("which", ["kernel", "twin"])
+@pytest.mark.parametrize("which", ["kernel", "reference"])
 def test_ties_masks_forced_logits_and_nan_still_give_a_valid_token(which, device):
     logits = torch.randn(6, VOCAB, device=device)
     logits[0, [5, 700, 8000]] = 9
@@ -90,7 +87,7 @@ def test_ties_masks_forced_logits_and_nan_still_give_a_valid_token(which, device
     assert drawn[1:5] == [4500, 8999, 17, 0]
 
 
-def test_the_draw_matches_its_twin(device):
+def test_the_draw_matches_its_reference(device):
     count = 24
     logits = torch.randn(count, VOCAB, device=device)
     slots, positions = (
@@ -100,7 +97,7 @@ def test_the_draw_matches_its_twin(device):
     temperatures = torch.tensor([0, 0.5, 1, 2] * 6, device=device)
     arguments = (logits, slots, positions, temperatures, torch.randint(2**63 - 1, [count], device=device))
     drawn = draw(sample.kernel, *arguments)
-    assert torch.equal(drawn, draw(sample.twin, *arguments))
+    assert torch.equal(drawn, draw(sample.reference, *arguments))
     likeliest, greedy = drawn == logits.argmax(1), temperatures[slots] == 0
     assert likeliest[greedy].all()
     assert not likeliest[~greedy].all()
@@ -138,17 +135,17 @@ def test_frequencies_follow_the_intended_distribution(setting, varied, device):
     assert ((statistic / (len(expected) - 1)) ** (1 / 3) - 1 + spread) / spread**0.5 < 4.5
 
 
-def test_masks_match_their_twin(device):
+def test_masks_match_their_reference(device):
     logits = torch.randn(4, VOCAB, device=device)
     masks = torch.randint(-(2**31), 2**31, (2, math.ceil(VOCAB / 32)), device=device).int()
-    ours, twin = logits.clone(), logits.clone()
+    ours, reference = logits.clone(), logits.clone()
     mask_tokens.kernel(ours, ints([3, 1], device), masks)
-    mask_tokens.twin(twin, ints([3, 1], device), masks)
-    assert torch.equal(ours, twin)
+    mask_tokens.reference(reference, ints([3, 1], device), masks)
+    assert torch.equal(ours, reference)
     assert ours[3, :32].isfinite().tolist() == [bool(int(masks[0, 0]) >> bit & 1) for bit in range(32)]
 
 
-def test_penalties_match_their_twin(device):
+def test_penalties_match_their_reference(device):
     rows = SampleRows(
         *(ints(column, device) for column in ([1, 1, 1, 0, -1], [4, 5, 6, 9, 0], [0, 1, 2, 0, 0]))
     )
@@ -158,13 +155,13 @@ def test_penalties_match_their_twin(device):
         torch.randint(3, (2, 12), device=device).int(),
     )
     logits = torch.randn(5, VOCAB, device=device)
-    ours, twin = logits.clone(), logits.clone()
+    ours, reference = logits.clone(), logits.clone()
     penalize.kernel(ours, rows, penalties, seen, tokens)
-    penalize.twin(twin, rows, penalties, seen, tokens)
-    torch.testing.assert_close(ours, twin)
+    penalize.reference(reference, rows, penalties, seen, tokens)
+    torch.testing.assert_close(ours, reference)
     assert (ours != logits).any(1).tolist() == [True, True, True, False, False]
 
 
-def test_the_normalizer_matches_its_twin(device):
+def test_the_normalizer_matches_its_reference(device):
     logits = 10 * torch.randn(3, VOCAB, device=device)
-    torch.testing.assert_close(log_normalizer.kernel(logits), log_normalizer.twin(logits))
+    torch.testing.assert_close(log_normalizer.kernel(logits), log_normalizer.reference(logits))

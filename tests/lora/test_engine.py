@@ -5,10 +5,10 @@ import torch
 
 from tests.lora.adapters import logprobs, save_adapter
 from tests.stages.executor.harness import Recorder, make_engine, make_job, random_tokens, run, save_model
-from tokenbus.kernels.fp8 import dequantize
+from tokenbus.kernels.gemm.fp8 import dequantize
 from tokenbus.schemas.model import Markers
 from tokenbus.schemas.params import LogprobParams, ThinkingParams
-from tokenbus.stages.executor.models.quantization import quantize
+from tokenbus.stages.executor.layers.quantization import quantize
 
 CONFIGS = {
     "plain": {},
@@ -29,7 +29,7 @@ class Zoo:
 
     def engine(self, **settings):
         engine = make_engine(self.folder, enable_lora=True, lora_modules=self.modules, **settings)
-        self.adapters = {one.name: one for one in engine.library.named}
+        self.adapters = {one.name: one for one in engine.worker.adapters.named}
         return engine
 
     def jobs(self, names, prompt=None, **fields):
@@ -74,7 +74,7 @@ def test_attention_adapters_match_peft_in_a_mixture_of_experts(tmp_path):
 
 
 def test_an_adapter_matches_peft_over_fp8_weights(tmp_path, monkeypatch):
-    monkeypatch.setattr("tokenbus.stages.executor.models.matrices.keeps_fp8", lambda _: True)
+    monkeypatch.setattr("tokenbus.stages.executor.layers.quantization.keeps_fp8", lambda _: True)
     zoo = Zoo(tmp_path, configs={"plain": {}}, hidden_size=128, intermediate_size=128)
     for model in (zoo.base, zoo.models["plain"]):
         for name, weight in model.named_parameters():
@@ -131,19 +131,19 @@ def test_a_retracted_sample_comes_back_with_its_adapter_though_it_was_unloaded(z
     engine = zoo.engine(max_loras=1)
     expected = tokens(run(engine, zoo.jobs(["plain", "rs"])))
     recorder = Recorder(engine, jobs := zoo.jobs(["plain", "rs"]))
-    engine.library.loaded = []
+    engine.worker.adapters.loaded = []
     for _ in range(5):
         recorder.step()
     recorder.results[jobs[0].rid].tokens += engine.halt(retract=True).token_ids[0]
     results = recorder.finish()
     assert [results[job.rid].tokens for job in jobs] == expected
-    assert engine.library.held(zoo.adapters["plain"]) is None
+    assert engine.worker.adapters.held(zoo.adapters["plain"]) is None
 
 
 def test_a_step_without_adapters_launches_none_of_their_kernels(zoo, monkeypatch):
     engine = zoo.engine(enforce_eager=True)
     run(engine, zoo.jobs(["plain"]))
-    monkeypatch.setattr("tokenbus.stages.executor.lora.stack.add_update", None)
+    monkeypatch.setattr("tokenbus.stages.executor.lora.layers.add_update", None)
     assert len(run(engine, zoo.jobs([None]))[0].tokens) == 16
     with pytest.raises(TypeError):
         run(engine, zoo.jobs(["plain"]))

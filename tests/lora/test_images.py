@@ -11,7 +11,7 @@ from tests.stages.tokenizer.models import Served
 from tokenbus.infra.errors import StartupError
 from tokenbus.infra.settings import Settings
 from tokenbus.schemas.params import LogprobParams
-from tokenbus.stages.executor.load import load_engine
+from tokenbus.stages.executor.loader import load_engine
 
 
 def test_it_matches_peft_and_one_of_the_vision_tower_is_refused(tmp_path):
@@ -30,7 +30,7 @@ def test_it_matches_peft_and_one_of_the_vision_tower_is_refused(tmp_path):
 
     content, engine = ("Look:", picture(0)), engine_with("text")
     job, inputs = served.job(chat_of(*content)), reference.inputs(*content)
-    fields = {"tiles": job.tiles, "logprobs": LogprobParams(), "adapter": engine.library.named[0]}
+    fields = {"tiles": job.tiles, "logprobs": LogprobParams(), "adapter": engine.worker.adapters.named[0]}
     [result] = run(engine, [make_job(job.input_ids, 1, **fields)])
     exact = model(input_ids=inputs.input_ids, pixel_values=inputs.pixel_values).logits[0, -1].log_softmax(0)
     assert result.logprobs[0].token.logprob == pytest.approx(exact[result.tokens[0]].item(), abs=2e-3)

@@ -156,7 +156,7 @@ def test_a_damaged_config_is_named(tmp_path):
 def test_no_stage_imports_more_than_it_needs():
     script = """
 import json, sys
-import tokenbus.stages.card, tokenbus.stages.executor.grammar
+import tokenbus.stages.card, tokenbus.stages.executor.sampling.grammar
 light = "transformers" not in sys.modules
 import tokenbus.stages.tokenizer.stage
 print(json.dumps([light, "torch" not in sys.modules]))

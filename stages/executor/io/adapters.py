@@ -1,4 +1,4 @@
-"""Holds the library to the set in the bucket, and finds each job its adapter. On the I/O thread.
+"""Holds the adapter cache to the set in the bucket, and finds each job its adapter. On the I/O thread.
 
 A job names its adapter by digest, and is run with those weights or refused. So nothing depends on the
 order in which jobs and changes to the set arrive.
@@ -26,7 +26,7 @@ from tokenbus.schemas.orders import OrderConfirmation
 from tokenbus.stages.executor.lora.files import AdapterError
 
 if TYPE_CHECKING:
-    from tokenbus.stages.executor.lora.library import Library
+    from tokenbus.stages.executor.lora.cache import AdapterCache
     from tokenbus.stages.executor.lora.peft import AdapterWeights
 
 logger = logging.getLogger(__name__)
@@ -38,16 +38,16 @@ MAX_PENDING = 4
 class Keeper:
     def __init__(self, bus: Bus, name: str) -> None:
         self._bus, self._name = bus, name
-        self._library: Library | None = None
+        self._cache: AdapterCache | None = None
         self._pending: deque[AdapterWeights] = deque(maxlen=MAX_PENDING)
         self._reading, self._syncing = asyncio.Lock(), asyncio.Lock()
 
-    async def open(self, library: "Library | None") -> None:
+    async def open(self, cache: "AdapterCache | None") -> None:
         """Once the model is loaded, and before the first job. None: LoRA is off."""
-        self._library = library
-        change = partial(with_named, library.named) if library else lambda _: AdapterSet()
+        self._cache = cache
+        change = partial(with_named, cache.named) if cache else lambda _: AdapterSet()
         await self._bus.link.retry(partial(change_adapters, self._bus, change))
-        if library:
+        if cache:
             await self._sync()
             self._bus.post(SyncAdaptersReqInput(rid=new_request_id(), route="executor"))
 
@@ -61,12 +61,12 @@ class Keeper:
 
     async def fetch(self, adapter: Adapter) -> "AdapterWeights | Failure":
         try:
-            if self._library is None:
+            if self._cache is None:
                 raise AdapterError("the executor was started without --enable-lora")
-            if weights := self._library.held(adapter):
+            if weights := self._cache.held(adapter):
                 return weights
             async with self._reading:
-                return await asyncio.to_thread(self._library.fetch, adapter)
+                return await asyncio.to_thread(self._cache.fetch, adapter)
         except Exception as error:
             message = f"The adapter `{adapter.name}` is not available: {_reason(error)}."
             logger.warning("%s", message)
@@ -75,25 +75,25 @@ class Keeper:
     async def _obey(self, order: AdapterOrder) -> OrderConfirmation:
         """An executor that is still loading has no opinion, and reads the set when it is ready."""
         confirm = partial(OrderConfirmation, rid=order.rid, executor=self._name)
-        if self._library is None:
+        if self._cache is None:
             return confirm()
         if not isinstance(order, ReadAdapterReqInput):
             await self._sync()
             return confirm()
         try:
             async with self._reading:
-                self._pending.append(await asyncio.to_thread(self._library.read, order.path))
+                self._pending.append(await asyncio.to_thread(self._cache.read, order.path))
         except Exception as error:
             return confirm(obeyed=False, detail=_reason(error))
         return confirm(detail=self._pending[-1].digest)
 
     async def _sync(self) -> None:
-        assert self._library is not None
+        assert self._cache is not None
         async with self._syncing:
             wanted, _ = await self._bus.link.retry(partial(read_adapters, self._bus))
             found = [await self.fetch(adapter) for adapter in wanted.adapters]
-            self._library.loaded = [one for one in found if not isinstance(one, Failure)]
-            for weights in [one for one in self._pending if one in self._library.loaded]:
+            self._cache.loaded = [one for one in found if not isinstance(one, Failure)]
+            for weights in [one for one in self._pending if one in self._cache.loaded]:
                 self._pending.remove(weights)
 
 

@@ -16,9 +16,9 @@ from tokenbus.infra.runtime.heartbeat import Vitals, beat
 from tokenbus.infra.tasks import cancel
 from tokenbus.schemas.model import ModelCard
 from tokenbus.schemas.status import SettingValues
-from tokenbus.stages.executor.commands import Command, Report
 from tokenbus.stages.executor.io.adapters import Keeper
-from tokenbus.stages.executor.io.held import HeldJobs
+from tokenbus.stages.executor.io.commands import Command, Report
+from tokenbus.stages.executor.io.leases import HeldJobs
 from tokenbus.stages.executor.io.orders import Orders
 
 MAX_PULL = 16

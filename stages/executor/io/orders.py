@@ -21,7 +21,7 @@ from tokenbus.schemas.orders import (
     PauseGenerationReqInput,
     PauseMode,
 )
-from tokenbus.stages.executor.commands import Command, Steer
+from tokenbus.stages.executor.io.commands import Command, Steer
 
 logger = logging.getLogger(__name__)
 

@@ -37,7 +37,7 @@ from tokenbus.schemas.orders import (
 )
 from tokenbus.schemas.outputs import BatchSampledOutput
 from tokenbus.schemas.status import EngineStatus, SettingValues
-from tokenbus.stages.executor.commands import Command, Past, Report, Start, Steer
+from tokenbus.stages.executor.io.commands import Command, Past, Report, Start, Steer
 from tokenbus.stages.executor.io.intake import Intake
 
 logger = logging.getLogger(__name__)
@@ -65,7 +65,7 @@ REPORTED_SETTINGS = (
 REFUSED = Failure(message="The executor cannot run this request. See the server's log.", status=500)
 
 
-class Engine(Protocol):
+class AnyEngine(Protocol):
     @property
     def busy(self) -> bool: ...
     @property
@@ -103,7 +103,7 @@ class ExecutorService:
         announce_drain()
         self._loop.call_soon_threadsafe(self._intake.drain)
 
-    def run(self, engine: Engine, on_ready: Callable[[], None]) -> NoReturn:
+    def run(self, engine: AnyEngine, on_ready: Callable[[], None]) -> NoReturn:
         sys.setswitchinterval(SWITCH_INTERVAL)
         self._intake.settings = self._settings | engine.resolved()
         self._hand_over(engine, None)
@@ -117,15 +117,15 @@ class ExecutorService:
             if engine.busy and not self._paused:
                 self._hand_over(engine, engine.step())
 
-    def open_adapters(self, library: Any) -> None:
-        """Before `run`. Returns once the library, if there is one, holds the adapters that are loaded."""
-        asyncio.run_coroutine_threadsafe(self._intake.adapters.open(library), self._loop).result()
+    def open_adapters(self, cache: Any) -> None:
+        """Before `run`. Returns once the adapter cache, if any, holds the adapters that are loaded."""
+        asyncio.run_coroutine_threadsafe(self._intake.adapters.open(cache), self._loop).result()
 
     def send_ahead(self, message: Message) -> None:
         """For an engine, during a step: the step's rows are sent only once this is stored."""
         self._loop.call_soon_threadsafe(lambda: self._ahead.extend(self._bus.post(message)))
 
-    def _apply(self, engine: Engine, command: Command) -> None:
+    def _apply(self, engine: AnyEngine, command: Command) -> None:
         if isinstance(command, Start):
             (self._try_alone if command.suspect else self._add)(engine, command)
         elif isinstance(command, Steer):
@@ -137,7 +137,7 @@ class ExecutorService:
             for rid in command.rids:
                 act(rid)
 
-    def _obey(self, engine: Engine, order: Order) -> bool:
+    def _obey(self, engine: AnyEngine, order: Order) -> bool:
         match order:
             case PauseGenerationReqInput():
                 self._paused = True
@@ -151,7 +151,7 @@ class ExecutorService:
                 engine.flush_cache()
         return True
 
-    def _add(self, engine: Engine, start: Start) -> None:
+    def _add(self, engine: AnyEngine, start: Start) -> None:
         self._given += len(start.job.samples)
         try:
             engine.add(start.job, start.attempt, start.pasts)
@@ -161,7 +161,7 @@ class ExecutorService:
                 engine.stop(rid)
             self._hand_over(engine, start.refusal(REFUSED))
 
-    def _try_alone(self, engine: Engine, start: Start) -> None:
+    def _try_alone(self, engine: AnyEngine, start: Start) -> None:
         logger.warning("running job %s alone, as its last executors died with it", start.job.rid)
         room = engine.room - len(start.job.samples)
         with engine.emptied():
@@ -178,7 +178,7 @@ class ExecutorService:
     def _store(self, note: HolderNote) -> None:
         asyncio.run_coroutine_threadsafe(self._bus.send(note), self._loop).result()
 
-    def _hand_over(self, engine: Engine, rows: BatchSampledOutput | None, room: int | None = None) -> None:
+    def _hand_over(self, engine: AnyEngine, rows: BatchSampledOutput | None, room: int | None = None) -> None:
         if rows:
             self._unstored.acquire()
         limit = self._given + (engine.room if room is None else room)

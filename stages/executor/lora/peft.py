@@ -11,8 +11,9 @@ import safetensors.torch
 import torch
 from safetensors import SafetensorError
 
+from tokenbus.stages.executor.layers.linear import GatedMlp, Linear
 from tokenbus.stages.executor.lora.files import CONFIG, WEIGHTS, AdapterError
-from tokenbus.stages.executor.models.architecture import Architecture
+from tokenbus.stages.executor.models.decoder import Decoder
 
 MAX_UPDATE_NORM = 1e4
 """Far above a trained update's. More could overflow, and leave NaN in KV blocks that others use later."""
@@ -27,7 +28,7 @@ _PLAIN_INITS = (True, False, "gaussian", "eva", "orthogonal")
 """The others, such as PiSSA, change the base model's weights too."""
 _ROOT, _LAYERS = r"base_model\.model\.", r"model\.(?:text_model\.|language_model\.)?layers\."
 _TENSOR = re.compile(
-    rf"{_ROOT}(?P<module>{_LAYERS}(?P<layer>\d{{1,6}})\.(?P<projection>.+)_proj)"
+    rf"{_ROOT}(?P<module>{_LAYERS}(?P<layer>\d{{1,6}})\.(?P<projection>.+_proj))"
     r"\.lora_(?P<factor>[AB])\.weight"
 )
 _Rank = Annotated[int, msgspec.Meta(ge=1)]
@@ -61,20 +62,6 @@ class Config(msgspec.Struct):
         return plain and not self.exclude_modules and self.layers_to_transform in (None, [])
 
 
-class Site(NamedTuple):
-    """One of a layer's linears. It is one projection, or several that read the same input."""
-
-    inputs: int
-    outputs: dict[str, int]
-    interleaved: bool = False
-
-    def columns(self, part: int) -> slice:
-        sizes = list(self.outputs.values())
-        if self.interleaved:
-            return slice(part, None, len(sizes))
-        return slice(sum(sizes[:part]), sum(sizes[: part + 1]))
-
-
 class Factors(NamedTuple):
     """A site's update in every layer is `b @ a`, part by part. It is zero where the adapter has none."""
 
@@ -90,24 +77,18 @@ class AdapterWeights:
     sites: dict[str, Factors]
 
 
-def sites_of(shape: Architecture) -> dict[str, Site]:
-    """By the attribute of a layer. Experts take no adapter."""
-    hidden, wide = shape.hidden_size, shape.intermediate_size
-    queries, keys = shape.heads * shape.head_size, shape.kv_heads * shape.head_size
-    attention = {
-        "qkv": Site(hidden, {"self_attn.q": queries, "self_attn.k": keys, "self_attn.v": keys}),
-        "out": Site(queries, {"self_attn.o": hidden}),
-    }
-    mlp = {
-        "gate_up": Site(hidden, {"mlp.gate": wide, "mlp.up": wide}, interleaved=True),
-        "down": Site(wide, {"mlp.down": hidden}),
-    }
-    return attention if shape.traits.mixture else attention | mlp
+def sites_of(model: Decoder) -> dict[str, Linear]:
+    """The linears that take an adapter, by their path in a layer. With experts, only attention does."""
+    attention, mlp = model.layers[0].attention, model.layers[0].mlp
+    sites = {"attention.qkv": attention.qkv, "attention.out": attention.out}
+    if isinstance(mlp, GatedMlp) and all(isinstance(layer.mlp, GatedMlp) for layer in model.layers):
+        sites |= {"mlp.gate_up": mlp.gate_up, "mlp.down": mlp.down}
+    return sites
 
 
-def count_values(shape: Architecture, rank: int) -> int:
-    widths = (site.inputs + size for site in sites_of(shape).values() for size in site.outputs.values())
-    return len(shape.traits.layers) * rank * sum(widths)
+def count_values(model: Decoder, rank: int) -> int:
+    widths = (site.inputs + size for site in sites_of(model).values() for size in site.outputs.values())
+    return len(model.layers) * rank * sum(widths)
 
 
 def read_config(text: bytes, max_rank: int) -> Config:
@@ -125,8 +106,8 @@ def read_config(text: bytes, max_rank: int) -> Config:
     return config
 
 
-def read_factors(config: Config, data: bytes, shape: Architecture, dtype: torch.dtype) -> dict[str, Factors]:
-    sites, layers = sites_of(shape), len(shape.traits.layers)
+def read_factors(config: Config, data: bytes, model: Decoder, dtype: torch.dtype) -> dict[str, Factors]:
+    sites, layers = sites_of(model), len(model.layers)
     parts = {name: (key, part) for key, site in sites.items() for part, name in enumerate(site.outputs)}
     modules: dict[tuple[str, int, str], dict[str, torch.Tensor]] = {}
     for name, tensor in sorted(_tensors(data).items()):
@@ -150,16 +131,16 @@ def read_factors(config: Config, data: bytes, shape: Architecture, dtype: torch.
         for key, site in sites.items()
     }
     for (module, layer, projection), pair in modules.items():
-        (rank, scale), (place, part) = config.rank_and_scale(module), parts[projection]
-        site = sites[place]
+        (rank, scale), (path, part) = config.rank_and_scale(module), parts[projection]
+        site = sites[path]
         a = _factor(pair, "A", module, rank, site.inputs)
         b = _factor(pair, "B", module, site.outputs[projection], rank) * scale
         # The square of the norm of b @ a, without that product. A NaN fails the comparison.
         sane = ((b.T @ b) * (a @ a.T)).sum() <= MAX_UPDATE_NORM**2
         if not (sane and max(a.abs().max(), b.abs().max()) <= MAX_UPDATE_NORM):
             raise AdapterError(f"its weights for {module} are huge, or not numbers")
-        factors[place].a[layer, part, :rank] = a
-        factors[place].b[layer, site.columns(part), :rank] = b
+        factors[path].a[layer, part, :rank] = a
+        factors[path].b[layer, site.columns(part), :rank] = b
     return factors
 
 
@@ -171,7 +152,7 @@ def _why_not(name: str, projections: Iterable[str]) -> str:
         )
     if not re.match(_ROOT + _LAYERS, name):
         return "which is outside the language model's layers, or was saved from another class of model"
-    able = ", ".join(f"{one.partition('.')[2]}_proj" for one in projections)
+    able = ", ".join(one.partition(".")[2] for one in projections)
     return f"and only the layers' {able} can be adapted"
 
 

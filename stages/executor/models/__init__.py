@@ -1,1 +1,1 @@
-"""Model definitions: what a config means, where weights come from, and the forward pass."""
+"""Model definitions: one file a family, on the shared `decoder`. `hf` runs transformers' own instead."""

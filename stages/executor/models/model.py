@@ -1,45 +1,46 @@
-"""What the runner and the sampler need of a model, whoever defines it."""
+"""What the executor knows of a model, whoever defines it: before its weights are loaded, and after."""
 
-from collections.abc import Sequence
-from typing import Protocol
+from dataclasses import dataclass
+from typing import Any, Protocol
 
 import torch
 
 from tokenbus.kernels.layout import KVCache, Layout
+from tokenbus.stages.executor.kv_cache.specs import CacheSpec
 
 
-class Shape(Protocol):
-    """The sizes that buffers and the KV cache are made for."""
+@dataclass(frozen=True)
+class Shape:
+    """The sizes that a step's buffers are made for."""
 
-    @property
-    def vocab_size(self) -> int: ...
-    @property
-    def hidden_size(self) -> int: ...
-    @property
-    def heads(self) -> int: ...
-    @property
-    def kv_heads(self) -> int: ...
-    @property
-    def head_size(self) -> int: ...
-    @property
-    def cache_values_per_token(self) -> int: ...
-    @property
-    def intermediate_size(self) -> int:
-        """A bound on a token's activations in a layer, besides its state and its heads."""
+    vocab_size: int
+    hidden_size: int
+    heads: int
+    kv_heads: int
+    head_size: int
+    activations: int
+    """A bound on the values that a token has in a layer at once, besides its state and its heads."""
+
+
+@dataclass(frozen=True)
+class HfDefinition:
+    """A model that transformers defines. It is here because the package `hf` is slow to import."""
+
+    name: str
+    network_class: Any
+    config: Any
+    parameters: int
+    stored_dtype: torch.dtype | None
 
 
 class Model(Protocol):
     """A step calls `embed`, then `run_layers` on the same rows, and then `project` on some of them."""
 
+    shape: Shape
+    cache_specs: list[CacheSpec]
     device: torch.device
     dtype: torch.dtype
     logits_dtype: torch.dtype
-
-    @property
-    def shape(self) -> Shape: ...
-    @property
-    def layers(self) -> Sequence[object]:
-        """Each has a KV cache."""
 
     def embed(self, token_ids: torch.Tensor, hidden: torch.Tensor) -> None: ...
     def run_layers(self, caches: list[KVCache], layout: Layout, hidden: torch.Tensor) -> None: ...

@@ -16,7 +16,7 @@ from tokenbus.schemas.outputs import BatchSampledOutput, Extras, SampleStats
 from tokenbus.schemas.pooling import BatchEmbeddingOutput
 from tokenbus.schemas.pooling import TokenizedEmbeddingReqInput as Job
 from tokenbus.schemas.status import EngineStatus, SettingValues
-from tokenbus.stages.executor.commands import Past
+from tokenbus.stages.executor.io.commands import Past
 from tokenbus.stages.executor.pooling.batcher import Batcher, Item
 
 logger = logging.getLogger(__name__)

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from tokenbus.infra.errors import StartupError
-from tokenbus.stages.executor.models.weights import CheckpointWeights, DummyWeights, Weights
+from tokenbus.stages.executor.weights import CheckpointWeights, DummyWeights, Weights
 from tokenbus.stages.recipe import Layer, Mode
 
 Step = Callable[[Tensor], Tensor]

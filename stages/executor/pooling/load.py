@@ -15,12 +15,13 @@ import transformers
 from tokenbus.infra.errors import StartupError
 from tokenbus.infra.settings import Settings
 from tokenbus.schemas.pooling import BatchEmbeddingOutput, TokenizedEmbeddingReqInput
-from tokenbus.stages.executor.placement import choose_device
 from tokenbus.stages.executor.pooling import heads
 from tokenbus.stages.executor.pooling.batcher import Batcher, Item
 from tokenbus.stages.executor.pooling.engine import PoolingEngine
 from tokenbus.stages.executor.pooling.model import Classifier, Embedder, PoolingModel
-from tokenbus.stages.folder import for_transformers, read_json
+from tokenbus.stages.executor.weights import load_pretrained, read_hf_config
+from tokenbus.stages.executor.worker.device import choose_device
+from tokenbus.stages.folder import read_json
 from tokenbus.stages.recipe import Recipe
 
 SLOTS = 256
@@ -40,11 +41,7 @@ def read_config(folder: Path, recipe: Recipe) -> Any:
         raise StartupError(f"The architecture {name} {why}. Choose one that transformers defines.")
     if raw.get("quantization_config"):
         raise StartupError("Quantized checkpoints are not supported. Choose the model's unquantized one.")
-    try:
-        with for_transformers(folder) as path:
-            config = transformers.AutoConfig.from_pretrained(path, trust_remote_code=False)
-    except Exception as error:  # transformers raises many kinds for a config that it rejects
-        raise _failed(f"read {folder / 'config.json'}", error) from error
+    config = read_hf_config(folder)
     if config.is_encoder_decoder and not recipe.labels and not name.endswith("EncoderModel"):
         raise StartupError(f"{name} is an encoder-decoder, and cannot embed. Choose an encoder or a decoder.")
     config.use_cache = False
@@ -117,8 +114,6 @@ def _dtype(name: str, config: Any, device: torch.device) -> torch.dtype:
 
 def _network(config: Any, recipe: Recipe, folder: Path | None, dtype: torch.dtype) -> Any:
     """Without a folder, its weights are random."""
-    transformers.logging.set_verbosity_error()  # type: ignore[no-untyped-call]
-    transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
     kind: Any = transformers.AutoModel
     if recipe.labels:
         kind = transformers.AutoModelForSequenceClassification
@@ -127,19 +122,10 @@ def _network(config: Any, recipe: Recipe, folder: Path | None, dtype: torch.dtyp
     if folder is None:
         torch.manual_seed(0)
         return kind.from_config(config, dtype=dtype, trust_remote_code=False)
-    with for_transformers(folder) as path:
-        network, report = kind.from_pretrained(
-            path,
-            config=config,
-            dtype=dtype,
-            trust_remote_code=False,
-            use_safetensors=True,
-            output_loading_info=True,
-        )
-    # transformers would draw what is missing at random. Only a classifier uses BERT's own pooler.
-    if missing := [key for key in report["missing_keys"] if recipe.labels or not key.startswith("pooler.")]:
-        raise StartupError(f"The checkpoint in {folder} lacks {min(missing)}. Download the model again.")
-    return network
+    # Only a classifier uses BERT's own pooler.
+    return load_pretrained(
+        kind, folder, config, lambda name: bool(recipe.labels) or not name.startswith("pooler."), dtype=dtype
+    )
 
 
 def _try_out(model: PoolingModel, recipe: Recipe, end: int | None) -> None:

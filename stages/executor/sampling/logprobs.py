@@ -8,14 +8,15 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from tokenbus.kernels.logits import log_normalizer
+from tokenbus.kernels.sampling.logits import log_normalizer
 from tokenbus.schemas.outputs import Logprob, PositionLogprobs
 from tokenbus.schemas.params import LogprobParams
-from tokenbus.stages.executor.device import download, upload
 from tokenbus.stages.executor.models.model import Model
-from tokenbus.stages.executor.runner import Forward
-from tokenbus.stages.executor.sampling.concern import Concern
-from tokenbus.stages.executor.sequence import Sequence
+from tokenbus.stages.executor.sampling.processor import LogitsProcessor
+from tokenbus.stages.executor.scheduler.plan import Chunk, PromptLogprobs
+from tokenbus.stages.executor.worker.device import download, upload
+from tokenbus.stages.executor.worker.inputs import SlotState
+from tokenbus.stages.executor.worker.runner import Forward
 
 PROMPT_ROWS_AT_ONCE = 128
 _LOWEST = -9999.0
@@ -72,31 +73,33 @@ class RawLogits(NamedTuple):
 
 
 class PromptScores(NamedTuple):
+    chunk: Chunk
     offset: int
     first: list[PositionLogprobs]
     """The prompt's first token, which has no logprob, if it is due."""
     pieces: list[Scores]
 
-    def read(self) -> list[PositionLogprobs]:
-        return self.first + [position for piece in self.pieces for position in piece.read()]
+    def read(self) -> PromptLogprobs:
+        positions = self.first + [position for piece in self.pieces for position in piece.read()]
+        return PromptLogprobs(self.chunk, self.offset, positions)
 
 
-class Logprobs(Concern):
+class Logprobs(LogitsProcessor):
     def __init__(self, model: Model, tokens: torch.Tensor) -> None:
         super().__init__(len(tokens))
         self._model = model
         self._tokens = tokens
 
-    def wanted_by(self, sequence: Sequence) -> bool:
-        return sequence.job.logprobs is not None
+    def applies_to(self, state: SlotState) -> bool:
+        return state.job.logprobs is not None
 
     def keep_raw(self, forward: Forward) -> RawLogits | None:
         logits, rows = forward.logits, forward.rows
         wanted = {
             row + draft: params
-            for row, chunk in self.users(rows)
-            if (params := chunk.sequence.job.logprobs)
-            for draft in range(chunk.samples)
+            for state, row, samples in self.targets(rows)
+            if (params := state.job.logprobs)
+            for draft in range(samples)
         }
         if not wanted:
             return None
@@ -107,21 +110,18 @@ class Logprobs(Concern):
             states = self._model.last_states(forward.hidden.index_select(0, picks))
         return RawLogits(list(wanted), on_device, kept, list(wanted.values()), states)
 
-    def score_prompts(self, forward: Forward) -> dict[Sequence, PromptScores]:
-        scores = {}
-        rows = forward.rows
+    def score_prompts(self, forward: Forward) -> list[PromptScores]:
+        scores, rows = [], forward.rows
         for index in self._used[rows.slots].nonzero()[0].tolist():
-            chunk = rows.chunks[index]
-            sequence, params = chunk.sequence, chunk.sequence.job.logprobs
+            chunk, state = rows.chunks[index], rows.states[index]
+            params, offset = state.job.logprobs, state.next_prompt_logprob
             # The row at one position scores the token at the next.
-            offset, end = (
-                sequence.next_prompt_logprob,
-                min(chunk.start + chunk.length + 1, sequence.prompt_len),
-            )
-            if params is None or not chunk.live or offset >= end:
+            end = min(chunk.start + chunk.length + 1, state.prompt_len)
+            if params is None or offset >= end:
                 continue
-            unscored = PositionLogprobs(token=Logprob(token_id=sequence.job.input_ids[0], logprob=None))
-            scores[sequence] = prompt = PromptScores(offset, [unscored] if offset == 0 else [], [])
+            state.next_prompt_logprob = end
+            unscored = PositionLogprobs(token=Logprob(token_id=state.job.input_ids[0], logprob=None))
+            scores.append(prompt := PromptScores(chunk, offset, [unscored] if offset == 0 else [], []))
             for start in range(max(offset, 1), end, PROMPT_ROWS_AT_ONCE):
                 count = min(PROMPT_ROWS_AT_ONCE, end - start)
                 hidden = forward.hidden.narrow(

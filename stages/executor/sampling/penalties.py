@@ -1,56 +1,79 @@
-"""The repetition, frequency and presence penalties, from running counts of each slot's tokens."""
+"""`logit_bias`, `min_tokens`, and the repetition, frequency and presence penalties."""
 
 import numpy as np
 import torch
 
-from tokenbus.kernels.logits import penalize
-from tokenbus.stages.executor.device import SlotColumn, upload, zeros
-from tokenbus.stages.executor.inputs import StepInputs, StepRows
-from tokenbus.stages.executor.sampling.concern import Concern
-from tokenbus.stages.executor.sequence import Sequence
+from tokenbus.kernels.sampling.logits import penalize
+from tokenbus.stages.executor.sampling.processor import LogitsProcessor
+from tokenbus.stages.executor.worker.device import SlotColumn, upload, zeros
+from tokenbus.stages.executor.worker.inputs import SlotState, StepInputs, StepRows
+
+_HELD_BACK = -1e9
+"""Finite, so that a grammar that allows nothing but EOS can still end."""
 
 
-def _penalties(sequence: Sequence) -> tuple[float, float, float]:
-    params = sequence.job.sampling
-    return params.repetition_penalty, params.frequency_penalty, params.presence_penalty
+class LogitBias(LogitsProcessor):
+    """It also holds back stop tokens until `min_tokens` are out."""
+
+    def applies_to(self, state: SlotState) -> bool:
+        return bool(state.job.sampling.logit_bias or state.job.stop.min_tokens)
+
+    def apply(self, logits: torch.Tensor, rows: StepRows) -> None:
+        indices: list[int] = []
+        amounts: list[float] = []
+        for state, row, samples in self.targets(rows):
+            stop = state.job.stop
+            for draft in range(samples):
+                bias = dict(state.job.sampling.logit_bias)
+                if len(state.output) + draft < stop.min_tokens:
+                    bias |= dict.fromkeys([*stop.token_ids, *stop.eos_token_ids], _HELD_BACK)
+                indices += [(row + draft) * logits.shape[1] + token for token in bias]
+                amounts += bias.values()
+        if indices:
+            added = upload(amounts, logits.device, np.float32).to(logits.dtype)
+            logits.view(-1).index_add_(0, upload(indices, logits.device, np.int64), added)
 
 
-class Penalties(Concern):
+class Penalties(LogitsProcessor):
     def __init__(self, inputs: StepInputs, vocab_size: int) -> None:
         slots, device = len(inputs.tokens), inputs.tokens.device
         super().__init__(slots)
         self._inputs = inputs
         self._amounts = SlotColumn((slots, 3), np.float32, device)
         self._seen = zeros((slots, vocab_size), torch.int32, device)
+        """For each slot and token: 1 if the prompt has it, plus 2 for each time that the output has."""
         self._counted = [0] * slots
 
-    def wanted_by(self, sequence: Sequence) -> bool:
-        return _penalties(sequence) != (1, 0, 0)
+    def applies_to(self, state: SlotState) -> bool:
+        return _penalties(state) != (1, 0, 0)
 
-    def admit(self, sequences: list[Sequence]) -> list[Sequence]:
-        for sequence in sequences:
-            self._amounts.host[sequence.slot] = _penalties(sequence)
-        users = super().admit(sequences)
-        for sequence in users:
-            prompt = self._inputs.tokens[
-                sequence.slot, : 0 if sequence.job.input_embeds else sequence.prompt_len
-            ]
-            self._seen[sequence.slot].zero_().index_fill_(0, prompt.long(), 1)
-            self._counted[sequence.slot] = 0
+    def admit(self, states: list[SlotState]) -> list[SlotState]:
+        for state in states:
+            self._amounts.host[state.slot] = _penalties(state)
+        penalized = super().admit(states)
+        for state in penalized:
+            prompt = self._inputs.tokens[state.slot, : 0 if state.job.input_embeds else state.prompt_len]
+            self._seen[state.slot].zero_().index_fill_(0, prompt.long(), 1)
+            self._counted[state.slot] = 0
         if self._used.any():
             self._amounts.push()
-        return users
+        return penalized
 
     def apply(self, logits: torch.Tensor, rows: StepRows) -> None:
-        if not (users := self.users(rows)):
+        if not (targets := self.targets(rows)):
             return
-        places: list[int] = []
-        for _, chunk in users:
-            output = chunk.sequence.output
-            places += [chunk.slot * logits.shape[1] + token for token in output[self._counted[chunk.slot] :]]
-            self._counted[chunk.slot] = len(output)
-        if places:
-            twos = self._seen.new_full([len(places)], 2)
-            self._seen.view(-1).index_add_(0, upload(places, logits.device, np.int64), twos)
+        indices: list[int] = []
+        for state, _, _ in targets:
+            new = state.output[self._counted[state.slot] :]
+            indices += [state.slot * logits.shape[1] + token for token in new]
+            self._counted[state.slot] = len(state.output)
+        if indices:
+            twos = self._seen.new_full([len(indices)], 2)
+            self._seen.view(-1).index_add_(0, upload(indices, logits.device, np.int64), twos)
         inputs = self._inputs
         penalize(logits, inputs.sample_rows(len(logits)), self._amounts.device, self._seen, inputs.tokens)
+
+
+def _penalties(state: SlotState) -> tuple[float, float, float]:
+    params = state.job.sampling
+    return params.repetition_penalty, params.frequency_penalty, params.presence_penalty

@@ -1,29 +1,76 @@
-"""Launches a step's sampling: grammar mask, bias, penalties, budget, then the draw.
+"""A step's sampling: grammar mask, bias, penalties, thinking budget, the draw, and the next drafts.
 
-The budget comes after everything that could outvote it. It and the draw replay as one graph. Sampled
-tokens stay on the device for the next step, and a copy sets out for the host.
+The budget comes after everything that could outvote it. From there on, the work needs nothing from the host
+and replays as one graph. Accepted tokens stay on the device for the next step, and a copy goes to the host.
 """
 
 import itertools
-from collections import abc
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
+import numpy as np
 import torch
 
+from tokenbus.kernels.lengths import accept_tokens
+from tokenbus.kernels.sampling.gumbel import sample
+from tokenbus.kernels.sampling.topk_topp import Filters, cutoffs
 from tokenbus.schemas.base import Failure
 from tokenbus.schemas.model import Markers
-from tokenbus.schemas.outputs import PositionLogprobs
-from tokenbus.stages.executor.device import Fence, Graphs, download, zeros
-from tokenbus.stages.executor.inputs import StepRows
-from tokenbus.stages.executor.runner import Forward, Runner
-from tokenbus.stages.executor.sampling.bias import Bias
-from tokenbus.stages.executor.sampling.budget import ThinkingBudget
-from tokenbus.stages.executor.sampling.draw import Draw
+from tokenbus.stages.executor.sampling.grammar import GrammarMask
 from tokenbus.stages.executor.sampling.logprobs import Logprobs, PromptScores, Scores
-from tokenbus.stages.executor.sampling.mask import GrammarMask
-from tokenbus.stages.executor.sampling.penalties import Penalties
-from tokenbus.stages.executor.sequence import Sequence
+from tokenbus.stages.executor.sampling.penalties import LogitBias, Penalties
+from tokenbus.stages.executor.sampling.processor import LogitsProcessor
+from tokenbus.stages.executor.sampling.thinking_budget import ThinkingBudget
+from tokenbus.stages.executor.scheduler.plan import StepResult
+from tokenbus.stages.executor.speculation import Proposer
+from tokenbus.stages.executor.worker.device import Fence, SlotColumn, download, zeros
+from tokenbus.stages.executor.worker.graphs import Graphs
+from tokenbus.stages.executor.worker.inputs import SlotState, StepInputs, StepRows
+from tokenbus.stages.executor.worker.runner import Forward, Runner
+
+_COLDEST = 1e-5
+"""A lower temperature is greedy: dividing by it would swamp the noise anyway, or overflow."""
+
+
+class Draw(LogitsProcessor):
+    """Temperature, then min-p, top-k and top-p, then seeded noise.
+
+    Every row is drawn. `applies_to` names the sequences that need a cutoff first.
+    """
+
+    def __init__(self, inputs: StepInputs, vocab_size: int) -> None:
+        slots, device = len(inputs.tokens), inputs.tokens.device
+        super().__init__(slots)
+        self._inputs = inputs
+        self._vocab_size = vocab_size
+        kinds = (np.float32, np.float32, np.int32, np.float32, np.int64)
+        self._columns = [SlotColumn(slots, kind, device) for kind in kinds]
+        *filters, self._seeds = (column.device for column in self._columns)
+        self._filters = Filters(*filters)
+
+    def applies_to(self, state: SlotState) -> bool:
+        temperature, *filters = self._settings(state)
+        return temperature > 0 and filters != [0, 0, 1]
+
+    def admit(self, states: list[SlotState]) -> list[SlotState]:
+        for state in states:
+            for column, value in zip(self._columns, (*self._settings(state), state.seed), strict=True):
+                column.host[state.slot] = value
+        for column in self._columns:
+            column.push()
+        return super().admit(states)
+
+    def apply(self, logits: torch.Tensor, out: torch.Tensor, *, filtered: bool) -> None:
+        rows = self._inputs.sample_rows(len(logits))
+        levels = cutoffs(logits, rows.slots, self._filters) if filtered else None
+        sample(logits, rows, self._filters.temperature, self._seeds, levels, out)
+
+    def _settings(self, state: SlotState) -> tuple[float, float, int, float]:
+        params = state.job.sampling
+        temperature = params.temperature if params.temperature >= _COLDEST else 0.0
+        top_k = params.top_k if 0 < params.top_k < self._vocab_size else 0
+        return temperature, params.min_p, top_k, params.top_p
 
 
 @dataclass(frozen=True)
@@ -31,50 +78,56 @@ class Sampled:
     """A step in flight."""
 
     rows: StepRows
-    tokens: torch.Tensor
+    outcome: torch.Tensor
     scored_rows: list[int]
     scores: Scores | None
-    prompt_scores: dict[Sequence, PromptScores]
-    failures: dict[Sequence, Failure]
+    prompt_scores: list[PromptScores]
+    failures: dict[int, Failure]
     fence: Fence
-
-    def read(self) -> tuple[list[int], dict[int, PositionLogprobs]]:
-        """Wait for the device. Returns the token of each row, and the logprobs of those that want them."""
-        self.fence.wait()
-        logprobs = self.scores.read() if self.scores else []
-        return self.tokens.tolist(), dict(zip(self.scored_rows, logprobs, strict=True))
 
 
 class Sampler:
     def __init__(
-        self, runner: Runner, graphs: Graphs, markers: Markers | None, pieces: abc.Sequence[bytes]
+        self,
+        runner: Runner,
+        graphs: Graphs,
+        markers: Markers | None,
+        pieces: Sequence[bytes],
+        proposer: Proposer | None,
     ) -> None:
         inputs, (rows, vocab_size) = runner.inputs, runner.logits.shape
-        self.mask = GrammarMask(len(inputs.tokens))
         self.budget = ThinkingBudget(inputs, markers, pieces) if markers else None
-        self._bias = Bias(len(inputs.tokens))
+        self._mask = GrammarMask(len(inputs.tokens))
+        self._bias = LogitBias(len(inputs.tokens))
         self._penalties = Penalties(inputs, vocab_size)
         self._draw = Draw(inputs, vocab_size)
         self._logprobs = Logprobs(runner.model, inputs.tokens)
-        self._tokens = zeros([rows], torch.int32, runner.logits.device)
+        self._proposer = proposer
         self._runner = runner
         self._graphs = graphs
+        self._outcome = zeros([rows * (3 + runner.limits.drafts)], torch.int32, runner.logits.device)
+        """All that the host reads of a step, in one buffer so that it takes one copy."""
 
     def warm_up(self) -> None:
         budgets = [False, True] if self.budget else [False]
         for variant in itertools.product(reversed(self._runner.sample_ladder.sizes), budgets, [False, True]):
             self._graphs.prepare(("sample", *variant), partial(self._finish, *variant))
 
-    def admit(self, sequences: list[Sequence]) -> None:
-        for concern in (self.mask, self._bias, self._penalties, self.budget, self._draw, self._logprobs):
-            if concern and sequences:
-                concern.admit(sequences)
+    def admit(self, states: list[SlotState]) -> None:
+        for processor in (self._mask, self._bias, self._penalties, self.budget, self._draw, self._logprobs):
+            if processor and states:
+                processor.admit(states)
+
+    def close_thinking(self, state: SlotState, position: int) -> None:
+        state.close_thinking_at = position
+        if self.budget:
+            self.budget.admit([state])
 
     def sample(self, forward: Forward) -> Sampled:
-        """The previous step must be settled: grammars and penalties need its tokens."""
+        """The previous step must have been read: grammars and penalties need its tokens."""
         rows, logits = forward.rows, forward.logits
         raw = self._logprobs.keep_raw(forward)
-        failures = self.mask.apply(logits, rows)
+        failures = self._mask.apply(logits, rows)
         self._bias.apply(logits, rows)
         self._penalties.apply(logits, rows)
         if len(logits):
@@ -82,16 +135,58 @@ class Sampler:
             self._graphs.run(("sample", *variant), partial(self._finish, *variant))
         return Sampled(
             rows=rows,
-            tokens=download(self._tokens[: rows.sample_count]),
+            outcome=download(self._outcome),
             scored_rows=raw.rows if raw else [],
-            scores=raw.score(self._tokens) if raw else None,
+            scores=raw.score(self._outcome) if raw else None,
             prompt_scores=self._logprobs.score_prompts(forward),
             failures=failures,
             fence=Fence(logits.device),
         )
 
-    def _finish(self, rows: int, budgeted: bool, filtered: bool) -> None:
-        logits = self._runner.logits[:rows]
+    def read(self, step: Sampled) -> StepResult:
+        """Wait for the device, and bring each slot's state up to date."""
+        step.fence.wait()
+        rows, firsts = step.rows, step.rows.first_samples
+        tokens, counts, proposals = (part.numpy() for part in self._parts(step.outcome))
+        indices = rows.sampled.tolist()
+        chunks, states = [rows.chunks[at] for at in indices], [rows.states[at] for at in indices]
+        spans = list(zip(firsts.tolist(), (firsts + counts[firsts]).tolist(), strict=True))
+        sampled = tokens[: rows.sample_count].tolist()
+        accepted = [sampled[first:end] for first, end in spans]
+        for state, new in zip(states, accepted, strict=True):
+            state.output += new
+
+        wants_drafts = [False] * len(chunks)
+        if self._proposer:
+            wants_drafts = (proposals[firsts, 0] >= self._proposer.least_score).tolist()
+            for state, drafts in zip(states, proposals[firsts, 1:].tolist(), strict=True):
+                state.drafts = drafts
+        logprobs = {}
+        if step.scores:
+            by_row = dict(zip(step.scored_rows, step.scores.read(), strict=True))
+            scored = ((chunk, span) for chunk, span in zip(chunks, spans, strict=True) if span[0] in by_row)
+            logprobs = {chunk.slot: [by_row[row] for row in range(*span)] for chunk, span in scored}
+        failed = [chunk for chunk in chunks if chunk.slot in step.failures] if step.failures else []
+        return StepResult(
+            sampled=chunks,
+            tokens=accepted,
+            wants_drafts=wants_drafts,
+            logprobs=logprobs,
+            prompt_logprobs=[scores.read() for scores in step.prompt_scores],
+            failures=[(chunk, step.failures[chunk.slot]) for chunk in failed],
+        )
+
+    def _parts(self, outcome: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        """Each row's token. At a sequence's first row, also its count of new tokens and its proposal."""
+        rows = len(self._runner.logits)
+        return outcome[:rows], outcome[rows : 2 * rows], outcome[2 * rows :].view(rows, -1)
+
+    def _finish(self, count: int, budgeted: bool, filtered: bool) -> None:
+        inputs, logits = self._runner.inputs, self._runner.logits[:count]
+        rows, (tokens, counts, proposals) = inputs.sample_rows(count), self._parts(self._outcome)
         if self.budget and budgeted:
             self.budget.apply(logits)
-        self._draw.apply(logits, self._tokens[:rows], filtered=filtered)
+        self._draw.apply(logits, tokens[:count], filtered=filtered)
+        accept_tokens(tokens[:count], rows, inputs.tokens, inputs.lengths, counts)
+        if self._proposer:
+            self._proposer.propose(inputs, rows, proposals)

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from transformers.models.idefics3.modeling_idefics3 import Idefics3Connector, Idefics3VisionTransformer
 
-from tokenbus.stages.executor.models.weights import Weights
-from tokenbus.stages.executor.vision.tower import Tower, load_module
+from tokenbus.stages.executor.vision.encoder import Tower, load_module
+from tokenbus.stages.executor.weights import Weights
 
 
 class Idefics3Tower(Tower):

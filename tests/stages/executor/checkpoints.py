@@ -8,7 +8,7 @@ from safetensors.torch import save_file
 
 from tests.stages.executor.harness import VOCAB, make_engine, make_job, random_tokens, run, save_model
 from tokenbus.schemas.params import LogprobParams
-from tokenbus.stages.executor.models.weights import DummyWeights
+from tokenbus.stages.executor.weights import DummyWeights
 
 MOE = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 40, "norm_topk_prob": True}
 FP8 = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}

@@ -13,8 +13,8 @@ from tokenbus.infra.settings import Settings
 from tokenbus.schemas.model import ModelCard
 from tokenbus.schemas.params import LogprobParams, SamplingParams, StopParams
 from tokenbus.schemas.requests import Sample, TokenizedGenerateReqInput
-from tokenbus.stages.executor.load import load_engine
-from tokenbus.stages.executor.models.weights import DummyWeights
+from tokenbus.stages.executor.loader import load_engine
+from tokenbus.stages.executor.weights import DummyWeights
 from tokenbus.stages.vocab import Vocab
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"

@@ -179,11 +179,11 @@ def test_a_stopped_sample_leaves_nothing_to_the_next_in_its_slot(engine):
 
 
 def test_the_budget_costs_nothing_unless_a_sequence_has_one(folder, engine, monkeypatch):
-    assert make_engine(folder)._sampler.budget is None
+    assert make_engine(folder).worker.sampler.budget is None
     launched = []
     for name in ("scan_history", "force_phrase"):
         monkeypatch.setattr(
-            f"tokenbus.stages.executor.sampling.budget.{name}", lambda *_, n=name: launched.append(n)
+            f"tokenbus.stages.executor.sampling.thinking_budget.{name}", lambda *_, n=name: launched.append(n)
         )
     run(engine, [make_job([1, 2], thinking=ThinkingParams())])
     assert launched == []

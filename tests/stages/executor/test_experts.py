@@ -14,7 +14,7 @@ from tests.stages.executor.test_engine import MARKERS, logprobs_of, varied_jobs
 from tests.stages.executor.test_orders import Halting
 from tests.stages.executor.test_takeover import begin, job, thinker
 from tokenbus.infra.errors import StartupError
-from tokenbus.stages.executor.models import decoder, experts, matrices
+from tokenbus.stages.executor.layers import moe, quantization
 
 MIXED = MOE | {"num_hidden_layers": 3, "mlp_only_layers": [1]}
 MODELS = {
@@ -40,10 +40,10 @@ def test_what_transformers_saves_is_read(original, tmp_path):
 
 def test_the_kernels_together_match_transformers_in_fp8(monkeypatch, tmp_path):
     pytest.importorskip("triton")
-    monkeypatch.setattr(matrices, "keeps_fp8", lambda _: True)
-    monkeypatch.setattr(decoder, "fp8_matmul", decoder.fp8_matmul.kernel)
-    for name in ("matmul", "route", "group", "grouped_matmul", "combine"):
-        monkeypatch.setattr(experts, name, getattr(experts, name).kernel)
+    monkeypatch.setattr(quantization, "keeps_fp8", lambda _: True)
+    kernels = {quantization: ("fp8_matmul", "grouped_matmul"), moe: ("matmul", "route", "group", "combine")}
+    for module, name in ((module, name) for module, names in kernels.items() for name in names):
+        monkeypatch.setattr(module, name, getattr(module, name).kernel)
     reference = save_checkpoint(tmp_path, "Qwen3Moe", fp8=True, mlp_only_layers=[0], **MOE)
     assert logprob_errors(tmp_path, reference, 9, 2).max() < 2e-4
 
@@ -55,7 +55,7 @@ def test_random_weights_send_a_step_to_many_experts(tmp_path):
     recorder = Recorder(engine, [make_job(random_tokens(12, seed), 8, [seed]) for seed in range(15)])
     for _ in range(3):
         recorder.step()
-    counts = torch.stack([layer.experts.counts for layer in engine._runner.model.layers])
+    counts = torch.stack([layer.mlp.counts for layer in engine.worker.runner.model.layers])
     assert (counts.sum(1) == 15 * 4).all()  # a row of padding counts for nothing
     assert (counts > 0).sum(1).float().mean() > 0.8 * 64 * (1 - (1 - 4 / 64) ** 15)
 

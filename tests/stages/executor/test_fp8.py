@@ -18,11 +18,11 @@ from tests.stages.executor.checkpoints import (
 from tests.stages.executor.harness import DEVICE, make_engine
 from tokenbus.infra.errors import StartupError
 from tokenbus.infra.settings import Settings
-from tokenbus.kernels.fp8 import Fp8, dequantize
-from tokenbus.stages.executor import memory
-from tokenbus.stages.executor.models import matrices
-from tokenbus.stages.executor.models.choice import choose_definition
-from tokenbus.stages.executor.models.quantization import quantize
+from tokenbus.kernels.gemm.fp8 import dequantize
+from tokenbus.stages.executor.layers import quantization
+from tokenbus.stages.executor.layers.quantization import quantize
+from tokenbus.stages.executor.models.registry import choose_definition
+from tokenbus.stages.executor.worker import memory
 from tokenbus.stages.fingerprint import describe_weights
 
 WHOLE = {"hidden_size": 256, "intermediate_size": 384, "head_dim": 64}
@@ -42,7 +42,7 @@ CHECKPOINTS = {
 @pytest.fixture(params=["widened at load", "kept"])
 def either_form(request, monkeypatch):
     """The first is the CPU's and the second the GPU's, but each works on both."""
-    for module in (matrices, memory):
+    for module in (quantization, memory):
         monkeypatch.setattr(module, "keeps_fp8", lambda _: request.param == "kept")
     return request.param
 
@@ -90,11 +90,16 @@ def test_rounding_keeps_zeros_and_errs_by_half_a_step_at_most():
 
 
 def test_random_weights_follow_the_config(monkeypatch, tmp_path):
-    monkeypatch.setattr(matrices, "keeps_fp8", lambda _: True)
+    monkeypatch.setattr(quantization, "keeps_fp8", lambda _: True)
     save_checkpoint(tmp_path, "Qwen3Moe", fp8=True, skipped=["layers.0.self_attn", "mlp.gate"], **SPARSE)
-    dense, sparse = make_engine(tmp_path, load_format="dummy", enforce_eager=True)._runner.model.layers
-    weights = [dense.qkv.weight, dense.gate_up.weight, sparse.qkv.weight, sparse.experts.down]
-    assert [isinstance(weight, Fp8) for weight in weights] == [False, True, True, True]
+    dense, sparse = make_engine(tmp_path, load_format="dummy", enforce_eager=True).worker.runner.model.layers
+    weights = [
+        dense.attention.qkv.weight,
+        dense.mlp.gate_up.weight,
+        sparse.attention.qkv.weight,
+        sparse.mlp.down,
+    ]
+    assert [isinstance(weight, quantization.Fp8Weight) for weight in weights] == [False, True, True, True]
 
 
 def test_only_the_rounded_model_must_fit_where_it_is_kept(either_form, monkeypatch, tmp_path):
@@ -126,7 +131,7 @@ def test_executors_must_agree_on_the_flag_if_it_changes_the_weights(published, t
         (FP8 | {"fmt": "e5m2"}, "fmt 'e5m2'"),
         (FP8 | {"scale_fmt": "ue8m0"}, "scale_fmt 'ue8m0'"),
         (FP8 | {"modules_to_not_convert": 7}, "modules_to_not_convert"),
-        ("fp8", "not an object"),
+        ("fp8", "Expected `object.*quantization_config"),
         (None, "q_proj.weight is torch.float8_e4m3fn"),
     ],
 )

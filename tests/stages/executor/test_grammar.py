@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from tests.properties import tried
 from tests.stages.tokenizer import models as m
 from tokenbus.schemas.requests import OutputFormat, TextPrompt
-from tokenbus.stages.executor.grammar import Grammars
+from tokenbus.stages.executor.sampling.grammar import Grammars
 from tokenbus.stages.grammar import GrammarError
 
 EOS = {257, 258}

@@ -12,9 +12,9 @@ from tokenbus.infra.bus import CONTROL, JOBS, PARTITIONS, SAMPLED
 from tokenbus.schemas.control import Claim, ClaimVerdict, EndThinkingReq, Progress, StopReq
 from tokenbus.schemas.ids import new_request_id, partition_of, request_id_of, sample_id
 from tokenbus.schemas.status import EngineStatus
-from tokenbus.stages.executor.commands import Report, Start
-from tokenbus.stages.executor.io import held as held_module
 from tokenbus.stages.executor.io import intake as intake_module
+from tokenbus.stages.executor.io import leases as held_module
+from tokenbus.stages.executor.io.commands import Report, Start
 from tokenbus.stages.executor.io.intake import Intake
 from tokenbus.stages.executor.io.readback import ReadBack
 from tokenbus.stages.output.spec import output_spec

@@ -54,6 +54,22 @@ MODELS = {
 }
 
 
+@pytest.mark.parametrize("impl", ["tokenbus", "transformers"])
+@pytest.mark.parametrize(("name", "blocks"), [("mistral window", 4), ("qwen2 window", 10)])
+def test_a_sliding_window_holds_cache_for_the_window_only(name, blocks, impl, tmp_path):
+    """The sequence has 16 blocks' worth of tokens, so this cache could not hold it whole."""
+    reference, prompt = save_model(tmp_path, MODELS[name][0], **MODELS[name][1]), random_tokens(150, seed=1)
+    sizes = {"num_gpu_blocks_override": blocks, "max_num_batched_tokens": 16}
+    engine = make_engine(tmp_path, dtype="float32", model_impl=impl, **sizes)
+    [result] = run(engine, [make_job(prompt, 100, logprobs=LogprobParams(prompt_from=0))])
+    tokens = torch.tensor([prompt + result.tokens])
+    with torch.no_grad():
+        expected = reference(tokens).logits[0, :-1].log_softmax(1).gather(1, tokens[0, 1:, None])[:, 0]
+    ours = [at.token.logprob for at in result.prompt_logprobs[1:] + result.logprobs]
+    assert ours == pytest.approx(expected.tolist(), abs=2e-4)
+    assert engine.stats().preemptions == 0
+
+
 @pytest.mark.parametrize("name", MODELS)
 def test_logits_match_transformers_in_prefill_and_decode(name, tmp_path):
     family, changes = MODELS[name]

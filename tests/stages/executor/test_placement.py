@@ -1,7 +1,7 @@
 import pytest
 
 from tokenbus.infra.errors import StartupError
-from tokenbus.stages.executor.placement import device_of_replica
+from tokenbus.stages.executor.worker.device import device_of_replica
 
 
 @pytest.mark.parametrize(

@@ -1,20 +1,26 @@
 """The scheduler alone, under any arrivals and aborts, against a simulated device.
 
 The device stores the whole prefix in each cache position. So a step reads the right KV exactly when
-every earlier position of its sequence holds that sequence's own prefix.
+every position that it attends to holds that sequence's own prefix. The device knows only what plans tell it,
+and each plan reaches it as msgpack.
 """
 
 import zlib
 
+import msgspec
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.properties import tried
 from tests.stages.executor.harness import make_job
-from tokenbus.stages.executor.blocks import BlockPool
-from tokenbus.stages.executor.scheduler import Scheduler
-from tokenbus.stages.executor.sequence import NO_SLOT, Sequence
-from tokenbus.stages.executor.speculation import NgramProposer, accepted
+from tokenbus.stages.executor.kv_cache.block_pool import BlockPool
+from tokenbus.stages.executor.kv_cache.manager import KVCacheManager
+from tokenbus.stages.executor.kv_cache.specs import CacheGroups, CacheSpec
+from tokenbus.stages.executor.scheduler import plan as plan_module
+from tokenbus.stages.executor.scheduler.plan import Limits, StepPlan
+from tokenbus.stages.executor.scheduler.scheduler import GROUP, REACH, ArrivalOrder, Scheduler
+from tokenbus.stages.executor.scheduler.sequence import NO_SLOT, Sequence
 
 BLOCK, MAX_PROMPT, MAX_OUTPUT = 4, 14, 10
 
@@ -35,56 +41,70 @@ def sequence_of(prompt, max_tokens=4, **fields):
     return Sequence(job.rid, job, seed=0)
 
 
+def groups_of(*windows):
+    return CacheGroups([CacheSpec(1, 1, window) for window in windows])
+
+
 class Simulation:
-    def __init__(self, blocks=16, slots=4, step_tokens=16, drafts=0, reserve=0):
-        self.pool, self.step_tokens = BlockPool(blocks, BLOCK, reserve=reserve), step_tokens
-        self.scheduler = Scheduler(self.pool, slots, step_tokens, NgramProposer(drafts) if drafts else None)
+    def __init__(self, blocks=16, slots=4, step_tokens=16, drafts=0, reserve=0, windows=(0,)):
+        groups, self.limits = groups_of(*windows), Limits(slots, step_tokens, 512, BLOCK, drafts)
+        least = groups.most_blocks(MAX_PROMPT + MAX_OUTPUT, BLOCK, step_tokens)
+        self.pool, self.windows = BlockPool(max(blocks, least), min(reserve, blocks)), groups.windows
+        self.scheduler = Scheduler(KVCacheManager(self.pool, self.windows, BLOCK), self.limits)
         self.cache, self.table, self.tokens, self.in_flight, self.finished = {}, {}, {}, [], []
 
     def step(self):
-        plan = self.scheduler.plan()
+        plan = msgspec.msgpack.decode(msgspec.msgpack.encode(self.scheduler.plan()), type=StepPlan)
         launched = self.forward(plan)
         self.settle()
         self.in_flight = launched
-        if self.scheduler.proposer:
-            self.settle()
-        held = {block for sequence in self.scheduler.running for block in sequence.blocks}
+        held = {block for one in self.scheduler.running for run in one.blocks.runs for block in run.blocks}
         assert len(held) + self.pool.free == self.pool.count
         return plan
 
     def forward(self, plan):
         chunks = plan.decodes + plan.prefills
-        assert sum(chunk.length for chunk in chunks) <= self.step_tokens
+        assert sum(chunk.length for chunk in chunks) <= self.limits.step_tokens
         assert len({chunk.slot for chunk in chunks}) == len(chunks)
-        self.table |= {(slot, index): block for slot, index, block in plan.new_blocks}
-        self.tokens |= {sequence.slot: sequence.tokens() for sequence in plan.admitted}
+        for slot in plan.freed:
+            del self.tokens[slot]
+        self.tokens |= {new.slot: new.job.input_ids + new.output for new in plan.admitted}
+        self.table |= {entry[:3]: entry.block for entry in plan.new_blocks}
 
-        def place(chunk, position):
-            return self.table[chunk.slot, position // BLOCK], position % BLOCK
+        def cell(group, chunk, position):
+            return self.table[group, chunk.slot, position // BLOCK], position % BLOCK
 
+        views = {}
         for chunk in chunks:
-            if chunk.samples:
-                self.tokens[chunk.slot][chunk.start + chunk.length - len(chunk.drafts) :] = chunk.drafts
-            for position in range(chunk.start, chunk.start + chunk.length):
-                self.cache[place(chunk, position)] = self.tokens[chunk.slot][: position + 1]
+            known = self.tokens[chunk.slot]
+            start = len(known) - 1 if chunk in plan.decodes else chunk.start
+            views[chunk] = tokens, rows = (
+                known + [0] * (chunk.samples - 1),
+                range(start, start + chunk.length),
+            )
+            for group in range(len(self.windows)):
+                self.cache |= {cell(group, chunk, at): (group, tokens[: at + 1]) for at in rows}
         launched = []
-        for chunk in chunks:
-            tokens, end = self.tokens[chunk.slot], chunk.start + chunk.length
-            assert all(self.cache[place(chunk, at)] == tokens[: at + 1] for at in range(end))
+        for chunk, (tokens, rows) in views.items():
+            for group, window in enumerate(self.windows):
+                seen = range(max(rows.start - window + 1, 0) if window else 0, rows.stop)
+                assert all(self.cache[cell(group, chunk, at)] == (group, tokens[: at + 1]) for at in seen)
             if chunk.samples:
-                first = end - chunk.samples + 1
-                sampled = [next_token(tokens[:length]) for length in range(first, end + 1)]
-                tokens[first:] = sampled
-                launched.append((chunk, sampled))
+                new = [next_token(self.tokens[chunk.slot])]
+                while len(new) < chunk.samples and new[-1] == 0:  # Every draft is 0.
+                    new.append(next_token(self.tokens[chunk.slot] + new))
+                self.tokens[chunk.slot] += new
+                launched.append((chunk, new))
         return launched
 
     def settle(self):
-        for chunk, sampled in self.in_flight:
-            if chunk.live:
-                self.scheduler.settle(chunk.sequence, accepted(chunk.drafts, sampled, frozenset()))
-                if chunk.sequence.length >= chunk.sequence.max_len:
-                    self.scheduler.remove(chunk.sequence)
-                    self.finished.append(chunk.sequence)
+        for chunk, tokens in self.in_flight:
+            if sequence := self.scheduler.by_epoch.get(chunk.epoch):
+                sequence.wants_drafts = self.limits.drafts > 0
+                self.scheduler.update(sequence, chunk, tokens)
+                if sequence.length >= sequence.max_len:
+                    self.scheduler.remove(sequence)
+                    self.finished.append(sequence)
         self.in_flight = []
 
     def drain(self, *sequences):
@@ -106,7 +126,7 @@ REQUEST = st.tuples(
 )
 
 
-@tried(250)
+@tried(400)
 @given(
     st.builds(
         Simulation,
@@ -115,6 +135,7 @@ REQUEST = st.tuples(
         step_tokens=st.integers(1, 20),
         drafts=st.sampled_from([0, 3]),
         reserve=st.integers(0, 6),
+        windows=st.lists(st.sampled_from([0, 0, 1, 3, 6]), min_size=1, max_size=3),
     ),
     st.lists(REQUEST | st.just("step") | st.integers(0, 9), min_size=8, max_size=40),
 )
@@ -181,3 +202,66 @@ def test_a_higher_priority_takes_the_slot_of_a_lower_one():
     simulation.drain(high)
     assert simulation.finished == [high, low]
     assert (low.preemptions, low.slot) == (1, NO_SLOT)
+
+
+def test_a_window_holds_only_its_own_blocks_however_long_the_sequence():
+    simulation, held = Simulation(blocks=6, step_tokens=4, windows=(8,)), []
+    simulation.scheduler.add(sequence := sequence_of([1] * 100, 100))
+    while not simulation.finished:
+        simulation.step()
+        held.append(simulation.pool.count - simulation.pool.free)
+    assert sequence.output == alone([1] * 100, 100)
+    assert max(held) == 3
+
+
+def test_a_prefix_is_found_although_its_windows_have_moved_on():
+    simulation, first = Simulation(blocks=40, windows=(0, 4)), sequence_of([1] * 5, 20)
+    simulation.drain(first)
+    longer, shorter = sequence_of(first.tokens()), sequence_of([*first.tokens()[:13], 7])
+    simulation.drain(longer, shorter)
+    assert (longer.cached_tokens, shorter.cached_tokens) == (24, 12)
+
+
+@pytest.mark.parametrize(
+    ("full", "sliding", "layers_per_group", "groups"),
+    [(36, 0, 36, 1), (12, 12, 12, 2), (4, 22, 4, 7), (8, 9, 3, 6)],
+)
+def test_layers_are_grouped_with_little_padding(full, sliding, layers_per_group, groups):
+    made = groups_of(*[128] * sliding, *[0] * full)
+    assert (made.layers_per_group, len(made)) == (layers_per_group, groups)
+    assert len(set(made.places)) == full + sliding
+    assert [made.windows[group] for group, _ in made.places] == [128] * sliding + [0] * full
+
+
+def test_a_step_attends_to_no_more_than_its_scratch_space_allows(monkeypatch):
+    monkeypatch.setattr(plan_module, "MAX_DECODE_CONTEXT", 1)
+    simulation, twins = Simulation(blocks=80, step_tokens=256), [sequence_of([1] * 200) for _ in range(4)]
+    for sequence in twins:
+        simulation.scheduler.add(sequence)
+    assert max(len(simulation.step().decodes) for _ in range(20)) == 512 // 200
+    assert simulation.finished == twins
+
+
+def served(keys):
+    """The indices of these arrivals, in the order of their turns."""
+    arrivals = ArrivalOrder()
+    turns = [arrivals.turn(key) for key in keys]
+    assert len(set(turns)) == len(turns)
+    return sorted(range(len(keys)), key=turns.__getitem__)
+
+
+def test_those_with_one_key_go_together():
+    assert served(["a", None, "b", "a", None, "b"]) == [0, 3, 1, 2, 5, 4]
+
+
+def test_one_key_cannot_keep_others_waiting():
+    assert served(["a", None] + ["a"] * 1000).index(1) == GROUP
+    assert served(["a", *map(str, range(REACH)), "a"])[-1] == REACH + 1
+
+
+@given(st.lists(st.none() | st.sampled_from("abc"), max_size=300))
+def test_those_with_one_key_or_none_keep_their_order(keys):
+    order = served(keys)
+    for key in set(keys):
+        own = [index for index in order if keys[index] == key]
+        assert own == sorted(own)

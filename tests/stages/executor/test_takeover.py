@@ -21,7 +21,7 @@ from tokenbus.schemas.outputs import BatchTokenIDOutput
 from tokenbus.schemas.params import LogprobParams, TextParams, ThinkingParams
 from tokenbus.schemas.requests import Sample
 from tokenbus.stages.detokenizer.stage import Detokenizer
-from tokenbus.stages.executor.commands import Past
+from tokenbus.stages.executor.io.commands import Past
 from tokenbus.stages.executor.io.readback import History, _show
 from tokenbus.stages.output.spec import output_spec
 from tokenbus.stages.output_processor.custody import GUILTY_AFTER, SUSPECT_AFTER

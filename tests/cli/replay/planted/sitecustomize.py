@@ -32,7 +32,7 @@ if "detokenizer" in sys.orig_argv:
     DecodeStatus.decode = misdecode
 
 if "executor" in sys.orig_argv:
-    from tokenbus.stages.executor.scheduler import Scheduler
+    from tokenbus.stages.executor.scheduler.scheduler import Scheduler
 
     plan = Scheduler.plan
 

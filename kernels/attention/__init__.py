@@ -1,0 +1,1 @@
+"""Paged attention, and the RoPE and cache write before it."""

@@ -1,0 +1,1 @@
+"""Matrix products: dense, FP8 and LoRA."""

@@ -1,0 +1,1 @@
+"""Mixture of experts: routing, and a product for each expert's rows."""

@@ -1,0 +1,131 @@
+"""Multiplies each pair's row by its expert's matrix, all experts in one launch.
+
+Programs work out from the groups' counts which tiles exist, so the launch never depends on the routing,
+and an expert that nobody picked is not read. As in `fp8_matmul`, and for the same reasons, the weight is
+the left operand, and an element is one pass over K whatever the tile.
+"""
+
+import functools
+
+import torch
+
+from tokenbus.kernels.backend import Gpu, follow_previous, gpu_of, tl, triton, with_reference
+from tokenbus.kernels.gemm.epilogue import store_tile
+from tokenbus.kernels.gemm.fp8 import Fp8, Matrix, add_product, describe
+from tokenbus.kernels.gemm.matmul import Epilogue, Tiles, matmul
+from tokenbus.kernels.moe.routing import Groups
+
+_MOST_RESIDENT = 3
+"""Programs that share a multiprocessor. Registers allow no more."""
+
+
+def _stage_bytes(tiles: Tiles, in_size: int, weight_size: int) -> int:
+    return (tiles.m * in_size + tiles.n * weight_size) * tiles.k + 4 * tiles.n
+
+
+@functools.cache
+def choose_tiles(mean_count: int, in_size: int, weight_size: int, gpu: Gpu) -> Tiles:
+    """A tile holds about twice the mean group, so that most experts are read once."""
+    if in_size == 4:
+        return Tiles(16, 64, 32, 4, 3)
+    if mean_count <= 32:
+        tiles = Tiles(16 if mean_count <= 8 else 32 if mean_count <= 16 else 64, 64, 128, 4, 5)
+    else:
+        tiles = Tiles(128, 128, 64, 8, 4)
+    return tiles._replace(stages=gpu.stages(tiles.stages, _stage_bytes(tiles, in_size, weight_size)))
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _grouped_matmul(
+    x: tl.tensor,
+    weight: tl.tensor,
+    scales: tl.tensor,
+    out: tl.tensor,
+    counts: tl.tensor,
+    pairs: tl.tensor,
+    rows: tl.tensor,
+    COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    EXPERTS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    PAIRS_A_ROW: tl.constexpr,
+    SWIGLU: tl.constexpr,
+    M: tl.constexpr,
+    N: tl.constexpr,
+    K: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:
+    follow_previous(CHAINED)
+    every = tl.arange(0, BLOCK)
+    sizes = tl.load(counts + every, every < EXPERTS, 0)
+    heights = tl.cdiv(sizes, M)
+    ends = tl.cumsum(heights, 0)
+    ACROSS: tl.constexpr = (COLUMNS + N - 1) // N
+    for tile in range(tl.program_id(0), tl.sum(heights) * ACROSS, tl.num_programs(0)):
+        band, first_column = tile // ACROSS, tile % ACROSS * N
+        passed = ends <= band
+        expert = tl.sum(passed.to(tl.int32))
+        place = (band - tl.sum(tl.where(passed, heights, 0))) * M + tl.arange(0, M)
+        real = place < tl.load(counts + expert)
+        pair = tl.load(pairs + expert * rows + place, real, 0)
+        lane = tl.arange(0, K)[None, :]
+        source = x + (pair // PAIRS_A_ROW).to(tl.int64)[:, None] * DEPTH + lane
+
+        # A tile may reach into the next expert's rows, but those columns are not stored.
+        total = tl.zeros([N, M], tl.float32)
+        for first in range(0, DEPTH, K):
+            right = tl.load(source + first, real[:, None] & (first + lane < DEPTH), 0.0)
+            total = add_product(total, weight, scales, expert * COLUMNS + first_column, first, right)
+        store_tile(total.T, out, None, pair, real, first_column, COLUMNS, False, SWIGLU)
+
+
+def _output(x: torch.Tensor, weight: Matrix, groups: Groups, epilogue: Epilogue) -> torch.Tensor:
+    experts, rows = groups.pairs.shape
+    return x.new_empty(rows * groups.picks, weight.shape[0] // experts // (1 + (epilogue is Epilogue.SWIGLU)))
+
+
+def _grouped_matmul_ref(x: torch.Tensor, weight: Matrix, groups: Groups, epilogue: Epilogue) -> torch.Tensor:
+    out, columns = _output(x, weight, groups, epilogue), weight.shape[0] // len(groups.counts)
+    for expert, count in enumerate(groups.counts.tolist()):
+        if count:
+            pairs, rows = groups.pairs[expert, :count].long(), slice(expert * columns, (expert + 1) * columns)
+            matrix = weight.widen(x.dtype, rows) if isinstance(weight, Fp8) else weight[rows]
+            product = out.new_empty(count, out.shape[1])
+            matmul.reference(x[pairs // (len(out) // len(x))], matrix, product, None, epilogue)
+            out[pairs] = product
+    return out
+
+
+@with_reference(_grouped_matmul_ref)
+def grouped_matmul(x: torch.Tensor, weight: Matrix, groups: Groups, epilogue: Epilogue) -> torch.Tensor:
+    """One row for each pair, left unwritten for padding. `epilogue` is STORE or SWIGLU.
+
+    `x` has a row for each token, or for each pair. `weight` has the experts' rows one expert after another.
+    """
+    out, gpu = _output(x, weight, groups, epilogue), gpu_of(x.device)
+    experts, rows = groups.pairs.shape
+    sizes = x.itemsize, 1 if isinstance(weight, Fp8) else x.itemsize
+    tiles = choose_tiles(triton.cdiv(len(out), experts), *sizes, gpu)
+    resident = gpu.shared_memory // (tiles.stages * _stage_bytes(tiles, *sizes) + 2048)
+    most = 1 if tiles.warps == 8 else _MOST_RESIDENT
+    _grouped_matmul[(gpu.multiprocessors * min(max(resident, 1), most),)](
+        x,
+        *describe(weight, tiles.n, tiles.k),
+        out,
+        groups.counts,
+        groups.pairs,
+        rows,
+        COLUMNS=weight.shape[0] // experts,
+        DEPTH=weight.shape[1],
+        EXPERTS=experts,
+        BLOCK=triton.next_power_of_2(experts),
+        PAIRS_A_ROW=len(out) // len(x),
+        SWIGLU=epilogue is Epilogue.SWIGLU,
+        M=tiles.m,
+        N=tiles.n,
+        K=tiles.k,
+        num_warps=tiles.warps,
+        num_stages=tiles.stages,
+        **gpu.chained,
+    )
+    return out

@@ -1,0 +1,67 @@
+"""What passes between the executor's two threads: commands to the engine, and its reports."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+from tokenbus.schemas.base import Failure
+from tokenbus.schemas.control import EndThinkingReq, HolderEvent, HolderNote, Progress, StopReq
+from tokenbus.schemas.orders import Order
+from tokenbus.schemas.outputs import BatchSampledOutput, Extras
+from tokenbus.schemas.pooling import AnyJob as Job
+from tokenbus.schemas.status import EngineStatus
+
+
+class Past(NamedTuple):
+    """What earlier holders did of a sample."""
+
+    output: list[int]
+    progress: Progress
+
+
+class Start(NamedTuple):
+    job: Job
+    attempt: int
+    pasts: Mapping[str, Past] | None = None
+    suspect: bool = False
+    """It must run alone at first."""
+    adapter: object = None
+    """Keeps the weights of the job's adapter in the adapter cache until the engine holds them."""
+
+    @property
+    def rids(self) -> list[str]:
+        return [sample.rid for sample in self.job.samples]
+
+    def note(self, event: HolderEvent) -> HolderNote:
+        job = self.job
+        return HolderNote(rid=job.rid, route=job.route, rids=self.rids, attempt=self.attempt, event=event)
+
+    def refusal(self, failure: Failure) -> BatchSampledOutput:
+        count = len(self.job.samples)
+        return BatchSampledOutput(
+            rids=self.rids,
+            routes=[self.job.route] * count,
+            attempts=[self.attempt] * count,
+            offsets=[0] * count,
+            token_ids=[[]] * count,
+            extras=[Extras(failure=failure)] * count,
+        )
+
+
+class Steer(NamedTuple):
+    order: Order
+    answer: Callable[[bool], None]
+    """To be told, on the I/O thread, whether the engine has obeyed."""
+
+
+Command = Start | StopReq | EndThinkingReq | Steer
+
+
+class Report(NamedTuple):
+    """The engine's state after a step or a command."""
+
+    limit: int
+    """The number of samples that it has been given so far, plus its room."""
+    busy_since: float | None
+    stats: EngineStatus
+    ended: Sequence[str] = ()
+    """The samples that it has ended by itself since the last report."""

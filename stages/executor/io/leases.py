@@ -1,0 +1,256 @@
+"""The jobs that an executor holds, each from its claim until it is done or goes back. On the I/O thread.
+
+A job is claimed in its partition before the engine sees it, and acknowledged only when the output
+processor has stopped every one of its samples.
+
+A first delivery is claimed optimistically, and starts at once. Should it be a second copy of work that
+was begun, the output processor refuses the claim, and the job goes back to the queue. A redelivery
+waits for the verdict on its claim, and reads back its tokens. The same verdict makes earlier holders
+drop the job. Whenever an answer may have been missed, the job goes back, and its next claim asks again.
+"""
+
+import asyncio
+import logging
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from queue import SimpleQueue
+
+from msgspec.structs import replace
+
+from tokenbus.infra.bus import Bus, Cursor, Delivery
+from tokenbus.infra.bus.queue import RENEW_INTERVAL
+from tokenbus.infra.tasks import cancel
+from tokenbus.schemas.base import Failure
+from tokenbus.schemas.checks import suits
+from tokenbus.schemas.control import Claim, ClaimVerdict, EndThinkingReq, StopReq
+from tokenbus.schemas.model import ModelCard
+from tokenbus.schemas.pooling import AnyJob as Job
+from tokenbus.schemas.requests import TokenizedGenerateReqInput
+from tokenbus.stages.executor.io.adapters import Keeper
+from tokenbus.stages.executor.io.commands import Command, Past, Start
+from tokenbus.stages.executor.io.orders import Orders
+from tokenbus.stages.executor.io.readback import ReadBack
+from tokenbus.stages.output.spec import output_spec
+
+logger = logging.getLogger(__name__)
+
+ANSWER_PATIENCE = 15.0
+
+TRUNCATED = Failure(
+    message="This request lost its executor, and the log no longer holds its earlier tokens.",
+    status=500,
+    code="history_lost",
+)
+
+
+@dataclass(eq=False)
+class HeldJob:
+    job: Job
+    live: set[str]
+    """The samples that have not been stopped."""
+    deliveries: dict[int, Delivery]
+    """By position, since a job may have been queued twice."""
+    task: asyncio.Task[None] = field(init=False)
+    attempt: int | None = None
+    verdicts: asyncio.Queue[ClaimVerdict] = field(default_factory=asyncio.Queue)
+    started: bool = False
+    ended: set[str] = field(default_factory=set)
+    """The samples that the engine is done with."""
+    waiting_since: float | None = None
+    """Since when nothing but the output processor's answer has been missing."""
+    end_thinking: set[str] = field(default_factory=set)
+    """Asked for before the engine had the job."""
+
+
+class HeldJobs:
+    def __init__(
+        self,
+        bus: Bus,
+        card: ModelCard,
+        name: str,
+        commands: SimpleQueue[Command],
+        orders: Orders,
+        adapters: Keeper,
+        room_changed: asyncio.Event,
+    ) -> None:
+        self._bus, self._card, self._name, self._commands = bus, card, name, commands
+        self._orders, self._adapters, self._room_changed = orders, adapters, room_changed
+        self.read_back = ReadBack(bus)
+        self._jobs: dict[str, HeldJob] = {}
+        self._job_of: dict[str, HeldJob] = {}
+        self.taken = 0
+        """The samples that the engine has been given so far, and those that are on their way to it."""
+        self.samples_per_job = 1
+        """Of the latest."""
+
+    def tables(self) -> dict[str, int]:
+        return {"jobs": len(self._jobs), "samples": len(self._job_of)}
+
+    async def take(self, delivery: Delivery, tasks: asyncio.TaskGroup) -> None:
+        job = delivery.message
+        assert isinstance(job, Job)
+        if held := self._jobs.get(job.rid):
+            held.deliveries[delivery.position] = delivery
+        elif (claim := self._claim_for(job, delivery)) is None:
+            await delivery.ack()
+        else:
+            # Held before it is claimed, since its answers can overtake the claim's acknowledgement.
+            held = self._jobs[job.rid] = HeldJob(job, set(claim.rids), {delivery.position: delivery})
+            self._job_of.update(dict.fromkeys(claim.rids, held))
+            self.samples_per_job = len(job.samples)
+            self.taken += len(job.samples)
+            held.task = tasks.create_task(self._hold(held, claim))
+
+    def note_ended(self, rids: Sequence[str]) -> None:
+        """The engine is done with these samples."""
+        for rid in rids:
+            if (held := self._job_of.get(rid)) and held.started:  # or it speaks of a job that went back
+                held.ended.add(rid)
+
+    async def let_go(self, rids: Sequence[str]) -> None:
+        for rid in rids:
+            while rid in self._job_of:
+                self._room_changed.clear()
+                await self._room_changed.wait()
+
+    async def renew(self) -> None:
+        """Keep every job, but for those whose answer is overdue."""
+        for delivery in [one for held in self._jobs.values() for one in held.deliveries.values()]:
+            await delivery.renew()
+        await self._give_back([held for held in self._jobs.values() if _unanswered(held)])
+
+    async def give_all_back(self, *, blameless: bool = True) -> None:
+        await self._give_back(list(self._jobs.values()), blameless=blameless)
+
+    def halt(self) -> None:
+        """Claim and start no more. The jobs are still held."""
+        for held in self._jobs.values():
+            cancel(held.task)
+
+    def _claim_for(self, job: Job, delivery: Delivery) -> Claim | None:
+        rids = [sample.rid for sample in job.samples]
+        if not suits(job, self._card) or any(rid in self._job_of for rid in rids):
+            self._bus.link.count_garbage(f"job {job.rid} does not suit the model, or has another's samples")
+            return None
+        return Claim(
+            rid=job.rid,
+            route=job.route,
+            rids=rids,
+            executor=self._name,
+            spec=output_spec(job, self._card),
+            optimistic=delivery.count == 1,
+            job_position=delivery.position,
+        )
+
+    async def _hold(self, held: HeldJob, claim: Claim) -> None:
+        """A job's life here, from its claim until it is dropped."""
+        attempt = held.attempt = await self._bus.send(claim)
+        if claim.optimistic:
+            await self._start(held, Start(held.job, attempt))
+        else:
+            held.waiting_since = time.monotonic()
+        while True:
+            verdict = await held.verdicts.get()
+            if verdict.attempt == attempt and not verdict.granted:
+                self._drop(held)
+                for delivery in held.deliveries.values():
+                    await delivery.give_back()
+            elif verdict.attempt == attempt and not (held.started or held.ended):
+                held.waiting_since = None
+                await self._resume(held, verdict)
+            elif verdict.attempt > attempt and verdict.granted:
+                logger.info("job %s has passed to another executor", claim.rid)
+                self._drop(held)
+                # Two copies would take the job from each other for ever, so the later one goes.
+                for position, delivery in held.deliveries.items():
+                    if position > verdict.job_position:
+                        await delivery.ack()
+            if not held.live:
+                return
+
+    async def _resume(self, held: HeldJob, verdict: ClaimVerdict) -> None:
+        start = Start(held.job, verdict.attempt)
+        if (outputs := await self.read_back.outputs(verdict)) is None:
+            logger.error("cannot take over job %s: the log has discarded its tokens", verdict.rid)
+            self._bus.post(start.refusal(TRUNCATED))
+            held.ended |= held.live
+        else:
+            while verdict.suspect and self._orders.paused:  # its trial would take steps
+                await self._orders.unpaused.wait()
+            pasts = {sample.rid: Past(outputs[sample.rid], sample) for sample in verdict.samples}
+            self._forget(held, held.live - pasts.keys())
+            await self._start(held, start._replace(pasts=pasts, suspect=verdict.suspect))
+
+    async def _start(self, held: HeldJob, start: Start) -> None:
+        job = held.job
+        if isinstance(job, TokenizedGenerateReqInput) and job.adapter:
+            start = start._replace(adapter=await self._adapters.fetch(job.adapter))
+        if isinstance(start.adapter, Failure):
+            self._bus.post(start.refusal(start.adapter))
+            held.ended |= held.live
+            return
+        held.started = True
+        if len(held.live) < len(job.samples):
+            job = replace(job, samples=[sample for sample in job.samples if sample.rid in held.live])
+        self._commands.put(start._replace(job=job))
+        if held.end_thinking:
+            self._commands.put(EndThinkingReq(rid=job.rid, route=job.route, rids=list(held.end_thinking)))
+
+    async def obey(self, control: Cursor) -> None:
+        async for _, order in control:
+            if isinstance(order, ClaimVerdict):
+                if held := self._jobs.get(order.rid):
+                    held.verdicts.put_nowait(order)
+                continue
+            assert isinstance(order, StopReq | EndThinkingReq)
+            mine = [rid for rid in dict.fromkeys(order.rids) if rid in self._job_of]
+            if running := [rid for rid in mine if self._job_of[rid].started]:
+                self._commands.put(replace(order, rids=running))
+            done: list[Delivery] = []
+            for rid in mine:
+                held = self._job_of[rid]
+                if isinstance(order, EndThinkingReq):
+                    held.end_thinking.add(rid)
+                    continue
+                self._forget(held, {rid})
+                if not held.live:
+                    done += held.deliveries.values()
+            for delivery in done:
+                await delivery.ack()
+
+    def _forget(self, held: HeldJob, rids: set[str]) -> None:
+        for rid in rids:
+            del self._job_of[rid]
+        if not held.started:
+            self.taken -= len(rids)
+            self._room_changed.set()
+        held.live -= rids
+        if not held.live:
+            del self._jobs[held.job.rid]
+            if held.task is not asyncio.current_task():
+                cancel(held.task)
+
+    def _drop(self, held: HeldJob) -> None:
+        if held.started:
+            self._commands.put(StopReq(rids=sorted(held.live)))
+        self._forget(held, set(held.live))
+
+    async def _give_back(self, jobs: list[HeldJob], *, blameless: bool = True) -> None:
+        """Return jobs to the queue. The note that this was no crash must precede their next claims."""
+        notes = []
+        for held in jobs:
+            self._drop(held)
+            if blameless and held.attempt is not None:
+                notes += self._bus.post(Start(held.job, held.attempt).note("released"))
+        if notes:
+            await asyncio.wait(notes, timeout=RENEW_INTERVAL)
+        for held in jobs:
+            for delivery in held.deliveries.values():
+                await delivery.give_back()
+
+
+def _unanswered(held: HeldJob) -> bool:
+    if held.waiting_since is None and held.live <= held.ended:
+        held.waiting_since = time.monotonic()
+    return held.waiting_since is not None and time.monotonic() - held.waiting_since > ANSWER_PATIENCE

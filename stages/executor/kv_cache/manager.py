@@ -1,0 +1,153 @@
+"""Gives sequences their blocks: from the prefix cache, or new. It frees those that leave a sliding window.
+
+A full block is known by its group, and by a hash of every token and image up to its end. Rejected drafts need
+no rolling back: their positions are written again, and only blocks of accepted tokens are ever cached.
+"""
+
+import hashlib
+from array import array
+from dataclasses import dataclass, field
+from itertools import chain, zip_longest
+from typing import TYPE_CHECKING, NamedTuple
+
+from tokenbus.schemas.params import INT32_MAX
+from tokenbus.stages.executor.kv_cache.block_pool import BlockPool
+from tokenbus.stages.executor.scheduler.plan import BlockEntry
+from tokenbus.stages.executor.vision.tiles import embeds_within, tile_keys
+
+if TYPE_CHECKING:
+    from tokenbus.stages.executor.scheduler.sequence import Sequence
+
+
+class Run(NamedTuple):
+    """A sequence's blocks in one group, from column `first` of its table on."""
+
+    first: int
+    blocks: list[int]
+
+    @property
+    def end(self) -> int:
+        return self.first + len(self.blocks)
+
+
+@dataclass(slots=True)
+class BlockTable:
+    runs: list[Run] = field(default_factory=list)
+    """One for each group, while the sequence has a slot."""
+    capacity: int = 0
+    """Every group has blocks up to this position."""
+    next_slide: int = INT32_MAX
+    """Once this many tokens are computed, a block has left a window."""
+    cached: int = 0
+    """How many columns the prefix cache has been offered."""
+    hashes: list[bytes] = field(default_factory=list)
+
+
+class KVCacheManager:
+    def __init__(
+        self, pool: BlockPool, windows: list[int], block_size: int, *, prefix_caching: bool = True
+    ) -> None:
+        """`windows` has each group's sliding window. Those of 0, for full attention, come first."""
+        self.pool = pool
+        self.windows = windows
+        self.block_size = block_size
+        self._prefix_caching = prefix_caching
+
+    def match_prefix(self, sequence: "Sequence", most_tokens: int) -> list[Run]:
+        """The cached blocks of the longest prefix that every group can go on from. They are not yet held."""
+        end = most_tokens // self.block_size if self._prefix_caching else 0
+        runs: list[Run] = []
+        while len(runs) < len(self.windows):
+            group = len(runs)
+            run = Run(self._first_needed(self.windows[group], end * self.block_size), [])
+            for column in range(run.first, end):
+                if (block := self.pool.find((group, self._hash(sequence, column)))) is None:
+                    break
+                run.blocks.append(block)
+            if run.end == end:
+                runs.append(run)
+            else:  # A shorter prefix moves the windows, so their groups must be matched again.
+                end = run.end
+                runs = [Run(0, whole.blocks[:end]) for whole in runs[: self.windows.count(0)]]
+        return runs
+
+    def can_admit(self, sequence: "Sequence", prefix: list[Run], through: int) -> bool:
+        held = chain.from_iterable(run.blocks for run in prefix)
+        return self._missing(sequence, prefix, through) <= self.pool.free_besides(held)
+
+    def admit(self, sequence: "Sequence", prefix: list[Run], through: int, changes: list[BlockEntry]) -> None:
+        table = sequence.blocks
+        table.runs, table.cached = prefix, prefix[0].end
+        for group, run in enumerate(prefix):
+            self.pool.hold(run.blocks)
+            changes += (
+                BlockEntry(group, sequence.slot, *entry) for entry in enumerate(run.blocks, run.first)
+            )
+        self.slide(sequence)
+        self.extend(sequence, through, changes)
+
+    def slide(self, sequence: "Sequence") -> None:
+        """Free the blocks that no later token attends to. The steps in flight run before any reuse."""
+        table = sequence.blocks
+        table.next_slide = INT32_MAX
+        for group, (window, (first, blocks)) in enumerate(zip(self.windows, table.runs, strict=True)):
+            if window:
+                needed = self._first_needed(window, sequence.computed)
+                self.pool.release(blocks[: needed - first])
+                table.runs[group] = Run(needed, blocks[needed - first :])
+                table.next_slide = min(table.next_slide, (needed + 1) * self.block_size + window - 1)
+
+    def can_extend(self, sequence: "Sequence", through: int) -> bool:
+        return self._missing(sequence, sequence.blocks.runs, through) <= self.pool.free
+
+    def extend(self, sequence: "Sequence", through: int, changes: list[BlockEntry]) -> None:
+        """Take blocks for the positions before `through`."""
+        table = sequence.blocks
+        for group, run in enumerate(table.runs):
+            for column in range(run.end, self._columns(sequence, group, through)):
+                run.blocks.append(self.pool.take())
+                changes.append(BlockEntry(group, sequence.slot, column, run.blocks[-1]))
+        table.capacity = min(run.end for run in table.runs) * self.block_size
+
+    def cache_full_blocks(self, sequence: "Sequence") -> None:
+        """Offer the prefix cache the blocks whose tokens are known and whose KV is written or on its way."""
+        table = sequence.blocks
+        full = min(sequence.computed, sequence.length) // self.block_size
+        if self._prefix_caching:
+            for group, run in enumerate(table.runs):
+                for column in range(max(table.cached, run.first), full):
+                    self.pool.cache((group, self._hash(sequence, column)), run.blocks[column - run.first])
+        table.cached = full
+
+    def free(self, sequence: "Sequence") -> None:
+        # From the end, so that a prefix's end is evicted before its start.
+        columns = zip_longest(*(reversed(run.blocks) for run in sequence.blocks.runs))
+        self.pool.release(block for column in columns for block in column if block is not None)
+        sequence.blocks = BlockTable(hashes=sequence.blocks.hashes)
+
+    def _first_needed(self, window: int, position: int) -> int:
+        """The first column that the token at `position` attends to."""
+        return max(position - window + 1, 0) // self.block_size if window else 0
+
+    def _columns(self, sequence: "Sequence", group: int, through: int) -> int:
+        """Full attention takes blocks for all known tokens at once, so a prefill never runs out midway."""
+        return -(-(through if self.windows[group] else max(through, sequence.length)) // self.block_size)
+
+    def _missing(self, sequence: "Sequence", runs: list[Run], through: int) -> int:
+        return sum(
+            max(self._columns(sequence, group, through) - run.end, 0) for group, run in enumerate(runs)
+        )
+
+    def _hash(self, sequence: "Sequence", column: int) -> bytes:
+        hashes, job = sequence.blocks.hashes, sequence.job
+        while len(hashes) <= column:
+            start, end = len(hashes) * self.block_size, (len(hashes) + 1) * self.block_size
+            owner = (job.cache_salt, job.adapter and job.adapter.digest)
+            parent = hashes[-1] if hashes else hashlib.sha256(repr(owner).encode()).digest()
+            content = array("i", sequence.tokens(start, end)).tobytes()
+            if job.input_embeds:
+                content += embeds_within(job, start, end)
+            elif job.tiles:
+                content += tile_keys(job.tiles, start, end)
+            hashes.append(hashlib.sha256(parent + content).digest())
+        return hashes[column]

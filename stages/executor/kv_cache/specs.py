@@ -1,0 +1,61 @@
+"""What each layer needs of the KV cache, and how layers with different needs share one pool of blocks.
+
+Layers that keep the same positions form groups of one size. A block holds `block_size` positions of every
+layer of one group, and any block can serve any group. So full attention can use what a sliding window frees.
+"""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
+
+MAX_PADDING = 1 / 8
+"""The share of a group's layers that may be absent. Smaller groups waste less, but take more bookkeeping."""
+
+
+class CacheSpec(NamedTuple):
+    kv_heads: int
+    head_size: int
+    window: int = 0
+    """How many tokens the layer attends to, the current one included. 0 is all."""
+
+    @property
+    def values_per_token(self) -> int:
+        return 2 * self.kv_heads * self.head_size
+
+
+class CacheGroups:
+    def __init__(self, specs: Sequence[CacheSpec]) -> None:
+        counts = Counter(spec.window for spec in specs)
+
+        def padding(size: int) -> int:
+            return sum(-count % size for count in counts.values())
+
+        self.specs = specs
+        self.layers_per_group = size = max(
+            size for size in range(1, min(counts.values()) + 1) if padding(size) <= MAX_PADDING * len(specs)
+        )
+        self.windows = [window for window in sorted(counts) for _ in range(-(-counts[window] // size))]
+        """Of each group. Full attention comes first."""
+        self.places: list[tuple[int, int]] = []
+        """Of each layer: its group, and its index in the group."""
+        seen: Counter[int] = Counter()
+        for spec in specs:
+            group, index = divmod(seen[spec.window], size)
+            self.places.append((self.windows.index(spec.window) + group, index))
+            seen[spec.window] += 1
+
+    def __len__(self) -> int:
+        return len(self.windows)
+
+    @property
+    def values_per_token(self) -> int:
+        """In a block."""
+        return self.layers_per_group * max(spec.values_per_token for spec in self.specs)
+
+    def most_blocks(self, length: int, block_size: int, step_tokens: int) -> int:
+        """The most blocks that one sequence of this length ever holds."""
+        whole = -(-length // block_size)
+        spans = (
+            -(-(window - 1 + step_tokens) // block_size) + 1 if window else whole for window in self.windows
+        )
+        return sum(min(span, whole) for span in spans)

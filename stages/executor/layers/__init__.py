@@ -1,0 +1,1 @@
+"""The parts that our model definitions share. Each is made from sizes, and gets its weights by `load`."""

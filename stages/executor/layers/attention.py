@@ -1,0 +1,73 @@
+"""Grouped-query attention over the paged KV cache, and its rotary position embedding."""
+
+from typing import Any
+
+import torch
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+from tokenbus.kernels.attention.paged import attention
+from tokenbus.kernels.attention.rope import HeadNorm, rope_and_store
+from tokenbus.kernels.layout import KVCache, Layout
+from tokenbus.stages.executor.kv_cache.specs import CacheSpec
+from tokenbus.stages.executor.layers.linear import Linear
+from tokenbus.stages.executor.layers.quantization import WeightLoader
+
+ROPE_TYPES = ("default", "linear", "llama3", "yarn", "dynamic")
+"""The others change their frequencies as a sequence grows, which would void its cached keys."""
+
+
+def head_size_of(config: Any) -> int:
+    return int(getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads)
+
+
+def window_of(config: Any, index: int) -> int:
+    """For a config with `layer_types`."""
+    return int(config.sliding_window or 0) if config.layer_types[index] == "sliding_attention" else 0
+
+
+def rope_angles(config: Any, max_len: int) -> torch.Tensor:
+    """[positions, head size]: the cosines, then the sines."""
+    rope, size = config.rope_parameters, head_size_of(config)
+    if rope["rope_type"] == "default":
+        frequencies, scale = 1.0 / rope["rope_theta"] ** (torch.arange(0, size, 2) / size), 1.0
+    else:
+        frequencies, scale = ROPE_INIT_FUNCTIONS[rope["rope_type"]](config)
+    turns = torch.arange(max_len, dtype=torch.float32)[:, None] * frequencies
+    return torch.cat([turns.cos(), turns.sin()], 1) * scale
+
+
+class Attention:
+    def __init__(
+        self,
+        config: Any,
+        *,
+        window: int = 0,
+        rotary: bool = True,
+        qk_norm: bool = False,
+        qkv_bias: bool = False,
+        out_bias: bool = False,
+    ) -> None:
+        hidden, size = config.hidden_size, head_size_of(config)
+        queries, keys = config.num_attention_heads * size, config.num_key_value_heads * size
+        projections = {"self_attn.q_proj": queries, "self_attn.k_proj": keys, "self_attn.v_proj": keys}
+        self.qkv = Linear(hidden, projections, qkv_bias)
+        self.out = Linear(queries, {"self_attn.o_proj": hidden}, out_bias)
+        self.cache_spec = CacheSpec(config.num_key_value_heads, size, window)
+        self.parameters = self.qkv.parameters + self.out.parameters
+        self._rotary, self._qk_norm, self._eps = rotary, qk_norm, config.rms_norm_eps
+        self._head_norm: HeadNorm | None = None
+
+    def load(self, loader: WeightLoader, prefix: str) -> None:
+        self.qkv.load(loader, prefix)
+        self.out.load(loader, prefix)
+        if self._qk_norm:
+            names = (f"{prefix}.self_attn.{part}_norm.weight" for part in "qk")
+            query, key = (loader.weights.get(name, self.cache_spec.head_size) for name in names)
+            self._head_norm = HeadNorm(query, key, self._eps)
+
+    def add_to(
+        self, residual: torch.Tensor, x: torch.Tensor, cache: KVCache, layout: Layout, angles: torch.Tensor
+    ) -> None:
+        qkv = self.qkv(x)
+        rope_and_store(qkv, cache, layout, angles if self._rotary else None, self._head_norm)
+        self.out.add_to(residual, attention(qkv, cache, layout, self.cache_spec.window))

@@ -1,0 +1,73 @@
+"""Linear layers in any weight format, and the gated MLP that is made of two."""
+
+from dataclasses import dataclass, field
+
+import torch
+
+from tokenbus.kernels.gemm.matmul import Epilogue
+from tokenbus.stages.executor.layers.quantization import Weight, WeightLoader, interleave
+
+
+@dataclass
+class Linear:
+    """One or more of a checkpoint's projections of the same input, run as one product."""
+
+    inputs: int
+    outputs: dict[str, int]
+    """Each projection's name within its layer, and its width."""
+    has_bias: bool = False
+    interleaved: bool = False
+    """Whether the projections' rows alternate, as `swiglu` needs. If not, they follow one another."""
+    weight: Weight = field(init=False, repr=False)
+    bias: torch.Tensor | None = field(init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        self.width = sum(self.outputs.values())
+
+    @property
+    def parameters(self) -> int:
+        return self.inputs * self.width
+
+    def columns(self, part: int) -> slice:
+        """Where one projection's outputs are."""
+        sizes = list(self.outputs.values())
+        return (
+            slice(part, None, len(sizes))
+            if self.interleaved
+            else slice(sum(sizes[:part]), sum(sizes[: part + 1]))
+        )
+
+    def load(self, loader: WeightLoader, prefix: str) -> None:
+        modules = {f"{prefix}.{name}": size for name, size in self.outputs.items()}
+        join = interleave if self.interleaved else torch.cat
+        self.weight = loader.read(modules, self.inputs, join).packed()
+        biases = [loader.weights.get(f"{name}.bias", size) for name, size in modules.items() if self.has_bias]
+        self.bias = join(biases) if biases else None
+
+    def multiply(self, x: torch.Tensor, out: torch.Tensor, end: Epilogue) -> torch.Tensor:
+        self.weight.multiply(x, out, self.bias, end)
+        return out
+
+    def __call__(self, x: torch.Tensor) -> torch.Tensor:
+        return self.multiply(x, x.new_empty(x.shape[0], self.width), Epilogue.STORE)
+
+    def swiglu(self, x: torch.Tensor) -> torch.Tensor:
+        return self.multiply(x, x.new_empty(x.shape[0], self.width // 2), Epilogue.SWIGLU)
+
+    def add_to(self, residual: torch.Tensor, x: torch.Tensor) -> None:
+        self.multiply(x, residual, Epilogue.ADD)
+
+
+class GatedMlp:
+    def __init__(self, hidden: int, width: int, *, bias: bool = False) -> None:
+        self.gate_up = Linear(hidden, {"mlp.gate_proj": width, "mlp.up_proj": width}, bias, interleaved=True)
+        self.down = Linear(width, {"mlp.down_proj": hidden}, bias)
+        self.width = self.activations = width
+        self.parameters = self.gate_up.parameters + self.down.parameters
+
+    def load(self, loader: WeightLoader, prefix: str) -> None:
+        self.gate_up.load(loader, prefix)
+        self.down.load(loader, prefix)
+
+    def add_to(self, residual: torch.Tensor, x: torch.Tensor, _slots: torch.Tensor) -> None:
+        self.down.add_to(residual, self.gate_up.swiglu(x))

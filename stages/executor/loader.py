@@ -1,0 +1,195 @@
+"""Builds an engine from the settings. All that can go wrong here is a one-line StartupError."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+
+from tokenbus.infra.errors import StartupError
+from tokenbus.infra.settings import Settings
+from tokenbus.kernels.gemm.cpu import cpu_has_bfloat16
+from tokenbus.kernels.sampling.logits import mask_tokens
+from tokenbus.schemas.model import ModelCard
+from tokenbus.schemas.params import LogprobParams, SamplingParams, StopParams, ThinkingParams
+from tokenbus.schemas.requests import Sample, TokenizedGenerateReqInput
+from tokenbus.stages.executor.engine import Engine
+from tokenbus.stages.executor.io.service import AnyEngine, ExecutorService
+from tokenbus.stages.executor.kv_cache.block_pool import BlockPool
+from tokenbus.stages.executor.kv_cache.manager import KVCacheManager
+from tokenbus.stages.executor.lora.cache import AdapterCache
+from tokenbus.stages.executor.lora.layers import LoraLayers
+from tokenbus.stages.executor.lora.slots import LoraSlots
+from tokenbus.stages.executor.models.decoder import Decoder
+from tokenbus.stages.executor.models.model import HfDefinition
+from tokenbus.stages.executor.models.registry import choose_definition
+from tokenbus.stages.executor.pooling.load import load_pooling_engine, read_config
+from tokenbus.stages.executor.sampling.grammar import Grammars
+from tokenbus.stages.executor.sampling.sampler import Sampler
+from tokenbus.stages.executor.scheduler.plan import Limits
+from tokenbus.stages.executor.scheduler.scheduler import Scheduler
+from tokenbus.stages.executor.speculation import NgramProposer
+from tokenbus.stages.executor.vision.encoder import load_encoder
+from tokenbus.stages.executor.vision.tiles import TileBudget
+from tokenbus.stages.executor.weights import CheckpointWeights, DummyWeights, Weights
+from tokenbus.stages.executor.worker import memory
+from tokenbus.stages.executor.worker.device import choose_device
+from tokenbus.stages.executor.worker.graphs import Graphs
+from tokenbus.stages.executor.worker.runner import Runner
+from tokenbus.stages.executor.worker.worker import Worker
+from tokenbus.stages.recipe import read_recipe
+from tokenbus.stages.vocab import Vocab
+
+BLOCK_SIZES = (16, 32, 64, 128)
+
+Progress = Callable[[str], None]
+
+
+def check_model(settings: Settings, card: ModelCard, folder: Path) -> None:
+    """Refuse a model that cannot be served, before its weights are downloaded."""
+    if (recipe := read_recipe(settings, folder)) is None:
+        choose_definition(settings, folder, card.max_model_len)
+    elif settings.quantization != "auto":
+        raise StartupError("FP8 is supported only for models that generate. Leave out --quantization.")
+    elif settings.enable_lora:
+        raise StartupError("Adapters are supported only for models that generate. Leave out --enable-lora.")
+    else:
+        read_config(folder, recipe)
+
+
+def build_engine(
+    settings: Settings,
+    card: ModelCard,
+    folder: Path,
+    vocab: Vocab,
+    service: ExecutorService,
+    progress: Progress,
+) -> AnyEngine:
+    """The engine that generates, or the one that pools."""
+    if (recipe := read_recipe(settings, folder)) is None:
+        engine = load_engine(settings, card, folder, vocab, name=service.name, progress=progress)
+        service.open_adapters(engine.worker.adapters)
+        return engine
+    return load_pooling_engine(
+        settings, recipe, folder, name=service.name, progress=progress, send_ahead=service.send_ahead
+    )
+
+
+def load_engine(
+    settings: Settings, card: ModelCard, folder: Path, vocab: Vocab, *, name: str, progress: Progress
+) -> Engine:
+    grammars = Grammars(vocab, card)  # early, as it prepares in the background
+    try:
+        runner, graphs = _load_runner(settings, card, folder, progress)
+        limits, device = runner.limits, runner.model.device
+        sampler = Sampler(
+            runner, graphs, card.markers, vocab.pieces, NgramProposer() if limits.drafts else None
+        )
+        worker, blocks = Worker(runner, sampler, grammars), memory.cache_blocks(runner, settings)
+        runner.allocate_cache(blocks)
+
+        def new_engine(*, prefix_caching: bool) -> Engine:
+            pool = BlockPool(blocks, memory.reserved_blocks(blocks, runner, settings))
+            kv = KVCacheManager(pool, runner.groups.windows, limits.block_size, prefix_caching=prefix_caching)
+            loras = LoraSlots(runner.loras.slots) if runner.loras else None
+            tiles = TileBudget(runner.images.tiles_per_step) if runner.images else None
+            return Engine(name, Scheduler(kv, limits, loras, tiles), worker, card.markers)
+
+        if device.type == "cuda":
+            progress("compiling kernels and capturing graphs")
+            runner.warm_up()
+            sampler.warm_up()
+            _exercise_options(new_engine(prefix_caching=False), card)
+    except (torch.OutOfMemoryError, MemoryError) as error:
+        raise StartupError(
+            "Too little memory. Lower --max-num-seqs, --max-num-batched-tokens or --max-model-len."
+        ) from error
+    tokens = blocks * limits.block_size // len(runner.groups)
+    progress(f"the KV cache holds {tokens:,} tokens ({device}, {worker.settings()['dtype']})")
+    return new_engine(prefix_caching=settings.enable_prefix_caching)
+
+
+def _load_runner(
+    settings: Settings, card: ModelCard, folder: Path, progress: Progress
+) -> tuple[Runner, Graphs]:
+    model = choose_definition(settings, folder, card.max_model_len)
+    device = choose_device(settings.device)
+    dtype, limits = _choose_dtype(settings.dtype, model, device), _choose_limits(settings, card, device)
+    memory.check_weights_fit(model, dtype, device, settings)
+    if isinstance(model, HfDefinition):
+        from tokenbus.stages.executor.models.hf.loader import load_hf_model  # slow to import
+
+        source = None if settings.load_format == "dummy" else folder
+        network = load_hf_model(model, source, card, device, dtype, limits.block_size, progress)
+        # Code that we did not write may wait for the device or branch on a value, which capture forbids.
+        graphs = Graphs(device, enabled=False)
+        return Runner(network, limits, graphs), graphs
+
+    adapters = AdapterCache(settings, model, dtype, device) if settings.enable_lora else None
+    weights, graphs = (
+        _weights(settings, folder, device, dtype),
+        Graphs(device, enabled=not settings.enforce_eager),
+    )
+    model.load(weights, limits.max_model_len, progress)
+    loras = (
+        LoraLayers(model, limits, adapters, settings.max_loras, settings.max_lora_rank) if adapters else None
+    )
+    images = load_encoder(card.vision, folder, weights, graphs) if card.vision else None
+    return Runner(model, limits, graphs, loras, images), graphs
+
+
+def _weights(settings: Settings, folder: Path, device: torch.device, dtype: torch.dtype) -> Weights:
+    dummy = settings.load_format == "dummy"
+    return DummyWeights(device, dtype) if dummy else CheckpointWeights(folder, device, dtype)
+
+
+def _choose_dtype(name: str, model: Decoder | HfDefinition, device: torch.device) -> torch.dtype:
+    if device.type == "cuda":
+        if name == "float64":
+            raise StartupError("float64 runs on the CPU only. Pass --device cpu, or another --dtype.")
+        if isinstance(model, Decoder) and any(size % 8 for size in _widths(model)):
+            raise StartupError("On a GPU, a model's widths must be multiples of 8. Pass --device cpu.")
+    if name != "auto":
+        chosen: torch.dtype = getattr(torch, name)
+        return chosen
+    if device.type == "cuda":
+        return torch.float16 if model.stored_dtype == torch.float16 else torch.bfloat16
+    # Where the processor must emulate bfloat16, float32 is several times faster.
+    return torch.bfloat16 if model.stored_dtype == torch.bfloat16 and cpu_has_bfloat16() else torch.float32
+
+
+def _widths(model: Decoder) -> list[int]:
+    return [model.shape.hidden_size, model.shape.head_size, *(layer.mlp.width for layer in model.layers)]
+
+
+def _choose_limits(settings: Settings, card: ModelCard, device: torch.device) -> Limits:
+    slots, step_tokens, block_size = (256, 8192, 64) if device.type == "cuda" else (64, 512, 16)
+    if settings.block_size not in (None, *BLOCK_SIZES):
+        raise StartupError(f"--block-size must be one of {', '.join(map(str, BLOCK_SIZES))}.")
+    return Limits(
+        slots=settings.max_num_seqs or slots,
+        step_tokens=settings.max_num_batched_tokens or step_tokens,
+        max_model_len=card.max_model_len,
+        block_size=settings.block_size or block_size,
+        drafts=settings.speculative_ngram,
+    )
+
+
+def _exercise_options(engine: Engine, card: ModelCard) -> None:
+    """Compile the kernels that run outside graphs, so that no request has to wait for one."""
+    prompt_len = min(card.max_model_len // 2, 4)
+    job = TokenizedGenerateReqInput(
+        rid="",
+        route="",
+        input_ids=[0] * prompt_len,
+        samples=[Sample(rid="", seed=0)],
+        sampling=SamplingParams(top_k=2, presence_penalty=1, logit_bias=[(0, 1)]),
+        stop=StopParams(max_tokens=prompt_len),
+        thinking=ThinkingParams(budget=0),
+        logprobs=LogprobParams(top=2, prompt_from=0),
+    )
+    engine.add(job, attempt=0)
+    while engine.busy:
+        engine.step()
+    logits = engine.worker.runner.logits
+    masks = logits.new_zeros(1, -(-card.vocab_size // 32), dtype=torch.int32)
+    mask_tokens(logits, masks.new_zeros(1), masks)

@@ -1,0 +1,103 @@
+"""Chooses a model's definition: ours where we have one, and else transformers'. This needs no weights."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from tokenbus.infra.errors import StartupError
+from tokenbus.infra.settings import Settings
+from tokenbus.stages.executor.layers.attention import ROPE_TYPES
+from tokenbus.stages.executor.layers.quantization import Quantization, read_quantization
+from tokenbus.stages.executor.models import llama, mistral, qwen
+from tokenbus.stages.executor.models.decoder import Decoder, DecoderLayer, Storage
+from tokenbus.stages.executor.models.model import HfDefinition
+from tokenbus.stages.executor.weights import read_hf_config
+from tokenbus.stages.folder import read_json
+
+FAMILIES: dict[str, Callable[[Any, int], DecoderLayer]] = {
+    "LlamaForCausalLM": llama.llama,
+    "MistralForCausalLM": mistral.mistral,
+    "MinistralForCausalLM": mistral.ministral,
+    "Qwen2ForCausalLM": qwen.qwen2,
+    "Qwen3ForCausalLM": qwen.qwen3,
+    "Qwen3MoeForCausalLM": qwen.qwen3_moe,
+    "SmolLM3ForCausalLM": llama.smollm3,
+}
+"""For each architecture, what makes a layer from transformers' config and the layer's index."""
+TEXT_MODELS = {"Idefics3ForConditionalGeneration": "model.text_model"}
+"""Vision models, and where in their checkpoints the decoder is."""
+
+
+class NotDefinedHere(StartupError):
+    """We do not define this model, though transformers may."""
+
+
+def choose_definition(settings: Settings, folder: Path, max_len: int) -> Decoder | HfDefinition:
+    """Raises StartupError."""
+    if settings.model_impl != "transformers":
+        try:
+            return define_decoder(folder, max_len, fp8=settings.quantization == "fp8")
+        except NotDefinedHere as lack:
+            if settings.model_impl != "auto":
+                raise StartupError(
+                    f"{lack} Leave out --model-impl to use transformers' definition."
+                ) from None
+    from tokenbus.stages.executor.models.hf.loader import read_definition  # slow to import
+
+    definition = read_definition(settings, folder, max_len)
+    if definition.name in TEXT_MODELS:
+        raise StartupError(f"{definition.name} takes images only on our own decoder. Leave out --model-impl.")
+    for flag, given in [
+        ("--enable-lora", settings.enable_lora),
+        ("--quantization", settings.quantization != "auto"),
+    ]:
+        if given:
+            raise StartupError(f"{definition.name} runs from its transformers definition. Leave out {flag}.")
+    return definition
+
+
+def define_decoder(folder: Path, max_model_len: int, *, fp8: bool = False) -> Decoder:
+    """With `fp8`, weights that are stored wider will be rounded as they load."""
+    raw = read_json(folder / "config.json")
+    family = next(iter(raw.get("architectures") or []), None) or raw.get("model_type", "unnamed")
+    if family not in FAMILIES | TEXT_MODELS:
+        raise NotDefinedHere(f"tokenbus does not define {family}, only {', '.join(FAMILIES | TEXT_MODELS)}.")
+    quantization = read_quantization(raw) or (Quantization(published=False) if fp8 else None)
+    config = read_hf_config(folder)
+    whole, prefix = config, TEXT_MODELS.get(family, "model")
+    if family in TEXT_MODELS:
+        family, config = _text_model(family, whole)
+    elif (family := _family_of(config)) not in FAMILIES:
+        raise NotDefinedHere(f"tokenbus does not define {family}, which config.json's model_type names.")
+    rope = config.rope_parameters
+    for setting, value, known in [
+        ("hidden_act", config.hidden_act, ("silu", "swish")),
+        ("is_causal", getattr(config, "is_causal", True), (True,)),
+        ("rope_type", rope.get("rope_type"), ROPE_TYPES),
+        ("partial_rotary_factor", rope.get("partial_rotary_factor") or 1, (1,)),
+    ]:
+        if value not in known:
+            raise NotDefinedHere(f"tokenbus does not define {family} with {setting} {value!r}.")
+    if rope["rope_type"] == "dynamic" and max_model_len > config.max_position_embeddings:
+        raise StartupError(
+            "Dynamic RoPE scaling is supported up to the model's own length. "
+            f"Pass --max-model-len {config.max_position_embeddings}."
+        )
+
+    layers = [FAMILIES[family](config, index) for index in range(config.num_hidden_layers)]
+    return Decoder(config, layers, Storage(prefix, whole.tie_word_embeddings, whole.dtype, quantization))
+
+
+def _family_of(config: Any) -> str:
+    """transformers goes by the config's class, which is Ministral's for a Mistral with `layer_types`."""
+    return type(config).__name__.replace("Config", "ForCausalLM")
+
+
+def _text_model(family: str, whole: Any) -> tuple[str, Any]:
+    """A vision model's decoder: its family, and its config."""
+    inner = _family_of(whole.text_config)
+    if inner not in FAMILIES:
+        raise StartupError(f"{family} is not supported with {inner} as its decoder. Choose another model.")
+    if getattr(whole, "quantization_config", None):
+        raise StartupError(f"Quantized checkpoints of {family} are not supported. Choose its bfloat16 one.")
+    return inner, whole.text_config

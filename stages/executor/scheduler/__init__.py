@@ -1,0 +1,1 @@
+"""Decides what runs in each step. Nothing here imports torch."""

@@ -1,0 +1,111 @@
+"""All that passes between the scheduler and a worker: their limits, a step's plan, and its result.
+
+It is plain data, and neither side holds a reference into the other's state.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from tokenbus.schemas.base import Failure
+from tokenbus.schemas.outputs import PositionLogprobs
+from tokenbus.schemas.requests import TokenizedGenerateReqInput
+
+MAX_DECODE_CONTEXT = 2**22
+"""Unless prefixes are shared, a KV cache that fits on a GPU holds fewer tokens than this."""
+
+
+@dataclass(frozen=True)
+class Limits:
+    """The sizes that tables and buffers are built for, and that no plan exceeds."""
+
+    slots: int
+    step_tokens: int
+    max_model_len: int
+    block_size: int
+    drafts: int = 0
+
+    @property
+    def sample_rows(self) -> int:
+        """The most rows that a step decodes, and the most that it samples."""
+        return min(self.slots * (1 + self.drafts), self.step_tokens)
+
+    @property
+    def decode_context(self) -> int:
+        """The most tokens that a step's decode rows attend to in all. It bounds attention's scratch space."""
+        return min(self.sample_rows * self.max_model_len, max(MAX_DECODE_CONTEXT, self.max_model_len))
+
+    @property
+    def blocks_per_sequence(self) -> int:
+        return -(-self.max_model_len // self.block_size)
+
+
+class Admission(NamedTuple):
+    """A sequence takes a slot, for the first time or after a preemption."""
+
+    slot: int
+    epoch: int
+    rid: str
+    job: TokenizedGenerateReqInput
+    seed: int
+    output: list[int]
+    close_thinking_at: int
+    next_prompt_logprob: int
+    lora_slot: int
+
+
+class Chunk(NamedTuple):
+    """Consecutive tokens of one sequence."""
+
+    slot: int
+    start: int
+    """Its first position. Past the prompt this is a lower bound: drafts in flight may move it on."""
+    length: int
+    samples: int
+    """How many of its last rows are sampled: 0 partway through a prefill, and else 1 plus its drafts."""
+    epoch: int
+    """Names one stay of a sequence in a slot. The results of a stay that has ended are discarded."""
+
+
+class BlockEntry(NamedTuple):
+    """A change to the block tables."""
+
+    group: int
+    slot: int
+    column: int
+    block: int
+
+
+class StepPlan(NamedTuple):
+    """A worker applies the fields in this order."""
+
+    freed: list[int]
+    """Slots whose sequences have finished or been preempted."""
+    admitted: list[Admission]
+    close_thinking: list[tuple[int, int]]
+    """A slot, and the position at which `end_thinking` takes effect."""
+    new_blocks: list[BlockEntry]
+    decodes: list[Chunk]
+    """Each is a sequence's latest token, and its drafts."""
+    prefills: list[Chunk]
+
+    @classmethod
+    def empty(cls) -> "StepPlan":
+        return cls([], [], [], [], [], [])
+
+
+class PromptLogprobs(NamedTuple):
+    chunk: Chunk
+    offset: int
+    positions: list[PositionLogprobs]
+
+
+class StepResult(NamedTuple):
+    sampled: list[Chunk]
+    tokens: list[list[int]]
+    """For each sampled chunk: its accepted drafts, and then one more token."""
+    wants_drafts: list[bool]
+    """For each sampled chunk: whether its next drafts are likely to be accepted."""
+    logprobs: dict[int, list[PositionLogprobs]]
+    """By slot, one for each token."""
+    prompt_logprobs: list[PromptLogprobs]
+    failures: list[tuple[Chunk, Failure]]

@@ -1,0 +1,273 @@
+"""Continuous batching, with chunked prefill, priorities and preemption.
+
+One token budget a step goes first to decoding sequences, then to the prefill in progress, then to new
+ones. A sequence is admitted with blocks for all that it has so far and grows a block at a time. When
+none is left, the lowest-ranked sequence is preempted, and later recomputed. The pool holds any single
+sequence, so the highest-ranked one always advances.
+
+A step is planned before the previous one's result is known. That step's tokens are counted, and room is kept
+for all of its drafts.
+"""
+
+import bisect
+import itertools
+from operator import attrgetter
+
+from tokenbus.stages.executor.kv_cache.manager import KVCacheManager, Run
+from tokenbus.stages.executor.lora.slots import LoraSlots
+from tokenbus.stages.executor.scheduler.plan import Admission, Chunk, Limits, StepPlan
+from tokenbus.stages.executor.scheduler.sequence import NO_SLOT, Sequence
+from tokenbus.stages.executor.vision.tiles import TileBudget
+
+GROUP = 32
+"""The most sequences that are served together for their `routing_key`."""
+REACH = 64
+"""A key's group can be joined until this many other groups have arrived."""
+_HEAD_START = 1 << 48
+"""A stream that has lost its executor goes before those that have not begun."""
+
+_rank = attrgetter("rank")
+
+
+class ArrivalOrder:
+    """Orders the sequences of one priority: as they came, but together by `routing_key`.
+
+    Turns are numbered with gaps. A sequence takes the turn behind the last of its key, if that group is
+    recent and has room, so nobody is overtaken more than a bounded number of times.
+    """
+
+    def __init__(self) -> None:
+        self._groups = 0
+        self._last: dict[str, int] = {}
+        """The last turn of each recent key, oldest group first."""
+
+    def turn(self, key: str | None) -> int:
+        if key is not None and (last := self._last.get(key)) is not None:
+            if (last + 1) % GROUP and self._groups - last // GROUP <= REACH:
+                self._last[key] = last + 1
+                return last + 1
+            del self._last[key]
+        turn = self._groups * GROUP
+        self._groups += 1
+        if key is not None:
+            self._last[key] = turn
+            if len(self._last) > REACH:
+                del self._last[next(iter(self._last))]
+        return turn
+
+
+class Scheduler:
+    def __init__(
+        self,
+        kv: KVCacheManager,
+        limits: Limits,
+        loras: LoraSlots | None = None,
+        tiles: TileBudget | None = None,
+    ) -> None:
+        self.kv = kv
+        self.running: list[Sequence] = []  # both in order of rank
+        self.waiting: list[Sequence] = []
+        self.preemptions = 0
+        self.by_epoch: dict[int, Sequence] = {}
+        """The running sequences. A chunk whose epoch is not here has lost its sequence."""
+        self._limits = limits
+        self._loras = loras
+        self._tiles = tiles
+        self._free_slots = list(reversed(range(limits.slots)))
+        self._arrivals = ArrivalOrder()
+        self._epochs = itertools.count(1)
+        self._plan = StepPlan.empty()
+        """The next one. Between steps it collects what the worker has yet to be told."""
+
+    @property
+    def free_slots(self) -> int:
+        return len(self._free_slots)
+
+    @property
+    def has_freed_slots(self) -> bool:
+        """Whether the worker still holds sequences that have left."""
+        return bool(self._plan.freed)
+
+    def add(self, sequence: Sequence) -> None:
+        head_start = _HEAD_START if sequence.taken_over else 0
+        sequence.rank = (-sequence.job.priority, self._arrivals.turn(sequence.job.routing_key) - head_start)
+        bisect.insort(self.waiting, sequence, key=_rank)
+
+    def remove(self, sequence: Sequence) -> None:
+        if sequence.slot == NO_SLOT:
+            del self.waiting[bisect.bisect_left(self.waiting, sequence.rank, key=_rank)]
+        else:
+            self._vacate(sequence)
+
+    def preempt_all(self) -> None:
+        while self.running:
+            self._preempt(self.running[-1])
+
+    def close_thinking(self, sequence: Sequence, position: int) -> None:
+        sequence.close_thinking_at = position
+        if sequence.slot != NO_SLOT:
+            self._plan.close_thinking.append((sequence.slot, position))
+
+    def plan(self) -> StepPlan:
+        self._make_way_for_priority()
+        preemptions = self.preemptions
+        decoding, prefilling = self._grow()
+        short_of_blocks = self.preemptions > preemptions
+        if self._tiles:
+            self._tiles.reset()
+
+        budget = self._decode(decoding)
+        for sequence in prefilling:
+            budget -= self._prefill(sequence, budget)
+        while budget > 0 and self.waiting and not short_of_blocks and (admitted := self._admit()):
+            budget -= self._prefill(admitted, budget)
+        plan, self._plan = self._plan, StepPlan.empty()
+        return plan
+
+    def update(self, sequence: Sequence, chunk: Chunk, tokens: list[int]) -> None:
+        """Take a sampled chunk's result: its accepted drafts, then one more token."""
+        sequence.output += tokens
+        sequence.in_flight -= 1
+        sequence.drafts_in_flight -= chunk.samples - 1
+        sequence.computed += len(tokens) - 1
+        if sequence.length >= (sequence.blocks.cached + 1) * self.kv.block_size:
+            self.kv.cache_full_blocks(sequence)
+
+    def _grow(self) -> tuple[list[Sequence], list[Sequence]]:
+        """Sort the running into decoding and prefilling, and find each one blocks for this step."""
+        decoding: list[Sequence] = []
+        prefilling: list[Sequence] = []
+        for sequence in self.running:  # preemption only shortens it from the end
+            if (through := sequence.longest) >= sequence.max_len:
+                continue
+            kind = decoding
+            if not sequence.in_flight and through - sequence.computed > 1:
+                kind, through = prefilling, self._prefill_end(sequence, sequence.computed)
+            if sequence.computed >= sequence.blocks.next_slide:
+                self.kv.slide(sequence)
+            if through > sequence.blocks.capacity:
+                while sequence.slot != NO_SLOT and not self.kv.can_extend(sequence, through):
+                    self._preempt(self.running[-1])
+                if sequence.slot == NO_SLOT:
+                    break
+                self.kv.extend(sequence, through, self._plan.new_blocks)
+            kind.append(sequence)
+        return decoding, prefilling
+
+    def _decode(self, sequences: list[Sequence]) -> int:
+        """Returns what is left of the token budget."""
+        sequences = sequences[: self._limits.step_tokens]
+        budget, context = self._limits.step_tokens - len(sequences), self._limits.decode_context
+        for sequence in sequences:
+            if (context := context - sequence.longest) < 0:
+                return 0
+            drafts = self._reserve_drafts(sequence, budget, context) if sequence.wants_drafts else 0
+            rows = 1 + drafts
+            self._plan.decodes.append(Chunk(sequence.slot, sequence.computed, rows, rows, sequence.epoch))
+            sequence.computed += 1
+            sequence.in_flight += 1
+            if drafts:
+                sequence.drafts_in_flight += drafts
+                budget, context = budget - drafts, context - drafts * sequence.longest
+        return budget
+
+    def _reserve_drafts(self, sequence: Sequence, budget: int, context: int) -> int:
+        """Drafts take only the rows, context and blocks that are to spare."""
+        length, most = sequence.longest, self._limits.drafts
+        drafts = min(most, budget, sequence.max_len - 1 - length, context // (length + most + 1))
+        if length + drafts > sequence.blocks.capacity:
+            if not self.kv.can_extend(sequence, length + drafts):
+                return sequence.blocks.capacity - length
+            self.kv.extend(sequence, length + drafts, self._plan.new_blocks)
+        return drafts
+
+    def _prefill(self, sequence: Sequence, budget: int) -> int:
+        """Returns how much of the budget it takes."""
+        owed = sequence.length - sequence.computed
+        rows = taken = min(owed, budget)
+        if self._tiles and (rows := self._tiles.fit(sequence.job.tiles, sequence.computed, rows)) < taken:
+            taken = budget  # Those behind it wait, as for any long prompt, and may then share its blocks.
+        if rows > 0:
+            samples = int(rows == owed)
+            self._plan.prefills.append(Chunk(sequence.slot, sequence.computed, rows, samples, sequence.epoch))
+            sequence.computed += rows
+            sequence.in_flight += samples
+            # Each layer writes the whole step's KV before it attends, so this very step can use them.
+            self.kv.cache_full_blocks(sequence)
+        return taken
+
+    def _prefill_end(self, sequence: Sequence, start: int) -> int:
+        return min(sequence.length, start + self._limits.step_tokens)
+
+    def _prefix_if_admissible(self, sequence: Sequence) -> list[Run] | None:
+        if not self._free_slots:
+            return None
+        # Logits are needed before the next token, and before each prompt token that is to be reported.
+        reports = sequence.next_prompt_logprob < sequence.prompt_len
+        needs_logits_for = sequence.next_prompt_logprob if reports else sequence.length
+        prefix = self.kv.match_prefix(sequence, max(needs_logits_for - 1, 0))
+        through = self._prefill_end(sequence, prefix[0].end * self.kv.block_size)
+        return prefix if self.kv.can_admit(sequence, prefix, through) else None
+
+    def _next_in_line(self) -> int | None:
+        return self._loras.next_in_line(self.waiting) if self._loras else 0
+
+    def _admit(self) -> Sequence | None:
+        turn = self._next_in_line()
+        if turn is None or (prefix := self._prefix_if_admissible(self.waiting[turn])) is None:
+            return None
+        sequence = self.waiting.pop(turn)
+        if self._loras:
+            self._loras.hold(sequence)
+        sequence.slot, sequence.epoch = self._free_slots.pop(), next(self._epochs)
+        sequence.computed = prefix[0].end * self.kv.block_size
+        if sequence.preemptions == 0:
+            sequence.cached_tokens = min(sequence.computed, sequence.prompt_len)
+        self.kv.admit(sequence, prefix, self._prefill_end(sequence, sequence.computed), self._plan.new_blocks)
+        bisect.insort(self.running, sequence, key=_rank)
+        self.by_epoch[sequence.epoch] = sequence
+        self._plan.admitted.append(
+            Admission(
+                slot=sequence.slot,
+                epoch=sequence.epoch,
+                rid=sequence.rid,
+                job=sequence.job,
+                seed=sequence.seed,
+                output=list(sequence.output),
+                close_thinking_at=sequence.close_thinking_at,
+                next_prompt_logprob=sequence.next_prompt_logprob,
+                lora_slot=sequence.lora_slot,
+            )
+        )
+        return sequence
+
+    def _make_way_for_priority(self) -> None:
+        for sequence in self._loras.in_the_way(self.waiting[0]) if self._loras and self.waiting else ():
+            self._preempt(sequence)
+        while (
+            self.waiting
+            and self.running
+            and (turn := self._next_in_line()) is not None
+            and self.waiting[turn].job.priority > self.running[-1].job.priority
+            and self._prefix_if_admissible(self.waiting[turn]) is None
+        ):
+            self._preempt(self.running[-1])
+
+    def _preempt(self, sequence: Sequence) -> None:
+        self._vacate(sequence)
+        sequence.preemptions += 1
+        self.preemptions += 1
+        bisect.insort(self.waiting, sequence, key=_rank)
+
+    def _vacate(self, sequence: Sequence) -> None:
+        del self.running[bisect.bisect_left(self.running, sequence.rank, key=_rank)]
+        del self.by_epoch[sequence.epoch]
+        self.kv.free(sequence)
+        if self._loras:
+            self._loras.release(sequence)
+        plan = self._plan
+        plan.freed.append(sequence.slot)
+        plan.close_thinking[:] = [(slot, at) for slot, at in plan.close_thinking if slot != sequence.slot]
+        self._free_slots.append(sequence.slot)
+        sequence.slot, sequence.wants_drafts = NO_SLOT, False
+        sequence.computed = sequence.in_flight = sequence.drafts_in_flight = 0

@@ -1,0 +1,162 @@
+"""Where a model's tensors come from, under their Hugging Face names: a checkpoint, or a seed.
+
+Whole networks that transformers defines are loaded here too, for the decoders in `models.hf` and for pooling.
+"""
+
+import logging
+import zlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Protocol
+
+import torch
+import transformers
+from safetensors import SafetensorError, safe_open
+
+from tokenbus.infra.errors import StartupError
+from tokenbus.stages.checkpoint import ADAPTER_CONFIG, weight_paths
+from tokenbus.stages.folder import for_transformers
+
+logger = logging.getLogger(__name__)
+
+HEAD = "lm_head.weight"
+
+
+class Weights(Protocol):
+    device: torch.device
+    dtype: torch.dtype
+
+    def get(self, name: str, *shape: int) -> torch.Tensor: ...
+
+    def has(self, name: str) -> bool:
+        """Whether a file holds this tensor."""
+
+    def stored(self, name: str, *shape: int) -> torch.Tensor:
+        """As `get`, but in the type that the file has."""
+
+
+def read_tables(weights: Weights, name: str, *shape: int, tied: bool) -> tuple[torch.Tensor, torch.Tensor]:
+    """The embeddings of that name, and the head.
+
+    As in transformers, tied ones may be stored under either name. If both are stored and differ, each is
+    kept: training can part them, and leave the config as it was.
+    """
+    if tied and not (weights.has(name) and weights.has(HEAD)):
+        table = weights.get(HEAD if weights.has(HEAD) else name, *shape)
+        return table, table
+    embedding, head = weights.get(name, *shape), weights.get(HEAD, *shape)
+    return embedding, embedding if tied and torch.equal(embedding, head) else head
+
+
+class CheckpointWeights:
+    def __init__(self, folder: Path, device: torch.device, dtype: torch.dtype) -> None:
+        self.device, self.dtype = device, dtype
+        self._folder = folder
+        if (folder / ADAPTER_CONFIG).exists():  # transformers would apply it, but it may be merged already
+            logger.warning("The adapter in %s is not part of the model. --lora-modules serves one.", folder)
+        self._paths: dict[str, Path] = {}
+        for path in sorted(weight_paths(folder)):
+            try:
+                with safe_open(path, "pt") as file:
+                    self._paths |= dict.fromkeys(file.keys(), path)
+            except (OSError, SafetensorError) as error:
+                raise StartupError(f"Cannot read {path} ({error}). Download the model again.") from error
+
+    def get(self, name: str, *shape: int) -> torch.Tensor:
+        tensor = self._mapped(name, shape)
+        if tensor.is_floating_point() and tensor.itemsize == 1:
+            raise StartupError(
+                f"{name} is {tensor.dtype}, and only a layer's projections may be, with their scales and a "
+                "quantization_config. Choose another checkpoint."
+            )
+        return tensor.to(self.device, self.dtype, copy=True)
+
+    def has(self, name: str) -> bool:
+        return name in self._paths
+
+    def stored(self, name: str, *shape: int) -> torch.Tensor:
+        return self._mapped(name, shape).to(self.device, copy=True)
+
+    def _mapped(self, name: str, shape: tuple[int, ...]) -> torch.Tensor:
+        if name not in self._paths:
+            raise _lacks(self._folder, name)
+        # A mapping lasts as long as a tensor from it, so each tensor has its own.
+        with safe_open(self._paths[name], "pt") as file:
+            tensor: torch.Tensor = file.get_tensor(name)
+        if tensor.shape != shape:
+            raise _mismatch(self._folder, name, tensor.shape, shape)
+        return tensor
+
+
+class DummyWeights:
+    """Seeded by name, and scaled so that logits spread widely and depend on the context.
+
+    With the usual small weights, noise alone would pick the tokens and exactness would prove nothing.
+    """
+
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        self.device, self.dtype = device, dtype
+
+    def get(self, name: str, *shape: int) -> torch.Tensor:
+        generator = torch.Generator(self.device).manual_seed(zlib.crc32(name.encode()))
+        values = torch.randn(shape, generator=generator, device=self.device)
+        if len(shape) == 1:
+            values = values * 0.1 + ("norm" in name)
+        else:
+            values *= (2 if "embed_tokens" in name or "lm_head" in name else 1) * shape[1] ** -0.5
+        return values.to(self.dtype)
+
+    def has(self, name: str) -> bool:
+        return False
+
+    stored = get
+
+
+def read_hf_config(folder: Path, *, trust_remote_code: bool = False) -> Any:
+    transformers.logging.set_verbosity_error()  # type: ignore[no-untyped-call]
+    transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
+    try:
+        with for_transformers(folder) as path:
+            config = transformers.AutoConfig.from_pretrained(path, trust_remote_code=trust_remote_code)
+    except Exception as error:  # transformers raises many kinds for a config that it rejects
+        reason = " ".join(str(error).split())[:300]
+        raise StartupError(
+            f"transformers cannot read {folder / 'config.json'}; correct it: {reason}"
+        ) from error
+    vars(config).pop("transformers_weights", None)  # It could name a pickle.
+    return config
+
+
+def load_pretrained(
+    network_class: Any, folder: Path, config: Any, needs: Callable[[str], bool] = bool, **options: Any
+) -> Any:
+    """Refuses a misshapen tensor, or a missing one that the caller `needs`: transformers would draw it."""
+    if (folder / ADAPTER_CONFIG).exists():  # transformers would apply it, even from a pickle
+        raise StartupError(f"{folder} holds an adapter beside the model. Merge it, or move it away.")
+    with for_transformers(folder) as path:
+        network, report = network_class.from_pretrained(
+            path,
+            config=config,
+            use_safetensors=True,
+            local_files_only=True,
+            trust_remote_code=False,
+            ignore_mismatched_sizes=True,
+            output_loading_info=True,
+            **options,
+        )
+    if missing := list(filter(needs, report["missing_keys"])):
+        raise _lacks(folder, min(missing))
+    if mismatched := report["mismatched_keys"]:
+        raise _mismatch(folder, *min(mismatched))
+    return network
+
+
+def _lacks(folder: Path, name: str) -> StartupError:
+    return StartupError(f"The checkpoint in {folder} lacks {name}. Download the model again.")
+
+
+def _mismatch(folder: Path, name: str, stored: tuple[int, ...], implied: tuple[int, ...]) -> StartupError:
+    return StartupError(
+        f"{name} has shape {list(stored)}, but config.json implies {list(implied)}. "
+        f"Check that the files in {folder} are of one model."
+    )

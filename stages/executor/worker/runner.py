@@ -1,0 +1,128 @@
+"""The model runner: it launches a step's forward pass. It never waits for the device."""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from tokenbus.kernels.layout import KVCache
+from tokenbus.kernels.lengths import place_rows
+from tokenbus.stages.executor.kv_cache.specs import CacheGroups
+from tokenbus.stages.executor.lora.layers import LoraLayers
+from tokenbus.stages.executor.models.model import Model
+from tokenbus.stages.executor.scheduler.plan import Limits, StepPlan
+from tokenbus.stages.executor.vision.encoder import TileEncoder
+from tokenbus.stages.executor.vision.tiles import embeds_within
+from tokenbus.stages.executor.worker.device import upload, zeros
+from tokenbus.stages.executor.worker.graphs import Graphs
+from tokenbus.stages.executor.worker.inputs import SlotState, StepInputs, StepRows
+
+Embeds = list[tuple[int, torch.Tensor]]
+"""A row of the forward pass, and the vectors that replace its tokens' embeddings from there on."""
+
+
+class Forward(NamedTuple):
+    """A launched forward pass. Its tensors are valid until the next one."""
+
+    rows: StepRows
+    hidden: torch.Tensor
+    logits: torch.Tensor
+    """One row for each sample, and padding after them."""
+    picks: torch.Tensor
+    """For each row of `logits`, its row of `hidden`."""
+
+
+class Runner:
+    def __init__(
+        self,
+        model: Model,
+        limits: Limits,
+        graphs: Graphs,
+        loras: LoraLayers | None = None,
+        images: TileEncoder | None = None,
+    ) -> None:
+        shape, device = model.shape, model.device
+        self.model, self.limits, self.loras, self.images = model, limits, loras, images
+        self.groups = CacheGroups(model.cache_specs)
+        self.caches: list[KVCache] = []
+        self.inputs = StepInputs(shape, len(self.groups), limits, device, model.dtype)
+        self.logits = zeros((limits.sample_rows, shape.vocab_size), model.logits_dtype, device)
+        self.sample_ladder = graphs.ladder(limits.sample_rows)
+        self._step_ladder = graphs.ladder(limits.step_tokens)
+        self._hidden = zeros((limits.step_tokens, shape.hidden_size), model.dtype, device)
+        self._picks = self.inputs.picks(limits.sample_rows)
+        self._sample_rows = self.inputs.sample_rows(limits.sample_rows)
+        self._has_embeds = np.zeros(limits.slots, bool)
+        self._graphs = graphs
+
+    def allocate_cache(self, blocks: int) -> None:
+        """The layers that have the same index in their groups share one tensor of blocks."""
+        model, groups, [spec, *_] = self.model, self.groups, self.groups.specs
+        size = (2, blocks, spec.kv_heads, self.limits.block_size, spec.head_size)
+        pools = [zeros(size, model.dtype, model.device) for _ in range(groups.layers_per_group)]
+        tables = list(self.inputs.block_tables)
+        self.caches = [
+            KVCache(pools[index][0], pools[index][1], tables[group]) for group, index in groups.places
+        ]
+
+    def warm_up(self) -> None:
+        """Compile and capture every size, the largest first so that the others fit in its memory."""
+        for rows in reversed(self._step_ladder.sizes):
+            self._prepare_body(rows, True)
+        for rows in reversed(self.sample_ladder.sizes):
+            self._prepare_body(rows, False)
+            self._graphs.prepare(("head", rows), partial(self._head, rows))
+
+    def forward(self, plan: StepPlan, admitted: list[SlotState], states: Mapping[int, SlotState]) -> Forward:
+        staged, prefill = self.inputs.stage(plan, admitted, states), bool(plan.prefills)
+        for state in admitted:
+            self._has_embeds[state.slot] = bool(state.job.input_embeds or state.job.tiles)
+        rows = (self._step_ladder if prefill else self.sample_ladder).fit(staged.row_count)
+        adapted = self.loras and self.loras.stage(staged, rows)
+        name, body = ("adapted", self._adapted_body) if adapted else ("body", self._body)
+        if embeds := self._embeds(staged):
+            body(rows, prefill, embeds)  # the same kernels, outside their graph
+        else:
+            self._graphs.run((name, rows, prefill), partial(body, rows, prefill))
+        samples = staged.sample_count and self.sample_ladder.fit(staged.sample_count)
+        if samples:
+            self._graphs.run(("head", samples), partial(self._head, samples))
+        return Forward(staged, self._hidden, self.logits[:samples], self._picks)
+
+    def _embeds(self, rows: StepRows) -> Embeds:
+        """Those of images, and those that a caller gave in place of a prompt."""
+        embeds: Embeds = []
+        for index in self._has_embeds[rows.slots].nonzero()[0].tolist():
+            chunk, job, row = rows.chunks[index], rows.states[index].job, int(rows.first_rows[index])
+            count = min(chunk.length, len(job.input_ids) - chunk.start)
+            if self.images and job.tiles:
+                embeds += self.images.embeds(job, chunk, row)
+            elif count > 0:
+                vectors = np.frombuffer(embeds_within(job, chunk.start, chunk.start + count), "<f4")
+                embeds.append((row, upload(vectors.reshape(count, -1), self.model.device, np.float32)))
+        return embeds
+
+    def _prepare_body(self, rows: int, prefill: bool) -> None:
+        if self.loras:
+            self._graphs.prepare(("adapted", rows, prefill), partial(self._adapted_body, rows, prefill))
+        self._graphs.prepare(("body", rows, prefill), partial(self._body, rows, prefill))
+
+    def _adapted_body(self, rows: int, prefill: bool, embeds: Embeds | None = None) -> None:
+        assert self.loras is not None
+        with self.loras.applied(rows):
+            self._body(rows, prefill, embeds)
+
+    def _body(self, rows: int, prefill: bool, embeds: Embeds | None = None) -> None:
+        layout = self.inputs.layout(rows, prefill=prefill)
+        place_rows(self.inputs.lengths, self._sample_rows, layout)
+        token_ids = self.inputs.tokens[layout.slots, layout.positions]
+        hidden = self._hidden[:rows]
+        self.model.embed(token_ids, hidden)
+        for row, vectors in embeds or ():
+            hidden[row : row + len(vectors)] = vectors
+        self.model.run_layers(self.caches, layout, hidden)
+
+    def _head(self, rows: int) -> None:
+        self.model.project(self._hidden.index_select(0, self.inputs.picks(rows)), self.logits[:rows])

@@ -1,0 +1,95 @@
+"""The device's side of the executor: it takes each step's plan, and returns the result of the step before.
+
+    launch step N+1's forward pass → read step N's tokens → launch step N+1's sampling
+
+So the device has work while the host reads, and grammars and penalties still see every earlier token.
+"""
+
+from concurrent.futures import Future
+from dataclasses import dataclass
+from weakref import WeakValueDictionary
+
+from tokenbus.schemas.requests import TokenizedGenerateReqInput
+from tokenbus.schemas.status import SettingValues
+from tokenbus.stages.executor.lora.peft import AdapterWeights
+from tokenbus.stages.executor.sampling.grammar import Constraint, Grammars
+from tokenbus.stages.executor.sampling.sampler import Sampled, Sampler
+from tokenbus.stages.executor.scheduler.plan import Admission, StepPlan, StepResult
+from tokenbus.stages.executor.worker.inputs import SlotState
+from tokenbus.stages.executor.worker.runner import Runner
+
+
+@dataclass(frozen=True, eq=False)
+class Prepared:
+    """What a job needs before it can be planned. The worker keeps it for as long as the caller does."""
+
+    grammar: Future[Constraint] | None
+    adapter: AdapterWeights | None
+
+
+class Worker:
+    def __init__(self, runner: Runner, sampler: Sampler, grammars: Grammars) -> None:
+        self.runner = runner
+        self.sampler = sampler
+        self.adapters = runner.loras.cache if runner.loras else None
+        self._grammars = grammars
+        self._prepared: WeakValueDictionary[str, Prepared] = WeakValueDictionary()
+        self._slots: dict[int, SlotState] = {}
+        self._in_flight: Sampled | None = None
+
+    @property
+    def busy(self) -> bool:
+        return self._in_flight is not None
+
+    def settings(self) -> SettingValues:
+        model, limits = self.runner.model, self.runner.limits
+        return {
+            "device": str(model.device),
+            "dtype": str(model.dtype).removeprefix("torch."),
+            "max_num_seqs": limits.slots,
+            "max_num_batched_tokens": limits.step_tokens,
+            "block_size": limits.block_size,
+        }
+
+    def prepare(self, job: TokenizedGenerateReqInput) -> Prepared:
+        """Start to compile the job's grammar. No plan may admit the job until that is done."""
+        adapter = self.adapters.held(job.adapter) if self.adapters and job.adapter else None
+        if job.adapter and adapter is None:
+            raise LookupError("its adapter has not been fetched")
+        prepared = Prepared(None if job.sampling.grammar is None else self._grammars.compile(job), adapter)
+        self._prepared |= {sample.rid: prepared for sample in job.samples}
+        return prepared
+
+    def execute(self, plan: StepPlan) -> StepResult | None:
+        """Launch this step, and return the result of the one before, if there is one."""
+        for slot in plan.freed:
+            del self._slots[slot]
+        admitted = [self._admit(admission) for admission in plan.admitted]
+        forward = self.runner.forward(plan, admitted, self._slots) if plan.decodes or plan.prefills else None
+        self.sampler.admit(admitted)
+        for slot, position in plan.close_thinking:
+            self.sampler.close_thinking(self._slots[slot], position)
+        result = self.wait()
+        if forward:
+            self._in_flight = self.sampler.sample(forward)
+        return result
+
+    def wait(self) -> StepResult | None:
+        """The result of the step in flight, if there is one."""
+        step, self._in_flight = self._in_flight, None
+        return None if step is None else self.sampler.read(step)
+
+    def _admit(self, admission: Admission) -> SlotState:
+        prepared = self._prepared[admission.rid]
+        state = self._slots[admission.slot] = SlotState(
+            slot=admission.slot,
+            job=admission.job,
+            seed=admission.seed,
+            output=admission.output,
+            close_thinking_at=admission.close_thinking_at,
+            next_prompt_logprob=admission.next_prompt_logprob,
+            constraint=None if prepared.grammar is None else prepared.grammar.result().copy(),
+        )
+        if self.runner.loras:
+            self.runner.loras.admit(admission.slot, admission.lora_slot, prepared.adapter)
+        return state
