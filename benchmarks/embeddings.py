@@ -26,7 +26,7 @@ import psutil
 import uvloop
 from sentence_transformers import SentenceTransformer
 
-from tests.rig import Server
+from tests.support.servers import Server
 
 LOADS = ((64, 8), (2048, 1), (1, 64))
 """Texts in a request, and requests at once."""

@@ -27,10 +27,10 @@ from tokenbus.cli.bench.workloads import WORKLOADS, Workload
 from tokenbus.infra.settings import Settings
 from tokenbus.schemas.params import SamplingParams, StopParams, ThinkingParams
 from tokenbus.schemas.requests import Sample, TokenizedGenerateReqInput
-from tokenbus.stages.card import load_card
 from tokenbus.stages.executor.loader import load_engine
 from tokenbus.stages.executor.worker.device import Fence
-from tokenbus.stages.vocab import Vocab
+from tokenbus.stages.model.config import load_card
+from tokenbus.stages.model.vocab import Vocab
 
 _ids = itertools.count()
 

@@ -18,7 +18,7 @@ from pathlib import Path
 import psutil
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
-from tests.rig import Server, wait_until
+from tests.support.servers import Server, wait_until
 
 REQUESTS, CROWD, OUTPUT = 100, 256, 96
 

@@ -18,11 +18,11 @@ from timing import BYTES_A_SECOND, FLOPS
 
 from tokenbus.cli.bench.workloads import WORKLOADS
 from tokenbus.infra.settings import Settings
-from tokenbus.stages.card import load_card
 from tokenbus.stages.executor.layers.moe import Experts
 from tokenbus.stages.executor.loader import load_engine
 from tokenbus.stages.executor.worker.runner import Runner
-from tokenbus.stages.vocab import Vocab
+from tokenbus.stages.model.config import load_card
+from tokenbus.stages.model.vocab import Vocab
 
 
 def experts_of(model):

@@ -24,7 +24,7 @@ import aiohttp
 import psutil
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
-from tests.rig import Server, wait_until
+from tests.support.servers import Server, wait_until
 
 OUTPUT, SENDERS, MIB = 64, 16, 2**20
 

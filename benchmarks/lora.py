@@ -23,7 +23,7 @@ from tokenbus.cli.bench.client import Endpoint
 from tokenbus.cli.bench.figures import HEADING, figures_of, table_row
 from tokenbus.cli.bench.load import run_load
 from tokenbus.cli.bench.workloads import WORKLOADS
-from tokenbus.infra.broker import free_port
+from tokenbus.infra.process.broker import free_port
 from tokenbus.stages.executor.lora.files import CONFIG, WEIGHTS
 from tokenbus.stages.executor.lora.peft import sites_of
 from tokenbus.stages.executor.models.registry import define_decoder

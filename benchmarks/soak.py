@@ -22,7 +22,7 @@ import uvloop
 from benchmarks.chaos.client import Client, Reply
 from benchmarks.chaos.faults import KINDS, leftovers, toy_server
 from benchmarks.chaos.workload import CHAT, Request, steady
-from tests.rig import Server
+from tests.support.servers import Server
 from tokenbus.infra.bus import Bus
 from tokenbus.infra.settings import Settings
 

@@ -18,8 +18,8 @@ from contextlib import aclosing
 import uvloop
 from msgspec.structs import replace
 
-from tests.messages import ROUTE, request_record
-from tests.rig import TOKENBUS, Broker, environment
+from tests.support.messages import ROUTE, request_record
+from tests.support.servers import TOKENBUS, Broker, environment
 from tokenbus.infra.bus import PARTITIONS, SAMPLED, TEXT, TOKENS, Bus
 from tokenbus.infra.settings import Settings
 from tokenbus.schemas.codec import encode

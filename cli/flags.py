@@ -15,7 +15,7 @@ from tokenbus.infra.errors import UsageError
 from tokenbus.infra.flags.images import images_per_prompt, media_domains, processor_options
 from tokenbus.infra.flags.lora import check_lora_flags
 from tokenbus.infra.flags.sites import allowed_hosts, allowed_origins
-from tokenbus.infra.secrecy import KEYS, URLS
+from tokenbus.infra.redaction import KEYS, URLS
 from tokenbus.infra.settings import Settings, variable_of
 from tokenbus.schemas.status import Stage
 

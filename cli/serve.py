@@ -26,20 +26,20 @@ from tokenbus.cli.flags import replica_counts
 from tokenbus.cli.progress import Progress
 from tokenbus.cli.requirements import require_torch
 from tokenbus.cli.stage import CHECKPOINT, REPLICA
-from tokenbus.infra.broker import EmbeddedBroker, data_folder, running_broker_url
 from tokenbus.infra.bus import Bus
 from tokenbus.infra.bus.adapters import change_adapters, restore_named
 from tokenbus.infra.bus.identity import WEIGHTS, differences, has_unfinished_work
 from tokenbus.infra.bus.pause import standing_pause, warning_of
 from tokenbus.infra.errors import StartupError
-from tokenbus.infra.listener import LISTENER_FD, is_loopback, listen
-from tokenbus.infra.secrecy import KEYS
+from tokenbus.infra.process.broker import EmbeddedBroker, data_folder, running_broker_url
+from tokenbus.infra.process.listener import LISTENER_FD, is_loopback, listen
+from tokenbus.infra.process.supervisor import Child, Supervisor
+from tokenbus.infra.redaction import KEYS
 from tokenbus.infra.settings import Settings, to_environment, variable_of
-from tokenbus.infra.supervisor import Child, Supervisor
 from tokenbus.schemas.orders import PauseGenerationReqInput
 from tokenbus.schemas.status import Stage
-from tokenbus.stages.checkpoint import fetch, fetch_weights
-from tokenbus.stages.recipe import read_recipe
+from tokenbus.stages.model.checkpoint import fetch, fetch_weights
+from tokenbus.stages.model.pooling_config import read_recipe
 
 logger = logging.getLogger(__name__)
 
@@ -131,9 +131,9 @@ async def _connect(settings: Settings) -> Bus:
 
 async def _check_old_work(settings: Settings, folder: Path) -> None:
     """Another model's work cannot be finished, and only the operator may discard it."""
-    from tokenbus.stages.card import load_card
-    from tokenbus.stages.fingerprint import describe_model, describe_weights
-    from tokenbus.stages.vocab import Vocab
+    from tokenbus.stages.model.config import load_card
+    from tokenbus.stages.model.fingerprint import describe_model, describe_weights
+    from tokenbus.stages.model.vocab import Vocab
 
     vocab = Vocab.load(folder)
     identity = describe_model(folder, vocab, load_card(settings, folder, vocab))

@@ -16,20 +16,20 @@ import msgspec
 import uvloop
 
 from tokenbus.cli.requirements import require_torch
-from tokenbus.infra.broker import data_folder, running_broker_url, wait_for_another_broker
 from tokenbus.infra.bus import Bus
 from tokenbus.infra.bus.identity import LORA, WEIGHTS, Identity, join
 from tokenbus.infra.flags.lora import describe_lora
-from tokenbus.infra.listener import gateway_listener
-from tokenbus.infra.probe import Probe
-from tokenbus.infra.reporting import report, witnesses
+from tokenbus.infra.process.broker import data_folder, running_broker_url, wait_for_another_broker
+from tokenbus.infra.process.listener import gateway_listener
+from tokenbus.infra.process.probe import Probe
+from tokenbus.infra.process.reporting import report, witnesses
+from tokenbus.infra.process.signals import SIGNALS, drain_on_signal
 from tokenbus.infra.runtime.log_stage import LogStage
 from tokenbus.infra.runtime.reaper import Reaper
-from tokenbus.infra.runtime.signals import SIGNALS, drain_on_signal
 from tokenbus.infra.runtime.tokenizer_worker import TokenizerWorker
 from tokenbus.infra.settings import Settings
 from tokenbus.schemas.status import Stage
-from tokenbus.stages.checkpoint import fetch, fetch_weights
+from tokenbus.stages.model.checkpoint import fetch, fetch_weights
 
 CHECKPOINT = "TOKENBUS_INTERNAL_CHECKPOINT"
 """The folder that the supervisor fetched, so that its stages agree and restart without the hub."""
@@ -71,10 +71,10 @@ def _exit_when_orphaned(settings: Settings) -> None:
 
 
 def _run_executor(settings: Settings) -> None:
-    from tokenbus.stages.card import load_card
     from tokenbus.stages.executor.io.service import ExecutorService
-    from tokenbus.stages.fingerprint import describe_model, describe_weights
-    from tokenbus.stages.vocab import Vocab
+    from tokenbus.stages.model.config import load_card
+    from tokenbus.stages.model.fingerprint import describe_model, describe_weights
+    from tokenbus.stages.model.vocab import Vocab
 
     folder = _checkpoint(settings)
     vocab = Vocab.load(folder)
@@ -102,9 +102,9 @@ def _run_executor(settings: Settings) -> None:
 
 
 async def _run_text_stage(stage: Stage, settings: Settings) -> None:
-    from tokenbus.stages.card import load_card
-    from tokenbus.stages.fingerprint import describe_model, describe_prompting
-    from tokenbus.stages.vocab import Vocab
+    from tokenbus.stages.model.config import load_card
+    from tokenbus.stages.model.fingerprint import describe_model, describe_prompting
+    from tokenbus.stages.model.vocab import Vocab
 
     # transformers would import torch if it found it, which takes seconds and 200 MB.
     sys.modules.setdefault("torch", None)  # type: ignore[arg-type]

@@ -14,11 +14,11 @@ from pathlib import Path
 
 from transformers.utils.chat_template_utils import render_jinja_template
 
+from tests.stages.decoding.harness import Stages
 from tests.stages.formats.families import serve
-from tests.stages.text.harness import Stages
 from tests.stages.tokenizer.models import chat, tool
 from tests.stages.tokenizer.rendering import check_rendering
-from tokenbus.stages.vocab import Vocab
+from tokenbus.stages.model.vocab import Vocab
 
 QUESTION = {"role": "user", "content": "Is it warm?"}
 REASONING, TEXT = "Two places, so\n\ntwo calls.", "I will look at <b>both</b>."

@@ -4,8 +4,8 @@ import shutil
 
 import pytest
 
-from tests import warm
-from tests.rig import MODEL, THINKING_FLAGS, TINY, Server, any_broker, model_with, own_bus
+from tests.support import warm
+from tests.support.servers import MODEL, THINKING_FLAGS, TINY, Server, any_broker, model_with, own_bus
 
 # These are read when their libraries are imported, which is after this.
 os.environ.setdefault("GOMP_SPINCOUNT", "2000")
@@ -14,7 +14,14 @@ if not shutil.which("nvidia-smi"):
     os.environ.setdefault("OMP_NUM_THREADS", "1")  # Threads that share their cores wait for each other.
 warm.install()
 
-SLOW = ("tests/recovery", "tests/test_", "tests/gateway", "tests/cli", "tests/pooling", "tests/inspector")
+SLOW = (
+    "tests/e2e/recovery",
+    "tests/e2e/test_",
+    "tests/gateway",
+    "tests/cli",
+    "tests/pooling",
+    "tests/inspector",
+)
 """Workers take these first, so that none is left alone with a long one at the end."""
 
 
@@ -72,7 +79,7 @@ def babbler(tmp_path_factory):
 
 @pytest.fixture
 def cold(monkeypatch):
-    """The test's own processes start as a user's do. See tests/warm.py."""
+    """The test's own processes start as a user's do. See tests/support/warm.py."""
     for name, value in warm.COLD.items():
         monkeypatch.setenv(name, value)
 

@@ -14,7 +14,7 @@ import psutil
 
 from benchmarks.chaos.client import Client
 from benchmarks.chaos.workload import model_flags
-from tests.rig import Server, is_running, wait_until
+from tests.support.servers import Server, is_running, wait_until
 from tokenbus.schemas.status import WORKER_STAGES
 
 STAGES = ("gateway", *WORKER_STAGES)

@@ -13,8 +13,8 @@ from itertools import count, takewhile
 from benchmarks.chaos.client import Client, Reply
 from benchmarks.chaos.faults import Fault, inject, wait_for_replicas
 from benchmarks.chaos.workload import PATIENCE, Request, steady
-from tests.rig import Server, running
-from tokenbus.infra.bus.roster import SILENT_AFTER
+from tests.support.servers import Server, running
+from tokenbus.infra.bus.membership import SILENT_AFTER
 
 LIMITS = {"gateway": 3, "tokenizer": 5, "executor": 5, "output-processor": 3, "detokenizer": 3, "broker": 5}
 FREEZE = 7.0

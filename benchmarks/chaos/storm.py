@@ -17,7 +17,7 @@ from benchmarks.chaos.client import Client, Reply, difference
 from benchmarks.chaos.faults import KINDS, Fault, inject, leftovers
 from benchmarks.chaos.witness import Witness
 from benchmarks.chaos.workload import Request, mixed
-from tests.rig import Server, eventually, running
+from tests.support.servers import Server, eventually, running
 from tokenbus.infra.bus import Bus
 from tokenbus.infra.runtime import reaper
 from tokenbus.infra.settings import Settings

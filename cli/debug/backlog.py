@@ -13,11 +13,11 @@ from rich.text import Text
 from tokenbus.cli.debug.connect import Source
 from tokenbus.cli.debug.moments import clock, parse_moment
 from tokenbus.cli.debug.output import plain, print_json, terminal
-from tokenbus.infra.backlog import Lane, Meter, Report, StageLoad, look_back
-from tokenbus.infra.backlog.report import STEPS, duration
 from tokenbus.infra.bus import BusError
-from tokenbus.infra.bus.peek import broker_offset
-from tokenbus.infra.bus.roster import HEARTBEAT_INTERVAL
+from tokenbus.infra.bus.membership import HEARTBEAT_INTERVAL
+from tokenbus.infra.bus.reads import broker_offset
+from tokenbus.infra.diagnostics.backlog import Lane, Meter, Report, StageLoad, look_back
+from tokenbus.infra.diagnostics.backlog.report import STEPS, duration
 from tokenbus.infra.errors import StartupError, UsageError
 
 LOOKS_PER_SECOND = 5

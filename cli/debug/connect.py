@@ -17,12 +17,12 @@ from typing import TypeVar
 
 from tokenbus.cli.debug.escape import escaped
 from tokenbus.cli.debug.options import Target
-from tokenbus.infra.broker import data_folder, running_broker_url
 from tokenbus.infra.bus import Bus, BusError
 from tokenbus.infra.bus.catalog import attach, models_on
 from tokenbus.infra.errors import StartupError
+from tokenbus.infra.process.broker import data_folder, running_broker_url
+from tokenbus.infra.process.offline_broker import reading
 from tokenbus.infra.settings import Settings
-from tokenbus.infra.stopped import reading
 
 T = TypeVar("T")
 

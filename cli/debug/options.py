@@ -10,7 +10,7 @@ import typer
 
 from tokenbus.cli.flags import flag_of, hide_secrets, parse_settings
 from tokenbus.infra.errors import UsageError
-from tokenbus.infra.secrecy import redact
+from tokenbus.infra.redaction import redact
 from tokenbus.infra.settings import Settings, variable_of
 
 AsJson = Annotated[bool, typer.Option("--json", help="Write JSON, for scripts.")]

@@ -8,9 +8,9 @@ from tokenbus.cli.debug.connect import Source, run_on
 from tokenbus.cli.debug.escape import escaped
 from tokenbus.cli.debug.options import Target
 from tokenbus.cli.debug.output import print_json
+from tokenbus.infra.diagnostics.purge import Holdings, UnfinishedError, holdings, purge_running, purge_stopped
 from tokenbus.infra.errors import StartupError
-from tokenbus.infra.purge import Holdings, UnfinishedError, holdings, purge_running, purge_stopped
-from tokenbus.infra.stopped import changing
+from tokenbus.infra.process.offline_broker import changing
 
 
 def run_purge(target: Target, patience: float, *, yes: bool, force: bool, as_json: bool) -> None:

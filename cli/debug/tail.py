@@ -16,12 +16,12 @@ from tokenbus.cli.debug.images import without_image_bytes
 from tokenbus.cli.debug.moments import clock, parse_moment
 from tokenbus.cli.decode import plain_data
 from tokenbus.infra.bus import JOBS, PRIORITY_JOBS, REQUESTS, SAMPLED, TEXT, TOKENS, Bus
-from tokenbus.infra.bus.layout import LOGS, QUEUES, Stream
-from tokenbus.infra.bus.peek import Stored, broker_offset, position_at
+from tokenbus.infra.bus.reads import Stored, broker_offset, position_at
+from tokenbus.infra.bus.streams import LOGS, QUEUES, Stream
 from tokenbus.infra.bus.watch import watch
+from tokenbus.infra.diagnostics.history import WHY_NOT_FOUND, Found, find
+from tokenbus.infra.diagnostics.history.scan import part_about
 from tokenbus.infra.errors import StartupError, UsageError
-from tokenbus.infra.history import WHY_NOT_FOUND, Found, find
-from tokenbus.infra.history.scan import part_about
 from tokenbus.schemas.base import Message
 from tokenbus.schemas.outputs import BatchOutput, BatchStrOutput
 from tokenbus.schemas.pooling import BatchEmbeddingOutput

@@ -7,7 +7,7 @@ that it came with. So text is compared by character, and a difference is still p
 from collections.abc import Callable, Iterator
 from itertools import zip_longest
 
-from tokenbus.infra.history import Output, Row
+from tokenbus.infra.diagnostics.history import Output, Row
 from tokenbus.schemas.base import Record
 from tokenbus.schemas.outputs import Extras
 

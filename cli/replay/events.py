@@ -1,7 +1,7 @@
 """Words for what a trace shows besides tokens: claims, orders, and what a row carries now and then."""
 
 from tokenbus.cli.debug.escape import json_line
-from tokenbus.infra.history import Entry, Row
+from tokenbus.infra.diagnostics.history import Entry, Row
 from tokenbus.schemas.base import Failure
 from tokenbus.schemas.control import AbortReq, Claim, EndThinkingReq, HolderNote
 from tokenbus.schemas.outputs import Finish

@@ -12,10 +12,10 @@ from tokenbus.cli.debug.options import Target
 from tokenbus.cli.debug.output import counted, print_json
 from tokenbus.cli.replay import recording
 from tokenbus.infra.bus import Bus
-from tokenbus.infra.bus.layout import RECORDS
 from tokenbus.infra.bus.lookups import describe, message_at
+from tokenbus.infra.bus.streams import RECORDS
+from tokenbus.infra.diagnostics.history import WHY_NOT_FOUND, Found, History, find, gather, recent
 from tokenbus.infra.errors import StartupError
-from tokenbus.infra.history import WHY_NOT_FOUND, Found, History, find, gather, recent
 from tokenbus.schemas.records import RequestRecord
 
 LISTED = 20

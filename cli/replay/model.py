@@ -3,14 +3,14 @@
 from pathlib import Path
 
 from tokenbus.cli.debug.escape import escaped
+from tokenbus.infra.diagnostics.history import History
 from tokenbus.infra.errors import StartupError
-from tokenbus.infra.history import History
 from tokenbus.infra.settings import Settings
 from tokenbus.schemas.model import ModelCard
-from tokenbus.stages.checkpoint import cached, fetch
-from tokenbus.stages.fingerprint import describe_vocab
 from tokenbus.stages.formats import FORMATS
-from tokenbus.stages.vocab import Vocab
+from tokenbus.stages.model.checkpoint import cached, fetch
+from tokenbus.stages.model.fingerprint import describe_vocab
+from tokenbus.stages.model.vocab import Vocab
 
 
 def card_of(history: History) -> ModelCard:

@@ -15,9 +15,9 @@ from msgspec.structs import replace
 
 from tokenbus import __version__
 from tokenbus.cli.debug.escape import escaped
+from tokenbus.infra.diagnostics.history import History
+from tokenbus.infra.diagnostics.history.request import BOUNDARIES
 from tokenbus.infra.errors import StartupError
-from tokenbus.infra.history import History
-from tokenbus.infra.history.request import BOUNDARIES
 from tokenbus.schemas import codec
 from tokenbus.schemas.checks import flaw_of
 

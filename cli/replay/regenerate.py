@@ -20,8 +20,8 @@ from tokenbus.cli.replay.submit import PRIORITY, Submission
 from tokenbus.cli.replay.tiles import with_pixels
 from tokenbus.infra.bus import TOKENS, Bus
 from tokenbus.infra.bus.identity import WEIGHTS, on_record
+from tokenbus.infra.diagnostics.history import History, Output, outputs
 from tokenbus.infra.errors import StartupError
-from tokenbus.infra.history import History, Output, outputs
 from tokenbus.schemas.ids import sample_id, sample_index_of
 from tokenbus.schemas.model import ModelCard
 from tokenbus.schemas.requests import MAX_EMBED_VALUE, Sample, TokenizedGenerateReqInput

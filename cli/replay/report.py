@@ -6,8 +6,8 @@ from tokenbus.cli.debug.escape import escaped, json_line
 from tokenbus.cli.debug.output import counted, plain, print_json, terminal
 from tokenbus.cli.replay.compare import Difference
 from tokenbus.cli.replay.lookup import status_of
+from tokenbus.infra.diagnostics.history import History
 from tokenbus.infra.errors import StartupError
-from tokenbus.infra.history import History
 from tokenbus.schemas.status import Stage
 
 DIFFERENT = 3

@@ -12,15 +12,15 @@ from tokenbus.cli.replay.compare import first_difference
 from tokenbus.cli.replay.model import model_of
 from tokenbus.cli.replay.report import Check
 from tokenbus.infra.bus import SAMPLED, TEXT, TOKENS
-from tokenbus.infra.bus.layout import Log
-from tokenbus.infra.history import Entry, History, Output, outputs
+from tokenbus.infra.bus.streams import Log
+from tokenbus.infra.diagnostics.history import Entry, History, Output, outputs
 from tokenbus.infra.runtime.partition import DISCARDED, Logic
 from tokenbus.schemas.model import ModelCard
 from tokenbus.schemas.status import Stage
+from tokenbus.stages.decoding.offsets import OVERLOADED
 from tokenbus.stages.detokenizer.stage import Detokenizer
-from tokenbus.stages.output.rows import OVERLOADED
+from tokenbus.stages.model.vocab import Vocab
 from tokenbus.stages.output_processor.stage import OutputProcessor
-from tokenbus.stages.vocab import Vocab
 
 CIRCUMSTANCES = (OVERLOADED.code, DISCARDED.code)
 """A stage ends a sample with these because of other traffic, which a replay does not have."""

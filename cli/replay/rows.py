@@ -10,8 +10,8 @@ from tokenbus.cli.debug.escape import json_line
 from tokenbus.cli.debug.output import plain
 from tokenbus.cli.replay.events import event_of, remarks_on
 from tokenbus.infra.bus import SAMPLED, TEXT, TOKENS
-from tokenbus.infra.history import Entry, History, Output, Row, Token, outputs, tokens_of
-from tokenbus.infra.history.output import rows_of
+from tokenbus.infra.diagnostics.history import Entry, History, Output, Row, Token, outputs, tokens_of
+from tokenbus.infra.diagnostics.history.output import rows_of
 from tokenbus.schemas.timeline import Timeline
 
 RUN = 12

@@ -15,11 +15,11 @@ from msgspec.structs import replace
 from tokenbus.cli.debug.escape import escaped
 from tokenbus.cli.debug.images import without_image_bytes
 from tokenbus.infra.bus import PARTITIONS, TEXT, Bus, Roster, notices
-from tokenbus.infra.bus.layout import MAX_AGE
+from tokenbus.infra.bus.streams import MAX_AGE
+from tokenbus.infra.diagnostics.history import Entry, Output
+from tokenbus.infra.diagnostics.history.output import rows_of
+from tokenbus.infra.diagnostics.history.request import BOUNDARIES
 from tokenbus.infra.errors import StartupError
-from tokenbus.infra.history import Entry, Output
-from tokenbus.infra.history.output import rows_of
-from tokenbus.infra.history.request import BOUNDARIES
 from tokenbus.infra.tasks import cancel
 from tokenbus.schemas.ids import new_request_id, partition_of
 from tokenbus.schemas.model import ModelCard

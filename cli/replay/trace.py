@@ -10,7 +10,7 @@ from tokenbus.cli.debug.images import without_image_bytes
 from tokenbus.cli.debug.output import counted, plain, print_json, terminal
 from tokenbus.cli.replay.lookup import local_time, status_of
 from tokenbus.cli.replay.rows import Ledger
-from tokenbus.infra.history import History
+from tokenbus.infra.diagnostics.history import History
 from tokenbus.schemas.images import named_texts
 from tokenbus.schemas.pooling import InputGroup, TextPair, TokenizedEmbeddingReqInput
 from tokenbus.schemas.requests import ChatPrompt, EmbedsPrompt, TextPrompt, TokenPrompt, images_of

@@ -7,9 +7,9 @@ from collections import deque
 
 from tokenbus.gateway.errors import ApiError
 from tokenbus.infra.bus import Bus, notices
-from tokenbus.infra.bus.layout import QUEUES, RECORDS, SAMPLED, TEXT, TOKENS
 from tokenbus.infra.bus.lookups import describe, share_of_limit
 from tokenbus.infra.bus.outbox import MAX_PENDING
+from tokenbus.infra.bus.streams import QUEUES, RECORDS, SAMPLED, TEXT, TOKENS
 from tokenbus.schemas.base import Failure
 
 KEPT_LOGS = (SAMPLED, TOKENS, TEXT, RECORDS)

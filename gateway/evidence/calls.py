@@ -21,7 +21,7 @@ from tokenbus.gateway.evidence.excerpt import Excerpt
 from tokenbus.gateway.evidence.witness import Witness
 from tokenbus.gateway.metrics import RequestMetrics
 from tokenbus.infra.bus import Roster
-from tokenbus.infra.bus.roster import SILENT_AFTER
+from tokenbus.infra.bus.membership import SILENT_AFTER
 from tokenbus.schemas.base import Failure
 from tokenbus.schemas.ids import new_request_id
 from tokenbus.schemas.records import RequestRecord

@@ -7,7 +7,7 @@ from msgspec.structs import asdict
 from tokenbus.gateway.inspector.listing import state_of
 from tokenbus.gateway.inspector.prompts import size_of, turns_of
 from tokenbus.infra.bus import SAMPLED, TEXT
-from tokenbus.infra.history import History, Output, outputs, tokens_of
+from tokenbus.infra.diagnostics.history import History, Output, outputs, tokens_of
 from tokenbus.schemas.control import Claim
 from tokenbus.schemas.params import INT32_MAX
 from tokenbus.schemas.pooling import EmbeddingReqInput

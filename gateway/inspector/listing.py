@@ -2,9 +2,9 @@
 
 from tokenbus.gateway.inspector.prompts import preview_of, size_of
 from tokenbus.infra.bus import Bus
-from tokenbus.infra.bus.layout import RECORDS
 from tokenbus.infra.bus.lookups import describe, find_prompts
-from tokenbus.infra.history import recent
+from tokenbus.infra.bus.streams import RECORDS
+from tokenbus.infra.diagnostics.history import recent
 from tokenbus.schemas.records import RequestRecord
 
 COUNT = 30

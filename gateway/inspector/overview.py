@@ -1,7 +1,7 @@
 """One model's pipeline as the page shows it: the measured backlog, beside what the workers say."""
 
-from tokenbus.infra.backlog import Meter
 from tokenbus.infra.bus import Bus, BusError, Roster
+from tokenbus.infra.diagnostics.backlog import Meter
 from tokenbus.schemas.model import ModelCard
 
 

@@ -26,7 +26,7 @@ from tokenbus.gateway.openai.routes import OpenAIRoutes
 from tokenbus.gateway.pipelines.models import Models
 from tokenbus.gateway.pipelines.pipeline import Pipeline
 from tokenbus.gateway.service.streams import StreamRoutes
-from tokenbus.infra.history import WHY_NOT_FOUND, find, gather
+from tokenbus.infra.diagnostics.history import WHY_NOT_FOUND, find, gather
 from tokenbus.schemas.base import Failure
 
 FRESH_SECONDS = 0.5

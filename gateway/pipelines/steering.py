@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from tokenbus.infra.bus import Bus, BusError, Roster
-from tokenbus.infra.bus.layout import ORDERS, TO_GATEWAYS
 from tokenbus.infra.bus.lookups import promptly
-from tokenbus.infra.bus.roster import HEARTBEAT_INTERVAL
+from tokenbus.infra.bus.membership import HEARTBEAT_INTERVAL
+from tokenbus.infra.bus.streams import ORDERS, TO_GATEWAYS
 from tokenbus.schemas.adapters import AdapterOrder
 from tokenbus.schemas.orders import (
     ContinueGenerationReqInput,

@@ -19,8 +19,8 @@ from tokenbus.gateway.pipelines.pipeline import Pipeline
 from tokenbus.gateway.responses.progress import Progress
 from tokenbus.gateway.responses.render import ID_PREFIX, ResponseRenderer, View, bare_result, response_object
 from tokenbus.infra.bus import Bus
-from tokenbus.infra.bus.layout import RESPONSES
 from tokenbus.infra.bus.lookups import latest, promptly
+from tokenbus.infra.bus.streams import RESPONSES
 from tokenbus.schemas.base import BaseReq
 from tokenbus.schemas.records import RequestRecord
 from tokenbus.schemas.responses import ResponseDeletion, ResponseInput, ResponseResult, result_key

@@ -14,7 +14,7 @@ from tokenbus.gateway.outbound.reply import JsonResponse
 from tokenbus.gateway.pipelines.models import Models
 from tokenbus.gateway.pipelines.probe import Probes
 from tokenbus.gateway.sglang.errors import error_response
-from tokenbus.infra.secrecy import without_secrets
+from tokenbus.infra.redaction import without_secrets
 from tokenbus.infra.settings import Settings
 from tokenbus.schemas.model import ModelCard
 from tokenbus.schemas.status import EngineStatus, WorkerStatus

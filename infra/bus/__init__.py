@@ -2,7 +2,10 @@
 
 from tokenbus.infra.bus.client import Backlog, Bus
 from tokenbus.infra.bus.cursor import Cursor
-from tokenbus.infra.bus.layout import (
+from tokenbus.infra.bus.link import BusError
+from tokenbus.infra.bus.membership import Roster
+from tokenbus.infra.bus.queue import Delivery, Puller
+from tokenbus.infra.bus.streams import (
     CONTROL,
     JOBS,
     PARTITIONS,
@@ -12,9 +15,6 @@ from tokenbus.infra.bus.layout import (
     TEXT,
     TOKENS,
 )
-from tokenbus.infra.bus.link import BusError
-from tokenbus.infra.bus.queue import Delivery, Puller
-from tokenbus.infra.bus.roster import Roster
 
 __all__ = [
     "CONTROL",

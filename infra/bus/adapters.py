@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from tokenbus.infra.bus.client import Bus
-from tokenbus.infra.bus.layout import ADAPTERS
+from tokenbus.infra.bus.streams import ADAPTERS
 from tokenbus.schemas.adapters import Adapter, AdapterSet
 from tokenbus.schemas.codec import encode
 

@@ -11,10 +11,10 @@ from nats.aio.msg import Msg
 from nats.js.errors import ServiceUnavailableError
 
 from tokenbus.infra.bus.client import Bus
-from tokenbus.infra.bus.layout import REQUESTS, Layout
 from tokenbus.infra.bus.link import API_TIMEOUT, TRANSIENT, Link
+from tokenbus.infra.bus.streams import REQUESTS, Layout
 from tokenbus.infra.errors import StartupError
-from tokenbus.infra.secrecy import redact
+from tokenbus.infra.redaction import redact
 from tokenbus.infra.settings import Settings
 from tokenbus.schemas.codec import CodecError, decode
 from tokenbus.schemas.status import WorkerStatus

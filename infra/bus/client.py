@@ -16,11 +16,11 @@ from typing import NamedTuple, Self
 
 from tokenbus.infra.bus.cursor import Cursor
 from tokenbus.infra.bus.declare import declare, declare_at_start
-from tokenbus.infra.bus.layout import ALL, QUEUES, Layout, Log, Queue, Stream
 from tokenbus.infra.bus.link import TRANSIENT, BusError, Link
+from tokenbus.infra.bus.membership import Roster
 from tokenbus.infra.bus.outbox import Outbox
 from tokenbus.infra.bus.queue import CONSUMER, Puller
-from tokenbus.infra.bus.roster import Roster
+from tokenbus.infra.bus.streams import ALL, QUEUES, Layout, Log, Queue, Stream
 from tokenbus.infra.errors import StartupError
 from tokenbus.infra.settings import Settings
 from tokenbus.infra.tasks import cancel

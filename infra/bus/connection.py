@@ -13,7 +13,7 @@ from nats.aio.client import Client
 from nats.aio.msg import Msg
 
 from tokenbus.infra.errors import StartupError
-from tokenbus.infra.secrecy import redact
+from tokenbus.infra.redaction import redact
 from tokenbus.infra.settings import Settings
 from tokenbus.infra.tasks import cancellable
 

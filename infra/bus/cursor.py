@@ -15,8 +15,8 @@ from nats.aio.msg import Msg
 from nats.js import api
 
 from tokenbus.infra.bus.inbox import Inbox, status_of
-from tokenbus.infra.bus.layout import Log
 from tokenbus.infra.bus.link import Link
+from tokenbus.infra.bus.streams import Log
 from tokenbus.schemas.base import Message
 
 logger = logging.getLogger(__name__)

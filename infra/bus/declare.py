@@ -6,11 +6,11 @@ import time
 from nats.js import api
 from nats.js.errors import APIError, NotFoundError, ServiceUnavailableError
 
-from tokenbus.infra.bus.layout import DUPLICATE_WINDOW, MIB, QUEUES
 from tokenbus.infra.bus.link import TRANSIENT, Link
 from tokenbus.infra.bus.queue import CONSUMER, CONSUMER_CONFIG
+from tokenbus.infra.bus.streams import DUPLICATE_WINDOW, MIB, QUEUES
 from tokenbus.infra.errors import StartupError
-from tokenbus.infra.secrecy import redact
+from tokenbus.infra.redaction import redact
 from tokenbus.infra.settings import Settings
 
 SLACK = 8 * MIB

@@ -15,8 +15,8 @@ from nats.aio.msg import Msg
 from nats.js.errors import KeyNotFoundError, KeyWrongLastSequenceError
 
 from tokenbus.infra.bus.client import Bus
-from tokenbus.infra.bus.layout import JOBS, PRIORITY_JOBS, QUEUES, SAMPLED, SNAPSHOTS, TOKENS
 from tokenbus.infra.bus.queue import CONSUMER
+from tokenbus.infra.bus.streams import JOBS, PRIORITY_JOBS, QUEUES, SAMPLED, SNAPSHOTS, TOKENS
 from tokenbus.infra.errors import StartupError
 from tokenbus.schemas.base import FORMAT_VERSION
 from tokenbus.schemas.codec import UNREADABLE

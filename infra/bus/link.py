@@ -23,7 +23,7 @@ from nats.js.errors import (
 from nats.js.object_store import ObjectStore
 
 from tokenbus.infra.bus.connection import Connection
-from tokenbus.infra.bus.layout import Layout
+from tokenbus.infra.bus.streams import Layout
 from tokenbus.infra.settings import Settings
 from tokenbus.schemas.base import Message
 from tokenbus.schemas.codec import CodecError, ObjectRef, decode, encode

@@ -12,8 +12,8 @@ from nats.js import api
 from nats.js.errors import NotFoundError
 
 from tokenbus.infra.bus.client import Bus
-from tokenbus.infra.bus.layout import LABELS, PROMPTS, RECORDS, Log, Stream
 from tokenbus.infra.bus.link import TRANSIENT, BusError
+from tokenbus.infra.bus.streams import LABELS, PROMPTS, RECORDS, Log, Stream
 from tokenbus.schemas.base import Message
 from tokenbus.schemas.ids import label_key
 from tokenbus.schemas.records import LabelRecord, PromptRecord, RequestRecord

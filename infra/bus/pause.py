@@ -3,7 +3,7 @@
 import time
 
 from tokenbus.infra.bus.client import Bus
-from tokenbus.infra.bus.layout import PAUSE
+from tokenbus.infra.bus.streams import PAUSE
 from tokenbus.schemas.orders import PauseGenerationReqInput
 
 

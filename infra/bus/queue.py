@@ -13,9 +13,9 @@ from dataclasses import dataclass
 from nats.js import api
 
 from tokenbus.infra.bus.inbox import Inbox, status_of
-from tokenbus.infra.bus.layout import Queue
 from tokenbus.infra.bus.link import RETRY_WAIT, Link
-from tokenbus.infra.bus.stale import keep_clearing
+from tokenbus.infra.bus.orphaned_acks import keep_clearing
+from tokenbus.infra.bus.streams import Queue
 from tokenbus.infra.tasks import cancel
 from tokenbus.schemas.base import Message
 from tokenbus.schemas.requests import TokenizedGenerateReqInput

@@ -13,8 +13,8 @@ from typing import NamedTuple
 import msgspec
 from nats.js import api
 
-from tokenbus.infra.bus.layout import SNAPSHOTS
 from tokenbus.infra.bus.link import Link
+from tokenbus.infra.bus.streams import SNAPSHOTS
 from tokenbus.schemas.base import FORMAT_VERSION
 from tokenbus.schemas.codec import UNREADABLE
 from tokenbus.schemas.status import Stage

@@ -9,8 +9,8 @@ from functools import partial
 from typing import Generic, NamedTuple, TypeVar
 
 from tokenbus.infra.bus.client import Bus
-from tokenbus.infra.bus.layout import Table
 from tokenbus.infra.bus.lookups import promptly
+from tokenbus.infra.bus.streams import Table
 from tokenbus.schemas.base import Message
 from tokenbus.schemas.codec import encode
 

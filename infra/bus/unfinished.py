@@ -8,8 +8,8 @@ import asyncio
 from contextlib import aclosing
 
 from tokenbus.infra.bus.client import Bus
-from tokenbus.infra.bus.layout import ALL, QUEUES, Queue
 from tokenbus.infra.bus.lookups import describe, keyed
+from tokenbus.infra.bus.streams import ALL, QUEUES, Queue
 from tokenbus.schemas.base import BaseReq, Message
 from tokenbus.schemas.control import AbortReq
 from tokenbus.schemas.ids import request_id_of, sample_id

@@ -14,9 +14,9 @@ from contextlib import AsyncExitStack, aclosing
 from nats.aio.subscription import Subscription
 
 from tokenbus.infra.bus.client import Bus
-from tokenbus.infra.bus.layout import Log, Queue, Stream
 from tokenbus.infra.bus.lookups import describe
-from tokenbus.infra.bus.peek import Stored, broker_offset, first_after, read_on, read_up_to
+from tokenbus.infra.bus.reads import Stored, broker_offset, first_after, read_on, read_up_to
+from tokenbus.infra.bus.streams import Log, Queue, Stream
 
 Seen = tuple[Stream, Stored]
 

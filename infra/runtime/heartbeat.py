@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from nats.aio.msg import Msg
 
 from tokenbus.infra.bus import Bus
-from tokenbus.infra.bus.roster import HEARTBEAT_INTERVAL
-from tokenbus.infra.reporting import report, tell_witnesses
+from tokenbus.infra.bus.membership import HEARTBEAT_INTERVAL
+from tokenbus.infra.process.reporting import report, tell_witnesses
 from tokenbus.schemas.codec import encode
 from tokenbus.schemas.model import ModelCard
 from tokenbus.schemas.orders import PauseMode

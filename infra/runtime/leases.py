@@ -6,7 +6,7 @@ Leases only save work: two owners of a partition write the same rows, and reader
 """
 
 from tokenbus.infra.bus import PARTITIONS
-from tokenbus.infra.bus.roster import HEARTBEAT_INTERVAL
+from tokenbus.infra.bus.membership import HEARTBEAT_INTERVAL
 from tokenbus.schemas.status import WorkerStatus
 
 LEASE = 1.5

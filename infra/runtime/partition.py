@@ -19,8 +19,8 @@ from typing import Any, ClassVar, Protocol
 import msgspec
 
 from tokenbus.infra.bus import CONTROL, PARTITIONS, SAMPLED, TOKENS, Bus, Cursor
-from tokenbus.infra.bus.layout import Log
 from tokenbus.infra.bus.snapshots import Snapshot, Snapshots
+from tokenbus.infra.bus.streams import Log
 from tokenbus.infra.runtime.leases import LEASE
 from tokenbus.schemas.base import Failure, Message
 from tokenbus.schemas.control import Claim

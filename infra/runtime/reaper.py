@@ -16,8 +16,8 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from tokenbus.infra.bus import Bus, BusError, notices
-from tokenbus.infra.bus.layout import RECORDS
 from tokenbus.infra.bus.lookups import describe, find_record
+from tokenbus.infra.bus.streams import RECORDS
 from tokenbus.schemas.base import Failure
 from tokenbus.schemas.control import AbortReq
 from tokenbus.schemas.ids import request_id_of

@@ -19,8 +19,8 @@ from msgspec.structs import replace
 
 from tokenbus.infra.bus import REQUESTS, Bus, Delivery
 from tokenbus.infra.bus.queue import RENEW_INTERVAL
+from tokenbus.infra.runtime.crash_counter import Trials
 from tokenbus.infra.runtime.heartbeat import Vitals, beat, new_worker_id
-from tokenbus.infra.runtime.trials import Trials
 from tokenbus.infra.tasks import cancel
 from tokenbus.schemas.base import BaseReq, Failure, Message
 from tokenbus.schemas.model import ModelCard

@@ -15,10 +15,18 @@ from tokenbus.schemas.ids import request_id_of
 from tokenbus.schemas.model import ModelCard
 from tokenbus.schemas.outputs import BatchStrOutput, BatchTokenIDOutput, Extras, Finish
 from tokenbus.schemas.timeline import Stamps
+from tokenbus.stages.decoding.lexicon import Lexicon
+from tokenbus.stages.decoding.offsets import (
+    MAX_LIVE,
+    NO_EXTRAS,
+    OVERLOADED,
+    UNKNOWN,
+    RecentIds,
+    bad_row,
+    failed,
+)
 from tokenbus.stages.detokenizer.status import DecodeStatus
-from tokenbus.stages.output.rows import MAX_LIVE, NO_EXTRAS, OVERLOADED, UNKNOWN, RecentIds, bad_row, failed
-from tokenbus.stages.text.lexicon import Lexicon
-from tokenbus.stages.vocab import Vocab
+from tokenbus.stages.model.vocab import Vocab
 
 _Row = tuple[int, list[int], str, str, Extras | None]
 """Offset, tokens, reasoning, answer and extras."""

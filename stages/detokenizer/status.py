@@ -9,10 +9,10 @@ from msgspec.structs import replace
 from tokenbus.schemas.control import OutputSpec
 from tokenbus.schemas.outputs import Extras, Finish, Logprob, PositionLogprobs
 from tokenbus.schemas.params import TextParams
+from tokenbus.stages.decoding.lexicon import Lexicon
+from tokenbus.stages.decoding.offsets import Offsets
+from tokenbus.stages.decoding.reader import Reader
 from tokenbus.stages.formats.parser import CallParser, Ending
-from tokenbus.stages.output.rows import Offsets
-from tokenbus.stages.text.lexicon import Lexicon
-from tokenbus.stages.text.reader import Reader
 
 
 class DecodeStatus(msgspec.Struct, kw_only=True):

@@ -36,8 +36,8 @@ from tokenbus.stages.executor.worker.device import choose_device
 from tokenbus.stages.executor.worker.graphs import Graphs
 from tokenbus.stages.executor.worker.runner import Runner
 from tokenbus.stages.executor.worker.worker import Worker
-from tokenbus.stages.recipe import read_recipe
-from tokenbus.stages.vocab import Vocab
+from tokenbus.stages.model.pooling_config import read_recipe
+from tokenbus.stages.model.vocab import Vocab
 
 BLOCK_SIZES = (16, 32, 64, 128)
 

@@ -14,8 +14,8 @@ import transformers
 from safetensors import SafetensorError, safe_open
 
 from tokenbus.infra.errors import StartupError
-from tokenbus.stages.checkpoint import ADAPTER_CONFIG, weight_paths
-from tokenbus.stages.folder import for_transformers
+from tokenbus.stages.model.checkpoint import ADAPTER_CONFIG, weight_paths
+from tokenbus.stages.model.files import for_transformers
 
 logger = logging.getLogger(__name__)
 

@@ -7,9 +7,9 @@ from tokenbus.infra.errors import StartupError
 from tokenbus.infra.flags.images import processor_options
 from tokenbus.infra.settings import Settings
 from tokenbus.schemas.images import Vision
-from tokenbus.stages.folder import read_json
 from tokenbus.stages.images.idefics3 import Idefics3Tiler
 from tokenbus.stages.images.tiler import Tiler
+from tokenbus.stages.model.files import read_json
 
 TILERS: dict[str, type[Tiler]] = {"Idefics3ForConditionalGeneration": Idefics3Tiler}
 

@@ -14,10 +14,10 @@ from tokenbus.schemas.control import OutputSpec, Progress
 from tokenbus.schemas.outputs import Extras, Finish
 from tokenbus.schemas.params import INT32_MAX
 from tokenbus.schemas.timeline import Stamps
-from tokenbus.stages.output.rows import NO_EXTRAS, Offsets, failed
-from tokenbus.stages.output_processor.custody import Custody
-from tokenbus.stages.text.lexicon import Lexicon
-from tokenbus.stages.text.reader import Reader
+from tokenbus.stages.decoding.lexicon import Lexicon
+from tokenbus.stages.decoding.offsets import NO_EXTRAS, Offsets, failed
+from tokenbus.stages.decoding.reader import Reader
+from tokenbus.stages.output_processor.ownership import Custody
 
 
 class LiveSample(msgspec.Struct, kw_only=True):

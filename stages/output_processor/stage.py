@@ -17,7 +17,8 @@ from tokenbus.schemas.control import AbortReq, Claim, ClaimVerdict, EndThinkingR
 from tokenbus.schemas.model import ModelCard
 from tokenbus.schemas.outputs import BatchSampledOutput, BatchTokenIDOutput, Extras, Finish
 from tokenbus.schemas.timeline import Stamps
-from tokenbus.stages.output.rows import (
+from tokenbus.stages.decoding.lexicon import Lexicon
+from tokenbus.stages.decoding.offsets import (
     EARLY,
     MAX_LIVE,
     NO_EXTRAS,
@@ -27,10 +28,9 @@ from tokenbus.stages.output.rows import (
     bad_row,
     failed,
 )
-from tokenbus.stages.output_processor.custody import POISON
+from tokenbus.stages.model.vocab import Vocab
+from tokenbus.stages.output_processor.ownership import POISON
 from tokenbus.stages.output_processor.sample import LiveSample
-from tokenbus.stages.text.lexicon import Lexicon
-from tokenbus.stages.vocab import Vocab
 
 
 class _Snapshot(msgspec.Struct):

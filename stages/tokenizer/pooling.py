@@ -7,7 +7,7 @@ from tokenbus.schemas.ids import SAMPLE_ID_SPACE, sample_id
 from tokenbus.schemas.model import ModelCard
 from tokenbus.schemas.pooling import EmbeddingReqInput, InputGroup, TextPair, TokenizedEmbeddingReqInput
 from tokenbus.schemas.requests import PromptInfo
-from tokenbus.stages.recipe import Recipe
+from tokenbus.stages.model.pooling_config import Recipe
 from tokenbus.stages.tokenizer.prompts import CHARACTERS_PER_TOKEN, CUT_SLACK
 from tokenbus.stages.tokenizer.refusal import Refusal, check_ids, too_long
 from tokenbus.stages.tokenizer.truncation import kept_positions

@@ -8,7 +8,7 @@ from tokenbus.infra.errors import StartupError
 from tokenbus.schemas.model import ModelCard
 from tokenbus.schemas.params import LogprobParams, SamplingParams, StopParams
 from tokenbus.schemas.requests import GenerateOptions
-from tokenbus.stages.folder import read_json
+from tokenbus.stages.model.files import read_json
 from tokenbus.stages.tokenizer.refusal import Refusal, check_ids, too_long
 
 DEFAULTED = (

@@ -26,9 +26,10 @@ from tokenbus.schemas.requests import (
     TokenizeReqInput,
     TokenizerVerdict,
 )
-from tokenbus.stages.folder import chat_templates
 from tokenbus.stages.formats import FORMATS, ToolFormat
-from tokenbus.stages.recipe import read_recipe
+from tokenbus.stages.model.files import chat_templates
+from tokenbus.stages.model.pooling_config import read_recipe
+from tokenbus.stages.model.vocab import Vocab, prompt_tokenizer
 from tokenbus.stages.tokenizer.budget import Budgets
 from tokenbus.stages.tokenizer.chat import ChatTemplates
 from tokenbus.stages.tokenizer.encoded import EncodedPrompt
@@ -39,7 +40,6 @@ from tokenbus.stages.tokenizer.refusal import Refusal, blaming
 from tokenbus.stages.tokenizer.sampling import logprob_params, model_defaults, sampling_params, stop_params
 from tokenbus.stages.tokenizer.sizes import check_reply_size
 from tokenbus.stages.tokenizer.structure import JSON_KINDS, Structure, Structures, callable_functions
-from tokenbus.stages.vocab import Vocab, prompt_tokenizer
 
 logger = logging.getLogger(__name__)
 

@@ -16,11 +16,11 @@ from tokenbus.schemas.model import ModelCard
 from tokenbus.schemas.requests import ChatPrompt, OutputFormat, Prompt
 from tokenbus.stages.formats import ToolFormat
 from tokenbus.stages.formats.grammars import CallGrammars
+from tokenbus.stages.formats.matcher import GrammarError, grammar_tokenizer, start_matcher
 from tokenbus.stages.formats.rules import JSON_LAYOUT, Rules
 from tokenbus.stages.formats.schema import Schema, SchemaError, prepare
-from tokenbus.stages.grammar import GrammarError, grammar_tokenizer, start_matcher
+from tokenbus.stages.model.vocab import Vocab
 from tokenbus.stages.tokenizer.refusal import Refusal
-from tokenbus.stages.vocab import Vocab
 
 Grammar = dict[str, Any]
 """One entry of llguidance's list: a `lark_grammar` or a `json_schema`."""

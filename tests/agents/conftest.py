@@ -2,8 +2,8 @@ import pytest
 
 from tests.agents.recital import KEY, REPLIES
 from tests.gateway.stand import stand_on
-from tests.reciter import train_reciter
-from tests.rig import Server
+from tests.support.reciter import train_reciter
+from tests.support.servers import Server
 
 
 @pytest.fixture(scope="session")

@@ -11,7 +11,7 @@ from openai.types.responses import ResponseItemList, ResponseStreamEvent
 from tests.agents.recital import KEY
 from tests.agents.wire import events_in, strictly
 from tests.gateway.calls import CHAT, chunks, refused, same
-from tests.reciter import train_reciter
+from tests.support.reciter import train_reciter
 from tokenbus.gateway.openai.custom_tools import InputReader, input_in
 
 EDIT = {

@@ -9,7 +9,7 @@ from openai.types.responses import Response, ResponseStreamEvent
 
 from tests.agents.wire import events_in, strictly
 from tests.gateway.stand import CRASH, STOP
-from tests.rig import eventually
+from tests.support.servers import eventually
 from tokenbus.gateway.dispatch.state import ROOM
 from tokenbus.infra.bus import TEXT
 from tokenbus.schemas.control import AbortReq

@@ -9,7 +9,7 @@ from anthropic.types import ErrorResponse, Message, ModelInfo, RawMessageStreamE
 
 from tests.agents.recital import CITY, CONTEXT, KEY, REPLIES, UTC
 from tests.agents.wire import events_in, strictly
-from tests.rig import at_once
+from tests.support.servers import at_once
 
 TOOLS = [{"name": "sky", "input_schema": CITY}, {"name": "os__time", "input_schema": UTC}]
 SKY, TIME = ("sky", {"city": "Köln"}), ("os__time", {"utc": True})

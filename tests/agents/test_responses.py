@@ -13,8 +13,8 @@ from openai.types.responses import Response, ResponseIncludable, ResponseItemLis
 
 from tests.agents.recital import CITY, CONTEXT, KEY, REPLIES, UTC
 from tests.agents.wire import events_in, strictly
-from tests.rig import TOKENBUS, at_once, environment, wait_until
-from tokenbus.infra.broker import free_port
+from tests.support.servers import TOKENBUS, at_once, environment, wait_until
+from tokenbus.infra.process.broker import free_port
 
 TIME_TOOL = {"type": "function", "name": "time", "parameters": UTC}
 TOOLS = [

@@ -6,8 +6,8 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
-from tests.rig import TOKENBUS, Server, environment, wait_until
 from tests.stages.tokenizer.models import write_model
+from tests.support.servers import TOKENBUS, Server, environment, wait_until
 
 SHAPE = {"architectures": ["LlamaForCausalLM"], "model_type": "llama", "num_hidden_layers": 1}
 SHAPE |= {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2, "num_key_value_heads": 1}

@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from tests.cli.debugging import complete, json_of, refusal_of, tiny_server, tokenbus, under_load
-from tests.rig import TOKENBUS, environment, frozen, wait_until
+from tests.support.servers import TOKENBUS, environment, frozen, wait_until
 
 STAGES = ["tokenizer", "executor", "output-processor", "detokenizer", "gateway"]
 FROZEN, AWAKE = 1.5, 0.25

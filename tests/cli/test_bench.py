@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests.gateway.calls import first, wait_until_idle
-from tests.rig import TOKENBUS, Server, environment
+from tests.support.servers import TOKENBUS, Server, environment
 from tokenbus.cli.bench import BenchError
 from tokenbus.cli.bench.client import Endpoint
 from tokenbus.cli.bench.figures import figures_of, median_of

@@ -4,8 +4,8 @@ import pytest
 from msgspec.structs import replace
 
 from tests.cli.debugging import json_of, refusal_of, tokenbus
-from tests.messages import ROUTE, job, new_rid, request_record, rows
-from tests.rig import Broker, own_bus
+from tests.support.messages import ROUTE, job, new_rid, request_record, rows
+from tests.support.servers import Broker, own_bus
 from tokenbus.schemas.ids import label_key
 from tokenbus.schemas.pooling import BatchEmbeddingOutput
 from tokenbus.schemas.records import LabelRecord

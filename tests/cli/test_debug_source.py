@@ -7,13 +7,13 @@ from datetime import UTC, datetime
 import pytest
 
 from tests.cli.debugging import json_of, refusal_of
-from tests.messages import new_rid, rows
-from tests.rig import Broker, own_bus
+from tests.support.messages import new_rid, rows
+from tests.support.servers import Broker, own_bus
 from tokenbus.cli.debug.moments import parse_moment
-from tokenbus.infra.broker import LOCK_FILE, EmbeddedBroker, free_port
 from tokenbus.infra.errors import StartupError
+from tokenbus.infra.process.broker import LOCK_FILE, EmbeddedBroker, free_port
+from tokenbus.infra.process.offline_broker import changing, reading
 from tokenbus.infra.settings import Settings
-from tokenbus.infra.stopped import changing, reading
 
 
 async def fill(url, model, batches=1, **settings):

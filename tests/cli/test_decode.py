@@ -5,7 +5,7 @@ import sys
 import msgpack
 import pytest
 
-from tests.rig import TOKENBUS
+from tests.support.servers import TOKENBUS
 
 
 def decode(payload):

@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 import pytest
 
 from tests.cli.debugging import complete, json_of, refusal_of, tiny_server, tokenbus, under_load
-from tests.rig import TOKENBUS, environment, wait_until
+from tests.support.servers import TOKENBUS, environment, wait_until
 
 
 @pytest.fixture(scope="module")

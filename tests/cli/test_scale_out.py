@@ -8,7 +8,7 @@ import httpx
 import pytest
 
 from tests.cli.test_serve import complete
-from tests.rig import (
+from tests.support.servers import (
     APPLE,
     PLAIN_HTTP,
     TINY,
@@ -22,7 +22,7 @@ from tests.rig import (
     model_with,
     wait_until,
 )
-from tokenbus.infra.broker import free_port
+from tokenbus.infra.process.broker import free_port
 
 APPLES = {"prompt": "Hello", "logit_bias": {APPLE: 100}, "temperature": 0}
 

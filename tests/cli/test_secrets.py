@@ -8,8 +8,8 @@ import psutil
 import pytest
 
 from tests.cli.replay.commands import run
-from tests.rig import TINY, TOKENBUS, Server, environment, model_with, wait_until
-from tokenbus.infra.broker import free_port
+from tests.support.servers import TINY, TOKENBUS, Server, environment, model_with, wait_until
+from tokenbus.infra.process.broker import free_port
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads another process's variables")

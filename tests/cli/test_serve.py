@@ -10,8 +10,8 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.messages import job
-from tests.rig import (
+from tests.support.messages import job
+from tests.support.servers import (
     MODEL,
     TINY,
     TOKENBUS,
@@ -23,10 +23,10 @@ from tests.rig import (
     model_with,
     wait_until,
 )
-from tests.warm import COLD
-from tokenbus.infra import broker as embedded
+from tests.support.warm import COLD
 from tokenbus.infra.bus import Bus
 from tokenbus.infra.errors import StartupError
+from tokenbus.infra.process import broker as embedded
 from tokenbus.infra.settings import Settings
 
 STAGES = {"gateway", "tokenizer", "executor", "output-processor", "detokenizer"}

@@ -8,8 +8,8 @@ from subprocess import PIPE
 import pytest
 
 from tests.cli.debugging import HOSTILE, is_harmless, json_of, refusal_of, tokenbus
-from tests.messages import job, new_rid, rows, tokenize_request
-from tests.rig import TOKENBUS, environment, own_bus
+from tests.support.messages import job, new_rid, rows, tokenize_request
+from tests.support.servers import TOKENBUS, environment, own_bus
 from tokenbus.infra.bus import REQUESTS
 from tokenbus.schemas.outputs import BatchStrOutput
 

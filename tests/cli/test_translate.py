@@ -14,8 +14,8 @@ import nats
 import pytest
 
 from tests.cli.debugging import HOSTILE, is_harmless
-from tests.messages import job, new_rid, rows, tokenize_request
-from tests.rig import environment, own_bus
+from tests.support.messages import job, new_rid, rows, tokenize_request
+from tests.support.servers import environment, own_bus
 
 RECIPES = (Path(__file__).parents[2] / "docs" / "debugging.md").read_text()
 MODEL = "Qwen/Qwen3-8B"

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.rig import MODEL
+from tests.support.servers import MODEL
 
 pytestmark = pytest.mark.timeout(1200)
 

@@ -9,7 +9,7 @@ import pytest
 
 from tests.agents.recital import KEY, REPLIES
 from tests.pooling.samples import EMBEDDER
-from tests.rig import Server
+from tests.support.servers import Server
 
 LITELLM_OFFLINE = {
     "LITELLM_MODE": "PRODUCTION",  # or it reads .env files
@@ -25,7 +25,7 @@ os.environ.update(LITELLM_OFFLINE)  # It reads them as it is imported
 @pytest.fixture(scope="session")
 def reciter(tmp_path_factory):
     """A tiny reasoning model with tools, whose replies are known. It needs a key."""
-    from tests.reciter import train_reciter
+    from tests.support.reciter import train_reciter
 
     folder = train_reciter(tmp_path_factory.mktemp("recital"), REPLIES)
     with Server("--model", folder, "--served-model-name", "tiny", "--api-key", KEY) as server:

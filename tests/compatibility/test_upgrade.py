@@ -10,7 +10,7 @@ from tests.cli.replay.commands import answer
 from tests.fixtures.formats import losses
 from tests.fixtures.make import ARCHIVE, HERE
 from tests.fixtures.server import FLAGS, events_of, report, unpack
-from tests.rig import Server, wait_until
+from tests.support.servers import Server, wait_until
 
 
 @pytest.fixture(

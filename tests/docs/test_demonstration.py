@@ -5,7 +5,7 @@ import subprocess
 import sys
 
 from tests.docs.pages import DEMONSTRATION, ROOT, commands_in
-from tests.rig import TOKENBUS, Server, environment
+from tests.support.servers import TOKENBUS, Server, environment
 
 PROGRAMS = {"python": [sys.executable], "tokenbus": TOKENBUS}
 

@@ -13,8 +13,8 @@ import pytest
 from tests.docs.pages import BLOCKS, COMMANDS, DEMONSTRATION, commands_in
 from tests.images.tiny import picture, save_tiny
 from tests.pooling.samples import EMBEDDER
-from tests.reciter import train_reciter
-from tests.rig import TOKENBUS, Server, environment
+from tests.support.reciter import train_reciter
+from tests.support.servers import TOKENBUS, Server, environment
 
 REASONER, VIEWER = "HuggingFaceTB/SmolLM3-3B", "HuggingFaceTB/SmolVLM-256M-Instruct"
 # A token is a byte, and the thoughts are as long as the examples' budgets, so those end them.

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from tests.rig import APPLE, wait_until
+from tests.support.servers import APPLE, wait_until
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 USER = {"role": "user", "content": "Hi"}

@@ -11,9 +11,9 @@ from msgspec.structs import replace
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.gateway.calls import path_of
-from tests.rig import TOKENBUS, environment, eventually, listens, running
-from tokenbus.infra.broker import free_port
+from tests.support.servers import TOKENBUS, environment, eventually, listens, running
 from tokenbus.infra.bus import PARTITIONS, REQUESTS, SAMPLED, Bus
+from tokenbus.infra.process.broker import free_port
 from tokenbus.infra.runtime.heartbeat import Vitals, beat
 from tokenbus.infra.settings import Settings, to_environment
 from tokenbus.schemas.base import Failure

@@ -5,7 +5,7 @@ import secrets
 import pytest
 
 from tests.gateway.calls import GREEDY, completion, first, same, whole
-from tests.rig import APPLE
+from tests.support.servers import APPLE
 
 EOS = 2
 

@@ -15,7 +15,7 @@ import httpx
 import pytest
 
 from tests.gateway.calls import COMPLETIONS, completion, path_of, thinking, wait_until_idle, whole
-from tests.rig import (
+from tests.support.servers import (
     THINKING_FLAGS,
     TINY,
     TOKENBUS,
@@ -26,9 +26,9 @@ from tests.rig import (
     model_with,
     wait_until,
 )
-from tokenbus.infra.broker import free_port
 from tokenbus.infra.bus import Bus
 from tokenbus.infra.bus.lookups import find_labelled
+from tokenbus.infra.process.broker import free_port
 from tokenbus.infra.settings import Settings
 
 KEY, ADMIN = "users-key", "operators-key"

@@ -6,7 +6,7 @@ import pytest
 
 from tests.gateway.stand import CARD
 from tests.gateway.test_watchdog import submit
-from tests.rig import eventually, running
+from tests.support.servers import eventually, running
 from tokenbus.gateway.dispatch.tombstones import Tombstones
 from tokenbus.gateway.dispatch.upkeep import Upkeep
 from tokenbus.gateway.dispatch.watchdog import PATIENCE, Watchdog

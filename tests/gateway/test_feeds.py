@@ -3,8 +3,8 @@
 import pytest
 
 from tests.gateway.test_state import new_state
-from tests.messages import ROUTE
-from tests.rig import eventually, running
+from tests.support.messages import ROUTE
+from tests.support.servers import eventually, running
 from tokenbus.gateway.dispatch.feeds import DISCARDED, Feeds
 from tokenbus.infra.bus import TEXT
 from tokenbus.schemas.requests import TokenizerVerdict

@@ -7,7 +7,7 @@ import pytest
 
 from tests.gateway.calls import COMPLETIONS, completion
 from tests.gateway.stand import STOP, arriving, events_of, text_of
-from tests.rig import eventually, frozen, take
+from tests.support.servers import eventually, frozen, take
 from tokenbus.gateway.dispatch.dispatcher import CATCH_UP_SECONDS
 from tokenbus.infra.bus import PARTITIONS, TEXT, notices
 from tokenbus.infra.bus.lookups import find_record, message_at

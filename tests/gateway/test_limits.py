@@ -9,7 +9,7 @@ import pytest
 
 from tests.gateway.calls import COMPLETIONS, completion
 from tests.gateway.stand import STOP, events_of, stand_on, text_of
-from tests.rig import Broker, eventually, freeze
+from tests.support.servers import Broker, eventually, freeze
 from tokenbus.gateway.pipelines.pipeline import Pipeline
 from tokenbus.infra.bus import JOBS, TEXT, notices
 from tokenbus.infra.bus.lookups import describe

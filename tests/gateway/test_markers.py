@@ -3,7 +3,7 @@
 import pytest
 
 from tests.gateway.calls import PHRASE, PHRASE_TOKENS, chat, said, same, thinking, whole
-from tests.rig import APPLE, TINY, Server, model_with
+from tests.support.servers import APPLE, TINY, Server, model_with
 
 WIDE = "🦊한鱻\n"
 

@@ -20,7 +20,7 @@ from tests.gateway.calls import (
     wait_until_idle,
     whole,
 )
-from tests.rig import APPLE, MODEL, TINY, Server, model_with, wait_until
+from tests.support.servers import APPLE, MODEL, TINY, Server, model_with, wait_until
 from tokenbus.infra.bus import SAMPLED, Bus
 from tokenbus.infra.bus.lookups import message_at
 from tokenbus.infra.settings import Settings

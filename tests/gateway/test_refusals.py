@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tests.gateway.calls import CHAT, USER, chat, completion, first, refused, wait_until_idle
-from tests.rig import APPLE, SHORT_VOCAB
+from tests.support.servers import APPLE, SHORT_VOCAB
 
 HUGE = 2**70
 TOOL = {"type": "function", "function": {"name": "find", "parameters": {"type": "object"}}}

@@ -4,8 +4,8 @@ import pytest
 
 from tests.gateway.calls import COMPLETIONS, wait_until_idle
 from tests.gateway.stand import events_of, text_of
-from tests.rig import Server, is_running, wait_until
 from tests.stages.executor.harness import EXACT_DTYPE, save_model
+from tests.support.servers import Server, is_running, wait_until
 
 BODY = {"prompt": "Hi", "seed": 1, "n": 2, "max_tokens": 300, "return_token_ids": True}
 

@@ -11,15 +11,15 @@ import pytest
 
 from tests.gateway.calls import chat, completion
 from tests.gateway.stand import CRASH, STOP, arriving, events_of, row, text_of
-from tests.rig import take
+from tests.support.servers import take
 from tokenbus.gateway.dispatch.state import ReqState
 from tokenbus.gateway.openai.chat import ChatRenderer
 from tokenbus.gateway.openai.render import View
 from tokenbus.gateway.outbound.event_ids import place_of
 from tokenbus.gateway.outbound.events import NumberedEvents
 from tokenbus.infra.bus import TEXT
-from tokenbus.infra.bus.layout import RECORDS
 from tokenbus.infra.bus.lookups import find_record
+from tokenbus.infra.bus.streams import RECORDS
 from tokenbus.schemas.outputs import (
     BatchStrOutput,
     Extras,

@@ -4,7 +4,7 @@ import pytest
 from transformers import AutoTokenizer
 
 from tests.gateway.calls import USER, completion, refused, wait_until_idle, whole
-from tests.rig import MODEL
+from tests.support.servers import MODEL
 
 
 @pytest.fixture(scope="module")

@@ -9,7 +9,7 @@ import pytest
 
 from tests.gateway.sglang.native import Tiny
 from tests.pooling.samples import EMBEDDER
-from tests.rig import TOKENBUS, Server, environment, wait_until
+from tests.support.servers import TOKENBUS, Server, environment, wait_until
 
 HELLO = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 3}
 

@@ -21,7 +21,7 @@ from tests.gateway.calls import (
     wait_until_idle,
     whole,
 )
-from tests.rig import APPLE
+from tests.support.servers import APPLE
 
 CUT_AT_FOUR = (" apple" * 4 + PHRASE, " apple" * 8, "budget")
 

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from tests.images.site import PICTURE
 from tests.images.tiny import base64_of, file_of, picture, url_of
-from tests.rig import eventually
+from tests.support.servers import eventually
 from tokenbus.gateway.anthropic.messages import Conversation
 from tokenbus.gateway.dispatch.state import ReqState
 from tokenbus.gateway.errors import ApiError

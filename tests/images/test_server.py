@@ -13,7 +13,7 @@ import pytest
 from tests.cli.replay.commands import run
 from tests.images.site import PICTURE
 from tests.images.tiny import base64_of, file_of, picture, png_that_claims, url_of
-from tests.rig import Server, eventually, own_bus, wait_until
+from tests.support.servers import Server, eventually, own_bus, wait_until
 
 CAT, DOG = picture(0), picture(1, (200, 50))
 ASKED = ["Compare", CAT, "with", DOG]

@@ -8,8 +8,8 @@ from tests.stages.executor.harness import make_job, run
 from tests.stages.tokenizer.models import Served
 from tokenbus.infra.settings import Settings
 from tokenbus.schemas.params import LogprobParams
-from tokenbus.stages.checkpoint import fetch
 from tokenbus.stages.executor.loader import load_engine
+from tokenbus.stages.model.checkpoint import fetch
 
 
 def test_it_matches_transformers_and_sees_the_picture():

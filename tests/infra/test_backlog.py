@@ -6,14 +6,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.messages import CARD, ROUTE, job, new_rid, rows
-from tests.rig import eventually, running
-from tokenbus.infra.backlog import Lane, Meter, look_back
-from tokenbus.infra.backlog.report import FLOW, LaneId, stage_load
-from tokenbus.infra.backlog.traffic import Traffic
-from tokenbus.infra.backlog.verdict import judge
-from tokenbus.infra.backlog.waits import Span, Wait, busy_time, in_order, tally
+from tests.support.messages import CARD, ROUTE, job, new_rid, rows
+from tests.support.servers import eventually, running
 from tokenbus.infra.bus import JOBS, PARTITIONS, SAMPLED, TOKENS
+from tokenbus.infra.diagnostics.backlog import Lane, Meter, look_back
+from tokenbus.infra.diagnostics.backlog.report import FLOW, LaneId, stage_load
+from tokenbus.infra.diagnostics.backlog.traffic import Traffic
+from tokenbus.infra.diagnostics.backlog.verdict import judge
+from tokenbus.infra.diagnostics.backlog.waits import Span, Wait, busy_time, in_order, tally
 from tokenbus.infra.runtime.heartbeat import Vitals, beat
 from tokenbus.schemas.ids import new_request_id, partition_of
 from tokenbus.schemas.outputs import BatchTokenIDOutput, Extras, Finish

@@ -2,10 +2,10 @@ import asyncio
 
 import pytest
 
-from tests.messages import ROUTE, job, new_rid, rows, tokenize_request
-from tests.rig import Broker, eventually, frozen, own_bus, running, take
+from tests.support.messages import ROUTE, job, new_rid, rows, tokenize_request
+from tests.support.servers import Broker, eventually, frozen, own_bus, running, take
 from tokenbus.infra.bus import JOBS, PARTITIONS, PRIORITY_JOBS, REQUESTS, SAMPLED, TEXT, BusError, outbox
-from tokenbus.infra.bus.layout import Layout
+from tokenbus.infra.bus.streams import Layout
 from tokenbus.schemas.codec import CodecError, ObjectRef, encode
 from tokenbus.schemas.control import StopReq
 from tokenbus.schemas.ids import partition_of

@@ -9,12 +9,12 @@ import pytest
 import yaml
 from typer.testing import CliRunner
 
-from tests.rig import own_bus, wait_until
+from tests.support.servers import own_bus, wait_until
 from tokenbus.cli import stage
 from tokenbus.cli.app import STAGES, app
 from tokenbus.cli.requirements import requirements
-from tokenbus.infra.broker import find_nats_server, free_port
 from tokenbus.infra.errors import StartupError
+from tokenbus.infra.process.broker import find_nats_server, free_port
 from tokenbus.infra.settings import Settings, variable_of
 
 ROOT = Path(__file__).parents[2]

@@ -5,10 +5,10 @@ import socket
 
 import pytest
 
-from tokenbus.infra.broker import EmbeddedBroker
 from tokenbus.infra.errors import StartupError
-from tokenbus.infra.listener import listen
-from tokenbus.infra.probe import Probe
+from tokenbus.infra.process.broker import EmbeddedBroker
+from tokenbus.infra.process.listener import listen
+from tokenbus.infra.process.probe import Probe
 from tokenbus.infra.settings import Settings
 
 

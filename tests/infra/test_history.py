@@ -3,10 +3,10 @@
 import pytest
 from msgspec.structs import replace
 
-from tests.messages import request_record, rows
+from tests.support.messages import request_record, rows
 from tokenbus.infra.bus import SAMPLED, TEXT, TOKENS
-from tokenbus.infra.history import find, gather, outputs, recent
-from tokenbus.infra.history import scan as scanning
+from tokenbus.infra.diagnostics.history import find, gather, outputs, recent
+from tokenbus.infra.diagnostics.history import scan as scanning
 from tokenbus.schemas.ids import new_request_id, sample_id
 from tokenbus.schemas.outputs import BatchStrOutput, BatchTokenIDOutput, Extras, Finish
 

@@ -6,15 +6,15 @@ import pytest
 from safetensors.numpy import save_file
 
 from tests.infra.test_bus import one
-from tests.messages import CARD, job, new_rid, rows
-from tests.rig import running, take
-from tests.stages.text.harness import markers_of, sentencepiece, smollm
+from tests.stages.decoding.harness import markers_of, sentencepiece, smollm
+from tests.support.messages import CARD, job, new_rid, rows
+from tests.support.servers import running, take
 from tokenbus.infra.bus import JOBS, SAMPLED, identity
 from tokenbus.infra.bus.identity import WEIGHTS, differences, has_unfinished_work, join
 from tokenbus.infra.errors import StartupError
 from tokenbus.infra.runtime.heartbeat import Vitals, beat
 from tokenbus.infra.settings import Settings
-from tokenbus.stages.fingerprint import describe_model, describe_prompting, describe_weights
+from tokenbus.stages.model.fingerprint import describe_model, describe_prompting, describe_weights
 
 pytestmark = pytest.mark.anyio
 

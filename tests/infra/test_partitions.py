@@ -7,12 +7,13 @@ from contextlib import AsyncExitStack, asynccontextmanager
 import msgspec
 import pytest
 
-from tests.messages import CARD, ROUTE, job, rows
-from tests.rig import APPLE, eventually, running
-from tests.stages.text.harness import EOS, smollm
-from tokenbus.infra.bus import PARTITIONS, SAMPLED, TEXT, TOKENS, Bus, roster
-from tokenbus.infra.bus.layout import SNAPSHOTS
+from tests.stages.decoding.harness import EOS, smollm
+from tests.support.messages import CARD, ROUTE, job, rows
+from tests.support.servers import APPLE, eventually, running
+from tokenbus.infra.bus import PARTITIONS, SAMPLED, TEXT, TOKENS, Bus
+from tokenbus.infra.bus import membership as roster
 from tokenbus.infra.bus.snapshots import Snapshots
+from tokenbus.infra.bus.streams import SNAPSHOTS
 from tokenbus.infra.runtime import partition
 from tokenbus.infra.runtime.heartbeat import Vitals, beat
 from tokenbus.infra.runtime.leases import LEASE, Leases
@@ -23,8 +24,8 @@ from tokenbus.schemas.control import Claim
 from tokenbus.schemas.ids import partition_of
 from tokenbus.schemas.params import StopParams
 from tokenbus.schemas.status import OUTPUT_STAGES, WorkerStatus
+from tokenbus.stages.decoding.spec import output_spec
 from tokenbus.stages.detokenizer.stage import Detokenizer
-from tokenbus.stages.output.spec import output_spec
 from tokenbus.stages.output_processor.stage import OutputProcessor
 
 pytestmark = pytest.mark.anyio

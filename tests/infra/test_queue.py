@@ -5,8 +5,8 @@ from contextlib import aclosing
 
 import pytest
 
-from tests.messages import job
-from tests.rig import Broker, eventually, frozen, own_bus, running, take
+from tests.support.messages import job
+from tests.support.servers import Broker, eventually, frozen, own_bus, running, take
 from tokenbus.infra.bus import JOBS, inbox, queue
 from tokenbus.infra.bus.queue import LEASE, Leftovers
 

@@ -6,7 +6,7 @@ from contextlib import aclosing
 
 import pytest
 
-from tests.rig import Broker, eventually, own_bus, running
+from tests.support.servers import Broker, eventually, own_bus, running
 from tokenbus.infra.bus import PARTITIONS, SAMPLED, notices
 from tokenbus.infra.bus.lookups import find_record
 from tokenbus.infra.runtime.reaper import LEASE, Reaper

@@ -8,12 +8,12 @@ from contextlib import ExitStack, asynccontextmanager, suppress
 import pytest
 
 from tests.infra.test_bus import verdict
-from tests.messages import ROUTE
-from tests.rig import Broker, eventually, own_bus, running, take
-from tokenbus.infra.broker import free_port
+from tests.support.messages import ROUTE
+from tests.support.servers import Broker, eventually, own_bus, running, take
 from tokenbus.infra.bus import TEXT, connection, cursor
 from tokenbus.infra.bus.snapshots import Snapshot, Snapshots
 from tokenbus.infra.errors import StartupError
+from tokenbus.infra.process.broker import free_port
 
 pytestmark = pytest.mark.anyio
 

@@ -3,8 +3,8 @@ from functools import partial
 
 import pytest
 
-from tests.messages import CARD, ROUTE, new_rid, rows, tokenize_request
-from tests.rig import eventually, running, take
+from tests.support.messages import CARD, ROUTE, new_rid, rows, tokenize_request
+from tests.support.servers import eventually, running, take
 from tokenbus.infra.bus import CONTROL, REQUESTS, TEXT, TOKENS
 from tokenbus.infra.runtime import heartbeat
 from tokenbus.infra.runtime.log_stage import LogStage

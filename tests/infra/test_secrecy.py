@@ -3,7 +3,7 @@ import logging
 
 import pytest
 
-from tokenbus.infra.secrecy import DiscreetFormatter, without_secrets
+from tokenbus.infra.redaction import DiscreetFormatter, without_secrets
 from tokenbus.infra.settings import Settings
 
 

@@ -3,9 +3,9 @@ import os
 
 import pytest
 
-from tests.rig import Broker, own_bus
-from tokenbus.infra.bus.layout import SNAPSHOTS
+from tests.support.servers import Broker, own_bus
 from tokenbus.infra.bus.snapshots import Snapshot, Snapshots
+from tokenbus.infra.bus.streams import SNAPSHOTS
 
 pytestmark = pytest.mark.anyio
 

@@ -5,14 +5,14 @@ import sys
 
 import psutil
 
-from tests.rig import is_running, wait_until
-from tokenbus.infra import supervisor as supervision
-from tokenbus.infra.supervisor import FIRST_BACKOFF, Child, Supervisor
+from tests.support.servers import is_running, wait_until
+from tokenbus.infra.process import supervisor as supervision
+from tokenbus.infra.process.supervisor import FIRST_BACKOFF, Child, Supervisor
 
 PARENT = """
 import sys
-from tokenbus.infra import supervisor as supervision
-from tokenbus.infra.supervisor import Child, Supervisor
+from tokenbus.infra.process import supervisor as supervision
+from tokenbus.infra.process.supervisor import Child, Supervisor
 supervisor = Supervisor()
 supervisor.start(Child("shell", ["/bin/sh", "-c", "sleep 600 & echo started; wait"], {}))
 sys.stdin.read()
@@ -40,8 +40,8 @@ def test_a_child_that_keeps_dying_waits_longer_each_time(tmp_path):
 
 WORKER = """
 import time
-from tokenbus.infra import supervisor as supervision
-from tokenbus.infra.reporting import report
+from tokenbus.infra.process import supervisor as supervision
+from tokenbus.infra.process.reporting import report
 report("ready")
 while report("alive"):
     time.sleep(0.05)

@@ -1,6 +1,6 @@
 import pytest
 
-from tokenbus.infra.bus.layout import TURNS
+from tokenbus.infra.bus.streams import TURNS
 from tokenbus.infra.bus.tables import Entries
 from tokenbus.schemas.sessions import TurnRecord
 

@@ -5,8 +5,8 @@ import threading
 
 import pytest
 
-from tests.messages import CARD, ROUTE, tokenize_request
-from tests.rig import eventually, running
+from tests.support.messages import CARD, ROUTE, tokenize_request
+from tests.support.servers import eventually, running
 from tokenbus.infra.bus import REQUESTS, TEXT, Bus
 from tokenbus.infra.bus.queue import CONSUMER_CONFIG
 from tokenbus.infra.runtime.tokenizer_worker import TokenizerWorker
@@ -18,7 +18,7 @@ pytestmark = pytest.mark.anyio
 
 WORKER = """
 import asyncio, os, sys
-from tests.messages import CARD
+from tests.support.messages import CARD
 from tokenbus.infra.bus import Bus
 from tokenbus.infra.runtime import tokenizer_worker
 from tokenbus.infra.settings import Settings

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.messages import job, tokenize_request
+from tests.support.messages import job, tokenize_request
 from tokenbus.infra.bus import JOBS
 from tokenbus.infra.bus.unfinished import READERS, aborts_of_all
 from tokenbus.schemas.ids import request_id_of

@@ -7,8 +7,8 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from tests.inspector.rig import KEYS, PHRASE, REPLIES, gateway
-from tests.reciter import TEMPLATE, train_reciter
-from tests.rig import Server
+from tests.support.reciter import TEMPLATE, train_reciter
+from tests.support.servers import Server
 
 BROWSERS = ("chromium-headless-shell", "chromium", "chromium-browser", "google-chrome")
 NAMES = "MAP *.example 127.0.0.1, MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"

@@ -7,8 +7,8 @@ from contextlib import contextmanager
 import httpx
 from playwright.sync_api import expect
 
-from tests.rig import PLAIN_HTTP, TOKENBUS, environment, wait_until
-from tokenbus.infra.broker import free_port
+from tests.support.servers import PLAIN_HTTP, TOKENBUS, environment, wait_until
+from tokenbus.infra.process.broker import free_port
 
 MARKUP = '<img src=//a.example/x onerror="window.ran=1"><b>b</b>'
 THOUGHT, ANSWER, PHRASE = "Ten threes, and seven more threes.", "It is 51.", " Time is up."

@@ -4,8 +4,8 @@ from playwright.sync_api import expect
 
 from tests.inspector.rig import MARKUP, button, send, worker
 from tests.pooling.samples import EMBEDDER
-from tests.rig import Server
 from tests.stages.tokenizer.models import write_model
+from tests.support.servers import Server
 
 
 def test_a_model_that_arrives_can_be_chosen_and_without_markers_gets_no_budget(visit, reciter, tmp_path):

@@ -6,8 +6,8 @@ import pytest
 from playwright.sync_api import Error, expect
 
 from tests.inspector.rig import ANSWER, MARKUP, THOUGHT, ask, button, find, gateway, send, text_of
-from tests.rig import frozen
-from tokenbus.infra.broker import free_port
+from tests.support.servers import frozen
+from tokenbus.infra.process.broker import free_port
 
 STAGES = ["Gateway", "Tokenizer", "Executor", "Output processor", "Detokenizer"]
 SLICES = ["Tokenize", "Dispatch", "Queue", "Prefill", "Decode", "Output processing", "Detokenize", "Send"]

@@ -10,7 +10,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.properties import tried
+from tests.support.properties import tried
 from tokenbus.kernels.layout import SampleRows
 from tokenbus.kernels.sampling import budget
 from tokenbus.kernels.sampling.budget_table import FORCED_LOGIT, Field, RuleTable

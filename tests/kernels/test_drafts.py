@@ -7,7 +7,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.properties import tried
+from tests.support.properties import tried
 from tokenbus.kernels.layout import SEGMENT, Layout, SampleRows
 from tokenbus.kernels.lengths import accept_tokens, place_rows
 from tokenbus.kernels.sampling import ngram

@@ -10,10 +10,10 @@ from transformers import LlamaConfig, LlamaForCausalLM
 from tests.cli.replay.commands import answer
 from tests.gateway.sglang.native import BOS, EOS, GREEDY, STORY, generate, refused, streaming
 from tests.lora.adapters import assert_greedy, save_adapter
-from tests.rig import Server, wait_until
 from tests.stages.tokenizer.models import PLAIN, write_model
+from tests.support.servers import Server, wait_until
 from tokenbus.stages.executor.lora.files import WEIGHTS
-from tokenbus.stages.vocab import Vocab
+from tokenbus.stages.model.vocab import Vocab
 
 PROMPT = [BOS, *STORY.encode()]
 LONG = GREEDY | {"max_new_tokens": 400, "stream_interval": 8}

@@ -8,11 +8,11 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.lora.adapters import EVERY, logprobs
-from tests.rig import MODEL
 from tests.stages.executor.harness import make_engine, make_job, run
+from tests.support.servers import MODEL
 from tokenbus.infra.settings import Settings
 from tokenbus.schemas.params import LogprobParams
-from tokenbus.stages.checkpoint import fetch
+from tokenbus.stages.model.checkpoint import fetch
 
 QUESTION, ANSWER = "The capital of France is", " a bus full of tokens."
 
@@ -34,7 +34,9 @@ def test_a_trained_adapter_matches_peft_beside_the_base_model(tmp_path):
 
     engine = make_engine(folder, dtype="float32", enable_lora=True, lora_modules=f"bus={tmp_path}")
     fields = {"sampling": {"temperature": 0}, "logprobs": LogprobParams()}
-    jobs = [make_job(prompt, len(answer), adapter=one, **fields) for one in (*engine.worker.adapters.named, None)]
+    jobs = [
+        make_job(prompt, len(answer), adapter=one, **fields) for one in (*engine.worker.adapters.named, None)
+    ]
     adapted, plain = run(engine, jobs)
 
     def assert_matches(result):

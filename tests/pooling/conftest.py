@@ -1,7 +1,7 @@
 import pytest
 
 from tests.pooling.samples import EMBEDDER
-from tests.rig import Server
+from tests.support.servers import Server
 
 
 @pytest.fixture(scope="package")

@@ -4,7 +4,7 @@ import pytest
 
 from tests.gateway.calls import wait_until_idle
 from tests.gateway.test_control import post
-from tests.rig import wait_until
+from tests.support.servers import wait_until
 
 
 def test_an_embedding_model_is_probed_paused_flushed_and_aborted(embedder):

@@ -9,7 +9,7 @@ import openai
 import pytest
 
 from tests.pooling.samples import EMBEDDER, QUERY, TEXTS, TOO_LONG, ask, assert_close
-from tests.rig import wait_until
+from tests.support.servers import wait_until
 
 
 def embed(server, given, **options):

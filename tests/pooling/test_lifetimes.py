@@ -12,7 +12,7 @@ import httpx
 import pytest
 
 from tests.pooling.samples import TEXTS, ask, assert_close
-from tests.rig import TOKENBUS, environment, wait_until
+from tests.support.servers import TOKENBUS, environment, wait_until
 
 BATCH = [f"Text number {number}" + " again" * (number % 5) for number in range(100)]
 """It takes two jobs."""

@@ -15,7 +15,7 @@ from tests.pooling.tiny import Served, edit, save
 from tokenbus.infra.errors import StartupError
 from tokenbus.infra.settings import Settings
 from tokenbus.schemas.pooling import TextPair
-from tokenbus.stages.recipe import read_recipe
+from tokenbus.stages.model.pooling_config import read_recipe
 
 TEXTS = [text for text in samples.TEXTS if text]
 MODES = ("cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken")

@@ -7,7 +7,7 @@ import transformers
 from sentence_transformers import CrossEncoder
 
 from tests.pooling.samples import CLASSIFIER, CROSS_ENCODER, QUERY, TEXTS, TOO_LONG, ask, assert_close
-from tests.rig import MODEL, Server
+from tests.support.servers import MODEL, Server
 
 
 def refusal(server, path, **body):

@@ -1,7 +1,7 @@
 """A request for vectors can be traced and replayed like any other."""
 
 from tests.cli.replay.commands import answer, run
-from tests.rig import wait_until
+from tests.support.servers import wait_until
 
 
 def test_an_embedding_request_has_a_trace_and_a_recording(embedder, tmp_path):

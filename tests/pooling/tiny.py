@@ -7,17 +7,17 @@ import torch
 import transformers
 
 from tests.pooling.samples import EMBEDDER
-from tests.rig import MODEL
+from tests.support.servers import MODEL
 from tokenbus.gateway.pooling.call import grouped
 from tokenbus.infra.settings import Settings
 from tokenbus.schemas.ids import new_request_id
 from tokenbus.schemas.pooling import EmbeddingReqInput, PoolingParams
-from tokenbus.stages.card import load_card
-from tokenbus.stages.checkpoint import fetch
 from tokenbus.stages.executor.pooling.load import load_pooling_engine
-from tokenbus.stages.recipe import read_recipe
+from tokenbus.stages.model.checkpoint import fetch
+from tokenbus.stages.model.config import load_card
+from tokenbus.stages.model.pooling_config import read_recipe
+from tokenbus.stages.model.vocab import Vocab
 from tokenbus.stages.tokenizer.stage import Tokenizer
-from tokenbus.stages.vocab import Vocab
 
 SHAPE = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
 

@@ -3,8 +3,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.messages import job, rows, tokenize_request
-from tests.properties import tried
+from tests.support.messages import job, rows, tokenize_request
+from tests.support.properties import tried
 from tokenbus.schemas.codec import CodecError, decode, encode
 from tokenbus.schemas.control import StopReq
 

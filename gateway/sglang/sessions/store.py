@@ -12,8 +12,8 @@ from msgspec.structs import replace
 from tokenbus.gateway.errors import ApiError, invalid, refusal
 from tokenbus.gateway.limits import MAX_TURNS
 from tokenbus.infra.bus import Bus
-from tokenbus.infra.bus.layout import SESSIONS, TURNS
 from tokenbus.infra.bus.lookups import describe, find_record
+from tokenbus.infra.bus.streams import SESSIONS, TURNS
 from tokenbus.infra.bus.tables import Entries, Entry
 from tokenbus.schemas.ids import label_key
 from tokenbus.schemas.sessions import SessionRecord, TurnRecord

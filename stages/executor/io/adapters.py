@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 from tokenbus.infra.bus import Bus
 from tokenbus.infra.bus.adapters import change_adapters, read_adapters, with_named
-from tokenbus.infra.bus.layout import ORDERS, TO_EXECUTORS
+from tokenbus.infra.bus.streams import ORDERS, TO_EXECUTORS
 from tokenbus.schemas.adapters import (
     Adapter,
     AdapterOrder,

@@ -10,8 +10,8 @@ from contextlib import aclosing, suppress
 from queue import SimpleQueue
 
 from tokenbus.infra.bus import JOBS, PRIORITY_JOBS, Bus, Cursor
-from tokenbus.infra.bus.layout import Queue
 from tokenbus.infra.bus.queue import RENEW_INTERVAL, Leftovers
+from tokenbus.infra.bus.streams import Queue
 from tokenbus.infra.runtime.heartbeat import Vitals, beat
 from tokenbus.infra.tasks import cancel
 from tokenbus.schemas.model import ModelCard

@@ -27,11 +27,11 @@ from tokenbus.schemas.control import Claim, ClaimVerdict, EndThinkingReq, StopRe
 from tokenbus.schemas.model import ModelCard
 from tokenbus.schemas.pooling import AnyJob as Job
 from tokenbus.schemas.requests import TokenizedGenerateReqInput
+from tokenbus.stages.decoding.spec import output_spec
 from tokenbus.stages.executor.io.adapters import Keeper
 from tokenbus.stages.executor.io.commands import Command, Past, Start
 from tokenbus.stages.executor.io.orders import Orders
 from tokenbus.stages.executor.io.readback import ReadBack
-from tokenbus.stages.output.spec import output_spec
 
 logger = logging.getLogger(__name__)
 

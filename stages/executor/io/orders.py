@@ -10,8 +10,8 @@ from contextlib import suppress
 from queue import SimpleQueue
 
 from tokenbus.infra.bus import Bus, Cursor
-from tokenbus.infra.bus.layout import ORDERS, PAUSE, TO_EXECUTORS
 from tokenbus.infra.bus.pause import standing_pause, warning_of
+from tokenbus.infra.bus.streams import ORDERS, PAUSE, TO_EXECUTORS
 from tokenbus.schemas.orders import (
     CheckReqInput,
     ContinueGenerationReqInput,

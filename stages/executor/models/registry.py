@@ -12,7 +12,7 @@ from tokenbus.stages.executor.models import llama, mistral, qwen
 from tokenbus.stages.executor.models.decoder import Decoder, DecoderLayer, Storage
 from tokenbus.stages.executor.models.model import HfDefinition
 from tokenbus.stages.executor.weights import read_hf_config
-from tokenbus.stages.folder import read_json
+from tokenbus.stages.model.files import read_json
 
 FAMILIES: dict[str, Callable[[Any, int], DecoderLayer]] = {
     "LlamaForCausalLM": llama.llama,

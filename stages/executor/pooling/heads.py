@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from tokenbus.infra.errors import StartupError
 from tokenbus.stages.executor.weights import CheckpointWeights, DummyWeights, Weights
-from tokenbus.stages.recipe import Layer, Mode
+from tokenbus.stages.model.pooling_config import Layer, Mode
 
 Step = Callable[[Tensor], Tensor]
 

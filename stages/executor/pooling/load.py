@@ -21,8 +21,8 @@ from tokenbus.stages.executor.pooling.engine import PoolingEngine
 from tokenbus.stages.executor.pooling.model import Classifier, Embedder, PoolingModel
 from tokenbus.stages.executor.weights import load_pretrained, read_hf_config
 from tokenbus.stages.executor.worker.device import choose_device
-from tokenbus.stages.folder import read_json
-from tokenbus.stages.recipe import Recipe
+from tokenbus.stages.model.files import read_json
+from tokenbus.stages.model.pooling_config import Recipe
 
 SLOTS = 256
 STEP_TOKENS = {"cpu": 1024, "cuda": 16384}

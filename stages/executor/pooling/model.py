@@ -14,7 +14,7 @@ from tokenbus.schemas.pooling import PoolingParams
 from tokenbus.schemas.status import SettingValues
 from tokenbus.stages.executor.pooling import heads
 from tokenbus.stages.executor.pooling.batcher import Item
-from tokenbus.stages.recipe import Mode, Recipe
+from tokenbus.stages.model.pooling_config import Mode, Recipe
 
 
 class PoolingModel(ABC):

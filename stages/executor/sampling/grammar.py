@@ -24,12 +24,12 @@ from tokenbus.schemas.model import Markers, ModelCard
 from tokenbus.schemas.requests import TokenizedGenerateReqInput
 from tokenbus.schemas.split import Split
 from tokenbus.schemas.thinking import Phase, Role, Rule
+from tokenbus.stages.decoding.spec import output_spec
 from tokenbus.stages.executor.sampling.processor import LogitsProcessor
 from tokenbus.stages.executor.worker.device import upload
 from tokenbus.stages.executor.worker.inputs import SlotState, StepRows
-from tokenbus.stages.grammar import GrammarError, check, grammar_tokenizer, start_matcher
-from tokenbus.stages.output.spec import output_spec
-from tokenbus.stages.vocab import Vocab
+from tokenbus.stages.formats.matcher import GrammarError, check, grammar_tokenizer, start_matcher
+from tokenbus.stages.model.vocab import Vocab
 
 Mask = NDArray[np.uint32]
 """Token t is allowed when bit t % 32 of word t // 32 is set."""

@@ -3,7 +3,7 @@
 import json
 import subprocess
 
-from tests.rig import TOKENBUS, environment
+from tests.support.servers import TOKENBUS, environment
 
 
 def run(*words, **how):

@@ -9,11 +9,11 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from tests.fixtures.make import RECORDING
-from tests.properties import tried
+from tests.support.properties import tried
 from tokenbus.cli.replay import model, recording
 from tokenbus.cli.replay import rerun as rerunning
 from tokenbus.schemas.outputs import Extras, Finish
-from tokenbus.stages.output.rows import OVERLOADED
+from tokenbus.stages.decoding.offsets import OVERLOADED
 
 HISTORY = recording.read(RECORDING)
 TEXT = [entry for entry in HISTORY.logs["text"] if hasattr(entry.message, "texts")]

@@ -12,15 +12,15 @@ from msgspec.structs import replace
 from tests.cli.replay.commands import answer, complaint, run
 from tests.fixtures.make import FOLDER, RECORDED, RECORDING, REPLIES
 from tests.fixtures.server import unpack
-from tests.rig import MODEL
+from tests.support.servers import MODEL
 from tokenbus.cli.replay import recording
 from tokenbus.cli.replay.trace import show_trace
 from tokenbus.infra.bus.catalog import attach
-from tokenbus.infra.bus.layout import LOGS
 from tokenbus.infra.bus.lookups import describe, message_at
+from tokenbus.infra.bus.streams import LOGS
 from tokenbus.infra.errors import StartupError
+from tokenbus.infra.process.offline_broker import reading
 from tokenbus.infra.settings import Settings
-from tokenbus.infra.stopped import reading
 from tokenbus.schemas.pooling import InputGroup, TextPair
 from tokenbus.schemas.requests import TextPrompt
 

@@ -13,14 +13,14 @@ import pytest
 import uvloop
 
 from tests.cli.replay.commands import answer, complaint, run
-from tests.reciter import train_reciter
-from tests.rig import TOKENBUS, Server, environment, wait_until
 from tests.stages.tokenizer.models import write_model
+from tests.support.reciter import train_reciter
+from tests.support.servers import TOKENBUS, Server, environment, wait_until
 from tokenbus.cli.replay.rerun import rerun
 from tokenbus.infra.bus.catalog import attach
-from tokenbus.infra.bus.layout import LOGS, QUEUES, SAMPLED
 from tokenbus.infra.bus.lookups import find_record
-from tokenbus.infra.history import find, gather
+from tokenbus.infra.bus.streams import LOGS, QUEUES, SAMPLED
+from tokenbus.infra.diagnostics.history import find, gather
 from tokenbus.infra.settings import Settings
 
 CALL = '<tool_call>\n{"name": "time", "arguments": {"utc": true}}\n</tool_call>'

@@ -7,13 +7,14 @@ import pytest
 
 from tests.gateway.evidence.collector import over_grpc
 from tests.gateway.evidence.lines import SKEWS, Lines
-from tests.rig import THINKING_FLAGS, TINY, Server, model_with
+from tests.support.servers import THINKING_FLAGS, TINY, Server, model_with
 
 SKEW = f"""
 import sys, time
 if skew := {SKEWS}.get(sys.orig_argv[-1]):
     time.time = lambda true=time.time: true() + skew
-    if gather := sys.modules.get("tokenbus.infra.history.gather"):  # in a forked process, it has the true one
+    # In a forked process, it has the true one.
+    if gather := sys.modules.get("tokenbus.infra.diagnostics.history.gather"):
         gather.wall_clock = time.time
 """
 

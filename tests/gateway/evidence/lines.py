@@ -2,7 +2,7 @@
 
 import json
 
-from tests.rig import eventually, wait_until
+from tests.support.servers import eventually, wait_until
 
 STAGES = ["tokenize", "dispatch", "queue", "prefill", "decode", "output_processing", "detokenize", "send"]
 SKEWS = {"gateway": 300, "tokenizer": -120, "executor": -600, "output-processor": 180, "detokenizer": -240}

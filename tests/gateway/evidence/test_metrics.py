@@ -11,7 +11,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from tests.gateway.calls import CHAT, completion, thinking, wait_until_idle, whole
 from tests.gateway.evidence.lines import STAGES
 from tests.gateway.stand import STOP
-from tests.rig import eventually
+from tests.support.servers import eventually
 
 MONITORING = Path(__file__).parents[3] / "infra" / "monitoring"
 

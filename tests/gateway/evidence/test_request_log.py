@@ -12,7 +12,7 @@ import pytest
 
 from tests.gateway.calls import CHAT, COMPLETIONS, chat, completion, connection, thinking, wait_until_idle
 from tests.gateway.stand import STOP, arriving
-from tests.rig import wait_until
+from tests.support.servers import wait_until
 from tokenbus.gateway.evidence import request_log
 from tokenbus.gateway.evidence.account import Account
 from tokenbus.gateway.evidence.excerpt import Excerpt

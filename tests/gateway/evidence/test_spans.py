@@ -10,7 +10,7 @@ from tests.gateway.calls import CHAT, COMPLETIONS, completion, thinking
 from tests.gateway.evidence.collector import attributes, over_http
 from tests.gateway.evidence.lines import STAGES
 from tests.gateway.stand import CRASH, STOP
-from tests.rig import eventually, wait_until
+from tests.support.servers import eventually, wait_until
 from tokenbus.gateway.evidence.witness import Witness
 from tokenbus.infra.errors import StartupError
 from tokenbus.infra.settings import Settings

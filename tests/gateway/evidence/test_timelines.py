@@ -13,10 +13,10 @@ import pytest
 from tests.gateway.calls import COMPLETIONS, completion, wait_until_idle
 from tests.gateway.evidence.lines import SKEWS, STAGES
 from tests.gateway.stand import arriving
-from tests.rig import eventually, freeze, own_bus, thaw
+from tests.support.servers import eventually, freeze, own_bus, thaw
 from tokenbus.infra.bus import JOBS, REQUESTS, SAMPLED, TEXT, TOKENS
 from tokenbus.infra.bus.lookups import find_record
-from tokenbus.infra.history import gather
+from tokenbus.infra.diagnostics.history import gather
 from tokenbus.schemas.ids import REQUEST_ID_LENGTH
 
 pytestmark = pytest.mark.anyio

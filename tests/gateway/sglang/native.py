@@ -10,10 +10,10 @@ from transformers import LlamaConfig, LlamaForCausalLM
 
 from tests.gateway.calls import strict_json
 from tests.gateway.stand import events_of, parse_event
-from tests.rig import TOKENBUS, Server, environment, wait_until
 from tests.stages.tokenizer.models import PLAIN, THINK_TOKENS, write_model
-from tokenbus.infra.broker import free_port
-from tokenbus.stages.vocab import Vocab
+from tests.support.servers import TOKENBUS, Server, environment, wait_until
+from tokenbus.infra.process.broker import free_port
+from tokenbus.stages.model.vocab import Vocab
 
 BOS, EOS = 256, 257
 BLOCK, SLOTS, MAX_SESSIONS, CONTEXT = 16, 4, 6, 16384

@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 
 from tests.gateway.sglang.native import generate, stream
-from tests.rig import at_once
+from tests.support.servers import at_once
 
 QUESTION = "Name three rivers."
 MESSAGES = [{"role": "user", "content": QUESTION}]

@@ -23,7 +23,7 @@ from tests.gateway.sglang.native import (
     last_of,
     streaming,
 )
-from tests.rig import wait_until
+from tests.support.servers import wait_until
 
 SAMPLED = GREEDY | {"temperature": 1}
 

@@ -19,10 +19,10 @@ from tests.gateway.sglang.native import (
     stream,
     streaming,
 )
-from tests.rig import own_bus, wait_until
+from tests.support.servers import own_bus, wait_until
 from tokenbus.gateway.sglang.sessions import store
-from tokenbus.infra.bus.layout import TABLES
 from tokenbus.infra.bus.lookups import describe
+from tokenbus.infra.bus.streams import TABLES
 from tokenbus.schemas.sessions import TurnRecord
 
 

@@ -7,7 +7,7 @@ import pytest
 
 from tests.gateway.calls import wait_until_idle
 from tests.gateway.sglang.native import CONTEXT, STORY, generate
-from tests.rig import wait_until
+from tests.support.servers import wait_until
 
 MESSAGES = [{"role": "user", "content": STORY}]
 BODIES = {

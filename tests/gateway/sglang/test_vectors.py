@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from tests.gateway.sglang.native import BLOCK, GREEDY, STORY, generate, last_of, refused, stream, streaming
-from tests.rig import wait_until
+from tests.support.servers import wait_until
 
 
 def embeds_of(tiny, ids):

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.stages.text.harness import APPLE, EOS, Stages, encode, logprobs_of, markers_of, sentencepiece
+from tests.stages.decoding.harness import APPLE, EOS, Stages, encode, logprobs_of, markers_of, sentencepiece
 from tokenbus.schemas.outputs import Extras
 from tokenbus.schemas.params import TextParams, ThinkingParams
 from tokenbus.stages.detokenizer.stage import Detokenizer

@@ -9,9 +9,9 @@ from contextlib import asynccontextmanager
 
 from msgspec.structs import replace
 
-from tests.rig import eventually, running
+from tests.stages.decoding.harness import Reply, Stages
 from tests.stages.executor.harness import VOCAB, make_engine
-from tests.stages.text.harness import Reply, Stages
+from tests.support.servers import eventually, running
 from tokenbus.infra.bus import JOBS, PARTITIONS, SAMPLED, Bus
 from tokenbus.infra.bus.queue import CONSUMER_CONFIG
 from tokenbus.infra.runtime import heartbeat
@@ -22,8 +22,8 @@ from tokenbus.schemas.outputs import BatchTokenIDOutput
 from tokenbus.stages.detokenizer.stage import Detokenizer
 from tokenbus.stages.executor.io import intake
 from tokenbus.stages.executor.io.service import ExecutorService
+from tokenbus.stages.model.vocab import Vocab
 from tokenbus.stages.output_processor.stage import OutputProcessor
-from tokenbus.stages.vocab import Vocab
 
 LEASE = 0.6
 EOS = 200

@@ -15,7 +15,7 @@ from tokenbus.schemas.params import LogprobParams, SamplingParams, StopParams
 from tokenbus.schemas.requests import Sample, TokenizedGenerateReqInput
 from tokenbus.stages.executor.loader import load_engine
 from tokenbus.stages.executor.weights import DummyWeights
-from tokenbus.stages.vocab import Vocab
+from tokenbus.stages.model.vocab import Vocab
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 EXACT_DTYPE = "bfloat16" if DEVICE == "cuda" else "float64"

@@ -15,7 +15,7 @@ from tests.stages.executor.harness import (
 from tokenbus.schemas.model import Markers
 from tokenbus.schemas.params import LogprobParams, ThinkingParams
 from tokenbus.schemas.thinking import Rule, State, ThinkingScan, first_position
-from tokenbus.stages.vocab import Vocab
+from tokenbus.stages.model.vocab import Vocab
 
 MARKERS = Markers(start=(1, 2), end=(3, 4), force=(5, 6, 3, 4), tool=(7, 8))
 FEW = [(token, 12.0) for token in (1, 2, 10)]

@@ -6,13 +6,13 @@ import signal
 import pytest
 import torch
 
-from tests.rig import eventually
 from tests.stages.executor.checkpoints import MOE, change_config, logprob_errors, save_checkpoint
 from tests.stages.executor.fleet import fleet_of, new_engine
 from tests.stages.executor.harness import DEVICE, Recorder, make_engine, make_job, random_tokens, run
 from tests.stages.executor.test_engine import MARKERS, logprobs_of, varied_jobs
 from tests.stages.executor.test_orders import Halting
 from tests.stages.executor.test_takeover import begin, job, thinker
+from tests.support.servers import eventually
 from tokenbus.infra.errors import StartupError
 from tokenbus.stages.executor.layers import moe, quantization
 

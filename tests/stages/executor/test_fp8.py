@@ -23,7 +23,7 @@ from tokenbus.stages.executor.layers import quantization
 from tokenbus.stages.executor.layers.quantization import quantize
 from tokenbus.stages.executor.models.registry import choose_definition
 from tokenbus.stages.executor.worker import memory
-from tokenbus.stages.fingerprint import describe_weights
+from tokenbus.stages.model.fingerprint import describe_weights
 
 WHOLE = {"hidden_size": 256, "intermediate_size": 384, "head_dim": 64}
 RAGGED = {"hidden_size": 136, "intermediate_size": 200, "head_dim": 40}

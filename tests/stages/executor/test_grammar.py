@@ -7,11 +7,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.properties import tried
 from tests.stages.tokenizer import models as m
+from tests.support.properties import tried
 from tokenbus.schemas.requests import OutputFormat, TextPrompt
 from tokenbus.stages.executor.sampling.grammar import Grammars
-from tokenbus.stages.grammar import GrammarError
+from tokenbus.stages.formats.matcher import GrammarError
 
 EOS = {257, 258}
 

@@ -6,18 +6,18 @@ from queue import SimpleQueue
 import pytest
 from msgspec.structs import replace
 
-from tests.messages import CARD, ROUTE, job, rows
-from tests.rig import eventually, running, take
+from tests.support.messages import CARD, ROUTE, job, rows
+from tests.support.servers import eventually, running, take
 from tokenbus.infra.bus import CONTROL, JOBS, PARTITIONS, SAMPLED
 from tokenbus.schemas.control import Claim, ClaimVerdict, EndThinkingReq, Progress, StopReq
 from tokenbus.schemas.ids import new_request_id, partition_of, request_id_of, sample_id
 from tokenbus.schemas.status import EngineStatus
+from tokenbus.stages.decoding.spec import output_spec
 from tokenbus.stages.executor.io import intake as intake_module
 from tokenbus.stages.executor.io import leases as held_module
 from tokenbus.stages.executor.io.commands import Report, Start
 from tokenbus.stages.executor.io.intake import Intake
 from tokenbus.stages.executor.io.readback import ReadBack
-from tokenbus.stages.output.spec import output_spec
 
 pytestmark = pytest.mark.anyio
 

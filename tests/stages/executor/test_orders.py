@@ -5,10 +5,10 @@ import time
 
 import pytest
 
-from tests.rig import eventually, running
 from tests.stages.executor.fleet import fleet_of, new_engine
 from tests.stages.executor.harness import Recorder, make_job, random_tokens, run, save_model
 from tests.stages.executor.test_takeover import every_kind, job, same
+from tests.support.servers import eventually, running
 from tokenbus.gateway.pipelines import steering as steering_module
 from tokenbus.gateway.pipelines.steering import Steering, Tally
 from tokenbus.infra.bus.pause import standing_pause

@@ -10,23 +10,23 @@ import pytest
 from llguidance import LLMatcher
 from msgspec.structs import replace
 
-from tests.rig import eventually, frozen
+from tests.stages.decoding.harness import Reply
 from tests.stages.executor.fleet import CARD, EOS, MARKERS, fleet_of, join, new_engine, outcome
 from tests.stages.executor.harness import make_job, random_tokens, save_model
-from tests.stages.text.harness import Reply
+from tests.support.servers import eventually, frozen
 from tokenbus.infra.bus import SAMPLED
 from tokenbus.schemas.control import Claim, ClaimVerdict, EndThinkingReq, StopReq
 from tokenbus.schemas.ids import new_request_id, sample_id
 from tokenbus.schemas.outputs import BatchTokenIDOutput
 from tokenbus.schemas.params import LogprobParams, TextParams, ThinkingParams
 from tokenbus.schemas.requests import Sample
+from tokenbus.stages.decoding.spec import output_spec
 from tokenbus.stages.detokenizer.stage import Detokenizer
 from tokenbus.stages.executor.io.commands import Past
 from tokenbus.stages.executor.io.readback import History, _show
-from tokenbus.stages.output.spec import output_spec
-from tokenbus.stages.output_processor.custody import GUILTY_AFTER, SUSPECT_AFTER
+from tokenbus.stages.model.vocab import Vocab
+from tokenbus.stages.output_processor.ownership import GUILTY_AFTER, SUSPECT_AFTER
 from tokenbus.stages.output_processor.stage import OutputProcessor
-from tokenbus.stages.vocab import Vocab
 
 pytestmark = pytest.mark.anyio
 

@@ -8,13 +8,13 @@ import jsonschema_rs
 import numpy as np
 import pytest
 
-from tests.rig import THOROUGH
 from tests.stages.formats.families import TEMPLATES, serve
 from tests.stages.formats.test_parser import parse
 from tests.stages.tokenizer.models import chat, tool
 from tests.stages.tokenizer.test_structure import FLAG, matching, output
+from tests.support.servers import THOROUGH
 from tokenbus.stages.formats import FORMATS
-from tokenbus.stages.grammar import grammar_tokenizer, start_matcher
+from tokenbus.stages.formats.matcher import grammar_tokenizer, start_matcher
 
 FINAL = "<|channel|>final<|message|>"
 CHECK, PING = ("check", {"ok": True}), ("ping", {})

@@ -8,8 +8,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.properties import tried
-from tests.stages.text.harness import join_calls
+from tests.stages.decoding.harness import join_calls
+from tests.support.properties import tried
 from tokenbus.stages.formats import FORMATS
 from tokenbus.stages.formats.json_stream import MAX_HELD, MAX_REPAIR_LENGTH, MAX_REPAIR_MARKS
 from tokenbus.stages.formats.parser import CallParser

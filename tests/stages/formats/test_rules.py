@@ -12,9 +12,9 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from llguidance import LLTokenizer, TokenizerWrapper
 
+from tokenbus.stages.formats.matcher import GrammarError, check, start_matcher
 from tokenbus.stages.formats.rules import STRING_FORMATS, Rules, Syntax
 from tokenbus.stages.formats.schema import SchemaError, prepare
-from tokenbus.stages.grammar import GrammarError, check, start_matcher
 
 TAGS = ["<q>", "</v>"]
 EOS = 256 + len(TAGS)

@@ -5,12 +5,12 @@ from collections import defaultdict
 
 import pytest
 
-from tests.stages.text.harness import APPLE, EOS, Reply, Stages, encode, logprobs_of, markers_of
+from tests.stages.decoding.harness import APPLE, EOS, Reply, Stages, encode, logprobs_of, markers_of
 from tokenbus.schemas.control import AbortReq, Claim, HolderNote, OutputSpec, StopReq
 from tokenbus.schemas.outputs import BatchTokenIDOutput, Extras
 from tokenbus.schemas.params import StopParams, TextParams, ThinkingParams
+from tokenbus.stages.decoding import offsets as rows
 from tokenbus.stages.detokenizer.stage import Detokenizer
-from tokenbus.stages.output import rows
 from tokenbus.stages.output_processor.stage import OutputProcessor
 
 SPEC = OutputSpec(

@@ -2,12 +2,12 @@
 
 import pytest
 
-from tests.stages.text.harness import APPLE, EOS, Stages, encode, logprobs_of, markers_of
+from tests.stages.decoding.harness import APPLE, EOS, Stages, encode, logprobs_of, markers_of
 from tokenbus.schemas.base import Failure
 from tokenbus.schemas.control import AbortReq, EndThinkingReq, StopReq
 from tokenbus.schemas.outputs import Extras, Finish
 from tokenbus.schemas.params import ThinkingParams
-from tokenbus.stages.output.rows import EARLY, MAX_RECENT
+from tokenbus.stages.decoding.offsets import EARLY, MAX_RECENT
 from tokenbus.stages.output_processor.stage import OutputProcessor
 
 ABORT = AbortReq(rid="a", route="r", rids=["a"])

@@ -9,9 +9,9 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, 
 
 from tokenbus.infra.settings import Settings
 from tokenbus.schemas.requests import ChatPrompt, GenerateOptions, GenerateReqInput
-from tokenbus.stages.card import load_card
+from tokenbus.stages.model.config import load_card
+from tokenbus.stages.model.vocab import Vocab
 from tokenbus.stages.tokenizer import stage
-from tokenbus.stages.vocab import Vocab
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMOLLM3 = "HuggingFaceTB/SmolLM3-3B"

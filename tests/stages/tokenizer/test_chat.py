@@ -9,7 +9,7 @@ from tokenbus.schemas.params import INT32_MAX
 from tokenbus.schemas.requests import TextPrompt
 from tokenbus.schemas.split import Split
 from tokenbus.schemas.thinking import Rule
-from tokenbus.stages.output.spec import output_spec
+from tokenbus.stages.decoding.spec import output_spec
 
 SYSTEM = {"role": "system", "content": "Be brief."}
 RESULT = {"role": "tool", "content": "sunny"}

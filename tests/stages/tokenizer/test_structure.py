@@ -5,7 +5,7 @@ import pytest
 from tests.stages.tokenizer import models as m
 from tests.stages.tokenizer.models import chat, tool
 from tokenbus.schemas.requests import OutputFormat
-from tokenbus.stages.grammar import grammar_tokenizer, start_matcher
+from tokenbus.stages.formats.matcher import grammar_tokenizer, start_matcher
 
 FLAG = {"type": "object", "properties": {"ok": {"type": "boolean"}}, "required": ["ok"]}
 TOOLS = [tool("check", FLAG), tool("ping")]

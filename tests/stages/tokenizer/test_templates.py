@@ -4,7 +4,7 @@ import pytest
 
 from tests.stages.tokenizer import models as m
 from tests.stages.tokenizer import rendering as r
-from tokenbus.stages.folder import model_templates
+from tokenbus.stages.model.files import model_templates
 
 TOOLS = "{% if tools %}[tools]{{ tools | tojson }}{% endif %}"
 CALLS = (

@@ -20,7 +20,7 @@ from tokenbus.stages.executor.models.hf.survey import Survey
 from tokenbus.stages.executor.models.hf.trial import check_against_itself
 from tokenbus.stages.executor.models.model import HfDefinition
 from tokenbus.stages.executor.weights import DummyWeights, load_pretrained, read_hf_config
-from tokenbus.stages.folder import read_json
+from tokenbus.stages.model.files import read_json
 
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
 _GENERATORS = (

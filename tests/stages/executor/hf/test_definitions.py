@@ -23,9 +23,9 @@ from tokenbus.infra.settings import Settings
 from tokenbus.kernels.attention.paged import attention
 from tokenbus.kernels.attention.rope import rope_and_store
 from tokenbus.schemas.params import LogprobParams
-from tokenbus.stages.card import load_card
 from tokenbus.stages.executor.models.hf import model as paged
-from tokenbus.stages.vocab import Vocab
+from tokenbus.stages.model.config import load_card
+from tokenbus.stages.model.vocab import Vocab
 
 EXACT = {"dtype": "float32", "max_num_batched_tokens": 32}
 GEMMA = {"sliding_window": 21, "query_pre_attn_scalar": 7}

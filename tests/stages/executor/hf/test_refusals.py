@@ -11,7 +11,7 @@ from tests.stages.executor.harness import make_engine, save_model, worst_error
 from tokenbus.infra.errors import StartupError
 from tokenbus.infra.settings import Settings
 from tokenbus.stages.executor.models.registry import choose_definition
-from tokenbus.stages.vocab import Vocab
+from tokenbus.stages.model.vocab import Vocab
 
 CODE = """
 import pathlib

@@ -5,11 +5,11 @@ import multiprocessing
 
 import pytest
 
-from tests.messages import ROUTE, new_rid
-from tests.rig import eventually
 from tests.stages.executor.fleet import fleet_of
 from tests.stages.executor.harness import save_model
 from tests.stages.executor.pooling.fragile import FATAL, serve
+from tests.support.messages import ROUTE, new_rid
+from tests.support.servers import eventually
 from tokenbus.infra.bus import TEXT
 from tokenbus.infra.bus.lookups import keyed
 from tokenbus.infra.settings import Settings

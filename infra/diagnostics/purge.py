@@ -1,0 +1,164 @@
+"""Erases a model's stored traffic, without pulling the logs from under a request that needs them.
+
+It notes where each stream ends, waits for the requests that were unfinished then, and erases up to
+there. So it works on a server that is never idle. The broker deletes a stream's files only if nothing
+is left in them, so if the bus is idle afterwards, what came meanwhile is erased too.
+"""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from functools import partial
+from typing import NamedTuple
+
+from nats.js import api
+from nats.js.errors import NotFoundError
+
+from tokenbus.infra.bus import JOBS, PRIORITY_JOBS, REQUESTS, Bus, Roster, notices
+from tokenbus.infra.bus.lookups import describe, find_record, promptly
+from tokenbus.infra.bus.membership import HEARTBEAT_INTERVAL
+from tokenbus.infra.bus.reads import first_after
+from tokenbus.infra.bus.streams import PAUSE, QUEUES, SNAPSHOTS, Queue
+from tokenbus.infra.diagnostics.backlog import Meter
+from tokenbus.schemas.base import Failure
+from tokenbus.schemas.records import Notice, RouteLease
+
+POLL = 0.1
+ROUND = 1.5 * notices.INTERVAL
+"""Every gateway names its requests within this."""
+ABORT_PATIENCE = 5.0
+
+PURGED = Failure(message="The server's operator has erased all requests.", status=503, code="purged")
+
+Ends = dict[str, int]
+
+
+class Holdings(NamedTuple):
+    messages: int
+    bytes: int
+    unfinished: int
+    """Requests and jobs in the queues."""
+
+
+class UnfinishedError(Exception):
+    """Nothing was erased."""
+
+
+async def holdings(bus: Bus) -> Holdings:
+    states = await _states(bus)
+    del states[bus.layout.stream(SNAPSHOTS)]  # an idle stage has one too
+    return Holdings(
+        messages=sum(state.messages for state in states.values()),
+        bytes=sum(state.bytes for state in states.values()),
+        unfinished=sum(states[bus.layout.stream(queue)].messages for queue in QUEUES),
+    )
+
+
+async def purge_stopped(bus: Bus, *, force: bool) -> int:
+    """Returns how many messages it erased. Raises UnfinishedError or BusError."""
+    if (await holdings(bus)).unfinished and not force:
+        raise UnfinishedError
+    return await _erase(bus, await _ends(bus))
+
+
+async def purge_running(bus: Bus, patience: float, *, force: bool) -> int:
+    """The same with workers about. With `force`, it aborts the unfinished requests and does not wait."""
+    roster = await bus.roster()
+    await asyncio.sleep(HEARTBEAT_INTERVAL)
+    ends = await _ends(bus)
+    if await _is_idle(bus, roster):
+        return await _erase(bus, ends)
+
+    named: dict[str, float] = {}
+
+    def hear(notice: Notice) -> None:
+        if isinstance(notice, RouteLease):
+            named.update(dict.fromkeys(notice.rids, time.monotonic()))
+
+    async with notices.listening(bus, hear):
+        await asyncio.sleep(ROUND)
+        unfinished = list(named)
+        if force:
+            await _abort(bus, unfinished)
+        try:
+            async with asyncio.timeout(ABORT_PATIENCE if force else patience):
+                await _drained(bus, roster, ends)
+                while any(named[rid] > time.monotonic() - ROUND for rid in unfinished):  # noqa: ASYNC110
+                    await asyncio.sleep(POLL)
+        except TimeoutError:
+            if not force:
+                raise UnfinishedError from None
+    erased = await _erase(bus, ends)
+    ends = await _ends(bus)
+    return erased + (await _erase(bus, ends) if await _is_idle(bus, roster) else 0)
+
+
+async def _is_idle(bus: Bus, roster: Roster) -> bool:
+    await roster.refresh()
+    busy = any(any(worker.tables.values()) for worker in roster.workers())
+    return not busy and not (await holdings(bus)).unfinished
+
+
+async def _abort(bus: Bus, request_ids: list[str]) -> None:
+    """One that has no record yet is sent again by its gateway, once its message is gone."""
+    for request_id in request_ids:
+        if (record := await find_record(bus, request_id)) is not None and record.outcome is None:
+            await promptly(bus, partial(bus.send, record.abort(PURGED)))
+
+
+async def _drained(bus: Bus, roster: Roster, ends: Ends) -> None:
+    """Follows the work down the pipeline, since a request without a client is named by no gateway."""
+
+    async def has_passed(queue: Queue, end: int) -> bool:
+        return (first := await first_after(bus, queue, 0)) is None or first.position > end
+
+    await _until(partial(has_passed, REQUESTS, ends[bus.layout.stream(REQUESTS)]))
+    job_ends = {queue: (await describe(bus, queue)).state.last_seq for queue in (JOBS, PRIORITY_JOBS)}
+    for queue, end in job_ends.items():
+        await _until(partial(has_passed, queue, end))
+    meter, judged = Meter(bus, roster), time.monotonic()
+
+    async def is_decoded() -> bool:
+        elapsed, report = time.monotonic() - judged, await meter.measure()
+        return all(load.oldest <= elapsed for load in report.stages if load.stage == "detokenizer")
+
+    await _until(is_decoded)
+
+
+async def _until(condition: Callable[[], Awaitable[bool]]) -> None:
+    while not await condition():  # noqa: ASYNC110 (the broker has no event for these)
+        await asyncio.sleep(POLL)
+
+
+async def _states(bus: Bus) -> dict[str, api.StreamState]:
+    """Of every stream but the bucket, which holds what workers agree on and nothing of any request."""
+
+    async def ask(name: str) -> None:
+        with suppress(NotFoundError):
+            states[name] = (await bus.link.js.stream_info(name)).state
+
+    states: dict[str, api.StreamState] = {}
+    for config in bus.layout.stream_configs():
+        if config.name and config.name != bus.layout.stream(PAUSE):
+            await promptly(bus, partial(ask, config.name))
+    return states
+
+
+async def _ends(bus: Bus) -> Ends:
+    return {name: state.last_seq for name, state in (await _states(bus)).items()}
+
+
+async def _erase(bus: Bus, ends: Ends) -> int:
+    before, snapshots = await _states(bus), bus.layout.stream(SNAPSHOTS)
+    erased = 0
+    for name, end in ends.items():
+        if name == snapshots:  # all of them: a new owner reads what is left of its log instead
+            await promptly(bus, partial(bus.link.js.purge_stream, name))
+        elif end:
+            await promptly(bus, partial(bus.link.js.purge_stream, name, end + 1))
+    for name, after in (await _states(bus)).items():
+        if name != snapshots:
+            arrived = after.last_seq - before[name].last_seq
+            erased += max(before[name].messages + arrived - after.messages, 0)
+    return erased

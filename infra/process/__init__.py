@@ -1,0 +1,1 @@
+"""Processes on one machine: the supervisor, the embedded broker, signals and probes."""

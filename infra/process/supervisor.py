@@ -1,0 +1,204 @@
+"""Starts, watches and ends child processes, so that none outlives the supervisor, however it dies.
+
+The children share a process group with a guard, a shell that kills the group when its pipe from the
+supervisor closes. On Linux the kernel kills them too, in case the guard is gone. Being in another
+group, they do not see the terminal's Ctrl-C, and the supervisor ends them in order.
+"""
+
+import ctypes
+import json
+import logging
+import os
+import select
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple, Self
+
+import psutil
+
+from tokenbus.infra.process.reporting import REPORT_FD, Kind
+
+logger = logging.getLogger(__name__)
+
+GUARD = ["/bin/sh", "-c", "trap '' HUP INT TERM; read _; kill -s KILL 0"]
+PR_SET_PDEATHSIG = 1
+FIRST_BACKOFF = 0.1
+MAX_BACKOFF = 5.0
+HUNG_AFTER = 60.0
+"""Seconds without a sign of life after which a child is replaced. A shorter freeze is left alone."""
+FROZEN_AFTER = 2.0
+"""The same for the broker, which has no stand-in, if it also uses no CPU time: then it is not merely slow."""
+POLL = 0.05
+
+
+@dataclass(eq=False)
+class Child:
+    name: str
+    command: list[str]
+    env: dict[str, str] = field(repr=False)
+    cwd: Path | None = None
+    log: Path | None = None
+    keep_fds: tuple[int, ...] = ()
+    answers: Callable[[], bool] | None = None
+    """Whether it is alive, for a program that does not `report`."""
+    process: subprocess.Popen[bytes] | None = None
+    ready: bool = False
+    silent_for: float = 0.0
+    still_for: float = 0.0
+    """Seconds in which it has neither answered nor added to `cpu_time`. Kept only if it has `answers`."""
+    cpu_time: float = 0.0
+    backoff: float = FIRST_BACKOFF
+    restart_at: float | None = None
+    retired: bool = False
+
+    @property
+    def exit_code(self) -> int | None:
+        return self.process.poll() if self.process else None
+
+    @property
+    def fate(self) -> str:
+        code = self.exit_code or 0
+        return f"was killed by signal {-code}" if code < 0 else f"exited with code {code}"
+
+
+def _cpu_time(pid: int) -> float:
+    try:
+        times = psutil.Process(pid).cpu_times()
+    except psutil.Error:
+        return time.monotonic()  # unknown, so never the same twice
+    return times.user + times.system
+
+
+class Report(NamedTuple):
+    child: Child
+    kind: Kind
+    text: str
+
+
+class Supervisor:
+    """Use it on the main thread: Linux ties a child's life to the thread that started it."""
+
+    def __init__(self, hung_after: float = HUNG_AFTER) -> None:
+        self.children: list[Child] = []
+        self._hung_after = hung_after
+        self._tended = time.monotonic()
+        self._reports, self._report_fd = os.pipe()
+        os.set_blocking(self._report_fd, False)
+        self._partial = b""
+        self._guard = subprocess.Popen(GUARD, stdin=subprocess.PIPE, process_group=0)
+        self._die_with_parent = (
+            partial(ctypes.CDLL(None).prctl, PR_SET_PDEATHSIG, int(signal.SIGKILL))
+            if sys.platform == "linux"
+            else None
+        )
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(self._guard.pid, signal.SIGKILL)
+        self._guard.communicate()
+        for child in self.children:
+            if child.process is not None:
+                child.process.wait()
+
+    def start(self, child: Child) -> Child:
+        self._spawn(child)
+        self.children.append(child)
+        return child
+
+    def reports(self) -> list[Report]:
+        """What the children have said. Waits a moment for the first of it."""
+        if select.select([self._reports], [], [], POLL)[0]:
+            self._partial += os.read(self._reports, 2**16)
+        *lines, self._partial = self._partial.split(b"\n")
+        by_pid = {child.process.pid: child for child in self.children if child.process is not None}
+        reports = [Report(by_pid[pid], *rest) for pid, *rest in map(json.loads, lines) if pid in by_pid]
+        for child, kind, _ in reports:
+            child.silent_for = 0.0
+            child.ready |= kind == "ready"
+        return reports
+
+    def tend(self) -> None:
+        """Restart what has died or hung. Call it in a loop: it takes a moment."""
+        for child, kind, text in self.reports():
+            if kind == "failed":
+                logger.error("the %s cannot start: %s", child.name, text)
+            elif kind == "ready":
+                logger.info("the %s is ready again", child.name)
+        now = time.monotonic()
+        # A pause of the supervisor, or of the whole machine, is not held against the children.
+        elapsed, self._tended = min(now - self._tended, 1.0), now
+        for child in self.children:
+            if child.retired:
+                continue
+            if child.exit_code is None:
+                self._kill_if_hung(child, elapsed)
+            else:
+                self._restart(child, now)
+
+    def stop(self, children: Sequence[Child], patience: float) -> None:
+        """Ask children to end, and tend the others until they have. Those that do not are killed on exit."""
+        for child in children:
+            child.retired = True
+            if child.process is not None:
+                child.process.terminate()
+                child.process.send_signal(signal.SIGCONT)
+        deadline = time.monotonic() + patience
+        while any(child.exit_code is None for child in children) and time.monotonic() < deadline:
+            self.tend()
+
+    def _kill_if_hung(self, child: Child, elapsed: float) -> None:
+        child.silent_for += elapsed
+        assert child.process is not None
+        if child.answers is not None:
+            used = _cpu_time(child.process.pid)
+            child.still_for = child.still_for + elapsed if used == child.cpu_time else 0.0
+            child.cpu_time = used
+            quiet = child.silent_for > self._hung_after / 4 or child.still_for > FROZEN_AFTER / 4
+            if (quiet or not child.ready) and child.answers():
+                child.ready, child.silent_for, child.still_for = True, 0.0, 0.0
+        frozen = child.still_for > FROZEN_AFTER
+        # Loading has no time limit: a download may take hours.
+        if child.ready and (frozen or child.silent_for > self._hung_after):
+            seconds = child.still_for if frozen else child.silent_for
+            logger.error("the %s has been frozen or stuck for %.0f s", child.name, seconds)
+            child.process.kill()
+            child.silent_for = child.still_for = 0.0
+
+    def _restart(self, child: Child, now: float) -> None:
+        """At once, unless it died while starting: then it waits longer each time."""
+        if child.restart_at is None:
+            wait = 0.0 if child.ready else child.backoff
+            child.backoff = min(max(2 * wait, FIRST_BACKOFF), MAX_BACKOFF)
+            child.restart_at = now + wait
+            logger.warning("the %s %s; restarting it in %.1f s", child.name, child.fate, wait)
+        if now >= child.restart_at:
+            child.restart_at, child.ready = None, False
+            try:
+                self._spawn(child)
+            except OSError as error:
+                logger.error("cannot restart the %s: %s", child.name, error)
+
+    def _spawn(self, child: Child) -> None:
+        with ExitStack() as files:
+            log = files.enter_context(child.log.open("ab")) if child.log else None
+            child.process = subprocess.Popen(
+                child.command,
+                env=child.env | {REPORT_FD: str(self._report_fd)},
+                cwd=child.cwd,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                pass_fds=(self._report_fd, *child.keep_fds),
+                process_group=self._guard.pid,
+                preexec_fn=self._die_with_parent,
+            )

@@ -1,1 +1,0 @@
-"""What the two output stages share, and what an executor's claim tells them."""
