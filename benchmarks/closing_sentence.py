@@ -119,7 +119,7 @@ async def main():
     parser.add_argument("--phrases", type=lambda text: text.replace("\\n", "\n"), nargs="+", default=[None])
     parser.add_argument("--show", action="store_true", help="print every answer")
     arguments = parser.parse_args()
-    async with httpx.AsyncClient(base_url=arguments.url, timeout=None) as http:
+    async with httpx.AsyncClient(base_url=arguments.url, timeout=None, limits=httpx.Limits()) as http:
         for phrase, budget in product(arguments.phrases, arguments.budgets):
             await score(http, QUESTIONS[arguments.questions], budget, arguments.seeds, phrase, arguments.show)
 
