@@ -66,7 +66,7 @@ async def fill(url: str, count: int, width: int) -> dict[str, str]:
             for partition in range(PARTITIONS):
                 own = [(sample_id(one.rid, 0), at) for one, at in present if one.partition == partition]
                 for log, payload in zip(logs, batches(others + own) if own else filler, strict=True):
-                    subject = bus.layout.subject(log, ROUTE if log is TEXT else partition)
+                    subject = bus.streams.subject(log, ROUTE if log is TEXT else partition)
                     stored.append(bus.link.js.publish(subject, payload, timeout=60))
             await asyncio.gather(*stored)
     return {case: record.rid for case, record in records.items()}

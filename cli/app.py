@@ -16,7 +16,7 @@ from tokenbus.cli.replay.command import replay, trace
 from tokenbus.cli.requirements import requirements
 from tokenbus.infra.errors import StartupError, UsageError
 from tokenbus.infra.flags.lora import join_modules
-from tokenbus.infra.process.reporting import report
+from tokenbus.infra.process.lifecycle import report
 from tokenbus.infra.redaction import DiscreetFormatter
 from tokenbus.infra.settings import Settings, variable_of
 from tokenbus.schemas.status import Stage

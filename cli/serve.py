@@ -27,9 +27,8 @@ from tokenbus.cli.progress import Progress
 from tokenbus.cli.requirements import require_torch
 from tokenbus.cli.stage import CHECKPOINT, REPLICA
 from tokenbus.infra.bus import Bus
-from tokenbus.infra.bus.adapters import change_adapters, restore_named
 from tokenbus.infra.bus.identity import WEIGHTS, differences, has_unfinished_work
-from tokenbus.infra.bus.pause import standing_pause, warning_of
+from tokenbus.infra.bus.state import change_adapters, pause_warning, read_pause, restore_named
 from tokenbus.infra.errors import StartupError
 from tokenbus.infra.process.broker import EmbeddedBroker, data_folder, running_broker_url
 from tokenbus.infra.process.listener import LISTENER_FD, is_loopback, listen
@@ -80,7 +79,7 @@ def run_server(settings: Settings) -> None:
             if listener and not settings.api_key and not is_loopback(listener.getsockname()[0]):
                 console.print(_exposure(settings), style="bold yellow")
             if pause is not None:
-                console.print(warning_of(pause), style="bold yellow")
+                console.print(pause_warning(pause), style="bold yellow")
             while True:
                 supervisor.tend()
         except KeyboardInterrupt:
@@ -112,7 +111,7 @@ async def _prepare_bus(settings: Settings) -> tuple[bool, PauseGenerationReqInpu
     async with aclosing(await _connect(settings)) as bus:
         if settings.lora_modules:
             await bus.link.retry(partial(change_adapters, bus, restore_named))
-        return await has_unfinished_work(bus), await standing_pause(bus)
+        return await has_unfinished_work(bus), await read_pause(bus)
 
 
 async def _connect(settings: Settings) -> Bus:

@@ -20,10 +20,9 @@ from tokenbus.infra.bus import Bus
 from tokenbus.infra.bus.identity import LORA, WEIGHTS, Identity, join
 from tokenbus.infra.flags.lora import describe_lora
 from tokenbus.infra.process.broker import data_folder, running_broker_url, wait_for_another_broker
+from tokenbus.infra.process.lifecycle import SIGNALS, drain_on_signal, listeners, report
 from tokenbus.infra.process.listener import gateway_listener
 from tokenbus.infra.process.probe import Probe
-from tokenbus.infra.process.reporting import report, witnesses
-from tokenbus.infra.process.signals import SIGNALS, drain_on_signal
 from tokenbus.infra.runtime.log_stage import LogStage
 from tokenbus.infra.runtime.reaper import Reaper
 from tokenbus.infra.runtime.tokenizer_worker import TokenizerWorker
@@ -48,7 +47,7 @@ def run_stage(stage: Stage, settings: Settings) -> None:
     for number in SIGNALS:  # until it has work to finish
         signal.signal(number, lambda *_: os._exit(0))
     if settings.probe_port is not None:
-        witnesses.append(Probe(settings, settings.probe_port).note)
+        listeners.append(Probe(settings, settings.probe_port).note)
     if stage == "gateway":
         from tokenbus.gateway.server import run
 
@@ -139,7 +138,7 @@ async def _run_text_stage(stage: Stage, settings: Settings) -> None:
 async def _join(settings: Settings, identity: Identity) -> None:
     async with aclosing(await Bus.connect(settings, "joining")) as bus:
         if await join(bus, identity) and REPLICA not in os.environ:
-            print(f"This is the first worker of {bus.layout.model} on this broker.", flush=True)
+            print(f"This is the first worker of {bus.streams.model} on this broker.", flush=True)
 
 
 def _checkpoint(settings: Settings) -> Path:

@@ -26,8 +26,8 @@ from tokenbus.gateway.pipelines.guests import Guests
 from tokenbus.gateway.pipelines.models import Models
 from tokenbus.gateway.pipelines.pipeline import Pipeline
 from tokenbus.infra.bus import Bus
+from tokenbus.infra.process.lifecycle import SIGNALS, drain_on_signal
 from tokenbus.infra.process.listener import BACKLOG
-from tokenbus.infra.process.signals import SIGNALS, drain_on_signal
 from tokenbus.infra.settings import Settings
 from tokenbus.infra.tasks import cancel
 

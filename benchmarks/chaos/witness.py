@@ -17,7 +17,7 @@ class Witness:
 
     async def watch(self) -> None:
         """Runs until cancelled."""
-        (await self._bus.roster()).on_status.add(self._hear)
+        (await self._bus.membership()).on_status.add(self._hear)
         async with aclosing(aiter(await self._bus.follow(CONTROL))) as orders:
             async for _, order in orders:
                 if isinstance(order, ClaimVerdict) and order.granted:

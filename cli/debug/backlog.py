@@ -38,7 +38,7 @@ async def show_past(source: Source, since: str, until: str | None, *, as_json: b
 async def show_present(source: Source, *, watch: bool, as_json: bool) -> None:
     if watch and not source.live:
         raise StartupError("That server is not running, so there is nothing to watch. Try --since.")
-    meters = [Meter(bus, await bus.roster()) for bus in await source.buses()]
+    meters = [Meter(bus, await bus.membership()) for bus in await source.buses()]
     if not source.live:
         _show([await meter.measure() for meter in meters], as_json=as_json)
         print("The server is stopped. --since 6h shows how it fared.", file=sys.stderr)

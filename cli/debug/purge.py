@@ -27,7 +27,7 @@ def run_purge(target: Target, patience: float, *, yes: bool, force: bool, as_jso
     async def erase(source: Source) -> None:
         busy = []
         for bus in await source.buses():
-            if (model := bus.layout.model) not in held:
+            if (model := bus.streams.model) not in held:
                 continue
             try:
                 if source.live:
@@ -45,7 +45,7 @@ def run_purge(target: Target, patience: float, *, yes: bool, force: bool, as_jso
 
 
 async def _survey(source: Source) -> tuple[bool, dict[str, Holdings]]:
-    return source.live, {bus.layout.model: await holdings(bus) for bus in await source.buses()}
+    return source.live, {bus.streams.model: await holdings(bus) for bus in await source.buses()}
 
 
 def _agreed(held: dict[str, Holdings], *, force: bool) -> bool:

@@ -18,9 +18,9 @@ from tokenbus.cli.decode import plain_data
 from tokenbus.infra.bus import JOBS, PRIORITY_JOBS, REQUESTS, SAMPLED, TEXT, TOKENS, Bus
 from tokenbus.infra.bus.reads import Stored, broker_offset, position_at
 from tokenbus.infra.bus.streams import LOGS, QUEUES, Stream
-from tokenbus.infra.bus.watch import watch
 from tokenbus.infra.diagnostics.history import WHY_NOT_FOUND, Found, find
 from tokenbus.infra.diagnostics.history.scan import part_about
+from tokenbus.infra.diagnostics.tail import watch
 from tokenbus.infra.errors import StartupError, UsageError
 from tokenbus.schemas.base import Message
 from tokenbus.schemas.outputs import BatchOutput, BatchStrOutput
@@ -63,7 +63,7 @@ async def show_messages(
 
     def announce() -> None:
         names = ", ".join(stream.name for stream in streams)
-        print(f"Following {names} of {escaped(bus.layout.model)}. Ctrl-C ends it.", file=sys.stderr)
+        print(f"Following {names} of {escaped(bus.streams.model)}. Ctrl-C ends it.", file=sys.stderr)
 
     async with aclosing(watch(bus, starts, announce if follow else None)) as messages:
         async for stream, stored in messages:
@@ -88,7 +88,7 @@ async def _find(source: Source, name: str, *, wait: bool) -> list[Found]:
     while not found:
         await asyncio.sleep(SEARCH_INTERVAL)
         found = await find(buses, name)
-    if len(models := {one.bus.layout.model for one in found}) > 1:
+    if len(models := {one.bus.streams.model for one in found}) > 1:
         names = escaped(", ".join(sorted(models)))
         raise StartupError(f"Requests of several models have this name. Give --model with one of {names}.")
     return found
@@ -109,7 +109,7 @@ def _with_vectors_counted(value: object, name: str = "") -> object:
 
 
 def _as_json(bus: Bus, stream: Stream, stored: Stored, message: Message) -> str:
-    place = {"model": bus.layout.model, "stream": stream.name, "subject": stored.subject}
+    place = {"model": bus.streams.model, "stream": stream.name, "subject": stored.subject}
     return json_line(
         place | {"position": stored.position or None, "time": stored.time, "message": _fields(message)}
     )

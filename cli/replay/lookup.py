@@ -12,7 +12,7 @@ from tokenbus.cli.debug.options import Target
 from tokenbus.cli.debug.output import counted, print_json
 from tokenbus.cli.replay import recording
 from tokenbus.infra.bus import Bus
-from tokenbus.infra.bus.lookups import describe, message_at
+from tokenbus.infra.bus.reads import message_at, stream_info
 from tokenbus.infra.bus.streams import RECORDS
 from tokenbus.infra.diagnostics.history import WHY_NOT_FOUND, Found, History, find, gather, recent
 from tokenbus.infra.errors import StartupError
@@ -90,7 +90,7 @@ def _is_file(name: str) -> bool:
 
 async def _reach(buses: list[Bus]) -> str:
     """Ids are random, so one that has expired looks like one that never was."""
-    firsts = [(bus, (await describe(bus, RECORDS)).state.first_seq) for bus in buses]
+    firsts = [(bus, (await stream_info(bus, RECORDS)).state.first_seq) for bus in buses]
     oldest = [await message_at(bus, RECORDS, first) for bus, first in firsts if first]
     starts = [record.received_time for record in oldest if isinstance(record, RequestRecord)]
     return f"Records go back to {local_time(min(starts))}." if starts else "The broker has no records."
@@ -105,13 +105,13 @@ def _list(found: list[Found], *, as_json: bool) -> None:
         tokens = record.outcome.completion_tokens if record.outcome else None
         size = "" if tokens is None else counted(tokens, "token")
         name, when = record.response_id, local_time(record.received_time)
-        print(escaped(f"{name:{width}}  {when}  {status_of(record):10}  {size:>13}  {bus.layout.model}"))
+        print(escaped(f"{name:{width}}  {when}  {status_of(record):10}  {size:>13}  {bus.streams.model}"))
 
 
 def _summary(bus: Bus, record: RequestRecord) -> dict[str, object]:
     return {
         "id": record.response_id,
-        "model": bus.layout.model,
+        "model": bus.streams.model,
         "status": status_of(record),
         "received_time": record.received_time,
         "completion_tokens": record.outcome and record.outcome.completion_tokens,

@@ -43,7 +43,7 @@ def regenerated(history: History, target: Target) -> Check:
         if not source.live:
             raise StartupError("--regenerate needs a running server, and this folder's has stopped.")
         buses = await source.buses()
-        bus = next((one for one in buses if one.layout.model == history.model), None) or await source.bus()
+        bus = next((one for one in buses if one.streams.model == history.model), None) or await source.bus()
         await _check_identity(check, history, bus)
         await _run(check, history, recorded, bus)
 
@@ -61,7 +61,7 @@ async def _check_identity(check: Check, history: History, bus: Bus) -> None:
     for aspect in (*MUST_AGREE, *MAY_DIFFER):
         then = history.identity.get(aspect)
         if then is not None and now.get(aspect, then) != then:
-            news = escaped(f"{bus.layout.model} differs in its {aspect} ({now[aspect]}, not {then})")
+            news = escaped(f"{bus.streams.model} differs in its {aspect} ({now[aspect]}, not {then})")
             if aspect in MUST_AGREE:
                 raise StartupError(f"Cannot regenerate: {news} from the model that served this request.")
             check.notes.append(f"{news}.")
@@ -74,7 +74,7 @@ async def _run(check: Check, history: History, recorded: defaultdict[str, Output
     jobs = [again for job in originals for again in _jobs_again(job, recorded, submission)]
     if not all(_fits(job, submission.card) for job in jobs):
         raise StartupError(
-            f"Cannot regenerate: this request does not fit {escaped(bus.layout.model)} as it is served now."
+            f"Cannot regenerate: this request does not fit {escaped(bus.streams.model)} as it is served now."
         )
     whole = with_pixels(jobs, history.prompts.request.prompts, submission.card)
     new = await submission.run(replace(history.prompts, jobs=whole))

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from tokenbus.cli.debug.escape import escaped
 from tokenbus.cli.debug.images import without_image_bytes
-from tokenbus.infra.bus import PARTITIONS, TEXT, Bus, Roster, notices
+from tokenbus.infra.bus import PARTITIONS, TEXT, Bus, Membership, notices
 from tokenbus.infra.bus.streams import MAX_AGE
 from tokenbus.infra.diagnostics.history import Entry, Output
 from tokenbus.infra.diagnostics.history.output import rows_of
@@ -34,21 +34,21 @@ FAREWELL = 2.0
 
 
 class Submission:
-    def __init__(self, bus: Bus, roster: Roster, card: ModelCard, record: RequestRecord) -> None:
+    def __init__(self, bus: Bus, membership: Membership, card: ModelCard, record: RequestRecord) -> None:
         self.card, self.rid, self.route = card, record.rid, record.route
         self.response_id = PREFIX + record.rid
-        self._bus, self._roster, self._record = bus, roster, record
+        self._bus, self._membership, self._record = bus, membership, record
         self._outputs: defaultdict[str, Output] = defaultdict(Output)
         self._position: int | None = None
 
     @classmethod
     async def open(cls, bus: Bus, like: RequestRecord) -> Self:
         """Nothing is sent yet. Raises StartupError."""
-        roster = await bus.roster()
+        membership = await bus.membership()
         try:
-            card = await asyncio.wait_for(roster.card(), PATIENCE)
+            card = await asyncio.wait_for(membership.card(), PATIENCE)
         except TimeoutError:
-            raise StartupError(f"Cannot regenerate: {escaped(bus.layout.model)} has no workers.") from None
+            raise StartupError(f"Cannot regenerate: {escaped(bus.streams.model)} has no workers.") from None
         rid, now = new_request_id(), time.time()
         record = RequestRecord(
             rid=rid,
@@ -68,7 +68,7 @@ class Submission:
             deadline=now + MAX_AGE,
             log_ends={log.name: await bus.end_of(log) for log in BOUNDARIES},
         )
-        return cls(bus, roster, card, record)
+        return cls(bus, membership, card, record)
 
     async def run(self, prompts: PromptRecord) -> defaultdict[str, Output]:
         """Each sample's output, once all have finished. Raises StartupError."""
@@ -113,8 +113,8 @@ class Submission:
         while True:
             await notices.announce(self._bus, RouteLease(route=self.route, rids=[self.rid]))
             await asyncio.sleep(notices.INTERVAL)
-            problems = [f"the {s} is {p}" for s, p in self._roster.problems().items() if s != "tokenizer"]
-            if self._roster.paused():
+            problems = [f"the {s} is {p}" for s, p in self._membership.problems().items() if s != "tokenizer"]
+            if self._membership.paused():
                 problems.append("generation is paused")
             if (rounds := rounds + 1 if problems else 0) >= PATIENCE:
                 raise StartupError(f"Cannot regenerate: {problems[0]}.")

@@ -7,8 +7,8 @@ from collections import deque
 
 from tokenbus.gateway.errors import ApiError
 from tokenbus.infra.bus import Bus, notices
-from tokenbus.infra.bus.lookups import describe, share_of_limit
 from tokenbus.infra.bus.outbox import MAX_PENDING
+from tokenbus.infra.bus.reads import share_of_limit, stream_info
 from tokenbus.infra.bus.streams import QUEUES, RECORDS, SAMPLED, TEXT, TOKENS
 from tokenbus.schemas.base import Failure
 
@@ -82,7 +82,7 @@ class Admission:
 
     async def survey(self) -> None:
         """Look at how full the streams are. Raises BusError."""
-        infos = await asyncio.gather(*(describe(self._bus, stream) for stream in (*KEPT_LOGS, *QUEUES)))
+        infos = await asyncio.gather(*(stream_info(self._bus, stream) for stream in (*KEPT_LOGS, *QUEUES)))
         logs = {log.name: info for log, info in zip(KEPT_LOGS, infos, strict=False)}
         self.log_ends = {name: info.state.last_seq for name, info in logs.items()}
         self.text_start = logs[TEXT.name].state.first_seq

@@ -11,7 +11,7 @@ from contextlib import aclosing, suppress
 
 from tokenbus.gateway.dispatch.state import ReqState
 from tokenbus.infra.bus import Bus, BusError
-from tokenbus.infra.bus.lookups import keyed
+from tokenbus.infra.bus.reads import keyed
 from tokenbus.infra.bus.streams import LABELS
 from tokenbus.schemas.control import AbortReq
 from tokenbus.schemas.orders import Tombstone

@@ -7,13 +7,13 @@ import asyncio
 from contextlib import suppress
 
 from tokenbus.gateway.dispatch.dispatcher import Dispatcher
-from tokenbus.infra.bus import Bus, BusError, Roster, notices
+from tokenbus.infra.bus import Bus, BusError, Membership, notices
 from tokenbus.schemas.records import ClaimsNotice, Notice
 from tokenbus.schemas.status import WORKER_STAGES, WorkerStatus
 
 
 class Upkeep:
-    def __init__(self, bus: Bus, roster: Roster, dispatcher: Dispatcher) -> None:
+    def __init__(self, bus: Bus, roster: Membership, dispatcher: Dispatcher) -> None:
         self._bus, self._roster, self._dispatcher = bus, roster, dispatcher
 
     async def run(self) -> None:

@@ -20,7 +20,7 @@ from tokenbus.gateway.evidence.account import MAX_NAME, Account, add_work, error
 from tokenbus.gateway.evidence.excerpt import Excerpt
 from tokenbus.gateway.evidence.witness import Witness
 from tokenbus.gateway.metrics import RequestMetrics
-from tokenbus.infra.bus import Roster
+from tokenbus.infra.bus import Membership
 from tokenbus.infra.bus.membership import SILENT_AFTER
 from tokenbus.schemas.base import Failure
 from tokenbus.schemas.ids import new_request_id
@@ -54,7 +54,7 @@ class Call:
         self._metrics, self._model = metrics, metrics.model
         state.on_settled = self._settled
 
-    def adopt(self, state: ReqState, metrics: RequestMetrics, roster: Roster) -> None:
+    def adopt(self, state: ReqState, metrics: RequestMetrics, roster: Membership) -> None:
         """For a reader that may find the end of another gateway's request. That one may be dead."""
         finder = copy(self) if self._posted else self  # A POST has a request of its own to account for.
         finder.track(state, metrics)
@@ -81,7 +81,7 @@ class Call:
             asyncio.get_running_loop().call_soon(self._account_for, state, record)
 
     def _settled_if_orphan(
-        self, roster: Roster, state: ReqState, record: RequestRecord, *, patient: bool
+        self, roster: Membership, state: ReqState, record: RequestRecord, *, patient: bool
     ) -> None:
         if all(worker.worker != record.route for worker in roster.workers()):
             if self._metrics.adopts(state):

@@ -2,7 +2,7 @@
 
 from tokenbus.gateway.inspector.prompts import preview_of, size_of
 from tokenbus.infra.bus import Bus
-from tokenbus.infra.bus.lookups import describe, find_prompts
+from tokenbus.infra.bus.reads import find_prompts, stream_info
 from tokenbus.infra.bus.streams import RECORDS
 from tokenbus.infra.diagnostics.history import recent
 from tokenbus.schemas.records import RequestRecord
@@ -19,7 +19,7 @@ class Listing:
         self._previews: dict[str, str] = {}
 
     async def read(self, bus: Bus) -> list[dict[str, object]]:
-        state = (await describe(bus, RECORDS)).state
+        state = (await stream_info(bus, RECORDS)).state
         if (extent := (state.first_seq, state.last_seq)) != self._extent:
             self._records = [found.record for found in await recent([bus], COUNT)]
             self._extent = extent

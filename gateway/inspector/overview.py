@@ -1,12 +1,12 @@
 """One model's pipeline as the page shows it: the measured backlog, beside what the workers say."""
 
-from tokenbus.infra.bus import Bus, BusError, Roster
+from tokenbus.infra.bus import Bus, BusError, Membership
 from tokenbus.infra.diagnostics.backlog import Meter
 from tokenbus.schemas.model import ModelCard
 
 
 class Overview:
-    def __init__(self, bus: Bus, roster: Roster) -> None:
+    def __init__(self, bus: Bus, roster: Membership) -> None:
         self._roster, self._meter = roster, Meter(bus, roster)
 
     async def read(self, card: ModelCard) -> dict[str, object]:

@@ -8,7 +8,7 @@ from functools import partial
 from tokenbus.gateway.dispatch.tombstones import LIFE
 from tokenbus.gateway.pipelines.pipeline import Pipeline
 from tokenbus.gateway.pipelines.steering import Tally
-from tokenbus.infra.bus.lookups import find_labelled, find_record, promptly
+from tokenbus.infra.bus.reads import fail_fast, find_labelled, find_record
 from tokenbus.infra.bus.unfinished import aborts_of_all
 from tokenbus.schemas.control import AbortReq
 from tokenbus.schemas.ids import label_key, new_request_id
@@ -24,7 +24,7 @@ async def abort(pipeline: Pipeline, aborts: Sequence[AbortReq]) -> Tally:
     bus = pipeline.bus
     for start in range(0, len(aborts), AT_ONCE):
         some = aborts[start : start + AT_ONCE]
-        await asyncio.gather(*(promptly(bus, partial(bus.send, one)) for one in some))
+        await asyncio.gather(*(fail_fast(bus, partial(bus.send, one)) for one in some))
     rids = [rid for one in aborts for rid in one.rids]
     return await pipeline.steering.give(CheckReqInput(rid=new_request_id(), route=pipeline.route, rids=rids))
 
@@ -39,7 +39,7 @@ async def abort_labelled(pipelines: Sequence[Pipeline], label: str) -> list[Tall
     if not any(found):
         tombstone = Tombstone(key=label_key(label), expires=time.time() + LIFE)
         for pipeline in pipelines:
-            await promptly(pipeline.bus, partial(pipeline.bus.send, tombstone))
+            await fail_fast(pipeline.bus, partial(pipeline.bus.send, tombstone))
             pipeline.dispatcher.tombstones.hear(tombstone)
     tallies = []
     for pipeline, labels in zip(pipelines, found, strict=True):

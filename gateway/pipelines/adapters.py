@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from tokenbus.gateway.errors import refusal
 from tokenbus.infra.bus import Bus
-from tokenbus.infra.bus.adapters import read_adapters
+from tokenbus.infra.bus.state import read_adapters
 from tokenbus.infra.bus.streams import ADAPTERS
 from tokenbus.schemas.adapters import Adapter, AdapterSet
 from tokenbus.schemas.model import ModelCard

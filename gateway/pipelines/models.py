@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 
 from tokenbus.gateway.errors import invalid, refusal
 from tokenbus.gateway.pipelines.pipeline import Pipeline
-from tokenbus.infra.bus.lookups import find_record
+from tokenbus.infra.bus.reads import find_record
 from tokenbus.schemas.adapters import Adapter
 from tokenbus.schemas.ids import REQUEST_ID_LENGTH
 from tokenbus.schemas.model import ModelCard, Task

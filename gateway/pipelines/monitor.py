@@ -6,7 +6,7 @@ from collections.abc import Callable
 from prometheus_client.core import Metric
 
 from tokenbus.gateway.metrics import RequestMetrics, StageMetrics
-from tokenbus.infra.bus import Bus, BusError, Roster, notices
+from tokenbus.infra.bus import Bus, BusError, Membership, notices
 from tokenbus.schemas.status import WorkerStatus
 
 COUNT_INTERVAL = 1.0
@@ -15,7 +15,7 @@ COUNT_INTERVAL = 1.0
 
 class Monitor:
     def __init__(
-        self, bus: Bus, roster: Roster, requests: RequestMetrics, status: Callable[[], WorkerStatus]
+        self, bus: Bus, roster: Membership, requests: RequestMetrics, status: Callable[[], WorkerStatus]
     ) -> None:
         self._bus, self._roster, self._requests, self._status = bus, roster, requests, status
         self._stages = StageMetrics(status().card.name)

@@ -26,8 +26,8 @@ from tokenbus.gateway.outbound.reply import serving
 from tokenbus.gateway.pipelines.adapters import Adapters
 from tokenbus.gateway.pipelines.monitor import Monitor
 from tokenbus.gateway.pipelines.steering import Steering
-from tokenbus.infra.bus import TEXT, Bus, BusError, Cursor, Roster
-from tokenbus.infra.bus.lookups import message_at
+from tokenbus.infra.bus import TEXT, Bus, BusError, Cursor, Membership
+from tokenbus.infra.bus.reads import message_at
 from tokenbus.infra.runtime.heartbeat import Vitals, beat, status_of
 from tokenbus.infra.settings import Settings
 from tokenbus.infra.tasks import cancel
@@ -46,7 +46,7 @@ PATIENCE = 30.0
 
 class Pipeline:
     def __init__(
-        self, settings: Settings, bus: Bus, roster: Roster, card: ModelCard, route: str, replies: Cursor
+        self, settings: Settings, bus: Bus, roster: Membership, card: ModelCard, route: str, replies: Cursor
     ) -> None:
         self.settings, self.bus, self.roster, self.card, self.route = settings, bus, roster, card, route
         self.guest = False
@@ -62,9 +62,9 @@ class Pipeline:
     @classmethod
     async def join(cls, settings: Settings, bus: Bus, *, guest: bool = False) -> Self:
         """Waits for the model's first worker, from which it learns the card."""
-        roster = await bus.roster()
+        roster = await bus.membership()
         notice = asyncio.get_running_loop().call_later(
-            PATIENCE, logger.warning, "no worker of %s is on the bus yet", bus.layout.model
+            PATIENCE, logger.warning, "no worker of %s is on the bus yet", bus.streams.model
         )
         try:
             card = await roster.card()
@@ -98,7 +98,7 @@ class Pipeline:
 
     async def part(self) -> None:
         """Report its last totals, and wait for the last aborts and records to be stored."""
-        await self.bus.link.tell(self.bus.layout.status, encode(self._status()))
+        await self.bus.link.tell(self.bus.streams.status, encode(self._status()))
         await self.bus.outbox.flush()
 
     def track(

@@ -7,9 +7,9 @@ from contextlib import aclosing, suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from tokenbus.infra.bus import Bus, BusError, Roster
-from tokenbus.infra.bus.lookups import promptly
+from tokenbus.infra.bus import Bus, BusError, Membership
 from tokenbus.infra.bus.membership import HEARTBEAT_INTERVAL
+from tokenbus.infra.bus.reads import fail_fast
 from tokenbus.infra.bus.streams import ORDERS, TO_GATEWAYS
 from tokenbus.schemas.adapters import AdapterOrder
 from tokenbus.schemas.orders import (
@@ -69,7 +69,7 @@ class _Errand:
 
 
 class Steering:
-    def __init__(self, bus: Bus, roster: Roster, on_tombstone: Callable[[Tombstone], None]) -> None:
+    def __init__(self, bus: Bus, roster: Membership, on_tombstone: Callable[[Tombstone], None]) -> None:
         self._bus, self._roster, self._on_tombstone = bus, roster, on_tombstone
         self._errands: set[_Errand] = set()
 
@@ -89,7 +89,7 @@ class Steering:
             await asyncio.sleep(2 * HEARTBEAT_INTERVAL)
         self._errands.add(errand := _Errand(order, self._alive()))
         try:
-            errand.position = await promptly(self._bus, lambda: self._bus.send(order))
+            errand.position = await fail_fast(self._bus, lambda: self._bus.send(order))
             deadline = time.monotonic() + PATIENCE
             while errand.unconfirmed() & self._alive() and time.monotonic() < deadline:
                 errand.news.clear()

@@ -11,7 +11,7 @@ from tokenbus.gateway.dispatch.samples import Mark
 from tokenbus.gateway.dispatch.state import ReqState
 from tokenbus.gateway.pipelines.pipeline import Pipeline
 from tokenbus.infra.bus import TEXT
-from tokenbus.infra.bus.lookups import last_position
+from tokenbus.infra.bus.reads import last_position
 from tokenbus.schemas.records import RequestRecord
 
 MAX_REMEMBERED = 16384

@@ -19,7 +19,7 @@ from tokenbus.gateway.pipelines.pipeline import Pipeline
 from tokenbus.gateway.responses.progress import Progress
 from tokenbus.gateway.responses.render import ID_PREFIX, ResponseRenderer, View, bare_result, response_object
 from tokenbus.infra.bus import Bus
-from tokenbus.infra.bus.lookups import latest, promptly
+from tokenbus.infra.bus.reads import fail_fast, latest
 from tokenbus.infra.bus.streams import RESPONSES
 from tokenbus.schemas.base import BaseReq
 from tokenbus.schemas.records import RequestRecord
@@ -118,7 +118,7 @@ async def _read(http: Request, stored: Stored) -> Json:
 
 
 async def _send(bus: Bus, message: BaseReq) -> None:
-    await promptly(bus, lambda: bus.send(message))
+    await fail_fast(bus, lambda: bus.send(message))
 
 
 def _keeper(bus: Bus, request: BaseReq) -> Callable[[Json], object]:

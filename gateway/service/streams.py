@@ -11,7 +11,7 @@ from tokenbus.gateway.outbound.events import NumberedEvents, Recapping
 from tokenbus.gateway.outbound.reply import JsonResponse, StreamedReply, WholeReply
 from tokenbus.gateway.pipelines.models import Models
 from tokenbus.gateway.pipelines.pipeline import Pipeline
-from tokenbus.infra.bus.lookups import promptly
+from tokenbus.infra.bus.reads import fail_fast
 from tokenbus.schemas.control import EndThinkingReq
 from tokenbus.schemas.records import RequestRecord
 
@@ -58,7 +58,7 @@ class StreamRoutes:
     async def abort(self, http: Request) -> Response:
         pipeline, record = await self._response(http)
         if record.outcome is None:
-            await promptly(pipeline.bus, lambda: pipeline.bus.send(record.abort()))
+            await fail_fast(pipeline.bus, lambda: pipeline.bus.send(record.abort()))
         return JsonResponse({"id": http.path_params["id"], "status": "ok"})
 
     async def end_thinking(self, http: Request) -> Response:
@@ -68,7 +68,7 @@ class StreamRoutes:
         if record.outcome is not None:
             raise _not_found("This response has ended.")
         order = EndThinkingReq(rid=record.rid, route=record.route, rids=record.sample_ids())
-        await promptly(pipeline.bus, lambda: pipeline.bus.send(order))
+        await fail_fast(pipeline.bus, lambda: pipeline.bus.send(order))
         return JsonResponse({"id": http.path_params["id"], "status": "ok"})
 
     async def _response(self, http: Request) -> tuple[Pipeline, RequestRecord]:

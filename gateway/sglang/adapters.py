@@ -24,8 +24,8 @@ from tokenbus.gateway.pipelines.steering import PATIENCE
 from tokenbus.gateway.sglang.control import confirmed
 from tokenbus.gateway.sglang.errors import error_body
 from tokenbus.gateway.sglang.unsupported import refuse_unsupported
-from tokenbus.infra.bus.adapters import change_adapters
-from tokenbus.infra.bus.lookups import promptly
+from tokenbus.infra.bus.reads import fail_fast
+from tokenbus.infra.bus.state import change_adapters
 from tokenbus.schemas.adapters import (
     MAX_ADAPTERS,
     MAX_NAME_LENGTH,
@@ -131,7 +131,7 @@ async def _read(pipeline: Pipeline, body: LoadBody) -> str:
 
 
 async def _change(pipeline: Pipeline, change: Callable[[AdapterSet], AdapterSet]) -> None:
-    pipeline.adapters.note(*await promptly(pipeline.bus, partial(change_adapters, pipeline.bus, change)))
+    pipeline.adapters.note(*await fail_fast(pipeline.bus, partial(change_adapters, pipeline.bus, change)))
 
 
 def _error_response(failure: Failure) -> Response:

@@ -3,7 +3,7 @@
 from tokenbus.infra.bus.client import Backlog, Bus
 from tokenbus.infra.bus.cursor import Cursor
 from tokenbus.infra.bus.link import BusError
-from tokenbus.infra.bus.membership import Roster
+from tokenbus.infra.bus.membership import Membership
 from tokenbus.infra.bus.queue import Delivery, Puller
 from tokenbus.infra.bus.streams import (
     CONTROL,
@@ -30,6 +30,6 @@ __all__ = [
     "BusError",
     "Cursor",
     "Delivery",
+    "Membership",
     "Puller",
-    "Roster",
 ]

@@ -12,7 +12,7 @@ from nats.js.errors import ServiceUnavailableError
 
 from tokenbus.infra.bus.client import Bus
 from tokenbus.infra.bus.link import API_TIMEOUT, TRANSIENT, Link
-from tokenbus.infra.bus.streams import REQUESTS, Layout
+from tokenbus.infra.bus.streams import REQUESTS, Streams
 from tokenbus.infra.errors import StartupError
 from tokenbus.infra.redaction import redact
 from tokenbus.infra.settings import Settings
@@ -22,7 +22,7 @@ from tokenbus.schemas.status import WorkerStatus
 
 async def attach(settings: Settings, model: str) -> Bus:
     """`Bus.connect` without declaring streams. Raises StartupError."""
-    link = Link(Layout(model))
+    link = Link(Streams(model))
     await link.connect(settings, "tokenbus guest")
     return Bus(link, settings)
 
@@ -43,7 +43,7 @@ async def list_models(link: Link) -> list[str]:
     while page := await link.js.streams_info(seen):
         seen += len(page)
         for config in (info.config for info in page):
-            if config.description and Layout(config.description).stream(REQUESTS) == config.name:
+            if config.description and Streams(config.description).stream(REQUESTS) == config.name:
                 names.add(config.description)
     return sorted(names)
 
@@ -52,29 +52,29 @@ async def listen_for_models(link: Link, hear: Callable[[str], None]) -> None:
     """Calls `hear` with another model's name at each heartbeat of its workers, gateways aside."""
 
     async def receive(msg: Msg) -> None:
-        if msg.subject != link.layout.status:
+        if msg.subject != link.streams.status:
             with suppress(CodecError):  # It is for that model's readers to count.
                 match decode(msg.data):
                     case WorkerStatus(stage=stage, card=card) if stage != "gateway":
-                        if Layout(card.name).status == msg.subject:
+                        if Streams(card.name).status == msg.subject:
                             hear(card.name)
 
-    await link.nc.subscribe(_of_another(link.layout.status, link.layout, "*"), cb=receive)
+    await link.nc.subscribe(_of_another(link.streams.status, link.streams, "*"), cb=receive)
 
 
 async def call_other_rolls(bus: Bus) -> bool:
     """Ask the workers of every other model for a heartbeat now. False if no other has streams."""
-    link, layout = bus.link, bus.layout
-    wanted = json.dumps({"subject": _of_another(layout.subject(REQUESTS), layout, "*")}).encode()
+    link, streams = bus.link, bus.streams
+    wanted = json.dumps({"subject": _of_another(streams.subject(REQUESTS), streams, "*")}).encode()
     with suppress(*TRANSIENT, ValueError):
         reply = await link.nc.request("$JS.API.STREAM.NAMES", wanted, API_TIMEOUT)
         names = json.loads(reply.data).get("streams") or ()
-        others = {name.split("_")[1] for name in names if name.count("_") == 2} - {layout.namespace}
+        others = {name.split("_")[1] for name in names if name.count("_") == 2} - {streams.namespace}
         for namespace in others:
-            await link.tell(_of_another(layout.roll_call, layout, namespace))
+            await link.tell(_of_another(streams.roll_call, streams, namespace))
         return bool(others)
     return False
 
 
-def _of_another(subject: str, layout: Layout, namespace: str) -> str:
-    return subject.replace(f".{layout.namespace}.", f".{namespace}.", 1)
+def _of_another(subject: str, streams: Streams, namespace: str) -> str:
+    return subject.replace(f".{streams.namespace}.", f".{namespace}.", 1)

@@ -34,7 +34,7 @@ class Cursor:
         """Without a key, it reads all of the log's subjects."""
         self._link = link
         self._log = log
-        self._subject = None if key is None else link.layout.subject(log, key)
+        self._subject = None if key is None else link.streams.subject(log, key)
         self._looked = 0.0
         self.position = after
         """Everything up to here has been yielded."""
@@ -89,12 +89,12 @@ class Cursor:
         return (await self._link.retry(self._bounds)).first_seq > self.position + 1
 
     async def _bounds(self) -> api.StreamState:
-        info = await self._link.js.stream_info(self._link.layout.stream(self._log))
+        info = await self._link.js.stream_info(self._link.streams.stream(self._log))
         self._looked = time.monotonic()
         return info.state
 
     async def _start_consumer(self, inbox: Inbox) -> None:
-        stream = self._link.layout.stream(self._log)
+        stream = self._link.streams.stream(self._log)
         # The broker would silently clamp a start that is out of range.
         state = await self._bounds()
         if self.position > state.last_seq:  # a cluster's new leader may be about to catch up

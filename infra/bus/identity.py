@@ -65,7 +65,7 @@ async def join(bus: Bus, mine: Identity) -> bool:
                 aspect = differing[0]
                 raise StartupError(
                     f"This worker differs in its {aspect} ({mine[aspect]}, not {recorded[aspect]}) from "
-                    f"{obstacle} of {bus.layout.model} on this broker. "
+                    f"{obstacle} of {bus.streams.model} on this broker. "
                     "Give it the same version, model and flags, or another --served-model-name."
                 )
             if stage is None:  # what these hold would be misread
@@ -73,7 +73,7 @@ async def join(bus: Bus, mine: Identity) -> bool:
                 for log, end in ends.items():
                     if end:
                         await bus.link.retry(
-                            partial(bus.link.js.purge_stream, bus.layout.stream(log), end + 1)
+                            partial(bus.link.js.purge_stream, bus.streams.stream(log), end + 1)
                         )
         if agreed == recorded or await bus.link.retry(partial(_record, bus, agreed, revision)):
             return not recorded
@@ -86,7 +86,7 @@ async def differences(bus: Bus, mine: Identity) -> list[str]:
 
 
 async def has_unfinished_work(bus: Bus) -> bool:
-    asks = [partial(bus.link.js.stream_info, bus.layout.stream(queue)) for queue in QUEUES]
+    asks = [partial(bus.link.js.stream_info, bus.streams.stream(queue)) for queue in QUEUES]
     return any([(await bus.link.retry(ask)).state.messages for ask in asks])
 
 
@@ -105,7 +105,7 @@ async def _obstacle(bus: Bus, stage: str | None) -> str | None:
         return None
     if stage == "executor":  # a job that no executor has begun suits any weights
         asks = [
-            partial(bus.link.js.consumer_info, bus.layout.stream(q), CONSUMER) for q in (JOBS, PRIORITY_JOBS)
+            partial(bus.link.js.consumer_info, bus.streams.stream(q), CONSUMER) for q in (JOBS, PRIORITY_JOBS)
         ]
         unfinished = any([(await bus.link.retry(ask)).num_ack_pending for ask in asks])
     else:
@@ -121,7 +121,7 @@ async def _stages_alive(bus: Bus) -> set[str]:
             if not (status := msgspec.msgpack.decode(msg.data, type=_AnyStatus)).guest:
                 stages.add(status.stage)
 
-    subscription = await bus.link.nc.subscribe(bus.layout.status, cb=hear)
+    subscription = await bus.link.nc.subscribe(bus.streams.status, cb=hear)
     await asyncio.sleep(LISTEN)
     await subscription.unsubscribe()
     return stages
@@ -132,7 +132,7 @@ async def on_record(bus: Bus) -> tuple[Identity, int]:
 
     async def get() -> tuple[Identity, int]:
         try:
-            entry = await (await bus.link.js.key_value(bus.layout.state)).get(KEY)
+            entry = await (await bus.link.js.key_value(bus.streams.state)).get(KEY)
         except KeyNotFoundError as absent:
             return {}, absent.entry.revision if absent.entry else 0
         try:
@@ -146,7 +146,7 @@ async def on_record(bus: Bus) -> tuple[Identity, int]:
 
 async def _record(bus: Bus, identity: Identity, revision: int) -> bool:
     """False if someone else has written since that revision."""
-    bucket = await bus.link.js.key_value(bus.layout.state)
+    bucket = await bus.link.js.key_value(bus.streams.state)
     try:
         await bucket.update(KEY, json.dumps(identity).encode(), revision)
     except KeyWrongLastSequenceError:

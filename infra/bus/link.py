@@ -23,7 +23,7 @@ from nats.js.errors import (
 from nats.js.object_store import ObjectStore
 
 from tokenbus.infra.bus.connection import Connection
-from tokenbus.infra.bus.streams import Layout
+from tokenbus.infra.bus.streams import Streams
 from tokenbus.infra.settings import Settings
 from tokenbus.schemas.base import Message
 from tokenbus.schemas.codec import CodecError, ObjectRef, decode, encode
@@ -48,8 +48,8 @@ class BusError(Exception):
 
 
 class Link:
-    def __init__(self, layout: Layout) -> None:
-        self.layout = layout
+    def __init__(self, streams: Streams) -> None:
+        self.streams = streams
         self.nc = Connection()
         self.js = self.nc.jetstream(timeout=API_TIMEOUT)
         self.counters = Counter(received=0, published=0, garbage=0, errors=0)
@@ -129,7 +129,7 @@ class Link:
         options = api.ObjectMetaOptions(max_chunk_size=self.max_payload)
 
         async def put() -> None:
-            store = await self.js.object_store(self.layout.objects)
+            store = await self.js.object_store(self.streams.objects)
             await store.put(name, payload, api.ObjectMeta(options=options))
 
         await self.retry(put)
@@ -140,7 +140,7 @@ class Link:
 
         async def delete(name: str) -> None:
             with suppress(*TRANSIENT):
-                await (await self.js.object_store(self.layout.objects)).delete(name)
+                await (await self.js.object_store(self.streams.objects)).delete(name)
 
         if isinstance(message := decode(payload), ObjectRef):
             self._deleting.add(task := asyncio.create_task(delete(message.name)))
@@ -168,7 +168,7 @@ class Link:
     async def _get_object(self, name: str) -> bytes:
         if not re.fullmatch(r"[0-9a-f]{24}", name):
             raise CodecError("not the name of an object")
-        store = await self.js.object_store(self.layout.objects)
+        store = await self.js.object_store(self.streams.objects)
         try:
             return await self._read_object(store, name)
         except NotFoundError:
@@ -179,8 +179,8 @@ class Link:
     async def _read_object(self, store: ObjectStore, name: str) -> bytes:
         info = await store.get_info(name)
         # The oldest object loses its chunks before its description, and `get` would wait for them.
-        chunks = f"$O.{self.layout.objects}.C.{info.nuid}"
-        stream = await self.js.stream_info(f"OBJ_{self.layout.objects}", subjects_filter=chunks)
+        chunks = f"$O.{self.streams.objects}.C.{info.nuid}"
+        stream = await self.js.stream_info(f"OBJ_{self.streams.objects}", subjects_filter=chunks)
         if (stream.state.subjects or {}).get(chunks) != info.chunks:
             raise CodecError(f"object {name} has been partly discarded")
         async with asyncio.timeout(OBJECT_TIMEOUT):

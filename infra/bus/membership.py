@@ -19,7 +19,7 @@ UNOWNED_AFTER = 5.0
 """A live worker takes a free partition well within this."""
 
 
-class Roster:
+class Membership:
     def __init__(self, link: Link) -> None:
         self._link = link
         self._heard: dict[str, tuple[float, WorkerStatus]] = {}
@@ -28,8 +28,8 @@ class Roster:
         self.on_status: set[Callable[[WorkerStatus], None]] = set()
 
     async def listen(self) -> None:
-        await self._link.nc.subscribe(self._link.layout.status, cb=self._hear)
-        await self._link.tell(self._link.layout.roll_call)
+        await self._link.nc.subscribe(self._link.streams.status, cb=self._hear)
+        await self._link.tell(self._link.streams.roll_call)
 
     def workers(self) -> list[WorkerStatus]:
         """The latest status of each worker that has not fallen silent."""
@@ -65,7 +65,7 @@ class Roster:
     async def refresh(self, patience: float = 0.25) -> None:
         """Ask every worker for its status now, and wait briefly for the answers."""
         asked = time.monotonic()
-        await self._link.tell(self._link.layout.roll_call)
+        await self._link.tell(self._link.streams.roll_call)
         with suppress(TimeoutError):
             async with asyncio.timeout(patience):
                 while any(asked - SILENT_AFTER < heard < asked for heard, _ in self._heard.values()):

@@ -22,7 +22,7 @@ async def announce(bus: Bus, notice: Notice) -> None:
     with suppress(*TRANSIENT):
         for start in range(0, len(notice.rids) or 1, size):
             part = replace(notice, rids=notice.rids[start : start + size])
-            await bus.link.tell(bus.layout.notices, encode(part))
+            await bus.link.tell(bus.streams.notices, encode(part))
 
 
 @asynccontextmanager
@@ -31,7 +31,7 @@ async def listening(bus: Bus, hear: Callable[[Notice], None]) -> AsyncIterator[N
         if isinstance(notice := await bus.link.unpack(msg.data, (Notice,)), Notice):
             hear(notice)
 
-    subscription = await bus.link.nc.subscribe(bus.layout.notices, cb=receive)
+    subscription = await bus.link.nc.subscribe(bus.streams.notices, cb=receive)
     try:
         yield
     finally:
@@ -42,7 +42,7 @@ async def listening(bus: Bus, hear: Callable[[Notice], None]) -> AsyncIterator[N
 async def ask_for_ledger(bus: Bus) -> Ledger | None:
     """The totals of any gateway that offers them."""
     with suppress(*TRANSIENT):
-        reply = await bus.link.nc.request(bus.layout.ledger, timeout=LEDGER_PATIENCE)
+        reply = await bus.link.nc.request(bus.streams.ledger, timeout=LEDGER_PATIENCE)
         if isinstance(ledger := await bus.link.unpack(reply.data, (Ledger,)), Ledger):
             return ledger
     return None
@@ -54,7 +54,7 @@ async def offer_ledger(bus: Bus, ledger: Callable[[], Ledger]) -> None:
         if asked.reply and len(payload) <= bus.link.max_payload:
             await bus.link.tell(asked.reply, payload)
 
-    await bus.link.nc.subscribe(bus.layout.ledger, cb=answer)
+    await bus.link.nc.subscribe(bus.streams.ledger, cb=answer)
 
 
 def least(positions: Iterable[Mapping[str, int]]) -> dict[str, int]:

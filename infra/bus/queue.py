@@ -7,14 +7,13 @@ import asyncio
 import json
 import time
 from collections.abc import AsyncGenerator, Awaitable, Callable
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from dataclasses import dataclass
 
 from nats.js import api
 
 from tokenbus.infra.bus.inbox import Inbox, status_of
-from tokenbus.infra.bus.link import RETRY_WAIT, Link
-from tokenbus.infra.bus.orphaned_acks import keep_clearing
+from tokenbus.infra.bus.link import API_TIMEOUT, RETRY_WAIT, TRANSIENT, Link
 from tokenbus.infra.bus.streams import Queue
 from tokenbus.infra.tasks import cancel
 from tokenbus.schemas.base import Message
@@ -25,6 +24,8 @@ LEASE = 3.0
 RENEW_INTERVAL = 0.75
 PULL_EXPIRY = 1.0
 GLANCE = 0.005
+CLEAR_INTERVAL = 2.0
+"""Shorter than a lease. It is a poll, since a cluster changes its leader without a reconnect."""
 EXPIRED = "408"
 
 CONSUMER_CONFIG = api.ConsumerConfig(
@@ -74,12 +75,12 @@ class Puller:
     def __init__(self, link: Link, queue: Queue) -> None:
         self._link = link
         self._queue = queue
-        self._subject = f"$JS.API.CONSUMER.MSG.NEXT.{link.layout.stream(queue)}.{CONSUMER}"
+        self._subject = f"$JS.API.CONSUMER.MSG.NEXT.{link.streams.stream(queue)}.{CONSUMER}"
 
     async def deliveries(self, wanted: Callable[[], Awaitable[int]]) -> AsyncGenerator[Delivery, None]:
         """Yield messages as they arrive. Before each pull, `wanted` waits for room and says how many."""
-        stream = self._link.layout.stream(self._queue)
-        clearing = asyncio.create_task(keep_clearing(self._link, stream, CONSUMER))
+        stream = self._link.streams.stream(self._queue)
+        clearing = asyncio.create_task(_clear_orphaned_acks(self._link, stream, CONSUMER))
         try:
             async with aclosing(self._pull(wanted)) as deliveries:
                 async for delivery in deliveries:
@@ -115,3 +116,32 @@ class Puller:
                         break  # the pull may still be open, so leave its inbox
                     if status_of(msg) not in (None, EXPIRED):
                         await asyncio.sleep(RETRY_WAIT)
+
+
+async def _clear_orphaned_acks(link: Link, stream: str, consumer: str) -> None:
+    """Clear the consumer's leases on deleted messages, at the start and after each broker restart.
+
+    The broker saves a queue and its consumer apart. Killed in between, it keeps the leases on messages that
+    it has deleted. nats-server 2.9.10 tries to deliver each of them again whenever its lease runs out, and
+    every try uses up a wake-up of the consumer, so a few dozen starve the queue. Acknowledging a deleted
+    message again clears its lease, and harms nothing.
+    """
+    cleared = None
+    while not link.nc.is_closed:
+        await asyncio.sleep(CLEAR_INTERVAL)
+        if link.nc.is_connected:
+            with suppress(*TRANSIENT):
+                reconnects, info = link.nc.stats["reconnects"], await link.js.consumer_info(stream, consumer)
+                if (epoch := (reconnects, info.cluster and info.cluster.leader)) != cleared:
+                    await _clear(link, info)
+                    cleared = epoch
+
+
+async def _clear(link: Link, info: api.ConsumerInfo) -> None:
+    if not (info.num_ack_pending and info.ack_floor and info.delivered):
+        return
+    stream = info.stream_name
+    reply = await link.nc.request(f"$JS.API.STREAM.INFO.{stream}", b'{"deleted_details": true}', API_TIMEOUT)
+    for position in json.loads(reply.data).get("state", {}).get("deleted", ()):
+        if info.ack_floor.stream_seq < position <= info.delivered.stream_seq:
+            await link.tell(f"$JS.ACK.{stream}.{info.name}.1.{position}.0.0.0")

@@ -1,26 +1,33 @@
-"""Looks into streams without taking anything from them: by position, by time, and how much is left.
+"""Reads streams without consuming from them: by key, by position, by time, and how much is left.
 
-Times are on the broker's clock. Like those of `lookups`, these raise BusError and do not retry.
+Someone is waiting for each read, so it raises BusError when the broker is away, and does not retry.
+Times are on the broker's clock.
 """
 
 import asyncio
 import time
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing, suppress
-from typing import NamedTuple
+from functools import partial
+from typing import NamedTuple, TypeVar
 
 from nats.js import api
 from nats.js.errors import NotFoundError
 
 from tokenbus.infra.bus.client import Bus
 from tokenbus.infra.bus.cursor import Cursor
-from tokenbus.infra.bus.link import BusError
-from tokenbus.infra.bus.lookups import describe, promptly
+from tokenbus.infra.bus.link import TRANSIENT, BusError
 from tokenbus.infra.bus.queue import CONSUMER
-from tokenbus.infra.bus.streams import CONTROL, Log, Queue, Stream
+from tokenbus.infra.bus.streams import CONTROL, LABELS, PROMPTS, RECORDS, Log, Queue, Stream
+from tokenbus.schemas.base import Message
+from tokenbus.schemas.ids import label_key
+from tokenbus.schemas.records import LabelRecord, PromptRecord, RequestRecord
 from tokenbus.schemas.timeline import clock_offset
 
-PATIENCE = 15.0
+T = TypeVar("T")
+
+LOOKUP_TIMEOUT = 3.0
+READ_TIMEOUT = 15.0
 
 
 class Stored(NamedTuple):
@@ -41,10 +48,84 @@ class QueueState(NamedTuple):
     """Since the queue was made."""
 
 
+async def find_record(bus: Bus, request_id: str) -> RequestRecord | None:
+    record = await latest(bus, RECORDS, request_id)
+    return record if isinstance(record, RequestRecord) and record.rid == request_id else None
+
+
+async def find_prompts(bus: Bus, request_id: str) -> PromptRecord | None:
+    """It is stored a moment after the request's verdict."""
+    record = await latest(bus, PROMPTS, request_id)
+    return record if isinstance(record, PromptRecord) and record.rid == request_id else None
+
+
+async def find_labelled(bus: Bus, label: str) -> list[LabelRecord]:
+    """The requests to which callers gave this name, oldest first."""
+    return [one async for _, one in keyed(bus, LABELS, label_key(label)) if isinstance(one, LabelRecord)]
+
+
+async def latest(bus: Bus, log: Log, key: str) -> Message | None:
+    stream, subject = bus.streams.stream(log), bus.streams.subject(log, key)
+    return await _fetch(bus, log, lambda: bus.link.js.get_last_msg(stream, subject))
+
+
+async def last_position(bus: Bus, log: Log, key: int | str) -> int:
+    """Of a key's latest message, or 0."""
+    stream, subject = bus.streams.stream(log), bus.streams.subject(log, key)
+    stored = await fail_fast(bus, lambda: bus.link.last_of(stream, subject))
+    return (stored.seq or 0) if stored else 0
+
+
+async def keyed(bus: Bus, log: Stream, key: str, after: int = 0) -> AsyncGenerator[tuple[int, Message], None]:
+    """A key's messages and their positions, at a round trip each. For keys that have few."""
+    stream, subject = bus.streams.stream(log), bus.streams.subject(log, key)
+    while (stored := await fail_fast(bus, partial(bus.link.next_of, stream, subject, after))) is not None:
+        after = stored.seq or after + 1
+        if (message := await bus.link.unpack(stored.data or b"", log.carries)) is not None:
+            yield after, message
+
+
+async def message_at(bus: Bus, log: Log, position: int) -> Message | None:
+    """None once it has been discarded."""
+    return await _fetch(bus, log, lambda: bus.link.js.get_msg(bus.streams.stream(log), position))
+
+
+async def stream_info(bus: Bus, stream: Stream) -> api.StreamInfo:
+    return await fail_fast(bus, lambda: bus.link.js.stream_info(bus.streams.stream(stream)))
+
+
+def share_of_limit(info: api.StreamInfo, messages: int) -> float:
+    """How much of a stream's limit that many of its messages take, at their mean size."""
+    size = messages * info.state.bytes / (info.state.messages or 1)
+    limits = ((size, info.config.max_bytes), (messages, info.config.max_msgs))
+    return max((used / limit for used, limit in limits if limit and limit > 0), default=0.0)
+
+
+async def fail_fast(bus: Bus, operation: Callable[[], Awaitable[T]]) -> T:
+    if not bus.connected:
+        raise BusError("the broker is away")
+    try:
+        async with asyncio.timeout(LOOKUP_TIMEOUT):
+            return await operation()
+    except TRANSIENT as error:
+        raise BusError(f"the broker does not answer ({error!r})") from error
+
+
+async def _fetch(bus: Bus, log: Log, get: Callable[[], Awaitable[api.RawStreamMsg]]) -> Message | None:
+    async def read() -> Message | None:
+        try:
+            stored = await get()
+        except NotFoundError:
+            return None
+        return await bus.link.unpack(stored.data or b"", log.carries)
+
+    return await fail_fast(bus, read)
+
+
 async def first_after(bus: Bus, stream: Stream, position: int, key: int | str | None = None) -> Stored | None:
     """The next message with that key, or with any."""
-    name, subject = bus.layout.stream(stream), ">" if key is None else bus.layout.subject(stream, key)
-    if (found := await promptly(bus, lambda: bus.link.next_of(name, subject, position))) is None:
+    name, subject = bus.streams.stream(stream), ">" if key is None else bus.streams.subject(stream, key)
+    if (found := await fail_fast(bus, lambda: bus.link.next_of(name, subject, position))) is None:
         return None
     assert found.seq is not None and found.time is not None
     return Stored(found.seq, found.time.timestamp(), found.subject or "", found.data or b"")
@@ -52,12 +133,12 @@ async def first_after(bus: Bus, stream: Stream, position: int, key: int | str | 
 
 async def count_after(bus: Bus, log: Log, position: int, key: int | str) -> int:
     """Keys share a log's positions, so a difference of positions is no count."""
-    return (await _glance(bus, log, position, bus.layout.subject(log, key))).num_pending or 0
+    return (await _glance(bus, log, position, bus.streams.subject(log, key))).num_pending or 0
 
 
 async def position_at(bus: Bus, log: Stream, moment: float) -> int:
     """The position after which all was stored at or after that time."""
-    state = (await describe(bus, log)).state
+    state = (await stream_info(bus, log)).state
     low, high = max(state.first_seq - 1, 0), state.last_seq
     while low < high:
         middle = (low + high) // 2
@@ -69,8 +150,8 @@ async def position_at(bus: Bus, log: Stream, moment: float) -> int:
 
 
 async def queue_state(bus: Bus, queue: Queue) -> QueueState:
-    info = await promptly(bus, lambda: bus.link.js.consumer_info(bus.layout.stream(queue), CONSUMER))
-    state = (await describe(bus, queue)).state
+    info = await fail_fast(bus, lambda: bus.link.js.consumer_info(bus.streams.stream(queue), CONSUMER))
+    state = (await stream_info(bus, queue)).state
     waiting = min(info.num_pending or 0, state.messages)
     return QueueState(
         waiting=waiting,
@@ -103,7 +184,7 @@ async def read_up_to(bus: Bus, log: Log, after: int, last: int) -> AsyncGenerato
     async with aclosing(read_on(bus, log, after := first.position - 1)) as messages:
         while after < last:
             try:
-                async with asyncio.timeout(PATIENCE):
+                async with asyncio.timeout(READ_TIMEOUT):
                     stored = await anext(messages)
             except TimeoutError:
                 raise BusError(f"the broker stopped sending the {log.name} log") from None
@@ -113,7 +194,7 @@ async def read_up_to(bus: Bus, log: Log, after: int, last: int) -> AsyncGenerato
 
 async def _glance(bus: Bus, log: Log, after: int, subject: str | None) -> api.ConsumerInfo:
     """What the broker says of a consumer that is gone again at once."""
-    js, stream = bus.link.js, bus.layout.stream(log)
+    js, stream = bus.link.js, bus.streams.stream(log)
     config = api.ConsumerConfig(
         filter_subject=subject,
         deliver_policy=api.DeliverPolicy.BY_START_SEQUENCE,
@@ -129,4 +210,4 @@ async def _glance(bus: Bus, log: Log, after: int, subject: str | None) -> api.Co
             await js.delete_consumer(stream, info.name)
         return info
 
-    return await promptly(bus, look)
+    return await fail_fast(bus, look)

@@ -45,8 +45,8 @@ class _Chunk(msgspec.Struct):
 class Snapshots:
     def __init__(self, link: Link, stage: Stage, partition: int) -> None:
         self._link = link
-        self._stream = link.layout.stream(SNAPSHOTS)
-        self._subject = link.layout.subject(SNAPSHOTS, f"{stage}-{partition}")
+        self._stream = link.streams.stream(SNAPSHOTS)
+        self._subject = link.streams.subject(SNAPSHOTS, f"{stage}-{partition}")
 
     async def save(self, snapshot: Snapshot) -> None:
         link, name = self._link, secrets.token_hex(8)

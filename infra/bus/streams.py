@@ -104,7 +104,7 @@ QUEUES = (REQUESTS, JOBS, PRIORITY_JOBS)
 LOGS = (SAMPLED, TOKENS, TEXT, CONTROL, ORDERS, RECORDS, PROMPTS, LABELS, RESPONSES)
 
 
-class Layout:
+class Streams:
     """The names of one model's streams and subjects."""
 
     def __init__(self, model_name: str) -> None:

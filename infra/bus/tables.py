@@ -9,7 +9,7 @@ from functools import partial
 from typing import Generic, NamedTuple, TypeVar
 
 from tokenbus.infra.bus.client import Bus
-from tokenbus.infra.bus.lookups import promptly
+from tokenbus.infra.bus.reads import fail_fast
 from tokenbus.infra.bus.streams import Table
 from tokenbus.schemas.base import Message
 from tokenbus.schemas.codec import encode
@@ -28,10 +28,10 @@ class Entries(Generic[M]):
 
     def __init__(self, bus: Bus, table: Table, kind: type[M], group: str = "all") -> None:
         self._bus, self._link, self._kind = bus, bus.link, kind
-        self._stream, self._prefix = bus.layout.stream(table), bus.layout.subject(table, group) + "."
+        self._stream, self._prefix = bus.streams.stream(table), bus.streams.subject(table, group) + "."
 
     async def get(self, key: str) -> Entry[M] | None:
-        return await promptly(self._bus, partial(self._read, key, None))
+        return await fail_fast(self._bus, partial(self._read, key, None))
 
     async def put(self, key: str, value: M, *, replacing: int | None = None) -> int | None:
         """The new revision, or None if the present one is not `replacing`. 0 stands for no entry."""
@@ -42,7 +42,7 @@ class Entries(Generic[M]):
                 payload = await self._link.spill(payload)
             return await self._link.replace_last(self._prefix + key, payload, replacing)
 
-        return await promptly(self._bus, write)
+        return await fail_fast(self._bus, write)
 
     async def erase(self, entry: Entry[M]) -> None:
         """Unless it has been written again."""
@@ -55,7 +55,7 @@ class Entries(Generic[M]):
     async def __aiter__(self) -> AsyncIterator[Entry[M]]:
         """Oldest first, at a round trip each."""
         after = 0
-        while entry := await promptly(self._bus, partial(self._read, "*", after)):
+        while entry := await fail_fast(self._bus, partial(self._read, "*", after)):
             after = entry.revision
             yield entry
 
@@ -74,6 +74,6 @@ class Entries(Generic[M]):
                 return Entry((stored.subject or "").removeprefix(self._prefix), after, value)
 
     async def _purge(self, key: str, before: int = 0, keep: int = 0) -> None:
-        await promptly(
+        await fail_fast(
             self._bus, partial(self._link.js.purge_stream, self._stream, before, self._prefix + key, keep)
         )

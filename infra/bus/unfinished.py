@@ -8,7 +8,7 @@ import asyncio
 from contextlib import aclosing
 
 from tokenbus.infra.bus.client import Bus
-from tokenbus.infra.bus.lookups import describe, keyed
+from tokenbus.infra.bus.reads import keyed, stream_info
 from tokenbus.infra.bus.streams import ALL, QUEUES, Queue
 from tokenbus.schemas.base import BaseReq, Message
 from tokenbus.schemas.control import AbortReq
@@ -23,7 +23,7 @@ async def aborts_of_all(bus: Bus) -> list[AbortReq]:
     """What would end each of them, the newest first: a slot that is freed then finds no taker."""
     found: dict[tuple[str, str], dict[str, None]] = {}
     for queue in QUEUES:
-        state = (await describe(bus, queue)).state
+        state = (await stream_info(bus, queue)).state
         if not state.messages:
             continue
         stride = -(-(state.last_seq - state.first_seq + 1) // READERS)

@@ -15,10 +15,9 @@ from typing import NamedTuple
 from nats.js import api
 from nats.js.errors import NotFoundError
 
-from tokenbus.infra.bus import JOBS, PRIORITY_JOBS, REQUESTS, Bus, Roster, notices
-from tokenbus.infra.bus.lookups import describe, find_record, promptly
+from tokenbus.infra.bus import JOBS, PRIORITY_JOBS, REQUESTS, Bus, Membership, notices
 from tokenbus.infra.bus.membership import HEARTBEAT_INTERVAL
-from tokenbus.infra.bus.reads import first_after
+from tokenbus.infra.bus.reads import fail_fast, find_record, first_after, stream_info
 from tokenbus.infra.bus.streams import PAUSE, QUEUES, SNAPSHOTS, Queue
 from tokenbus.infra.diagnostics.backlog import Meter
 from tokenbus.schemas.base import Failure
@@ -47,11 +46,11 @@ class UnfinishedError(Exception):
 
 async def holdings(bus: Bus) -> Holdings:
     states = await _states(bus)
-    del states[bus.layout.stream(SNAPSHOTS)]  # an idle stage has one too
+    del states[bus.streams.stream(SNAPSHOTS)]  # an idle stage has one too
     return Holdings(
         messages=sum(state.messages for state in states.values()),
         bytes=sum(state.bytes for state in states.values()),
-        unfinished=sum(states[bus.layout.stream(queue)].messages for queue in QUEUES),
+        unfinished=sum(states[bus.streams.stream(queue)].messages for queue in QUEUES),
     )
 
 
@@ -64,10 +63,10 @@ async def purge_stopped(bus: Bus, *, force: bool) -> int:
 
 async def purge_running(bus: Bus, patience: float, *, force: bool) -> int:
     """The same with workers about. With `force`, it aborts the unfinished requests and does not wait."""
-    roster = await bus.roster()
+    membership = await bus.membership()
     await asyncio.sleep(HEARTBEAT_INTERVAL)
     ends = await _ends(bus)
-    if await _is_idle(bus, roster):
+    if await _is_idle(bus, membership):
         return await _erase(bus, ends)
 
     named: dict[str, float] = {}
@@ -83,7 +82,7 @@ async def purge_running(bus: Bus, patience: float, *, force: bool) -> int:
             await _abort(bus, unfinished)
         try:
             async with asyncio.timeout(ABORT_PATIENCE if force else patience):
-                await _drained(bus, roster, ends)
+                await _drained(bus, membership, ends)
                 while any(named[rid] > time.monotonic() - ROUND for rid in unfinished):  # noqa: ASYNC110
                     await asyncio.sleep(POLL)
         except TimeoutError:
@@ -91,12 +90,12 @@ async def purge_running(bus: Bus, patience: float, *, force: bool) -> int:
                 raise UnfinishedError from None
     erased = await _erase(bus, ends)
     ends = await _ends(bus)
-    return erased + (await _erase(bus, ends) if await _is_idle(bus, roster) else 0)
+    return erased + (await _erase(bus, ends) if await _is_idle(bus, membership) else 0)
 
 
-async def _is_idle(bus: Bus, roster: Roster) -> bool:
-    await roster.refresh()
-    busy = any(any(worker.tables.values()) for worker in roster.workers())
+async def _is_idle(bus: Bus, membership: Membership) -> bool:
+    await membership.refresh()
+    busy = any(any(worker.tables.values()) for worker in membership.workers())
     return not busy and not (await holdings(bus)).unfinished
 
 
@@ -104,20 +103,20 @@ async def _abort(bus: Bus, request_ids: list[str]) -> None:
     """One that has no record yet is sent again by its gateway, once its message is gone."""
     for request_id in request_ids:
         if (record := await find_record(bus, request_id)) is not None and record.outcome is None:
-            await promptly(bus, partial(bus.send, record.abort(PURGED)))
+            await fail_fast(bus, partial(bus.send, record.abort(PURGED)))
 
 
-async def _drained(bus: Bus, roster: Roster, ends: Ends) -> None:
+async def _drained(bus: Bus, membership: Membership, ends: Ends) -> None:
     """Follows the work down the pipeline, since a request without a client is named by no gateway."""
 
     async def has_passed(queue: Queue, end: int) -> bool:
         return (first := await first_after(bus, queue, 0)) is None or first.position > end
 
-    await _until(partial(has_passed, REQUESTS, ends[bus.layout.stream(REQUESTS)]))
-    job_ends = {queue: (await describe(bus, queue)).state.last_seq for queue in (JOBS, PRIORITY_JOBS)}
+    await _until(partial(has_passed, REQUESTS, ends[bus.streams.stream(REQUESTS)]))
+    job_ends = {queue: (await stream_info(bus, queue)).state.last_seq for queue in (JOBS, PRIORITY_JOBS)}
     for queue, end in job_ends.items():
         await _until(partial(has_passed, queue, end))
-    meter, judged = Meter(bus, roster), time.monotonic()
+    meter, judged = Meter(bus, membership), time.monotonic()
 
     async def is_decoded() -> bool:
         elapsed, report = time.monotonic() - judged, await meter.measure()
@@ -139,9 +138,9 @@ async def _states(bus: Bus) -> dict[str, api.StreamState]:
             states[name] = (await bus.link.js.stream_info(name)).state
 
     states: dict[str, api.StreamState] = {}
-    for config in bus.layout.stream_configs():
-        if config.name and config.name != bus.layout.stream(PAUSE):
-            await promptly(bus, partial(ask, config.name))
+    for config in bus.streams.stream_configs():
+        if config.name and config.name != bus.streams.stream(PAUSE):
+            await fail_fast(bus, partial(ask, config.name))
     return states
 
 
@@ -150,13 +149,13 @@ async def _ends(bus: Bus) -> Ends:
 
 
 async def _erase(bus: Bus, ends: Ends) -> int:
-    before, snapshots = await _states(bus), bus.layout.stream(SNAPSHOTS)
+    before, snapshots = await _states(bus), bus.streams.stream(SNAPSHOTS)
     erased = 0
     for name, end in ends.items():
         if name == snapshots:  # all of them: a new owner reads what is left of its log instead
-            await promptly(bus, partial(bus.link.js.purge_stream, name))
+            await fail_fast(bus, partial(bus.link.js.purge_stream, name))
         elif end:
-            await promptly(bus, partial(bus.link.js.purge_stream, name, end + 1))
+            await fail_fast(bus, partial(bus.link.js.purge_stream, name, end + 1))
     for name, after in (await _states(bus)).items():
         if name != snapshots:
             arrived = after.last_seq - before[name].last_seq

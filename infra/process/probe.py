@@ -8,8 +8,8 @@ import threading
 import time
 from contextlib import suppress
 
+from tokenbus.infra.process.lifecycle import Kind
 from tokenbus.infra.process.listener import listen
-from tokenbus.infra.process.reporting import Kind
 from tokenbus.infra.settings import Settings
 
 STUCK_AFTER = 10.0

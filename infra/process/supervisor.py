@@ -23,7 +23,7 @@ from typing import NamedTuple, Self
 
 import psutil
 
-from tokenbus.infra.process.reporting import REPORT_FD, Kind
+from tokenbus.infra.process.lifecycle import REPORT_FD, Kind
 
 logger = logging.getLogger(__name__)
 

@@ -7,10 +7,10 @@ from nats.js.errors import KeyNotFoundError
 from tokenbus.infra.bus.link import Link
 
 
-class Trials:
+class CrashCounter:
     def __init__(self, link: Link, rid: str) -> None:
         self._link = link
-        self._bucket = link.layout.state
+        self._bucket = link.streams.state
         self._key = f"trials.{hashlib.sha256(rid.encode()).hexdigest()[:24]}"
 
     async def begin(self) -> int:

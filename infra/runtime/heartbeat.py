@@ -10,7 +10,7 @@ from nats.aio.msg import Msg
 
 from tokenbus.infra.bus import Bus
 from tokenbus.infra.bus.membership import HEARTBEAT_INTERVAL
-from tokenbus.infra.process.reporting import report, tell_witnesses
+from tokenbus.infra.process.lifecycle import notify_listeners, report
 from tokenbus.schemas.codec import encode
 from tokenbus.schemas.model import ModelCard
 from tokenbus.schemas.orders import PauseMode
@@ -76,14 +76,14 @@ async def beat(bus: Bus, stage: Stage, worker: str, card: ModelCard, vitals: Cal
 
     async def publish(_: Msg | None = None) -> None:
         status = status_of(bus, stage, worker, card, vitals())
-        await bus.link.tell(bus.layout.status, encode(status))
+        await bus.link.tell(bus.streams.status, encode(status))
 
     async def watch_connection() -> None:
         while True:
-            tell_witnesses("connected" if bus.link.nc.is_connected else "disconnected")
+            notify_listeners("connected" if bus.link.nc.is_connected else "disconnected")
             await asyncio.sleep(HEARTBEAT_INTERVAL)
 
-    await bus.link.nc.subscribe(bus.layout.roll_call, cb=publish)
+    await bus.link.nc.subscribe(bus.streams.roll_call, cb=publish)
     async with asyncio.TaskGroup() as tasks:
         tasks.create_task(reassure_supervisor(vitals))
         tasks.create_task(watch_connection())

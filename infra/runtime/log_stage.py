@@ -48,8 +48,8 @@ class LogStage:
         heart = beat(self._bus, self._stage, self._name, self._card, self._vitals)
         beside = [asyncio.create_task(work) for work in (heart, *(duty() for duty in self.duties))]
         try:
-            roster = await self._bus.roster()
-            roster.on_status.add(self._hear)
+            membership = await self._bus.membership()
+            membership.on_status.add(self._hear)
             on_ready()
             while not self._draining:
                 for task in [*beside, *(task for owned in self._owned.values() for task in owned.tasks)]:
@@ -64,7 +64,8 @@ class LogStage:
             with suppress(TimeoutError):  # the peers take over sooner if they hear of it
                 async with asyncio.timeout(HANDOVER):
                     while any(
-                        one.worker == self._name and (one.ready or one.partitions) for one in roster.workers()
+                        one.worker == self._name and (one.ready or one.partitions)
+                        for one in membership.workers()
                     ):
                         self._news.clear()
                         await self._news.wait()
@@ -93,7 +94,7 @@ class LogStage:
             self._owned[number] = _Owned(partition, [asyncio.create_task(one) for one in work])
         await asyncio.gather(*map(self._give_up, self._owned.keys() - wanted))
         logger.debug("owns partitions %s", sorted(self._owned))
-        await self._bus.link.tell(self._bus.layout.roll_call)  # so that all hear of it now
+        await self._bus.link.tell(self._bus.streams.roll_call)  # so that all hear of it now
 
     async def _give_up(self, number: int) -> None:
         owned = self._owned[number]

@@ -157,4 +157,4 @@ class Partition:
         # An executor gives up its job on a StopReq, so the finish must be stored first.
         for output in outputs:
             if isinstance(output, CONTROL.carries):
-                self._bus.outbox.put(self._bus.layout.subject(CONTROL), output, after=self._latest_rows)
+                self._bus.outbox.put(self._bus.streams.subject(CONTROL), output, after=self._latest_rows)

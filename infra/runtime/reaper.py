@@ -16,7 +16,7 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from tokenbus.infra.bus import Bus, BusError, notices
-from tokenbus.infra.bus.lookups import describe, find_record
+from tokenbus.infra.bus.reads import find_record, stream_info
 from tokenbus.infra.bus.streams import RECORDS
 from tokenbus.schemas.base import Failure
 from tokenbus.schemas.control import AbortReq
@@ -62,7 +62,7 @@ class Reaper:
                 await asyncio.sleep(self._interval)
                 with suppress(BusError):
                     if any(self._live()):
-                        await describe(self._bus, RECORDS)  # or this is no round
+                        await stream_info(self._bus, RECORDS)  # or this is no round
                     await self._inspect()
 
     def _hear(self, lease: Notice) -> None:

@@ -19,7 +19,7 @@ from msgspec.structs import replace
 
 from tokenbus.infra.bus import REQUESTS, Bus, Delivery
 from tokenbus.infra.bus.queue import RENEW_INTERVAL
-from tokenbus.infra.runtime.crash_counter import Trials
+from tokenbus.infra.runtime.crash_counter import CrashCounter
 from tokenbus.infra.runtime.heartbeat import Vitals, beat, new_worker_id
 from tokenbus.infra.tasks import cancel
 from tokenbus.schemas.base import BaseReq, Failure, Message
@@ -97,7 +97,7 @@ class TokenizerWorker:
     async def _serve(self, delivery: Delivery) -> None:
         request, loop = delivery.message, asyncio.get_running_loop()
         assert isinstance(request, BaseReq)
-        trials = Trials(self._bus.link, request.rid) if delivery.count > SUSPECT_AFTER else None
+        trials = CrashCounter(self._bus.link, request.rid) if delivery.count > SUSPECT_AFTER else None
         try:
             outputs = await loop.run_in_executor(self._thread, self._work, request, delivery, trials, loop)
             await asyncio.gather(*(stored for output in outputs for stored in self._bus.post(output)))
@@ -117,7 +117,11 @@ class TokenizerWorker:
         self._freed.set()
 
     def _work(
-        self, request: BaseReq, delivery: Delivery, trials: Trials | None, loop: asyncio.AbstractEventLoop
+        self,
+        request: BaseReq,
+        delivery: Delivery,
+        trials: CrashCounter | None,
+        loop: asyncio.AbstractEventLoop,
     ) -> list[Message]:
         self._busy_since = time.monotonic()
         try:

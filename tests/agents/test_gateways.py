@@ -131,7 +131,7 @@ async def test_how_a_stored_response_can_end(stand):
     request, receipt = await accepted(stand, responses.create(model="m", input="Hi", background=True))
     await stand.say(request, (0, 0, "A", STOP))
     await gateway.has("requests", 0)
-    await stand.bus.link.js.purge_stream(stand.bus.layout.stream(TEXT))
+    await stand.bus.link.js.purge_stream(stand.bus.streams.stream(TEXT))
     for stream in (False, True):
         with pytest.raises(openai.NotFoundError, match="has expired"):
             await responses.retrieve(receipt.id, stream=stream)

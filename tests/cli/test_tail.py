@@ -23,7 +23,7 @@ def text_rows(rids, text):
 
 @asynccontextmanager
 async def tailing(broker, bus, *words):
-    words = ("tail", "--nats-url", broker, "--model", bus.layout.model, *words)
+    words = ("tail", "--nats-url", broker, "--model", bus.streams.model, *words)
     process = await asyncio.create_subprocess_exec(
         *TOKENBUS, *words, stdout=PIPE, stderr=PIPE, env=environment(), limit=2**23
     )
@@ -63,7 +63,7 @@ async def test_it_shows_new_messages_of_any_size_and_leaves_a_queues_to_its_work
 async def test_it_ends_quietly_when_its_reader_has_gone(broker, bus):
     for _ in range(3):
         await bus.send(text_rows([new_rid() for _ in range(2000)], "word"))
-    tail = f"{' '.join(TOKENBUS)} tail --nats-url {broker} --model {bus.layout.model} --no-follow"
+    tail = f"{' '.join(TOKENBUS)} tail --nats-url {broker} --model {bus.streams.model} --no-follow"
     shell = await asyncio.create_subprocess_shell(
         f"({tail}; echo $? >&2) | head -n 1", stdout=PIPE, stderr=PIPE, env=environment()
     )
@@ -75,7 +75,7 @@ async def test_what_is_stored_comes_in_order_of_time_and_escapes_stay_text(broke
     async with own_bus(broker, model=f"model {HOSTILE}") as bus:
         for message in (tokenize_request(HOSTILE), text_rows([new_rid()], HOSTILE), job(priority=1)):
             await bus.send(message)
-    flags = ("--nats-url", broker, "--model", bus.layout.model)
+    flags = ("--nats-url", broker, "--model", bus.streams.model)
     lines = json_of("tail", "all", "--no-follow", *flags)
     assert [line["stream"] for line in lines] == ["requests", "text", "priority-jobs"]
     assert lines[0]["message"]["prompt"]["text"] == lines[1]["message"]["texts"][0] == HOSTILE

@@ -27,7 +27,7 @@ from tests.support.servers import (
     wait_until,
 )
 from tokenbus.infra.bus import Bus
-from tokenbus.infra.bus.lookups import find_labelled
+from tokenbus.infra.bus.reads import find_labelled
 from tokenbus.infra.process.broker import free_port
 from tokenbus.infra.settings import Settings
 

@@ -11,7 +11,7 @@ from tokenbus.gateway.dispatch.tombstones import Tombstones
 from tokenbus.gateway.dispatch.upkeep import Upkeep
 from tokenbus.gateway.dispatch.watchdog import PATIENCE, Watchdog
 from tokenbus.infra.bus import PARTITIONS, SAMPLED
-from tokenbus.infra.bus.lookups import message_at
+from tokenbus.infra.bus.reads import message_at
 from tokenbus.infra.runtime.heartbeat import Vitals, beat
 from tokenbus.schemas.ids import new_request_id, sample_id
 from tokenbus.schemas.orders import Tombstone
@@ -22,7 +22,7 @@ from tokenbus.schemas.status import WORKER_STAGES
 @pytest.mark.anyio
 @pytest.mark.parametrize("paused", [None, "abort"])
 async def test_a_request_that_waits_for_a_paused_executor_is_not_lost(bus, paused):
-    roster, again = await bus.roster(), []
+    roster, again = await bus.membership(), []
     dispatcher = SimpleNamespace(watchdog=Watchdog(), resubmit=again.append)
     vitals = Vitals(paused=paused, partitions=dict.fromkeys(range(PARTITIONS), 0))
     async with AsyncExitStack() as stack:

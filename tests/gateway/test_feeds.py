@@ -26,7 +26,7 @@ async def test_only_requests_that_were_open_across_a_gap_fail(bus):
     across = join()
     await send()
     kept = await send()
-    await bus.link.js.purge_stream(bus.layout.stream(TEXT), keep=1)
+    await bus.link.js.purge_stream(bus.streams.stream(TEXT), keep=1)
     async with running(feeds.run()):
         await eventually(lambda: feeds.position == kept)
         later = join()

@@ -12,7 +12,7 @@ from tests.gateway.stand import STOP, events_of, stand_on, text_of
 from tests.support.servers import Broker, eventually, freeze
 from tokenbus.gateway.pipelines.pipeline import Pipeline
 from tokenbus.infra.bus import JOBS, TEXT, notices
-from tokenbus.infra.bus.lookups import describe
+from tokenbus.infra.bus.reads import stream_info
 from tokenbus.infra.settings import Settings
 from tokenbus.schemas.control import AbortReq
 from tokenbus.schemas.requests import TokenizerVerdict
@@ -34,7 +34,7 @@ async def finishes(stand, request, response, offset=0):
 
 
 async def limit(stand, stream, **limits):
-    await stand.bus.link.js.update_stream((await describe(stand.bus, stream)).config.evolve(**limits))
+    await stand.bus.link.js.update_stream((await stream_info(stand.bus, stream)).config.evolve(**limits))
 
 
 async def surveyed(stand):
@@ -73,7 +73,7 @@ async def test_a_log_near_its_limit_or_a_full_queue_refuses_new_work(stand):
 
     await eventually(is_taken)
     await limit(stand, JOBS, max_msgs=1)
-    await stand.bus.link.js.publish(stand.bus.layout.subject(JOBS), b"a job")
+    await stand.bus.link.js.publish(stand.bus.streams.subject(JOBS), b"a job")
     await surveyed(stand)
     assert await refusal(gateway) == (503, "bus_full")
 

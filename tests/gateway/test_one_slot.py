@@ -22,7 +22,7 @@ from tests.gateway.calls import (
 )
 from tests.support.servers import APPLE, MODEL, TINY, Server, model_with, wait_until
 from tokenbus.infra.bus import SAMPLED, Bus
-from tokenbus.infra.bus.lookups import message_at
+from tokenbus.infra.bus.reads import message_at
 from tokenbus.infra.settings import Settings
 from tokenbus.schemas.control import AbortReq
 

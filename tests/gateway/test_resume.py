@@ -18,7 +18,7 @@ from tokenbus.gateway.openai.render import View
 from tokenbus.gateway.outbound.event_ids import place_of
 from tokenbus.gateway.outbound.events import NumberedEvents
 from tokenbus.infra.bus import TEXT
-from tokenbus.infra.bus.lookups import find_record
+from tokenbus.infra.bus.reads import find_record
 from tokenbus.infra.bus.streams import RECORDS
 from tokenbus.schemas.outputs import (
     BatchStrOutput,
@@ -208,7 +208,7 @@ async def test_bad_ids_failures_and_the_end_of_retention_are_explicit(stand):
         assert (await gateway.resume(unknown)).status_code == 404
 
     for log, status in ((TEXT, 410), (RECORDS, 404)):
-        await stand.bus.link.js.purge_stream(stand.bus.layout.stream(log))
+        await stand.bus.link.js.purge_stream(stand.bus.streams.stream(log))
         assert [(await gateway.resume(name, last)).status_code for last in (None, good)] == [status] * 2
 
 

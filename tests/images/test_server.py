@@ -177,7 +177,7 @@ def test_a_request_survives_its_executor_and_then_leaves_no_tiles(seeing, refere
         async with own_bus(seeing.nats_url, model="tiny") as bus:
 
             async def only_descriptions_are_left():
-                state = (await bus.link.js.stream_info(f"OBJ_{bus.layout.objects}")).state
+                state = (await bus.link.js.stream_info(f"OBJ_{bus.streams.objects}")).state
                 return 0 < state.bytes < 100_000
 
             await eventually(only_descriptions_are_left)

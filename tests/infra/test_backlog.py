@@ -103,10 +103,10 @@ async def test_a_partitions_depth_is_its_own_messages_and_not_a_difference_of_po
     rids = [new_rid() for _ in range(40)]
     stored = [(await bus.send(rows([rid])), partition_of(rid, PARTITIONS)) for rid in rids]
     reached = {number: 5 + 7 * number for number in range(PARTITIONS)}
-    roster = await bus.roster()
+    membership = await bus.membership()
     async with running(beat(bus, "output-processor", "one", CARD, lambda: Vitals(partitions=reached))):
-        await eventually(roster.workers)
-        lanes = lanes_of(await Meter(bus, roster).measure(), "output-processor")
+        await eventually(membership.workers)
+        lanes = lanes_of(await Meter(bus, membership).measure(), "output-processor")
     assert {int(name): lane.depth for name, lane in lanes.items()} == {
         number: sum(own == number and position > reached[number] for position, own in stored)
         for number in range(PARTITIONS)
@@ -126,11 +126,11 @@ async def test_jobs_that_an_executor_holds_without_a_slot_count_and_running_ones
     deliveries = bus.puller(JOBS).deliveries(three)
     held = [await anext(deliveries) for _ in range(3)]
     vitals = Vitals(tables={"jobs": 3, "samples": 3}, engine=EngineStatus(running=2, waiting=1))
-    roster = await bus.roster()
-    meter = Meter(bus, roster)
+    membership = await bus.membership()
+    meter = Meter(bus, membership)
     assert lanes_of(await meter.measure(), "executor")["jobs"].depth == 5  # as if their holder were dead
     async with running(beat(bus, "executor", "one", CARD, lambda: vitals)):
-        await eventually(roster.workers)
+        await eventually(membership.workers)
         report = await meter.measure()
     await deliveries.aclose()
     lane = lanes_of(report, "executor")["jobs"]

@@ -5,7 +5,7 @@ import pytest
 from tests.support.messages import ROUTE, job, new_rid, rows, tokenize_request
 from tests.support.servers import Broker, eventually, frozen, own_bus, running, take
 from tokenbus.infra.bus import JOBS, PARTITIONS, PRIORITY_JOBS, REQUESTS, SAMPLED, TEXT, BusError, outbox
-from tokenbus.infra.bus.streams import Layout
+from tokenbus.infra.bus.streams import Streams
 from tokenbus.schemas.codec import CodecError, ObjectRef, encode
 from tokenbus.schemas.control import StopReq
 from tokenbus.schemas.ids import partition_of
@@ -119,7 +119,7 @@ async def test_a_flood_of_subjects_takes_turns_and_holds_up_no_other_stream(bus,
         return await publish(subject, *rest, **options)
 
     monkeypatch.setattr(bus.link.js, "publish", held)
-    flood = [bus.outbox.put(bus.layout.subject(TEXT, f"r{n}"), verdict(n)) for n in range(500)]
+    flood = [bus.outbox.put(bus.streams.subject(TEXT, f"r{n}"), verdict(n)) for n in range(500)]
     assert await asyncio.gather(*bus.post(tokenize_request("Hi"))) == [1]
     assert len(begun) == outbox.MAX_IN_FLIGHT
     release.set()
@@ -138,7 +138,7 @@ async def test_a_cursor_goes_on_when_its_consumer_vanishes(bus):
     cursor = aiter(await bus.follow(TEXT, ROUTE))
     await bus.send(verdict(0))
     await take(cursor, 1)
-    [consumer] = await bus.link.js.consumers_info(bus.layout.stream(TEXT))
+    [consumer] = await bus.link.js.consumers_info(bus.streams.stream(TEXT))
     await bus.link.js.delete_consumer(consumer.stream_name, consumer.name)
     await bus.send(verdict(1))
     assert await take(cursor, 1) == [(2, verdict(1))]
@@ -147,7 +147,7 @@ async def test_a_cursor_goes_on_when_its_consumer_vanishes(bus):
 async def test_a_cursor_says_when_its_start_was_discarded(bus):
     for number in range(3):
         await bus.send(verdict(number))
-    await bus.link.js.purge_stream(bus.layout.stream(TEXT), keep=1)
+    await bus.link.js.purge_stream(bus.streams.stream(TEXT), keep=1)
     cursor = await bus.follow(TEXT, ROUTE, after=0)
     assert await take(aiter(cursor), 1) == [(3, verdict(2))]
     assert cursor.truncated
@@ -157,7 +157,7 @@ async def test_garbage_is_counted_and_skipped(bus):
     garbage = [b"", b"\xc1", encode(StopReq(rids=[])), *(encode(ObjectRef(name=n)) for n in ("0" * 24, ">"))]
     garbage += [encode(verdict("x", route=">")), encode(tokenize_request("x", route=">"))]
     cursor = aiter(await bus.follow(TEXT, ROUTE))
-    for subject in (bus.layout.subject(TEXT, ROUTE), bus.layout.subject(REQUESTS)):
+    for subject in (bus.streams.subject(TEXT, ROUTE), bus.streams.subject(REQUESTS)):
         for payload in garbage:
             await bus.link.js.publish(subject, payload)
     request = tokenize_request("good")
@@ -190,7 +190,7 @@ async def test_a_sender_waits_while_the_outbox_is_full(bus, monkeypatch):
     monkeypatch.setattr(outbox, "MAX_PENDING", 4)
     held = asyncio.get_running_loop().create_future()
     for number in range(4):
-        bus.outbox.put(bus.layout.subject(TEXT, ROUTE), verdict(number), after=[held])
+        bus.outbox.put(bus.streams.subject(TEXT, ROUTE), verdict(number), after=[held])
     async with running(bus.send(verdict("last"))):
         assert (await bus.end_of(TEXT), len(bus.outbox)) == (0, 4)
         held.set_result(0)
@@ -200,10 +200,10 @@ async def test_a_sender_waits_while_the_outbox_is_full(bus, monkeypatch):
 @pytest.mark.parametrize("route", ["*", "a.b", "a b", "", "x" * 5000])
 def test_a_route_cannot_change_a_subjects_meaning(route):
     with pytest.raises(ValueError, match="subject"):
-        Layout("model").address(verdict("rid", route=route))
+        Streams("model").address(verdict("rid", route=route))
 
 
 def test_models_of_one_name_from_two_publishers_have_their_own_streams():
-    first, second = (Layout(f"{owner}/Qwen3-0.6B").stream(TEXT) for owner in "ab")
+    first, second = (Streams(f"{owner}/Qwen3-0.6B").stream(TEXT) for owner in "ab")
     assert first != second
     assert first.startswith("tokenbus_qwen3-0-6b-")

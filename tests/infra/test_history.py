@@ -50,7 +50,7 @@ async def test_it_cuts_out_other_rows_reads_objects_and_stops_at_the_finish(bus,
 
 async def test_a_log_that_lost_only_what_came_before_has_discarded_nothing(bus):
     record = await accepted(bus)
-    own, stream = sample_id(record.rid, 0), bus.layout.stream(TOKENS)
+    own, stream = sample_id(record.rid, 0), bus.streams.stream(TOKENS)
     await bus.send(rows([sample_id(new_request_id(), 0)], kind=BatchTokenIDOutput, reasoning_tokens=[0]))
     places = [
         await bus.send(rows([own], at, kind=BatchTokenIDOutput, reasoning_tokens=[0])) for at in range(2)

@@ -75,14 +75,14 @@ async def test_only_a_running_tokenizer_keeps_out_one_that_makes_other_jobs(bus,
             await join(bus, new)
     async with running(beat(bus, "executor", "old", CARD, Vitals)):
         await join(bus, new)
-    assert (await bus.link.js.stream_info(bus.layout.stream(SAMPLED))).state.messages == 1
+    assert (await bus.link.js.stream_info(bus.streams.stream(SAMPLED))).state.messages == 1
 
 
 async def test_a_free_bus_goes_to_the_next_model_without_the_old_token_ids(bus):
     await join(bus, OLD)
     await bus.send(rows([new_rid()]))
     await asyncio.gather(*(join(bus, NEW) for _ in range(3)))
-    assert (await bus.link.js.stream_info(bus.layout.stream(SAMPLED))).state.messages == 0
+    assert (await bus.link.js.stream_info(bus.streams.stream(SAMPLED))).state.messages == 0
     await bus.send(job())
     with pytest.raises(StartupError, match="old, not new"):
         await join(bus, OLD)

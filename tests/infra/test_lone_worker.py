@@ -10,11 +10,11 @@ import pytest
 
 from tests.support.servers import PLAIN_HTTP, TOKENBUS, Broker, environment, wait_until
 from tokenbus.infra.process.broker import URL_FILE, free_port
-from tokenbus.infra.process.reporting import REPORT_FD
+from tokenbus.infra.process.lifecycle import REPORT_FD
 
 DRAINER = """
 import asyncio, os, signal, uvloop
-from tokenbus.infra.process.signals import drain_on_signal
+from tokenbus.infra.process.lifecycle import drain_on_signal
 async def main():
     draining = asyncio.Event()
     drain_on_signal(draining.set)

@@ -1,6 +1,6 @@
 import pytest
 
-from tokenbus.infra.bus.lookups import find_labelled
+from tokenbus.infra.bus.reads import find_labelled
 from tokenbus.schemas.ids import label_key
 from tokenbus.schemas.records import LabelRecord
 

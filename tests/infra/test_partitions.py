@@ -11,7 +11,7 @@ from tests.stages.decoding.harness import EOS, smollm
 from tests.support.messages import CARD, ROUTE, job, rows
 from tests.support.servers import APPLE, eventually, running
 from tokenbus.infra.bus import PARTITIONS, SAMPLED, TEXT, TOKENS, Bus
-from tokenbus.infra.bus import membership as roster
+from tokenbus.infra.bus import membership as membership
 from tokenbus.infra.bus.snapshots import Snapshots
 from tokenbus.infra.bus.streams import SNAPSHOTS
 from tokenbus.infra.runtime import partition
@@ -97,7 +97,7 @@ def worker(bus, broker):
     @asynccontextmanager
     async def worker(stage):
         """Leaving the block is a crash."""
-        own = await Bus.connect(Settings(nats_url=broker, model=bus.layout.model), stage)
+        own = await Bus.connect(Settings(nats_url=broker, model=bus.streams.model), stage)
         started = LogStage(own, stage, MODEL, lambda: LOGIC[stage](smollm(), MODEL))
         async with running(started.run(lambda: None)):
             yield started, own
@@ -145,7 +145,7 @@ async def snapshotted(bus, stage):
 
 
 async def test_partitions_move_as_workers_join_drain_and_crash_under_load(bus, traffic, worker):
-    heard, stop = await bus.roster(), asyncio.Event()
+    heard, stop = await bus.membership(), asyncio.Event()
 
     def dealt(*expected):
         return eventually(lambda: all(shares(heard, stage) == list(expected) for stage in OUTPUT_STAGES))
@@ -183,7 +183,7 @@ async def test_a_new_owner_reads_only_what_follows_the_snapshot_and_an_idle_one_
             await eventually(lambda stage=stage: snapshotted(bus, stage))
     written = await bus.end_of(SNAPSHOTS)
     async with worker("output-processor") as (_, own), worker("detokenizer"):
-        heard = await bus.roster()
+        heard = await bus.membership()
         await eventually(
             lambda: sum(one.tables["samples"] for one in heard.workers()) == 2 * len(traffic.attempts)
         )
@@ -208,7 +208,7 @@ async def test_a_stale_owner_is_harmless(bus, traffic, worker, discarded):
                 await eventually(traffic.delivered)
             await eventually(lambda: snapshotted(bus, "output-processor"))
         if discarded:
-            await bus.link.js.purge_stream(bus.layout.stream(SAMPLED), keep=PARTITIONS)
+            await bus.link.js.purge_stream(bus.streams.stream(SAMPLED), keep=PARTITIONS)
             async with AsyncExitStack() as woken:
                 for one in stale:
                     one._snapshots.load = skip_once(one._snapshots.load)
@@ -243,15 +243,15 @@ async def test_samples_fail_loudly_when_the_log_has_discarded_their_end(bus, tra
             return await bus.end_of(log) == end + PARTITIONS
 
         await eventually(logged)
-        await bus.link.js.purge_stream(bus.layout.stream(log))
+        await bus.link.js.purge_stream(bus.streams.stream(log))
         async with worker(stage):
             await eventually(lambda: len(traffic.finishes) == len(traffic.attempts))
     assert {finish.failure.code for finish in traffic.finishes.values()} == {"log_truncated"}
 
 
 async def test_a_stage_is_unhealthy_while_a_partition_stays_unowned(bus, monkeypatch):
-    monkeypatch.setattr(roster, "UNOWNED_AFTER", 0.7)
-    heard, owned = await bus.roster(), {0: 0, 1: 0}
+    monkeypatch.setattr(membership, "UNOWNED_AFTER", 0.7)
+    heard, owned = await bus.membership(), {0: 0, 1: 0}
     async with running(beat(bus, "detokenizer", "half", CARD, lambda: Vitals(partitions=owned))):
         await eventually(lambda: heard.problems().get("detokenizer") == "unowned")
         owned |= {2: 0, 3: 0}

@@ -78,7 +78,7 @@ async def test_leases_on_deleted_messages_do_not_starve_a_queue():
 
     with Broker() as broker:
         async with own_bus(broker.url) as bus, aclosing(bus.puller(JOBS).deliveries(one)) as deliveries:
-            stream = bus.layout.stream(JOBS)
+            stream = bus.streams.stream(JOBS)
             for _ in range(100):
                 await bus.send(job())
             long_job, *done = await take(deliveries, 100)

@@ -8,7 +8,7 @@ import pytest
 
 from tests.support.servers import Broker, eventually, own_bus, running
 from tokenbus.infra.bus import PARTITIONS, SAMPLED, notices
-from tokenbus.infra.bus.lookups import find_record
+from tokenbus.infra.bus.reads import find_record
 from tokenbus.infra.runtime.reaper import LEASE, Reaper
 from tokenbus.schemas.ids import new_request_id, partition_of, sample_id
 from tokenbus.schemas.records import ClaimsNotice, RequestRecord, RouteLease

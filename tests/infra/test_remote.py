@@ -126,7 +126,7 @@ async def test_a_cluster_loses_nothing_with_the_leader_of_a_stream():
         config = 'server_name: n{0}\ncluster {{ name: c, listen: "127.0.0.1:{0}", routes: [{1}] }}'
         nodes = {f"n{port}": stack.enter_context(Broker(config.format(port, routes))) for port in ports}
         async with own_bus(",".join(node.url for node in nodes.values()), nats_replicas=3) as bus:
-            infos = [await bus.link.js.stream_info(one.name) for one in bus.layout.stream_configs()]
+            infos = [await bus.link.js.stream_info(one.name) for one in bus.streams.stream_configs()]
             assert {info.config.num_replicas for info in infos} == {3}
             snapshots = Snapshots(bus.link, "detokenizer", 0)
             await snapshots.save(Snapshot(1, b"state"))
@@ -135,7 +135,7 @@ async def test_a_cluster_loses_nothing_with_the_leader_of_a_stream():
             for number in range(600):
                 bus.post(verdict(number))
             read = await take(messages, 100)
-            nodes[(await bus.link.js.stream_info(bus.layout.stream(TEXT))).cluster.leader].kill()
+            nodes[(await bus.link.js.stream_info(bus.streams.stream(TEXT))).cluster.leader].kill()
             async with asyncio.timeout(60):
                 read += [await anext(messages) for _ in range(500)]
                 assert await snapshots.load() == (1, b"state")
@@ -168,7 +168,7 @@ async def test_a_reader_that_the_logs_edge_overtakes_is_told(bus):
     replies = await bus.follow(TEXT, ROUTE, after=0)
     messages = aiter(replies)
     await take(messages, 1)
-    await bus.link.js.purge_stream(bus.layout.stream(TEXT), keep=cursor.FAR_BEHIND + 5)
+    await bus.link.js.purge_stream(bus.streams.stream(TEXT), keep=cursor.FAR_BEHIND + 5)
     replies._looked -= 1
     while replies.position < 200:
         await take(messages, 1)
@@ -177,7 +177,7 @@ async def test_a_reader_that_the_logs_edge_overtakes_is_told(bus):
 
 async def test_consumers_go_when_their_readers_do(bus):
     async def count():
-        return (await bus.link.js.stream_info(bus.layout.stream(TEXT))).state.consumer_count
+        return (await bus.link.js.stream_info(bus.streams.stream(TEXT))).state.consumer_count
 
     async def none_left():
         return await count() == 0

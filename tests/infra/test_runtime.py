@@ -25,7 +25,7 @@ def accept(request):
 
 
 async def is_empty(bus, queue):
-    return (await bus.link.js.stream_info(bus.layout.stream(queue))).state.messages == 0
+    return (await bus.link.js.stream_info(bus.streams.stream(queue))).state.messages == 0
 
 
 class StopAtOne:
@@ -57,15 +57,15 @@ async def test_heartbeats_go_on_during_a_slow_request_and_say_when_it_has_stalle
         release.wait(30)
         return accept(request)
 
-    roster = await bus.roster()
-    assert roster.problems()["tokenizer"] == "silent"
+    membership = await bus.membership()
+    assert membership.problems()["tokenizer"] == "silent"
     async with run(TokenizerWorker(bus, CARD, slow)):
-        assert await roster.card() == CARD
+        assert await membership.card() == CARD
         await bus.send(tokenize_request("slow"))
-        await eventually(lambda: roster.workers()[0].activity == "working")
-        assert "tokenizer" not in roster.problems()
+        await eventually(lambda: membership.workers()[0].activity == "working")
+        assert "tokenizer" not in membership.problems()
         monkeypatch.setattr(heartbeat, "STALLED_AFTER", 0)
-        await eventually(lambda: roster.problems().get("tokenizer") == "stalled")
+        await eventually(lambda: membership.problems().get("tokenizer") == "stalled")
         assert not await is_empty(bus, REQUESTS)
         release.set()
         await eventually(partial(is_empty, bus, REQUESTS))
@@ -90,7 +90,7 @@ async def test_a_request_that_breaks_the_tokenizer_fails_alone(bus):
 async def test_executors_are_told_to_stop_only_once_the_finish_is_stored(bus):
     rid, js = new_rid(), bus.link.js
     control = aiter(await bus.follow(CONTROL))
-    tokens = (await js.stream_info(bus.layout.stream(TOKENS))).config
+    tokens = (await js.stream_info(bus.streams.stream(TOKENS))).config
     await js.delete_stream(tokens.name)
     async with run(LogStage(bus, "output-processor", CARD, partial(StopAtOne, []))):
         await bus.send(rows([rid], offset=1))

@@ -11,7 +11,7 @@ pytestmark = pytest.mark.anyio
 
 
 async def stored_bytes(bus):
-    return (await bus.link.js.stream_info(bus.layout.stream(SNAPSHOTS))).state.bytes
+    return (await bus.link.js.stream_info(bus.streams.stream(SNAPSHOTS))).state.bytes
 
 
 async def test_a_snapshot_may_be_any_size_and_replaces_the_one_before():

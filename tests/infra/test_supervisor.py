@@ -41,7 +41,7 @@ def test_a_child_that_keeps_dying_waits_longer_each_time(tmp_path):
 WORKER = """
 import time
 from tokenbus.infra.process import supervisor as supervision
-from tokenbus.infra.process.reporting import report
+from tokenbus.infra.process.lifecycle import report
 report("ready")
 while report("alive"):
     time.sleep(0.05)

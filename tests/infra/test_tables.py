@@ -40,7 +40,7 @@ async def test_a_group_is_cleared_alone_and_leaves_nothing(bus):
     assert await contents(mine) == [("c", [2]), ("a", [3])]
     await mine.clear()
     assert (await contents(mine), await contents(other)) == ([], [("b", [1]), ("c", [2]), ("a", [3])])
-    assert (await bus.link.js.stream_info(bus.layout.stream(TURNS))).state.messages == 3
+    assert (await bus.link.js.stream_info(bus.streams.stream(TURNS))).state.messages == 3
 
 
 async def test_an_entry_may_exceed_the_payload_limit(bus):

@@ -45,7 +45,7 @@ async def stored(bus, stream):
 async def test_a_request_that_kills_tokenizers_fails_alone(broker, pytestconfig):
     settings = Settings(nats_url=broker, model=os.urandom(4).hex())
     bus, failures, processes = await Bus.connect(settings, "test"), {}, []
-    await bus.link.js.add_consumer(bus.layout.stream(REQUESTS), CONSUMER_CONFIG.evolve(ack_wait=0.3))
+    await bus.link.js.add_consumer(bus.streams.stream(REQUESTS), CONSUMER_CONFIG.evolve(ack_wait=0.3))
     requests = [tokenize_request(text) for text in ("before", "poison", "after", "last")]
     for request in requests:
         await bus.send(request)
@@ -64,7 +64,7 @@ async def test_a_request_that_kills_tokenizers_fails_alone(broker, pytestconfig)
         assert codes == [None, "quarantined", None, None]
 
         async def no_trial_is_left():  # A request whose short lease ran out may be on trial once more.
-            return await stored(bus, f"KV_{bus.layout.state}") == 0
+            return await stored(bus, f"KV_{bus.streams.state}") == 0
 
         await eventually(no_trial_is_left)
     finally:

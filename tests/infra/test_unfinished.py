@@ -14,7 +14,7 @@ async def test_every_queued_job_is_found_once_whatever_gaps_the_finished_have_le
     positions = [await bus.send(one) for one in jobs]
     finished = {0, 7, *range(12, 30)}
     for index in finished:
-        await bus.link.js.delete_msg(bus.layout.stream(JOBS), positions[index])
+        await bus.link.js.delete_msg(bus.streams.stream(JOBS), positions[index])
     urgent = job(priority=1)
     for message in (jobs[1], urgent, tokenize_request("It has no samples.")):
         await bus.send(message)

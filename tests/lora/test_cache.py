@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 
 from tests.lora.adapters import save_adapter
 from tests.stages.executor.harness import save_model
-from tokenbus.infra.bus.adapters import restore_named, with_named
+from tokenbus.infra.bus.state import restore_named, with_named
 from tokenbus.infra.errors import StartupError
 from tokenbus.infra.flags.lora import check_lora_flags, join_modules, named_adapters
 from tokenbus.infra.settings import Settings

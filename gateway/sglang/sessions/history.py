@@ -15,7 +15,7 @@ from tokenbus.gateway.dispatch.state import HUNG_UP, ReqState
 from tokenbus.gateway.errors import ApiError, invalid
 from tokenbus.gateway.outbound.reply import serving
 from tokenbus.gateway.pipelines.pipeline import Pipeline
-from tokenbus.infra.bus.lookups import find_record
+from tokenbus.infra.bus.reads import find_record
 from tokenbus.schemas.ids import request_id_of, sample_index_of
 from tokenbus.schemas.sessions import TurnRecord
 

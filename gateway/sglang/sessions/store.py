@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from tokenbus.gateway.errors import ApiError, invalid, refusal
 from tokenbus.gateway.limits import MAX_TURNS
 from tokenbus.infra.bus import Bus
-from tokenbus.infra.bus.lookups import describe, find_record
+from tokenbus.infra.bus.reads import find_record, stream_info
 from tokenbus.infra.bus.streams import SESSIONS, TURNS
 from tokenbus.infra.bus.tables import Entries, Entry
 from tokenbus.schemas.ids import label_key
@@ -28,10 +28,10 @@ class Sessions:
 
     async def count(self) -> int:
         """Those that have timed out count until they are erased."""
-        return (await describe(self._bus, SESSIONS)).state.messages
+        return (await stream_info(self._bus, SESSIONS)).state.messages
 
     async def open(self, name: str, capacity: int, timeout: float | None) -> None:  # noqa: ASYNC109
-        retention = (await describe(self._bus, SESSIONS)).config.max_age
+        retention = (await stream_info(self._bus, SESSIONS)).config.max_age
         if timeout is not None and retention and timeout > retention:
             raise invalid("timeout", f"it exceeds the server's retention of {retention:.0f} seconds")
         record = SessionRecord(

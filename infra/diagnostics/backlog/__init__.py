@@ -1,6 +1,6 @@
 """Where work waits, stage by stage, and which stage is the bottleneck. It takes and stores no message.
 
-meter = Meter(bus, roster)
+meter = Meter(bus, membership)
 report = await meter.measure()                  # now; call it again and again
 report = await look_back(bus, since, until)     # a past window, from the logs alone
 """

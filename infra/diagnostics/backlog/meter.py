@@ -13,9 +13,8 @@ from itertools import pairwise
 from statistics import fmean
 from typing import NamedTuple, cast
 
-from tokenbus.infra.bus import PARTITIONS, TEXT, Bus, Roster
-from tokenbus.infra.bus.lookups import promptly
-from tokenbus.infra.bus.reads import broker_offset
+from tokenbus.infra.bus import PARTITIONS, TEXT, Bus, Membership
+from tokenbus.infra.bus.reads import broker_offset, fail_fast
 from tokenbus.infra.bus.snapshots import Snapshots
 from tokenbus.infra.diagnostics.backlog.readings import Reading, Readings, read_jobs, read_log, read_requests
 from tokenbus.infra.diagnostics.backlog.report import (
@@ -46,8 +45,8 @@ class _Look(NamedTuple):
 
 
 class Meter:
-    def __init__(self, bus: Bus, roster: Roster) -> None:
-        self._bus, self._roster = bus, roster
+    def __init__(self, bus: Bus, membership: Membership) -> None:
+        self._bus, self._membership = bus, membership
         self._looks: deque[_Look] = deque(maxlen=MAX_LOOKS)
         self._positions: dict[LaneId, int] = {}
         self._stepped: dict[str, tuple[int, float]] = {}
@@ -71,7 +70,7 @@ class Meter:
             self._offset, self._offset_time = await broker_offset(self._bus), time.monotonic()
         now = time.time() + self._offset
         before = self._workers("gateway")
-        await self._roster.refresh(NOTICEABLE)
+        await self._membership.refresh(NOTICEABLE)
         self._unanswered = {
             gateway.worker: self._unanswered.get(gateway.worker, now)
             for gateway in self._workers("gateway")
@@ -94,7 +93,7 @@ class Meter:
         owners = [one for one in self._workers(stage) if number in one.partitions]
         position = max((one.partitions[number] for one in owners), default=0)
         if not position:  # it has no owner, or a new one that is about to start from the snapshot
-            saved = await promptly(self._bus, Snapshots(self._bus.link, stage, number).position)
+            saved = await fail_fast(self._bus, Snapshots(self._bus.link, stage, number).position)
             position = max(saved, self._positions.get(lane, 0))
         self._positions[lane] = position
         done = {one.worker: one.handled.get(number, 0) for one in owners}
@@ -121,11 +120,11 @@ class Meter:
 
     def _report(self, look: _Look) -> Report:
         states: dict[Stage, State] = dict.fromkeys(FLOW, "up")
-        if self._roster.paused():
+        if self._membership.paused():
             states["executor"] = "paused"
         if not self._workers("gateway"):
             states["gateway"] = "silent"
-        states |= cast(dict[Stage, State], self._roster.problems())
+        states |= cast(dict[Stage, State], self._membership.problems())
         stages = [
             stage_load(
                 stage,
@@ -138,7 +137,7 @@ class Meter:
         ]
         speed = self._rate([one.tokens for one in self._looks])
         return Report(
-            model=self._bus.layout.model,
+            model=self._bus.streams.model,
             since=self._looks[0].time,
             until=look.time,
             tokens_per_second=speed,
@@ -167,4 +166,4 @@ class Meter:
         return gained / elapsed if elapsed > 0 else 0.0
 
     def _workers(self, stage: Stage) -> list[WorkerStatus]:
-        return [worker for worker in self._roster.workers() if worker.stage == stage]
+        return [worker for worker in self._membership.workers() if worker.stage == stage]

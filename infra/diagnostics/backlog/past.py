@@ -11,9 +11,8 @@ from contextlib import aclosing
 from statistics import median
 
 from tokenbus.infra.bus import REQUESTS, SAMPLED, TEXT, TOKENS, Bus
-from tokenbus.infra.bus.lookups import describe, promptly
-from tokenbus.infra.bus.pause import standing_pause
-from tokenbus.infra.bus.reads import first_after, position_at, read_up_to
+from tokenbus.infra.bus.reads import fail_fast, first_after, position_at, read_up_to, stream_info
+from tokenbus.infra.bus.state import read_pause
 from tokenbus.infra.bus.streams import RECORDS, Log
 from tokenbus.infra.diagnostics.backlog.report import FLOW, UNITS, Lane, LaneId, Report, State, stage_load
 from tokenbus.infra.diagnostics.backlog.traffic import TOKENIZER, Traffic
@@ -48,7 +47,7 @@ async def look_back(bus: Bus, since: float, until: float, budget: int = BUDGET) 
         busy += busy_time((wait for waits in lanes.values() for wait in waits), span)
         tokens += sum(count for time, count in traffic.tokens if span.start <= time < span.end)
 
-    pause = await promptly(bus, lambda: standing_pause(bus))
+    pause = await fail_fast(bus, lambda: read_pause(bus))
     stages = []
     for stage in FLOW:
         state: State = "paused" if stage == "executor" and pause and pause.time <= since else "unknown"
@@ -58,7 +57,7 @@ async def look_back(bus: Bus, since: float, until: float, budget: int = BUDGET) 
         stages.append(stage_load(stage, state, None, "requests" if stage == "gateway" else UNITS[stage], own))
     speed = tokens / read if read else 0.0
     return Report(
-        model=bus.layout.model,
+        model=bus.streams.model,
         since=window.start,
         until=window.end,
         coverage=min(read / (window.end - window.start), 1.0) if read else 1.0,
@@ -101,7 +100,7 @@ async def _reach(bus: Bus, moment: float, messages: int) -> float:
     times = []
     for log in OUTPUTS:
         position = await position_at(bus, log, moment) + messages
-        if position + 1 >= max((await describe(bus, log)).state.first_seq, 1) and (
+        if position + 1 >= max((await stream_info(bus, log)).state.first_seq, 1) and (
             found := await first_after(bus, log, position)
         ):
             times.append(found.time)

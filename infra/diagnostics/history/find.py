@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from tokenbus.infra.bus import Bus
-from tokenbus.infra.bus.lookups import describe, find_record, keyed, message_at
+from tokenbus.infra.bus.reads import find_record, keyed, message_at, stream_info
 from tokenbus.infra.bus.streams import LABELS, RECORDS
 from tokenbus.schemas.ids import REQUEST_ID_LENGTH, label_key
 from tokenbus.schemas.records import LabelRecord, RequestRecord
@@ -65,7 +65,7 @@ async def _labelled(bus: Bus, name: str) -> list[str]:
 
 
 async def _latest_records(bus: Bus, count: int) -> list[RequestRecord]:
-    state = (await describe(bus, RECORDS)).state
+    state = (await stream_info(bus, RECORDS)).state
     # A request has two records, and seldom more.
     positions = range(state.last_seq, max(state.first_seq - 1, state.last_seq - 4 * count, 0), -1)
     records: dict[str, RequestRecord] = {}

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from tokenbus.infra.bus import SAMPLED, TEXT, TOKENS, Bus
 from tokenbus.infra.bus.identity import on_record
-from tokenbus.infra.bus.lookups import describe, find_prompts, promptly
+from tokenbus.infra.bus.reads import fail_fast, find_prompts, stream_info
 from tokenbus.infra.bus.snapshots import Snapshots
 from tokenbus.infra.bus.streams import Log
 from tokenbus.infra.diagnostics.history.output import outputs
@@ -74,10 +74,10 @@ class _Causes:
 
 async def gather(bus: Bus, record: RequestRecord) -> History:
     """Raises BusError if the broker is away."""
-    identity, _ = await promptly(bus, lambda: on_record(bus))
+    identity, _ = await fail_fast(bus, lambda: on_record(bus))
     logs: dict[str, list[Entry]] = {log.name: [] for log in BOUNDARIES}
     history = History(
-        model=bus.layout.model,
+        model=bus.streams.model,
         read_time=wall_clock(),
         identity=identity,
         record=replace(record, secret=b""),
@@ -89,7 +89,7 @@ async def gather(bus: Bus, record: RequestRecord) -> History:
 
     handled = {}
     for stage, log in INPUTS.items():
-        if (snapshot := await promptly(bus, Snapshots(bus.link, stage, record.partition).load)) is not None:
+        if (snapshot := await fail_fast(bus, Snapshots(bus.link, stage, record.partition).load)) is not None:
             handled[log.name] = snapshot.position
     after = {log: record.log_ends.get(log.name, 0) for log in BOUNDARIES}
     after[TEXT] = max(after[TEXT], record.first_position - 1)
@@ -112,7 +112,7 @@ async def gather(bus: Bus, record: RequestRecord) -> History:
         begun = _has_beginning(record, log, logs[log.name])
         if begun and ended[log]:
             continue
-        state = (await describe(bus, log)).state
+        state = (await stream_info(bus, log)).state
         shortened = state.last_seq < max(after[log], reached.get(log.name, 0))
         if shortened or (not begun and state.first_seq > after[log] + 1):
             discarded.append(log.name)

@@ -7,7 +7,7 @@ from contextlib import aclosing
 from msgspec.structs import replace
 
 from tokenbus.infra.bus import Bus, BusError, Cursor
-from tokenbus.infra.bus.lookups import last_position
+from tokenbus.infra.bus.reads import last_position
 from tokenbus.infra.bus.streams import Log
 from tokenbus.infra.diagnostics.history.request import Entry
 from tokenbus.schemas.base import BaseBatchReq, BaseReq, Message

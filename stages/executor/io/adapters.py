@@ -11,7 +11,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from tokenbus.infra.bus import Bus
-from tokenbus.infra.bus.adapters import change_adapters, read_adapters, with_named
+from tokenbus.infra.bus.state import change_adapters, read_adapters, with_named
 from tokenbus.infra.bus.streams import ORDERS, TO_EXECUTORS
 from tokenbus.schemas.adapters import (
     Adapter,

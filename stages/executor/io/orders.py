@@ -10,7 +10,7 @@ from contextlib import suppress
 from queue import SimpleQueue
 
 from tokenbus.infra.bus import Bus, Cursor
-from tokenbus.infra.bus.pause import standing_pause, warning_of
+from tokenbus.infra.bus.state import pause_warning, read_pause
 from tokenbus.infra.bus.streams import ORDERS, PAUSE, TO_EXECUTORS
 from tokenbus.schemas.orders import (
     CheckReqInput,
@@ -46,7 +46,7 @@ class Orders:
 
     async def join(self) -> None:
         self._cursors = [await self._bus.follow(PAUSE), await self._bus.follow(ORDERS, TO_EXECUTORS)]
-        if (pause := await standing_pause(self._bus)) is not None:
+        if (pause := await read_pause(self._bus)) is not None:
             self._give(pause)
 
     async def run(self, let_go: LetGo) -> None:
@@ -79,7 +79,7 @@ class Orders:
         """The queue will hold the engine's answer."""
         answers: asyncio.Queue[bool] = asyncio.Queue()
         if isinstance(order, PauseGenerationReqInput):
-            logger.warning("%s", warning_of(order))
+            logger.warning("%s", pause_warning(order))
             self.paused = order.mode
             self.unpaused.clear()
         elif isinstance(order, ContinueGenerationReqInput):

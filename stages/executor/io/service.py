@@ -23,7 +23,7 @@ from typing import Any, NoReturn, Protocol
 import uvloop
 
 from tokenbus.infra.bus import CONTROL, Bus
-from tokenbus.infra.process.signals import SIGNALS, announce_drain
+from tokenbus.infra.process.lifecycle import SIGNALS, announce_drain
 from tokenbus.infra.runtime.heartbeat import new_worker_id
 from tokenbus.infra.settings import Settings
 from tokenbus.schemas.base import Failure, Message

@@ -16,7 +16,7 @@ from tests.support.servers import MODEL
 from tokenbus.cli.replay import recording
 from tokenbus.cli.replay.trace import show_trace
 from tokenbus.infra.bus.catalog import attach
-from tokenbus.infra.bus.lookups import describe, message_at
+from tokenbus.infra.bus.reads import message_at, stream_info
 from tokenbus.infra.bus.streams import LOGS
 from tokenbus.infra.errors import StartupError
 from tokenbus.infra.process.offline_broker import reading
@@ -85,9 +85,9 @@ async def test_every_message_in_the_data_folder_can_be_read(url):
     count = 0
     async with aclosing(await attach(Settings(nats_url=url), MODEL)) as bus:
         streams = {info.config.name for info in await bus.link.js.streams_info()}
-        for log in (log for log in LOGS if bus.layout.stream(log) in streams):
-            for position in range(1, (await describe(bus, log)).state.last_seq + 1):
-                stored = await bus.link.js.get_msg(bus.layout.stream(log), position)
+        for log in (log for log in LOGS if bus.streams.stream(log) in streams):
+            for position in range(1, (await stream_info(bus, log)).state.last_seq + 1):
+                stored = await bus.link.js.get_msg(bus.streams.stream(log), position)
                 read = msgspec.msgpack.encode(await message_at(bus, log, position))
                 assert within(msgspec.msgpack.decode(stored.data), msgspec.msgpack.decode(read))
                 count += 1

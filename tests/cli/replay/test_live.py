@@ -18,7 +18,7 @@ from tests.support.reciter import train_reciter
 from tests.support.servers import TOKENBUS, Server, environment, wait_until
 from tokenbus.cli.replay.rerun import rerun
 from tokenbus.infra.bus.catalog import attach
-from tokenbus.infra.bus.lookups import find_record
+from tokenbus.infra.bus.reads import find_record
 from tokenbus.infra.bus.streams import LOGS, QUEUES, SAMPLED
 from tokenbus.infra.diagnostics.history import find, gather
 from tokenbus.infra.settings import Settings
@@ -326,7 +326,7 @@ def test_a_request_that_a_log_has_partly_discarded_is_not_called_healthy(scene):
     async def trim(bus):
         [found] = await find([bus], name)
         middle = (await gather(*found)).logs["sampled"][5].position
-        await bus.link.js.purge_stream(bus.layout.stream(SAMPLED), middle)
+        await bus.link.js.purge_stream(bus.streams.stream(SAMPLED), middle)
 
     name = scene.chat("say")["id"]
     scene.ended(name)

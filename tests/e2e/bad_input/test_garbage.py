@@ -17,7 +17,7 @@ from tests.support.servers import THOROUGH, eventually, own_bus
 from tokenbus.infra.bus import identity, notices
 from tokenbus.infra.bus.snapshots import Snapshot, Snapshots
 from tokenbus.infra.bus.streams import PARTITIONS
-from tokenbus.infra.runtime.crash_counter import Trials
+from tokenbus.infra.runtime.crash_counter import CrashCounter
 from tokenbus.schemas.codec import encode
 from tokenbus.schemas.control import StopReq
 from tokenbus.schemas.ids import label_key
@@ -76,7 +76,7 @@ async def scene(tiny):
             if isinstance(fields := msg.data and msgpack.unpackb(msg.data, strict_map_key=False), dict):
                 real[place_of(msg.subject), fields.get("type")] = msg.subject, fields
 
-        subjects = (f"tokenbus.{bus.layout.namespace}.>", f"$KV.{bus.layout.state}.>")
+        subjects = (f"tokenbus.{bus.streams.namespace}.>", f"$KV.{bus.streams.state}.>")
         subscriptions = [await bus.link.nc.subscribe(subject, cb=overhear) for subject in subjects]
         await bus.link.nc.flush()
         rich = {"logprobs": True, "top_logprobs": 2, "thinking_token_budget": 1, "logit_bias": {"5": 1}}
@@ -104,15 +104,15 @@ def place_of(subject):
 
 
 async def places_on(bus):
-    """By the broker's word and the layout's, so that a new stream or subject cannot be missed."""
+    """By the broker's word and the streams's, so that a new stream or subject cannot be missed."""
     streams = [subject for info in await bus.link.js.streams_info() for subject in info.config.subjects]
-    plain = [name for name in vars(bus.layout).values() if name.startswith("tokenbus.")]
+    plain = [name for name in vars(bus.streams).values() if name.startswith("tokenbus.")]
     return {place_of(subject) for subject in streams + plain}
 
 
 async def test_garbage_on_each_subject_of_a_running_server_is_counted(tiny, scene):
     bus, http, real, name = scene
-    layout, rid = bus.layout, real["responses", "ResponseInput"][1]["rid"]
+    streams, rid = bus.streams, real["responses", "ResponseInput"][1]["rid"]
     turn = {"input_ids": [1], "session_params": {"id": name, "rid": name}}
     prompts_of = real["prompts", "PromptRecord"][1]["rid"]
     # These are read only on demand, and in this order the garbage of one hides nothing that the next needs.
@@ -129,12 +129,14 @@ async def test_garbage_on_each_subject_of_a_running_server_is_counted(tiny, scen
         *(f"{log}.{number}" for log in ("sampled", "tokens") for number in range(PARTITIONS)),
         *("control.all", "orders.executors", "orders.gateways", "status", "notices"),
         real["text", "BatchStrOutput"][0],
-        *(f"$KV.{layout.state}.{key}" for key in ("pause", "adapters")),
+        *(f"$KV.{streams.state}.{key}" for key in ("pause", "adapters")),
     ]
     questions = ["roll-call", "ledger"]  # Their payload is never read.
 
     def whole(subject):
-        return subject if subject.startswith(("tokenbus.", "$")) else f"tokenbus.{layout.namespace}.{subject}"
+        return (
+            subject if subject.startswith(("tokenbus.", "$")) else f"tokenbus.{streams.namespace}.{subject}"
+        )
 
     tested = {place_of(whole(one)) for one in [*followed, *questions]} | on_demand.keys()
     assert await places_on(bus) - tested == {"snapshots", "C", "M", ">"}, "see the tests below"
@@ -172,13 +174,13 @@ async def test_garbage_on_each_subject_of_a_running_server_is_counted(tiny, scen
 
 
 async def test_what_a_starting_worker_reads_may_be_garbage(bus):
-    link, layout = bus.link, bus.layout
-    snapshots, trials = Snapshots(link, "detokenizer", 0), Trials(link, "a")
+    link, streams = bus.link, bus.streams
+    snapshots, crashes = Snapshots(link, "detokenizer", 0), CrashCounter(link, "a")
     await snapshots.save(Snapshot(5, b"state"))
     chunk = {"version": 1, "snapshot": "a", "position": 9, "index": 0, "count": 1, "data": b""}
     payloads = [*NO_MESSAGES, *(msgpack.packb(chunk | change) for change in ({"version": 2}, {"index": 1}))]
     for payload in payloads:
-        await link.js.publish(f"tokenbus.{layout.namespace}.snapshots.detokenizer-0", payload)
+        await link.js.publish(f"tokenbus.{streams.namespace}.snapshots.detokenizer-0", payload)
     assert await snapshots.load() == Snapshot(5, b"state")
     assert bus.counters.pop("garbage") == len(payloads)
 
@@ -187,19 +189,19 @@ async def test_what_a_starting_worker_reads_may_be_garbage(bus):
     async def offer(asked):
         await asked.respond(next(offers))
 
-    await link.nc.subscribe(layout.ledger, cb=offer)
+    await link.nc.subscribe(streams.ledger, cb=offer)
     for payload in payloads:
         assert await notices.ask_for_ledger(bus) is None
-        await link.js.publish(f"$KV.{layout.state}.{trials._key}", payload + b"\xff")
-        assert await trials.begin() == 0
-        await link.js.publish(f"$KV.{layout.state}.{identity.KEY}", b'{"a": "\xff%b"}' % payload)
+        await link.js.publish(f"$KV.{streams.state}.{crashes._key}", payload + b"\xff")
+        assert await crashes.begin() == 0
+        await link.js.publish(f"$KV.{streams.state}.{identity.KEY}", b'{"a": "\xff%b"}' % payload)
         assert (await identity.on_record(bus))[0] == {}
     assert bus.counters["garbage"] == 3 * len(payloads)
 
 
 @pytest.mark.parametrize("damage", ["description", "extra chunk", "other chunk"])
 async def test_a_damaged_object_is_garbage_and_holds_up_no_reader(bus, damage):
-    link, bucket = bus.link, bus.layout.objects
+    link, bucket = bus.link, bus.streams.objects
     reference = await link.spill(encode(StopReq(rids=[])))
     assert await link.unpack(reference, (StopReq,)) == StopReq(rids=[])
     name = msgpack.unpackb(reference)["name"]

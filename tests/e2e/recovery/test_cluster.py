@@ -27,7 +27,7 @@ async def test_killing_the_streams_leader_loses_nothing(tmp_path):
 
         async def kill_leader(client):
             async with own_bus(url, model=server.model) as bus:
-                names = map(bus.layout.stream, (SAMPLED, TOKENS, TEXT, JOBS))
+                names = map(bus.streams.stream, (SAMPLED, TOKENS, TEXT, JOBS))
                 leaders = [(await bus.link.js.stream_info(name)).cluster.leader for name in names]
             await midstream(client)
             nodes[mode(leaders)].kill()

@@ -21,7 +21,7 @@ from tests.gateway.sglang.native import (
 )
 from tests.support.servers import own_bus, wait_until
 from tokenbus.gateway.sglang.sessions import store
-from tokenbus.infra.bus.lookups import describe
+from tokenbus.infra.bus.reads import stream_info
 from tokenbus.infra.bus.streams import TABLES
 from tokenbus.schemas.sessions import TurnRecord
 
@@ -233,4 +233,4 @@ async def test_a_session_keeps_its_latest_turns_and_leaves_nothing_behind(broker
         assert [turn.key async for turn in sessions.turns_of(session)] == ["c", "d", "e"]
         await sessions.close(session)
         assert not await sessions.renew(session)
-        assert [(await describe(bus, table)).state.messages for table in TABLES] == [0, 0]
+        assert [(await stream_info(bus, table)).state.messages for table in TABLES] == [0, 0]

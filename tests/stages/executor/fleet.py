@@ -100,7 +100,7 @@ class Fleet:
         """Their replies, once they have ended and the queue is empty."""
 
         async def queue_is_empty():
-            return not (await self.bus.link.js.stream_info(self.bus.layout.stream(JOBS))).state.messages
+            return not (await self.bus.link.js.stream_info(self.bus.streams.stream(JOBS))).state.messages
 
         await eventually(lambda: all(reply.finish for reply in self.of(*jobs)), 90)
         await eventually(queue_is_empty)
@@ -144,8 +144,8 @@ def outcome(reply):
 async def fleet_of(broker, folder):
     settings = Settings(nats_url=broker, model=os.urandom(4).hex())
     bus = await Bus.connect(settings, "test")
-    await bus.link.js.add_consumer(bus.layout.stream(JOBS), CONSUMER_CONFIG.evolve(ack_wait=LEASE))
-    fleet = Fleet(bus, settings, folder, await bus.roster())
+    await bus.link.js.add_consumer(bus.streams.stream(JOBS), CONSUMER_CONFIG.evolve(ack_wait=LEASE))
+    fleet = Fleet(bus, settings, folder, await bus.membership())
     try:
         async with running(fleet.run_output_stages()):
             yield fleet

@@ -37,7 +37,7 @@ async def executor(bus, room):
 
 
 async def holds(bus, count):
-    return (await bus.link.js.stream_info(bus.layout.stream(JOBS))).state.messages == count
+    return (await bus.link.js.stream_info(bus.streams.stream(JOBS))).state.messages == count
 
 
 async def test_only_what_fits_is_taken_but_priority_is_taken_even_when_full(bus, monkeypatch):
@@ -79,13 +79,13 @@ async def test_orders_that_overtake_the_claim_take_effect(bus):
     stopped, kept = work.samples
     order = EndThinkingReq(rid=work.rid, route=ROUTE, rids=[kept.rid])
     gate = asyncio.get_running_loop().create_future()
-    partition = bus.layout.subject(SAMPLED, partition_of(work.rid, PARTITIONS))
+    partition = bus.streams.subject(SAMPLED, partition_of(work.rid, PARTITIONS))
     bus.outbox.put(partition, order, after=[gate])  # the claim waits behind this
     async with executor(bus, room=8) as (_, next_command):
         await bus.send(work)
         await eventually(lambda: len(bus.outbox) == 2)
         await bus.send(StopReq(rids=[stopped.rid]))
-        await bus.outbox.put(bus.layout.subject(CONTROL), order)
+        await bus.outbox.put(bus.streams.subject(CONTROL), order)
         await eventually(lambda: bus.counters["received"] == 3)
         gate.set_result(0)
         assert (await next_command()).job.samples == [kept]
@@ -94,8 +94,8 @@ async def test_orders_that_overtake_the_claim_take_effect(bus):
 
 async def test_a_job_is_renewed_until_the_engine_stalls_and_then_given_up(bus, monkeypatch):
     monkeypatch.setattr(intake_module, "RENEW_INTERVAL", 0.02)
-    renewals = await bus.link.nc.subscribe(f"$JS.ACK.{bus.layout.stream(JOBS)}.>")
-    roster, work = await bus.roster(), job()
+    renewals = await bus.link.nc.subscribe(f"$JS.ACK.{bus.streams.stream(JOBS)}.>")
+    roster, work = await bus.membership(), job()
     async with executor(bus, room=1) as (intake, next_command):
         await bus.send(work)
         await next_command()

@@ -11,7 +11,7 @@ from tests.stages.executor.test_takeover import every_kind, job, same
 from tests.support.servers import eventually, running
 from tokenbus.gateway.pipelines import steering as steering_module
 from tokenbus.gateway.pipelines.steering import Steering, Tally
-from tokenbus.infra.bus.pause import standing_pause
+from tokenbus.infra.bus.state import read_pause
 from tokenbus.schemas.ids import new_request_id
 from tokenbus.schemas.orders import CheckReqInput, ContinueGenerationReqInput, PauseGenerationReqInput
 
@@ -123,7 +123,7 @@ async def test_orders_that_race_are_all_confirmed_and_end_in_the_stored_state(fl
     for last in (pause("in_place"), carry_on()):
         orders = [*(one for _ in range(20) for one in (carry_on(), pause("retract"))), last]
         assert await asyncio.gather(*map(fleet.steering.give, orders)) == [OBEYED] * len(orders)
-        stored = await standing_pause(fleet.bus)
+        stored = await read_pause(fleet.bus)
         assert stored == (last if isinstance(last, PauseGenerationReqInput) else None)
         await fleet.roster.refresh(5)
         assert [fleet.status(name).paused for name in names] == [stored and stored.mode] * 2

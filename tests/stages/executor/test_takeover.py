@@ -198,7 +198,7 @@ async def test_tokens_that_the_log_has_discarded_are_an_error(fleet):
     first, _ = await fleet.join(pace=0.02)
     await begin(fleet, [work])
     first.kill()
-    await bus.link.js.purge_stream(bus.layout.stream(SAMPLED), seq=3)
+    await bus.link.js.purge_stream(bus.streams.stream(SAMPLED), seq=3)
     await fleet.join()
     [reply] = await fleet.finish(work)
     assert reply.finish.failure.code == "history_lost"

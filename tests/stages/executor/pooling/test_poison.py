@@ -11,7 +11,7 @@ from tests.stages.executor.pooling.fragile import FATAL, serve
 from tests.support.messages import ROUTE, new_rid
 from tests.support.servers import eventually
 from tokenbus.infra.bus import TEXT
-from tokenbus.infra.bus.lookups import keyed
+from tokenbus.infra.bus.reads import keyed
 from tokenbus.infra.settings import Settings
 from tokenbus.schemas.pooling import TokenizedEmbeddingReqInput
 
@@ -25,7 +25,7 @@ async def test_a_job_that_kills_executors_fails_alone(broker, tmp_path):
         for token in (3, FATAL, 4, 5)
     ]
     async with fleet_of(broker, tmp_path) as fleet:
-        settings, replies = Settings(nats_url=broker, model=fleet.bus.layout.model), fleet.of(*jobs)
+        settings, replies = Settings(nats_url=broker, model=fleet.bus.streams.model), fleet.of(*jobs)
         for job in jobs:
             await fleet.bus.send(job)
         while not all(reply.finish for reply in replies):

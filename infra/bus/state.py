@@ -1,16 +1,18 @@
-"""The adapters that a model has loaded. The whole set lies under one key of the bucket."""
+"""What a model keeps in its state bucket across restarts: its set of adapters, and whether it is paused."""
 
+import time
 from collections.abc import Callable
 
 from tokenbus.infra.bus.client import Bus
-from tokenbus.infra.bus.streams import ADAPTERS
+from tokenbus.infra.bus.streams import ADAPTERS, PAUSE
 from tokenbus.schemas.adapters import Adapter, AdapterSet
 from tokenbus.schemas.codec import encode
+from tokenbus.schemas.orders import PauseGenerationReqInput
 
 
 async def read_adapters(bus: Bus) -> tuple[AdapterSet, int]:
-    """The set and its revision. Like `change_adapters`, it is for `link.retry` or `promptly` to call."""
-    stored = await bus.link.last_of(bus.layout.stream(ADAPTERS), bus.layout.subject(ADAPTERS))
+    """The set and its revision. Like `change_adapters`, it is for `link.retry` or `fail_fast` to call."""
+    stored = await bus.link.last_of(bus.streams.stream(ADAPTERS), bus.streams.subject(ADAPTERS))
     if stored is None:
         return AdapterSet(), 0
     found = await bus.link.unpack(stored.data or b"", ADAPTERS.carries)
@@ -23,7 +25,7 @@ async def change_adapters(bus: Bus, change: Callable[[AdapterSet], AdapterSet]) 
         old, revision = await read_adapters(bus)
         if (new := change(old)) == old:
             return old, revision
-        if stored := await bus.link.replace_last(bus.layout.subject(ADAPTERS), encode(new), revision):
+        if stored := await bus.link.replace_last(bus.streams.subject(ADAPTERS), encode(new), revision):
             return new, stored
 
 
@@ -40,3 +42,16 @@ def restore_named(old: AdapterSet) -> AdapterSet:
     """A server that starts has all of its --lora-modules, though some may have been unloaded before."""
     missing = [one for one in old.named if old.get(one.name) is None]
     return AdapterSet(adapters=[*missing, *old.adapters], named=old.named)
+
+
+async def read_pause(bus: Bus) -> PauseGenerationReqInput | None:
+    """It waits as long as the broker is away."""
+    stream, subject = bus.streams.stream(PAUSE), bus.streams.subject(PAUSE)
+    stored = await bus.link.retry(lambda: bus.link.last_of(stream, subject))
+    order = await bus.link.unpack(stored.data, PAUSE.carries) if stored and stored.data else None
+    return order if isinstance(order, PauseGenerationReqInput) else None
+
+
+def pause_warning(pause: PauseGenerationReqInput) -> str:
+    since = time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime(pause.time))
+    return f"Generation is PAUSED ({pause.mode}, since {since}). Requests wait for POST /continue_generation."

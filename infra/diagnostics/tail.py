@@ -14,8 +14,7 @@ from contextlib import AsyncExitStack, aclosing
 from nats.aio.subscription import Subscription
 
 from tokenbus.infra.bus.client import Bus
-from tokenbus.infra.bus.lookups import describe
-from tokenbus.infra.bus.reads import Stored, broker_offset, first_after, read_on, read_up_to
+from tokenbus.infra.bus.reads import Stored, broker_offset, first_after, read_on, read_up_to, stream_info
 from tokenbus.infra.bus.streams import Log, Queue, Stream
 
 Seen = tuple[Stream, Stored]
@@ -34,8 +33,8 @@ async def watch(
     async with AsyncExitStack() as stack:
         heard: dict[Stream, Subscription] = {}
         for queue in (stream for stream in starts if follow and isinstance(stream, Queue)):
-            heard[queue] = await bus.link.nc.subscribe(bus.layout.subject(queue))
-        ends = {stream: (await describe(bus, stream)).state.last_seq for stream in starts}
+            heard[queue] = await bus.link.nc.subscribe(bus.streams.subject(queue))
+        ends = {stream: (await stream_info(bus, stream)).state.last_seq for stream in starts}
         if follow is not None:
             follow()
         stored = {

@@ -1,0 +1,59 @@
+"""A worker's side of supervision: it reports how it is doing, and drains on a signal.
+
+Reports go to the supervisor and to the worker's own probe, and never block.
+
+The first SIGTERM or SIGINT drains a worker. A second ends it at once, unless it is supervised: a signal to
+all of a server's processes reaches such a worker twice, as the supervisor passes its own on. A supervisor in
+a hurry uses SIGKILL.
+"""
+
+import asyncio
+import json
+import os
+import signal
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Literal
+
+SIGNALS = (signal.SIGTERM, signal.SIGINT)
+REPORT_FD = "TOKENBUS_INTERNAL_REPORT_FD"
+
+Kind = Literal["progress", "ready", "alive", "draining", "failed", "connected", "disconnected"]
+
+listeners: list[Callable[[Kind], None]] = []
+"""Whoever else, within this process, hears what it reports."""
+
+
+def notify_listeners(kind: Kind) -> None:
+    for listener in listeners:
+        listener(kind)
+
+
+def report(kind: Kind, text: str = "") -> bool:
+    """Tell the supervisor of this process. False if there is none."""
+    notify_listeners(kind)
+    if REPORT_FD not in os.environ:
+        return False
+    # All children share one pipe, so a line must be short enough to be written whole.
+    line = json.dumps([os.getpid(), kind, text[:1000]], ensure_ascii=False) + "\n"
+    with suppress(OSError):
+        os.write(int(os.environ[REPORT_FD]), line.encode(errors="replace"))
+    return True
+
+
+def drain_on_signal(drain: Callable[[], None]) -> None:
+    """Call it on the main thread's event loop."""
+
+    def begin() -> None:
+        announce_drain()
+        drain()
+
+    for number in SIGNALS:
+        asyncio.get_running_loop().add_signal_handler(number, begin)
+
+
+def announce_drain() -> None:
+    """For the handler of the first signal."""
+    supervised = report("draining")
+    for number in SIGNALS:
+        signal.signal(number, signal.SIG_IGN if supervised else signal.SIG_DFL)
