@@ -10,6 +10,7 @@ from itertools import chain
 from typing import Any, Self
 
 import msgspec
+from msgspec.structs import astuple
 
 FORMAT_VERSION = 1
 
@@ -43,6 +44,10 @@ class BaseBatchReq(Message, frozen=True, kw_only=True):
     @classmethod
     def columns(cls) -> list[str]:
         return [name for name in cls.__struct_fields__ if name != "version"]
+
+    def rows(self) -> list[tuple[Any, ...]]:
+        """Each row's values, in the order of the fields. A ragged batch raises before any row is read."""
+        return list(zip(*astuple(self)[1:], strict=True))
 
     def select(self, rows: Sequence[int]) -> Self:
         picked: dict[str, Any] = {}

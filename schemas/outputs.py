@@ -3,16 +3,32 @@
 One message holds an engine step's rows for one partition or route, never a single token. A row has
 only what is new, and says where it starts: `offsets` counts the sample's output tokens before it.
 Delivery is at least once, so a reader drops what lies behind its own offset, and treats a row ahead
-of it as an error. What few rows need travels in `extras`, which is None for the rest.
+of it as an error: see `unseen`. What few rows need travels in `extras`, which is None for the rest.
 """
 
-from typing import Literal
+from typing import Literal, TypeVar
 
 from tokenbus.schemas.base import BaseBatchReq, Failure, Record
 from tokenbus.schemas.control import OutputSpec
 from tokenbus.schemas.timeline import Stamps
 
+T = TypeVar("T")
+
 ReasoningEnd = Literal["natural", "budget", "tool_call", "requested"]
+
+
+class GapError(ValueError):
+    """A row starts beyond what its reader has received, so an earlier row was lost."""
+
+
+def unseen(items: list[T], offset: int, received: int, what: str = "output") -> list[T]:
+    """Drop what a row repeats. Its `items` start at `offset`, and the reader has all before `received`.
+
+    A reader on the per-token path need only call it when the two numbers differ.
+    """
+    if offset > received:
+        raise GapError(f"{what} arrived for position {offset} where {received} was due")
+    return items[received - offset :]
 
 
 class Logprob(Record, frozen=True, kw_only=True, omit_defaults=True):
@@ -96,6 +112,17 @@ class BatchOutput(BaseBatchReq, frozen=True, kw_only=True):
     token_ids: list[list[int]] = []
     extras: list[Extras | None] = []
 
+    def append(
+        self, rid: str, route: str, attempt: int, offset: int, token_ids: list[int], extras: Extras | None
+    ) -> None:
+        """Add a row. A subclass's own columns follow these."""
+        self.rids.append(rid)
+        self.routes.append(route)
+        self.attempts.append(attempt)
+        self.offsets.append(offset)
+        self.token_ids.append(token_ids)
+        self.extras.append(extras)
+
 
 class BatchSampledOutput(BatchOutput, frozen=True, kw_only=True):
     """Executor to output processor. It may run past a finish that the executor cannot see."""
@@ -107,6 +134,19 @@ class BatchTokenIDOutput(BatchOutput, frozen=True, kw_only=True):
     reasoning_tokens: list[int] = []
     """How many of the sample's tokens so far, this row's included, belong to thinking blocks."""
 
+    def append(
+        self,
+        rid: str,
+        route: str,
+        attempt: int,
+        offset: int,
+        token_ids: list[int],
+        extras: Extras | None,
+        reasoning_tokens: int = 0,
+    ) -> None:
+        BatchOutput.append(self, rid, route, attempt, offset, token_ids, extras)
+        self.reasoning_tokens.append(reasoning_tokens)
+
 
 class BatchStrOutput(BatchOutput, frozen=True, kw_only=True):
     """Detokenizer to gateway. Text may lag its tokens while it is held back."""
@@ -114,3 +154,20 @@ class BatchStrOutput(BatchOutput, frozen=True, kw_only=True):
     reasoning_tokens: list[int] = []
     texts: list[str] = []
     reasonings: list[str] = []
+
+    def append(
+        self,
+        rid: str,
+        route: str,
+        attempt: int,
+        offset: int,
+        token_ids: list[int],
+        extras: Extras | None,
+        reasoning_tokens: int = 0,
+        text: str = "",
+        reasoning: str = "",
+    ) -> None:
+        BatchOutput.append(self, rid, route, attempt, offset, token_ids, extras)
+        self.reasoning_tokens.append(reasoning_tokens)
+        self.texts.append(text)
+        self.reasonings.append(reasoning)

@@ -8,7 +8,7 @@ import msgspec
 from msgspec.structs import replace
 
 from tokenbus.schemas.base import Failure
-from tokenbus.schemas.outputs import Extras, Finish
+from tokenbus.schemas.outputs import Extras, Finish, unseen
 
 MAX_LIVE = 1 << 16
 """Samples in one partition of a stage."""
@@ -34,26 +34,20 @@ class Offsets(msgspec.Struct):
 
     def trim(self, offset: int, tokens: list[int], extras: Extras | None) -> tuple[list[int], Extras | None]:
         """Return what is new in a row, and move past it."""
-        seen = self.offset - offset
-        if seen < 0:
-            raise ValueError(f"a row starts at token {offset}, but only {self.offset} have arrived")
-        if extras is not None:
-            if extras.logprobs and len(extras.logprobs) != len(tokens):
-                raise ValueError(f"a row has {len(tokens)} tokens and {len(extras.logprobs)} logprobs")
-            if extras.prompt_logprobs:
-                extras = self._trim_prompt(extras)
-            if seen:
-                extras = replace(extras, logprobs=extras.logprobs[seen:])
-        if seen:
-            tokens = tokens[seen:]
+        if extras is not None and extras.logprobs and len(extras.logprobs) != len(tokens):
+            raise ValueError(f"a row has {len(tokens)} tokens and {len(extras.logprobs)} logprobs")
+        if offset != self.offset:
+            tokens = unseen(tokens, offset, self.offset)
+            if extras is not None:
+                extras = replace(extras, logprobs=unseen(extras.logprobs, offset, self.offset))
+        if extras is not None and extras.prompt_logprobs:
+            extras = self._trim_prompt(extras)
         self.offset += len(tokens)
         return tokens, extras
 
     def _trim_prompt(self, extras: Extras) -> Extras:
         start = self.prompt_offset or extras.prompt_offset
-        if start < extras.prompt_offset:
-            raise ValueError(f"prompt logprobs skip from position {start} to {extras.prompt_offset}")
-        new = extras.prompt_logprobs[start - extras.prompt_offset :]
+        new = unseen(extras.prompt_logprobs, extras.prompt_offset, start, "prompt logprobs")
         self.prompt_offset = start + len(new)
         return replace(extras, prompt_logprobs=new, prompt_offset=start if new else 0)
 

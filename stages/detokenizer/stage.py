@@ -61,44 +61,26 @@ class Detokenizer:
         self._position = position or self._position
         out = BatchStrOutput()
         aborts: list[Message] = []
-        headers = zip(message.rids, message.routes, message.attempts, message.reasoning_tokens, strict=True)
-        bodies = zip(message.offsets, message.token_ids, message.extras, strict=True)
-        rows = list(zip(headers, bodies, strict=True))  # a ragged batch raises before it changes anything
-        for (rid, route, attempt, reasoning_tokens), body in rows:
-            if (row := self._read(rid, route, *body)) is None:
+        for rid, route, attempt, offset, tokens, given, reasoning_tokens in message.rows():
+            if (row := self._read(rid, route, offset, tokens, given)) is None:
                 continue
             offset, tokens, reasoning, answer, extras = row
-            out.rids.append(rid)
-            out.routes.append(route)
-            out.attempts.append(attempt)
-            out.offsets.append(offset)
-            out.token_ids.append(tokens)
-            out.extras.append(extras)
-            out.reasoning_tokens.append(reasoning_tokens)
-            out.reasonings.append(reasoning)
-            out.texts.append(answer)
+            out.append(rid, route, attempt, offset, tokens, extras, reasoning_tokens, answer, reasoning)
             if extras is not None and extras.finish is not None:
                 self._decode_status.pop(rid, None)
                 self._finished.add(rid)
                 if stored:
-                    out.extras[-1] = _stamped(extras, body[2], stored)
-                if extras.finish.reason == "error" and (body[2] is None or body[2].finish is None):
+                    out.extras[-1] = _stamped(extras, given, stored)
+                if extras.finish.reason == "error" and (given is None or given.finish is None):
                     # The error is this stage's own, so the executor is still at work.
                     failure = extras.finish.failure
                     aborts.append(AbortReq(rid=request_id_of(rid), route=route, rids=[rid], failure=failure))
         return [out, *aborts] if out.rids else []
 
     def fail_all(self, failure: Failure) -> list[Message]:
-        live, count = self._decode_status, len(self)
-        finishes = BatchTokenIDOutput(
-            rids=list(live),
-            routes=[status.route for status in live.values()],
-            attempts=[0] * count,
-            offsets=[status.cursor.offset for status in live.values()],
-            token_ids=[[]] * count,
-            extras=[Extras(finish=failed(failure))] * count,
-            reasoning_tokens=[0] * count,
-        )
+        finishes = BatchTokenIDOutput()
+        for rid, status in self._decode_status.items():
+            finishes.append(rid, status.route, 0, status.cursor.offset, [], Extras(finish=failed(failure)))
         return self.handle(finishes, 0)
 
     def snapshot(self) -> bytes:

@@ -208,10 +208,6 @@ class Engine:
         self._extras.setdefault(sequence, {}).update(extras)
 
     def _emit(self, out: BatchSampledOutput, sequence: Sequence, tokens: list[int]) -> None:
-        extras = self._extras.pop(sequence, None)
-        out.rids.append(sequence.rid)
-        out.routes.append(sequence.job.route)
-        out.attempts.append(sequence.attempt)
-        out.offsets.append(len(sequence.output))
-        out.token_ids.append(tokens)
-        out.extras.append(Extras(**extras) if extras else None)
+        attached = self._extras.pop(sequence, None)
+        extras = Extras(**attached) if attached else None
+        out.append(sequence.rid, sequence.job.route, sequence.attempt, len(sequence.output), tokens, extras)

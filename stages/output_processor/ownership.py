@@ -1,24 +1,13 @@
-"""Which executor holds a sample, and whether the sample is to blame for those that held it before.
+"""Which executor holds a sample, and how many of those that held it before have crashed.
 
-A holder that is superseded without having released the sample has crashed. After two such crashes
-without progress the sample is a suspect, and its next holders run it alone for a few steps. Surviving
-that clears it. Only crashes alone and without progress can fail it, and it takes several,
-as one may be chance.
+A holder that is superseded without having released the sample has crashed. Progress clears the counts.
+`schemas.quarantine` says what they mean.
 """
 
 import msgspec
 
-from tokenbus.schemas.base import Failure
+from tokenbus.schemas import quarantine
 from tokenbus.schemas.control import HolderEvent
-
-SUSPECT_AFTER = 2
-GUILTY_AFTER = 3
-
-POISON = Failure(
-    message="This request crashes the executor, even when it runs alone. See the server's log.",
-    status=500,
-    code="quarantined",
-)
 
 
 class Custody(msgspec.Struct, kw_only=True):
@@ -33,11 +22,11 @@ class Custody(msgspec.Struct, kw_only=True):
 
     @property
     def suspect(self) -> bool:
-        return self.crashes >= SUSPECT_AFTER
+        return quarantine.EXECUTOR.is_suspect(self.crashes)
 
     @property
     def guilty(self) -> bool:
-        return self.lone_crashes >= GUILTY_AFTER
+        return quarantine.EXECUTOR.is_guilty(self.lone_crashes)
 
     def pass_to(self, attempt: int, progress: int) -> None:
         if self.latest == "alone":

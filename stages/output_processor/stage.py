@@ -11,7 +11,7 @@ from typing import ClassVar
 
 import msgspec
 
-from tokenbus.schemas import stamping
+from tokenbus.schemas import quarantine, stamping
 from tokenbus.schemas.base import Failure, Message
 from tokenbus.schemas.control import AbortReq, Claim, ClaimVerdict, EndThinkingReq, HolderNote, StopReq
 from tokenbus.schemas.model import ModelCard
@@ -29,7 +29,6 @@ from tokenbus.stages.decoding.offsets import (
     failed,
 )
 from tokenbus.stages.model.vocab import Vocab
-from tokenbus.stages.output_processor.ownership import POISON
 from tokenbus.stages.output_processor.sample import LiveSample
 
 
@@ -47,25 +46,6 @@ class _Output:
         self.stored = stored
         self.rows = BatchTokenIDOutput()
         self.stopped: list[str] = []
-
-    def add(
-        self,
-        rid: str,
-        route: str,
-        attempt: int,
-        offset: int,
-        tokens: list[int],
-        extras: Extras | None,
-        count: int,
-    ) -> None:
-        rows = self.rows
-        rows.rids.append(rid)
-        rows.routes.append(route)
-        rows.attempts.append(attempt)
-        rows.offsets.append(offset)
-        rows.token_ids.append(tokens)
-        rows.extras.append(extras)
-        rows.reasoning_tokens.append(count)
 
     def messages(self) -> list[Message]:
         # The stop comes second: it tells executors that the finish is stored.
@@ -128,9 +108,7 @@ class OutputProcessor:
         self._ended_early = RecentIds(state.ended_early, EARLY)
 
     def _judge(self, batch: BatchSampledOutput, position: int, out: _Output) -> list[Message]:
-        columns = (batch.rids, batch.routes, batch.attempts, batch.offsets, batch.token_ids, batch.extras)
-        rows = list(zip(*columns, strict=True))  # a ragged batch raises before it changes anything
-        for rid, route, attempt, offset, tokens, extras in rows:
+        for rid, route, attempt, offset, tokens, extras in batch.rows():
             sample = self._live.get(rid)
             if sample is None:
                 if not self._has_finished(rid):
@@ -150,7 +128,7 @@ class OutputProcessor:
             if tokens or (extras is not None and extras != NO_EXTRAS):
                 if last or not start:
                     extras = sample.stamp(tokens, extras, out.stored)
-                out.add(rid, route, attempt, start, tokens, extras, sample.reasoning_tokens)
+                out.rows.append(rid, route, attempt, start, tokens, extras, sample.reasoning_tokens)
             if last:
                 self._retire(out, rid)
         return out.messages()
@@ -173,7 +151,14 @@ class OutputProcessor:
                 sample.stamps = stamping.claimed(sample.stamps, out.stored)
         if any(sample.custody.guilty for sample in samples.values()):
             for rid, sample in samples.items():
-                self._cut(out, rid, sample, failed(POISON), sample.cursor.offset, sample.reasoning_tokens)
+                self._cut(
+                    out,
+                    rid,
+                    sample,
+                    failed(quarantine.EXECUTOR.failure),
+                    sample.cursor.offset,
+                    sample.reasoning_tokens,
+                )
             return out.messages()
 
         answers = out.messages()
@@ -218,13 +203,13 @@ class OutputProcessor:
     ) -> None:
         """End a live sample with a row that has no tokens."""
         extras = sample.stamp([], Extras(finish=finish, spec=sample.unsent_spec), out.stored)
-        out.add(rid, sample.route, sample.custody.attempt, offset, [], extras, count)
+        out.rows.append(rid, sample.route, sample.custody.attempt, offset, [], extras, count)
         self._retire(out, rid)
 
     def _refuse(self, out: _Output, rid: str, route: str, finish: Finish, offset: int = 0) -> None:
         """End a sample that is not live."""
         stamps = Stamps(last_sampled=out.stored) if out.stored else None
-        out.add(rid, route, 0, offset, [], Extras(finish=finish, stamps=stamps), 0)
+        out.rows.append(rid, route, 0, offset, [], Extras(finish=finish, stamps=stamps), 0)
         self._retire(out, rid)
 
     def _retire(self, out: _Output, rid: str) -> None:

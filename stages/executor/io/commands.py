@@ -36,15 +36,10 @@ class Start(NamedTuple):
         return HolderNote(rid=job.rid, route=job.route, rids=self.rids, attempt=self.attempt, event=event)
 
     def refusal(self, failure: Failure) -> BatchSampledOutput:
-        count = len(self.job.samples)
-        return BatchSampledOutput(
-            rids=self.rids,
-            routes=[self.job.route] * count,
-            attempts=[self.attempt] * count,
-            offsets=[0] * count,
-            token_ids=[[]] * count,
-            extras=[Extras(failure=failure)] * count,
-        )
+        rows = BatchSampledOutput()
+        for rid in self.rids:
+            rows.append(rid, self.job.route, self.attempt, 0, [], Extras(failure=failure))
+        return rows
 
 
 class Steer(NamedTuple):

@@ -15,7 +15,7 @@ from tokenbus.infra.bus import PARTITIONS, SAMPLED, Bus
 from tokenbus.schemas.base import Message
 from tokenbus.schemas.control import Claim, ClaimVerdict
 from tokenbus.schemas.ids import partition_of
-from tokenbus.schemas.outputs import BatchSampledOutput
+from tokenbus.schemas.outputs import BatchSampledOutput, unseen
 
 GATHER = 0.02
 """A dead executor's jobs come back together, in several pulls."""
@@ -43,8 +43,8 @@ class History:
 
     def on_row(self, rid: str, attempt: int, offset: int, tokens: list[int]) -> None:
         output = self.outputs[rid]
-        if attempt == self.attempt and offset <= len(output):
-            output += tokens[len(output) - offset :]
+        if attempt == self.attempt and offset <= len(output):  # after a gap, `result` finds the output short
+            output += unseen(tokens, offset, len(output))
 
     def result(self) -> Outputs | None:
         whole = all(len(self.outputs[sample.rid]) == sample.tokens for sample in self.verdict.samples)

@@ -165,11 +165,6 @@ class PoolingEngine:
             queued_time=work.queued_time,
             scheduled_time=work.scheduled_time,
         )
-        rows.rids.append(work.job.rid)
-        rows.routes.append(work.job.route)
-        rows.attempts.append(work.attempt)
-        rows.offsets.append(0)
-        rows.token_ids.append([])
-        rows.extras.append(Extras(stats=stats, failure=failure))
+        rows.append(work.job.rid, work.job.route, work.attempt, 0, [], Extras(stats=stats, failure=failure))
         self._ended.append(work.job.rid)
         self.stop(work.job.rid)

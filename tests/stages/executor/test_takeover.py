@@ -15,6 +15,7 @@ from tests.stages.executor.fleet import CARD, EOS, MARKERS, fleet_of, join, new_
 from tests.stages.executor.harness import make_job, random_tokens, save_model
 from tests.support.servers import eventually, frozen
 from tokenbus.infra.bus import SAMPLED
+from tokenbus.schemas import quarantine
 from tokenbus.schemas.control import Claim, ClaimVerdict, EndThinkingReq, StopReq
 from tokenbus.schemas.ids import new_request_id, sample_id
 from tokenbus.schemas.outputs import BatchTokenIDOutput
@@ -25,7 +26,6 @@ from tokenbus.stages.detokenizer.stage import Detokenizer
 from tokenbus.stages.executor.io.commands import Past
 from tokenbus.stages.executor.io.readback import History, _show
 from tokenbus.stages.model.vocab import Vocab
-from tokenbus.stages.output_processor.ownership import GUILTY_AFTER, SUSPECT_AFTER
 from tokenbus.stages.output_processor.stage import OutputProcessor
 
 pytestmark = pytest.mark.anyio
@@ -223,7 +223,7 @@ async def test_a_request_that_kills_executors_fails_alone(fleet, alone, offset):
         await eventually(lambda: process.exitcode or fleet.of(poison)[0].finish, 120)  # noqa: B023
     failed, *others = await fleet.finish(poison, *mates)
     assert (failed.finish.failure.status, failed.finish.failure.code) == (500, "quarantined")
-    assert len(fleet.processes) > SUSPECT_AFTER + GUILTY_AFTER
+    assert len(fleet.processes) > quarantine.SUSPECT_AFTER + quarantine.EXECUTOR.guilty_after
     same(others, alone(mates))
 
 
