@@ -3,7 +3,7 @@
 import logging
 import os
 import sys
-from typing import Any, cast, get_args
+from typing import Any
 
 import typer
 
@@ -11,17 +11,14 @@ from tokenbus import __version__
 from tokenbus.cli.bench.command import bench
 from tokenbus.cli.debug.bus_commands import backlog, purge, tail
 from tokenbus.cli.decode import decode
+from tokenbus.cli.flag_values import STAGES, join_modules
 from tokenbus.cli.flags import hide_secrets, parse_settings, with_settings
 from tokenbus.cli.replay.command import replay, trace
 from tokenbus.cli.requirements import requirements
 from tokenbus.infra.errors import StartupError, UsageError
-from tokenbus.infra.flags.lora import join_modules
 from tokenbus.infra.process.lifecycle import report
 from tokenbus.infra.redaction import DiscreetFormatter
-from tokenbus.infra.settings import Settings, variable_of
-from tokenbus.schemas.status import Stage
-
-STAGES = get_args(Stage)
+from tokenbus.infra.settings import Settings, inherited_settings, variable_of
 
 app = typer.Typer(
     add_completion=False,
@@ -76,15 +73,15 @@ def stage(name: str = typer.Argument(metavar="NAME", help=", ".join(STAGES)), **
     """
     if name not in STAGES:
         raise UsageError(f"There is no stage {name!r}. Give one of {', '.join(STAGES)}.")
-    if flags["replicas"] and variable_of("replicas") not in os.environ:  # `serve` passes on all its settings
+    if flags["replicas"] and variable_of("replicas") not in os.environ:  # a variable may be meant for both
         raise UsageError("--replicas is for `serve`. A `stage` is one worker, so start as many as you need.")
-    settings = parse_settings(flags)
+    settings = inherited_settings() or parse_settings(flags)
     hide_secrets(flags)
     _start_logging(name, settings)
     from tokenbus.cli.stage import run_stage
 
     try:
-        run_stage(cast(Stage, name), settings)
+        run_stage(name, settings)
     except StartupError as error:
         # Several stages may meet the same problem, and a supervisor tells it once.
         if report("failed", str(error)):

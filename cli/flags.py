@@ -5,22 +5,18 @@ import os
 import re
 import sys
 from collections.abc import Callable
-from typing import Any, Literal, get_args, get_origin, get_type_hints
+from typing import Any, Literal, NamedTuple, get_args, get_origin, get_type_hints
 
 import msgspec
 import typer
 
-from tokenbus.cli.foreign import FOREIGN, check_foreign
+from tokenbus.cli.flag_values import PARSERS, adapter_name_taken
 from tokenbus.infra.errors import UsageError
-from tokenbus.infra.flags.images import images_per_prompt, media_domains, processor_options
-from tokenbus.infra.flags.lora import check_lora_flags
-from tokenbus.infra.flags.sites import allowed_hosts, allowed_origins
 from tokenbus.infra.redaction import KEYS, URLS
-from tokenbus.infra.settings import Settings, variable_of
-from tokenbus.schemas.status import Stage
+from tokenbus.infra.settings import FLAGS, Settings, Text, variable_of
 
 HINTS = get_type_hints(Settings, include_extras=True)
-TYPES = get_type_hints(Settings)
+TYPES = {name: kind for name, kind in get_type_hints(Settings).items() if name in FLAGS}
 
 # vLLM's spellings.
 ALIASES = {
@@ -30,15 +26,46 @@ ALIASES = {
 }
 SECRETS = (*KEYS, *URLS)
 REPEATABLE = ("replicas",)
+MAY_BE_EMPTY = ("reasoning_effort_budgets",)
 SIZES = {"k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20, "g": 10**9, "G": 2**30}
 NOT_SIZES = ("port", "probe_port", "retention_seconds")
-"""Or `30m` would keep prompts for 347 days."""
+"""Numbers that take no suffix of SIZES, or `30m` would keep prompts for 347 days."""
+
+
+class Foreign(NamedTuple):
+    """Another server's flag that is no setting here, so that a pasted command runs or says why it cannot."""
+
+    values: tuple[str, ...] = ()
+    """The values that ask for what we do anyway. A flag without any is a switch."""
+    otherwise: str = ""
+    """Why any other value is refused."""
+    short: tuple[str, ...] = ()
+
+
+REASONING_PARSERS = (
+    *("deepseek_r1", "deepseek_v3", "gemma4", "glm45", "glm47", "mistral", "openai_gptoss", "qwen3"),
+    *("deepseek-r1", "deepseek-v3", "gpt-oss", "qwen3-thinking"),  # SGLang's, where they differ
+)
+FOREIGN = {
+    "allowed_headers": Foreign(('["*"]',), "a page in --allowed-origins may send any header"),
+    "allowed_methods": Foreign(('["*"]',), "a page in --allowed-origins may use any method"),
+    "enable_auto_tool_choice": Foreign(),
+    "enable_chunked_prefill": Foreign(),
+    "enable_request_id_headers": Foreign(),
+    "reasoning_parser": Foreign(
+        REASONING_PARSERS,
+        "its markers are not among those detected. Give them with --reasoning-start and --reasoning-end",
+    ),
+    "tensor_parallel_size": Foreign(
+        ("1",), "a model runs on one device. For more copies of it, use --replicas executor=N", short=("-tp",)
+    ),
+}
 
 
 def with_settings(command: Callable[..., None]) -> Callable[..., None]:
     """Give a command a flag for each setting. It takes them as `**flags`, for `parse_settings`."""
     own = [one for one in inspect.signature(command).parameters.values() if one.kind != one.VAR_KEYWORD]
-    flags = [_parameter(field.name, field.default) for field in msgspec.structs.fields(Settings)]
+    flags = [_parameter(name, default) for name, default in Settings().as_flags().items()]
     flags += map(_hidden_parameter, FOREIGN)
     command.__signature__ = inspect.Signature(own + flags)  # type: ignore[attr-defined]
     command.__annotations__ = {one.name: one.annotation for one in own + flags}
@@ -47,41 +74,25 @@ def with_settings(command: Callable[..., None]) -> Callable[..., None]:
 
 def parse_settings(flags: dict[str, Any]) -> Settings:
     given = {name: value for name, value in flags.items() if value is not None}
-    for name in FOREIGN:
-        if name in given:
-            check_foreign(flag_of(name), FOREIGN[name], given.pop(name))
+    for name, foreign in FOREIGN.items():
+        if (value := given.pop(name, None)) is not None and foreign.values and value not in foreign.values:
+            raise UsageError(f"{flag_of(name)} {value} is not supported: {foreign.otherwise}.")
     if given.get("max_model_len") in ("auto", "-1"):
         raise UsageError(
             "--max-model-len cannot be fitted to memory. Give a number, or leave it out for the model's own."
         )
-    settings = Settings(**{name: _parse(name, value) for name, value in given.items()})
+    values = {name: _parse(name, value) for name, value in given.items()}
+    texts = {name: values[name] for name in PARSERS if name in values}
+    settings = Settings(
+        **values | {name: PARSERS[name](text) for name, text in texts.items()}, flag_texts=texts
+    )
     if settings.retention_seconds is not None and settings.retention_seconds <= settings.request_timeout:
         raise UsageError(
             f"--retention-seconds must be more than --request-timeout, which is {settings.request_timeout:g}."
         )
     _check_keys(settings)
-    replica_counts(settings)
-    allowed_origins(settings)
-    allowed_hosts(settings)
-    media_domains(settings)
-    images_per_prompt(settings)
-    processor_options(settings)
-    check_lora_flags(settings)
+    _check_lora(settings)
     return settings
-
-
-def replica_counts(settings: Settings) -> dict[Stage, int]:
-    counts: dict[Stage, int] = dict.fromkeys(get_args(Stage), 1)
-    for entry in filter(None, (settings.replicas or "").split(",")):
-        name, _, count = entry.strip().replace("_", "-").partition("=")
-        least = 0 if name == "gateway" else 1
-        if name not in counts or not re.fullmatch(r"[0-9]{1,3}", count) or int(count) < least:
-            raise UsageError(
-                f"--replicas must be STAGE=N, not {entry!r}. N is from 1 to 999 (or 0 gateways), "
-                f"and STAGE is one of {', '.join(counts)}."
-            )
-        counts[name] = int(count)
-    return counts
 
 
 def flag_of(field: str) -> str:
@@ -114,6 +125,14 @@ def _check_keys(settings: Settings) -> None:
         raise UsageError("--admin-key must differ from --api-key, or every client could read every prompt.")
 
 
+def _check_lora(settings: Settings) -> None:
+    if not settings.enable_lora and (settings.lora_modules or settings.allowed_lora_dirs):
+        flag = "--lora-modules" if settings.lora_modules else "--allowed-lora-dirs"
+        raise UsageError(f"{flag} needs --enable-lora.")
+    if settings.served_name in settings.lora_modules:
+        raise adapter_name_taken(settings.served_name)
+
+
 def _parameter(name: str, default: object) -> inspect.Parameter:
     kind, flag = TYPES[name], flag_of(name)
     text = next((note for note in getattr(HINTS[name], "__metadata__", ()) if isinstance(note, str)), "")
@@ -141,7 +160,10 @@ def _hidden_parameter(name: str) -> inspect.Parameter:
 
 
 def _parse(name: str, given: Any) -> Any:
-    kind = TYPES[name]
+    """A number, a choice or text. The text of a flag in PARSERS has yet to be parsed."""
+    kind, hint = TYPES[name], HINTS[name]
+    if name in PARSERS:
+        hint = str if name in MAY_BE_EMPTY else Text
     if name in REPEATABLE:
         given = ",".join(given)
     value = ALIASES.get(name, {}).get(given, given)
@@ -152,7 +174,7 @@ def _parse(name: str, given: Any) -> Any:
         elif kind is float:
             value = float(value)
         msgspec.msgpack.encode(value)  # Settings travel in heartbeats.
-        return msgspec.convert(value, HINTS[name])
+        return msgspec.convert(value, hint)
     except UnicodeError:
         raise UsageError(f"{flag_of(name)} ({variable_of(name)}) is not valid UTF-8.") from None
     except msgspec.ValidationError as error:

@@ -22,7 +22,7 @@ from pathlib import Path
 import msgspec
 from rich.console import Console
 
-from tokenbus.cli.flags import replica_counts
+from tokenbus.cli.flag_values import STAGES
 from tokenbus.cli.progress import Progress
 from tokenbus.cli.requirements import require_torch
 from tokenbus.cli.stage import CHECKPOINT, REPLICA
@@ -33,8 +33,7 @@ from tokenbus.infra.errors import StartupError
 from tokenbus.infra.process.broker import EmbeddedBroker, data_folder, running_broker_url
 from tokenbus.infra.process.listener import LISTENER_FD, is_loopback, listen
 from tokenbus.infra.process.supervisor import Child, Supervisor
-from tokenbus.infra.redaction import KEYS
-from tokenbus.infra.settings import Settings, to_environment, variable_of
+from tokenbus.infra.settings import FLAGS, Settings, to_environment, variable_of
 from tokenbus.schemas.orders import PauseGenerationReqInput
 from tokenbus.schemas.status import Stage
 from tokenbus.stages.model.checkpoint import fetch, fetch_weights
@@ -52,7 +51,7 @@ def run_server(settings: Settings) -> None:
             signal.signal(number, signal.default_int_handler)
     began = time.monotonic()
     console = Console(highlight=False, markup=False, soft_wrap=True)
-    replicas = replica_counts(settings)
+    replicas = {stage: settings.replicas.get(stage, 1) for stage in STAGES}
     if (settings.probe_port or 0) + sum(replicas.values()) > 2**16:
         raise StartupError("Each process takes a port from --probe-port up. Give a lower one.")
     listener = listen(settings, settings.port) if replicas["gateway"] else None
@@ -156,17 +155,20 @@ def _with_probe(settings: Settings, number: int) -> Settings:
 def _replica(
     stage: Stage, index: int, count: int, settings: Settings, folder: Path, listener: socket.socket | None
 ) -> Child:
-    env = os.environ | to_environment(settings) | {CHECKPOINT: str(folder), REPLICA: f"{index}/{count}"}
+    if stage != "gateway":
+        # A worker has no use for the keys, but its probe may listen wherever the server does.
+        exposed = settings.allow_unauthenticated or settings.api_key is not None
+        settings = msgspec.structs.replace(
+            settings, api_key=None, admin_key=None, allow_unauthenticated=exposed
+        )
+    flags = set(map(variable_of, FLAGS))
+    env = {name: value for name, value in os.environ.items() if name not in flags}
+    env |= to_environment(settings) | {CHECKPOINT: str(folder), REPLICA: f"{index}/{count}"}
     # -P: a module in the working directory must not stand in for one of ours.
     command = [sys.executable, "-P", "-m", "tokenbus", "stage", stage]
     child = Child(stage if count == 1 else f"{stage} {index}", command, env)
     if stage == "gateway" and listener:
         env[LISTENER_FD], child.keep_fds = str(listener.fileno()), (listener.fileno(),)
-    else:
-        for key in KEYS:
-            env.pop(variable_of(key), None)
-        if settings.api_key:  # It has no use for the key, but its probe may listen wherever the server does.
-            env[variable_of("allow_unauthenticated")] = "True"
     return child
 
 
@@ -217,7 +219,7 @@ def _exposure(settings: Settings) -> str:
 
 def _welcome(console: Console, settings: Settings, folder: Path, seconds: float) -> None:
     url, model = f"http://{_own_address(settings)}", settings.served_name
-    if not replica_counts(settings)["gateway"]:
+    if settings.replicas.get("gateway") == 0:
         console.print(f"Ready in {seconds:.1f} s: the broker's gateways serve {model}", style="bold green")
         return
     path, fields = _example(settings, folder)

@@ -18,7 +18,6 @@ import uvloop
 from tokenbus.cli.requirements import require_torch
 from tokenbus.infra.bus import Bus
 from tokenbus.infra.bus.identity import LORA, WEIGHTS, Identity, join
-from tokenbus.infra.flags.lora import describe_lora
 from tokenbus.infra.process.broker import data_folder, running_broker_url, wait_for_another_broker
 from tokenbus.infra.process.lifecycle import SIGNALS, drain_on_signal, listeners, report
 from tokenbus.infra.process.listener import gateway_listener
@@ -72,7 +71,7 @@ def _exit_when_orphaned(settings: Settings) -> None:
 def _run_executor(settings: Settings) -> None:
     from tokenbus.stages.executor.io.service import ExecutorService
     from tokenbus.stages.model.config import load_card
-    from tokenbus.stages.model.fingerprint import describe_model, describe_weights
+    from tokenbus.stages.model.fingerprint import describe_lora, describe_model, describe_weights
     from tokenbus.stages.model.vocab import Vocab
 
     folder = _checkpoint(settings)

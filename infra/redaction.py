@@ -5,8 +5,6 @@ import os
 import re
 from urllib.parse import unquote
 
-from msgspec.structs import asdict
-
 from tokenbus.infra.settings import Settings
 
 HIDDEN = "<hidden>"
@@ -40,7 +38,7 @@ def without_secrets(settings: Settings) -> dict[str, object]:
     """A secret is known by its name, so that a new setting is covered too."""
     return {
         name: redact(value) if isinstance(value, str) and _URL_NAME.search(name) else value
-        for name, value in asdict(settings).items()
+        for name, value in settings.as_flags().items()
         if not _SECRET_NAME.search(name)
     }
 

@@ -1,16 +1,25 @@
 """Every setting of a server. A field is the flag of that name, and the variable TOKENBUS_<NAME>.
 
-The string in a field's annotation is its help text, and its type is what the command line checks.
+The string in a field's annotation is its help text. The command line parses each value once, into the field's
+type, and `serve` hands its workers the result as one value.
 """
 
-from typing import Annotated, Literal
+import json
+import os
+from pathlib import Path
+from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta
 
 DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MOST_PIXELS = 160 * 10**6
-"""Of an image. Pillow itself refuses a few more."""
+"""The highest --max-image-pixels. Pillow itself refuses an image that is a little larger."""
+ANY = "*"
+"""In --allowed-origins and --allowed-hosts."""
+DEFAULT_MAX_IMAGES = 32
+EFFORT_BUDGETS = {"minimal": 128, "low": 1024, "medium": 4096, "high": 16384, "xhigh": -1, "max": -1}
+SETTINGS_VARIABLE = "TOKENBUS_INTERNAL_SETTINGS"
 
 Text = Annotated[str, Meta(min_length=1)]
 Count = Annotated[int, Meta(ge=0)]
@@ -55,9 +64,9 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     min_answer_tokens: Annotated[
         Count | None, "Close thinking in time to leave this many of max_tokens. Default: by request."
     ] = None
-    reasoning_effort_budgets: Annotated[str, "The budget that each reasoning_effort stands for."] = (
-        "minimal=128,low=1024,medium=4096,high=16384,xhigh=-1,max=-1"
-    )
+    reasoning_effort_budgets: Annotated[
+        dict[str, int], "The budget that each reasoning_effort stands for."
+    ] = msgspec.field(default_factory=EFFORT_BUDGETS.copy)
 
     # The executor. None takes a default that suits the device.
     device: Annotated[Text, "auto, cpu, cuda or cuda:N."] = "auto"
@@ -87,26 +96,26 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
 
     # Adapters
     enable_lora: Annotated[bool, "Serve LoRA adapters beside the model."] = False
-    lora_modules: Annotated[Text | None, "The adapters to load at the start, each as NAME=PATH."] = None
+    lora_modules: Annotated[dict[str, str], "The adapters to load at the start, each as NAME=PATH."] = {}
     max_loras: Annotated[int, Meta(ge=1, le=256), "The most adapters in one batch."] = 8
     max_lora_rank: Annotated[int, Meta(ge=1, le=512), "The highest rank of an adapter."] = 16
     allowed_lora_dirs: Annotated[
-        Text | None, "The folders, between commas, that adapters may be loaded from while serving."
-    ] = None
+        tuple[Path, ...], "The folders, between commas, that adapters may be loaded from while serving."
+    ] = ()
 
     # Images
     allowed_media_domains: Annotated[
-        Text | None, "The hosts, between commas, that images may be fetched from. Default: none."
-    ] = None
+        frozenset[str], "The hosts, between commas, that images may be fetched from. Default: none."
+    ] = frozenset()
     limit_mm_per_prompt: Annotated[
-        Text | None, 'The most images in a prompt, as {"image": N} or image=N. Default: 32.'
-    ] = None
+        dict[str, int], 'The most images in a prompt, as {"image": N} or image=N. Default: 32.'
+    ] = {}
     max_image_pixels: Annotated[
         int, Meta(ge=1, le=MOST_PIXELS), "The most pixels of an image, as its file's header gives them."
     ] = 64 * 2**20
     mm_processor_kwargs: Annotated[
-        Text | None, "JSON that replaces the image processor's size or do_image_splitting."
-    ] = None
+        dict[str, Any], "JSON that replaces the image processor's size or do_image_splitting."
+    ] = {}
 
     # HTTP
     host: Annotated[Text, "The address to listen on."] = "127.0.0.1"
@@ -115,11 +124,11 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     admin_key: Annotated[Text | None, "The bearer token for routes that steer or inspect the server."] = None
     allow_unauthenticated: Annotated[bool, "Listen beyond loopback without --api-key."] = False
     allowed_origins: Annotated[
-        Text | None, "The origins of web pages that may call the server, between commas or as a JSON list."
-    ] = None
+        frozenset[str], "The origins of web pages that may call the server, between commas or as a JSON list."
+    ] = frozenset()
     allowed_hosts: Annotated[
-        Text | None, "The public DNS names that the server answers to, such as a reverse proxy's."
-    ] = None
+        frozenset[str], "The public DNS names that the server answers to, such as a reverse proxy's."
+    ] = frozenset()
     serve_other_models: Annotated[bool, "Route requests to every model on the broker, by name."] = True
     max_concurrent_requests: Annotated[Positive, "The most requests that one gateway keeps open."] = 4096
     max_sessions: Annotated[int, Meta(ge=0, le=65536), "The most sessions that a model keeps open."] = 1024
@@ -136,9 +145,9 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         float, Meta(ge=0, le=18000), "Seconds that a gateway gives its open replies after SIGTERM."
     ] = 30.0
 
-    # Evidence
+    # Observability
     enable_log_requests: Annotated[bool, "Write a line of JSON for each request to standard output."] = False
-    request_log: Annotated[Text | None, "Append those lines to this file instead."] = None
+    request_log: Annotated[Path | None, "Append those lines to this file instead."] = None
     log_prompts: Annotated[bool, "Put prompts and error messages in the request log."] = False
     max_log_len: Annotated[
         int, Meta(ge=1, le=2**20), "The most characters or token ids of a request's prompts that are logged."
@@ -149,8 +158,8 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
 
     # Processes
     replicas: Annotated[
-        Text | None, "STAGE=N runs N processes of a stage, such as executor=2. It may be repeated."
-    ] = None
+        dict[str, int], "STAGE=N runs N processes of a stage, such as executor=2. It may be repeated."
+    ] = {}
     probe_port: Annotated[
         Annotated[int, Meta(ge=1, le=65535)] | None,
         "Answer /live and /ready for this process. Those of `serve` count up from it.",
@@ -158,13 +167,13 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
 
     # The bus
     data_dir: Annotated[
-        Text | None, "The embedded broker's folder. Default: ~/.local/state/tokenbus/PORT."
+        Path | None, "The embedded broker's folder. Default: ~/.local/state/tokenbus/PORT."
     ] = None
     nats_url: Annotated[Text | None, "Use this NATS server, and not an embedded one."] = None
-    nats_creds: Annotated[Text | None, "A .creds file, with a NATS user's JWT and seed."] = None
-    nats_ca: Annotated[Text | None, "Use TLS, and trust the certificates in this PEM file."] = None
-    nats_cert: Annotated[Text | None, "A PEM client certificate for the broker."] = None
-    nats_key: Annotated[Text | None, "Its key, unless that is in the same file."] = None
+    nats_creds: Annotated[Path | None, "A .creds file, with a NATS user's JWT and seed."] = None
+    nats_ca: Annotated[Path | None, "Use TLS, and trust the certificates in this PEM file."] = None
+    nats_cert: Annotated[Path | None, "A PEM client certificate for the broker."] = None
+    nats_key: Annotated[Path | None, "Its key, unless that is in the same file."] = None
     nats_replicas: Annotated[
         Annotated[int, Meta(ge=1, le=5)] | None, "Keep each stream on this many nodes of a cluster."
     ] = None
@@ -176,9 +185,28 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         "The most disk that the broker uses, such as 20G. Default: 11G, for new streams.",
     ] = None
 
+    flag_texts: dict[str, str] = {}
+    """Not a flag: the text that each list, mapping and path above was parsed from, if it was given."""
+
     @property
     def served_name(self) -> str:
         return self.served_model_name or self.model
+
+    @property
+    def max_images(self) -> int:
+        return self.limit_mm_per_prompt.get("image", DEFAULT_MAX_IMAGES)
+
+    def as_flags(self) -> dict[str, str | int | float | None]:
+        """Each flag's value, with lists, mappings and paths as the text that the command line gave."""
+        values = {name: getattr(self, name) for name in FLAGS}
+        plain = {
+            name: value if isinstance(value, str | int | float) else None for name, value in values.items()
+        }
+        efforts = ",".join(f"{name}={budget}" for name, budget in self.reasoning_effort_budgets.items())
+        return plain | {"reasoning_effort_budgets": efforts} | self.flag_texts
+
+
+FLAGS = tuple(name for name in Settings.__struct_fields__ if name != "flag_texts")
 
 
 def variable_of(field: str) -> str:
@@ -186,6 +214,13 @@ def variable_of(field: str) -> str:
 
 
 def to_environment(settings: Settings) -> dict[str, str]:
-    """The variables that give another process these settings, out of sight of `ps`."""
-    values = msgspec.structs.asdict(settings)
-    return {variable_of(field): str(value) for field, value in values.items() if value is not None}
+    """The one variable that gives a worker these settings, out of sight of `ps`."""
+    return {SETTINGS_VARIABLE: json.dumps(msgspec.to_builtins(settings, enc_hook=os.fspath))}
+
+
+def inherited_settings() -> Settings | None:
+    """The settings that `serve` gave this process, or None if it was started by hand."""
+    if SETTINGS_VARIABLE not in os.environ:
+        return None
+    fields = json.loads(os.environ[SETTINGS_VARIABLE])
+    return msgspec.convert(fields, Settings, dec_hook=lambda kind, text: kind(text))

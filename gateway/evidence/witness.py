@@ -1,7 +1,6 @@
 """Where a gateway's accounts go, as its settings say."""
 
 from collections.abc import Mapping
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tokenbus.gateway.evidence.account import Account
@@ -24,8 +23,7 @@ class Witness:
             raise StartupError("--log-prompts needs --enable-log-requests or --request-log.")
         self.prompt_room = settings.max_log_len if settings.log_prompts else 0
         self._spans = _spans(settings.otlp_traces_endpoint) if settings.otlp_traces_endpoint else None
-        path = None if settings.request_log is None else Path(settings.request_log).expanduser()
-        self._log = RequestLog(path) if logs else None
+        self._log = RequestLog(settings.request_log) if logs else None
         self.listens = logs or self._spans is not None
 
     def tell(self, account: Account, timeline: Timeline, headers: Mapping[str, str]) -> None:

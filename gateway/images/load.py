@@ -17,7 +17,6 @@ from tokenbus.gateway.errors import ApiError, invalid, refusal
 from tokenbus.gateway.images.errors import bad_image
 from tokenbus.gateway.images.fetch import Fetcher
 from tokenbus.gateway.inbound.attachments import unreadable
-from tokenbus.infra.flags.images import images_per_prompt, media_domains
 from tokenbus.infra.settings import Settings
 from tokenbus.schemas.images import ImageFile
 from tokenbus.schemas.model import ModelCard
@@ -44,8 +43,8 @@ class _Allowance:
 class ImageLoader:
     def __init__(self, settings: Settings, card: ModelCard) -> None:
         self._card = card
-        self._most = images_per_prompt(settings)
-        self._fetcher = Fetcher(media_domains(settings))
+        self._most = settings.max_images
+        self._fetcher = Fetcher(settings.allowed_media_domains)
 
     async def load(self, prompt: P) -> P:
         return (await self.load_all([prompt]))[0]

@@ -16,8 +16,7 @@ from starlette.datastructures import Headers
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp
 
-from tokenbus.infra.flags.sites import ANY, allowed_hosts, allowed_origins
-from tokenbus.infra.settings import Settings
+from tokenbus.infra.settings import ANY, Settings
 from tokenbus.schemas.base import Failure
 
 _PRIVATE_SUFFIXES = (".localhost", ".internal", ".svc", ".cluster.local")
@@ -32,10 +31,10 @@ class Guard:
     @classmethod
     def of(cls, settings: Settings) -> Self:
         """Whatever it listens on: a container's 0.0.0.0 is often a laptop's loopback."""
-        hosts = allowed_hosts(settings)
+        hosts = settings.allowed_hosts
         if not hosts and settings.api_key:
             hosts = frozenset({ANY})
-        return cls(allowed_origins(settings), hosts | {settings.host.lower()})
+        return cls(settings.allowed_origins, hosts | {settings.host.lower()})
 
     def objection(self, headers: Headers, *, admin: bool, only_reads: bool) -> Failure | None:
         """Why this request may not go on, if it may not."""

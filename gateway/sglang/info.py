@@ -15,11 +15,11 @@ from tokenbus.gateway.pipelines.models import Models
 from tokenbus.gateway.pipelines.probe import Probes
 from tokenbus.gateway.sglang.errors import error_response
 from tokenbus.infra.redaction import without_secrets
-from tokenbus.infra.settings import Settings
+from tokenbus.infra.settings import FLAGS
 from tokenbus.schemas.model import ModelCard
 from tokenbus.schemas.status import EngineStatus, WorkerStatus
 
-_MODEL_FLAGS = frozenset(takewhile(lambda name: name != "host", Settings.__struct_fields__))
+_MODEL_FLAGS = frozenset(takewhile(lambda name: name != "host", FLAGS))
 """Those of the model and its executors, which come first. A gateway has them for its own model only."""
 
 
@@ -51,7 +51,7 @@ class InfoRoutes:
         card, executors = pipeline.card, [one for one in pipeline.roster.executors() if one.ready]
         states = [_describe_executor(one) for one in sorted(executors, key=lambda one: one.worker)]
         first = states[0] if states else {}
-        resolved = {name: first[name] for name in Settings.__struct_fields__ if name in first}
+        resolved = {name: first[name] for name in FLAGS if name in first}
         foreign = _MODEL_FLAGS if pipeline.guest else ()
         return JsonResponse(
             {name: value for name, value in without_secrets(pipeline.settings).items() if name not in foreign}

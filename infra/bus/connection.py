@@ -4,7 +4,6 @@ import logging
 import ssl
 from collections.abc import Awaitable, Callable
 from importlib.util import find_spec
-from pathlib import Path
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
@@ -128,11 +127,11 @@ def _credentials_file(settings: Settings) -> str | None:
     if settings.nats_creds is None:
         return None
     try:
-        content = Path(settings.nats_creds).read_bytes()
+        content = settings.nats_creds.read_bytes()
     except OSError as error:
         raise StartupError(f"Cannot read --nats-creds {settings.nats_creds} ({error.strerror}).") from None
     if b"BEGIN NATS USER JWT" not in content or b"BEGIN USER NKEY SEED" not in content:
         raise StartupError("--nats-creds must be a .creds file, with a user's JWT and seed.")
     if find_spec("nkeys") is None:
         raise StartupError("--nats-creds needs the nkeys package. Run `pip install 'nats-py[nkeys]'`.")
-    return settings.nats_creds
+    return str(settings.nats_creds)

@@ -39,7 +39,7 @@ def free_port() -> int:
 
 def data_folder(settings: Settings) -> Path:
     if settings.data_dir is not None:
-        return Path(settings.data_dir).expanduser().absolute()
+        return settings.data_dir.absolute()
     state = os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state"
     return Path(state, "tokenbus", str(settings.port))
 

@@ -98,7 +98,7 @@ def _take(lock: int, mode: int) -> bool:
 
 @contextmanager
 def _broker(folder: Path) -> Iterator[str]:
-    broker = EmbeddedBroker(Settings(data_dir=str(folder)))
+    broker = EmbeddedBroker(Settings(data_dir=folder))
     child = Child("broker", broker.command, {}, cwd=folder, log=broker.log)
     with Supervisor() as supervisor:
         try:

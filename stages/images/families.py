@@ -4,7 +4,6 @@ from pathlib import Path
 from typing import Any
 
 from tokenbus.infra.errors import StartupError
-from tokenbus.infra.flags.images import processor_options
 from tokenbus.infra.settings import Settings
 from tokenbus.schemas.images import Vision
 from tokenbus.stages.images.idefics3 import Idefics3Tiler
@@ -16,7 +15,7 @@ TILERS: dict[str, type[Tiler]] = {"Idefics3ForConditionalGeneration": Idefics3Ti
 
 def read_vision(settings: Settings, folder: Path, config: dict[str, Any]) -> Vision | None:
     family = next(iter(config.get("architectures") or []), "")
-    options = processor_options(settings)
+    options = settings.mm_processor_kwargs
     if family not in TILERS:
         if options:
             raise StartupError(f"{settings.model} takes no images. Leave out --mm-processor-kwargs.")

@@ -54,7 +54,7 @@ def _digest_of_tokens(vocab: Vocab) -> str:
 def describe_prompting(settings: Settings, folder: Path) -> dict[str, str]:
     """What else decides the job that a tokenizer makes of a request."""
     templates = json.dumps([chat_templates(settings, folder), named_tokens(folder)], sort_keys=True)
-    efforts = settings.reasoning_effort_budgets.replace(" ", "").split(",")
+    efforts = (f"{name}={budget}" for name, budget in settings.reasoning_effort_budgets.items())
     return {
         "chat template": _digest(templates.encode()),
         "--thinking-token-budget": str(settings.thinking_token_budget),
@@ -98,3 +98,10 @@ def _digest_of(record: object, fields: tuple[str, ...]) -> str:
 
 def _digest(*parts: bytes) -> str:
     return hashlib.sha256(b"".join(parts)).hexdigest()[:12]
+
+
+def describe_lora(settings: Settings) -> str:
+    """What executors must agree on, since any of them may get any request."""
+    if not settings.enable_lora:
+        return "no LoRA"
+    return " ".join([f"LoRA up to rank {settings.max_lora_rank}", *sorted(settings.lora_modules)])

@@ -1,10 +1,7 @@
 """Resolves how long a request may think. `schemas.thinking` has the rule that enforces it."""
 
-import re
-
 from msgspec.structs import replace
 
-from tokenbus.infra.errors import StartupError
 from tokenbus.infra.settings import Settings
 from tokenbus.schemas.model import Markers
 from tokenbus.schemas.params import INT32_MAX, Phrase, ThinkingParams
@@ -25,7 +22,7 @@ class Budgets:
         self._min_answer_tokens = settings.min_answer_tokens
         self._has_own_phrase = settings.reasoning_force is not None
         # A budget of 0 ends the thinking of a model whose template has no switch.
-        self._efforts = _parse_efforts(settings.reasoning_effort_budgets) | {"none": 0}
+        self._efforts = settings.reasoning_effort_budgets | {"none": 0}
 
     def budget(self, options: GenerateOptions) -> int:
         effort, budget = options.reasoning_effort, options.thinking_budget
@@ -99,14 +96,3 @@ def _continues_call(chat: ChatPrompt, prompt: EncodedPrompt, markers: Markers) -
         return False
     ids, opener = prompt.ids[prompt.scan_from :], list(markers.tool)
     return any(ids[at : at + len(opener)] == opener for at, token in enumerate(ids) if token == opener[0])
-
-
-def _parse_efforts(table: str) -> dict[str, int]:
-    efforts = {}
-    for entry in filter(str.strip, table.split(",")):
-        if not (match := re.fullmatch(r"\s*([\w-]+)\s*=\s*(-1|\d+)\s*", entry)):
-            raise StartupError(
-                f"--reasoning-effort-budgets takes entries like low=1024,high=-1, not {entry!r}."
-            )
-        efforts[match[1]] = int(match[2])
-    return efforts

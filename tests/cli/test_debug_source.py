@@ -36,7 +36,7 @@ def test_a_stopped_servers_folder_is_read_whole_however_old_and_is_not_changed()
         assert sum(path.suffix == ".blk" and "sampled" in str(path) for path in before) > 1
         with reading(broker.folder):
             with pytest.raises(StartupError, match="is using"):
-                EmbeddedBroker(Settings(data_dir=str(broker.folder)))
+                EmbeddedBroker(Settings(data_dir=broker.folder))
             with pytest.raises(StartupError, match="Another command"), changing(broker.folder):
                 pass
         time.sleep(max(expired - time.time(), 0))

@@ -2,19 +2,21 @@ import re
 from pathlib import Path
 
 import pytest
+from msgspec.structs import replace
 from typer.testing import CliRunner
 
 from tests.cli.debugging import tokenbus
-from tokenbus.cli import serve
+from tokenbus.cli import serve, stage
 from tokenbus.cli.app import app
-from tokenbus.cli.flags import flag_of, replica_counts
+from tokenbus.cli.flags import flag_of
 from tokenbus.infra.errors import UsageError
-from tokenbus.infra.settings import Settings, to_environment, variable_of
+from tokenbus.infra.redaction import without_secrets
+from tokenbus.infra.settings import FLAGS, Settings, variable_of
 
 
 @pytest.fixture
 def parse(monkeypatch):
-    for field in Settings.__struct_fields__:
+    for field in FLAGS:
         monkeypatch.delenv(variable_of(field), raising=False)
     parsed = []
     monkeypatch.setattr(serve, "run_server", parsed.append)
@@ -53,23 +55,60 @@ def test_a_flag_beats_its_variable(parse):
 def test_replicas_may_be_repeated_listed_or_a_variable(parse):
     repeated = parse("--replicas", "executor=2", "--replicas", "output_processor=3")
     listed = parse(env={"TOKENBUS_REPLICAS": "executor=2, output-processor=3"})
-    expected = {"gateway": 1, "tokenizer": 1, "executor": 2, "output-processor": 3, "detokenizer": 1}
-    assert replica_counts(repeated) == replica_counts(listed) == expected
+    assert repeated.replicas == listed.replicas == {"executor": 2, "output-processor": 3}
 
 
-def test_a_stage_gets_its_servers_settings_exactly(parse):
-    settings = Settings(
-        reasoning_force=" Time is up.\n</think>\n",
-        served_model_name="null",
-        api_key="0123",
-        enable_prefix_caching=False,
-        enforce_eager=True,
-        gpu_memory_utilization=0.5,
-        thinking_token_budget=0,
-        replicas="executor=2,gateway=3",
-        retention_bytes=2**40,
-    )
-    assert parse(env=to_environment(settings)) == settings
+TEXTS = {
+    "reasoning_effort_budgets": "low=7, high=-1",
+    "lora_modules": "a=/x,b=org/name",
+    "allowed_lora_dirs": "/x, /y",
+    "allowed_origins": '["https://App.example:443/"]',
+    "limit_mm_per_prompt": "image=2",
+    "mm_processor_kwargs": '{"size": {"longest_edge": 512}}',
+    "replicas": "executor=2,gateway=3",
+    "data_dir": "~/data/",
+}
+
+
+def words_of(values):
+    return [f"{flag_of(name)}={value}" for name, value in values.items()]
+
+
+def test_lists_mappings_and_paths_are_parsed_once_and_shown_as_they_were_given(parse):
+    settings = parse("--enable-lora", *words_of(TEXTS))
+    assert {name: getattr(settings, name) for name in TEXTS} == {
+        "reasoning_effort_budgets": {"low": 7, "high": -1},
+        "lora_modules": {"a": "/x", "b": "org/name"},
+        "allowed_lora_dirs": (Path("/x"), Path("/y")),
+        "allowed_origins": {"https://app.example"},
+        "limit_mm_per_prompt": {"image": 2},
+        "mm_processor_kwargs": {"size": {"longest_edge": 512}},
+        "replicas": {"executor": 2, "gateway": 3},
+        "data_dir": Path.home() / "data",
+    }
+    assert without_secrets(settings) == without_secrets(Settings(enable_lora=True)) | TEXTS
+
+
+@pytest.mark.parametrize("name", ["gateway", "executor"])
+def test_a_worker_gets_its_servers_settings_exactly_and_only_a_gateway_the_keys(parse, monkeypatch, name):
+    plain = {
+        "tool_call_start": "",
+        "reasoning_force": " Time is up.\n</think>\n",
+        "served_model_name": "null",
+        "gpu_memory_utilization": 0.5,
+        "thinking_token_budget": 0,
+        "retention_bytes": 2**40,
+    }
+    monkeypatch.setenv("TOKENBUS_API_KEY", "0123hush")
+    settings = parse("--enable-lora", "--no-enable-prefix-caching", *words_of(plain | TEXTS))
+    child, given = serve._replica(name, 0, 1, settings, Path("model"), None), []
+    monkeypatch.delenv("TOKENBUS_API_KEY")
+    monkeypatch.setattr(stage, "run_stage", lambda _, settings: given.append(settings))
+    CliRunner().invoke(app, child.command[-2:], env=child.env, catch_exceptions=False)
+    keyless = replace(settings, api_key=None, allow_unauthenticated=True)
+    assert given == [settings if name == "gateway" else keyless]
+    assert {field: getattr(given[0], field) for field in plain} == plain
+    assert "hush" not in str(child) and ("hush" in str(child.env)) == (name == "gateway")
 
 
 @pytest.mark.parametrize(
@@ -90,6 +129,10 @@ def test_a_stage_gets_its_servers_settings_exactly(parse):
         ("--retention-seconds 30m", "--retention-seconds .* whole number"),
         ("--port 8k", "--port .* whole number"),
         ("--retention-seconds 60", "more than --request-timeout"),
+        ("--reasoning-effort-budgets low=few", "--reasoning-effort-budgets takes"),
+        ("--allowed-origins=", "--allowed-origins .* some text"),
+        ("--data-dir ~nobody-at-all/data", "user who does not exist"),
+        ("--lora-modules a=/x", "needs --enable-lora"),
         ("-tp 2", "--tensor-parallel-size 2 .* one device"),
         ("--reasoning-parser granite", "--reasoning-start"),
         ("--max-model-len auto", "fitted to memory"),
@@ -130,4 +173,4 @@ def test_a_key_that_no_client_could_send_is_refused_and_not_shown(parse, key):
 def test_the_manual_lists_exactly_the_flags():
     manual = (Path(__file__).parents[2] / "docs" / "operations.md").read_text()
     listed = re.findall(r"^\| `(--[a-z-]+)", manual, re.MULTILINE)
-    assert sorted(listed) == sorted(map(flag_of, Settings.__struct_fields__))
+    assert sorted(listed) == sorted(map(flag_of, FLAGS))

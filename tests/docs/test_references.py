@@ -13,10 +13,10 @@ import yaml
 from tests.docs.pages import BLOCKS, COMMANDS, PAGES, README, ROOT, SPANS
 from tokenbus.cli.app import STAGES, app
 from tokenbus.cli.bench.workloads import WORKLOADS
+from tokenbus.cli.flag_values import join_modules
 from tokenbus.cli.flags import parse_settings
 from tokenbus.gateway.apis import dialects
-from tokenbus.infra.flags.lora import join_modules
-from tokenbus.infra.settings import Settings, variable_of
+from tokenbus.infra.settings import FLAGS, variable_of
 
 FOLDERS = (
     "benchmarks",
@@ -107,7 +107,7 @@ def test_every_command_and_flag_that_is_named_exists():
 
 def test_every_variable_that_is_named_is_read():
     tests = "".join(path.read_text() for path in ROOT.glob("tests/**/*.py") if path.parent.name != "docs")
-    known = {*map(variable_of, Settings.__struct_fields__), *re.findall(r"TOKENBUS_TEST_\w+", tests)}
+    known = {*map(variable_of, FLAGS), *re.findall(r"TOKENBUS_TEST_\w+", tests)}
     named = {name for code in TEXTS for name in re.findall(r"TOKENBUS_\w*[A-Z]\b", code.text)}
     assert named - known == set()
 
@@ -134,7 +134,7 @@ def long_running():
 
 @pytest.mark.parametrize("words", list(long_running()))
 def test_a_command_that_is_too_big_to_run_has_values_that_it_accepts(words, monkeypatch):
-    for field in Settings.__struct_fields__:
+    for field in FLAGS:
         monkeypatch.delenv(variable_of(field), raising=False)
     name, *arguments = join_modules(words)
     given = CLI.commands[name].make_context(name, arguments).params

@@ -96,7 +96,7 @@ def test_another_page_reaches_no_route_of_a_keyless_server(headers):
 
 
 def test_an_invited_page_reaches_no_admin_route():
-    found = statuses(application(allowed_origins="*"), {"origin": "https://page.example"})
+    found = statuses(application(allowed_origins=frozenset("*")), {"origin": "https://page.example"})
     assert found == {"open": {REACHED}, "api": {REACHED}, "admin": {403}}
 
 

@@ -34,7 +34,7 @@ def prompt_with(*urls):
 @pytest.fixture
 def load(served):
     async def bytes_of(*urls, **flags):
-        loader = ImageLoader(Settings(**{"allowed_media_domains": "127.0.0.1"} | flags), served.card)
+        loader = ImageLoader(Settings(**{"allowed_media_domains": {"127.0.0.1"}} | flags), served.card)
         return [image.data for image in (await loader.load(prompt_with(*urls))).images]
 
     return bytes_of
@@ -73,7 +73,7 @@ async def test_it_fetches_each_url_once_and_follows_redirects(load, site):
 async def test_a_host_that_is_not_listed_is_never_called(load, site):
     other = f"localhost:{site.server_port}/picture"
     for loading in (
-        load(f"{site.url}/picture", allowed_media_domains=None),
+        load(f"{site.url}/picture", allowed_media_domains=frozenset()),
         load(f"http://{other}"),
         load(f"http://127.0.0.1@{other}"),
     ):
@@ -92,8 +92,8 @@ async def test_a_download_has_limits(load, site, monkeypatch):
 
 async def test_count_and_bytes_are_limited(load, site):
     urls = [f"{site.url}/picture"] * 3
-    assert "may have 2 images" in await refusal_of(load(*urls, limit_mm_per_prompt="image=2"))
-    assert "allows none" in await refusal_of(load(*urls, limit_mm_per_prompt="image=0"))
+    assert "may have 2 images" in await refusal_of(load(*urls, limit_mm_per_prompt={"image": 2}))
+    assert "allows none" in await refusal_of(load(*urls, limit_mm_per_prompt={"image": 0}))
     assert site.seen == []
     assert "over 32 MiB" in await refusal_of(load(*[url_of(bytes(2 * 2**20))] * 17))
 

@@ -21,9 +21,8 @@ from tests.images.tiny import (
     png_that_claims,
 )
 from tests.stages.tokenizer.models import PLAIN, Served, hub_folder
+from tokenbus.cli.flags import parse_settings
 from tokenbus.infra.errors import StartupError
-from tokenbus.infra.flags.images import images_per_prompt, media_domains
-from tokenbus.infra.settings import Settings
 from tokenbus.schemas.images import ImageFile
 from tokenbus.schemas.requests import TextPrompt, TokenPrompt
 from tokenbus.stages.images.decode import as_shown, open_image
@@ -59,7 +58,7 @@ def test_so_are_smolvlms():
 
 @pytest.mark.parametrize("edge", [100, TILE, 501])
 def test_the_processor_can_be_given_another_size(reference, edge):
-    served = Served(reference.folder, mm_processor_kwargs=f'{{"size": {{"longest_edge": {edge}}}}}')
+    served = Served(reference.folder, mm_processor_kwargs={"size": {"longest_edge": edge}})
     check_equal(served, reference, [picture(0, (200, 333))], size={"longest_edge": edge})
 
 
@@ -206,16 +205,17 @@ def test_a_request_has_bounds_of_its_own(served, reference):
 
 @pytest.mark.parametrize("text", ['{"image": 3, "video": 0}', '{"image": {"count": 3}}', "image=3,audio=1"])
 def test_the_limit_is_spelt_as_in_vllm(text):
-    assert images_per_prompt(Settings(limit_mm_per_prompt=text)) == 3
+    assert parse_settings({"limit_mm_per_prompt": text}).max_images == 3
 
 
 def test_flags_that_cannot_be_honoured_are_refused(reference):
     for text in ("3", '{"image": -1}', "imgae=1", "{"):
         with pytest.raises(StartupError, match="--limit-mm-per-prompt"):
-            images_per_prompt(Settings(limit_mm_per_prompt=text))
+            parse_settings({"limit_mm_per_prompt": text})
     for text in ("*", "https://cdn.example", "cdn.example:80"):
         with pytest.raises(StartupError, match="--allowed-media-domains"):
-            media_domains(Settings(allowed_media_domains=text))
+            parse_settings({"allowed_media_domains": text})
     for text in ('{"num_crops": 4}', '{"size": 4}', '{"size": {"longest_edge": 100000}}', "[]"):
         with pytest.raises(StartupError, match="--mm-processor-kwargs"):
-            Served(reference.folder, mm_processor_kwargs=text)
+            options = parse_settings({"mm_processor_kwargs": text}).mm_processor_kwargs
+            Served(reference.folder, mm_processor_kwargs=options)

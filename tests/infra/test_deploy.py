@@ -15,12 +15,12 @@ from tokenbus.cli.app import STAGES, app
 from tokenbus.cli.requirements import requirements
 from tokenbus.infra.errors import StartupError
 from tokenbus.infra.process.broker import find_nats_server, free_port
-from tokenbus.infra.settings import Settings, variable_of
+from tokenbus.infra.settings import FLAGS, variable_of
 
 ROOT = Path(__file__).parents[2]
 DEPLOY = ROOT / "infra/deploy"
 DOCKERFILE = (DEPLOY / "Dockerfile").read_text()
-VARIABLES = set(map(variable_of, Settings.__struct_fields__))
+VARIABLES = set(map(variable_of, FLAGS))
 
 
 def documents(name):

@@ -38,7 +38,7 @@ def test_loopback_a_key_or_the_flag_will_do(bound):
 
 def open_to_others(folder):
     """After a broker has taken it."""
-    os.close(EmbeddedBroker(Settings(data_dir=str(folder))).lock)
+    os.close(EmbeddedBroker(Settings(data_dir=folder)).lock)
     return {path.name for path in (folder, *folder.iterdir()) if path.stat().st_mode & 0o077}
 
 

@@ -62,7 +62,7 @@ async def test_unfinished_work_keeps_another_model_out(bus):
         {"chat_template": "{{ messages }}"},
         {"thinking_token_budget": 5},
         {"min_answer_tokens": 5},
-        {"reasoning_effort_budgets": "low=5"},
+        {"reasoning_effort_budgets": {"low": 5}},
     ],
 )
 async def test_only_a_running_tokenizer_keeps_out_one_that_makes_other_jobs(bus, tmp_path, change):

@@ -48,7 +48,7 @@ def certify(folder, name, authority=None):
     else:
         command += " -addext keyUsage=keyCertSign"
     subprocess.run(["openssl", *command.split()], cwd=folder, check=True, capture_output=True)
-    return str(folder / f"{name}.pem"), str(folder / f"{name}.key")
+    return folder / f"{name}.pem", folder / f"{name}.key"
 
 
 async def test_tls_checks_both_ends_and_reconnects(tmp_path, broker):
@@ -61,7 +61,7 @@ async def test_tls_checks_both_ends_and_reconnects(tmp_path, broker):
             (secure.url, good | {"nats_ca": other_ca}, "not trusted"),
             (secure.url, {"nats_ca": ca}, "wants a client certificate"),
             (secure.url, good | {"nats_key": server_key}, "--nats-key must be"),
-            (secure.url, {"nats_ca": str(tmp_path / "absent")}, "--nats-ca must be"),
+            (secure.url, {"nats_ca": tmp_path / "absent"}, "--nats-ca must be"),
             (secure.url, {"nats_creds": ca}, r"must be a \.creds file"),
             (broker, good, "does not offer TLS"),
         ]:

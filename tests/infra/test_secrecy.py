@@ -3,6 +3,7 @@ import logging
 
 import pytest
 
+from tokenbus.cli.flags import parse_settings
 from tokenbus.infra.redaction import DiscreetFormatter, without_secrets
 from tokenbus.infra.settings import Settings
 
@@ -22,7 +23,7 @@ from tokenbus.infra.settings import Settings
 )
 def test_no_secret_is_shown_even_inside_a_url(url, shown):
     secrets = dict.fromkeys(["api_key", "admin_key", "nats_creds", "nats_key"], "hush")
-    public = without_secrets(Settings(nats_url=url, **secrets))
+    public = without_secrets(parse_settings({"nats_url": url, **secrets, "admin_key": "hush too"}))
     assert (public["nats_url"], public["port"]) == (shown, 8000)
     assert "hush" not in json.dumps(public)
 

@@ -12,9 +12,10 @@ from safetensors.torch import load_file, save_file
 
 from tests.lora.adapters import save_adapter
 from tests.stages.executor.harness import save_model
+from tokenbus.cli.flag_values import join_modules
+from tokenbus.cli.flags import parse_settings
 from tokenbus.infra.bus.state import restore_named, with_named
 from tokenbus.infra.errors import StartupError
-from tokenbus.infra.flags.lora import check_lora_flags, join_modules, named_adapters
 from tokenbus.infra.settings import Settings
 from tokenbus.schemas.adapters import Adapter, AdapterSet
 from tokenbus.stages.executor.lora.cache import AdapterCache
@@ -40,7 +41,7 @@ def good(original, tmp_path):
 @pytest.fixture
 def open_library(original, good):
     def make(**changes):
-        settings = Settings(**{"enable_lora": True, "allowed_lora_dirs": str(good.parent)} | changes)
+        settings = Settings(**{"enable_lora": True, "allowed_lora_dirs": (good.parent,)} | changes)
         return AdapterCache(settings, define_decoder(original[0], 256), torch.float32, torch.device("cpu"))
 
     return make
@@ -148,7 +149,7 @@ def test_no_path_leaves_the_allowed_folders(good, refusal, open_library, tmp_pat
     paths = [outside, good / "../../allowed-too", good.parent / "out", good, tmp_path / "absent"]
     assert {refusal(path) for path in paths} == {"it is outside the folders of --allowed-lora-dirs"}
     with pytest.raises(AdapterError, match="without --allowed-lora-dirs"):
-        open_library(allowed_lora_dirs=None).read(str(outside))
+        open_library(allowed_lora_dirs=()).read(str(outside))
 
 
 def test_an_adapter_is_fetched_only_with_the_content_that_it_had(original, good, open_library):
@@ -163,7 +164,7 @@ def test_an_adapter_is_fetched_only_with_the_content_that_it_had(original, good,
 
 def test_a_bad_module_stops_the_start(open_library, tmp_path):
     with pytest.raises(StartupError, match=r"adapter sql from .*: there is no such folder"):
-        open_library(lora_modules=f"sql={tmp_path / 'absent'}")
+        open_library(lora_modules={"sql": str(tmp_path / "absent")})
 
 
 def test_modules_are_given_as_to_vllm():
@@ -171,7 +172,11 @@ def test_modules_are_given_as_to_vllm():
     words = ["serve", "--lora-modules", "a=/x", "b=/y y", "model", "--lora_modules", third, "--port=1"]
     *rest, _, value = join_modules(words)
     assert rest == ["serve", "model", "--port=1"]
-    assert named_adapters(Settings(lora_modules=value)) == {"a": "/x", "b": "/y y", "c": "/z,1"}
+    assert parse_settings({"enable_lora": True, "lora_modules": value}).lora_modules == {
+        "a": "/x",
+        "b": "/y y",
+        "c": "/z,1",
+    }
 
 
 @pytest.mark.parametrize(
@@ -186,7 +191,7 @@ def test_modules_are_given_as_to_vllm():
 )
 def test_bad_modules_are_refused(modules, words):
     with pytest.raises(StartupError, match=words):
-        check_lora_flags(Settings(model="m", enable_lora=True, lora_modules=modules))
+        parse_settings({"model": "m", "enable_lora": True, "lora_modules": modules})
 
 
 def test_modules_are_applied_when_they_change_or_the_server_starts():

@@ -25,7 +25,7 @@ class Zoo:
     def __init__(self, folder, family="Qwen3", configs=CONFIGS, **changes):
         self.folder, self.base = folder / "base", save_model(folder / "base", family, **changes)
         self.models = {name: save_adapter(self.base, folder / name, **one) for name, one in configs.items()}
-        self.modules = ",".join(f"{name}={folder / name}" for name in configs)
+        self.modules = {name: str(folder / name) for name in configs}
 
     def engine(self, **settings):
         engine = make_engine(self.folder, enable_lora=True, lora_modules=self.modules, **settings)

@@ -22,7 +22,7 @@ def test_it_matches_peft_and_one_of_the_vision_tower_is_refused(tmp_path):
     save_adapter(base, tmp_path / "tower", target_modules=["q_proj"])
 
     def engine_with(name):
-        lora = {"enable_lora": True, "lora_modules": f"{name}={tmp_path / name}"}
+        lora = {"enable_lora": True, "lora_modules": {name: str(tmp_path / name)}}
         settings = Settings(
             device=DEVICE, dtype="float32", max_num_seqs=2, num_gpu_blocks_override=256, **lora
         )

@@ -32,7 +32,7 @@ def test_a_trained_adapter_matches_peft_beside_the_base_model(tmp_path):
         optimizer.step()
     model.eval().save_pretrained(tmp_path)
 
-    engine = make_engine(folder, dtype="float32", enable_lora=True, lora_modules=f"bus={tmp_path}")
+    engine = make_engine(folder, dtype="float32", enable_lora=True, lora_modules={"bus": str(tmp_path)})
     fields = {"sampling": {"temperature": 0}, "logprobs": LogprobParams()}
     jobs = [
         make_job(prompt, len(answer), adapter=one, **fields) for one in (*engine.worker.adapters.named, None)

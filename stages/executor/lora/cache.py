@@ -9,8 +9,7 @@ import psutil
 import torch
 from huggingface_hub import snapshot_download
 
-from tokenbus.infra.errors import StartupError
-from tokenbus.infra.flags.lora import allowed_folders, named_adapters
+from tokenbus.infra.errors import StartupError, UsageError
 from tokenbus.infra.settings import Settings
 from tokenbus.schemas.adapters import Adapter
 from tokenbus.stages.executor.lora.files import CONFIG, WEIGHTS, AdapterError, read_file, resolve
@@ -31,11 +30,15 @@ class AdapterCache:
     def __init__(self, settings: Settings, model: Decoder, dtype: torch.dtype, device: torch.device) -> None:
         """Reads --lora-modules. Raises StartupError."""
         self._model, self._dtype, self._device = model, dtype, device
-        self._max_rank, self._allowed = settings.max_lora_rank, allowed_folders(settings)
+        self._max_rank = settings.max_lora_rank
+        self._allowed = [folder.resolve() for folder in settings.allowed_lora_dirs]
+        for folder in self._allowed:
+            if not folder.is_dir():
+                raise UsageError(f"{folder} is not a folder. Create it, or correct --allowed-lora-dirs.")
         self._held: WeakValueDictionary[str, AdapterWeights] = WeakValueDictionary()
         self.named: list[Adapter] = []
         self.loaded: list[AdapterWeights] = []
-        for name, source in named_adapters(settings).items():
+        for name, source in settings.lora_modules.items():
             try:
                 folder = _locate(source)
                 self.loaded.append(weights := self._read(folder, None))

@@ -32,6 +32,7 @@ from tokenbus.gateway.inbound.auth import Keys
 from tokenbus.gateway.inbound.guard import Guard
 from tokenbus.gateway.outbound.event_ids import Place, event_id, place_of
 from tokenbus.infra.errors import StartupError
+from tokenbus.infra.settings import to_environment
 from tokenbus.schemas.codec import CodecError, decode, encode
 from tokenbus.schemas.images import ImageFile
 from tokenbus.stages.formats import FORMATS
@@ -242,7 +243,8 @@ flag_values = soup(*JSON_SCRAPS, *"=*kG.9/~", "image", "gateway", "http://", "\u
 def test_any_value_of_a_flag_is_taken_or_explained(name, text):
     with suppress(StartupError):
         parsed = parse_settings({"enable_lora": True, name: [text] if name in REPEATABLE else text})
-        assert msgspec.msgpack.encode(parsed)  # Heartbeats and /server_info carry settings.
+        assert msgspec.msgpack.encode(parsed.as_flags())  # Heartbeats and /server_info carry settings.
+        assert to_environment(parsed)
 
 
 @fuzzed

@@ -115,7 +115,7 @@ def test_a_callers_name_is_echoed_if_that_is_safe_and_logged_as_text(skewed, giv
 @pytest.mark.anyio
 async def test_prompts_are_logged_on_request_and_so_are_calls_turned_away(stand, lines):
     flags = {"log_prompts": True, "max_log_len": 30, "max_concurrent_requests": 1}
-    gateway = await stand.gateway(request_log=str(lines.path), **flags)
+    gateway = await stand.gateway(request_log=lines.path, **flags)
     body = chat(messages=[{"role": "user", "content": SECRET * 9}], stream=True)
     request, _ = await stand.begin(gateway, body)
     busy = await gateway.http.post(CHAT, json=body)
@@ -131,7 +131,7 @@ async def test_prompts_are_logged_on_request_and_so_are_calls_turned_away(stand,
 
 @pytest.mark.anyio
 async def test_the_gateway_that_finishes_a_dead_ones_request_accounts_for_it_once(stand, lines):
-    first, second = await asyncio.gather(*(stand.gateway(request_log=str(lines.path)) for _ in range(2)))
+    first, second = await asyncio.gather(*(stand.gateway(request_log=lines.path) for _ in range(2)))
     request, response = await stand.begin(first, completion(stream=True, resumable=True))
     await stand.say(request, (0, 0, "ab"))
     _, data = await anext(arriving(response))
@@ -203,6 +203,6 @@ def test_a_log_that_is_moved_away_is_begun_again(lines):
 
 def test_flags_that_cannot_be_honoured_are_refused(tmp_path):
     with pytest.raises(StartupError, match=r"Cannot write to --request-log .*: Is a directory"):
-        Witness(Settings(request_log=str(tmp_path)))
+        Witness(Settings(request_log=tmp_path))
     with pytest.raises(StartupError, match="--log-prompts needs"):
         Witness(Settings(log_prompts=True))

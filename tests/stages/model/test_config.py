@@ -113,7 +113,6 @@ PAIR = {"reasoning_start": "<a>", "reasoning_end": "</a>"}
         ({"tool_call_parser": "xml"}, "hermes"),
         ({"chat_template": "no/such/file.jinja"}, "--chat-template"),
         ({"chat_template": "{% if %}"}, "--chat-template"),
-        ({"reasoning_effort_budgets": "low=few"}, "--reasoning-effort-budgets"),
     ],
 )
 def test_bad_flags_fail_in_one_line(tmp_path, flags, blamed):

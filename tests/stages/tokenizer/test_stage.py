@@ -107,7 +107,7 @@ def test_ignore_eos_keeps_the_callers_stop_ids(smol):
     ],
 )
 def test_budget_is_the_explicit_one_then_the_effort_then_the_default(small, options, budget):
-    served = small(m.QWEN3, thinking_token_budget=50, reasoning_effort_budgets="low=7, high=-1")
+    served = small(m.QWEN3, thinking_token_budget=50, reasoning_effort_budgets={"low": 7, "high": -1})
     assert served.job(chat("Hi"), **options).thinking.budget == budget
 
 

@@ -1,0 +1,204 @@
+"""Parses the flags whose values have a syntax of their own, most of them spelled as vLLM spells them.
+
+Each parser takes the flag's text, returns the value of its field of Settings, and raises UsageError.
+"""
+
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Literal, get_args
+
+import msgspec
+
+from tokenbus.infra.errors import UsageError
+from tokenbus.infra.settings import ANY, Count
+from tokenbus.schemas.adapters import MAX_ADAPTERS, MAX_NAME_LENGTH, is_adapter_name
+from tokenbus.schemas.codec import UNREADABLE
+from tokenbus.schemas.status import Stage
+
+STAGES: tuple[Stage, ...] = get_args(Stage)
+PROCESSOR_OPTIONS = ("size", "do_image_splitting")
+
+_HOST = r"[a-z0-9_.-]+"
+_ORIGIN = re.compile(rf"[a-z][a-z0-9+.-]*://({_HOST}|\[[0-9a-f:.]+\])(:[0-9]{{1,5}})?")
+_DEFAULT_PORTS = {"http": ":80", "https": ":443"}
+_LORA_ENTRY = re.compile(r"\{[^{}]*\}|[^,\s][^,]*")
+"""A JSON object, or text up to a comma."""
+
+
+class _LoraModule(msgspec.Struct, forbid_unknown_fields=True):
+    name: str
+    path: str
+    base_model_name: str | None = None
+
+
+class _MediaLimit(msgspec.Struct):
+    count: Count
+
+
+def _path(text: str) -> Path:
+    try:
+        return Path(text).expanduser()
+    except (RuntimeError, ValueError):
+        raise UsageError(f"{text!r} is in the home folder of a user who does not exist.") from None
+
+
+def _lowercase_list(flag: str, text: str) -> list[str]:
+    """A JSON list, or entries between commas."""
+    bare = text.strip().lower()
+    try:
+        entries = msgspec.json.decode(bare, type=list[str]) if bare.startswith("[") else bare.split(",")
+    except msgspec.DecodeError:
+        raise UsageError(f"{flag} must be a JSON list of strings, or have commas, not {text!r}.") from None
+    return [entry.strip() for entry in entries if entry.strip()]
+
+
+def _origins(text: str) -> frozenset[str]:
+    """Spelled as a browser sends them."""
+    origins = [entry.removesuffix("/") for entry in _lowercase_list("--allowed-origins", text)]
+    for origin in origins:
+        if origin != ANY and not _ORIGIN.fullmatch(origin):
+            raise UsageError(
+                f"--allowed-origins takes `*` or origins such as https://app.example:3000, not {origin!r}."
+            )
+    return frozenset(one.removesuffix(_DEFAULT_PORTS.get(one.partition(":")[0], "")) for one in origins)
+
+
+def _hosts(text: str) -> frozenset[str]:
+    hosts = _lowercase_list("--allowed-hosts", text)
+    for host in hosts:
+        if host != ANY and not re.fullmatch(_HOST, host):
+            raise UsageError(
+                f"--allowed-hosts takes `*` or names such as llm.example, with no port, not {host!r}."
+            )
+    return frozenset(host.removesuffix(".") for host in hosts)
+
+
+def _media_domains(text: str) -> frozenset[str]:
+    hosts = [host for entry in _lowercase_list("--allowed-media-domains", text) for host in entry.split()]
+    for host in hosts:
+        if not re.fullmatch(rf"{_HOST}|[0-9a-f]*:[0-9a-f]*:[0-9a-f:.]*", host):
+            raise UsageError(
+                f"--allowed-media-domains takes hosts such as cdn.example, with no port or `*`, not {host!r}."
+            )
+    return frozenset(host.removesuffix(".") for host in hosts)
+
+
+def _media_limits(text: str) -> dict[str, int]:
+    text = text.strip()
+    try:
+        pairs = (entry.replace(" ", "").partition("=")[::2] for entry in text.split(","))
+        given = msgspec.json.decode(text) if text.startswith("{") else dict(pairs)
+        limits = msgspec.convert(
+            given, dict[Literal["image", "video", "audio"], Count | _MediaLimit], strict=False
+        )
+    except UNREADABLE:
+        raise UsageError(
+            f'--limit-mm-per-prompt must be like {{"image": 4}} or image=4, not {text!r}.'
+        ) from None
+    return {kind: limit.count if isinstance(limit, _MediaLimit) else limit for kind, limit in limits.items()}
+
+
+def _processor_options(text: str) -> dict[str, Any]:
+    try:
+        options = msgspec.json.decode(text, type=dict[str, Any])
+    except UNREADABLE:
+        options = None
+    if options is None or not options.keys() <= {*PROCESSOR_OPTIONS}:
+        raise UsageError(
+            f"--mm-processor-kwargs must be a JSON object with {' or '.join(PROCESSOR_OPTIONS)}, "
+            f'such as {{"size": {{"longest_edge": 1024}}}}, not {text!r}.'
+        )
+    return options
+
+
+def _effort_budgets(text: str) -> dict[str, int]:
+    budgets = {}
+    for entry in filter(str.strip, text.split(",")):
+        if not (match := re.fullmatch(r"\s*([\w-]+)\s*=\s*(-1|\d{1,99})\s*", entry)):
+            raise UsageError(
+                f"--reasoning-effort-budgets takes entries like low=1024,high=-1, not {entry!r}."
+            )
+        budgets[match[1]] = int(match[2])
+    return budgets
+
+
+def _replicas(text: str) -> dict[str, int]:
+    counts = {}
+    for entry in filter(None, text.split(",")):
+        name, _, count = entry.strip().replace("_", "-").partition("=")
+        least = 0 if name == "gateway" else 1
+        if name not in STAGES or not re.fullmatch(r"[0-9]{1,3}", count) or int(count) < least:
+            raise UsageError(
+                f"--replicas must be STAGE=N, not {entry!r}. N is from 1 to 999 (or 0 gateways), "
+                f"and STAGE is one of {', '.join(STAGES)}."
+            )
+        counts[name] = int(count)
+    return counts
+
+
+def _lora_dirs(text: str) -> tuple[Path, ...]:
+    return tuple(_path(entry.strip()) for entry in _LORA_ENTRY.findall(text))
+
+
+def _lora_modules(text: str) -> dict[str, str]:
+    sources: dict[str, str] = {}
+    for module in map(_lora_module, _LORA_ENTRY.findall(text)):
+        if not is_adapter_name(module.name):
+            raise UsageError(
+                f"An adapter's name has 1 to {MAX_NAME_LENGTH} characters and no colon, "
+                f"unlike {module.name!r}. Correct --lora-modules."
+            )
+        if module.name in sources:
+            raise adapter_name_taken(module.name)
+        sources[module.name] = module.path
+    if len(sources) > MAX_ADAPTERS:
+        raise UsageError(f"--lora-modules may name {MAX_ADAPTERS} adapters.")
+    return sources
+
+
+def _lora_module(entry: str) -> _LoraModule:
+    name, _, path = entry.strip().partition("=")
+    try:
+        module = msgspec.json.decode(entry, type=_LoraModule) if entry[0] == "{" else _LoraModule(name, path)
+    except msgspec.DecodeError:
+        module = _LoraModule(name, "")
+    if not module.path:
+        raise UsageError(f'--lora-modules takes NAME=PATH or {{"name": ..., "path": ...}}, not {entry!r}.')
+    return module
+
+
+def adapter_name_taken(name: str) -> UsageError:
+    return UsageError(f"The name {name} is taken. Give another in --lora-modules.")
+
+
+PARSERS: dict[str, Callable[[str], object]] = {
+    "reasoning_effort_budgets": _effort_budgets,
+    "lora_modules": _lora_modules,
+    "allowed_lora_dirs": _lora_dirs,
+    "allowed_media_domains": _media_domains,
+    "limit_mm_per_prompt": _media_limits,
+    "mm_processor_kwargs": _processor_options,
+    "allowed_origins": _origins,
+    "allowed_hosts": _hosts,
+    "replicas": _replicas,
+    **dict.fromkeys(("request_log", "data_dir", "nats_creds", "nats_ca", "nats_cert", "nats_key"), _path),
+}
+
+
+def join_modules(words: list[str]) -> list[str]:
+    """A command line with one --lora-modules and one value, where vLLM's takes several of each."""
+    kept: list[str] = []
+    modules: list[str] = []
+    taking = False
+    for word in words:
+        flag, _, value = word.partition("=")
+        if flag.replace("_", "-") == "--lora-modules":
+            taking = True
+            modules.append(value)
+        elif taking and not word.startswith("-") and ("=" in word or word[:1] == "{" or not modules[-1]):
+            modules.append(word)
+        else:
+            taking = False
+            kept.append(word)
+    return [*kept, "--lora-modules", ",".join(filter(None, modules))] if modules else kept

@@ -1,1 +1,0 @@
-"""Reads the settings whose values have a syntax of their own. Each reader raises UsageError."""
