@@ -37,7 +37,7 @@ from tokenbus.infra.settings import FLAGS, Settings, to_environment, variable_of
 from tokenbus.schemas.orders import PauseGenerationReqInput
 from tokenbus.schemas.status import Stage
 from tokenbus.stages.model.checkpoint import fetch, fetch_weights
-from tokenbus.stages.model.pooling_config import read_recipe
+from tokenbus.stages.model.pooling_config import read_pooling_config
 
 logger = logging.getLogger(__name__)
 
@@ -205,11 +205,11 @@ def _is_healthy(settings: Settings) -> bool:
 
 
 def _example(settings: Settings, folder: Path) -> tuple[str, dict[str, object]]:
-    if (recipe := read_recipe(settings, folder)) is None:
+    if (pooler := read_pooling_config(settings, folder)) is None:
         return "/v1/chat/completions", {"messages": [{"role": "user", "content": "Hello!"}]}
-    if len(recipe.labels) == 1:
+    if len(pooler.labels) == 1:
         return "/v1/rerank", {"query": "Where is Paris?", "documents": ["Cats purr.", "Paris is in France."]}
-    return "/v1/classify" if recipe.labels else "/v1/embeddings", {"input": "Hello!"}
+    return "/v1/classify" if pooler.labels else "/v1/embeddings", {"input": "Hello!"}
 
 
 def _exposure(settings: Settings) -> str:

@@ -69,7 +69,7 @@ def _exit_when_orphaned(settings: Settings) -> None:
 
 
 def _run_executor(settings: Settings) -> None:
-    from tokenbus.stages.executor.io.service import ExecutorService
+    from tokenbus.stages.executor.io.engine_thread import ExecutorService
     from tokenbus.stages.model.config import load_card
     from tokenbus.stages.model.fingerprint import describe_lora, describe_model, describe_weights
     from tokenbus.stages.model.vocab import Vocab

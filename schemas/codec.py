@@ -4,8 +4,14 @@ import msgspec
 
 from tokenbus.schemas.adapters import AdapterOrder, AdapterSet
 from tokenbus.schemas.base import FORMAT_VERSION, Message
-from tokenbus.schemas.checks import flaw_of
 from tokenbus.schemas.control import AbortReq, Claim, ClaimVerdict, EndThinkingReq, HolderNote, StopReq
+from tokenbus.schemas.conversations import (
+    ResponseDeletion,
+    ResponseInput,
+    ResponseResult,
+    SessionRecord,
+    TurnRecord,
+)
 from tokenbus.schemas.orders import Order, OrderConfirmation, Tombstone
 from tokenbus.schemas.outputs import BatchSampledOutput, BatchStrOutput, BatchTokenIDOutput
 from tokenbus.schemas.pooling import BatchEmbeddingOutput, EmbeddingReqInput, TokenizedEmbeddingReqInput
@@ -23,9 +29,8 @@ from tokenbus.schemas.requests import (
     TokenizeReqInput,
     TokenizerVerdict,
 )
-from tokenbus.schemas.responses import ResponseDeletion, ResponseInput, ResponseResult
-from tokenbus.schemas.sessions import SessionRecord, TurnRecord
 from tokenbus.schemas.status import WorkerStatus
+from tokenbus.schemas.validation import flaw_of
 
 UNREADABLE = (msgspec.DecodeError, UnicodeError, RecursionError)
 """All that msgspec raises for bad input, in msgpack and in JSON."""

@@ -3,7 +3,10 @@
 from typing import Literal
 
 from tokenbus.schemas.base import BaseReq, Failure, Message, Record
+from tokenbus.schemas.model import ModelCard
 from tokenbus.schemas.params import INT32_MAX, StopParams, TextParams, ThinkingParams
+from tokenbus.schemas.pooling import AnyJob, TokenizedEmbeddingReqInput
+from tokenbus.schemas.thinking import first_position
 
 
 class OutputSpec(Record, frozen=True, kw_only=True):
@@ -83,3 +86,26 @@ class StopReq(Message, frozen=True, kw_only=True):
     """Output processor to executors: these samples have finished, and their finish is stored."""
 
     rids: list[str]
+
+
+MIN_CONTEXT = 8
+
+
+def output_spec(job: AnyJob, card: ModelCard) -> OutputSpec:
+    if isinstance(job, TokenizedEmbeddingReqInput):  # its first row ends it
+        length, stop = job.num_tokens, StopParams(max_tokens=0)
+        return OutputSpec(
+            prompt_len=length, context_from=length, context=[], stop=stop, thinking=None, text=TextParams()
+        )
+    prompt, markers = job.input_ids, card.markers
+    context_from = max(len(prompt) - MIN_CONTEXT, 0)
+    if job.thinking is not None and markers is not None:
+        context_from = min(context_from, first_position(markers, prompt, job.thinking))
+    return OutputSpec(
+        prompt_len=len(prompt),
+        context_from=context_from,
+        context=prompt[context_from:],
+        stop=job.stop,
+        thinking=job.thinking if markers is not None else None,
+        text=job.text,
+    )

@@ -19,7 +19,7 @@ SLOW = (
     "tests/e2e/test_",
     "tests/gateway",
     "tests/cli",
-    "tests/pooling",
+    "tests/e2e/pooling",
     "tests/inspector",
 )
 """Workers take these first, so that none is left alone with a long one at the end."""

@@ -5,7 +5,7 @@ from contextlib import suppress
 from datetime import datetime, time, timedelta
 
 from tokenbus.infra.errors import UsageError
-from tokenbus.schemas.checks import LATEST_TIME
+from tokenbus.schemas.validation import LATEST_TIME
 
 SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 EARLIEST_EPOCH = 10**9

@@ -19,7 +19,7 @@ from tokenbus.infra.diagnostics.history import History
 from tokenbus.infra.diagnostics.history.request import BOUNDARIES
 from tokenbus.infra.errors import StartupError
 from tokenbus.schemas import codec
-from tokenbus.schemas.checks import flaw_of
+from tokenbus.schemas.validation import flaw_of
 
 T = TypeVar("T", bound=msgspec.Struct)
 

@@ -10,8 +10,7 @@ from tokenbus.infra.settings import MOST_PIXELS
 from tokenbus.schemas.model import ModelCard
 from tokenbus.schemas.requests import TokenizedGenerateReqInput as Job
 from tokenbus.schemas.requests import images_of
-from tokenbus.stages.images.cutter import Cutter
-from tokenbus.stages.images.decode import BadImage
+from tokenbus.stages.multimodal.processor import BadImage, ImageProcessor
 
 CHANGED = "Cannot regenerate: this request's images do not give the tiles that they gave when it was served."
 
@@ -22,9 +21,11 @@ def with_pixels(jobs: list[Job], prompts: Sequence[object], card: ModelCard) -> 
         return jobs
     if (vision := card.vision) is None:
         raise StartupError(CHANGED)
-    cutter = Cutter(vision, MOST_PIXELS)
+    processor = ImageProcessor(vision, MOST_PIXELS)
     try:
-        pixels = dict(tile for one in prompts for file in images_of(one) for tile in cutter.cut(file).tiles)
+        pixels = dict(
+            tile for one in prompts for file in images_of(one) for tile in processor.cut(file).tiles
+        )
     except BadImage:
         raise StartupError(CHANGED) from None
     for job in jobs:

@@ -22,8 +22,8 @@ from tokenbus.infra.bus import Bus
 from tokenbus.infra.bus.reads import fail_fast, latest
 from tokenbus.infra.bus.streams import RESPONSES
 from tokenbus.schemas.base import BaseReq
+from tokenbus.schemas.conversations import ResponseDeletion, ResponseInput, ResponseResult, result_key
 from tokenbus.schemas.records import RequestRecord
-from tokenbus.schemas.responses import ResponseDeletion, ResponseInput, ResponseResult, result_key
 
 _UNKNOWN = "does not exist, or has expired"
 

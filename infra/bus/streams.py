@@ -13,8 +13,15 @@ from nats.js import api
 
 from tokenbus.schemas.adapters import AdapterSet, ReadAdapterReqInput, SyncAdaptersReqInput
 from tokenbus.schemas.base import BaseBatchReq, Message
-from tokenbus.schemas.checks import KEY
 from tokenbus.schemas.control import AbortReq, Claim, ClaimVerdict, EndThinkingReq, HolderNote, StopReq
+from tokenbus.schemas.conversations import (
+    ResponseDeletion,
+    ResponseInput,
+    ResponseResult,
+    SessionRecord,
+    TurnRecord,
+    result_key,
+)
 from tokenbus.schemas.ids import partition_of
 from tokenbus.schemas.orders import (
     CheckReqInput,
@@ -33,8 +40,7 @@ from tokenbus.schemas.requests import (
     TokenizeReqInput,
     TokenizerVerdict,
 )
-from tokenbus.schemas.responses import ResponseDeletion, ResponseInput, ResponseResult, result_key
-from tokenbus.schemas.sessions import SessionRecord, TurnRecord
+from tokenbus.schemas.validation import KEY
 
 PARTITIONS = 4
 """Each costs the executor one publish a step."""

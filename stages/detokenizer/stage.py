@@ -1,32 +1,123 @@
-"""The detokenizer of one partition: judged rows in, text rows out.
+"""One live sample in the detokenizer: a row's tokens in, its text, tool calls and logprob bytes out."""
 
-`decode_status` is bounded and never evicts: a sample that has no room, or that it does not know, ends
-with an error. Its output is a function of its input log.
-"""
-
-from typing import ClassVar
+import hashlib
+from typing import ClassVar, Self
 
 import msgspec
 from msgspec.structs import replace
 
 from tokenbus.schemas.base import Failure, Message
-from tokenbus.schemas.control import AbortReq
+from tokenbus.schemas.control import AbortReq, OutputSpec
 from tokenbus.schemas.ids import request_id_of
 from tokenbus.schemas.model import ModelCard
-from tokenbus.schemas.outputs import BatchStrOutput, BatchTokenIDOutput, Extras, Finish
+from tokenbus.schemas.outputs import (
+    BatchStrOutput,
+    BatchTokenIDOutput,
+    Extras,
+    Finish,
+    Logprob,
+    PositionLogprobs,
+)
+from tokenbus.schemas.params import TextParams
 from tokenbus.schemas.timeline import Stamps
-from tokenbus.stages.decoding.lexicon import Lexicon
 from tokenbus.stages.decoding.offsets import (
     MAX_LIVE,
     NO_EXTRAS,
     OVERLOADED,
     UNKNOWN,
+    Offsets,
     RecentIds,
     bad_row,
     failed,
 )
-from tokenbus.stages.detokenizer.status import DecodeStatus
+from tokenbus.stages.decoding.output_parser import Lexicon, Reader
+from tokenbus.stages.formats.tool_parser import Ending, ToolParser
 from tokenbus.stages.model.vocab import Vocab
+
+
+class DecodeStatus(msgspec.Struct, kw_only=True):
+    cursor: Offsets
+    reader: Reader
+    calls: ToolParser | None
+    route: str = ""
+
+    @classmethod
+    def open(cls, lexicon: Lexicon, spec: OutputSpec, rid: str) -> Self:
+        text, calls = spec.text, None
+        if lexicon.parses(text):
+            calls = ToolParser(
+                # Hashed, since a rid gives access to its stream and call ids travel on in chat histories.
+                digest=hashlib.blake2b(rid.encode(), digest_size=11).hexdigest(),
+                finds_calls=text.parse_tools,
+                parallel=text.parallel_tool_calls,
+                repairs=text.repairs_arguments,
+                types=text.tool_types,
+            )
+        return cls(cursor=Offsets(), reader=Reader.open(lexicon, spec, wants_text=True), calls=calls)
+
+    def decode(
+        self, lexicon: Lexicon, tokens: list[int], extras: Extras | None
+    ) -> tuple[str, str, Extras | None]:
+        """Return the reasoning, the answer and the extras for a row's new tokens."""
+        reader = self.reader
+        if extras is not None:
+            reader.note(extras)
+        for token in tokens:
+            reader.push(lexicon, token)
+        if extras is not None:
+            if extras.finish is not None:
+                reader.finish(lexicon)
+            extras = replace(
+                extras,
+                spec=None,
+                source=0,
+                logprobs=_with_pieces(extras.logprobs, lexicon, reader.params),
+                prompt_logprobs=_with_pieces(extras.prompt_logprobs, lexicon, reader.params),
+            )
+        reasoning, answer = reader.take()
+        if self.calls is not None:
+            answer, extras = _parse_calls(self.calls, lexicon, answer, extras)
+        return reasoning, "" if reader.params.calls_only else answer, extras
+
+
+def _parse_calls(
+    parser: ToolParser, lexicon: Lexicon, answer: str, extras: Extras | None
+) -> tuple[str, Extras | None]:
+    assert lexicon.tools is not None
+    finish = extras.finish if extras is not None else None
+    parsed = parser.feed(lexicon.tools, answer, _how_it_ended(finish, lexicon) if finish else None)
+    if finish is not None and finish.reason == "stop" and parser.complete:
+        finish = replace(finish, reason="tool_calls")
+    if parsed.calls or finish is not None:
+        extras = replace(extras or Extras(), tool_calls=parsed.calls, finish=finish)
+    return parsed.content, extras
+
+
+def _how_it_ended(finish: Finish, lexicon: Lexicon) -> Ending:
+    if finish.reason != "stop":
+        return "cut"
+    return "turn" if finish.matched in lexicon.eos_ids else "stop"
+
+
+def _with_pieces(
+    positions: list[PositionLogprobs], lexicon: Lexicon, text: TextParams
+) -> list[PositionLogprobs]:
+    pieces, special_ids = lexicon.vocab.pieces, lexicon.vocab.special_ids
+
+    def fill(entry: Logprob) -> Logprob:
+        return Logprob(token_id=entry.token_id, logprob=entry.logprob, piece=pieces[entry.token_id])
+
+    return [
+        PositionLogprobs(
+            token=fill(at.token),
+            top=[*map(fill, at.top)],
+            chosen=[*map(fill, at.chosen)],
+            state=at.state,
+            skipped=at.token.token_id in special_ids and lexicon.hides(at.token.token_id, text),
+        )
+        for at in positions
+    ]
+
 
 _Row = tuple[int, list[int], str, str, Extras | None]
 """Offset, tokens, reasoning, answer and extras."""
@@ -101,11 +192,11 @@ class Detokenizer:
             if rid in self._finished:
                 return None
             if extras is None or extras.spec is None:
-                return _ending(offset, _own_finish(extras) or failed(UNKNOWN))
+                return _last_row(offset, _own_finish(extras) or failed(UNKNOWN))
             if extras.finish is None and self._is_repeat(extras.source):
-                return _ending(offset, failed(UNKNOWN))  # behind its true finish, so no reader takes it
+                return _last_row(offset, failed(UNKNOWN))  # behind its true finish, so no reader takes it
             if len(self._decode_status) >= self._capacity:
-                return _ending(offset, failed(OVERLOADED))
+                return _last_row(offset, failed(OVERLOADED))
             status = self._decode_status[rid] = DecodeStatus.open(self._lexicon, extras.spec, rid)
             status.route = route
         start = status.cursor.offset
@@ -117,7 +208,7 @@ class Detokenizer:
             if pieces := status.reader.take_decisive(self._lexicon):
                 extras = replace(extras or NO_EXTRAS, pieces=pieces)
         except Exception as error:  # a bad row fails its sample alone
-            return _ending(start, _own_finish(extras) or bad_row(rid, error))
+            return _last_row(start, _own_finish(extras) or bad_row(rid, error))
         if extras is not None and extras == NO_EXTRAS:
             extras = None
         return (start, tokens, reasoning, answer, extras) if tokens or extras is not None else None
@@ -143,5 +234,5 @@ def _stamped(last: Extras, given: Extras | None, stored: float) -> Extras:
     return replace(last, stamps=replace((given and given.stamps) or Stamps(), judged=stored))
 
 
-def _ending(offset: int, finish: Finish) -> _Row:
+def _last_row(offset: int, finish: Finish) -> _Row:
     return offset, [], "", "", Extras(finish=finish)

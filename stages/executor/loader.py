@@ -13,7 +13,7 @@ from tokenbus.schemas.model import ModelCard
 from tokenbus.schemas.params import LogprobParams, SamplingParams, StopParams, ThinkingParams
 from tokenbus.schemas.requests import Sample, TokenizedGenerateReqInput
 from tokenbus.stages.executor.engine import Engine
-from tokenbus.stages.executor.io.service import AnyEngine, ExecutorService
+from tokenbus.stages.executor.io.engine_thread import AnyEngine, ExecutorService
 from tokenbus.stages.executor.kv_cache.block_pool import BlockPool
 from tokenbus.stages.executor.kv_cache.manager import KVCacheManager
 from tokenbus.stages.executor.lora.cache import AdapterCache
@@ -22,7 +22,7 @@ from tokenbus.stages.executor.lora.slots import LoraSlots
 from tokenbus.stages.executor.models.decoder import Decoder
 from tokenbus.stages.executor.models.model import HfDefinition
 from tokenbus.stages.executor.models.registry import choose_definition
-from tokenbus.stages.executor.pooling.load import load_pooling_engine, read_config
+from tokenbus.stages.executor.pooling.loader import load_pooling_engine, read_config
 from tokenbus.stages.executor.sampling.grammar import Grammars
 from tokenbus.stages.executor.sampling.sampler import Sampler
 from tokenbus.stages.executor.scheduler.plan import Limits
@@ -36,7 +36,7 @@ from tokenbus.stages.executor.worker.device import choose_device
 from tokenbus.stages.executor.worker.graphs import Graphs
 from tokenbus.stages.executor.worker.runner import Runner
 from tokenbus.stages.executor.worker.worker import Worker
-from tokenbus.stages.model.pooling_config import read_recipe
+from tokenbus.stages.model.pooling_config import read_pooling_config
 from tokenbus.stages.model.vocab import Vocab
 
 BLOCK_SIZES = (16, 32, 64, 128)
@@ -46,14 +46,14 @@ Progress = Callable[[str], None]
 
 def check_model(settings: Settings, card: ModelCard, folder: Path) -> None:
     """Refuse a model that cannot be served, before its weights are downloaded."""
-    if (recipe := read_recipe(settings, folder)) is None:
+    if (pooler := read_pooling_config(settings, folder)) is None:
         choose_definition(settings, folder, card.max_model_len)
     elif settings.quantization != "auto":
         raise StartupError("FP8 is supported only for models that generate. Leave out --quantization.")
     elif settings.enable_lora:
         raise StartupError("Adapters are supported only for models that generate. Leave out --enable-lora.")
     else:
-        read_config(folder, recipe)
+        read_config(folder, pooler)
 
 
 def build_engine(
@@ -65,12 +65,12 @@ def build_engine(
     progress: Progress,
 ) -> AnyEngine:
     """The engine that generates, or the one that pools."""
-    if (recipe := read_recipe(settings, folder)) is None:
+    if (pooler := read_pooling_config(settings, folder)) is None:
         engine = load_engine(settings, card, folder, vocab, name=service.name, progress=progress)
         service.open_adapters(engine.worker.adapters)
         return engine
     return load_pooling_engine(
-        settings, recipe, folder, name=service.name, progress=progress, send_ahead=service.send_ahead
+        settings, pooler, folder, name=service.name, progress=progress, send_ahead=service.send_ahead
     )
 
 

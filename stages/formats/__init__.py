@@ -1,8 +1,8 @@
 """The model families: how each marks its thinking and writes its tool calls. A family is one file."""
 
 from tokenbus.infra.errors import StartupError
+from tokenbus.stages.formats.base import ToolFormat
 from tokenbus.stages.formats.deepseek import DeepSeekV3, DeepSeekV31
-from tokenbus.stages.formats.format import ToolFormat
 from tokenbus.stages.formats.gemma4 import Gemma4
 from tokenbus.stages.formats.glm import Glm45, Glm47
 from tokenbus.stages.formats.harmony import Harmony

@@ -3,7 +3,7 @@
 
 import regex
 
-from tokenbus.stages.formats.format import NAME, ToolFormat
+from tokenbus.stages.formats.base import NAME, ToolFormat
 
 CALLS, CALLS_END = "<｜tool▁calls▁begin｜>", "<｜tool▁calls▁end｜>"
 CALL, SEP, CALL_END = "<｜tool▁call▁begin｜>", "<｜tool▁sep｜>", "<｜tool▁call▁end｜>"

@@ -6,12 +6,12 @@ from typing import Any
 
 import regex
 
-from tokenbus.stages.formats.format import NAME, Spell, Thinking, ToolFormat, quoted
-from tokenbus.stages.formats.json_stream import MAX_HELD, SPACE, escape, is_json
-from tokenbus.stages.formats.readers import JsonArguments
-from tokenbus.stages.formats.rules import Rules, Syntax
-from tokenbus.stages.formats.schema import Schema
-from tokenbus.stages.formats.tagged import PYTHON_LITERALS
+from tokenbus.stages.formats.base import NAME, Spell, Thinking, ToolFormat, quoted
+from tokenbus.stages.formats.json_arguments import JsonArguments
+from tokenbus.stages.formats.partial_json import MAX_HELD, SPACE, escape, is_json
+from tokenbus.stages.formats.xml_arguments import PYTHON_LITERALS
+from tokenbus.stages.structured_output.json_schema import Schema
+from tokenbus.stages.structured_output.lark_builder import Rules, Syntax
 
 QUOTE = '<|"|>'
 

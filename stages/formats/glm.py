@@ -2,8 +2,8 @@
 
 import regex
 
-from tokenbus.stages.formats.format import NAME, NAME_START
-from tokenbus.stages.formats.tagged import TaggedFormat
+from tokenbus.stages.formats.base import NAME, NAME_START
+from tokenbus.stages.formats.xml_arguments import TaggedFormat
 
 
 class Glm47(TaggedFormat):

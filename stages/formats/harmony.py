@@ -5,7 +5,7 @@ A message to a function is a call. The text of any other is content, once the th
 
 import regex
 
-from tokenbus.stages.formats.format import NAME, Spell, Thinking, ToolFormat
+from tokenbus.stages.formats.base import NAME, Spell, Thinking, ToolFormat
 
 _NEXT = "<|end|><|start|>assistant"
 _RECIPIENT = rf"to=(?:functions\.)?{NAME}"

@@ -2,8 +2,8 @@
 
 import regex
 
-from tokenbus.stages.formats.format import ToolFormat
-from tokenbus.stages.formats.readers import ObjectCall
+from tokenbus.stages.formats.base import ToolFormat
+from tokenbus.stages.formats.json_arguments import ObjectCall
 
 # Other families put XML, Python, or a name and then JSON between the same tags.
 _LAYOUT = r"""(?:\\[nt]|[\s'"~+-]|\{\{|\}\}|\{%.*?%\})*"""

@@ -2,8 +2,8 @@
 
 import regex
 
-from tokenbus.stages.formats.format import Spell, ToolFormat
-from tokenbus.stages.formats.readers import ObjectCall
+from tokenbus.stages.formats.base import Spell, ToolFormat
+from tokenbus.stages.formats.json_arguments import ObjectCall
 
 
 class Llama3Json(ToolFormat):

@@ -4,8 +4,8 @@ import string
 
 import regex
 
-from tokenbus.stages.formats.format import NAME, NAME_START, Spell, Thinking, ToolFormat
-from tokenbus.stages.formats.readers import ObjectCall
+from tokenbus.stages.formats.base import NAME, NAME_START, Spell, Thinking, ToolFormat
+from tokenbus.stages.formats.json_arguments import ObjectCall
 
 _ID_CHARACTERS = string.ascii_letters + string.digits
 

@@ -2,8 +2,8 @@
 
 import regex
 
-from tokenbus.stages.formats.format import NAME
-from tokenbus.stages.formats.tagged import TaggedFormat
+from tokenbus.stages.formats.base import NAME
+from tokenbus.stages.formats.xml_arguments import TaggedFormat
 
 _KEY = r"<parameter=(?P<key>[^>\n]*)>"
 

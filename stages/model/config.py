@@ -10,11 +10,11 @@ from tokenbus.infra.errors import StartupError
 from tokenbus.infra.settings import Settings
 from tokenbus.schemas.model import ModelCard
 from tokenbus.stages.formats import FORMATS, choose
-from tokenbus.stages.images.families import read_vision
 from tokenbus.stages.model.files import chat_templates, model_templates, named_tokens, read_json
-from tokenbus.stages.model.markers import load_markers
-from tokenbus.stages.model.pooling_config import Recipe, read_recipe
+from tokenbus.stages.model.pooling_config import PoolingConfig, read_pooling_config
+from tokenbus.stages.model.thinking_markers import load_markers
 from tokenbus.stages.model.vocab import Vocab
+from tokenbus.stages.multimodal.registry import read_vision
 
 LENGTH_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
 WIDTH_KEYS = ("word_embed_proj_dim", "hidden_size", "n_embd", "d_model")
@@ -26,8 +26,8 @@ def load_card(settings: Settings, folder: Path, vocab: Vocab) -> ModelCard:
     config = read_json(folder / "config.json")
     config = config | (config.get("text_config") or {})
     config = UNSTATED.get(config.get("model_type", ""), {}) | config
-    if (recipe := read_recipe(settings, folder)) is not None:
-        return _pooling_card(settings, config, vocab, recipe)
+    if (pooler := read_pooling_config(settings, folder)) is not None:
+        return _pooling_card(settings, config, vocab, pooler)
     own = "\n".join(model_templates(folder).values())
     served = "\n".join(chat_templates(settings, folder).values())
     tool_format = choose(settings.tool_call_parser, served)
@@ -44,14 +44,16 @@ def load_card(settings: Settings, folder: Path, vocab: Vocab) -> ModelCard:
     )
 
 
-def _pooling_card(settings: Settings, config: dict[str, Any], vocab: Vocab, recipe: Recipe) -> ModelCard:
+def _pooling_card(
+    settings: Settings, config: dict[str, Any], vocab: Vocab, pooler: PoolingConfig
+) -> ModelCard:
     """Its length is what it was made for, and the flag may raise that as far as it has positions."""
     if positions := config.get(LENGTH_KEYS[0]):
-        config = config | {LENGTH_KEYS[0]: positions - recipe.unused_positions}
+        config = config | {LENGTH_KEYS[0]: positions - pooler.unused_positions}
     length = settings.max_model_len
-    if length is None and recipe.max_length:
+    if length is None and pooler.max_length:
         has_limit = any(config.get(key) for key in LENGTH_KEYS)
-        length = min(recipe.max_length, _max_model_len(None, config)) if has_limit else recipe.max_length
+        length = min(pooler.max_length, _max_model_len(None, config)) if has_limit else pooler.max_length
     return ModelCard(
         name=settings.served_name,
         source=settings.model,
@@ -60,9 +62,9 @@ def _pooling_card(settings: Settings, config: dict[str, Any], vocab: Vocab, reci
         eos_token_ids=(),
         markers=None,
         tool_format=None,
-        tasks=recipe.tasks,
-        labels=recipe.labels,
-        prompt_names=tuple(name for name, prompt in recipe.prompts.items() if prompt),
+        tasks=pooler.tasks,
+        labels=pooler.labels,
+        prompt_names=tuple(name for name, prompt in pooler.prompts.items() if prompt),
     )
 
 

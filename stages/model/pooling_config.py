@@ -1,6 +1,6 @@
 """Whether a model pools, and how: read from its config and its sentence-transformers files.
 
-Every stage reads the same recipe, without importing transformers. What would change a model's
+Every stage reads the same pooler, without importing transformers. What would change a model's
 vectors and is not understood is refused by name, never skipped.
 """
 
@@ -41,7 +41,7 @@ class Layer(Record, frozen=True, kw_only=True):
     activation: str = "Identity"
 
 
-class Recipe(Record, frozen=True, kw_only=True):
+class PoolingConfig(Record, frozen=True, kw_only=True):
     width: int
     """Of an embedding, or the number of labels."""
     labels: tuple[str, ...] = ()
@@ -82,7 +82,7 @@ class _Module(msgspec.Struct):
         return kind
 
 
-def read_recipe(settings: Settings, folder: Path) -> Recipe | None:
+def read_pooling_config(settings: Settings, folder: Path) -> PoolingConfig | None:
     """None for a model that is served to generate."""
     config = _read(folder / "config.json", dict[str, Any])
     architecture = str(next(iter(config.get("architectures") or []), ""))
@@ -94,9 +94,9 @@ def read_recipe(settings: Settings, folder: Path) -> Recipe | None:
     if architecture.endswith("ForSequenceClassification") and "Pooling" not in kinds:
         if len(kinds) > 1:
             raise _unsupported(f"the module {kinds[1]} after a classifier")
-        recipe = _classifier(config, own) if settings.convert != "embed" else _bare(config)
+        pooler = _classifier(config, own) if settings.convert != "embed" else _bare(config)
     else:
-        recipe = _embedder(folder, modules, config, own) if modules else _bare(config)
+        pooler = _embedder(folder, modules, config, own) if modules else _bare(config)
 
     text = _read(folder / "sentence_bert_config.json", dict[str, Any])
     for key in ("processing_kwargs", "query_length", "document_length", "query_expansion"):
@@ -109,7 +109,7 @@ def read_recipe(settings: Settings, folder: Path) -> Recipe | None:
     if default is not None and default not in prompts:
         raise StartupError(f"The model's default prompt, {default!r}, is not among its prompts. Repair it.")
     return msgspec.structs.replace(
-        recipe,
+        pooler,
         dimensions=tuple(config.get("matryoshka_dimensions") or ()),
         max_length=text.get("max_seq_length") or (int(length) if length < UNSET_LENGTH else None),
         unused_positions=2 * (config.get("model_type") in LATE_STARTERS),
@@ -129,7 +129,7 @@ def _pools(settings: Settings, architecture: str, *, has_modules: bool) -> bool:
     return asked or settings.runner == "pooling" or has_modules or headless
 
 
-def _classifier(config: dict[str, Any], own: dict[str, Any]) -> Recipe:
+def _classifier(config: dict[str, Any], own: dict[str, Any]) -> PoolingConfig:
     named = config.get("id2label") or {}
     count = len(named) or config.get("num_labels", 2)
     labels = tuple(str(named.get(str(index), f"LABEL_{index}")) for index in range(count))
@@ -144,14 +144,16 @@ def _classifier(config: dict[str, Any], own: dict[str, Any]) -> Recipe:
         activation = "Identity"
     else:
         activation = "Sigmoid" if count == 1 or problem == "multi_label_classification" else "Softmax"
-    return Recipe(width=count, labels=labels, activation=activation)
+    return PoolingConfig(width=count, labels=labels, activation=activation)
 
 
-def _bare(config: dict[str, Any]) -> Recipe:
-    return Recipe(width=_hidden_size(config), normalize=True)
+def _bare(config: dict[str, Any]) -> PoolingConfig:
+    return PoolingConfig(width=_hidden_size(config), normalize=True)
 
 
-def _embedder(folder: Path, modules: list[_Module], config: dict[str, Any], own: dict[str, Any]) -> Recipe:
+def _embedder(
+    folder: Path, modules: list[_Module], config: dict[str, Any], own: dict[str, Any]
+) -> PoolingConfig:
     kinds = [module.kind for module in modules]
     if kinds[:2] != ["Transformer", "Pooling"] or {"Transformer", "Pooling"} & set(kinds[2:]):
         raise _unsupported(f"the modules {', '.join(kinds)}, in that order")
@@ -163,7 +165,7 @@ def _embedder(folder: Path, modules: list[_Module], config: dict[str, Any], own:
             layers.append(_layer(folder, module, width))
             width = layers[-1].width
     normalize = bool(layers) and layers[-1].kind == "Normalize"
-    return Recipe(
+    return PoolingConfig(
         width=min(width, own.get("truncate_dim") or width),
         modes=modes,
         pooled_width=_hidden_size(config) * len(modes),

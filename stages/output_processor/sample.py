@@ -1,7 +1,7 @@
-"""One live sample in the output processor: which of its tokens count, and why it ends.
+"""Which executor holds a sample, and how many of those that held it before have crashed.
 
-After each token the verdicts are tried in order: stop id or EOS, stop string, length. An executor's
-failure applies only if its row's tokens have not finished the sample.
+A holder that is superseded without having released the sample has crashed. Progress clears the counts.
+`schemas.quarantine` says what they mean.
 """
 
 from typing import Self
@@ -9,15 +9,47 @@ from typing import Self
 import msgspec
 from msgspec.structs import replace
 
-from tokenbus.schemas import stamping
-from tokenbus.schemas.control import OutputSpec, Progress
+from tokenbus.schemas import quarantine, stamping
+from tokenbus.schemas.control import HolderEvent, OutputSpec, Progress
 from tokenbus.schemas.outputs import Extras, Finish
 from tokenbus.schemas.params import INT32_MAX
 from tokenbus.schemas.timeline import Stamps
-from tokenbus.stages.decoding.lexicon import Lexicon
 from tokenbus.stages.decoding.offsets import NO_EXTRAS, Offsets, failed
-from tokenbus.stages.decoding.reader import Reader
-from tokenbus.stages.output_processor.ownership import Custody
+from tokenbus.stages.decoding.output_parser import Lexicon, Reader
+
+
+class Custody(msgspec.Struct, kw_only=True):
+    first_attempt: int
+    attempt: int
+    """Only this attempt's rows count."""
+    progress: int = 0
+    """How far the sample had come when this attempt began."""
+    latest: HolderEvent | None = None
+    crashes: int = 0
+    lone_crashes: int = 0
+
+    @property
+    def suspect(self) -> bool:
+        return quarantine.EXECUTOR.is_suspect(self.crashes)
+
+    @property
+    def guilty(self) -> bool:
+        return quarantine.EXECUTOR.is_guilty(self.lone_crashes)
+
+    def pass_to(self, attempt: int, progress: int) -> None:
+        if self.latest == "alone":
+            self.lone_crashes = 0 if progress > self.progress else self.lone_crashes + 1
+        elif progress > self.progress:
+            self.crashes = self.lone_crashes = 0
+        elif self.latest != "released":
+            self.crashes += 1
+        self.attempt, self.progress, self.latest = attempt, progress, None
+
+    def note(self, attempt: int, event: HolderEvent) -> None:
+        if attempt == self.attempt:
+            self.latest = event
+            if event == "survived":
+                self.crashes = self.lone_crashes = 0
 
 
 class LiveSample(msgspec.Struct, kw_only=True):

@@ -17,7 +17,6 @@ from tokenbus.schemas.control import AbortReq, Claim, ClaimVerdict, EndThinkingR
 from tokenbus.schemas.model import ModelCard
 from tokenbus.schemas.outputs import BatchSampledOutput, BatchTokenIDOutput, Extras, Finish
 from tokenbus.schemas.timeline import Stamps
-from tokenbus.stages.decoding.lexicon import Lexicon
 from tokenbus.stages.decoding.offsets import (
     EARLY,
     MAX_LIVE,
@@ -28,6 +27,7 @@ from tokenbus.stages.decoding.offsets import (
     bad_row,
     failed,
 )
+from tokenbus.stages.decoding.output_parser import Lexicon
 from tokenbus.stages.model.vocab import Vocab
 from tokenbus.stages.output_processor.sample import LiveSample
 

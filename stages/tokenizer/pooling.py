@@ -1,28 +1,30 @@
 """Turns the groups of a pooling request into jobs, as the model's own library would encode them."""
 
-from tokenizers import Tokenizer, normalizers
+from collections import Counter
+from typing import Literal
+
+from tokenizers import Encoding, Tokenizer, normalizers
 
 from tokenbus.schemas.base import Message
 from tokenbus.schemas.ids import SAMPLE_ID_SPACE, sample_id
 from tokenbus.schemas.model import ModelCard
 from tokenbus.schemas.pooling import EmbeddingReqInput, InputGroup, TextPair, TokenizedEmbeddingReqInput
 from tokenbus.schemas.requests import PromptInfo
-from tokenbus.stages.model.pooling_config import Recipe
+from tokenbus.stages.model.pooling_config import PoolingConfig
 from tokenbus.stages.tokenizer.prompts import CHARACTERS_PER_TOKEN, CUT_SLACK
-from tokenbus.stages.tokenizer.refusal import Refusal, check_ids, too_long
-from tokenbus.stages.tokenizer.truncation import kept_positions
+from tokenbus.stages.tokenizer.validation import Refusal, check_ids, too_long
 
 TRUNCATE = "truncate_prompt_tokens"
 
 
 class PoolingEncoder:
-    def __init__(self, tokenizer: Tokenizer, card: ModelCard, recipe: Recipe) -> None:
-        self._card, self._recipe = card, recipe
+    def __init__(self, tokenizer: Tokenizer, card: ModelCard, pooler: PoolingConfig) -> None:
+        self._card, self._pooler = card, pooler
         added = tokenizer.get_added_tokens_decoder()
         self._special_ids = {token_id for token_id, token in added.items() if token.special}
         self._separators = {added[one].content for one in tokenizer.encode("", "").ids if one in added}
         self._tokenizer = tokenizer
-        if recipe.lower_case:
+        if pooler.lower_case:
             self._tokenizer = Tokenizer.from_str(tokenizer.to_str())
             steps = [normalizers.Lowercase(), self._tokenizer.normalizer]
             self._tokenizer.normalizer = normalizers.Sequence([step for step in steps if step is not None])
@@ -119,23 +121,23 @@ class PoolingEncoder:
         return most if request.truncate == -1 else request.truncate
 
     def _prompt(self, group: InputGroup) -> str:
-        prompts, name = self._recipe.prompts, group.prompt_name or self._recipe.default_prompt
+        prompts, name = self._pooler.prompts, group.prompt_name or self._pooler.default_prompt
         if name is not None and name not in prompts:
             known = ", ".join(f"`{one}`" for one in prompts) or "none"
             raise Refusal(f"The model has no prompt named `{name:.80}`. It has {known}.", "prompt_name")
         return "" if name is None else prompts[name]
 
     def _prompt_length(self, request: EmbeddingReqInput, prompt: str) -> int:
-        if self._recipe.pools_prompt or not prompt:
+        if self._pooler.pools_prompt or not prompt:
             return 0
         ids = self._tokenizer.encode(prompt, add_special_tokens=request.add_special_tokens).ids
         return len(ids) - (bool(ids) and ids[-1] in self._special_ids)
 
     def _check_dimensions(self, wanted: int | None) -> None:
-        width, listed = self._recipe.width, self._recipe.dimensions
+        width, listed = self._pooler.width, self._pooler.dimensions
         if wanted is None:
             return
-        if self._recipe.labels:
+        if self._pooler.labels:
             raise Refusal("`dimensions` is for embeddings, and this model is a classifier.", "dimensions")
         if not 0 < wanted <= width or (listed and wanted not in (*listed, width)):
             allowed = f"one of {', '.join(map(str, listed))}" if listed else f"from 1 to {width}"
@@ -144,3 +146,19 @@ class PoolingEncoder:
     def _too_long(self, count: str, group: InputGroup, position: int) -> Refusal:
         asked = f"{count} for item {position} of `{group.param}`. Shorten it, or set `{TRUNCATE}` to -1"
         return too_long(self._card.max_model_len, asked, group.param)
+
+
+def kept_positions(encoding: Encoding, limit: int, side: Literal["left", "right"]) -> list[int]:
+    """`limit` must be more than the number of added tokens."""
+    owners: list[int | None] = encoding.sequence_ids  # None for an added token
+    counts = Counter(owners)
+    room = limit - counts[None]
+    shorter, longer = sorted((0, 1), key=counts.__getitem__)
+    left: dict[int | None, int] = {None: counts[None], shorter: min(counts[shorter], room // 2)}
+    left[longer] = room - left[shorter]
+    kept = []
+    for position in range(len(owners))[:: 1 if side == "right" else -1]:
+        if left[owners[position]]:
+            left[owners[position]] -= 1
+            kept.append(position)
+    return sorted(kept)

@@ -1,11 +1,13 @@
-"""Turns a prompt of any kind into ids that the model has, at a cost that the length limit bounds."""
+"""A prompt as ids, with what the rest of the stage needs to know of it."""
 
 from bisect import bisect_left, bisect_right
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 
 from tokenizers import Encoding, Tokenizer
 
+from tokenbus.schemas.images import Tile
 from tokenbus.schemas.model import ModelCard
+from tokenbus.schemas.params import INT32_MAX
 from tokenbus.schemas.requests import (
     ChatPrompt,
     EmbedsPrompt,
@@ -15,13 +17,24 @@ from tokenbus.schemas.requests import (
     TokenPrompt,
     images_of,
 )
-from tokenbus.stages.images.cutter import Cutter
-from tokenbus.stages.tokenizer.chat import ChatTemplates, answer_start
-from tokenbus.stages.tokenizer.control import MARK, ControlTokens, Tokens
-from tokenbus.stages.tokenizer.encoded import EncodedPrompt
-from tokenbus.stages.tokenizer.images import Images
-from tokenbus.stages.tokenizer.refusal import Refusal, check_ids, too_long
-from tokenbus.stages.tokenizer.vectors import stand_in_ids
+from tokenbus.stages.multimodal.processor import ImageProcessor
+from tokenbus.stages.tokenizer.chat_template import ChatTemplates, answer_start
+from tokenbus.stages.tokenizer.control_tokens import MARK, ControlTokens, Tokens
+from tokenbus.stages.tokenizer.multimodal import Images
+from tokenbus.stages.tokenizer.validation import Refusal, check_ids, too_long
+
+
+@dataclass(frozen=True, slots=True)
+class EncodedPrompt:
+    ids: list[int]
+    text: str | None = None
+    scan_from: int = 0
+    answer_from: int = INT32_MAX
+    """Both are as in `ThinkingParams`."""
+    placeholders: list[int] | None = None
+    """Which of its image placeholders stand for images, counted from 0. None: all."""
+    tiles: list[Tile] = field(default_factory=list)
+
 
 CHARACTERS_PER_TOKEN = 8
 """About twice what prose has, so that a prompt that fits is nearly always encoded once."""
@@ -45,10 +58,10 @@ class PromptEncoder:
             letter.ids[: letter.special_tokens_mask.index(0)] if 0 in letter.special_tokens_mask else []
         )
 
-    def encode(self, prompt: Prompt, limit: int, cutter: Cutter | None) -> EncodedPrompt:
-        """`cutter` is the request's, if the model takes images."""
+    def encode(self, prompt: Prompt, limit: int, processor: ImageProcessor | None) -> EncodedPrompt:
+        """`processor` is the request's, if the model takes images."""
         param, files = param_of(prompt), images_of(prompt)
-        if files and cutter is None:
+        if files and processor is None:
             raise Refusal("This model does not support images.", files[0].param)
         match prompt:
             case TokenPrompt() if prompt.history:
@@ -65,8 +78,8 @@ class PromptEncoder:
                 encoded = EncodedPrompt(ids, "", scan_from=len(ids))
             case ChatPrompt():
                 encoded = self._encode_chat(prompt, limit)
-        if files and self._images and cutter:
-            encoded = self._images.insert(encoded, files, cutter, limit, param)
+        if files and self._images and processor:
+            encoded = self._images.insert(encoded, files, processor, limit, param)
         if len(encoded.ids) > limit:
             raise too_long(self._card.max_model_len, f"{len(encoded.ids)} for its {param} alone", param)
         check_ids(encoded.ids, self._card.vocab_size, param)
@@ -129,3 +142,14 @@ class PromptEncoder:
 
 def param_of(prompt: Prompt) -> str:
     return "input_embeds" if isinstance(prompt, EmbedsPrompt) else prompt.param
+
+
+def stand_in_ids(prompt: EmbedsPrompt, card: ModelCard) -> list[int]:
+    """One for each vector, so that lengths and positions work as for any prompt."""
+    if prompt.width != card.hidden_size:
+        message = f"Each vector of input_embeds has {prompt.width} numbers, and the model takes"
+        raise Refusal(f"{message} {card.hidden_size}.", "input_embeds")
+    count, rest = divmod(len(prompt.vectors), 4 * prompt.width)
+    if rest:
+        raise Refusal("input_embeds ends in the middle of a vector.", "input_embeds")
+    return [0] * count

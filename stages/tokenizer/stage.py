@@ -28,18 +28,21 @@ from tokenbus.schemas.requests import (
 )
 from tokenbus.stages.formats import FORMATS, ToolFormat
 from tokenbus.stages.model.files import chat_templates
-from tokenbus.stages.model.pooling_config import read_recipe
+from tokenbus.stages.model.pooling_config import read_pooling_config
 from tokenbus.stages.model.vocab import Vocab, prompt_tokenizer
-from tokenbus.stages.tokenizer.budget import Budgets
-from tokenbus.stages.tokenizer.chat import ChatTemplates
-from tokenbus.stages.tokenizer.encoded import EncodedPrompt
-from tokenbus.stages.tokenizer.images import Images
+from tokenbus.stages.tokenizer.chat_template import ChatTemplates
+from tokenbus.stages.tokenizer.multimodal import Images
 from tokenbus.stages.tokenizer.pooling import PoolingEncoder
-from tokenbus.stages.tokenizer.prompts import PromptEncoder, param_of
-from tokenbus.stages.tokenizer.refusal import Refusal, blaming
-from tokenbus.stages.tokenizer.sampling import logprob_params, model_defaults, sampling_params, stop_params
-from tokenbus.stages.tokenizer.sizes import check_reply_size
-from tokenbus.stages.tokenizer.structure import JSON_KINDS, Structure, Structures, callable_functions
+from tokenbus.stages.tokenizer.prompts import EncodedPrompt, PromptEncoder, param_of
+from tokenbus.stages.tokenizer.sampling_params import (
+    logprob_params,
+    model_defaults,
+    sampling_params,
+    stop_params,
+)
+from tokenbus.stages.tokenizer.structured_output import JSON_KINDS, Structure, Structures, callable_functions
+from tokenbus.stages.tokenizer.thinking_budget import Budgets
+from tokenbus.stages.tokenizer.validation import Refusal, blaming, check_reply_size
 
 logger = logging.getLogger(__name__)
 
@@ -59,8 +62,8 @@ class Tokenizer:
         self._prompts = PromptEncoder(tokenizer, card, chats, self._images)
         self._budgets = Budgets(settings, card.markers, form)
         self._structures = Structures(vocab, card, form)
-        recipe = read_recipe(settings, folder)
-        self._pooling = PoolingEncoder(tokenizer, card, recipe) if recipe else None
+        pooler = read_pooling_config(settings, folder)
+        self._pooling = PoolingEncoder(tokenizer, card, pooler) if pooler else None
 
     def handle(self, message: Message) -> list[Message]:
         if not isinstance(message, GenerateReqInput | EmbeddingReqInput | TokenizeReqInput):
@@ -89,8 +92,8 @@ class Tokenizer:
         self._budgets.budget(request.options)  # It refuses what a chat would be refused for.
         limit = max(self._card.max_model_len, MAX_COUNTED_TOKENS)
         prompt = self._budgets.with_switches(request.prompt, request.options)
-        cutter = self._images.cutter() if self._images else None
-        encoded = self._prompts.encode(prompt, limit, cutter)
+        processor = self._images.processor() if self._images else None
+        encoded = self._prompts.encode(prompt, limit, processor)
         return self._prompts.describe(encoded, in_full=True)
 
     def _generate(self, request: GenerateReqInput) -> tuple[list[PromptInfo], list[Message]]:
@@ -98,12 +101,12 @@ class Tokenizer:
             raise Refusal(f"The number of prompts times n must be from 1 to {SAMPLE_ID_SPACE}.", "n")
         infos: list[PromptInfo] = []
         jobs: list[TokenizedGenerateReqInput] = []
-        cutter = self._images.cutter() if self._images else None
+        processor = self._images.processor() if self._images else None
         for index, prompt in enumerate(request.prompts):
             with blaming(index, len(request.prompts)):
                 options = request.options_of(index)
                 prompt = self._budgets.with_switches(prompt, options)
-                encoded = self._prompts.encode(prompt, self._card.max_model_len, cutter)
+                encoded = self._prompts.encode(prompt, self._card.max_model_len, processor)
                 if not encoded.ids:
                     raise Refusal("The prompt is empty: it encodes to no tokens.", param_of(prompt))
                 shares = index > 0 and options.output_format == request.options_of(index - 1).output_format

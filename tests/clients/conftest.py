@@ -8,7 +8,7 @@ import os
 import pytest
 
 from tests.agents.recital import KEY, REPLIES
-from tests.pooling.samples import EMBEDDER
+from tests.support.pooling import EMBEDDER
 from tests.support.servers import Server
 
 LITELLM_OFFLINE = {

@@ -11,8 +11,8 @@ import subprocess
 import pytest
 
 from tests.docs.pages import BLOCKS, COMMANDS, DEMONSTRATION, commands_in
-from tests.images.tiny import picture, save_tiny
-from tests.pooling.samples import EMBEDDER
+from tests.support.images import picture, save_tiny
+from tests.support.pooling import EMBEDDER
 from tests.support.reciter import train_reciter
 from tests.support.servers import TOKENBUS, Server, environment
 
@@ -34,7 +34,7 @@ PRINTS = {
 """Besides, a line such as `print(x)  # 384` must print what its comment says."""
 NOT_RUN = {
     "import litellm": "./run clients has LiteLLM",
-    '"model": "sql"': "tests/lora has adapters",
+    '"model": "sql"': "tests/e2e/test_lora.py has adapters",
     "Last-Event-ID: …": "its ids are made up",
     "tokenbus backlog --since 14:00": "that time may be yet to come",
 }

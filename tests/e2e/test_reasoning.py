@@ -9,7 +9,7 @@ import pytest
 from tests.cli.replay.commands import answer
 from tests.support.reciter import train_reciter
 from tests.support.servers import Server
-from tokenbus.stages.model.markers import CLOSING_SENTENCE
+from tokenbus.stages.model.thinking_markers import CLOSING_SENTENCE
 
 CALL = '<tool_call>\n{"name": "f", "arguments": {}}\n</tool_call>'
 REPLIES = {

@@ -7,7 +7,7 @@ import pydantic
 import pytest
 
 from tests.support.servers import LARGE, Server
-from tokenbus.stages.model.markers import CLOSING_SENTENCE
+from tokenbus.stages.model.thinking_markers import CLOSING_SENTENCE
 
 pytestmark = [
     pytest.mark.skipif(not LARGE, reason="set TOKENBUS_TEST_LARGE=1"),

@@ -8,7 +8,7 @@ import openai
 import pytest
 
 from tests.gateway.sglang.native import Tiny
-from tests.pooling.samples import EMBEDDER
+from tests.support.pooling import EMBEDDER
 from tests.support.servers import TOKENBUS, Server, environment, wait_until
 
 HELLO = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 3}

@@ -20,11 +20,10 @@ from tokenbus.infra.runtime.leases import LEASE, Leases
 from tokenbus.infra.runtime.log_stage import LogStage
 from tokenbus.infra.runtime.partition import Partition
 from tokenbus.infra.settings import Settings
-from tokenbus.schemas.control import Claim
+from tokenbus.schemas.control import Claim, output_spec
 from tokenbus.schemas.ids import partition_of
 from tokenbus.schemas.params import StopParams
 from tokenbus.schemas.status import OUTPUT_STAGES, WorkerStatus
-from tokenbus.stages.decoding.spec import output_spec
 from tokenbus.stages.detokenizer.stage import Detokenizer
 from tokenbus.stages.output_processor.stage import OutputProcessor
 

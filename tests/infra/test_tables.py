@@ -2,7 +2,7 @@ import pytest
 
 from tokenbus.infra.bus.streams import TURNS
 from tokenbus.infra.bus.tables import Entries
-from tokenbus.schemas.sessions import TurnRecord
+from tokenbus.schemas.conversations import TurnRecord
 
 pytestmark = pytest.mark.anyio
 

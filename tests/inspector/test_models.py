@@ -3,8 +3,8 @@
 from playwright.sync_api import expect
 
 from tests.inspector.rig import MARKUP, button, send, worker
-from tests.pooling.samples import EMBEDDER
 from tests.stages.tokenizer.models import write_model
+from tests.support.pooling import EMBEDDER
 from tests.support.servers import Server
 
 

@@ -16,8 +16,8 @@ from tokenbus.gateway.errors import ApiError, invalid
 from tokenbus.gateway.outbound.reply import serving
 from tokenbus.gateway.pipelines.pipeline import Pipeline
 from tokenbus.infra.bus.reads import find_record
+from tokenbus.schemas.conversations import TurnRecord
 from tokenbus.schemas.ids import request_id_of, sample_index_of
-from tokenbus.schemas.sessions import TurnRecord
 
 PATIENCE = 2.0
 """How long the log is searched for the end of a turn that is not known to have one."""

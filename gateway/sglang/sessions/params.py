@@ -6,8 +6,8 @@ from msgspec import Meta, Struct
 
 from tokenbus.gateway.errors import invalid
 from tokenbus.gateway.limits import MAX_NAME_LENGTH
+from tokenbus.schemas.conversations import TurnRecord
 from tokenbus.schemas.params import INT32_MAX
-from tokenbus.schemas.sessions import TurnRecord
 
 Name = Annotated[str, Meta(min_length=1, max_length=MAX_NAME_LENGTH)]
 

@@ -15,8 +15,8 @@ from tokenbus.infra.bus import Bus
 from tokenbus.infra.bus.reads import find_record, stream_info
 from tokenbus.infra.bus.streams import SESSIONS, TURNS
 from tokenbus.infra.bus.tables import Entries, Entry
+from tokenbus.schemas.conversations import SessionRecord, TurnRecord
 from tokenbus.schemas.ids import label_key
-from tokenbus.schemas.sessions import SessionRecord, TurnRecord
 
 Session = Entry[SessionRecord]
 

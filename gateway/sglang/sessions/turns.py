@@ -24,9 +24,9 @@ from tokenbus.gateway.sglang.sessions.store import Session, Sessions, unknown_se
 from tokenbus.infra.bus import BusError
 from tokenbus.infra.bus.tables import Entry
 from tokenbus.schemas.control import AbortReq
+from tokenbus.schemas.conversations import TurnRecord
 from tokenbus.schemas.ids import label_key, request_id_of, sample_index_of
 from tokenbus.schemas.requests import GenerateReqInput, Prompt, TextPrompt, TokenPrompt
-from tokenbus.schemas.sessions import TurnRecord
 
 
 class _Link(NamedTuple):

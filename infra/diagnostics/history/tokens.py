@@ -10,7 +10,7 @@ from tokenbus.infra.diagnostics.history.output import Output, Row, outputs
 from tokenbus.infra.diagnostics.history.request import History
 from tokenbus.schemas.control import Claim, OutputSpec
 from tokenbus.schemas.model import Markers
-from tokenbus.schemas.split import Split
+from tokenbus.schemas.reasoning_parser import ReasoningParser
 from tokenbus.schemas.thinking import Role, Rule
 
 _MARKERS: dict[Role, Literal["start", "end"]] = {Role.START: "start", Role.END: "end"}
@@ -64,7 +64,7 @@ def _sort(tokens: list[Token], markers: Markers, spec: OutputSpec, output: Outpu
     rule = Rule(
         markers, defaultdict(bytes, (item for row in output.rows for item in row.extras.pieces.items()))
     )
-    split = Split.after_prompt(rule, spec)
+    split = ReasoningParser.after_prompt(rule, spec)
     roles: list[tuple[int, Role]] = []
     split.requested_at = output.close_thinking_at
     stopped = output.finish is not None and isinstance(output.finish.matched, int)

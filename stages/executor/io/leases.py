@@ -22,16 +22,15 @@ from tokenbus.infra.bus import Bus, Cursor, Delivery
 from tokenbus.infra.bus.queue import RENEW_INTERVAL
 from tokenbus.infra.tasks import cancel
 from tokenbus.schemas.base import Failure
-from tokenbus.schemas.checks import suits
-from tokenbus.schemas.control import Claim, ClaimVerdict, EndThinkingReq, StopReq
+from tokenbus.schemas.control import Claim, ClaimVerdict, EndThinkingReq, StopReq, output_spec
 from tokenbus.schemas.model import ModelCard
 from tokenbus.schemas.pooling import AnyJob as Job
 from tokenbus.schemas.requests import TokenizedGenerateReqInput
-from tokenbus.stages.decoding.spec import output_spec
+from tokenbus.schemas.validation import suits
 from tokenbus.stages.executor.io.adapters import Keeper
 from tokenbus.stages.executor.io.commands import Command, Past, Start
-from tokenbus.stages.executor.io.orders import Orders
-from tokenbus.stages.executor.io.readback import ReadBack
+from tokenbus.stages.executor.io.pause import Orders
+from tokenbus.stages.executor.io.takeover import ReadBack
 
 logger = logging.getLogger(__name__)
 

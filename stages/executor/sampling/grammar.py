@@ -20,16 +20,16 @@ from numpy.typing import NDArray
 
 from tokenbus.kernels.sampling.logits import mask_tokens
 from tokenbus.schemas.base import Failure
+from tokenbus.schemas.control import output_spec
 from tokenbus.schemas.model import Markers, ModelCard
+from tokenbus.schemas.reasoning_parser import ReasoningParser
 from tokenbus.schemas.requests import TokenizedGenerateReqInput
-from tokenbus.schemas.split import Split
 from tokenbus.schemas.thinking import Phase, Role, Rule
-from tokenbus.stages.decoding.spec import output_spec
 from tokenbus.stages.executor.sampling.processor import LogitsProcessor
 from tokenbus.stages.executor.worker.device import upload
 from tokenbus.stages.executor.worker.inputs import SlotState, StepRows
-from tokenbus.stages.formats.matcher import GrammarError, check, grammar_tokenizer, start_matcher
 from tokenbus.stages.model.vocab import Vocab
+from tokenbus.stages.structured_output.guidance import GrammarError, check, grammar_tokenizer, start_matcher
 
 Mask = NDArray[np.uint32]
 """Token t is allowed when bit t % 32 of word t // 32 is set."""
@@ -54,7 +54,7 @@ class Grammars:
         constraint = Constraint(self._card, self._pieces, matcher, job.sampling.call_starts)
         if (params := job.thinking) is not None and (markers := self._card.markers) is not None:
             rule = Rule(markers, self._pieces)
-            split = Split.after_prompt(rule, output_spec(job, self._card))
+            split = ReasoningParser.after_prompt(rule, output_spec(job, self._card))
             may_open = (
                 split.scan.state.phase is Phase.BLANK
                 and not params.switched_off
@@ -78,7 +78,7 @@ class Grammars:
 @dataclass(slots=True)
 class _Thinking:
     rule: Rule
-    split: Split
+    split: ReasoningParser
     start: LLMatcher
     """The grammar before any token. It is only ever copied."""
     opening: int | None

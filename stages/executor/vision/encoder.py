@@ -19,7 +19,7 @@ from tokenbus.stages.executor.vision.tiles import tiles_within
 from tokenbus.stages.executor.weights import Weights, read_hf_config
 from tokenbus.stages.executor.worker.device import upload_into, zeros
 from tokenbus.stages.executor.worker.graphs import Graphs
-from tokenbus.stages.images.families import read_processor
+from tokenbus.stages.multimodal.registry import read_processor
 
 CACHED_TILES = 256
 """More than a step uses, so that none of a step's is overwritten before it is read."""

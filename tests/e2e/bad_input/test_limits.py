@@ -14,7 +14,7 @@ from tests.support.servers import eventually
 from tokenbus.gateway import limits
 from tokenbus.gateway.inbound import uploads
 from tokenbus.schemas.params import MAX_GRAMMAR_LENGTH
-from tokenbus.stages.tokenizer.sizes import MAX_PROMPT_LOGPROBS, MAX_RETURNED_TOKENS
+from tokenbus.stages.tokenizer.validation import MAX_PROMPT_LOGPROBS, MAX_RETURNED_TOKENS
 
 pytestmark = pytest.mark.anyio
 

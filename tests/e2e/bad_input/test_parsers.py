@@ -36,7 +36,7 @@ from tokenbus.infra.settings import to_environment
 from tokenbus.schemas.codec import CodecError, decode, encode
 from tokenbus.schemas.images import ImageFile
 from tokenbus.stages.formats import FORMATS
-from tokenbus.stages.formats.parser import CallParser
+from tokenbus.stages.formats.tool_parser import ToolParser
 
 fuzzed = settings(
     max_examples=25 * THOROUGH,
@@ -120,7 +120,7 @@ def test_any_output_gives_the_same_calls_in_any_pieces(form, data):
     text = data.draw(soup(*JSON_SCRAPS, *heads, form.opener, form.closer, form.separator, '"parameters":'))
 
     def parse(pieces):
-        parser, content, calls = CallParser(repairs=True), "", {}
+        parser, content, calls = ToolParser(repairs=True), "", {}
         for index, piece in enumerate(pieces, 1):
             parsed = parser.feed(form, piece, "turn" if index == len(pieces) else None)
             assert msgspec.msgpack.encode([parser, parsed.calls])  # for a snapshot, and for a row

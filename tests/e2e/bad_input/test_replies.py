@@ -17,8 +17,12 @@ from tokenbus.gateway.errors import ApiError
 from tokenbus.gateway.inbound import protocol
 from tokenbus.gateway.outbound.reply import RENDER_APART, render_whole
 from tokenbus.infra.process.broker import free_port
-from tokenbus.stages.tokenizer.refusal import Refusal
-from tokenbus.stages.tokenizer.sizes import MAX_PROMPT_LOGPROBS, MAX_RETURNED_TOKENS, check_reply_size
+from tokenbus.stages.tokenizer.validation import (
+    MAX_PROMPT_LOGPROBS,
+    MAX_RETURNED_TOKENS,
+    Refusal,
+    check_reply_size,
+)
 
 pytestmark = pytest.mark.anyio
 

@@ -23,7 +23,7 @@ from tests.support.servers import own_bus, wait_until
 from tokenbus.gateway.sglang.sessions import store
 from tokenbus.infra.bus.reads import stream_info
 from tokenbus.infra.bus.streams import TABLES
-from tokenbus.schemas.sessions import TurnRecord
+from tokenbus.schemas.conversations import TurnRecord
 
 
 class Session:

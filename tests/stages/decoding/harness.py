@@ -8,12 +8,11 @@ from huggingface_hub import hf_hub_download, try_to_load_from_cache
 from tokenizers import Tokenizer, decoders, models, normalizers
 
 from tokenbus.infra.settings import DEMO_MODEL
-from tokenbus.schemas.control import AbortReq, Claim, ClaimVerdict
+from tokenbus.schemas.control import AbortReq, Claim, ClaimVerdict, output_spec
 from tokenbus.schemas.model import Markers, ModelCard
 from tokenbus.schemas.outputs import BatchSampledOutput, BatchTokenIDOutput, Finish, Logprob, PositionLogprobs
 from tokenbus.schemas.params import StopParams, TextParams
 from tokenbus.schemas.requests import TokenizedGenerateReqInput
-from tokenbus.stages.decoding.spec import output_spec
 from tokenbus.stages.detokenizer.stage import Detokenizer
 from tokenbus.stages.model.vocab import Vocab
 from tokenbus.stages.output_processor.stage import OutputProcessor

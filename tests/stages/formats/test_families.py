@@ -7,10 +7,10 @@ import pytest
 
 from tests.check_templates import CALLS, TOOLS, check_parsing, reply_to
 from tests.stages.formats.families import TEMPLATES, serve
-from tests.stages.formats.test_parser import whole_calls
+from tests.stages.formats.test_tool_parser import whole_calls
 from tests.stages.tokenizer.models import PLAIN, chat
 from tests.stages.tokenizer.rendering import check_rendering
-from tests.stages.tokenizer.test_structure import output
+from tests.stages.tokenizer.test_structured_output import output
 from tokenbus.stages.formats import FORMATS, choose
 from tokenbus.stages.formats.deepseek import CALLS as DEEPSEEK_CALLS
 from tokenbus.stages.formats.deepseek import SEP

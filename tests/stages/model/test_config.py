@@ -9,7 +9,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from tests.stages.tokenizer import models as m
 from tests.stages.tokenizer.models import MARKER_FLAGS, SMOLLM2, SMOLLM3, card_of, hub_folder, write_model
 from tokenbus.infra.errors import StartupError
-from tokenbus.stages.model.markers import CLOSING_SENTENCE
+from tokenbus.stages.model.thinking_markers import CLOSING_SENTENCE
 
 
 def test_flags_give_markers_of_several_tokens():

@@ -13,7 +13,7 @@ from transformers import PreTrainedTokenizerFast
 
 from tokenbus.schemas.requests import ChatPrompt
 from tokenbus.stages.formats import FORMATS, detect
-from tokenbus.stages.tokenizer.chat import ChatTemplates
+from tokenbus.stages.tokenizer.chat_template import ChatTemplates
 
 TOKENS = {"bos_token": "<s>", "eos_token": "</s>"}
 WORD = re.compile(r"zq[a-z]+")

@@ -6,7 +6,7 @@ from tests.stages.tokenizer.models import RID, chat
 from tokenbus.schemas.ids import sample_seed
 from tokenbus.schemas.params import INT32_MAX, LogprobParams, SamplingParams
 from tokenbus.schemas.requests import GenerateOptions, OutputFormat, TextPrompt, TokenizeReqInput, TokenPrompt
-from tokenbus.stages.model.markers import CLOSING_SENTENCE
+from tokenbus.stages.model.thinking_markers import CLOSING_SENTENCE
 
 HELLO = TextPrompt(text="Hello")
 

@@ -21,7 +21,7 @@ if "output-processor" in sys.orig_argv:
     LiveSample.judge = misjudge
 
 if "detokenizer" in sys.orig_argv:
-    from tokenbus.stages.detokenizer.status import DecodeStatus
+    from tokenbus.stages.detokenizer.stage import DecodeStatus
 
     decode = DecodeStatus.decode
 

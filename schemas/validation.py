@@ -1,0 +1,143 @@
+"""What a message's types do not say. A message that fails here is garbage, and no stage's logic sees it.
+
+The ranges are those that a reader needs, and are wider than what the gateway accepts. A batch's rows are
+not looked at, since that would cost time for each token: a bad row fails its own sample.
+"""
+
+import re
+from itertools import chain
+
+import msgspec
+
+from tokenbus.schemas.base import BaseBatchReq, BaseReq, Message
+from tokenbus.schemas.control import AbortReq, Claim, OutputSpec
+from tokenbus.schemas.conversations import SessionRecord, TurnRecord
+from tokenbus.schemas.ids import SAMPLE_ID_SPACE
+from tokenbus.schemas.model import Markers, ModelCard
+from tokenbus.schemas.params import INT32_MAX
+from tokenbus.schemas.pooling import AnyJob, TokenizedEmbeddingReqInput
+from tokenbus.schemas.records import LabelRecord, Ledger, Notice, RequestRecord
+from tokenbus.schemas.requests import GenerateReqInput, Sample, TokenizedGenerateReqInput
+from tokenbus.schemas.status import WorkerStatus
+
+KEY = re.compile(r"[0-9A-Za-z_-]{1,64}")
+"""What may be a part of a subject."""
+LATEST_TIME = 1e11
+
+_LARGE = 1e30
+"""It is finite as a float32."""
+_RANGES: dict[str, tuple[float, float]] = {
+    "status": (400, 599),
+    "repetition_penalty": (1 / _LARGE, _LARGE),
+    **dict.fromkeys(("n", "num_prompts"), (1, SAMPLE_ID_SPACE)),
+    **dict.fromkeys(("max_tokens", "min_tokens", "top", "prompt_from", "prompt_len"), (0, INT32_MAX)),
+    **dict.fromkeys(("scan_from", "budget", "close_at", "pool_from", "min_answer_tokens"), (0, INT32_MAX)),
+    **dict.fromkeys(("vocab_size", "max_model_len", "dimensions", "width"), (1, INT32_MAX)),
+    **dict.fromkeys(("thinking_budget", "truncate"), (-1, INT32_MAX)),
+    **dict.fromkeys(("temperature", "top_p", "min_p"), (0, _LARGE)),
+    **dict.fromkeys(("presence_penalty", "frequency_penalty"), (-_LARGE, _LARGE)),
+    **dict.fromkeys(("time", "expires", "received_time", "used_time", "finished_time"), (0, LATEST_TIME)),
+}
+"""By a field's name, which means the same in every message."""
+
+
+def flaw_of(message: Message) -> str | None:
+    if isinstance(message, BaseBatchReq):
+        rows = len(message)
+        if any(len(getattr(message, name)) != rows for name in message.columns()):
+            return "its columns differ in length"
+        return None if all(map(KEY.fullmatch, set(message.routes))) else "a route is no key"
+    return _flaw_within(message)
+
+
+def suits(job: AnyJob, card: ModelCard) -> bool:
+    """Whether this model's tokenizer could have written it. On a device, a wild id would be fatal."""
+    if isinstance(job, TokenizedEmbeddingReqInput):
+        fits = "generate" not in card.tasks and max(map(len, job.inputs)) <= card.max_model_len
+        return fits and _are_below([*chain.from_iterable(job.inputs)], card.vocab_size)
+    length, vision = len(job.input_ids), card.vision
+    named = [*job.stop.token_ids, *job.sampling.call_starts, *(token for token, _ in job.sampling.logit_bias)]
+    named += {*job.stop.eos_token_ids}.difference(card.eos_token_ids)
+    named += job.logprobs.token_ids if job.logprobs else []
+    return (
+        "generate" in card.tasks
+        and length + job.stop.max_tokens <= card.max_model_len
+        and _are_below(job.input_ids, card.vocab_size)
+        and _are_below(named, card.vocab_size)
+        and (job.logprobs is None or job.logprobs.top <= card.vocab_size)
+        and len(job.input_embeds) in (0, 4 * length * card.hidden_size)
+        and all(
+            vision is not None
+            and 0 <= tile.start == tile.end - vision.tile_tokens <= length - vision.tile_tokens
+            and len(tile.pixels) == vision.tile_bytes
+            for tile in job.tiles
+        )
+    )
+
+
+def _are_below(ids: list[int], size: int) -> bool:
+    return not ids or (min(ids) >= 0 and max(ids) < size)
+
+
+def _flaw_within(record: msgspec.Struct) -> str | None:
+    for name in record.__struct_fields__:
+        value = getattr(record, name)
+        if isinstance(value, int | float):
+            if (bounds := _RANGES.get(name)) and not bounds[0] <= value <= bounds[1]:
+                return f"its `{name}` is {value}"
+        elif isinstance(value, msgspec.Struct):
+            if flaw := _flaw_within(value):
+                return flaw
+        elif value and isinstance(value, list) and isinstance(value[0], msgspec.Struct):
+            records = (one for one in value if isinstance(one, msgspec.Struct))
+            if flaw := next(filter(None, map(_flaw_within, records)), None):
+                return flaw
+    if isinstance(record, BaseReq | TurnRecord) and not all(map(KEY.fullmatch, (record.rid, record.route))):
+        return "its id or route is no key"
+    return None if _agrees(record) else f"the fields of a {type(record).__name__} disagree"
+
+
+def _agrees(record: msgspec.Struct) -> bool:
+    match record:
+        case Sample(rid=rid, seed=seed):
+            return bool(KEY.fullmatch(rid)) and 0 <= seed < 2**63
+        case GenerateReqInput(prompts=prompts):
+            return len(prompts) * record.n <= SAMPLE_ID_SPACE and len(record.terms) in (0, len(prompts))
+        case TokenizedGenerateReqInput():
+            rids = [sample.rid for sample in record.samples]
+            biases = all(abs(bias) <= _LARGE for _, bias in record.sampling.logit_bias)
+            return (
+                bool(record.input_ids) and rids[:1] == [record.rid] and len({*rids}) == len(rids) and biases
+            )
+        case TokenizedEmbeddingReqInput(inputs=inputs, type_ids=types):
+            lengths = [*map(len, inputs)]
+            return min(lengths, default=0) > 0 and (types is None or [*map(len, types)] == lengths)
+        case OutputSpec():
+            return 0 <= record.context_from == record.prompt_len - len(record.context)
+        case Claim(rids=rids) | AbortReq(rids=rids):
+            return all(map(KEY.fullmatch, rids))
+        case RequestRecord(num_prompts=prompts):
+            placed = min(record.log_ends.values(), default=0) >= 0
+            return (
+                placed and prompts * record.n <= SAMPLE_ID_SPACE and len(record.logprobs_from) in (0, prompts)
+            )
+        case LabelRecord(samples=(first, end)):
+            return 0 <= first <= end <= SAMPLE_ID_SPACE
+        case SessionRecord(key=key):
+            return bool(KEY.fullmatch(key))
+        case Markers():
+            return bool(record.start and record.end and record.force)
+        case WorkerStatus():
+            places = (record.position or 0, *record.partitions, *record.partitions.values())
+            named = KEY.fullmatch(record.worker) and all("/" not in name for name in record.counters)
+            return bool(named) and _are_totals(record.totals) and _are_below([*places], 2**63 - 1)
+        case Notice(oldest=oldest):
+            return min(oldest.values(), default=0) >= 0
+        case Ledger():
+            return all(map(_are_totals, (record.totals, *record.counted.values())))
+    return True
+
+
+def _are_totals(totals: dict[str, float]) -> bool:
+    """A NaN would stay in a metric for as long as any gateway lives."""
+    return all(key.count("/") == 1 and abs(total) <= _LARGE for key, total in totals.items())

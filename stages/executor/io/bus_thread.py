@@ -1,0 +1,130 @@
+"""Pulls the jobs that the engine has room for, and says how the executor is doing. On the I/O thread.
+
+Jobs are renewed while steps advance or are paused. An engine that has stalled takes none, and loses those
+that it has.
+"""
+
+import asyncio
+import time
+from contextlib import aclosing, suppress
+from queue import SimpleQueue
+
+from tokenbus.infra.bus import JOBS, PRIORITY_JOBS, Bus, Cursor
+from tokenbus.infra.bus.queue import RENEW_INTERVAL, Leftovers
+from tokenbus.infra.bus.streams import Queue
+from tokenbus.infra.runtime.heartbeat import Vitals, beat
+from tokenbus.infra.tasks import cancel
+from tokenbus.schemas.model import ModelCard
+from tokenbus.schemas.status import SettingValues
+from tokenbus.stages.executor.io.adapters import Keeper
+from tokenbus.stages.executor.io.commands import Command, Report
+from tokenbus.stages.executor.io.leases import HeldJobs
+from tokenbus.stages.executor.io.pause import Orders
+
+MAX_PULL = 16
+LOOK_AHEAD = 8
+"""How many samples may wait here beyond the free slots. The rest of the backlog stays on the bus."""
+PRIORITY_LOOK_AHEAD = 64
+"""The same for positive priorities, which go first once they are here."""
+GLANCE_INTERVAL = 0.05
+"""How long an executor without a free slot leaves the queue to others, after finding it empty."""
+DRAIN_PATIENCE = 3.0
+
+
+class Intake:
+    def __init__(self, bus: Bus, card: ModelCard, name: str, commands: SimpleQueue[Command]) -> None:
+        self._bus = bus
+        self._card = card
+        self._name = name
+        self._orders = Orders(bus, name, commands)
+        self.adapters = Keeper(bus, name)
+        self._room_changed = asyncio.Event()
+        self._held = HeldJobs(bus, card, name, commands, self._orders, self.adapters, self._room_changed)
+        self._report: Report | None = None
+        self._draining = asyncio.Event()
+        self.settings: SettingValues = {}
+
+    async def run(self, control: Cursor) -> None:
+        """Returns once it has drained."""
+        await self._orders.join()
+        await self.adapters.join()
+        async with asyncio.TaskGroup() as tasks:
+            work = [
+                tasks.create_task(beat(self._bus, "executor", self._name, self._card, self._vitals)),
+                tasks.create_task(self._held.obey(control)),
+                tasks.create_task(self._orders.run(self._held.let_go)),
+                tasks.create_task(self.adapters.run()),
+                tasks.create_task(self._pull(JOBS, LOOK_AHEAD, tasks)),
+                tasks.create_task(self._pull(PRIORITY_JOBS, PRIORITY_LOOK_AHEAD, tasks)),
+                tasks.create_task(self._held.read_back.run()),
+                tasks.create_task(self._keep_leases(control)),
+            ]
+            await self._draining.wait()
+            for task in work:
+                cancel(task)
+            self._held.halt()
+        with suppress(TimeoutError):  # without a broker, the leases run out instead
+            async with asyncio.timeout(DRAIN_PATIENCE):
+                await self._held.give_all_back()
+                await self._bus.link.retry(self._bus.link.nc.flush)
+
+    def drain(self) -> None:
+        self._draining.set()
+
+    def update(self, report: Report) -> None:
+        self._report, self._orders.loading = report, False
+        self._room_changed.set()
+        if report.ended:
+            self._held.note_ended(report.ended)
+
+    async def _pull(self, queue: Queue, look_ahead: int, tasks: asyncio.TaskGroup) -> None:
+        unfilled = 0
+
+        async def wanted() -> int:
+            nonlocal unfilled
+            next_glance = time.monotonic() + GLANCE_INTERVAL if unfilled else 0.0
+            while (room := self._room()) is None or (
+                room <= 0 and (room + look_ahead <= 0 or time.monotonic() < next_glance)
+            ):
+                self._room_changed.clear()
+                await self._room_changed.wait()
+            samples = room if room > 0 else room + look_ahead
+            unfilled = min(max(samples // self._held.samples_per_job, 1), MAX_PULL)
+            return unfilled if room > 0 else Leftovers(unfilled)
+
+        async with aclosing(self._bus.puller(queue).deliveries(wanted)) as deliveries:
+            async for delivery in deliveries:
+                unfilled -= 1
+                await self._held.take(delivery, tasks)
+
+    def _room(self) -> int | None:
+        if self._report is None or self._stalled or self._orders.paused:
+            return None
+        return self._report.limit - self._held.taken
+
+    async def _keep_leases(self, control: Cursor) -> None:
+        while True:
+            await asyncio.sleep(RENEW_INTERVAL)
+            self._room_changed.set()  # a slow step must not put off the next glance
+            if self._stalled:
+                await self._held.give_all_back(blameless=False)
+            elif control.truncated:
+                control.truncated = False
+                await self._held.give_all_back()
+            else:
+                await self._held.renew()
+
+    @property
+    def _stalled(self) -> bool:
+        return self._report is not None and Vitals(busy_since=self._report.busy_since).activity == "stalled"
+
+    def _vitals(self) -> Vitals:
+        if self._report is None:
+            return Vitals(ready=False, paused=self._orders.paused)
+        return Vitals(
+            busy_since=self._report.busy_since,
+            tables=self._held.tables(),
+            engine=self._report.stats,
+            paused=self._orders.paused,
+            settings=self.settings,
+        )

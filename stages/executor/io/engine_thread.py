@@ -1,0 +1,217 @@
+"""Connects an engine to the bus: the engine on the main thread, and all I/O on another.
+
+The two share nothing but two queues: commands in, and rows and reports out. The engine never waits for
+the bus, unless MAX_UNSTORED_STEPS of its steps have yet to be stored, or it is trying a suspect: a job that
+earlier executors died with. That runs alone for a few steps, between two stored notes, so that a crash
+can be laid at its door. While paused, the engine takes commands and does not step. SIGTERM hands every job
+back and exits, without waiting for the step.
+"""
+
+import asyncio
+import logging
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future
+from contextlib import AbstractContextManager
+from queue import SimpleQueue
+from typing import Any, NoReturn, Protocol
+
+import uvloop
+
+from tokenbus.infra.bus import CONTROL, Bus
+from tokenbus.infra.process.lifecycle import SIGNALS, announce_drain
+from tokenbus.infra.runtime.heartbeat import new_worker_id
+from tokenbus.infra.settings import Settings
+from tokenbus.schemas.base import Failure, Message
+from tokenbus.schemas.control import HolderNote, StopReq
+from tokenbus.schemas.model import ModelCard
+from tokenbus.schemas.orders import (
+    ContinueGenerationReqInput,
+    FlushCacheReqInput,
+    Order,
+    PauseGenerationReqInput,
+)
+from tokenbus.schemas.outputs import BatchSampledOutput
+from tokenbus.schemas.status import EngineStatus, SettingValues
+from tokenbus.stages.executor.io.bus_thread import Intake
+from tokenbus.stages.executor.io.commands import Command, Past, Report, Start, Steer
+
+logger = logging.getLogger(__name__)
+
+MAX_UNSTORED_STEPS = 64
+SWITCH_INTERVAL = 0.0005
+"""How long the I/O thread may wait for the GIL. Python's 5 ms would be paid on every hop."""
+TRIAL_STEPS = 8
+"""How many steps with tokens a suspect must survive."""
+REPORTED_SETTINGS = (
+    "revision",
+    "load_format",
+    "quantization",
+    "gpu_memory_utilization",
+    "num_gpu_blocks_override",
+    "enable_prefix_caching",
+    "enforce_eager",
+    "speculative_ngram",
+    "enable_lora",
+    "max_loras",
+    "max_lora_rank",
+)
+"""Its heartbeat has these, and those that the engine has resolved."""
+
+REFUSED = Failure(message="The executor cannot run this request. See the server's log.", status=500)
+
+
+class AnyEngine(Protocol):
+    @property
+    def busy(self) -> bool: ...
+    @property
+    def room(self) -> int: ...
+    def add(self, job: Any, attempt: int, pasts: Mapping[str, Past] | None, /) -> None: ...
+    def emptied(self) -> AbstractContextManager[None]: ...
+    def take_ended(self) -> list[str]: ...
+    def stop(self, rid: str, /) -> None: ...
+    def end_thinking(self, rid: str, /) -> None: ...
+    def step(self) -> BatchSampledOutput: ...
+    def halt(self, retract: bool) -> BatchSampledOutput: ...
+    def flush_cache(self) -> None: ...
+    def stats(self) -> EngineStatus: ...
+    def resolved(self) -> SettingValues: ...
+
+
+class ExecutorService:
+    def __init__(self, settings: Settings, card: ModelCard) -> None:
+        """Join the bus, as an executor that is still loading. Raises StartupError."""
+        self.name = new_worker_id("executor")
+        self._commands: SimpleQueue[Command] = SimpleQueue()
+        self._unstored = threading.Semaphore(MAX_UNSTORED_STEPS)
+        self._ahead: list[asyncio.Future[int]] = []
+        self._given = 0
+        self._paused = False
+        self._settings = {name: getattr(settings, name) for name in REPORTED_SETTINGS}
+        joined: Future[tuple[asyncio.AbstractEventLoop, Bus, Intake]] = Future()
+        io = self._run_io(settings, card, joined)
+        threading.Thread(target=uvloop.run, args=(io,), name="bus", daemon=True).start()
+        self._loop, self._bus, self._intake = joined.result()
+        for number in SIGNALS:
+            signal.signal(number, self._drain)
+
+    def _drain(self, *_: object) -> None:
+        announce_drain()
+        self._loop.call_soon_threadsafe(self._intake.drain)
+
+    def run(self, engine: AnyEngine, on_ready: Callable[[], None]) -> NoReturn:
+        sys.setswitchinterval(SWITCH_INTERVAL)
+        self._intake.settings = self._settings | engine.resolved()
+        self._hand_over(engine, None)
+        on_ready()
+        while True:
+            if self._paused or not (engine.busy and self._commands.empty()):
+                self._apply(engine, self._commands.get())
+                while not self._commands.empty():
+                    self._apply(engine, self._commands.get())
+                self._hand_over(engine, None)
+            if engine.busy and not self._paused:
+                self._hand_over(engine, engine.step())
+
+    def open_adapters(self, cache: Any) -> None:
+        """Before `run`. Returns once the adapter cache, if any, holds the adapters that are loaded."""
+        asyncio.run_coroutine_threadsafe(self._intake.adapters.open(cache), self._loop).result()
+
+    def send_ahead(self, message: Message) -> None:
+        """For an engine, during a step: the step's rows are sent only once this is stored."""
+        self._loop.call_soon_threadsafe(lambda: self._ahead.extend(self._bus.post(message)))
+
+    def _apply(self, engine: AnyEngine, command: Command) -> None:
+        if isinstance(command, Start):
+            (self._try_alone if command.suspect else self._add)(engine, command)
+        elif isinstance(command, Steer):
+            obeyed = self._obey(engine, command.order)
+            self._hand_over(engine, None)
+            self._loop.call_soon_threadsafe(command.answer, obeyed)
+        else:
+            act = engine.stop if isinstance(command, StopReq) else engine.end_thinking
+            for rid in command.rids:
+                act(rid)
+
+    def _obey(self, engine: AnyEngine, order: Order) -> bool:
+        match order:
+            case PauseGenerationReqInput():
+                self._paused = True
+                self._hand_over(engine, engine.halt(retract=order.mode != "in_place"))
+            case ContinueGenerationReqInput():
+                self._paused = False
+            case FlushCacheReqInput():
+                load = engine.stats()
+                if load.running or (load.waiting and not self._paused):
+                    return False
+                engine.flush_cache()
+        return True
+
+    def _add(self, engine: AnyEngine, start: Start) -> None:
+        self._given += len(start.job.samples)
+        try:
+            engine.add(start.job, start.attempt, start.pasts)
+        except Exception:
+            logger.exception("cannot run job %s", start.job.rid)
+            for rid in start.rids:
+                engine.stop(rid)
+            self._hand_over(engine, start.refusal(REFUSED))
+
+    def _try_alone(self, engine: AnyEngine, start: Start) -> None:
+        logger.warning("running job %s alone, as its last executors died with it", start.job.rid)
+        room = engine.room - len(start.job.samples)
+        with engine.emptied():
+            self._store(start.note("alone"))
+            self._add(engine, start)
+            self._hand_over(engine, None, room)
+            steps = 0
+            while engine.busy and steps < TRIAL_STEPS:
+                rows = engine.step()
+                steps += any(rows.token_ids)
+                self._hand_over(engine, rows, room)
+            self._store(start.note("survived"))
+
+    def _store(self, note: HolderNote) -> None:
+        asyncio.run_coroutine_threadsafe(self._bus.send(note), self._loop).result()
+
+    def _hand_over(self, engine: AnyEngine, rows: BatchSampledOutput | None, room: int | None = None) -> None:
+        if rows:
+            self._unstored.acquire()
+        limit = self._given + (engine.room if room is None else room)
+        busy_since = time.monotonic() if engine.busy and not self._paused else None
+        report = Report(limit, busy_since, engine.stats(), engine.take_ended())
+        self._loop.call_soon_threadsafe(self._receive, rows, report)
+
+    # The rest runs on the I/O thread.
+
+    def _receive(self, rows: BatchSampledOutput | None, report: Report) -> None:
+        self._intake.update(report)
+        if rows:
+            ahead, self._ahead = self._ahead, []
+            stored = asyncio.gather(*self._bus.post(rows, ahead), return_exceptions=True)
+            stored.add_done_callback(lambda _: self._unstored.release())
+
+    async def _run_io(
+        self,
+        settings: Settings,
+        card: ModelCard,
+        joined: Future[tuple[asyncio.AbstractEventLoop, Bus, Intake]],
+    ) -> None:
+        try:
+            bus = await Bus.connect(settings, self.name)
+            control = await bus.follow(CONTROL)
+        except Exception as error:
+            joined.set_exception(error)
+            return
+        intake = Intake(bus, card, self.name, self._commands)
+        joined.set_result((asyncio.get_running_loop(), bus, intake))
+        try:
+            await intake.run(control)
+        except Exception:
+            logger.exception("lost the bus")
+            os._exit(1)  # the main thread may be inside a kernel, or waiting for this one
+        os._exit(0)

@@ -1,0 +1,61 @@
+"""The Lark grammars that hold a model to calls of given functions, in any format."""
+
+from collections.abc import Callable, Sequence
+
+from tokenbus.stages.formats.base import Function, Spell, ToolFormat, quoted
+from tokenbus.stages.structured_output.json_schema import SchemaError, prepare_arguments
+from tokenbus.stages.structured_output.lark_builder import Rules
+
+_ANY_ARGUMENTS = {"parameters": {"type": "object"}}
+
+
+class CallGrammars:
+    def __init__(
+        self, form: ToolFormat, token_of: Callable[[str], int | None], special: frozenset[int]
+    ) -> None:
+        self.form = form
+        self._token_of = token_of
+        self._special = special
+
+    def spell(self, tag: str) -> str:
+        """Only a special token is not text to a grammar."""
+        token = self._token_of(tag)
+        return f"<[{token}]>" if token in self._special else quoted(tag)
+
+    def only_calls(self, functions: Sequence[Function], parallel: bool, any_order: bool) -> str:
+        def spell(tag: str) -> str:
+            # The thinking rule knows the opener and the closer only by their tokens.
+            token = self._token_of(tag) if tag in (self.form.opener, self.form.closer) else None
+            return self.spell(tag) if token is None else f"<[{token}]>"
+
+        return f"start: {self.form.calls(parallel, spell)}\n{self._call_rule(functions, spell, any_order)}"
+
+    def amid_text(self, functions: Sequence[Function], any_order: bool) -> str | None:
+        """For a free answer, in which the calls of strict functions fit their schemas."""
+        opener = self.form.opener
+
+        def spell(tag: str) -> str:
+            return "opening" if tag == opener else self.spell(tag)
+
+        if (answer := self.form.free_answer(spell)) is None:
+            return None
+        text = "/(?s:.*)/"
+        if self.form.stand_in:
+            text += f" & ~({text} {quoted(self.form.stand_in)} {text})"
+        lines = [f"start: {answer}", f"TEXT: {text}"]
+        if opener:  # The parser takes the spelling of a special token for that token.
+            as_token = "" if self.spell(opener) == quoted(opener) else f" | TEXT {self.spell(opener)}"
+            lines += [f"opening: spelled{as_token}", f"spelled[lazy]: TEXT {quoted(opener)}"]
+        held = [each if each.get("strict") else {**each, **_ANY_ARGUMENTS} for each in functions]
+        return "\n".join([*lines, self._call_rule(held, spell, any_order)])
+
+    def _call_rule(self, functions: Sequence[Function], spell: Spell, any_order: bool) -> str:
+        rules, options = Rules(self.spell, any_order), []
+        for function in functions:
+            try:
+                arguments = self.form.arguments(prepare_arguments(function), rules, spell)
+                rules.lark()  # It finds the rest of this function's faults.
+            except SchemaError as error:
+                raise SchemaError(f"in the function `{function['name']:.100}`, {error}") from None
+            options.append(self.form.one_call(function["name"], arguments, spell))
+        return f"call: {' | '.join(options)}\n{rules.lark()}"

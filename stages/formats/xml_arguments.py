@@ -1,0 +1,224 @@
+"""Arguments whose keys and values stand between tags. Only the function's schema gives a value its type."""
+
+import enum
+import json
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+import msgspec
+import regex
+
+from tokenbus.stages.formats.base import MAX_TAGS_LENGTH, Function, Spell, ToolFormat
+from tokenbus.stages.formats.json_arguments import CallReader, JsonArguments
+from tokenbus.stages.formats.partial_json import MAX_HELD, SPACE, JsonStream, escape, is_json
+from tokenbus.stages.structured_output.json_schema import Schema, SchemaError, prepare_arguments
+from tokenbus.stages.structured_output.lark_builder import Rules
+
+
+class Type(enum.IntFlag):
+    STRING = 1
+    INTEGER = 2
+    FRACTION = 4
+    BOOLEAN = 8
+    NULL = 16
+    OBJECT = 32
+    ARRAY = 64
+    NUMBER = INTEGER | FRACTION
+    ANY = 127
+
+
+OTHER_KEYS = "*"
+"""In a table of types, it stands for the keys that are not listed."""
+PYTHON_LITERALS = {"True": "true", "False": "false", "None": "null"}
+_LITERALS = {"true": Type.BOOLEAN, "false": Type.BOOLEAN, "null": Type.NULL}
+_BRACKETS = {"{": Type.OBJECT, "[": Type.ARRAY}
+_NUMBER = regex.compile(r"-?(?:0|[1-9][0-9]{0,400})(?P<fraction>(?:\.[0-9]{1,400})?(?:[eE][-+]?[0-9]{1,3})?)")
+
+
+class _Value(msgspec.Struct, kw_only=True):
+    """Text is held only while it could be a value of some type other than string."""
+
+    types: int
+    python: bool
+    repairs: bool
+    held: str = ""
+    is_string: bool = False
+    stream: JsonStream | None = None
+    spoiled: bool = False
+
+    @property
+    def in_json_string(self) -> bool:
+        return self.stream is not None and bool(self.stream.scan.quote)
+
+    def push(self, char: str) -> str:
+        if self.is_string:
+            return escape(char)
+        if (stream := self.stream) is not None:
+            if not stream.done:
+                return stream.push(char)
+            self.spoiled |= char not in SPACE
+            return char if self.spoiled else ""
+        held = self.held = self.held + char
+        may_be_string = self.types & Type.STRING
+        if held[0] in _BRACKETS and (len(held) > MAX_HELD or not may_be_string):
+            self.stream, self.held = JsonStream(repairs=self.repairs, openers="{["), ""
+            return "".join(map(self.push, held))
+        if not may_be_string:
+            self.held = held.lstrip(SPACE)
+        if len(held) > MAX_HELD or (may_be_string and not self._may_be_other()):
+            self.is_string, self.held = True, ""
+            return '"' + escape(held)
+        return ""
+
+    def close(self) -> str:
+        if (stream := self.stream) is not None:
+            text = "" if stream.done else stream.close(ended=True)
+            self.spoiled |= not stream.whole
+            return text
+        return '"' if self.is_string else self._as_other() or f'"{escape(self.held)}"'
+
+    def cut(self) -> str:
+        if self.stream is not None and not self.stream.done:
+            return self.stream.close(ended=False)
+        return self.held
+
+    def _may_be_other(self) -> bool:
+        held = self.held
+        if held[0] in _BRACKETS:
+            return bool(self.types & _BRACKETS[held[0]])
+        if self.types & Type.NUMBER and _NUMBER.fullmatch(held, partial=True):
+            return True
+        words = _LITERALS | {word: _LITERALS[same] for word, same in PYTHON_LITERALS.items() if self.python}
+        return any(word.startswith(held) and self.types & kind for word, kind in words.items())
+
+    def _as_other(self) -> str | None:
+        """What fits none of the schema's types is passed on as what it looks like, for the tool to refuse."""
+        is_last_resort = not self.types & Type.STRING
+        text = self.held.rstrip(SPACE) if is_last_resort else self.held
+        if self.python or is_last_resort:
+            text = PYTHON_LITERALS.get(text, text)
+        if is_last_resort:
+            return text if is_json(text) else None
+        if number := _NUMBER.fullmatch(text):
+            kind = Type.FRACTION if number["fraction"] else Type.INTEGER
+        else:
+            kind = _LITERALS.get(text) or _BRACKETS.get(text[:1], Type(0))
+        return text if self.types & kind and is_json(text) else None
+
+
+class TaggedArguments(CallReader, kw_only=True):
+    types: dict[str, int] = {}
+    held: str = ""
+    """It could be the tags that follow a value."""
+    value: _Value | None = None
+    at_value_start: bool = False
+    spoiled: bool = False
+    untagged: JsonArguments | None = None
+    """The model has written something else in place of the first key. It may be JSON."""
+
+    def expect(self, types: dict[str, int]) -> None:
+        self.types = types
+
+    def read(self, form: ToolFormat, char: str) -> str:
+        assert isinstance(form, TaggedFormat)
+        if self.untagged is not None:
+            return self._follow(self.untagged, self.untagged.read(form, char))
+        if self.at_value_start:
+            self.at_value_start = False
+            if char == form.padding:
+                return ""
+        if self.value is not None and self.value.in_json_string and not self.held:
+            return self.value.push(char)
+        held, text = self.held + char, ""
+        tags = form.first_tags if self.value is None else form.next_tags
+        while held and (len(held) > MAX_TAGS_LENGTH or not (match := tags.fullmatch(held, partial=True))):
+            if self.value is None:
+                self.untagged, self.held = JsonArguments(repairs=self.repairs), ""
+                return "".join(self.read(form, again) for again in held)
+            text += self.value.push(held[0])
+            held = held[1:]
+        self.held = held
+        if not held or match.partial:
+            return text
+        return text + (self._end() if match["key"] is None else self._begin_value(form, match["key"]))
+
+    def close(self, form: ToolFormat, *, ended: bool) -> str:
+        assert isinstance(form, TaggedFormat)
+        if self.untagged is not None:
+            return self._follow(self.untagged, self.untagged.close(form, ended=ended))
+        if ended and self.held.strip(SPACE) == ("" if self.value is None else form.value_closer):
+            return self._end()
+        self.done = True
+        return "" if self.value is None else self.value.cut()
+
+    def _follow(self, reader: CallReader, text: str) -> str:
+        self.done, self.whole, self.unread = reader.done, reader.whole, reader.unread
+        return text
+
+    def _end_value(self) -> str:
+        assert self.value is not None
+        text = self.value.close()
+        self.spoiled |= self.value.spoiled
+        return text
+
+    def _begin_value(self, form: "TaggedFormat", key: str) -> str:
+        before = "{" if self.value is None else self._end_value() + ", "
+        types = self.types.get(key, self.types.get(OTHER_KEYS, Type.ANY))
+        self.value = _Value(types=int(types), python=form.writes_python, repairs=self.repairs)
+        self.held, self.at_value_start = "", True
+        return f'{before}"{escape(key)}": '
+
+    def _end(self) -> str:
+        text = "{" if self.value is None else self._end_value()
+        self.done, self.whole = True, not self.spoiled
+        return text if self.spoiled else text + "}"
+
+
+class TaggedFormat(ToolFormat):
+    reader = TaggedArguments
+    member: str
+    """One argument as the template writes it, with KEY and VALUE in their places."""
+    first_tags: regex.Pattern[str]
+    """What follows the head: the tags before the value of a `key`, or those that end the call."""
+    next_tags: regex.Pattern[str]
+    """The same, from the end of a value."""
+    value_closer: str
+    reserved: tuple[str, ...] = ()
+    """What else ends a value, if the model forgets its closer. So a grammar keeps it out of strings."""
+    padding: str = ""
+    """A character that stands on each side of a value, and is no part of it."""
+    writes_python: bool = False
+    """Whether `True`, `False` and `None` are its usual spellings."""
+
+    def write_arguments(self, arguments: Any) -> str:
+        if not isinstance(arguments, Mapping):
+            return str(arguments)
+        before, between, after = regex.split("KEY|VALUE", self.member)
+        return "".join(before + key + between + _text(value) + after for key, value in arguments.items())
+
+    def arguments(self, schema: Schema, rules: Rules, spell: Spell) -> str:
+        closer = self.padding + self.value_closer
+        parts = regex.split("KEY|VALUE" + regex.escape(closer), self.member)
+        before, between, after = (part and rules.named(self.lark(part, spell)) for part in parts)
+
+        def member(key: str, value: Schema) -> str:
+            closed_value = rules.raw(value, closer, self.writes_python, self.reserved)
+            return f"{before} {key} {between} {closed_value} {after}"
+
+        return rules.members(schema, member, bare_key=r"[^\s<>]{1,64}")
+
+    def types(self, function: Function) -> dict[str, int]:
+        table: dict[str, int] = {}
+        with suppress(SchemaError, RecursionError):  # Values are then typed by their looks.
+            for shape in prepare_arguments({**function, "strict": False}).shapes:
+                members = [(key, shape.member(key)) for key in shape.keys]
+                members += [(OTHER_KEYS, shape.unlisted(pattern)) for pattern in (None, *shape.patterns)]
+                for key, schema in members:
+                    for each in schema.shapes:
+                        table[key] = table.get(key, 0) | Type[each.type.upper()].value
+        return table
+
+
+def _text(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

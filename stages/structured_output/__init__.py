@@ -1,0 +1,1 @@
+"""Structured output: from a JSON schema to a Lark grammar, and llguidance, which enforces it."""

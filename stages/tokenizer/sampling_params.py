@@ -1,0 +1,79 @@
+"""Resolves how a request samples and stops: the caller's options first, then the model's defaults."""
+
+from pathlib import Path
+
+import msgspec
+
+from tokenbus.infra.errors import StartupError
+from tokenbus.schemas.model import ModelCard
+from tokenbus.schemas.params import LogprobParams, SamplingParams, StopParams
+from tokenbus.schemas.requests import GenerateOptions
+from tokenbus.stages.model.files import read_json
+from tokenbus.stages.tokenizer.validation import Refusal, check_ids, too_long
+
+DEFAULTED = (
+    "temperature",
+    "top_p",
+    "top_k",
+    "min_p",
+    "presence_penalty",
+    "frequency_penalty",
+    "repetition_penalty",
+)
+
+
+def model_defaults(folder: Path) -> SamplingParams:
+    path = folder / "generation_config.json"
+    config = read_json(path)
+    values = {name: config[name] for name in DEFAULTED if config.get(name) is not None}
+    if config.get("do_sample") is False:
+        values["temperature"] = 0.0
+    try:
+        return msgspec.convert(values, SamplingParams, strict=False)
+    except msgspec.ValidationError as error:
+        raise StartupError(f"{path} has an invalid default ({error}). Correct it.") from None
+
+
+def sampling_params(
+    options: GenerateOptions, defaults: SamplingParams, card: ModelCard, grammar: str | None
+) -> SamplingParams:
+    bias = dict(options.logit_bias)
+    check_ids(list(bias), card.vocab_size, "logit_bias")
+    given = {name: value for name in DEFAULTED if (value := getattr(options, name)) is not None}
+    if not 0 < given.get("top_k", defaults.top_k) < card.vocab_size:
+        given["top_k"] = 0
+    return msgspec.structs.replace(defaults, **given, logit_bias=list(bias.items()), grammar=grammar)
+
+
+def stop_params(options: GenerateOptions, card: ModelCard, prompt_len: int, param: str) -> StopParams:
+    check_ids(options.stop_token_ids, card.vocab_size, "stop_token_ids")
+    room = card.max_model_len - prompt_len
+    max_tokens = max(room, 1) if options.max_tokens is None else options.max_tokens
+    if options.fit_context or max_tokens >= card.max_model_len:  # No prompt could meet such a cap.
+        max_tokens = min(max_tokens, max(room, 1))
+    if max_tokens > room:
+        asked = f"{prompt_len + max_tokens}: {prompt_len} for its {param} and {max_tokens} for the output"
+        raise too_long(card.max_model_len, asked, "max_tokens" if room else param)
+    if options.min_tokens > max_tokens:
+        message = f"min_tokens is {options.min_tokens}, but the output can have only {max_tokens} tokens."
+        raise Refusal(message, "min_tokens")
+    return StopParams(
+        max_tokens=max_tokens,
+        min_tokens=options.min_tokens,
+        token_ids=options.stop_token_ids,
+        eos_token_ids=[] if options.ignore_eos else list(card.eos_token_ids),
+        strings=options.stop,
+    )
+
+
+def logprob_params(options: GenerateOptions, card: ModelCard, prompt_len: int) -> LogprobParams | None:
+    logprobs = options.logprobs
+    if logprobs is None:
+        return None
+    check_ids(logprobs.token_ids, card.vocab_size, "token_ids_logprob")
+    scores_prompt = logprobs.prompt_from is not None and logprobs.prompt_from < prompt_len
+    return msgspec.structs.replace(
+        logprobs,
+        top=min(logprobs.top, card.vocab_size),
+        prompt_from=logprobs.prompt_from if scores_prompt else None,
+    )
