@@ -14,7 +14,7 @@ class Adapter(Record, frozen=True, kw_only=True):
     """A hash of its files. This is its identity, since names and paths can be used again."""
 
 
-class AdapterSet(Message, frozen=True, kw_only=True):
+class AdapterSet(Message, frozen=True, kw_only=True, tag="AdapterSet"):
     """The value of one key of the bucket."""
 
     adapters: list[Adapter] = []
@@ -29,13 +29,13 @@ class AdapterSet(Message, frozen=True, kw_only=True):
         return AdapterSet(adapters=[*kept, *add], named=self.named)
 
 
-class ReadAdapterReqInput(BaseReq, frozen=True, kw_only=True):
+class ReadAdapterReqInput(BaseReq, frozen=True, kw_only=True, tag="ReadAdapterReqInput"):
     """To all executors: read and check this folder. Each confirms with the digest, or with a failure."""
 
     path: str
 
 
-class SyncAdaptersReqInput(BaseReq, frozen=True, kw_only=True):
+class SyncAdaptersReqInput(BaseReq, frozen=True, kw_only=True, tag="SyncAdaptersReqInput"):
     """To all executors: the set has changed. Each confirms once it holds what the bucket says."""
 
 

@@ -19,7 +19,9 @@ class Record(msgspec.Struct, frozen=True, kw_only=True):
     """A value inside a message."""
 
 
-class Message(msgspec.Struct, frozen=True, kw_only=True, tag=True, tag_field="type"):
+class Message(msgspec.Struct, frozen=True, kw_only=True, tag="untagged", tag_field="type"):
+    """Each kind of message gives its own `tag`, which never changes, even if its class is renamed."""
+
     version: int = FORMAT_VERSION
 
 

@@ -36,7 +36,7 @@ UNREADABLE = (msgspec.DecodeError, UnicodeError, RecursionError)
 """All that msgspec raises for bad input, in msgpack and in JSON."""
 
 
-class ObjectRef(Message, frozen=True, kw_only=True):
+class ObjectRef(Message, frozen=True, kw_only=True, tag="ObjectRef"):
     """Stands in for a message that is too large for the broker, and lies in the Object Store."""
 
     name: str

@@ -21,7 +21,7 @@ class OutputSpec(Record, frozen=True, kw_only=True):
     text: TextParams
 
 
-class Claim(BaseReq, frozen=True, kw_only=True):
+class Claim(BaseReq, frozen=True, kw_only=True, tag="Claim"):
     """An executor takes a job. Logged in its partition before any row; the position is the attempt."""
 
     rids: list[str]
@@ -43,7 +43,7 @@ class Progress(Record, frozen=True, kw_only=True):
     close_thinking_at: int = INT32_MAX
 
 
-class ClaimVerdict(BaseReq, frozen=True, kw_only=True):
+class ClaimVerdict(BaseReq, frozen=True, kw_only=True, tag="ClaimVerdict"):
     """Output processor to executors. An optimistic claim that stands gets none."""
 
     attempt: int
@@ -60,7 +60,7 @@ class ClaimVerdict(BaseReq, frozen=True, kw_only=True):
 HolderEvent = Literal["released", "alone", "survived"]
 
 
-class HolderNote(BaseReq, frozen=True, kw_only=True):
+class HolderNote(BaseReq, frozen=True, kw_only=True, tag="HolderNote"):
     """An executor gives a job back, begins to run it alone, or has done so. Logged in its partition."""
 
     rids: list[str]
@@ -68,7 +68,7 @@ class HolderNote(BaseReq, frozen=True, kw_only=True):
     event: HolderEvent
 
 
-class AbortReq(BaseReq, frozen=True, kw_only=True):
+class AbortReq(BaseReq, frozen=True, kw_only=True, tag="AbortReq"):
     """Ends a request's samples, even those not yet claimed. Logged in its partition."""
 
     rids: list[str]
@@ -76,13 +76,13 @@ class AbortReq(BaseReq, frozen=True, kw_only=True):
     """None when the client asked for it or left."""
 
 
-class EndThinkingReq(BaseReq, frozen=True, kw_only=True):
+class EndThinkingReq(BaseReq, frozen=True, kw_only=True, tag="EndThinkingReq"):
     """Closes the thinking of a request's samples now. Logged in its partition, and passed to executors."""
 
     rids: list[str]
 
 
-class StopReq(Message, frozen=True, kw_only=True):
+class StopReq(Message, frozen=True, kw_only=True, tag="StopReq"):
     """Output processor to executors: these samples have finished, and their finish is stored."""
 
     rids: list[str]

@@ -5,7 +5,7 @@ from typing import Any
 from tokenbus.schemas.base import BaseReq, Message
 
 
-class SessionRecord(Message, frozen=True, kw_only=True):
+class SessionRecord(Message, frozen=True, kw_only=True, tag="SessionRecord"):
     """Stored under the hash of the caller's id, and again with every turn."""
 
     key: str
@@ -19,7 +19,7 @@ class SessionRecord(Message, frozen=True, kw_only=True):
     turns: int = 0
 
 
-class TurnRecord(Message, frozen=True, kw_only=True):
+class TurnRecord(Message, frozen=True, kw_only=True, tag="TurnRecord"):
     """One sample. Stored when its request is accepted, and again with its tokens."""
 
     rid: str
@@ -31,7 +31,7 @@ class TurnRecord(Message, frozen=True, kw_only=True):
     output_ids: list[int] = []
 
 
-class ResponseInput(BaseReq, frozen=True, kw_only=True):
+class ResponseInput(BaseReq, frozen=True, kw_only=True, tag="ResponseInput"):
     """Stored before its client learns the id."""
 
     view: dict[str, Any]
@@ -40,11 +40,11 @@ class ResponseInput(BaseReq, frozen=True, kw_only=True):
     """Those of earlier responses in its chain too, so it needs none of them."""
 
 
-class ResponseDeletion(BaseReq, frozen=True, kw_only=True):
+class ResponseDeletion(BaseReq, frozen=True, kw_only=True, tag="ResponseDeletion"):
     """Follows the input under the same key, and so outlasts it."""
 
 
-class ResponseResult(BaseReq, frozen=True, kw_only=True):
+class ResponseResult(BaseReq, frozen=True, kw_only=True, tag="ResponseResult"):
     """Written by whoever has read a response to its end. It only saves others a scan of the text log."""
 
     fields: dict[str, Any]

@@ -7,7 +7,7 @@ from tokenbus.schemas.base import BaseReq, Message
 PauseMode = Literal["abort", "retract", "in_place"]
 
 
-class PauseGenerationReqInput(BaseReq, frozen=True, kw_only=True):
+class PauseGenerationReqInput(BaseReq, frozen=True, kw_only=True, tag="PauseGenerationReqInput"):
     """Stop stepping, and take no jobs. Unless `in_place`, running samples give up their slots and blocks."""
 
     mode: PauseMode
@@ -15,15 +15,15 @@ class PauseGenerationReqInput(BaseReq, frozen=True, kw_only=True):
     """When it was given, in seconds since the epoch."""
 
 
-class ContinueGenerationReqInput(BaseReq, frozen=True, kw_only=True):
+class ContinueGenerationReqInput(BaseReq, frozen=True, kw_only=True, tag="ContinueGenerationReqInput"):
     """It replaces a pause in the key-value bucket, as a pause replaces it. The last one stored holds."""
 
 
-class FlushCacheReqInput(BaseReq, frozen=True, kw_only=True):
+class FlushCacheReqInput(BaseReq, frozen=True, kw_only=True, tag="FlushCacheReqInput"):
     """Forget every cached prefix. An executor that is busy refuses."""
 
 
-class CheckReqInput(BaseReq, frozen=True, kw_only=True):
+class CheckReqInput(BaseReq, frozen=True, kw_only=True, tag="CheckReqInput"):
     """Confirmed by the engine between two steps, once the executor holds none of `rids`."""
 
     rids: list[str] = []
@@ -33,7 +33,7 @@ class CheckReqInput(BaseReq, frozen=True, kw_only=True):
 Order = PauseGenerationReqInput | ContinueGenerationReqInput | FlushCacheReqInput | CheckReqInput
 
 
-class OrderConfirmation(Message, frozen=True, kw_only=True):
+class OrderConfirmation(Message, frozen=True, kw_only=True, tag="OrderConfirmation"):
     rid: str
     """The order's."""
     executor: str
@@ -44,7 +44,7 @@ class OrderConfirmation(Message, frozen=True, kw_only=True):
     """Of an adapter that was to be read: its digest, or else what is wrong with it."""
 
 
-class Tombstone(Message, frozen=True, kw_only=True):
+class Tombstone(Message, frozen=True, kw_only=True, tag="Tombstone"):
     """To all gateways: an abort has named a label that no request had yet."""
 
     key: str

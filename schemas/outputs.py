@@ -124,11 +124,11 @@ class BatchOutput(BaseBatchReq, frozen=True, kw_only=True):
         self.extras.append(extras)
 
 
-class BatchSampledOutput(BatchOutput, frozen=True, kw_only=True):
+class BatchSampledOutput(BatchOutput, frozen=True, kw_only=True, tag="BatchSampledOutput"):
     """Executor to output processor. It may run past a finish that the executor cannot see."""
 
 
-class BatchTokenIDOutput(BatchOutput, frozen=True, kw_only=True):
+class BatchTokenIDOutput(BatchOutput, frozen=True, kw_only=True, tag="BatchTokenIDOutput"):
     """Output processor to detokenizer. Nothing follows a row with a finish."""
 
     reasoning_tokens: list[int] = []
@@ -148,7 +148,7 @@ class BatchTokenIDOutput(BatchOutput, frozen=True, kw_only=True):
         self.reasoning_tokens.append(reasoning_tokens)
 
 
-class BatchStrOutput(BatchOutput, frozen=True, kw_only=True):
+class BatchStrOutput(BatchOutput, frozen=True, kw_only=True, tag="BatchStrOutput"):
     """Detokenizer to gateway. Text may lag its tokens while it is held back."""
 
     reasoning_tokens: list[int] = []

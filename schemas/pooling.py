@@ -39,7 +39,7 @@ class PoolingParams(Record, frozen=True, kw_only=True):
     """Whether an embedding is normalized, or logits become probabilities. None: as the model says."""
 
 
-class EmbeddingReqInput(BaseReq, frozen=True, kw_only=True):
+class EmbeddingReqInput(BaseReq, frozen=True, kw_only=True, tag="EmbeddingReqInput"):
     """One HTTP call. The tokenizer accepts all of its inputs or none."""
 
     prompts: list[InputGroup]
@@ -62,7 +62,7 @@ class EmbeddingReqInput(BaseReq, frozen=True, kw_only=True):
         return self.options
 
 
-class TokenizedEmbeddingReqInput(BaseReq, frozen=True, kw_only=True):
+class TokenizedEmbeddingReqInput(BaseReq, frozen=True, kw_only=True, tag="TokenizedEmbeddingReqInput"):
     """An executor's job: one group. `rid` is its sample's."""
 
     inputs: list[list[int]]
@@ -83,7 +83,7 @@ class TokenizedEmbeddingReqInput(BaseReq, frozen=True, kw_only=True):
         return sum(map(len, self.inputs))
 
 
-class BatchEmbeddingOutput(BaseBatchReq, frozen=True, kw_only=True):
+class BatchEmbeddingOutput(BaseBatchReq, frozen=True, kw_only=True, tag="BatchEmbeddingOutput"):
     """Executor to gateway, a row for each job. It is stored before the job's finish is sent on its way."""
 
     vectors: list[bytes] = []

@@ -29,7 +29,7 @@ class Outcome(Record, frozen=True, kw_only=True, omit_defaults=True):
     """Of its last finish in the text log. None when it was ended before that came."""
 
 
-class RequestRecord(BaseReq, frozen=True, kw_only=True):
+class RequestRecord(BaseReq, frozen=True, kw_only=True, tag="RequestRecord"):
     """Written on acceptance and again at the end; the latest counts. It holds no prompt and no output.
 
     Times are seconds since the epoch, on the gateway's clock. Those of its outcome are on the broker's.
@@ -78,7 +78,7 @@ class RequestRecord(BaseReq, frozen=True, kw_only=True):
         return AbortReq(rid=self.rid, route=self.route, rids=self.sample_ids(), failure=failure)
 
 
-class PromptRecord(BaseReq, frozen=True, kw_only=True):
+class PromptRecord(BaseReq, frozen=True, kw_only=True, tag="PromptRecord"):
     """An accepted request, and what the tokenizer made of it. The queues forget both when they are done."""
 
     request: AnyRequest
@@ -87,7 +87,7 @@ class PromptRecord(BaseReq, frozen=True, kw_only=True):
     """The model as it was served then, so that the output can be read when no worker is left to ask."""
 
 
-class LabelRecord(BaseReq, frozen=True, kw_only=True):
+class LabelRecord(BaseReq, frozen=True, kw_only=True, tag="LabelRecord"):
     """Leads from a caller's own name for a request, which others may use too, to its id."""
 
     key: str
@@ -110,17 +110,17 @@ class Notice(Message, frozen=True, kw_only=True):
     """The least `log_ends` of the unfinished requests that the sender answers for."""
 
 
-class RouteLease(Notice, frozen=True, kw_only=True):
+class RouteLease(Notice, frozen=True, kw_only=True, tag="RouteLease"):
     """From a gateway: it is alive, and `rids` are the requests that it wants to go on."""
 
     route: str
 
 
-class ClaimsNotice(Notice, frozen=True, kw_only=True):
+class ClaimsNotice(Notice, frozen=True, kw_only=True, tag="ClaimsNotice"):
     """From a partition's owner: `rids` are the samples that are claimed and have no token yet."""
 
 
-class Ledger(Message, frozen=True, kw_only=True):
+class Ledger(Message, frozen=True, kw_only=True, tag="Ledger"):
     """From a gateway to one that is starting: the totals of /metrics, those of departed workers included."""
 
     totals: dict[str, float] = {}

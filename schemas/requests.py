@@ -118,7 +118,7 @@ class Terms(Record, frozen=True, kw_only=True):
     routing_key: str | None = None
 
 
-class GenerateReqInput(BaseReq, frozen=True, kw_only=True):
+class GenerateReqInput(BaseReq, frozen=True, kw_only=True, tag="GenerateReqInput"):
     """One HTTP call. The tokenizer accepts all of its prompts or none."""
 
     prompts: list[Prompt]
@@ -144,7 +144,7 @@ class GenerateReqInput(BaseReq, frozen=True, kw_only=True):
         return self.terms_of(prompt).options or self.options
 
 
-class TokenizeReqInput(BaseReq, frozen=True, kw_only=True):
+class TokenizeReqInput(BaseReq, frozen=True, kw_only=True, tag="TokenizeReqInput"):
     """Asks only for a prompt's ids and text: the verdict is the whole reply."""
 
     prompt: Prompt
@@ -158,7 +158,7 @@ class PromptInfo(Record, frozen=True, kw_only=True):
     text: str | None = None
 
 
-class TokenizerVerdict(BaseReq, frozen=True, kw_only=True):
+class TokenizerVerdict(BaseReq, frozen=True, kw_only=True, tag="TokenizerVerdict"):
     """Sent to the reply route. It may arrive after the first output, and more than once."""
 
     prompts: list[PromptInfo] = []
@@ -172,7 +172,7 @@ class Sample(Record, frozen=True, kw_only=True):
     seed: int
 
 
-class TokenizedGenerateReqInput(BaseReq, frozen=True, kw_only=True):
+class TokenizedGenerateReqInput(BaseReq, frozen=True, kw_only=True, tag="TokenizedGenerateReqInput"):
     """An executor's job: one prompt and all of its samples. `rid` is the first sample's."""
 
     input_ids: list[int]

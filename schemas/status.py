@@ -33,7 +33,7 @@ class EngineStatus(Record, frozen=True, kw_only=True):
     accepted_tokens: int = 0
 
 
-class WorkerStatus(Message, frozen=True, kw_only=True):
+class WorkerStatus(Message, frozen=True, kw_only=True, tag="WorkerStatus"):
     stage: Stage
     worker: str
     """New each time that a process starts."""

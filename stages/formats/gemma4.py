@@ -16,7 +16,7 @@ from tokenbus.stages.structured_output.lark_builder import Rules, Syntax
 QUOTE = '<|"|>'
 
 
-class GemmaArguments(JsonArguments, kw_only=True):
+class GemmaArguments(JsonArguments, kw_only=True, tag="GemmaArguments"):
     """Translates to JSON, which is then read as any other format's is."""
 
     in_string: bool = False

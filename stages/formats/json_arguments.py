@@ -17,7 +17,7 @@ _ARGUMENTS_KEYS = ("arguments", "parameters")
 _KEYS = ("name", "type", *_ARGUMENTS_KEYS)
 
 
-class CallReader(msgspec.Struct, kw_only=True, tag=True):
+class CallReader(msgspec.Struct, kw_only=True, tag="untagged"):
     repairs: bool
     name: str | None = None
     bare: bool = False
@@ -40,7 +40,7 @@ class CallReader(msgspec.Struct, kw_only=True, tag=True):
         """Take the function's entry of `TextParams.tool_types`."""
 
 
-class JsonArguments(CallReader, kw_only=True):
+class JsonArguments(CallReader, kw_only=True, tag="JsonArguments"):
     """A JSON object. If it lacks a bracket, it ends at one of the format's `ends`."""
 
     stream: JsonStream | None = None
@@ -72,7 +72,7 @@ class _Expect(enum.IntEnum):
     VALUE = enum.auto()
 
 
-class ObjectCall(CallReader, kw_only=True):
+class ObjectCall(CallReader, kw_only=True, tag="ObjectCall"):
     """A JSON object that has the name and the arguments, in either order. Its first brace has been read."""
 
     next: _Expect = _Expect.KEY

@@ -107,7 +107,7 @@ class _Value(msgspec.Struct, kw_only=True):
         return text if self.types & kind and is_json(text) else None
 
 
-class TaggedArguments(CallReader, kw_only=True):
+class TaggedArguments(CallReader, kw_only=True, tag="TaggedArguments"):
     types: dict[str, int] = {}
     held: str = ""
     """It could be the tags that follow a value."""

@@ -1,12 +1,17 @@
+from typing import get_args
+
 import msgpack
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tests.fixtures.formats import MESSAGES
 from tests.support.messages import job, rows, tokenize_request
 from tests.support.properties import tried
 from tokenbus.schemas.codec import CodecError, decode, encode
 from tokenbus.schemas.control import StopReq
+from tokenbus.schemas.requests import Prompt
+from tokenbus.stages.formats.tool_parser import AnyReader
 
 WIRE_BATCH = {
     "type": "BatchSampledOutput",
@@ -22,6 +27,16 @@ WIRE_BATCH = {
 
 def test_any_msgpack_reader_sees_named_columns_a_type_and_a_version():
     assert msgpack.unpackb(encode(rows(["a", "b"], offset=3))) == WIRE_BATCH
+
+
+@pytest.mark.parametrize("kind", [*MESSAGES.values(), *get_args(Prompt), *get_args(AnyReader)])
+def test_each_tag_is_spelled_out_and_does_not_follow_its_class_s_name(kind):
+    class Renamed(kind):
+        pass
+
+    tag = kind.__struct_config__.tag
+    assert Renamed.__struct_config__.tag == tag
+    assert tag != kind.__base__.__struct_config__.tag, "It needs a `tag=` of its own."
 
 
 def test_unknown_fields_are_ignored():

@@ -18,7 +18,7 @@ PATIENCE = 15.0
 TURN = 64
 """Messages after which other tasks get a turn, since a gateway's live streams may share the loop."""
 
-_STAND_IN = ObjectRef.__name__.encode()
+_STAND_IN = str(ObjectRef.__struct_config__.tag).encode()
 
 Done = Callable[[Entry | None, int, float], bool]
 """Given a message's part for the request, if any, and its position and time: whether to stop there."""
