@@ -48,7 +48,7 @@ def run_stage(stage: Stage, settings: Settings) -> None:
     if settings.probe_port is not None:
         listeners.append(Probe(settings, settings.probe_port).note)
     if stage == "gateway":
-        from tokenbus.gateway.server import run
+        from tokenbus.gateway.main import run
 
         uvloop.run(_join(settings, {}))
         run(settings, gateway_listener(settings), partial(_ready, stage))

@@ -1,1 +1,1 @@
-"""The HTTP stage. Each API dialect is a package that translates to and from the bus messages."""
+"""The HTTP stage. `main` starts it, and each API in `api/` translates to and from the messages on the bus."""

@@ -6,6 +6,11 @@ ABORTED = Failure(message="The request was aborted.", status=499, code="aborted"
 """For a reply that has no other way to say so, and would pass for a whole one."""
 
 
+BROKER_AWAY = Failure(
+    message="The message bus does not answer. Try again.", status=503, code="bus_unavailable"
+)
+
+
 class ApiError(Exception):
     def __init__(self, failure: Failure) -> None:
         super().__init__(failure.message)

@@ -20,7 +20,6 @@ SLOW = (
     "tests/gateway",
     "tests/cli",
     "tests/e2e/pooling",
-    "tests/inspector",
 )
 """Workers take these first, so that none is left alone with a long one at the end."""
 

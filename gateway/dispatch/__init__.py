@@ -1,1 +1,1 @@
-"""Open requests, from admission to their end. Start with `dispatcher`, and `state` for a single one."""
+"""Open requests, from admission to their end. Start with `dispatcher`, and `state` for a single request."""

@@ -1,16 +1,21 @@
-"""Whether the bus can take new work. A refusal costs what is already running nothing."""
+"""Whether the bus can take new work, and backpressure on images. Neither costs a running request anything."""
 
 import asyncio
 import math
 import time
 from collections import deque
+from collections.abc import Callable
 
-from tokenbus.gateway.errors import ApiError
+from tokenbus.gateway.dispatch.state import ReqState
+from tokenbus.gateway.errors import BROKER_AWAY, ApiError
 from tokenbus.infra.bus import Bus, notices
 from tokenbus.infra.bus.outbox import MAX_PENDING
 from tokenbus.infra.bus.reads import share_of_limit, stream_info
 from tokenbus.infra.bus.streams import QUEUES, RECORDS, SAMPLED, TEXT, TOKENS
 from tokenbus.schemas.base import Failure
+from tokenbus.schemas.images import Vision
+from tokenbus.schemas.pooling import AnyRequest
+from tokenbus.schemas.requests import GenerateReqInput, TokenizeReqInput, images_of
 
 KEPT_LOGS = (SAMPLED, TOKENS, TEXT, RECORDS)
 """Those that a live request may need to read back."""
@@ -19,16 +24,17 @@ LOG_SHARE = 0.75
 AGE_SHARE = 0.9
 QUEUE_SHARE = 0.9
 STORE_ROUNDS = 3
-MAX_EXCUSED = 2**14
-RESTART_PATIENCE = 3.0
+MAX_EXEMPT = 2**14
+BROKER_RESTART_TIMEOUT = 3.0
 NOTICE_SECONDS = 3 * notices.INTERVAL
 
-BROKER_AWAY = Failure(
-    message="The message bus does not answer. Try again.", status=503, code="bus_unavailable"
-)
 BUS_FULL = Failure(
     message="The message bus has no room for new requests. Try again.", status=503, code="bus_full"
 )
+
+
+STORE_SHARE = 0.75
+"""The rest is for requests and records that are too large for a message."""
 
 
 class Admission:
@@ -40,7 +46,7 @@ class Admission:
         self.longest_life = math.inf
         self._full = False
         self._oldest: deque[tuple[float, dict[str, int]]] = deque(maxlen=1024)
-        self._unstored = self._excused = 0
+        self._unstored = self._exempt = 0
         self._stuck_rounds = 0
 
     @property
@@ -48,29 +54,29 @@ class Admission:
         """Whether requests wait to be stored, and none has been for some seconds."""
         return self._stuck_rounds >= STORE_ROUNDS
 
-    async def sit_out_restart(self) -> None:
+    async def wait_for_broker(self) -> None:
         """A broker that was killed is usually back at once, and a client should not need to know."""
-        deadline = time.monotonic() + RESTART_PATIENCE
+        deadline = time.monotonic() + BROKER_RESTART_TIMEOUT
         while not self._bus.connected and time.monotonic() < deadline:  # noqa: ASYNC110 (nats-py has no event)
             await asyncio.sleep(0.02)
 
     def check(self) -> None:
         if self.stuck or not self._bus.connected:
             raise ApiError(BROKER_AWAY)
-        if self._full or len(self._bus.outbox) - min(self._excused, MAX_EXCUSED) >= MAX_PENDING:
+        if self._full or len(self._bus.outbox) - min(self._exempt, MAX_EXEMPT) >= MAX_PENDING:
             raise ApiError(BUS_FULL)
 
     def expect(self, stored: asyncio.Future[int]) -> None:
         self._unstored += 1
         stored.add_done_callback(self._settle)
 
-    def excuse(self, stored: asyncio.Future[int]) -> None:
+    def exempt(self, stored: asyncio.Future[int]) -> None:
         """A label on its way is no sign of a slow broker: one batch may have thousands."""
 
         def settle(_: asyncio.Future[int]) -> None:
-            self._excused -= 1
+            self._exempt -= 1
 
-        self._excused += 1
+        self._exempt += 1
         stored.add_done_callback(settle)
 
     def count_round(self) -> None:
@@ -99,3 +105,50 @@ class Admission:
     def _settle(self, _: asyncio.Future[int]) -> None:
         self._unstored -= 1
         self._stuck_rounds = 0
+
+
+class ImageBackpressure:
+    """Holds requests back while the Object Store has no room for their image tiles.
+
+    A full store discards its oldest object, and that could be a job that is queued, or that another executor
+    may have to take over. A job's object is deleted when the job is done.
+    """
+
+    def __init__(self, vision: Vision | None, gateways: Callable[[], int]) -> None:
+        self.store_bytes = 0
+        self._vision, self._gateways = vision, gateways
+        self._held: dict[ReqState, int] = {}
+        self._line: dict[ReqState, tuple[int, asyncio.Future[int]]] = {}
+
+    @property
+    def waiting(self) -> int:
+        return len(self._line)
+
+    async def enter(self, state: ReqState, request: AnyRequest | TokenizeReqInput) -> None:
+        """In order of arrival. Always `leave` afterwards."""
+        if size := self._size(request):
+            turn: asyncio.Future[int] = asyncio.get_running_loop().create_future()
+            self._line[state] = size, turn
+            self._let_in()
+            await state.until(turn)
+
+    def leave(self, state: ReqState) -> None:
+        if self._held.pop(state, None) or self._line.pop(state, None):
+            self._let_in()
+
+    def _let_in(self) -> None:
+        share = STORE_SHARE * self.store_bytes / max(self._gateways(), 1)
+        while self._line:
+            state, (size, turn) = next(iter(self._line.items()))
+            if self._held and sum(self._held.values()) + size > share:
+                return
+            del self._line[state]
+            self._held[state] = size
+            turn.set_result(size)
+
+    def _size(self, request: AnyRequest | TokenizeReqInput) -> int:
+        """At most. Only the tokenizer learns an image's shape."""
+        if (vision := self._vision) is None or not isinstance(request, GenerateReqInput):
+            return 0
+        images = (image for prompt in request.prompts for image in images_of(prompt))
+        return sum(1 if image.low_detail else vision.most_tiles for image in images) * vision.tile_bytes

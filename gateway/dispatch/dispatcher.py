@@ -1,35 +1,46 @@
-"""The gateway's end of the bus: its table of open requests, and how each one enters and leaves it.
+"""The gateway's end of the bus: its table of open requests, and how each one enters and leaves that table.
 
-A request that this gateway sent is in the table until it ends, with or without a client, and whatever
-is unfinished then is aborted. A reader of a response that is being resumed only reads: its leaving
-ends nothing.
+A request that this gateway submitted is in the table until it ends, with or without a client, and whatever
+is unfinished then is aborted. A reader that is attached to an earlier request only reads: its leaving ends
+nothing.
 """
 
 import asyncio
 import logging
 import math
 import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
+from msgspec import Struct, to_builtins
 from msgspec.structs import replace
 
 from tokenbus.gateway.dispatch import records
-from tokenbus.gateway.dispatch.admission import BROKER_AWAY, Admission
-from tokenbus.gateway.dispatch.feeds import Feeds
-from tokenbus.gateway.dispatch.state import ReqState
-from tokenbus.gateway.dispatch.tombstones import Tombstones
+from tokenbus.gateway.dispatch.admission import Admission, ImageBackpressure
+from tokenbus.gateway.dispatch.early_aborts import EarlyAborts
+from tokenbus.gateway.dispatch.output_reader import OutputReader
+from tokenbus.gateway.dispatch.state import ReqState, Sample
 from tokenbus.gateway.dispatch.watchdog import Watchdog
-from tokenbus.gateway.errors import ApiError
-from tokenbus.gateway.images.room import ImageRoom
+from tokenbus.gateway.errors import BROKER_AWAY, ApiError
 from tokenbus.gateway.limits import MAX_OPEN_SAMPLES
-from tokenbus.gateway.metrics import RequestMetrics
-from tokenbus.infra.bus import TEXT, Bus, Cursor, notices
+from tokenbus.infra.bus import TEXT, Bus, BusError, Cursor, Membership, notices
 from tokenbus.infra.settings import Settings
 from tokenbus.schemas.base import Failure
 from tokenbus.schemas.control import AbortReq
-from tokenbus.schemas.records import TIMED_OUT, RequestRecord, RouteLease
-from tokenbus.schemas.requests import TokenizerVerdict
+from tokenbus.schemas.pooling import AnyRequest
+from tokenbus.schemas.records import (
+    TIMED_OUT,
+    ClaimsNotice,
+    LabelRecord,
+    Lifetime,
+    Notice,
+    RequestRecord,
+    RouteLease,
+)
+from tokenbus.schemas.requests import TokenizeReqInput, TokenizerVerdict
+from tokenbus.schemas.status import WORKER_STAGES, WorkerStatus
 
 logger = logging.getLogger(__name__)
 
@@ -41,12 +52,25 @@ LOST = Failure(message="The server has lost this request. Try again.", status=50
 SHUTTING_DOWN = Failure(message="The server is shutting down. Try again.", status=503, code="shutting_down")
 
 
+OnSettled = Callable[[ReqState, RequestRecord], None]
+"""Is given a request's last record, which has the outcome."""
+
+
 @dataclass(slots=True)
-class _Ticket:
+class _Submission:
+    request: AnyRequest | TokenizeReqInput
     state: ReqState
+    labels: Sequence[LabelRecord]
+    on_settled: OnSettled | None
     stored: asyncio.Future[int]
+    """Resolves when the broker has the request."""
     recorded: asyncio.Future[int] | None = None
+    """Resolves when the broker has the record of the request's acceptance."""
     resubmits: int = 0
+
+    @property
+    def has_record(self) -> bool:
+        return not isinstance(self.request, TokenizeReqInput)
 
 
 class Dispatcher:
@@ -56,16 +80,19 @@ class Dispatcher:
         settings: Settings,
         route: str,
         replies: Cursor,
-        metrics: RequestMetrics,
-        room: ImageRoom,
+        images: ImageBackpressure,
+        on_tokens: Callable[[ReqState, Sample, float], None],
+        on_close: Callable[[ReqState], None],
     ) -> None:
         self.route, self.settings = route, settings
         self.admission, self.watchdog = Admission(bus), Watchdog()
-        self.feeds = Feeds(bus, route, replies, self._on_verdict, metrics.on_tokens)
-        self.tombstones = Tombstones(bus, lambda: (ticket.state for ticket in self._tickets.values()))
-        self._bus, self._metrics, self._room = bus, metrics, room
-        self._tickets: dict[str, _Ticket] = {}
-        self._readers: set[ReqState] = set()
+        self.output_reader = OutputReader(bus, route, replies, self._on_verdict, on_tokens)
+        self.early_aborts = EarlyAborts(
+            bus, lambda: (label for one in self._submissions.values() for label in one.labels)
+        )
+        self._bus, self._images, self._on_close = bus, images, on_close
+        self._submissions: dict[str, _Submission] = {}
+        self._readers: dict[ReqState, OnSettled | None] = {}
         self._read_lately: set[str] = set()
         """So that a resume renews its request's grace, however briefly it lasts."""
         self._unstored: dict[str, RequestRecord] = {}
@@ -80,66 +107,94 @@ class Dispatcher:
 
     @property
     def idle(self) -> bool:
-        return not self._tickets and not self._readers
+        return not self._submissions and not self._readers
 
     def tables(self) -> dict[str, int]:
-        return {"requests": len(self._tickets), "readers": len(self._readers), **self.feeds.tables()}
+        return {
+            "requests": len(self._submissions),
+            "readers": len(self._readers),
+            **self.output_reader.tables(),
+        }
 
     def state_of(self, request_id: str) -> ReqState | None:
         """Of a request that this gateway sent, and has not closed."""
-        ticket = self._tickets.get(request_id)
-        return ticket.state if ticket else None
+        submission = self._submissions.get(request_id)
+        return submission.state if submission else None
 
     def record_of(self, request_id: str) -> RequestRecord | None:
         """None unless this gateway may know better than the bus."""
-        ticket = self._tickets.get(request_id)
-        return ticket.state.record if ticket else self._unstored.get(request_id)
+        submission = self._submissions.get(request_id)
+        return submission.state.record if submission else self._unstored.get(request_id)
 
-    async def open(self, state: ReqState) -> None:
-        """Return once a request is accepted, or a reader is being fed. Always `release` it afterwards."""
-        if len(self._tickets) + self._room.waiting < self.settings.max_concurrent_requests:
-            await self._room.enter(state)
-        elif not state.reads_back:
+    def new_state(
+        self,
+        request: AnyRequest | TokenizeReqInput,
+        id_prefix: str = "",
+        lifetime: Lifetime = "plain",
+        view: Struct | None = None,
+    ) -> ReqState:
+        """For a request that is about to be submitted. `view` has the options that shape its reply."""
+        if isinstance(request, TokenizeReqInput):
+            return ReqState(records.for_tokenizing(request))
+        kept = {} if view is None or lifetime == "plain" else to_builtins(view)
+        grace = self.settings.resume_grace
+        return ReqState(records.opened(request, lifetime, id_prefix, kept, grace=grace, timeout=self.timeout))
+
+    async def submit(
+        self,
+        request: AnyRequest | TokenizeReqInput,
+        state: ReqState,
+        labels: Sequence[LabelRecord] = (),
+        on_settled: OnSettled | None = None,
+    ) -> None:
+        """Returns once the tokenizer has accepted the request. `release` the state even if this raises."""
+        if len(self._submissions) + self._images.waiting >= self.settings.max_concurrent_requests:
             raise ApiError(BUSY)
-        await self.admission.sit_out_restart()
-        aborts = await self.tombstones.aborts_for(state.labels) if state.labels else ()
-        if self._closing:
-            raise ApiError(SHUTTING_DOWN)
-        # Readers are counted apart, so that new work cannot keep a client from resuming.
-        count = len(self._readers if state.reads_back else self._tickets)
-        crowded = not state.reads_back and self._samples + len(state.samples) > MAX_OPEN_SAMPLES
-        if crowded or count >= self.settings.max_concurrent_requests:
+        await self._images.enter(state, request)
+        await self.admission.wait_for_broker()
+        aborts = await self.early_aborts.aborts_for(labels) if labels else ()
+        self._check_capacity(len(self._submissions))
+        if self._samples + len(state.samples) > MAX_OPEN_SAMPLES:
             raise ApiError(BUSY)
-        if state.reads_back:
-            self._readers.add(state)
-            self._read_lately.add(state.request.rid)
-            if not state.ended:
-                self.feeds.join(state)
-            return
-        ticket = self._submit(state)
+        submission = self._publish(request, state, labels, on_settled)
         for abort in aborts:
             self._bus.post(abort)
         await state.accepted()
-        if state.lasts and ticket.recorded is not None:  # Its client may resume as soon as it has the id.
-            await state.until(ticket.recorded)
+        # The client may resume as soon as it has the id, and resuming starts from the record.
+        if state.outlives_client and submission.recorded is not None:
+            await state.until(submission.recorded)
+
+    async def attach(self, state: ReqState, on_settled: OnSettled | None = None) -> None:
+        """Start reading an earlier request's rows into `state`. `release` the state even if this raises."""
+        await self.admission.wait_for_broker()
+        # Readers are counted apart, so that new work cannot keep a client from resuming.
+        self._check_capacity(len(self._readers))
+        self._readers[state] = on_settled
+        self._read_lately.add(state.rid)
+        if not state.ended:
+            self.output_reader.join(state)
 
     def release(self, state: ReqState) -> None:
         """Its client has had the whole reply, or has left."""
         if state.reads_back:
             self._close_reader(state)
-        elif state.lasts and state.announced and not state.ended:
+        elif state.outlives_client and state.announced and not state.ended:
             state.detach()
             if state.parked:
-                self.feeds.join(state)
+                self.output_reader.join(state)
         else:
             self._close(state)
 
     def lease(self) -> RouteLease:
-        own = [ticket.state for ticket in self._tickets.values()]
+        own = [submission.state for submission in self._submissions.values()]
         held, self._read_lately = self._read_lately, set()
-        held.update(s.request.rid for s in (*own, *self._readers) if s.attended or s.lifetime == "background")
+        held.update(
+            state.rid
+            for state in (*own, *self._readers)
+            if state.client_connected or state.record.lifetime == "background"
+        )
         # A parked request is left out, or one slow client could close the server to all others.
-        oldest = notices.least(state.record.log_ends for state in own if state.record and not state.parked)
+        oldest = notices.least(state.record.log_ends for state in own if not state.parked)
         return RouteLease(route=self.route, rids=list(held), oldest=oldest)
 
     def sweep(self) -> None:
@@ -150,9 +205,9 @@ class Dispatcher:
         self._swept = now
         # After a freeze, the log may hold the end of what looks overdue, so it is read first.
         horizon = now - self.timeout if now - self._woke > CATCH_UP_SECONDS else -math.inf
-        for ticket in list(self._tickets.values()):
-            state = ticket.state
-            if self.admission.stuck and state.verdict is None and not ticket.stored.done():
+        for submission in list(self._submissions.values()):
+            state = submission.state
+            if self.admission.stuck and state.verdict is None and not submission.stored.done():
                 state.fail(BROKER_AWAY)
             elif state.opened_time < horizon and not state.ended:
                 state.fail(TIMED_OUT)
@@ -165,14 +220,14 @@ class Dispatcher:
                 self._close_reader(state)
 
     def resubmit(self, state: ReqState) -> None:
-        ticket = self._tickets[state.request.rid]
-        ticket.resubmits += 1
-        if ticket.resubmits > MAX_RESUBMITS:
+        submission = self._submissions[state.rid]
+        submission.resubmits += 1
+        if submission.resubmits > MAX_RESUBMITS:
             state.fail(LOST)
         else:
-            logger.warning("request %s is silent and not queued, so it is sent again", state.request.rid)
+            logger.warning("request %s is silent and not queued, so it is sent again", state.rid)
             self._bus.counters["resubmitted"] += 1
-            self._bus.post(state.request)
+            self._bus.post(submission.request)
 
     def shut(self) -> None:
         self._closing = True
@@ -180,78 +235,138 @@ class Dispatcher:
 
     def turn_away(self, failure: Failure) -> None:
         """Fail every request that no other gateway can carry on."""
-        for ticket in list(self._tickets.values()):
-            if not ticket.state.ended and not (ticket.state.lasts and ticket.state.announced):
-                ticket.state.fail(failure)
+        for submission in list(self._submissions.values()):
+            if not submission.state.ended and not (
+                submission.state.outlives_client and submission.state.announced
+            ):
+                submission.state.fail(failure)
         self.sweep()
 
-    def _submit(self, state: ReqState) -> _Ticket:
+    def _check_capacity(self, count: int) -> None:
+        if self._closing:
+            raise ApiError(SHUTTING_DOWN)
+        if count >= self.settings.max_concurrent_requests:
+            raise ApiError(BUSY)
+
+    def _publish(
+        self,
+        request: AnyRequest | TokenizeReqInput,
+        state: ReqState,
+        labels: Sequence[LabelRecord],
+        on_settled: OnSettled | None,
+    ) -> _Submission:
         self.admission.check()
-        (stored,) = self._bus.post(state.request)
+        (stored,) = self._bus.post(request)
         stored.add_done_callback(partial(_fail_unless_stored, state))
         self.admission.expect(stored)
-        for label in state.labels:
-            self.admission.excuse(*self._bus.post(label))
-        if state.record is not None:
+        for label in labels:
+            self.admission.exempt(*self._bus.post(label))
+        submission = self._submissions[state.rid] = _Submission(request, state, labels, on_settled, stored)
+        if submission.has_record:
             state.record = replace(state.record, log_ends=self.admission.log_ends)
-        state.position = max(self.feeds.position, self.admission.log_ends.get(TEXT.name, 0)) + 1
-        ticket = self._tickets[state.request.rid] = _Ticket(state, stored)
+        state.position = max(self.output_reader.position, self.admission.log_ends.get(TEXT.name, 0)) + 1
         self._samples += len(state.samples)
-        self.feeds.join(state)
-        self.watchdog.add(state)
-        return ticket
+        self.output_reader.join(state)
+        self.watchdog.add(state, request)
+        return submission
 
     def _on_verdict(self, verdict: TokenizerVerdict, position: int, stored: float) -> None:
-        ticket = self._tickets.get(verdict.rid)
-        if ticket is None or ticket.state.verdict is not None:
+        submission = self._submissions.get(verdict.rid)
+        if submission is None or submission.state.verdict is not None:
             return
-        state = ticket.state
-        prompts = state.record.num_prompts if state.record else 1
-        if verdict.failure is None and len(verdict.prompts) != prompts:
+        state = submission.state
+        if verdict.failure is None and len(verdict.prompts) != state.record.num_prompts:
             self._bus.link.count_garbage("a verdict for another number of prompts")
             return
         state.on_verdict(verdict)
-        if state.record is not None:
-            state.record = records.timed(state.record, verdict, stored)
-        if state.record is not None and verdict.failure is None:
+        if not submission.has_record:
+            return
+        state.record = records.timed(state.record, verdict, stored)
+        if verdict.failure is None:
             state.record = records.accepted(state.record, state, position)
-            (ticket.recorded,) = self._bus.post(state.record)  # It is stored while the prompt is prefilled.
+            (submission.recorded,) = self._bus.post(
+                state.record
+            )  # It is stored while the prompt is prefilled.
 
     def _close(self, state: ReqState) -> None:
-        self._room.leave(state)
-        if self._tickets.pop(state.request.rid, None) is None:
+        self._images.leave(state)
+        if (submission := self._submissions.pop(state.rid, None)) is None:
             return
         self._samples -= len(state.samples)
-        self.feeds.leave(state)
+        self.output_reader.leave(state)
         self.watchdog.remove(state)
-        self._settle(state)
-        if state.record is not None and not state.refused:
-            self._metrics.on_close(state)
+        if submission.has_record:
+            self._settle(state, submission.on_settled)
+            if not state.refused:
+                self._on_close(state)
 
     def _close_reader(self, state: ReqState) -> None:
         if state not in self._readers:
             return
-        self._readers.remove(state)
-        self.feeds.leave(state)
-        assert state.record is not None
+        on_settled = self._readers.pop(state)
+        self.output_reader.leave(state)
         # The gateway that sent it may be gone, so whoever finds its end in the log writes that down.
         found_end = state.last_position is not None and state.record.outcome is None
-        if found_end and state.request.rid not in self._tickets:
-            self._settle(state)
+        if found_end and state.rid not in self._submissions:
+            self._settle(state, on_settled)
 
-    def _settle(self, state: ReqState) -> None:
+    def _settle(self, state: ReqState, on_settled: OnSettled | None) -> None:
+        """Abort the samples that still run, and store the record with the outcome."""
         state.conclude()
         if not state.refused and (rids := state.running_rids()):
-            request = state.request
-            self._bus.post(AbortReq(rid=request.rid, route=request.route, rids=rids, failure=state.failure))
-        if state.record is not None:
-            record = self._unstored[state.record.rid] = records.ended(state.record, state)
-            (stored,) = self._bus.post(record)
-            stored.add_done_callback(lambda _: self._unstored.pop(record.rid, None))
-            if state.on_settled is not None:
-                state.on_settled(state, record)
+            self._bus.post(
+                AbortReq(rid=state.rid, route=state.record.route, rids=rids, failure=state.failure)
+            )
+        record = self._unstored[state.rid] = records.ended(state.record, state)
+        (stored,) = self._bus.post(record)
+        stored.add_done_callback(lambda _: self._unstored.pop(record.rid, None))
+        if on_settled is not None:
+            on_settled(state, record)
 
 
 def _fail_unless_stored(state: ReqState, stored: asyncio.Future[int]) -> None:
     if stored.cancelled() or stored.exception() is not None:
         state.fail(BROKER_AWAY)
+
+
+class Upkeep:
+    """What a gateway does once a second: renew its lease, end what is overdue, and look for what is lost.
+
+    Waits are counted in these rounds and not by the clock, so a gateway that wakes from a freeze does not
+    take the silence for a fault.
+    """
+
+    def __init__(self, bus: Bus, membership: Membership, dispatcher: Dispatcher) -> None:
+        self._bus, self._membership, self._dispatcher = bus, membership, dispatcher
+
+    async def run(self) -> None:
+        async with notices.listening(self._bus, self._hear):
+            while True:
+                self._dispatcher.admission.count_round()
+                self._dispatcher.sweep()
+                self._resubmit_lost()
+                await notices.announce(self._bus, self._dispatcher.lease())
+                await asyncio.sleep(notices.INTERVAL)
+
+    async def survey(self) -> None:
+        """Apart from `run`, since it waits for the broker."""
+        while True:
+            with suppress(BusError):
+                await self._dispatcher.admission.survey()
+                self._dispatcher.output_reader.fail_discarded(self._dispatcher.admission.text_start)
+            await asyncio.sleep(notices.INTERVAL)
+
+    def _hear(self, notice: Notice) -> None:
+        self._dispatcher.admission.hear(notice.oldest)
+        if isinstance(notice, ClaimsNotice):
+            self._dispatcher.watchdog.on_claims(notice.rids)
+
+    def _resubmit_lost(self) -> None:
+        busy = {worker.stage for worker in self._membership.workers() if _has_work(worker)}
+        healthy = self._bus.connected and not self._membership.problems() and not self._membership.paused()
+        for state in self._dispatcher.watchdog.lost(set(WORKER_STAGES) - busy, healthy=healthy):
+            self._dispatcher.resubmit(state)
+
+
+def _has_work(worker: WorkerStatus) -> bool:
+    return worker.activity != "idle" or any(worker.tables.values())

@@ -1,4 +1,4 @@
-"""A request's record at the three moments of its life. No I/O."""
+"""A request's record at each moment of its life, and its timeline. No I/O."""
 
 import secrets
 import time
@@ -6,16 +6,16 @@ from typing import Any, Literal
 
 from msgspec.structs import replace
 
-from tokenbus.gateway.dispatch.state import ReqState
-from tokenbus.gateway.dispatch.timing import timeline_of
+from tokenbus.gateway.dispatch.state import ReqState, Sample
 from tokenbus.gateway.errors import invalid
 from tokenbus.gateway.limits import MAX_RESUMABLE_SAMPLES
 from tokenbus.infra.bus import PARTITIONS
 from tokenbus.schemas.ids import partition_of
 from tokenbus.schemas.pooling import AnyRequest
 from tokenbus.schemas.records import Lifetime, Outcome, RequestRecord
-from tokenbus.schemas.requests import TokenizerVerdict
-from tokenbus.schemas.timeline import clock_offset
+from tokenbus.schemas.requests import TokenizeReqInput, TokenizerVerdict
+from tokenbus.schemas.stamping import timeline_from_stamps
+from tokenbus.schemas.timeline import Timeline, build_timeline, clock_offset, slowest
 
 
 def opened(
@@ -27,8 +27,8 @@ def opened(
     grace: float,
     timeout: float,
 ) -> RequestRecord:
-    lasts = lifetime != "plain"
-    if lasts and len(request.prompts) * request.n > MAX_RESUMABLE_SAMPLES:
+    outlives_client = lifetime != "plain"
+    if outlives_client and len(request.prompts) * request.n > MAX_RESUMABLE_SAMPLES:
         raise invalid(
             lifetime, f"such a request may have {MAX_RESUMABLE_SAMPLES} choices over all of its prompts"
         )
@@ -47,10 +47,29 @@ def opened(
         lifetime=lifetime,
         id_prefix=id_prefix,
         view=view,
-        secret=secrets.token_bytes(16) if lasts else b"",
+        secret=secrets.token_bytes(16) if outlives_client else b"",
         grace=grace,
         received_time=request.received_time,
         deadline=request.received_time + timeout,
+    )
+
+
+def for_tokenizing(request: TokenizeReqInput) -> RequestRecord:
+    """A request to tokenize has a verdict and no samples. Its record is never stored."""
+    return RequestRecord(
+        rid=request.rid,
+        route=request.route,
+        partition=0,
+        num_prompts=1,
+        n=0,
+        seed=0,
+        priority=0,
+        options=request.options,
+        lifetime="plain",
+        id_prefix="",
+        grace=0.0,
+        received_time=0.0,
+        deadline=0.0,
     )
 
 
@@ -84,3 +103,30 @@ def ended(record: RequestRecord, state: ReqState) -> RequestRecord:
         last_position=state.last_position,
     )
     return replace(record, outcome=outcome)
+
+
+def timeline_of(state: ReqState, sample: Sample | None = None) -> Timeline:
+    """As it stands now: that of one sample, or of the whole request, which follows its slowest."""
+    record, samples = state.record, state.samples if sample is None else [sample]
+    if state.reads_back:  # When this gateway read the rows says nothing about the request.
+        read = [one.stamps for one in samples if one.finish is None or one.stamps.decoded]
+        return timeline_from_stamps(
+            record, read, time.time() + record.clock_offset, ended=bool(state.finished_time)
+        )
+
+    received = record.received_time + record.clock_offset
+
+    def on_broker_clock(moment: float) -> float:
+        return received + (moment - state.opened_time) if moment else 0.0
+
+    return build_timeline(
+        received,
+        0.0 if state.refused else record.tokenized_time,
+        slowest(one.stamps for one in samples),
+        until=on_broker_clock(state.finished_time or time.monotonic()),
+        finished=bool(state.finished_time) or all(one.finish is not None for one in samples),
+        first_token=on_broker_clock(
+            min((one.first_token_time for one in samples if one.first_token_time), default=0)
+        ),
+        sent=on_broker_clock(state.sent_time),
+    )

@@ -1,31 +1,45 @@
-"""An open request: what has arrived for it, and what its reply has yet to take. No I/O.
+"""A request's output, as far as one reader has received it. No I/O.
 
-Rows come at least once, and are delivered exactly once: a row behind its sample's offset is dropped,
-and one ahead of it fails the request. Whatever arrives between two takes is merged, so a reply that
-takes only at the end gets the stream, joined. A reply that takes as it goes has only so much room.
+Rows come at least once, and are delivered exactly once: a row behind its sample's offset is dropped, and a
+row ahead of it fails the request. Whatever arrives between two calls of `take` is merged, so a reply that
+takes only at the end gets the stream, joined. A reply that takes as it goes has a bounded buffer.
 """
 
 import asyncio
 import logging
 import sys
 import time
-from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
 
 from msgspec.structs import replace
 
-from tokenbus.gateway.dispatch.samples import Delta, Mark, RowExtras, Sample, Usage
 from tokenbus.gateway.errors import ApiError
 from tokenbus.gateway.limits import MAX_WHOLE_LOGPROBS
 from tokenbus.schemas.base import Failure
-from tokenbus.schemas.ids import sample_id
-from tokenbus.schemas.outputs import Extras
-from tokenbus.schemas.pooling import AnyRequest
-from tokenbus.schemas.records import LabelRecord, Lifetime, RequestRecord
-from tokenbus.schemas.requests import PromptInfo, TokenizeReqInput, TokenizerVerdict
+from tokenbus.schemas.outputs import (
+    Extras,
+    Finish,
+    GapError,
+    PositionLogprobs,
+    SampleStats,
+    ToolCallDelta,
+    unseen,
+)
+from tokenbus.schemas.records import RequestRecord
+from tokenbus.schemas.requests import PromptInfo, TokenizerVerdict
+from tokenbus.schemas.timeline import Stamps
+
+NO_STAMPS = Stamps()
+
+Mark = tuple[int, int, int, int, Literal[0, 1, 2]] | None
+"""How much of a sample a client has: tokens, reasoning tokens, cached tokens, memo, and 1 if that
+includes its finish or 2 if its abort. None for nothing."""
+
 
 logger = logging.getLogger(__name__)
 
-ROOM = 16384
+STREAM_BUFFER_TOKENS = 16384
 """Tokens that may wait for a stream's client."""
 LOGPROB_WEIGHT = 16
 """What a token's logprobs count for against that."""
@@ -38,45 +52,104 @@ TOO_LARGE = Failure(
 )
 
 
+@dataclass(slots=True)
+class Sample:
+    """One choice of one prompt, as far as it has arrived."""
+
+    rid: str
+    index: int
+    """Prompt * n + choice."""
+    tokens: int = 0
+    reasoning_tokens: int = 0
+    prompt_logprobs: list[PositionLogprobs] = field(default_factory=list)
+    """Complete before the sample's first delta."""
+    stats: SampleStats | None = None
+    cached_tokens: int = 0
+    memo: int = 0
+    """The renderer's."""
+    finish: Finish | None = None
+    first_token_time: float = 0.0
+    last_token_time: float = 0.0
+    stamps: Stamps = NO_STAMPS
+    pooled: tuple[bytes, list[int]] | None = None
+    """Of a group of inputs: their vectors, and their lengths."""
+
+    def mark(self) -> Mark:
+        end: Literal[0, 1, 2] = 0
+        if self.finish is not None and self.finish.failure is None:  # A failure is read from the log again.
+            end = 2 if self.finish.reason == "abort" else 1
+        return self.tokens, self.reasoning_tokens, self.cached_tokens, self.memo, end
+
+    def skip_to(self, mark: Mark) -> None:
+        if mark is not None:
+            self.tokens, self.reasoning_tokens, self.cached_tokens, self.memo, end = mark
+            if end:
+                self.finish = Finish(reason="abort" if end == 2 else "stop")
+
+
+class RowExtras(NamedTuple):
+    number: int
+    """Which of a delta's `texts` came with them."""
+    reasoning_tokens: int
+    extras: Extras
+
+
+@dataclass(slots=True)
+class Delta:
+    """What is new for a sample. It has a token or the finish, so only the first has offset 0."""
+
+    sample: Sample
+    position: int
+    """In the text log, of the first row that it draws on."""
+    offset: int
+    token_ids: list[int]
+    texts: list[str]
+    reasonings: list[str]
+    logprobs: list[PositionLogprobs]
+    tool_calls: list[ToolCallDelta]
+    finish: Finish | None = None
+    extras: list[RowExtras] | None = None
+    """With `texts` and `reasonings`, which have an entry a row, they undo the merging."""
+
+
+@dataclass(slots=True, frozen=True)
+class Usage:
+    prompt_tokens: int
+    cached_tokens: int
+    completion_tokens: int
+    reasoning_tokens: int
+
+
 class ReqState:
-    def __init__(
-        self,
-        request: AnyRequest | TokenizeReqInput | RequestRecord,
-        record: RequestRecord | None = None,
-    ) -> None:
-        """Given a record for a request, it reads back the output of one that was sent earlier."""
-        self.request, self.record = request, record
-        self.labels: list[LabelRecord] = []
-        self.reads_back = isinstance(request, RequestRecord)
-        self.lifetime: Lifetime = record.lifetime if record else "plain"
-        self.lasts = self.lifetime != "plain"
-        self.opened_time = time.monotonic()
-        self.sent_time = self.finished_time = 0.0
-        """When its first and its last output were taken. Monotonic, as are its samples' times."""
-        self.n = count = 0
-        if not isinstance(request, TokenizeReqInput):
-            prompts = request.num_prompts if isinstance(request, RequestRecord) else len(request.prompts)
-            self.n, count = request.n, request.n * prompts
-        self.samples = [Sample(sample_id(request.rid, index), index) for index in range(count)]
-        self.unfinished = count
+    def __init__(self, record: RequestRecord, *, reads_back: bool = False) -> None:
+        self.record = record
+        self.rid, self.n = record.rid, record.n
+        self.reads_back = reads_back
+        """True if the request was submitted earlier, and its rows are being read from the log again."""
+        self.outlives_client = record.lifetime != "plain"
+        self.samples = [Sample(rid, index) for index, rid in enumerate(record.sample_ids())]
+        self.unfinished = len(self.samples)
         self.verdict: TokenizerVerdict | None = None
         self.failure: Failure | None = None
+
+        self.opened_time = time.monotonic()
+        self.sent_time = self.finished_time = 0.0
+        """When the first and the last output were taken. Monotonic, as are the samples' times."""
         self.position = 0
-        """Where in the text log its feed starts."""
+        """Where in the text log the output reader starts for this request."""
         self.last_position: int | None = None
-        """Where its end was found."""
-        self.room = sys.maxsize
-        self.logprobs_held = 0
-        """With their alternatives, before the first take."""
+        """Where in the text log the request's last row was found."""
+
+        self.buffer_room = sys.maxsize
+        """How many more tokens may wait for the next `take`."""
         self.parked = False
-        """It ran out of room, and is not being fed."""
-        self.attended = True
+        """The buffer was full, so the output reader has stopped delivering rows."""
+        self.logprobs_held = 0
+        """Logprobs, with their alternatives, that arrived before the first `take`."""
+        self.client_connected = True
         self.announced = False
-        """Its client has been told its id."""
-        self.on_accepted: Callable[[], Awaitable[None]] | None = None
-        """What its dialect does between the verdict and the first byte."""
-        self.on_settled: Callable[[ReqState, RequestRecord], None] | None = None
-        """Told of the record that has its outcome."""
+        """The client has been told the request's id."""
+
         self._pending: dict[int, Delta] = {}
         self._held: dict[int, int] = {}
         """By sample, the position of rows that have given no delta yet."""
@@ -92,7 +165,7 @@ class ReqState:
     def refused(self) -> bool:
         return self.verdict is not None and self.verdict.failure is not None
 
-    def carry_on(self, position: int, marks: list[Mark]) -> None:
+    def resume_at(self, position: int, marks: list[Mark]) -> None:
         """Start where a client broke off."""
         self.position = position
         for sample, mark in zip(self.samples, marks, strict=True):
@@ -130,8 +203,7 @@ class ReqState:
             self.fail(finish.failure)
             return False
         if offset != sample.tokens:
-            if finish is not None or offset + len(token_ids) > sample.tokens:
-                self._lost(sample, "output", offset, sample.tokens)
+            self._drop_repeat(sample, offset, token_ids, finishes=finish is not None)
             return False
         if extras is not None:
             if extras.stats is not None:
@@ -155,7 +227,7 @@ class ReqState:
                 self.conclude()
             return bool(token_ids)
 
-        self.room -= len(token_ids)
+        self.buffer_room -= len(token_ids)
         delta = self._pending.get(sample.index)
         if delta is None:
             since = self._held.pop(sample.index, position)
@@ -168,7 +240,7 @@ class ReqState:
             delta.texts.append(text)
             delta.reasonings.append(reasoning)
         if extras is not None:
-            self.room -= LOGPROB_WEIGHT * len(extras.logprobs)
+            self.buffer_room -= LOGPROB_WEIGHT * len(extras.logprobs)
             if not self._wants_deltas:
                 self._count_logprobs(extras)
             delta.logprobs += extras.logprobs
@@ -181,12 +253,12 @@ class ReqState:
         return bool(token_ids)
 
     def hang_up(self) -> None:
-        self.attended = False
+        self.client_connected = False
         self.wake()
 
     def detach(self) -> None:
         """From now on, only keep count."""
-        self.attended, self._detached, self.room = False, True, sys.maxsize
+        self.client_connected, self._detached, self.buffer_room = False, True, sys.maxsize
         self._pending.clear()
 
     def fail(self, failure: Failure) -> None:
@@ -227,7 +299,7 @@ class ReqState:
 
     def take(self) -> list[Delta]:
         """All that is new. From the first call on, every new delta wakes the reader."""
-        self._wants_deltas, self.room = True, ROOM
+        self._wants_deltas, self.buffer_room = True, STREAM_BUFFER_TOKENS
         deltas = list(self._pending.values())
         self._pending.clear()
         if deltas and not self.sent_time:
@@ -269,7 +341,7 @@ class ReqState:
         )
 
     async def _change_or_raise(self) -> None:
-        if self.failure is not None or not self.attended:
+        if self.failure is not None or not self.client_connected:
             raise ApiError(self.failure or HUNG_UP)
         await self.changed()
 
@@ -278,16 +350,26 @@ class ReqState:
         if self.logprobs_held > MAX_WHOLE_LOGPROBS:
             self.fail(TOO_LARGE)
 
+    def _drop_repeat(self, sample: Sample, offset: int, token_ids: list[int], *, finishes: bool) -> None:
+        """A row's text cannot be divided by token, so a row that is only partly a repeat is an error too."""
+        try:
+            if unseen(token_ids, offset, sample.tokens) or finishes:
+                raise GapError(f"output arrived for position {offset} where {sample.tokens} was due")
+        except GapError as gap:
+            self._lost(sample, gap)
+
     def _add_prompt_logprobs(self, sample: Sample, extras: Extras) -> bool:
-        starts = self.record.logprobs_from if self.record else []
+        starts = self.record.logprobs_from
         expected = (starts[sample.index // self.n] if starts else 0) + len(sample.prompt_logprobs)
-        if extras.prompt_offset > expected:
-            self._lost(sample, "prompt logprobs", extras.prompt_offset, expected)
+        try:
+            new = unseen(extras.prompt_logprobs, extras.prompt_offset, expected, "prompt logprobs")
+        except GapError as gap:
+            self._lost(sample, gap)
             return False
-        sample.prompt_logprobs += extras.prompt_logprobs[expected - extras.prompt_offset :]
+        sample.prompt_logprobs += new
         return True
 
-    def _lost(self, sample: Sample, what: str, offset: int, expected: int) -> None:
-        message = f"The stream is broken: {what} arrived for position {offset} where {expected} was due."
+    def _lost(self, sample: Sample, gap: GapError) -> None:
+        message = f"The stream is broken: {gap}."
         logger.error("%s: %s", sample.rid, message)
         self.fail(Failure(message=message, status=500, code="stream_gap"))

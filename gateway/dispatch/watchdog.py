@@ -11,11 +11,12 @@ from dataclasses import dataclass, field
 from tokenbus.gateway.dispatch.state import ReqState
 from tokenbus.schemas.ids import request_id_of, sample_index_of
 from tokenbus.schemas.pooling import AnyRequest
+from tokenbus.schemas.requests import TokenizeReqInput
 from tokenbus.schemas.status import Stage
 
-PATIENCE = 10
+SUSPECT_ROUNDS = 10
 """Suspect rounds in a row. Longer than a dead worker's lease, which repairs most losses by itself."""
-LATER = 2
+OVERTAKE_ROUNDS = 2
 """Rounds by which a request must follow another, for its turn to be surely after the other's."""
 
 
@@ -23,6 +24,8 @@ LATER = 2
 class _Watch:
     queued: int
     """The round in which it was last seen to enter a queue."""
+    urgent: set[int]
+    """The prompts whose jobs go to the priority queue."""
     accepted: bool = False
     claimed: set[int] = field(default_factory=set)
     """Its prompts that an executor has taken."""
@@ -37,11 +40,16 @@ class Watchdog:
         self._passed: dict[str, int] = {}
         """For each queue, the latest round of entry of anything that has left it."""
 
-    def add(self, state: ReqState) -> None:
-        self._watched[state.request.rid] = state, _Watch(self._round)
+    def add(self, state: ReqState, request: AnyRequest | TokenizeReqInput) -> None:
+        urgent: set[int] = set()
+        if isinstance(request, AnyRequest):
+            urgent = {
+                prompt for prompt in range(len(request.prompts)) if request.terms_of(prompt).priority > 0
+            }
+        self._watched[state.rid] = state, _Watch(self._round, urgent)
 
     def remove(self, state: ReqState) -> None:
-        self._observe(*self._watched.pop(state.request.rid))
+        self._observe(*self._watched.pop(state.rid))
 
     def on_claims(self, rids: Iterable[str]) -> None:
         for rid in rids:
@@ -60,7 +68,7 @@ class Watchdog:
             silent, watch.progress = progress == watch.progress, progress
             suspect = healthy and silent and self._is_suspect(state, watch, idle)
             watch.suspect = watch.suspect + 1 if suspect else 0
-            if watch.suspect >= PATIENCE:
+            if watch.suspect >= SUSPECT_ROUNDS:
                 watch.suspect, watch.queued = 0, self._round
                 lost.append(state)
         return lost
@@ -76,7 +84,7 @@ class Watchdog:
             for sample in state.samples
             if sample.stats or sample.tokens or (sample.finish and sample.finish.reason != "abort")
         )
-        for queue in _job_queues(state, watch.claimed):
+        for queue in _job_queues(watch, watch.claimed):
             self._pass(queue, watch)
         if not watch.claimed:
             watch.queued = entered
@@ -88,18 +96,13 @@ class Watchdog:
         if state.ended or state.parked:
             return False
         if not watch.accepted:
-            return "tokenizer" in idle or self._passed.get("requests", 0) >= watch.queued + LATER
+            return "tokenizer" in idle or self._passed.get("requests", 0) >= watch.queued + OVERTAKE_ROUNDS
         unclaimed = {sample.index // state.n for sample in state.samples} - watch.claimed
         return "executor" in idle or any(
-            self._passed.get(queue, 0) >= watch.queued + LATER for queue in _job_queues(state, unclaimed)
+            self._passed.get(queue, 0) >= watch.queued + OVERTAKE_ROUNDS
+            for queue in _job_queues(watch, unclaimed)
         )
 
 
-def _job_queues(state: ReqState, prompts: set[int]) -> set[str]:
-    request = state.request
-    return {
-        "priority-jobs"
-        if isinstance(request, AnyRequest) and request.terms_of(prompt).priority > 0
-        else "jobs"
-        for prompt in prompts
-    }
+def _job_queues(watch: _Watch, prompts: set[int]) -> set[str]:
+    return {"priority-jobs" if prompt in watch.urgent else "jobs" for prompt in prompts}

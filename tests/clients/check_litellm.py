@@ -6,8 +6,8 @@ import litellm
 import pydantic
 import pytest
 
-from tests.agents.recital import KEY, REPLIES
 from tests.clients.recital import CALLS, TOOLS, calls_in, results_of, user
+from tests.gateway.api.recital import KEY, REPLIES
 
 pytestmark = pytest.mark.parametrize("provider", ["openai", "hosted_vllm"])
 

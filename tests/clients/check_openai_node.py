@@ -6,8 +6,8 @@ import shutil
 import subprocess
 from pathlib import Path
 
-from tests.agents.recital import KEY, REPLIES
 from tests.clients.recital import CALLS, TOOLS
+from tests.gateway.api.recital import KEY, REPLIES
 
 
 def test_the_sdk_for_node(reciter, embedder, vector, tmp_path):

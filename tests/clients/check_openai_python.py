@@ -6,8 +6,8 @@ import openai
 import pydantic
 import pytest
 
-from tests.agents.recital import KEY, REPLIES
 from tests.clients.recital import CALLS, TOOLS, calls_in, results_of, user
+from tests.gateway.api.recital import KEY, REPLIES
 
 TINY = {"model": "tiny", "temperature": 0}
 

@@ -7,7 +7,7 @@ import os
 
 import pytest
 
-from tests.agents.recital import KEY, REPLIES
+from tests.gateway.api.recital import KEY, REPLIES
 from tests.support.pooling import EMBEDDER
 from tests.support.servers import Server
 

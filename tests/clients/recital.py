@@ -2,7 +2,7 @@
 
 import json
 
-from tests.agents.recital import CITY, UTC
+from tests.gateway.api.recital import CITY, UTC
 
 TOOLS = [
     {"type": "function", "function": {"name": name, "parameters": schema, "strict": True}}

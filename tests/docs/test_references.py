@@ -15,7 +15,7 @@ from tokenbus.cli.app import STAGES, app
 from tokenbus.cli.bench.workloads import WORKLOADS
 from tokenbus.cli.flag_values import join_modules
 from tokenbus.cli.flags import parse_settings
-from tokenbus.gateway.apis import dialects
+from tokenbus.gateway.api.routes import dialects
 from tokenbus.infra.settings import FLAGS, variable_of
 
 FOLDERS = (

@@ -8,7 +8,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from tests.gateway.sglang.native import generate
+from tests.gateway.api.sglang.native import generate
 from tests.support.servers import Server
 
 MODEL = "openai-community/gpt2"

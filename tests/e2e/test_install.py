@@ -110,7 +110,7 @@ def installed(wheel, flags, tmp_path_factory):
 def test_the_wheel_holds_every_module_the_inspectors_files_and_the_licence(wheel):
     folders = [link for link in PACKAGE.iterdir() if link.is_symlink()]
     files = [file for folder in folders for file in folder.rglob("*.py")]
-    files += [*PACKAGE.glob("*.*"), *PACKAGE.glob("gateway/inspector/static/*")]
+    files += [*PACKAGE.glob("*.*"), *PACKAGE.glob("gateway/observability/inspector/static/*")]
     with zipfile.ZipFile(wheel) as packed:
         names = set(packed.namelist())
     metadata = {name for name in names if ".dist-info/" in name}
@@ -122,7 +122,7 @@ def test_an_installed_wheel_serves_a_chat_and_the_inspector(installed):
     reply = installed.http.post("/v1/chat/completions", json=CHAT).raise_for_status().json()
     assert reply["usage"]["completion_tokens"] == 8
     script = installed.http.get("/ui/static/main.js").raise_for_status()
-    assert script.content == (ROOT / "gateway/inspector/static/main.js").read_bytes()
+    assert script.content == (ROOT / "gateway/observability/inspector/static/main.js").read_bytes()
 
 
 def test_the_light_requirements_are_the_projects_without_torch_and_triton(light):

@@ -8,7 +8,7 @@ import torch
 from transformers import LlamaConfig, LlamaForCausalLM
 
 from tests.cli.replay.commands import answer
-from tests.gateway.sglang.native import BOS, EOS, GREEDY, STORY, generate, refused, streaming
+from tests.gateway.api.sglang.native import BOS, EOS, GREEDY, STORY, generate, refused, streaming
 from tests.stages.executor.lora.adapters import assert_greedy, save_adapter
 from tests.stages.tokenizer.models import PLAIN, write_model
 from tests.support.servers import Server, wait_until

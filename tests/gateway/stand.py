@@ -12,6 +12,8 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from tests.gateway.calls import path_of
 from tests.support.servers import TOKENBUS, environment, eventually, listens, running
+from tokenbus.gateway.dispatch import records
+from tokenbus.gateway.dispatch.state import ReqState
 from tokenbus.infra.bus import PARTITIONS, REQUESTS, SAMPLED, Bus
 from tokenbus.infra.process.broker import free_port
 from tokenbus.infra.runtime.heartbeat import Vitals, beat
@@ -189,3 +191,7 @@ async def arriving(response):
 def text_of(events):
     choices = [choice for _, data in events if data != "[DONE]" for choice in data.get("choices", ())]
     return "".join(choice.get("text") or choice.get("delta", {}).get("content", "") for choice in choices)
+
+
+def state_for(request):
+    return ReqState(records.opened(request, "plain", "cmpl-", {}, grace=0, timeout=60))

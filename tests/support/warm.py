@@ -28,7 +28,7 @@ READ_BY_IMPORTS = ("PYTHON", "LANG", "LC_", "HF_", "OMP_", "GOMP_", "CUDA_", "TR
 PRELOADED = (
     "tokenbus.cli.app",
     "tokenbus.cli.serve",
-    "tokenbus.gateway.server",
+    "tokenbus.gateway.main",
     "tokenbus.stages.executor.loader",
     "tokenbus.stages.executor.models.hf.loader",
     "transformers.models.bert.modeling_bert",

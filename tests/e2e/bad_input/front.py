@@ -8,11 +8,11 @@ from msgspec.structs import replace
 
 from tests.gateway.stand import CARD
 from tests.support.servers import running
-from tokenbus.gateway.apis import dialects
-from tokenbus.gateway.app import build_app
-from tokenbus.gateway.inbound.auth import Keys
-from tokenbus.gateway.pipelines.models import Models
-from tokenbus.gateway.pipelines.pipeline import Pipeline
+from tokenbus.gateway.api.routes import dialects
+from tokenbus.gateway.http.app import build_app
+from tokenbus.gateway.http.auth import Keys
+from tokenbus.gateway.models.pipeline import Pipeline
+from tokenbus.gateway.models.registry import ModelRegistry
 from tokenbus.infra.bus import REQUESTS
 from tokenbus.infra.runtime.heartbeat import Vitals, beat
 from tokenbus.infra.settings import Settings
@@ -41,7 +41,7 @@ async def front_on(bus):
 
     async with running(beat(bus, "tokenizer", "tokenizer-1", card, Vitals)), running(refuse_all()):
         pipeline = await Pipeline.join(Settings(), bus)
-        app = build_app(dialects(Models(pipeline)), Keys(None, None))
+        app = build_app(dialects(ModelRegistry(pipeline)), Keys(None, None))
         client = httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://gateway")
         async with running(pipeline.run()), client:
             client.app, client.answering, client.pipeline = app, answering, pipeline

@@ -48,6 +48,7 @@ def test_half_an_emoji_becomes_the_replacement_character(tiny, half):
         (b'{"prompt": "a", "top_p": NaN}', "`top_p`: numbers must be finite"),
         (b'{"prompt": "a", "top_p": 1e999}', "`top_p`: numbers must be finite"),
         (b'{"n": %b}' % (b"9" * 5000), "too many digits"),
+        (b"[" * 100_000, "levels deep"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

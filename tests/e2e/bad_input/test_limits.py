@@ -12,7 +12,7 @@ from tests.e2e.bad_input.front import PASSED
 from tests.e2e.bad_input.tiny import HELLO, assert_unharmed
 from tests.support.servers import eventually
 from tokenbus.gateway import limits
-from tokenbus.gateway.inbound import uploads
+from tokenbus.gateway.http import uploads
 from tokenbus.schemas.params import MAX_GRAMMAR_LENGTH
 from tokenbus.stages.tokenizer.validation import MAX_PROMPT_LOGPROBS, MAX_RETURNED_TOKENS
 
@@ -173,10 +173,16 @@ async def test_every_route_that_reads_a_body_refuses_one_that_is_too_large_or_de
     ("item", "limit", "words"),
     [(b"0,", limits.MAX_VALUES, "keys and values"), (b"[],", limits.MAX_CONTAINERS, "arrays and objects")],
 )
-async def test_a_body_that_would_swell_is_refused_and_the_same_in_a_string_is_not(front, item, limit, words):
-    refused = await front.post(TEXT, content=b'{"prompt": "a", "unknown": [%b0]}' % (item * limit))
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+async def test_a_body_that_would_swell_is_refused_and_the_same_in_a_string_is_not(
+    front, item, limit, words, encoding
+):
+    def post(body):
+        return front.post(TEXT, content=(body % (item * limit)).decode().encode(encoding))
+
+    refused = await post(b'{"prompt": "a", "unknown": [%b0]}')
     assert refused.status_code == 413 and words in message_of(refused)
-    passed = await front.post(TEXT, content=b'{"prompt": "a", "unknown": "\\\\\\"%b\\\\"}' % (item * limit))
+    passed = await post(b'{"prompt": "a", "unknown": "\\\\\\"%b\\\\"}')
     assert passed.status_code == PASSED
 
 

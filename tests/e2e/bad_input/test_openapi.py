@@ -3,16 +3,18 @@
 import subprocess
 import sys
 from pathlib import Path
+from unittest.mock import Mock
 
 import msgspec
 import pytest
 
 from tests.e2e.bad_input.tiny import assert_unharmed
 from tests.support.servers import THOROUGH, environment
+from tokenbus.gateway.api.pooling.score import Sides
+from tokenbus.gateway.api.routes import dialects
+from tokenbus.gateway.api.sglang.protocol import SamplingField, SamplingParams
 from tokenbus.gateway.errors import refusal
 from tokenbus.gateway.limits import MAX_CHOICES
-from tokenbus.gateway.openapi.operations import OPERATIONS, Sampling, Sides, operation_of
-from tokenbus.gateway.sglang.sampling import SamplingParams
 
 pytestmark = pytest.mark.anyio
 
@@ -35,7 +37,7 @@ def served(front):
 async def test_every_route_is_described_and_nothing_else_is(front):
     paths = (await front.get("/openapi.json")).json()["paths"]
     assert {(method.upper(), path) for path in paths for method in paths[path]} == served(front)
-    assert {key.split()[-1] for key in OPERATIONS} == paths.keys()
+    assert all(operation["summary"] for path in paths.values() for operation in path.values())
     chat = paths["/v1/chat/completions"]["post"]["requestBody"]["content"]["application/json"]["schema"]
     assert (chat["required"], chat["properties"]["n"]["maximum"]) == (["messages"], 1024)
 
@@ -51,24 +53,23 @@ async def test_each_route_decodes_exactly_the_types_that_describe_it(front, monk
         raise refusal("There are no executors.")
 
     monkeypatch.setattr(msgspec, "convert", watched)
-    monkeypatch.setattr(front.pipeline.steering, "give", no_order)
-    for method, path in sorted(served(front)):
-        if method in ("POST", "PUT"):
+    monkeypatch.setattr(front.pipeline.broadcaster, "send", no_order)
+    for route in front.app.routes:
+        path = route.path_format
+        for method in sorted(route.methods & {"POST", "PUT"}):
             decoded.clear()
             for probe in PROBES:
                 await front.request(method, path, json=probe | {"session_id": "a"})
-            described = {shape for form in operation_of(method, path).forms for shape in form} - {Sides}
+            described = {shape for form in route.bodies for shape in form} - {Sides}
             assert (path, decoded) == (
                 path,
-                {SamplingParams if one is Sampling else one for one in described},
+                {SamplingParams if one is SamplingField else one for one in described},
             )
 
 
-def test_a_gateway_starts_without_it():
-    code = (
-        "import sys, tokenbus.gateway.server; sys.exit('tokenbus.gateway.openapi.operations' in sys.modules)"
-    )
-    subprocess.run([sys.executable, "-c", code], check=True)
+def test_a_gateway_starts_without_building_the_description(monkeypatch):
+    monkeypatch.delattr(msgspec.json, "schema_components")
+    assert dialects(Mock())
 
 
 @pytest.mark.timeout(300 * THOROUGH)

@@ -23,14 +23,15 @@ from tokenbus.cli.debug.escape import JOINERS, escaped, json_line
 from tokenbus.cli.debug.moments import clock, parse_moment
 from tokenbus.cli.flags import REPEATABLE, TYPES, parse_settings
 from tokenbus.cli.replay import recording
-from tokenbus.gateway.anthropic.render import input_of
-from tokenbus.gateway.blocks.sealed import seal, unseal
+from tokenbus.gateway import multimodal
+from tokenbus.gateway.api.anthropic.render import input_of
+from tokenbus.gateway.api.common.content_blocks import decode_reasoning, encode_reasoning
+from tokenbus.gateway.dispatch.resume import ResumePoint, event_id, parse_event_id
 from tokenbus.gateway.errors import ApiError
-from tokenbus.gateway.images import load
-from tokenbus.gateway.inbound import document
-from tokenbus.gateway.inbound.auth import Keys
-from tokenbus.gateway.inbound.guard import Guard
-from tokenbus.gateway.outbound.event_ids import Place, event_id, place_of
+from tokenbus.gateway.http import json_body
+from tokenbus.gateway.http.auth import Keys
+from tokenbus.gateway.http.origin_check import OriginCheck
+from tokenbus.gateway.limits import MAX_DEPTH
 from tokenbus.infra.errors import StartupError
 from tokenbus.infra.settings import to_environment
 from tokenbus.schemas.codec import CodecError, decode, encode
@@ -96,15 +97,18 @@ def depth_of(value):
 )
 def test_a_body_is_measured_and_read_as_it_was_written(value, encoding, escaping):
     text = json.dumps(value, ensure_ascii=escaping)
-    assert document.Document(text.encode(encoding)).decode() == value
-    assert document._depth(document._marks(text.encode())) == depth_of(value)
+    assert json_body.decode(text.encode(encoding)) == value
+    spare = MAX_DEPTH - depth_of(value)
+    assert json_body.decode(("[" * spare + text + "]" * spare).encode(encoding))
+    with pytest.raises(ApiError, match="levels deep"):
+        json_body.decode(("[" * (spare + 1) + text + "]" * (spare + 1)).encode(encoding))
 
 
 @fuzzed
 @given(st.binary() | st.builds(str.encode, soup(*JSON_SCRAPS), st.sampled_from(["utf-8", "utf-16"])))
 def test_any_body_is_refused_or_gives_text_that_can_be_sent_on(body):
     try:
-        value = document.Document(body).decode()
+        value = json_body.decode(body)
     except ApiError as error:
         assert error.failure.status == 400 and msgspec.json.encode(error.failure)
     else:
@@ -144,19 +148,19 @@ def test_a_calls_arguments_give_an_object_wherever_they_are_cut(arguments, noise
 @fuzzed
 @given(st.integers(0, 2**63), st.integers(0, 40), soup(*"AQ-_=+ "))
 def test_an_event_id_is_read_back_and_any_change_to_it_is_refused(position, at, noise):
-    place = Place(position, 1, 0, [None, (3, 2, 1, 0, 1)])
+    place = ResumePoint(position, 1, 0, [None, (3, 2, 1, 0, 1)])
     own = event_id(b"secret", place).decode()
-    assert place_of(b"secret", own) == place
+    assert parse_event_id(b"secret", own) == place
     for other in {noise, own[:at] + noise, own[:at] + noise + own[at + 1 :]} - {own}:
         with pytest.raises(ApiError):
-            place_of(b"secret", other)
+            parse_event_id(b"secret", other)
 
 
 @fuzzed
 @given(st.text(), soup(*"AZ/+="))
 def test_sealed_reasoning_is_read_back_and_other_text_raises_nothing(text, noise):
-    assert unseal(seal(text)) == text
-    assert isinstance(unseal(seal("") + noise), str)
+    assert decode_reasoning(encode_reasoning(text)) == text
+    assert isinstance(decode_reasoning(encode_reasoning("") + noise), str)
 
 
 @fuzzed
@@ -188,7 +192,7 @@ def test_a_changed_recording_is_read_or_explained(tmp_path_factory, data):
 @given(st.binary(), soup("data:", ";base64", ",", "%", "%ff", *"=AQ-_\n"))
 def test_a_data_url_is_read_in_each_spelling_or_refused(content, noise):
     def read(text):
-        return load._decode(ImageFile(param="image", url=text))
+        return multimodal._decode(ImageFile(param="image", url=text))
 
     plain, safe = base64.b64encode(content).decode(), base64.urlsafe_b64encode(content).decode()
     for text in plain, safe.rstrip("="), quote(plain), base64.encodebytes(content).decode():
@@ -253,9 +257,9 @@ def test_no_header_passes_for_a_key_or_breaks_the_guard(given):
     raw = [(name.encode(), value) for name, value in given.items()]
     for scheme in (b"", b"Basic ", b"Bearer "):
         scope = {"path": "/", "headers": [(name, scheme + value) for name, value in raw]}
-        assert Keys("key " * 8, "root " * 8).objection(scope, admin=True).status == 401
-    objection = Guard(hosts=frozenset()).objection(Headers(raw=raw), admin=False, only_reads=True)
-    assert objection is None or objection.status == 403
+        assert Keys("key " * 8, "root " * 8).check(scope, key="admin").status == 401
+    failure = OriginCheck(hosts=frozenset()).check(Headers(raw=raw), admin=False, only_reads=True)
+    assert failure is None or failure.status == 403
 
 
 @fuzzed

@@ -8,14 +8,14 @@ import uvicorn
 from msgspec.structs import replace
 
 from tests.e2e.bad_input.tiny import assert_unharmed
+from tests.gateway.dispatch.test_state import LENGTH, feed, new_state
 from tests.gateway.stand import CARD
-from tests.gateway.test_state import LENGTH, feed, new_state
 from tests.support.messages import job
 from tests.support.servers import eventually
+from tokenbus.gateway.api.common.reply import THREADED_RENDER_LOGPROBS, render_whole
 from tokenbus.gateway.dispatch import state as state_module
 from tokenbus.gateway.errors import ApiError
-from tokenbus.gateway.inbound import protocol
-from tokenbus.gateway.outbound.reply import RENDER_APART, render_whole
+from tokenbus.gateway.http import server as http_server
 from tokenbus.infra.process.broker import free_port
 from tokenbus.stages.tokenizer.validation import (
     MAX_PROMPT_LOGPROBS,
@@ -45,7 +45,7 @@ def test_a_prompt_is_returned_only_so_often():
 def test_a_large_reply_is_whole(tiny):
     body = {"prompt": [5] * 200, "n": 2, "max_tokens": 1, "echo": True, "logprobs": 1, "temperature": 0}
     small, large = (tiny.http.post("/v1/completions", json=body | {"n": n}).json() for n in (1, 83))
-    assert RENDER_APART < 83 * 200
+    assert THREADED_RENDER_LOGPROBS < 83 * 200
     tokens = [choice["logprobs"]["tokens"] for choice in large["choices"]]
     assert tokens == [small["choices"][0]["logprobs"]["tokens"]] * 83
 
@@ -63,7 +63,7 @@ async def test_a_whole_reply_fails_past_its_logprobs_and_a_stream_does_not(monke
         await whole.joined()
 
 
-@pytest.mark.parametrize("tokens", [RENDER_APART - 1, RENDER_APART])
+@pytest.mark.parametrize("tokens", [THREADED_RENDER_LOGPROBS - 1, THREADED_RENDER_LOGPROBS])
 async def test_only_a_large_reply_is_rendered_off_the_event_loop(tokens):
     class Renderer:
         def whole(self, deltas):
@@ -71,11 +71,11 @@ async def test_only_a_large_reply_is_rendered_off_the_event_loop(tokens):
 
     feed(state := new_state(), 0, [1] * tokens, finish=LENGTH)
     thread = await render_whole(state, Renderer(), await state.joined())
-    assert (thread is threading.current_thread()) == (tokens < RENDER_APART)
+    assert (thread is threading.current_thread()) == (tokens < THREADED_RENDER_LOGPROBS)
 
 
 async def test_a_client_that_stops_reading_is_cut_off(monkeypatch):
-    monkeypatch.setattr(protocol, "MAX_UNREAD_SECONDS", 0.05)
+    monkeypatch.setattr(http_server, "MAX_UNREAD_SECONDS", 0.05)
     ended = asyncio.Event()
 
     async def app(scope, receive, send):
@@ -87,7 +87,7 @@ async def test_a_client_that_stops_reading_is_cut_off(monkeypatch):
         ended.set()
 
     port = free_port()
-    config = uvicorn.Config(app, port=port, http=protocol.BoundedProtocol, lifespan="off", log_config=None)
+    config = uvicorn.Config(app, port=port, http=http_server.BoundedProtocol, lifespan="off", log_config=None)
     server = uvicorn.Server(config)
     serving = asyncio.create_task(server.serve())
     await eventually(lambda: server.started)

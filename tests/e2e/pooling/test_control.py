@@ -2,8 +2,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from tests.gateway.api.admin.test_control import post
 from tests.gateway.calls import wait_until_idle
-from tests.gateway.test_control import post
 from tests.support.servers import wait_until
 
 

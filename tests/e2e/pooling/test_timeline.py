@@ -1,6 +1,6 @@
 """A request for vectors has a timeline like any other."""
 
-from tests.gateway.evidence.lines import STAGES
+from tests.gateway.observability.lines import STAGES
 
 
 def test_an_embedding_is_timed_in_every_stage_but_decode(embedder):

@@ -9,15 +9,15 @@ from tests.stages.executor.fleet import fleet_of, new_engine
 from tests.stages.executor.harness import Recorder, make_job, random_tokens, run, save_model
 from tests.stages.executor.io.test_takeover import every_kind, job, same
 from tests.support.servers import eventually, running
-from tokenbus.gateway.pipelines import steering as steering_module
-from tokenbus.gateway.pipelines.steering import Steering, Tally
+from tokenbus.gateway.models import broadcast
+from tokenbus.gateway.models.broadcast import Acks, Broadcaster
 from tokenbus.infra.bus.state import read_pause
 from tokenbus.schemas.ids import new_request_id
 from tokenbus.schemas.orders import CheckReqInput, ContinueGenerationReqInput, PauseGenerationReqInput
 
 pytestmark = pytest.mark.anyio
 
-OBEYED = Tally([], [], [])
+OBEYED = Acks([], [], [])
 
 
 @pytest.fixture(scope="module")
@@ -30,8 +30,8 @@ def folder(tmp_path_factory):
 @pytest.fixture
 async def fleet(broker, folder):
     async with fleet_of(broker, folder) as fleet:
-        fleet.steering = Steering(fleet.bus, fleet.roster, lambda _: None)
-        async with running(fleet.steering.run()):
+        fleet.broadcaster = Broadcaster(fleet.bus, fleet.roster, lambda _: None)
+        async with running(fleet.broadcaster.run()):
             yield fleet
 
 
@@ -106,15 +106,15 @@ async def test_an_executor_that_dies_during_a_pause_changes_nothing(fleet, broke
     for one in jobs:
         await fleet.bus.send(one)
     await eventually(lambda: len(fleet.of(jobs[1])[0].tokens) > 2)
-    assert await fleet.steering.give(pause(mode)) == OBEYED
+    assert await fleet.broadcaster.send(pause(mode)) == OBEYED
     _, second = await fleet.join()
     assert fleet.status(second).paused == fleet.status(first).paused == mode
     assert not fleet.of(jobs[1])[0].finish
     process.kill()
-    assert await fleet.steering.give(CheckReqInput(rid="check", route="test")) == Tally([], [], [first])
+    assert await fleet.broadcaster.send(CheckReqInput(rid="check", route="test")) == Acks([], [], [first])
     assert fleet.status(second).engine.steps == 0  # although the first one's leases have run out
 
-    assert await fleet.steering.give(carry_on()) == OBEYED
+    assert await fleet.broadcaster.send(carry_on()) == OBEYED
     same(await fleet.finish(*jobs), expected)
 
 
@@ -122,7 +122,7 @@ async def test_orders_that_race_are_all_confirmed_and_end_in_the_stored_state(fl
     names = [(await fleet.join())[1] for _ in range(2)]
     for last in (pause("in_place"), carry_on()):
         orders = [*(one for _ in range(20) for one in (carry_on(), pause("retract"))), last]
-        assert await asyncio.gather(*map(fleet.steering.give, orders)) == [OBEYED] * len(orders)
+        assert await asyncio.gather(*map(fleet.broadcaster.send, orders)) == [OBEYED] * len(orders)
         stored = await read_pause(fleet.bus)
         assert stored == (last if isinstance(last, PauseGenerationReqInput) else None)
         await fleet.roster.refresh(5)
@@ -135,5 +135,5 @@ async def test_an_executor_that_is_stuck_in_a_step_is_named(fleet, monkeypatch):
     await fleet.bus.send(stuck)
     await eventually(lambda: len(fleet.of(stuck)[0].tokens) == 3)
     await fleet.join()
-    monkeypatch.setattr(steering_module, "PATIENCE", 1.5)
-    assert await fleet.steering.give(pause("retract")) == Tally([], [name], [])
+    monkeypatch.setattr(broadcast, "ACK_TIMEOUT", 1.5)
+    assert await fleet.broadcaster.send(pause("retract")) == Acks([], [name], [])

@@ -8,7 +8,7 @@ import transformers
 
 from tests.support.pooling import EMBEDDER
 from tests.support.servers import MODEL
-from tokenbus.gateway.pooling.call import grouped
+from tokenbus.gateway.api.pooling.protocol import grouped
 from tokenbus.infra.settings import Settings
 from tokenbus.schemas.ids import new_request_id
 from tokenbus.schemas.pooling import EmbeddingReqInput, PoolingParams

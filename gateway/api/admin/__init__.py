@@ -1,0 +1,1 @@
+"""Routes for operators: health, metrics, control, adapters and the inspector."""

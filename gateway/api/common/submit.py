@@ -1,0 +1,123 @@
+"""How a route submits a request, or follows an earlier one, for as long as its client stays.
+
+`submit` returns only after the tokenizer's verdict, so a refusal is always an HTTP status. The request is
+released at the end of the `async with` block, unless a `Reply` was made of it there and has taken that
+over.
+"""
+
+import asyncio
+from collections.abc import AsyncIterator, Iterator, Sequence
+from contextlib import ExitStack, asynccontextmanager, contextmanager
+from typing import NamedTuple
+
+from msgspec import Struct
+from starlette.requests import Request
+from starlette.types import Receive
+
+from tokenbus.gateway.api.common.normalize import Label
+from tokenbus.gateway.dispatch.dispatcher import Dispatcher
+from tokenbus.gateway.dispatch.resume import state_from_log
+from tokenbus.gateway.dispatch.state import ReqState
+from tokenbus.gateway.http.uploads import SHARE
+from tokenbus.gateway.models.pipeline import Pipeline
+from tokenbus.gateway.observability.calls import CALL
+from tokenbus.schemas.ids import label_key, new_request_id
+from tokenbus.schemas.pooling import AnyRequest
+from tokenbus.schemas.records import LabelRecord, Lifetime, RequestRecord
+from tokenbus.schemas.requests import GenerateOptions, Prompt, PromptInfo, TokenizeReqInput
+
+
+class OpenRequest(NamedTuple):
+    dispatcher: Dispatcher
+    state: ReqState
+    cleanup: ExitStack
+    """Closing it releases the request."""
+
+
+@asynccontextmanager
+async def submit(
+    pipeline: Pipeline,
+    http: Request,
+    request: AnyRequest,
+    id_prefix: str,
+    *,
+    lifetime: Lifetime = "plain",
+    view: Struct | None = None,
+    labels: Sequence[Label] = (),
+) -> AsyncIterator[OpenRequest]:
+    """`view` has the options that shape the reply. The record keeps them for whoever resumes it."""
+    state = pipeline.dispatcher.new_state(request, id_prefix, lifetime, view)
+    names = _label_records(state.record, http.headers.get("x-request-id"), labels)
+    on_settled = call.track(request, state.record, pipeline.metrics) if (call := CALL.get()) else None
+    with _held(pipeline.dispatcher, state, http.receive) as opened:
+        await pipeline.dispatcher.submit(request, state, names, on_settled)
+        if share := SHARE.get(None):
+            share.give_back()
+        yield opened
+
+
+async def tokenize(pipeline: Pipeline, http: Request, prompt: Prompt, options: GenerateOptions) -> PromptInfo:
+    request = TokenizeReqInput(rid=new_request_id(), route=pipeline.route, prompt=prompt, options=options)
+    state = pipeline.dispatcher.new_state(request)
+    with _held(pipeline.dispatcher, state, http.receive):
+        await pipeline.dispatcher.submit(request, state)
+    if share := SHARE.get(None):
+        share.give_back()
+    assert state.verdict is not None
+    return state.verdict.prompts[0]
+
+
+async def read_back(pipeline: Pipeline, record: RequestRecord) -> ReqState:
+    """The state of an earlier request, before any of its output. `follow` fills it."""
+    state = await state_from_log(pipeline.bus, record)
+    if call := CALL.get():
+        call.read(record, pipeline.metrics)
+    return state
+
+
+@asynccontextmanager
+async def follow(pipeline: Pipeline, state: ReqState, receive: Receive) -> AsyncIterator[OpenRequest]:
+    on_settled = (
+        call.adopt(state.record, pipeline.metrics, pipeline.membership) if (call := CALL.get()) else None
+    )
+    with _held(pipeline.dispatcher, state, receive) as opened:
+        await pipeline.dispatcher.attach(state, on_settled)
+        yield opened
+
+
+@contextmanager
+def _held(dispatcher: Dispatcher, state: ReqState, receive: Receive) -> Iterator[OpenRequest]:
+    """Until the request is released, every wait on it ends as soon as its client hangs up."""
+
+    async def watch() -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+        state.hang_up()
+
+    with ExitStack() as cleanup:
+        cleanup.callback(dispatcher.release, state)
+        cleanup.callback(asyncio.create_task(watch()).cancel)
+        yield OpenRequest(dispatcher, state, cleanup)
+
+
+def _label_records(request: RequestRecord, header: str | None, labels: Sequence[Label]) -> list[LabelRecord]:
+    """`header` is the request's `x-request-id`, as the HTTP server decoded it."""
+    if header:
+        labels = [*labels, Label(header.encode("latin-1").decode(errors="replace"))]
+
+    def samples(prompt: int | None, choice: int | None) -> tuple[int, int]:
+        if prompt is None:
+            return 0, request.num_prompts * request.n
+        first = prompt * request.n + (choice or 0)
+        return first, first + (request.n if choice is None else 1)
+
+    return [
+        LabelRecord(
+            rid=request.rid,
+            route=request.route,
+            key=label_key(text),
+            prompt=prompt,
+            samples=samples(prompt, choice),
+        )
+        for text, prompt, choice in dict.fromkeys(labels)
+    ]

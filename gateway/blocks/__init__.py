@@ -1,1 +1,0 @@
-"""What the agent dialects share: a turn is a list of blocks of reasoning, text and tool calls."""

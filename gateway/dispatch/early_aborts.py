@@ -1,0 +1,62 @@
+"""Aborts that have overtaken their requests.
+
+An abort by a label that no request has yet is logged as an early abort. It is meant for the first request
+that ever has the label, and spares all later ones. Every gateway keeps the recent early aborts in memory,
+so the bus is asked only about a request that matches one.
+"""
+
+import asyncio
+import time
+from collections.abc import Callable, Iterable
+from contextlib import aclosing, suppress
+
+from tokenbus.infra.bus import Bus, BusError
+from tokenbus.infra.bus.reads import keyed
+from tokenbus.infra.bus.streams import LABELS
+from tokenbus.schemas.control import AbortReq
+from tokenbus.schemas.orders import Tombstone
+from tokenbus.schemas.records import LabelRecord
+
+EARLY_ABORT_TTL = 30.0
+MAX_EARLY_ABORTS = 2**16
+
+
+class EarlyAborts:
+    def __init__(self, bus: Bus, open_labels: Callable[[], Iterable[LabelRecord]]) -> None:
+        self._bus, self._open_labels = bus, open_labels
+        self._expiries: dict[str, float] = {}
+        """By label key, oldest first."""
+        self._checks: set[asyncio.Task[None]] = set()
+
+    def hear(self, early: Tombstone) -> None:
+        now, expiries = time.time(), self._expiries
+        while expiries and (len(expiries) >= MAX_EARLY_ABORTS or next(iter(expiries.values())) < now):
+            del expiries[next(iter(expiries))]
+        if early.expires < now:
+            return
+        expiries.pop(early.key, None)
+        expiries[early.key] = early.expires
+        # Its request may have come while it was on its way here.
+        met = [label for label in self._open_labels() if label.key == early.key]
+        if met:
+            self._checks.add(check := asyncio.create_task(self._abort(met)))
+            check.add_done_callback(self._checks.discard)
+
+    async def aborts_for(self, labels: Iterable[LabelRecord]) -> list[AbortReq]:
+        """It does not wait, unless one of them has a early. Raises BusError."""
+        if not self._expiries:
+            return []
+        now = time.time()
+        met = [label for label in labels if self._expiries.get(label.key, 0) > now]
+        return [label.abort() for label in met if await self._is_first(label)]
+
+    async def _abort(self, labels: list[LabelRecord]) -> None:
+        with suppress(BusError):
+            for abort in await self.aborts_for(labels):
+                self._bus.post(abort)
+
+    async def _is_first(self, label: LabelRecord) -> bool:
+        async with aclosing(keyed(self._bus, LABELS, label.key)) as records:
+            async for _, first in records:
+                return isinstance(first, LabelRecord) and first.rid == label.rid
+        return True

@@ -1,1 +1,0 @@
-"""The inspector page at /ui, and the internal routes that feed it."""

@@ -1,0 +1,70 @@
+"""The gateway process: it takes the port, joins the bus, learns the model from the workers, and serves.
+
+On SIGTERM or SIGINT it stops accepting, and gives open replies --drain-timeout to finish. Then those
+that can be resumed are cut, and the rest get an error. Requests that outlast their client run on.
+Nothing finishes during a pause, so it does not wait long for one to end.
+"""
+
+import asyncio
+import signal
+import socket
+from collections.abc import Callable
+from contextlib import closing, suppress
+
+import uvloop
+
+from tokenbus.gateway.api.routes import dialects
+from tokenbus.gateway.http.app import build_app
+from tokenbus.gateway.http.auth import Keys
+from tokenbus.gateway.http.origin_check import OriginCheck
+from tokenbus.gateway.http.server import PARTING_SECONDS, HttpServer
+from tokenbus.gateway.models.discovery import Discovery
+from tokenbus.gateway.models.pipeline import Pipeline
+from tokenbus.gateway.models.registry import ModelRegistry
+from tokenbus.gateway.observability.calls import Calls, Exporters
+from tokenbus.infra.bus import Bus
+from tokenbus.infra.process.lifecycle import SIGNALS, drain_on_signal
+from tokenbus.infra.settings import Settings
+from tokenbus.infra.tasks import cancel
+
+
+def run(settings: Settings, listener: socket.socket, on_ready: Callable[[], None]) -> None:
+    """Serve until told to stop. Raises StartupError."""
+    with listener, closing(Exporters(settings)) as exporters, suppress(asyncio.CancelledError):
+        uvloop.run(_serve(settings, listener, exporters, on_ready))
+
+
+async def _serve(
+    settings: Settings, listener: socket.socket, exporters: Exporters, on_ready: Callable[[], None]
+) -> None:
+    loop, main = asyncio.get_running_loop(), asyncio.current_task()
+    assert main is not None
+    for number in SIGNALS:
+        loop.add_signal_handler(number, main.cancel)
+    bus = await Bus.connect(settings, "gateway")
+    try:
+        pipeline = await Pipeline.join(settings, bus)
+        origin_check = OriginCheck.of(settings)
+        models = ModelRegistry(pipeline)
+        discovery = Discovery(models)
+        if settings.serve_other_models:
+            await discovery.start()
+        app = build_app(dialects(models), Keys(settings.api_key, settings.admin_key), origin_check)
+        server = HttpServer(
+            Calls(app, exporters, pipeline.metrics),
+            settings.drain_timeout,
+            models.shut,
+            models.all_paused,
+        )
+        drain_on_signal(lambda: server.handle_exit(signal.SIGTERM, None))
+        on_ready()
+        async with asyncio.TaskGroup() as tasks:
+            duties = tasks.create_task(pipeline.run())
+            await server.serve([listener])
+            with suppress(TimeoutError):
+                async with asyncio.timeout(PARTING_SECONDS):
+                    await asyncio.gather(*(one.part() for one in models))
+            discovery.close()
+            cancel(duties)
+    finally:
+        await bus.close()

@@ -1,0 +1,108 @@
+"""Gives an order to all executors of a model, and waits until each has confirmed it or is gone."""
+
+import asyncio
+import time
+from collections.abc import Callable, Mapping
+from contextlib import aclosing, suppress
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from tokenbus.infra.bus import Bus, BusError, Membership
+from tokenbus.infra.bus.membership import HEARTBEAT_INTERVAL
+from tokenbus.infra.bus.reads import fail_fast
+from tokenbus.infra.bus.streams import ORDERS, TO_GATEWAYS
+from tokenbus.schemas.adapters import AdapterOrder
+from tokenbus.schemas.orders import (
+    ContinueGenerationReqInput,
+    Order,
+    OrderConfirmation,
+    PauseGenerationReqInput,
+    Tombstone,
+)
+
+ACK_TIMEOUT = 20.0
+"""An executor confirms between two steps."""
+POLL_INTERVAL = 0.1
+READ_BACK = 4096
+"""Messages, so that a gateway that starts learns of recent tombstones."""
+
+
+class Acks(NamedTuple):
+    """The executors that did not simply obey, by name."""
+
+    refused: list[str]
+    late: list[str]
+    """They are alive, and have not confirmed in time."""
+    silent: list[str]
+    """Their heartbeats stopped before they had confirmed."""
+    details: Mapping[str, str] = {}
+    """What any of them had to add."""
+
+
+@dataclass(eq=False)
+class _PendingOrder:
+    """An order that is stored, and what has been heard of it."""
+
+    order: Order | AdapterOrder
+    executors: set[str]
+    """Those that were alive when it was given. One that joins later reads the pause, and has no cache."""
+    position: int = 0
+    answers: dict[str, bool] = field(default_factory=dict)
+    details: dict[str, str] = field(default_factory=dict)
+    revisions: dict[str, int] = field(default_factory=dict)
+    news: asyncio.Event = field(default_factory=asyncio.Event)
+
+    def hear(self, confirmation: OrderConfirmation) -> None:
+        if confirmation.rid == self.order.rid:
+            self.answers[confirmation.executor] = confirmation.obeyed
+            if confirmation.detail:
+                self.details[confirmation.executor] = confirmation.detail
+        elif isinstance(self.order, PauseGenerationReqInput | ContinueGenerationReqInput):
+            known = self.revisions.get(confirmation.executor, 0)
+            self.revisions[confirmation.executor] = max(known, confirmation.revision)
+        self.news.set()
+
+    def unconfirmed(self) -> set[str]:
+        """The bucket keeps only the latest order, so an executor may see this one's successor instead."""
+        past_it = {name for name, revision in self.revisions.items() if revision > self.position}
+        return self.executors - self.answers.keys() - past_it
+
+
+class Broadcaster:
+    def __init__(self, bus: Bus, membership: Membership, on_early_abort: Callable[[Tombstone], None]) -> None:
+        self._bus, self._membership, self._on_early_abort = bus, membership, on_early_abort
+        self._pending: set[_PendingOrder] = set()
+
+    async def run(self) -> None:
+        after = max(await self._bus.end_of(ORDERS) - READ_BACK, 0)
+        async with aclosing(aiter(await self._bus.follow(ORDERS, TO_GATEWAYS, after=after))) as messages:
+            async for _, message in messages:
+                if isinstance(message, Tombstone):
+                    self._on_early_abort(message)
+                elif isinstance(message, OrderConfirmation):
+                    for pending in self._pending:
+                        pending.hear(message)
+
+    async def send(self, order: Order | AdapterOrder) -> Acks:
+        """Raises BusError, and the order may then have been stored or not."""
+        if not self._alive():  # heartbeats may only just be back, after an outage
+            await asyncio.sleep(2 * HEARTBEAT_INTERVAL)
+        self._pending.add(pending := _PendingOrder(order, self._alive()))
+        try:
+            pending.position = await fail_fast(self._bus, lambda: self._bus.send(order))
+            deadline = time.monotonic() + ACK_TIMEOUT
+            while pending.unconfirmed() & self._alive() and time.monotonic() < deadline:
+                pending.news.clear()
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(POLL_INTERVAL):
+                        await pending.news.wait()
+        finally:
+            self._pending.remove(pending)
+        missing, alive = pending.unconfirmed(), self._alive()
+        if missing and not self._bus.connected:
+            raise BusError("the broker is away")
+        refused = [name for name, obeyed in pending.answers.items() if not obeyed]
+        return Acks(sorted(refused), sorted(missing & alive), sorted(missing - alive), pending.details)
+
+    def _alive(self) -> set[str]:
+        return {status.worker for status in self._membership.executors()}

@@ -1,0 +1,120 @@
+"""One model's pipeline as a gateway sees it: its bus, its workers, and the requests that are open on it."""
+
+import asyncio
+import logging
+import secrets
+from contextlib import suppress
+from typing import Self
+
+from tokenbus.gateway.dispatch.admission import ImageBackpressure
+from tokenbus.gateway.dispatch.dispatcher import Dispatcher, Upkeep
+from tokenbus.gateway.models.adapters import Adapters
+from tokenbus.gateway.models.broadcast import Broadcaster
+from tokenbus.gateway.multimodal import ImageLoader
+from tokenbus.gateway.observability.metrics import MetricsCollector, RequestMetrics
+from tokenbus.infra.bus import TEXT, Bus, BusError, Cursor, Membership
+from tokenbus.infra.runtime.heartbeat import Vitals, beat, status_of
+from tokenbus.infra.settings import Settings
+from tokenbus.infra.tasks import cancel
+from tokenbus.schemas.codec import encode
+from tokenbus.schemas.model import ModelCard
+from tokenbus.schemas.status import WorkerStatus
+
+logger = logging.getLogger(__name__)
+
+FIRST_WORKER_WARNING_SECONDS = 30.0
+
+
+class Pipeline:
+    def __init__(
+        self,
+        settings: Settings,
+        bus: Bus,
+        membership: Membership,
+        card: ModelCard,
+        route: str,
+        replies: Cursor,
+    ) -> None:
+        self.settings, self.bus, self.membership, self.card, self.route = (
+            settings,
+            bus,
+            membership,
+            card,
+            route,
+        )
+        self.discovered = False
+        """Whether the gateway was started for another model."""
+        self.images = ImageLoader(settings, card)
+        self.metrics = RequestMetrics(card.name)
+        self._backpressure = ImageBackpressure(
+            card.vision, lambda: sum(one.stage == "gateway" for one in membership.workers())
+        )
+        self.dispatcher = Dispatcher(
+            bus, settings, route, replies, self._backpressure, self.metrics.on_tokens, self.metrics.on_close
+        )
+        self.broadcaster = Broadcaster(bus, membership, self.dispatcher.early_aborts.hear)
+        self.adapters = Adapters(bus)
+        self.collector = MetricsCollector(bus, membership, self.metrics, self._status)
+
+    @classmethod
+    async def join(cls, settings: Settings, bus: Bus, *, discovered: bool = False) -> Self:
+        """Waits for the model's first worker, from which it learns the card."""
+        membership = await bus.membership()
+        notice = asyncio.get_running_loop().call_later(
+            FIRST_WORKER_WARNING_SECONDS,
+            logger.warning,
+            "no worker of %s is on the bus yet",
+            bus.streams.model,
+        )
+        try:
+            card = await membership.card()
+        finally:
+            notice.cancel()
+        route = secrets.token_hex(8)
+        pipeline = cls(settings, bus, membership, card, route, await bus.follow(TEXT, route))
+        pipeline.discovered = discovered
+        if card.vision is not None:
+            pipeline._backpressure.store_bytes = await bus.object_capacity()
+        await pipeline.collector.inherit()
+        await pipeline.adapters.read()
+        with suppress(BusError):  # or nothing would keep room in the logs for its first requests
+            await pipeline.dispatcher.admission.survey()
+        return pipeline
+
+    async def run(self) -> None:
+        """Its duties, until cancelled."""
+        upkeep = Upkeep(self.bus, self.membership, self.dispatcher)
+        heart = beat(self.bus, "gateway", self.route, self.card, self._vitals)
+        duties = (
+            self.dispatcher.output_reader.run(),
+            upkeep.run(),
+            upkeep.survey(),
+            self.collector.run(),
+            heart,
+        )
+        async with asyncio.TaskGroup() as tasks:
+            running = [
+                tasks.create_task(duty) for duty in (*duties, self.broadcaster.run(), self.adapters.run())
+            ]
+            try:
+                await asyncio.Future()
+            finally:
+                for task in running:
+                    cancel(task)
+
+    async def part(self) -> None:
+        """Report its last totals, and wait for the last aborts and records to be stored."""
+        await self.bus.link.tell(self.bus.streams.status, encode(self._status()))
+        await self.bus.outbox.flush()
+
+    def _vitals(self) -> Vitals:
+        position = self.dispatcher.output_reader.position
+        return Vitals(
+            tables=self.dispatcher.tables(),
+            position=position,
+            totals=self.metrics.totals(),
+            guest=self.discovered,
+        )
+
+    def _status(self) -> WorkerStatus:
+        return status_of(self.bus, "gateway", self.route, self.card, self._vitals())

@@ -1,1 +1,0 @@
-"""The models that a gateway serves, a `Pipeline` for each, and how it watches and steers them."""

@@ -1,1 +1,0 @@
-"""The routes that give a vector for each input: embeddings, labels, and scores."""

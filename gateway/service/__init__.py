@@ -1,1 +1,0 @@
-"""The routes that belong to no one API."""

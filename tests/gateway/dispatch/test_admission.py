@@ -1,0 +1,127 @@
+"""New work is refused promptly, and what is running is kept."""
+
+import asyncio
+import json
+from contextlib import closing
+from http.client import HTTPConnection
+
+import pytest
+
+from tests.gateway.calls import COMPLETIONS, completion
+from tests.gateway.stand import STOP, events_of, stand_on, text_of
+from tests.support.servers import Broker, eventually, freeze
+from tokenbus.gateway.models.pipeline import Pipeline
+from tokenbus.infra.bus import JOBS, TEXT, notices
+from tokenbus.infra.bus.reads import stream_info
+from tokenbus.infra.settings import Settings
+from tokenbus.schemas.control import AbortReq
+from tokenbus.schemas.requests import TokenizerVerdict
+
+pytestmark = pytest.mark.anyio
+
+STREAM = completion(stream=True)
+
+
+async def refusal(gateway):
+    response = await gateway.http.post(COMPLETIONS, json=STREAM)
+    assert response.headers["retry-after"] == "1"
+    return response.status_code, response.json()["error"]["code"]
+
+
+async def finishes(stand, request, response, offset=0):
+    await stand.say(request, (0, offset, "z", STOP))
+    return text_of(events_of((await response.aread()).decode())).endswith("z")
+
+
+async def limit(stand, stream, **limits):
+    await stand.bus.link.js.update_stream((await stream_info(stand.bus, stream)).config.evolve(**limits))
+
+
+async def surveyed(stand):
+    """Wait until a lone gateway has told of its requests, and then looked at the streams."""
+    leases = []
+    async with notices.listening(stand.bus, leases.append):
+        await eventually(lambda: len(leases) >= 3)
+
+
+async def test_a_full_gateway_says_429_until_a_deadline_frees_it_but_still_resumes(stand):
+    gateway = await stand.gateway(max_concurrent_requests=1, request_timeout=2)
+    request, response = await stand.begin(gateway, STREAM | {"resumable": True})
+    assert await refusal(gateway) == (429, "overloaded")
+    async with gateway.http.stream("GET", response.headers["location"]) as reader:
+        assert reader.status_code == 200
+    assert events_of((await response.aread()).decode())[0][1]["error"]["code"] == "deadline_exceeded"
+    assert (await stand.order(request, AbortReq)).failure.status == 504
+    assert await finishes(stand, *await stand.begin(gateway, STREAM))
+
+
+async def test_a_log_near_its_limit_or_a_full_queue_refuses_new_work(stand):
+    await limit(stand, TEXT, max_msgs=40)
+    gateway = await stand.gateway()
+    request, response = await stand.begin(gateway, STREAM)
+    for offset in range(33):
+        await stand.say(request, (0, offset, "a"))
+    await surveyed(stand)
+    assert await refusal(gateway) == (503, "bus_full")
+    assert await finishes(stand, request, response, 33)
+
+    async def is_taken():
+        call = asyncio.create_task(gateway.http.post(COMPLETIONS, json=STREAM))
+        done, _ = await asyncio.wait([call], timeout=0.5)
+        call.cancel()
+        return not done and (await stand.bus.backlog()).requests
+
+    await eventually(is_taken)
+    await limit(stand, JOBS, max_msgs=1)
+    await stand.bus.link.js.publish(stand.bus.streams.subject(JOBS), b"a job")
+    await surveyed(stand)
+    assert await refusal(gateway) == (503, "bus_full")
+
+
+async def test_a_gateway_knows_where_the_logs_end_before_its_first_request(stand):
+    end = await stand.bus.send(TokenizerVerdict(rid="earlier", route="elsewhere"))
+    pipeline = await Pipeline.join(Settings(), stand.bus)
+    assert pipeline.dispatcher.admission.log_ends[TEXT.name] == end
+
+
+async def test_a_frozen_or_dead_broker_refuses_new_work_and_loses_none():
+    with Broker() as broker:
+        async with stand_on(broker.url) as stand:
+            gateway = await stand.gateway()
+            request, response = await stand.begin(gateway, STREAM)
+            freeze(broker.process.pid)
+            assert await refusal(gateway) == (503, "bus_unavailable")
+            broker.kill()
+            assert await refusal(gateway) == (503, "bus_unavailable")
+            assert (await gateway.resume("cmpl-" + "0" * 24)).status_code == 503
+            broker.start()
+            assert await finishes(stand, request, response)
+
+
+async def test_a_request_that_arrives_while_the_broker_restarts_waits_for_it():
+    with Broker() as broker:
+        async with stand_on(broker.url) as stand:
+            gateway = await stand.gateway()
+            broker.kill()
+            await eventually(lambda: not stand.bus.connected)
+            begun = asyncio.create_task(stand.begin(gateway, STREAM))
+            await asyncio.to_thread(broker.start)
+            assert await finishes(stand, *await begun)
+
+
+async def test_a_slow_reader_is_left_to_the_log_and_holds_back_nobody(stand):
+    gateway = await stand.gateway()
+    with closing(HTTPConnection("127.0.0.1", gateway.port, timeout=60)) as slow:
+        slow.request("POST", COMPLETIONS, json.dumps(STREAM | {"return_token_ids": True}))
+        request = await stand.next_request()
+        await stand.accept(request)
+        pieces = [chr(ord("a") + step % 26) * 10_000 for step in range(200)]
+        for step, piece in enumerate(pieces):
+            await stand.say(request, (0, step * len(piece), piece))
+        await stand.say(request, (0, len(pieces) * len(piece), "", STOP))
+        assert await finishes(stand, *await stand.begin(gateway, STREAM))
+        await gateway.has("samples", 0)  # Nothing is being kept for it, though it is still open.
+        await gateway.has("requests", 1)
+        text = await asyncio.to_thread(lambda: slow.getresponse().read().decode())
+    assert text_of(events_of(text)) == "".join(pieces)
+    await gateway.has("scans", 0)
