@@ -15,23 +15,26 @@ from tests.support.images import picture, save_tiny
 from tests.support.pooling import EMBEDDER
 from tests.support.reciter import train_reciter
 from tests.support.servers import TOKENBUS, Server, environment
+from tokenbus.stages.model.thinking_markers import CLOSING_SENTENCE
 
 REASONER, VIEWER = "HuggingFaceTB/SmolLM3-3B", "HuggingFaceTB/SmolVLM-256M-Instruct"
 # A token is a byte, and the thoughts are as long as the examples' budgets, so those end them.
 REPLIES = {
     "Name three rivers.": "Nile, Po, Don.",
     "Which is longest?": "The Nile.",
-    "What is 17 times 3?": "<think>10 x 3 is 30, and 7 x 3 gives 21</think>51",
-    "What is the capital of France? Reply in JSON.": '<think>France has Paris</think>{"city": "Paris"}',
+    "What is 17 times 3?": f"<think>10 x 3 is 30, and 7 x 3 gives 21{CLOSING_SENTENCE}</think>51",
+    "What is the capital of France? Reply in JSON.": (
+        f'<think>France has Paris{CLOSING_SENTENCE}</think>{{"city": "Paris"}}'
+    ),
 }
 PRINTS = {
-    "README.md": "gives 2151",
-    "docs/anthropic.md": "51",
-    "docs/api.md": "Nile, Po, Don.",
-    "docs/responses.md": "The Nile.",
-    "docs/sglang.md": " But then",
+    "chunk.choices[0].delta": f"gives 21{CLOSING_SENTENCE}51",
+    "import Anthropic": "51",
+    '"content": "Name three rivers."': "Nile, Po, Don.",
+    "previous_response_id": "The Nile.",
+    "/open_session": " But then",
 }
-"""Besides, a line such as `print(x)  # 384` must print what its comment says."""
+"""What the example with each text prints. A line such as `print(x)  # 384` must also print its comment."""
 NOT_RUN = {
     "import litellm": "./run clients has LiteLLM",
     '"model": "sql"': "tests/e2e/test_lora.py has adapters",
@@ -94,7 +97,7 @@ def viewer(tmp_path):
 def test_each_exception_is_still_needed():
     texts = [example.text for example in (*BLOCKS, *COMMANDS)]
     assert [mark for mark in NOT_RUN if not any(mark in text for text in texts)] == []
-    assert set(PRINTS) <= {block.page for block in PYTHON}
+    assert [mark for mark in PRINTS if not any(mark in block.text for block in PYTHON)] == []
 
 
 @pytest.mark.parametrize("block", PYTHON, ids=str)
@@ -105,7 +108,7 @@ def test_python(block, request, tmp_path, monkeypatch, capsys):
     capsys.readouterr()
     exec(compile(source, str(block), "exec"), {"__name__": "example"})
     printed = capsys.readouterr().out
-    assert printed and PRINTS.get(block.page, "") in printed
+    assert printed and all(text in printed for mark, text in PRINTS.items() if mark in block.text)
     for promised in re.findall(r"^print\(.*\)  # (.+)", source, re.MULTILINE):
         assert promised in printed.splitlines()
 

@@ -31,7 +31,7 @@ FOLDERS = (
     "tests",
 )
 TREE = [f"/{path.relative_to(ROOT)}" for folder in FOLDERS for path in (ROOT / folder).rglob("*")]
-NOT_IN_THE_TREE = ("dist/", "jetstream/", "hosted_vllm/")
+NOT_IN_THE_TREE = ("jetstream/", "hosted_vllm/")
 OTHERS_FLAGS = {"--no-deps", "--api-server-count"}
 """pip's and vLLM's, where the text names them without their program."""
 
