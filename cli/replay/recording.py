@@ -1,4 +1,4 @@
-"""A request's history as a file. The format is a promise, which docs/replay.md describes.
+"""A request's history as a file. The format is a promise, which docs/debugging.md describes.
 
 Readers ignore fields that they do not know, so one may be added. Anything else needs a new VERSION.
 """
