@@ -113,7 +113,7 @@ def test_every_variable_that_is_named_is_read():
 
 
 def test_every_route_that_is_named_is_served():
-    routes = [route for api in dialects(Mock()) for route in (*api.routes, *api.admin_routes)]
+    routes = [route for api in dialects(Mock()) for route in api.routes]
     unknown = []
     for code in TEXTS:
         for method, path in ROUTE.findall(code.text):
