@@ -1,24 +1,32 @@
-"""The commands and their errors: whatever a person can put right is one line and a non-zero exit."""
+"""Every command's arguments and flags. The work is in the module of the command's name.
+
+Each of those modules is imported only when its command runs, so that all commands start quickly. Whatever a
+person can put right is one line and a non-zero exit.
+"""
 
 import logging
 import os
 import sys
-from typing import Any
+from pathlib import Path
+from typing import Annotated, Any
 
 import typer
 
 from tokenbus import __version__
-from tokenbus.cli.bench.command import bench
-from tokenbus.cli.debug.bus_commands import backlog, purge, tail
+from tokenbus.cli.bench.workloads import WORKLOADS
 from tokenbus.cli.decode import decode
-from tokenbus.cli.flag_values import STAGES, join_modules
-from tokenbus.cli.flags import hide_secrets, parse_settings, with_settings
-from tokenbus.cli.replay.command import replay, trace
+from tokenbus.cli.flag_values import STAGES, check_moments, join_modules, parse_extra_body
+from tokenbus.cli.flags import Target, hide_secrets, parse_settings, with_settings, with_target
 from tokenbus.cli.requirements import requirements
 from tokenbus.infra.errors import StartupError, UsageError
 from tokenbus.infra.process.lifecycle import report
-from tokenbus.infra.redaction import DiscreetFormatter
+from tokenbus.infra.redaction import RedactingFormatter
 from tokenbus.infra.settings import Settings, inherited_settings, variable_of
+
+TIME_HELP = "10m (ago), 14:02, or an ISO date and time."
+REQUEST_HELP = "A response's id, a request's x-request-id or rid, or a file that --export wrote."
+
+AsJson = Annotated[bool, typer.Option("--json", help="Write JSON, for scripts.")]
 
 app = typer.Typer(
     add_completion=False,
@@ -89,12 +97,147 @@ def stage(name: str = typer.Argument(metavar="NAME", help=", ".join(STAGES)), **
         raise
 
 
-app.command()(backlog)
-app.command()(tail)
-app.command()(purge)
-app.command()(bench)
-app.command()(trace)
-app.command()(replay)
+@app.command()
+@with_target
+def backlog(
+    watch: Annotated[bool, typer.Option("--watch", help="Keep measuring, and show it every second.")] = False,
+    since: Annotated[
+        str | None, typer.Option(metavar="TIME", help=f"Measure the past, from the logs: {TIME_HELP}")
+    ] = None,
+    until: Annotated[
+        str | None, typer.Option(metavar="TIME", help="The end of that window. Default: now.")
+    ] = None,
+    as_json: AsJson = False,
+    *,
+    target: Target,
+) -> None:
+    """Show where work waits, and which stage is the bottleneck."""
+    if until is not None and since is None:
+        raise typer.BadParameter("--until needs --since")
+    if watch and since is not None:
+        raise typer.BadParameter("--watch shows the present, so it cannot go with --since")
+    check_moments(since=since, until=until)
+    from tokenbus.cli.backlog import run_backlog
+
+    run_backlog(target, since, until, watch=watch, as_json=as_json)
+
+
+@app.command()
+@with_target
+def tail(
+    boundaries: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="STREAM",
+            help="requests, jobs, sampled, tokens, text (the default), another log, or all.",
+            show_default=False,
+        ),
+    ] = None,
+    request: Annotated[
+        str | None,
+        typer.Option(metavar="ID", help="Only this request, from its start: a response id or x-request-id."),
+    ] = None,
+    since: Annotated[str | None, typer.Option(metavar="TIME", help=f"Begin in the past: {TIME_HELP}")] = None,
+    follow: Annotated[bool, typer.Option(help="Wait for new messages. If not, show what is stored.")] = True,
+    as_json: AsJson = False,
+    *,
+    target: Target,
+) -> None:
+    """Follow the messages between stages, decoded. Workers still get all of them."""
+    check_moments(since=since)
+    from tokenbus.cli.tail import run_tail
+
+    run_tail(target, boundaries or ["text"], request, since, follow=follow, as_json=as_json)
+
+
+@app.command()
+@with_target
+def purge(
+    yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")] = False,
+    wait: Annotated[
+        int, typer.Option(min=0, metavar="SECONDS", help="How long to wait for unfinished requests.")
+    ] = 60,
+    force: Annotated[bool, typer.Option("--force", help="End unfinished requests with an error.")] = False,
+    as_json: AsJson = False,
+    *,
+    target: Target,
+) -> None:
+    """Erase the stored traffic: prompts, outputs, records and sessions. The server may go on running."""
+    from tokenbus.cli.purge import run_purge
+
+    run_purge(target, wait, yes=yes, force=force, as_json=as_json)
+
+
+@app.command()
+def bench(
+    workloads: Annotated[list[str], typer.Argument(metavar="WORKLOAD...", help=", ".join(WORKLOADS))],
+    base_url: Annotated[str, typer.Option(help="The server, with or without /v1.")] = "http://127.0.0.1:8000",
+    api_key: Annotated[
+        str | None, typer.Option(help="Its bearer token.", envvar=variable_of("api_key"))
+    ] = None,
+    model: Annotated[str | None, typer.Option(help="Default: the first that the server lists.")] = None,
+    runs: Annotated[int, typer.Option(min=1, metavar="N", help="Report the median of this many runs.")] = 1,
+    extra_body: Annotated[str, typer.Option(metavar="JSON", help="Fields to set in every request.")] = "{}",
+    reasoning_start: Annotated[
+        str, typer.Option(help="The text that opens thinking, for budget.")
+    ] = "<think>",
+    as_json: Annotated[bool, typer.Option("--json", help="Write one line of JSON a workload.")] = False,
+) -> None:
+    """Measure the throughput and latency of any OpenAI-compatible server.
+
+    A run fails unless every stream gets exactly the tokens that it asked for.
+    """
+    if unknown := [name for name in workloads if name not in WORKLOADS]:
+        raise typer.BadParameter(f"there is no workload {unknown[0]!r}. Give some of {', '.join(WORKLOADS)}")
+    fields = parse_extra_body(extra_body)
+    hide_secrets({"api_key": api_key})
+    from tokenbus.cli.bench.run import run_bench
+
+    run_bench(workloads, base_url, api_key, model, runs, fields, reasoning_start, as_json=as_json)
+
+
+@app.command()
+@with_target
+def trace(
+    name: Annotated[
+        str | None, typer.Argument(metavar="[ID|FILE]", help=REQUEST_HELP, show_default=False)
+    ] = None,
+    rows: Annotated[bool, typer.Option("--rows", help="A line for every row, in place of runs.")] = False,
+    as_json: AsJson = False,
+    *,
+    target: Target,
+) -> None:
+    """Show where a request's time went, and its rows at each boundary. Without an id, list recent ones."""
+    from tokenbus.cli.trace import run_trace
+
+    run_trace(name, target, every_row=rows, as_json=as_json)
+
+
+@app.command()
+@with_target
+def replay(
+    name: Annotated[str, typer.Argument(metavar="ID|FILE", help=REQUEST_HELP, show_default=False)],
+    export: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Also write the request to a file, which replays with no broker."),
+    ] = None,
+    regenerate: Annotated[
+        bool, typer.Option("--regenerate", help="Also run it on the model again, and compare the tokens.")
+    ] = False,
+    tokenizer: Annotated[
+        str | None,
+        typer.Option(metavar="MODEL", help="The model's folder or hub name, if not where the server had it."),
+    ] = None,
+    as_json: AsJson = False,
+    *,
+    target: Target,
+) -> None:
+    """Run a request's recorded input through the output stages again, and compare. Exits 3 if they differ."""
+    from tokenbus.cli.replay import run_replay
+
+    raise typer.Exit(run_replay(name, target, export, tokenizer, regenerate=regenerate, as_json=as_json))
+
+
 app.command()(decode)
 app.command()(requirements)  # only for --help: __main__ runs it
 
@@ -112,6 +255,6 @@ def run() -> None:
 
 def _start_logging(name: str, settings: Settings) -> None:
     handler, pattern = logging.StreamHandler(), f"%(asctime)s {name} %(levelname)s %(message)s"
-    handler.setFormatter(DiscreetFormatter(settings, pattern, "%H:%M:%S"))
+    handler.setFormatter(RedactingFormatter(settings, pattern, "%H:%M:%S"))
     logging.basicConfig(handlers=[handler])
     logging.getLogger("tokenbus").setLevel(logging.INFO)

@@ -5,7 +5,7 @@ import sys
 
 import msgpack
 
-from tokenbus.cli.debug.escape import json_line
+from tokenbus.cli.escape import json_line
 
 
 def decode() -> None:

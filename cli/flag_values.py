@@ -1,23 +1,30 @@
 """Parses the flags whose values have a syntax of their own, most of them spelled as vLLM spells them.
 
-Each parser takes the flag's text, returns the value of its field of Settings, and raises UsageError.
+A parser in PARSERS takes a flag's text, returns the value of its field of Settings, and raises UsageError.
 """
 
 import re
 from collections.abc import Callable
+from contextlib import suppress
+from datetime import datetime, time, timedelta
 from pathlib import Path
 from typing import Any, Literal, get_args
 
 import msgspec
+import typer
 
 from tokenbus.infra.errors import UsageError
 from tokenbus.infra.settings import ANY, Count
 from tokenbus.schemas.adapters import MAX_ADAPTERS, MAX_NAME_LENGTH, is_adapter_name
 from tokenbus.schemas.codec import UNREADABLE
 from tokenbus.schemas.status import Stage
+from tokenbus.schemas.validation import LATEST_TIME
 
 STAGES: tuple[Stage, ...] = get_args(Stage)
 PROCESSOR_OPTIONS = ("size", "do_image_splitting")
+SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
+EARLIEST_EPOCH = 10**9
+"""A smaller number is more likely a duration without its unit."""
 
 _HOST = r"[a-z0-9_.-]+"
 _ORIGIN = re.compile(rf"[a-z][a-z0-9+.-]*://({_HOST}|\[[0-9a-f:.]+\])(:[0-9]{{1,5}})?")
@@ -202,3 +209,37 @@ def join_modules(words: list[str]) -> list[str]:
             taking = False
             kept.append(word)
     return [*kept, "--lora-modules", ",".join(filter(None, modules))] if modules else kept
+
+
+def parse_extra_body(text: str) -> dict[str, Any]:
+    try:
+        fields = msgspec.json.decode(text, type=dict[str, Any])
+    except (msgspec.DecodeError, UnicodeError) as error:
+        raise typer.BadParameter(f"--extra-body must be a JSON object ({error})") from None
+    if type(tokens := fields.get("max_tokens", 1)) is not int or tokens < 1:
+        raise typer.BadParameter("max_tokens in --extra-body must be a positive whole number")
+    return fields
+
+
+def parse_moment(flag: str, text: str, now: float) -> float:
+    """Seconds since the epoch, from "10m" (ago), "14:02" (the latest), an ISO date, or such seconds."""
+    if ago := re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]+)?)([smhd])", text):
+        return max(now - float(ago[1]) * SECONDS[ago[2]], 0.0)
+    if re.fullmatch(r"[0-9]{1,11}(\.[0-9]+)?", text):
+        if float(text) >= EARLIEST_EPOCH:
+            return float(text)
+    else:
+        with suppress(ValueError, OverflowError):
+            return min(max(datetime.fromisoformat(text).timestamp(), 0.0), LATEST_TIME)
+        with suppress(ValueError):
+            of_day = time.fromisoformat(text.zfill(5) if len(text) == 4 else text)
+            today = datetime.combine(datetime.fromtimestamp(now, of_day.tzinfo).date(), of_day)
+            return (today - timedelta(days=today.timestamp() > now)).timestamp()
+    raise UsageError(f"{flag} must be a time such as 90s, 10m, 14:02 or 2030-01-31T14:02, not {text!r}.")
+
+
+def check_moments(**flags: str | None) -> None:
+    """Refuse a misspelling at once. The values must wait for the broker's clock."""
+    for name, text in flags.items():
+        if text is not None:
+            parse_moment(f"--{name}", text, EARLIEST_EPOCH)

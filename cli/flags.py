@@ -1,5 +1,9 @@
-"""Turns each field of Settings into a flag and a variable, and their values back into Settings."""
+"""Turns each field of Settings into a flag and a variable, and their values back into Settings.
 
+`serve` and `stage` take all of them. The commands that read the bus take the few that say where it is.
+"""
+
+import functools
 import inspect
 import os
 import re
@@ -12,7 +16,7 @@ import typer
 
 from tokenbus.cli.flag_values import PARSERS, adapter_name_taken
 from tokenbus.infra.errors import UsageError
-from tokenbus.infra.redaction import KEYS, URLS
+from tokenbus.infra.redaction import KEYS, URLS, redact
 from tokenbus.infra.settings import FLAGS, Settings, Text, variable_of
 
 HINTS = get_type_hints(Settings, include_extras=True)
@@ -30,6 +34,20 @@ MAY_BE_EMPTY = ("reasoning_effort_budgets",)
 SIZES = {"k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20, "g": 10**9, "G": 2**30}
 NOT_SIZES = ("port", "probe_port", "retention_seconds")
 """Numbers that take no suffix of SIZES, or `30m` would keep prompts for 347 days."""
+LOCATIONS = {
+    "data_dir": "A server's folder, running or stopped. Default: ~/.local/state/tokenbus/PORT.",
+    "port": "The server's port, which names its default folder. Default: 8000.",
+    "nats_url": "A NATS server, in place of a folder.",
+}
+CREDENTIALS = {
+    "nats_creds": "A .creds file, with a NATS user's JWT and seed.",
+    "nats_ca": "Use TLS, and trust the certificates in this PEM file.",
+    "nats_cert": "A PEM client certificate for the broker.",
+    "nats_key": "Its key, unless that is in the same file.",
+}
+TARGET_FLAGS = (
+    LOCATIONS | {"model": "The served name of a model, where the broker has several."} | CREDENTIALS
+)
 
 
 class Foreign(NamedTuple):
@@ -188,3 +206,45 @@ def _parse(name: str, given: Any) -> Any:
         expected = "a number" if kind is float else "a whole number"
     instead = "" if name in SECRETS else f", not {given!r}"
     raise UsageError(f"{flag_of(name)} ({variable_of(name)}) must be {expected}{instead}.")
+
+
+class Target(NamedTuple):
+    settings: Settings
+    model: str | None
+
+
+def with_target(command: Callable[..., None]) -> Callable[..., None]:
+    """Give a command the shared flags. It takes them as one keyword, `target`."""
+
+    @functools.wraps(command)
+    def wrapped(**given: Any) -> None:
+        target = _target({name: given.pop(name) for name in TARGET_FLAGS})
+        command(target=target, **given)
+
+    own = [one for one in inspect.signature(command).parameters.values() if one.name != "target"]
+    parameters = own + [_target_parameter(name, text) for name, text in TARGET_FLAGS.items()]
+    wrapped.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    wrapped.__annotations__ = {one.name: one.annotation for one in parameters}
+    return wrapped
+
+
+def _target_parameter(name: str, text: str) -> inspect.Parameter:
+    metavar = "N" if name == "port" else "TEXT"
+    option = typer.Option(
+        None, flag_of(name), help=text, metavar=metavar, show_default=False, rich_help_panel="Which bus"
+    )
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=option, annotation=str | None)
+
+
+def _target(flags: dict[str, str | None]) -> Target:
+    model = flags.pop("model")
+    locations = [name for name in LOCATIONS if flags[name] is not None]
+    if len(locations) > 1:
+        raise UsageError(f"Give only one of {' and '.join(map(flag_of, locations))}.")
+    if (url := flags["nats_url"]) and url != redact(url):
+        hide_secrets(flags)
+    # A location that is given by a flag beats any that a variable names.
+    for name in CREDENTIALS if locations else flags:
+        if flags[name] is None:
+            flags[name] = os.environ.get(variable_of(name)) or None
+    return Target(parse_settings(flags), model)

@@ -9,6 +9,7 @@ import http.client
 import json
 import logging
 import os
+import re
 import shlex
 import signal
 import socket
@@ -23,7 +24,6 @@ import msgspec
 from rich.console import Console
 
 from tokenbus.cli.flag_values import STAGES
-from tokenbus.cli.progress import Progress
 from tokenbus.cli.requirements import require_torch
 from tokenbus.cli.stage import CHECKPOINT, REPLICA
 from tokenbus.infra.bus import Bus
@@ -41,7 +41,38 @@ from tokenbus.stages.model.pooling_config import read_pooling_config
 
 logger = logging.getLogger(__name__)
 
-GRACE = 5.0
+REPEAT_AFTER = 5.0
+"""Seconds before a log gets another line of progress that differs only in its numbers."""
+STOP_TIMEOUT = 5.0
+"""Seconds that a process has to exit before it is killed."""
+
+
+class Progress:
+    """Shows what start-up is doing: one changing line on a terminal, and a few lines in a log.
+
+    It draws only when told to, so it does not fight with a download's own progress bar.
+    """
+
+    def __init__(self, console: Console) -> None:
+        self._console = console
+        self._last_kind = ""
+        self._last_time = 0.0
+
+    def show(self, text: str) -> None:
+        if self._console.is_terminal:
+            self._draw(text[: self._console.width - 1])
+            return
+        kind, now = re.sub(r"\d+", "", text), time.monotonic()
+        if kind != self._last_kind or now - self._last_time > REPEAT_AFTER:
+            self._last_kind, self._last_time = kind, now
+            self._console.print(text)
+
+    def close(self) -> None:
+        if self._console.is_terminal:
+            self._draw("")
+
+    def _draw(self, text: str) -> None:
+        print(f"\r{text}\x1b[K", end="\r", file=self._console.file, flush=True)
 
 
 def run_server(settings: Settings) -> None:
@@ -85,9 +116,9 @@ def run_server(settings: Settings) -> None:
             # Gateways go first, since they need the rest to finish their replies. A second signal kills.
             if listener:
                 listener.close()
-            supervisor.stop(gateways, settings.drain_timeout + GRACE)
-            supervisor.stop(workers, GRACE)
-            supervisor.stop(embedded, GRACE)
+            supervisor.stop(gateways, settings.drain_timeout + STOP_TIMEOUT)
+            supervisor.stop(workers, STOP_TIMEOUT)
+            supervisor.stop(embedded, STOP_TIMEOUT)
 
 
 def _start_broker(supervisor: Supervisor, settings: Settings) -> str:
@@ -100,7 +131,7 @@ def _start_broker(supervisor: Supervisor, settings: Settings) -> str:
         raise StartupError(f"Cannot run {broker.command[0]} ({error.strerror}). Install it again.") from None
     while not broker.answers():
         if child.exit_code is not None:
-            raise StartupError(f"nats-server {child.fate} while starting. See {broker.log}.")
+            raise StartupError(f"nats-server {child.exit_reason} while starting. See {broker.log}.")
         time.sleep(0.01)
     child.ready, child.answers = True, broker.answers
     return broker.url
@@ -187,7 +218,9 @@ def _wait_until_ready(supervisor: Supervisor, progress: Progress, is_healthy: Ca
                     f"The {child.name} was killed while loading, most likely for lack of memory. "
                     "Free some memory, lower --max-model-len, or serve a smaller model."
                 )
-            raise StartupError(f"The {child.name} {child.fate} while starting. See {child.log or 'above'}.")
+            raise StartupError(
+                f"The {child.name} {child.exit_reason} while starting. See {child.log or 'above'}."
+            )
 
 
 def _own_address(settings: Settings) -> str:

@@ -21,7 +21,6 @@ from tokenbus.infra.bus.identity import LORA, WEIGHTS, Identity, join
 from tokenbus.infra.process.broker import data_folder, running_broker_url, wait_for_another_broker
 from tokenbus.infra.process.lifecycle import SIGNALS, drain_on_signal, listeners, report
 from tokenbus.infra.process.listener import gateway_listener
-from tokenbus.infra.process.probe import Probe
 from tokenbus.infra.runtime.log_stage import LogStage
 from tokenbus.infra.runtime.reaper import Reaper
 from tokenbus.infra.runtime.tokenizer_worker import TokenizerWorker
@@ -46,7 +45,9 @@ def run_stage(stage: Stage, settings: Settings) -> None:
     for number in SIGNALS:  # until it has work to finish
         signal.signal(number, lambda *_: os._exit(0))
     if settings.probe_port is not None:
-        listeners.append(Probe(settings, settings.probe_port).note)
+        from tokenbus.infra.process.probe import Probe
+
+        listeners.append(Probe(settings, settings.probe_port).on_report)
     if stage == "gateway":
         from tokenbus.gateway.main import run
 
@@ -59,7 +60,7 @@ def run_stage(stage: Stage, settings: Settings) -> None:
 
 
 def _exit_when_orphaned(settings: Settings) -> None:
-    """Without a drain, which needs the broker. The new server may not even have the same model."""
+    """Exit when another server takes the data folder: it may have another model. A drain needs the broker."""
     wait_for_another_broker(settings)
     problem = f"The server in {data_folder(settings)} has started a new broker. Start this worker again."
     try:

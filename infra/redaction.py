@@ -43,7 +43,7 @@ def without_secrets(settings: Settings) -> dict[str, object]:
     }
 
 
-class DiscreetFormatter(logging.Formatter):
+class RedactingFormatter(logging.Formatter):
     """Our own messages hold no secret. A library's may: OpenTelemetry quotes a header that it cannot read."""
 
     def __init__(self, settings: Settings, pattern: str, datefmt: str | None = None) -> None:

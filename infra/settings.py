@@ -13,7 +13,7 @@ import msgspec
 from msgspec import Meta
 
 DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-MOST_PIXELS = 160 * 10**6
+MAX_PIXELS = 160 * 10**6
 """The highest --max-image-pixels. Pillow itself refuses an image that is a little larger."""
 ANY = "*"
 """In --allowed-origins and --allowed-hosts."""
@@ -111,7 +111,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         dict[str, int], 'The most images in a prompt, as {"image": N} or image=N. Default: 32.'
     ] = {}
     max_image_pixels: Annotated[
-        int, Meta(ge=1, le=MOST_PIXELS), "The most pixels of an image, as its file's header gives them."
+        int, Meta(ge=1, le=MAX_PIXELS), "The most pixels of an image, as its file's header gives them."
     ] = 64 * 2**20
     mm_processor_kwargs: Annotated[
         dict[str, Any], "JSON that replaces the image processor's size or do_image_splitting."

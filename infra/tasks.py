@@ -10,6 +10,7 @@ AGAIN_AFTER = 0.25
 
 
 def cancel(task: asyncio.Task[None]) -> None:
+    """Cancel a task again and again, until it has ended."""
     if task.cancel():
         task.get_loop().call_later(AGAIN_AFTER, cancel, task)
 
@@ -27,7 +28,7 @@ async def cancellable(call: Awaitable[T]) -> T:
 
 
 async def end(tasks: Collection[asyncio.Task[None]]) -> None:
-    """Cancel them, and wait until they have ended."""
+    """Cancel the tasks, and wait until they have ended."""
     for task in tasks:
         cancel(task)
     if tasks:

@@ -18,7 +18,7 @@ from tokenbus.cli.bench import BenchError
 
 T = TypeVar("T")
 
-PATIENCE = 300
+SILENCE_TIMEOUT = 300
 """Seconds that a server may stay silent."""
 EXCERPT = 400
 
@@ -90,8 +90,8 @@ class _Reply(asyncio.Protocol):
 
     async def end(self) -> None:
         while not self._ended.done():
-            if (left := self._heard + PATIENCE - time.monotonic()) <= 0:
-                raise BenchError(f"the server was silent for {PATIENCE} s")
+            if (left := self._heard + SILENCE_TIMEOUT - time.monotonic()) <= 0:
+                raise BenchError(f"the server was silent for {SILENCE_TIMEOUT} s")
             await asyncio.wait([self._ended], timeout=left)
         if error := self._ended.result():
             raise error

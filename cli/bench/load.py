@@ -19,9 +19,9 @@ from tokenbus.cli.bench.client import Endpoint
 from tokenbus.cli.bench.stream import Stopwatch, Timing
 from tokenbus.cli.bench.workloads import Json
 
-MOST_PROCESSES = 4
+MAX_PROCESSES = 4
 STREAMS_WORTH_A_PROCESS = 16
-START_PATIENCE = 120
+START_TIMEOUT = 120
 
 Request = tuple[bytes, int]
 """A body and its max_tokens."""
@@ -29,11 +29,11 @@ Request = tuple[bytes, int]
 
 def run_load(endpoint: Endpoint, streams: int, bodies: list[Json]) -> list[Timing]:
     requests = [(msgspec.json.encode(body), body["max_tokens"]) for body in bodies]
-    count = min(streams // STREAMS_WORTH_A_PROCESS, MOST_PROCESSES)
+    count = min(streams // STREAMS_WORTH_A_PROCESS, MAX_PROCESSES)
     if count <= 1:
         return _run_share(endpoint, streams, requests)
     context = multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(count, context, _line_up, (context.Barrier(count),)) as pool:
+    with ProcessPoolExecutor(count, context, _init_process, (context.Barrier(count),)) as pool:
         shares = [
             pool.submit(_run_share, endpoint, len(range(index, streams, count)), requests[index::count])
             for index in range(count)
@@ -41,10 +41,10 @@ def run_load(endpoint: Endpoint, streams: int, bodies: list[Json]) -> list[Timin
         return [timing for share in shares for timing in share.result()]
 
 
-def _line_up(start: Barrier) -> None:
+def _init_process(start: Barrier) -> None:
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # the parent alone reports an interrupt
     threading.Thread(target=_end_with_parent, daemon=True).start()
-    start.wait(START_PATIENCE)
+    start.wait(START_TIMEOUT)
 
 
 def _end_with_parent() -> None:

@@ -29,7 +29,7 @@ _decode = msgspec.json.Decoder(_Event).decode
 
 @dataclass(frozen=True)
 class Timing:
-    """On the monotonic clock, which a machine's processes share."""
+    """Times are on the monotonic clock, which a machine's processes share."""
 
     start: float
     chunks: "array[float]"

@@ -1,4 +1,4 @@
-"""Finds the models that a broker has, and connects to one as a guest: nothing is created or changed.
+"""Finds the models that a broker has, and connects to one without creating or changing anything.
 
 A stream's name holds only a slug and a hash of its model's name, so the name is the stream's description.
 """
@@ -28,7 +28,7 @@ async def attach(settings: Settings, model: str) -> Bus:
 
 
 async def models_on(settings: Settings) -> list[str]:
-    """The served names of all that have streams, with or without workers. Raises StartupError."""
+    """The served names of all models that have streams, with or without workers. Raises StartupError."""
     async with aclosing(await attach(settings, "")) as bus:
         try:
             return await list_models(bus.link)
@@ -53,7 +53,7 @@ async def listen_for_models(link: Link, hear: Callable[[str], None]) -> None:
 
     async def receive(msg: Msg) -> None:
         if msg.subject != link.streams.status:
-            with suppress(CodecError):  # It is for that model's readers to count.
+            with suppress(CodecError):  # That model's own readers count its garbage.
                 match decode(msg.data):
                     case WorkerStatus(stage=stage, card=card) if stage != "gateway":
                         if Streams(card.name).status == msg.subject:

@@ -31,9 +31,9 @@ from tokenbus.infra.tasks import cancel
 from tokenbus.schemas.base import Message
 
 logger = logging.getLogger(__name__)
-SLACK = 8 * MIB
+FILE_SLACK = 8 * MIB
 """The broker frees a stream's disk a file at a time, so each may take this much more than it holds."""
-ELECTION = 30.0
+ELECTION_TIMEOUT = 30.0
 """How long a cluster may be without a leader, or short of nodes, before starting up fails."""
 NO_PEERS = 10005
 
@@ -42,9 +42,9 @@ class Backlog(NamedTuple):
     """What waits on the bus, not yet taken by any worker."""
 
     requests: int
-    """For a tokenizer."""
+    """Requests that wait for a tokenizer."""
     jobs: int
-    """For an executor, of any priority. A job is one prompt."""
+    """Jobs of any priority that wait for an executor. A job is one prompt."""
 
 
 class Bus:
@@ -61,7 +61,7 @@ class Bus:
         bus = cls(Link(Streams(settings.served_name)), settings)
         await bus.link.connect(settings, f"tokenbus {name}")
         try:
-            await declare_at_start(bus.link, settings)
+            await _declare_at_start(bus.link, settings)
         except StartupError:
             await bus.close()
             raise
@@ -128,7 +128,7 @@ class Bus:
         return membership
 
     async def backlog(self) -> Backlog:
-        """Ask the broker. Raises BusError, within a second, if it is away."""
+        """Ask the broker. Raises BusError, within a second, if the broker is away."""
         if not self.connected:
             raise BusError("the broker is away")
         asks = (self.link.js.consumer_info(self.streams.stream(queue), CONSUMER, 1.0) for queue in QUEUES)
@@ -147,22 +147,25 @@ class Bus:
         """The broker may have come back without its storage."""
         if self._redeclaring is None or self._redeclaring.done():
             self._redeclaring = asyncio.create_task(
-                self.link.retry(lambda: declare(self.link, self._settings))
+                self.link.retry(lambda: _declare(self.link, self._settings))
             )
 
 
-async def declare(link: Link, settings: Settings) -> None:
+async def _declare(link: Link, settings: Settings) -> None:
+    """Create the model's streams. Those that exist keep their limits, but for what a flag asks for."""
     js, configs = link.js, link.streams.stream_configs()
     scale = None
     if settings.retention_bytes is not None:
-        scale = (settings.retention_bytes - SLACK * len(configs)) / sum(one.max_bytes or 0 for one in configs)
+        scale = (settings.retention_bytes - FILE_SLACK * len(configs)) / sum(
+            one.max_bytes or 0 for one in configs
+        )
     for default in configs:
         try:
             found = (await js.stream_info(default.name or "")).config
         except NotFoundError:
-            await js.add_stream(_as_asked(default, default, settings, scale))
+            await js.add_stream(_with_flags(default, default, settings, scale))
         else:
-            if (asked := _as_asked(found, default, settings, scale)) != found:
+            if (asked := _with_flags(found, default, settings, scale)) != found:
                 await js.update_stream(asked)
     for queue in QUEUES:
         try:
@@ -171,16 +174,16 @@ async def declare(link: Link, settings: Settings) -> None:
             await js.add_consumer(link.streams.stream(queue), CONSUMER_CONFIG)
 
 
-async def declare_at_start(link: Link, settings: Settings) -> None:
-    """Raises StartupError."""
-    deadline = time.monotonic() + ELECTION
+async def _declare_at_start(link: Link, settings: Settings) -> None:
+    """`_declare`, retried while a cluster elects a leader. Raises StartupError."""
+    deadline = time.monotonic() + ELECTION_TIMEOUT
     while True:
         try:
-            return await declare(link, settings)
+            return await _declare(link, settings)
         except TRANSIENT as error:
             if isinstance(error, ServiceUnavailableError) and error.err_code is None:
                 problem = "has no JetStream. Start it with `nats-server -js`."
-            elif _may_pass(error) and time.monotonic() < deadline:
+            elif _is_temporary(error) and time.monotonic() < deadline:
                 await asyncio.sleep(0.2)
                 continue
             else:
@@ -192,11 +195,11 @@ async def declare_at_start(link: Link, settings: Settings) -> None:
             raise StartupError(f"The NATS server at {redact(settings.nats_url or '')} {problem}") from None
 
 
-def _may_pass(error: Exception) -> bool:
+def _is_temporary(error: Exception) -> bool:
     return not isinstance(error, APIError) or error.code == 503 or error.err_code == NO_PEERS
 
 
-def _as_asked(
+def _with_flags(
     config: api.StreamConfig, default: api.StreamConfig, settings: Settings, scale: float | None
 ) -> api.StreamConfig:
     if scale is not None:

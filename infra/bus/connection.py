@@ -67,7 +67,7 @@ class Connection(Client):
             return "wants a client certificate that it trusts. Check --nats-cert and --nats-key."
         return "cannot be reached. Start it with `nats-server -js`, or check --nats-url."
 
-    # Mends to nats-py. Each has a test, which fails if its internals move.
+    # Fixes to nats-py. Each has a test, which fails if its internals move.
 
     async def request(self, *args: Any, **options: Any) -> Msg:
         return await cancellable(super().request(*args, **options))
@@ -79,13 +79,13 @@ class Connection(Client):
         return await cancellable(super()._flush_pending(force_flush))
 
     async def _attempt_reconnect(self) -> None:
-        """It would wait for the old socket's unsent bytes, for as long as their peer is out of reach."""
+        """nats-py would wait for the old socket's unsent bytes, for as long as the peer is unreachable."""
         if (writer := getattr(self._transport, "_io_writer", None)) is not None:
             writer.transport.abort()
         await super()._attempt_reconnect()
 
     async def _process_err(self, err_msg: str) -> None:
-        """It would close for good on most errors from the server, such as a revoked password."""
+        """nats-py would close for good on most errors from the server, such as a revoked password."""
         if "permissions violation" in err_msg:
             logger.error("the broker says: %s", err_msg)
         elif "maximum payload" in err_msg:  # the same publish would be retried for ever

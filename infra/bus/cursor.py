@@ -14,7 +14,7 @@ from contextlib import aclosing, suppress
 from nats.aio.msg import Msg
 from nats.js import api
 
-from tokenbus.infra.bus.inbox import Inbox, status_of
+from tokenbus.infra.bus.inbox import Inbox, status_code
 from tokenbus.infra.bus.link import Link
 from tokenbus.infra.bus.streams import Log
 from tokenbus.schemas.base import Message
@@ -24,7 +24,7 @@ logger = logging.getLogger(__name__)
 HEARTBEAT = 0.5
 SILENCE = 2.0
 FAR_BEHIND = 16
-"""Messages. A reader with more to come looks, once a second, whether the log's edge has passed it."""
+"""A reader with more messages than this to come checks, once a second, whether the log has discarded any."""
 
 
 class Cursor:
@@ -35,7 +35,7 @@ class Cursor:
         self._link = link
         self._log = log
         self._subject = None if key is None else link.streams.subject(log, key)
-        self._looked = 0.0
+        self._bounds_time = 0.0
         self.position = after
         """Everything up to here has been yielded."""
         self.stored_time = 0.0
@@ -44,9 +44,9 @@ class Cursor:
         self.truncated = False
         """Whether the log has discarded messages that the cursor had not passed."""
         self.skipped_to = 0
-        """Where it went on after the last such loss."""
-        self.rescue: Callable[[], Awaitable[None]] | None = None
-        """Called before a loss is concluded. It may move `position` on."""
+        """The position at which reading went on after the last such loss."""
+        self.before_loss: Callable[[], Awaitable[None]] | None = None
+        """Called when the log no longer reaches `position`. It may avert the loss by moving that on."""
 
     async def __aiter__(self) -> AsyncGenerator[tuple[int, Message], None]:
         async with aclosing(self.deliveries()) as deliveries:
@@ -66,7 +66,7 @@ class Cursor:
                 await link.retry(lambda: self._start_consumer(inbox))
                 delivered = 0
                 while (msg := await inbox.get(SILENCE)) is not None:
-                    if status_of(msg):
+                    if status_code(msg):
                         if not await self._answer_control(msg, delivered):
                             break
                         continue
@@ -77,20 +77,20 @@ class Cursor:
                         break
                     if sequence.stream <= self.position:
                         continue  # a cluster's node that lags starts earlier than it was asked to
-                    if metadata.num_pending > FAR_BEHIND and await self._is_past_the_edge():
+                    if metadata.num_pending > FAR_BEHIND and await self._has_lost_messages():
                         break
                     self.stored_subject = msg.subject
                     yield msg.data, metadata
 
-    async def _is_past_the_edge(self) -> bool:
+    async def _has_lost_messages(self) -> bool:
         """The broker moves a slow consumer past what it discards, without a word."""
-        if time.monotonic() - self._looked < 1.0:
+        if time.monotonic() - self._bounds_time < 1.0:
             return False
         return (await self._link.retry(self._bounds)).first_seq > self.position + 1
 
     async def _bounds(self) -> api.StreamState:
         info = await self._link.js.stream_info(self._link.streams.stream(self._log))
-        self._looked = time.monotonic()
+        self._bounds_time = time.monotonic()
         return info.state
 
     async def _start_consumer(self, inbox: Inbox) -> None:
@@ -100,8 +100,8 @@ class Cursor:
         if self.position > state.last_seq:  # a cluster's new leader may be about to catch up
             await asyncio.sleep(SILENCE)
             state = await self._bounds()
-        if self.position < state.first_seq - 1 and self.rescue is not None:
-            await self.rescue()
+        if self.position < state.first_seq - 1 and self.before_loss is not None:
+            await self.before_loss()
             state = await self._bounds()
         if not state.first_seq - 1 <= self.position <= state.last_seq:
             logger.info("%s no longer reaches position %d; reading what is left", stream, self.position)

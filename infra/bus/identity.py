@@ -39,7 +39,7 @@ STAGE_OF = {WEIGHTS: "executor", LORA: "executor"} | dict.fromkeys(PROMPTING, "t
 THINKING_LAYOUT = "thinking layout"
 REDETECTED = ("tokenizer", "thinking markers", "tool call format")
 """Release 0.1.0, whose records lack THINKING_LAYOUT, found less of these in the same model's folder."""
-LISTEN = 1.5
+LISTEN_TIME = 1.5
 
 
 class _AnyStatus(msgspec.Struct):
@@ -50,7 +50,7 @@ class _AnyStatus(msgspec.Struct):
 
 
 async def join(bus: Bus, mine: Identity) -> bool:
-    """Raises StartupError if the worker does not belong here. True if it is the bus's first."""
+    """Raises StartupError if the worker does not belong here. True if it is the bus's first worker."""
     mine = VERSION | mine
     while True:
         recorded, revision = await on_record(bus)
@@ -68,7 +68,7 @@ async def join(bus: Bus, mine: Identity) -> bool:
                     f"{obstacle} of {bus.streams.model} on this broker. "
                     "Give it the same version, model and flags, or another --served-model-name."
                 )
-            if stage is None:  # what these hold would be misread
+            if stage is None:  # the new model would misread the old one's logs and snapshots
                 agreed = mine
                 for log, end in ends.items():
                     if end:
@@ -97,7 +97,7 @@ def _differing(recorded: Identity, mine: Identity) -> list[str]:
 
 
 async def _obstacle(bus: Bus, stage: str | None) -> str | None:
-    """What stands against a change that matters to one stage, or with None to all."""
+    """What forbids a change of identity that matters to `stage`, or to all stages if that is None."""
     alive = await _stages_alive(bus)
     if stage in alive if stage else alive:
         return "the running workers"
@@ -122,13 +122,13 @@ async def _stages_alive(bus: Bus) -> set[str]:
                 stages.add(status.stage)
 
     subscription = await bus.link.nc.subscribe(bus.streams.status, cb=hear)
-    await asyncio.sleep(LISTEN)
+    await asyncio.sleep(LISTEN_TIME)
     await subscription.unsubscribe()
     return stages
 
 
 async def on_record(bus: Bus) -> tuple[Identity, int]:
-    """What the workers have agreed on, and its revision."""
+    """The identity that the workers have agreed on, and its revision in the bucket."""
 
     async def get() -> tuple[Identity, int]:
         try:

@@ -12,10 +12,10 @@ from tokenbus.infra.bus.link import Link
 
 SLACK = 0.05
 """Seconds that a broker which is answering may take to do what is due."""
-ECHO_PATIENCE = 2.0
+ECHO_TIMEOUT = 2.0
 
 
-def status_of(msg: Msg) -> str | None:
+def status_code(msg: Msg) -> str | None:
     """The status code of a message from the broker itself, or None for one that was stored."""
     if msg.data or not msg.headers or msg.reply.startswith("$JS.ACK."):
         return None
@@ -27,7 +27,7 @@ def _is_echo(msg: Msg) -> bool:
 
 
 class Inbox:
-    """What it holds is bounded by its consumer's flow control, or by the size of a pull."""
+    """Its queue of arrivals is bounded by the consumer's flow control, or by the size of a pull."""
 
     def __init__(self, link: Link) -> None:
         self._link = link
@@ -50,11 +50,11 @@ class Inbox:
         self._subscription = await self._link.nc.subscribe(subject, cb=self._arrived.put)
         return subject
 
-    async def get(self, patience: float) -> Msg | None:
-        """The next message. None after a reconnect or that many seconds: some may have been lost."""
+    async def get(self, max_wait: float) -> Msg | None:
+        """The next message. None after a reconnect or a time-out, when some may have been lost."""
         if not self._arrived.empty():
             return self._arrived.get_nowait()
-        timer = asyncio.get_running_loop().call_later(patience, self._interrupt)
+        timer = asyncio.get_running_loop().call_later(max_wait, self._interrupt)
         try:
             return await self._arrived.get()
         finally:
@@ -63,18 +63,18 @@ class Inbox:
     async def expect(self, due: float) -> Msg | None:
         """Like `get`, for a message that should come by a time on the monotonic clock.
 
-        Lateness alone shows nothing, since the broker or this process may be slow. So it then sends itself
-        an echo, which arrives behind all that is on its way, and gives up only after that.
+        Lateness alone shows nothing, since the broker or this process may be slow. So the inbox then sends
+        itself an echo, which arrives behind all that is on its way, and gives up only after that.
         """
         if (msg := await self._get_past_echoes(due + SLACK - time.monotonic())) is None:
             assert self._subscription is not None
             await self._link.tell(self._subscription.subject)
-            if (msg := await self.get(ECHO_PATIENCE)) and _is_echo(msg):
+            if (msg := await self.get(ECHO_TIMEOUT)) and _is_echo(msg):
                 return await self._get_past_echoes(SLACK)
         return msg
 
-    async def _get_past_echoes(self, patience: float) -> Msg | None:
-        while (msg := await self.get(patience)) and _is_echo(msg):
+    async def _get_past_echoes(self, max_wait: float) -> Msg | None:
+        while (msg := await self.get(max_wait)) and _is_echo(msg):
             pass
         return msg
 

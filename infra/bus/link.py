@@ -96,7 +96,7 @@ class Link:
             await self.nc.publish(subject, payload, reply)
 
     async def last_of(self, stream: str, subject: str) -> api.RawStreamMsg | None:
-        """A subject's latest message. Like the next two, it is tried once."""
+        """A subject's latest message. Like `next_of` and `replace_last`, it is tried once."""
         try:
             return await self.js.get_last_msg(stream, subject)
         except NotFoundError:
@@ -110,7 +110,10 @@ class Link:
             return None
 
     async def replace_last(self, subject: str, payload: bytes, revision: int | None) -> int | None:
-        """The new position, or None if the latest is not at `revision`. 0 expects none, and None any."""
+        """Store a message if the subject's latest is at `revision`: 0 expects no message, and None any.
+
+        Returns the new position, or None if the latest is another.
+        """
         headers = {} if revision is None else {api.Header.EXPECTED_LAST_SUBJECT_SEQUENCE.value: str(revision)}
         try:
             return (await self.js.publish(subject, payload, headers=headers)).seq
@@ -162,7 +165,7 @@ class Link:
 
     def count_garbage(self, why: object) -> None:
         self.counters["garbage"] += 1
-        if self.counters["garbage"].bit_count() == 1:  # ever more seldom
+        if self.counters["garbage"].bit_count() == 1:  # the 1st, 2nd, 4th, 8th and so on
             logger.warning("skipped unreadable message %d: %.200r", self.counters["garbage"], str(why))
 
     async def _get_object(self, name: str) -> bytes:

@@ -40,7 +40,7 @@ class Membership:
         return [status for status in self.workers() if status.stage == "executor"]
 
     def paused(self) -> PauseMode | None:
-        """By the word of any executor."""
+        """The mode of the pause that any executor reports."""
         return next((status.paused for status in self.executors() if status.paused), None)
 
     def problems(self) -> dict[Stage, str]:
@@ -62,12 +62,12 @@ class Membership:
             await self._next_news()
         return workers[0].card
 
-    async def refresh(self, patience: float = 0.25) -> None:
+    async def refresh(self, max_wait: float = 0.25) -> None:
         """Ask every worker for its status now, and wait briefly for the answers."""
         asked = time.monotonic()
         await self._link.tell(self._link.streams.roll_call)
         with suppress(TimeoutError):
-            async with asyncio.timeout(patience):
+            async with asyncio.timeout(max_wait):
                 while any(asked - SILENT_AFTER < heard < asked for heard, _ in self._heard.values()):
                     await self._next_news()
 

@@ -12,9 +12,9 @@ from tokenbus.schemas.codec import encode
 from tokenbus.schemas.records import Ledger, Notice
 
 INTERVAL = 1.0
-LEDGER_PATIENCE = 0.5
+LEDGER_TIMEOUT = 0.5
 BYTES_PER_ID = 40
-"""With room to spare for the other fields."""
+"""What a notice takes for each request id, with room to spare for its other fields."""
 
 
 async def announce(bus: Bus, notice: Notice) -> None:
@@ -42,7 +42,7 @@ async def listening(bus: Bus, hear: Callable[[Notice], None]) -> AsyncIterator[N
 async def ask_for_ledger(bus: Bus) -> Ledger | None:
     """The totals of any gateway that offers them."""
     with suppress(*TRANSIENT):
-        reply = await bus.link.nc.request(bus.streams.ledger, timeout=LEDGER_PATIENCE)
+        reply = await bus.link.nc.request(bus.streams.ledger, timeout=LEDGER_TIMEOUT)
         if isinstance(ledger := await bus.link.unpack(reply.data, (Ledger,)), Ledger):
             return ledger
     return None

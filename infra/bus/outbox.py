@@ -22,7 +22,7 @@ MAX_PENDING = 1024
 MAX_MERGED_ROWS = 4096
 PUBLISH_TIMEOUT = 1.0
 MAX_IN_FLIGHT = 128
-"""For each stream. Thousands at once could all time out on a busy host, and again at every retry."""
+"""Publishes in flight for each stream. Thousands could all time out on a busy host, and at every retry."""
 
 
 class _Entry(NamedTuple):
@@ -42,7 +42,7 @@ class Outbox:
     def __init__(self, link: Link) -> None:
         self._link = link
         self._lanes: dict[str, _Lane] = {}
-        self._turns: dict[str, asyncio.Semaphore] = defaultdict(lambda: asyncio.Semaphore(MAX_IN_FLIGHT))
+        self._in_flight: dict[str, asyncio.Semaphore] = defaultdict(lambda: asyncio.Semaphore(MAX_IN_FLIGHT))
         self._id_prefix = secrets.token_hex(8)
         self._ids = itertools.count()
         self._pending = 0
@@ -62,7 +62,7 @@ class Outbox:
         return max((now - lane.since for lane in self._lanes.values()), default=0.0)
 
     async def room(self) -> None:
-        """Wait until it is not full. Whoever calls `put` in a loop must, since `put` never refuses."""
+        """Wait until the outbox is not full. A loop around `put` must call this: `put` never refuses."""
         while self.full:
             self._freed.clear()
             await self._freed.wait()
@@ -96,13 +96,13 @@ class Outbox:
                 entry.stored.cancel()
 
     async def _drain(self, subject: str, lane: _Lane) -> None:
-        turn = self._turns[subject.rpartition(".")[0]]
+        in_flight = self._in_flight[subject.rpartition(".")[0]]
         while lane.waiting:
             lane.since = time.monotonic()
             if after := lane.waiting[0].after:
                 await asyncio.wait(after)
             outcome: int | Exception
-            async with turn:
+            async with in_flight:
                 message, count = _merge_front(lane)
                 try:
                     outcome = await self._publish(subject, message)

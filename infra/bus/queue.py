@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 from nats.js import api
 
-from tokenbus.infra.bus.inbox import Inbox, status_of
+from tokenbus.infra.bus.inbox import Inbox, status_code
 from tokenbus.infra.bus.link import API_TIMEOUT, RETRY_WAIT, TRANSIENT, Link
 from tokenbus.infra.bus.streams import Queue
 from tokenbus.infra.tasks import cancel
@@ -23,9 +23,9 @@ CONSUMER = "workers"
 LEASE = 3.0
 RENEW_INTERVAL = 0.75
 PULL_EXPIRY = 1.0
-GLANCE = 0.005
+BRIEF_EXPIRY = 0.005
 CLEAR_INTERVAL = 2.0
-"""Shorter than a lease. It is a poll, since a cluster changes its leader without a reconnect."""
+"""Seconds between checks for a restart: less than a lease. A cluster changes leader without a reconnect."""
 EXPIRED = "408"
 
 CONSUMER_CONFIG = api.ConsumerConfig(
@@ -36,7 +36,7 @@ CONSUMER_CONFIG = api.ConsumerConfig(
 class Leftovers(int):
     """A number of messages that a busy worker would take, but only if no idle one is waiting for them.
 
-    The broker deals in turn to all pulls that are open, so such a pull is open only for a glance.
+    The broker deals in turn to all pulls that are open, so such a pull stays open only for BRIEF_EXPIRY.
     """
 
 
@@ -50,18 +50,18 @@ class Delivery:
     reply: str
     stored_time: float
     disposable: bytes = b""
-    """Its payload, if it has images: they would soon crowd all else out of the Object Store."""
+    """The payload, if it has images. `ack` deletes its object, or images would crowd out all others."""
 
     async def renew(self) -> None:
-        """Keep it for another LEASE seconds."""
+        """Keep the message for another LEASE seconds."""
         await self.link.tell(self.reply, b"+WPI")
 
     async def give_back(self) -> None:
-        """Have it delivered again now."""
+        """Have the message delivered again now."""
         await self.link.tell(self.reply, b"-NAK")
 
     async def ack(self) -> None:
-        """Delete it, even if another worker holds it by now. If this is lost, it is delivered again."""
+        """Delete the message, even if another worker holds it by now. A lost ack means another delivery."""
         await self.link.tell(self.reply)
         if self.disposable:
             self.link.unspill(self.disposable)
@@ -96,12 +96,12 @@ class Puller:
                 msg = None
                 while True:
                     owed = await wanted()
-                    expiry = GLANCE if isinstance(owed, Leftovers) else PULL_EXPIRY
+                    expiry = BRIEF_EXPIRY if isinstance(owed, Leftovers) else PULL_EXPIRY
                     request = json.dumps({"batch": owed, "expires": int(expiry * 1e9)})
                     await link.tell(self._subject, request.encode(), reply)
                     # nats-server 2.9.10 ends a pull without a word if a message comes just as it expires.
                     due = time.monotonic() + expiry
-                    while owed and (msg := await inbox.expect(due)) and not status_of(msg):
+                    while owed and (msg := await inbox.expect(due)) and not status_code(msg):
                         owed -= 1
                         message = await link.unpack(msg.data, self._queue.carries)
                         if message is None:
@@ -114,7 +114,7 @@ class Puller:
                             yield Delivery(message, position, count, link, msg.reply, stored, own)
                     if msg is None:
                         break  # the pull may still be open, so leave its inbox
-                    if status_of(msg) not in (None, EXPIRED):
+                    if status_code(msg) not in (None, EXPIRED):
                         await asyncio.sleep(RETRY_WAIT)
 
 

@@ -43,9 +43,9 @@ class QueueState(NamedTuple):
     held: int
     """Delivered, and not acknowledged."""
     delivered: int
-    """The position of the latest that was."""
+    """The position of the latest message that was delivered."""
     done: int
-    """Since the queue was made."""
+    """Acknowledged since the queue was made."""
 
 
 async def find_record(bus: Bus, request_id: str) -> RequestRecord | None:
@@ -54,7 +54,7 @@ async def find_record(bus: Bus, request_id: str) -> RequestRecord | None:
 
 
 async def find_prompts(bus: Bus, request_id: str) -> PromptRecord | None:
-    """It is stored a moment after the request's verdict."""
+    """The record is stored a moment after the tokenizer's verdict."""
     record = await latest(bus, PROMPTS, request_id)
     return record if isinstance(record, PromptRecord) and record.rid == request_id else None
 
@@ -70,7 +70,7 @@ async def latest(bus: Bus, log: Log, key: str) -> Message | None:
 
 
 async def last_position(bus: Bus, log: Log, key: int | str) -> int:
-    """Of a key's latest message, or 0."""
+    """The position of a key's latest message, or 0."""
     stream, subject = bus.streams.stream(log), bus.streams.subject(log, key)
     stored = await fail_fast(bus, lambda: bus.link.last_of(stream, subject))
     return (stored.seq or 0) if stored else 0
@@ -86,7 +86,7 @@ async def keyed(bus: Bus, log: Stream, key: str, after: int = 0) -> AsyncGenerat
 
 
 async def message_at(bus: Bus, log: Log, position: int) -> Message | None:
-    """None once it has been discarded."""
+    """None once the log has discarded the message."""
     return await _fetch(bus, log, lambda: bus.link.js.get_msg(bus.streams.stream(log), position))
 
 
@@ -102,6 +102,7 @@ def share_of_limit(info: api.StreamInfo, messages: int) -> float:
 
 
 async def fail_fast(bus: Bus, operation: Callable[[], Awaitable[T]]) -> T:
+    """Try an operation once. Raises BusError if the broker is away or slow."""
     if not bus.connected:
         raise BusError("the broker is away")
     try:
@@ -133,7 +134,7 @@ async def first_after(bus: Bus, stream: Stream, position: int, key: int | str | 
 
 async def count_after(bus: Bus, log: Log, position: int, key: int | str) -> int:
     """Keys share a log's positions, so a difference of positions is no count."""
-    return (await _glance(bus, log, position, bus.streams.subject(log, key))).num_pending or 0
+    return (await _consumer_info(bus, log, position, bus.streams.subject(log, key))).num_pending or 0
 
 
 async def position_at(bus: Bus, log: Stream, moment: float) -> int:
@@ -162,14 +163,14 @@ async def queue_state(bus: Bus, queue: Queue) -> QueueState:
 
 
 async def broker_offset(bus: Bus) -> float:
-    """How far the broker's clock is ahead of this one. NATS 2.9 tells it only by what it dates."""
+    """How far the broker's clock is ahead of this one. NATS 2.9 shows its clock only in timestamps."""
     asked = time.time()
-    created = (await _glance(bus, CONTROL, 0, None)).created.timestamp()
+    created = (await _consumer_info(bus, CONTROL, 0, None)).created.timestamp()
     return clock_offset(asked, created, created, time.time())
 
 
 async def read_on(bus: Bus, log: Log, after: int) -> AsyncGenerator[Stored, None]:
-    """The messages of all keys, for ever. Unlike the rest, it waits for a broker that is away."""
+    """The messages of all keys, for ever. Unlike the other reads, it waits for a broker that is away."""
     cursor = Cursor(bus.link, log, None, after)
     async with aclosing(cursor.deliveries()) as deliveries:
         async for payload, metadata in deliveries:
@@ -178,7 +179,7 @@ async def read_on(bus: Bus, log: Log, after: int) -> AsyncGenerator[Stored, None
 
 
 async def read_up_to(bus: Bus, log: Log, after: int, last: int) -> AsyncGenerator[Stored, None]:
-    """`last` is the position of a message."""
+    """The messages of all keys up to `last`, which must be the position of one."""
     if (first := await first_after(bus, log, after)) is None:
         return
     async with aclosing(read_on(bus, log, after := first.position - 1)) as messages:
@@ -192,8 +193,8 @@ async def read_up_to(bus: Bus, log: Log, after: int, last: int) -> AsyncGenerato
                 yield stored
 
 
-async def _glance(bus: Bus, log: Log, after: int, subject: str | None) -> api.ConsumerInfo:
-    """What the broker says of a consumer that is gone again at once."""
+async def _consumer_info(bus: Bus, log: Log, after: int, subject: str | None) -> api.ConsumerInfo:
+    """Create a consumer, only to see what the broker says of it."""
     js, stream = bus.link.js, bus.streams.stream(log)
     config = api.ConsumerConfig(
         filter_subject=subject,

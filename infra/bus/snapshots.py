@@ -26,7 +26,7 @@ FRAME_BYTES = 128
 
 class Snapshot(NamedTuple):
     position: int
-    """The state is that after this input, and all outputs up to it are stored."""
+    """The last input that the state reflects. All outputs up to that input are stored."""
     state: bytes
     layout: str = ""
     """A digest of the types that the state is made of."""
@@ -52,23 +52,23 @@ class Snapshots:
         link, name = self._link, secrets.token_hex(8)
         size = min(link.max_payload - FRAME_BYTES, CHUNK_BYTES)
         starts = range(0, max(len(snapshot.state), 1), size)
-        places = []
+        positions = []
         for index, start in enumerate(starts):
             data = snapshot.state[start : start + size]
             chunk = msgspec.msgpack.encode(
                 _Chunk(FORMAT_VERSION, name, snapshot.position, index, len(starts), data, snapshot.layout)
             )
-            places.append((await link.retry(partial(link.js.publish, self._subject, chunk))).seq)
-        if places[0] > 1:  # the broker takes 1 to mean everything
-            await link.retry(partial(link.js.purge_stream, self._stream, places[0], self._subject))
+            positions.append((await link.retry(partial(link.js.publish, self._subject, chunk))).seq)
+        if positions[0] > 1:  # the broker takes 1 to mean everything
+            await link.retry(partial(link.js.purge_stream, self._stream, positions[0], self._subject))
 
     async def load(self) -> Snapshot | None:
         runs: defaultdict[str, dict[int, bytes]] = defaultdict(dict)
-        best, place = None, 0
+        best, after = None, 0
         while stored := await self._link.retry(
-            partial(self._link.next_of, self._stream, self._subject, place)
+            partial(self._link.next_of, self._stream, self._subject, after)
         ):
-            place = stored.seq or 0
+            after = stored.seq or 0
             if (chunk := self._chunk_in(stored)) is None:
                 continue
             run = runs[chunk.snapshot]
@@ -78,7 +78,7 @@ class Snapshots:
         return best
 
     async def position(self) -> int:
-        """That of the latest, or 0, without reading all of its state."""
+        """The latest snapshot's position, or 0, without reading all of its state."""
         stored = await self._link.last_of(self._stream, self._subject)
         chunk = stored and self._chunk_in(stored)
         return chunk.position if chunk else 0

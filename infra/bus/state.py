@@ -11,7 +11,7 @@ from tokenbus.schemas.orders import PauseGenerationReqInput
 
 
 async def read_adapters(bus: Bus) -> tuple[AdapterSet, int]:
-    """The set and its revision. Like `change_adapters`, it is for `link.retry` or `fail_fast` to call."""
+    """The set and its revision. Call this and `change_adapters` through `link.retry` or `fail_fast`."""
     stored = await bus.link.last_of(bus.streams.stream(ADAPTERS), bus.streams.subject(ADAPTERS))
     if stored is None:
         return AdapterSet(), 0
@@ -20,7 +20,7 @@ async def read_adapters(bus: Bus) -> tuple[AdapterSet, int]:
 
 
 async def change_adapters(bus: Bus, change: Callable[[AdapterSet], AdapterSet]) -> tuple[AdapterSet, int]:
-    """`change` is asked again whenever someone else has written meanwhile."""
+    """Store `change(old)`. It is called again whenever someone else has written meanwhile."""
     while True:
         old, revision = await read_adapters(bus)
         if (new := change(old)) == old:
@@ -45,7 +45,7 @@ def restore_named(old: AdapterSet) -> AdapterSet:
 
 
 async def read_pause(bus: Bus) -> PauseGenerationReqInput | None:
-    """It waits as long as the broker is away."""
+    """The pause in force, if any. Waits as long as the broker is away."""
     stream, subject = bus.streams.stream(PAUSE), bus.streams.subject(PAUSE)
     stored = await bus.link.retry(lambda: bus.link.last_of(stream, subject))
     order = await bus.link.unpack(stored.data, PAUSE.carries) if stored and stored.data else None

@@ -47,7 +47,7 @@ PARTITIONS = 4
 ALL = "all"
 """The key of a stream that is not divided."""
 TO_EXECUTORS, TO_GATEWAYS = "executors", "gateways"
-"""The keys of the orders."""
+"""The two keys of the ORDERS log."""
 
 MAX_AGE = 6 * 3600.0
 DUPLICATE_WINDOW = 60.0
@@ -59,7 +59,7 @@ class Stream:
     name: str
     carries: tuple[type[Message], ...]
     max_bytes: int
-    """By default. --retention-bytes is divided in the same proportions."""
+    """The default limit. --retention-bytes is divided in the same proportions."""
 
 
 class Queue(Stream):
@@ -96,7 +96,7 @@ ORDERS = Log(
 PAUSE = Log("pause", (PauseGenerationReqInput, ContinueGenerationReqInput), 0)
 """No stream of its own, but a key of the bucket: a log that keeps its latest message, for ever."""
 ADAPTERS = Log("adapters", (AdapterSet,), 0)
-"""Another key of the bucket."""
+"""Like PAUSE, a key of the bucket."""
 SNAPSHOTS = Stream("snapshots", (), 512 * MIB)
 RECORDS = Log("records", (RequestRecord,), 256 * MIB)
 PROMPTS = Log("prompts", (PromptRecord,), 1024 * MIB)

@@ -45,7 +45,7 @@ class Entries(Generic[M]):
         return await fail_fast(self._bus, write)
 
     async def erase(self, entry: Entry[M]) -> None:
-        """Unless it has been written again."""
+        """Erase an entry, unless its key has been written again."""
         await self._purge(entry.key, before=entry.revision + 1)
 
     async def clear(self, key: str = "*", *, keep: int = 0) -> None:

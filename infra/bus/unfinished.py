@@ -20,7 +20,7 @@ READERS = 8
 
 
 async def aborts_of_all(bus: Bus) -> list[AbortReq]:
-    """What would end each of them, the newest first: a slot that is freed then finds no taker."""
+    """An abort for each unfinished request. The newest come first, so that none starts in a freed slot."""
     found: dict[tuple[str, str], dict[str, None]] = {}
     for queue in QUEUES:
         state = (await stream_info(bus, queue)).state

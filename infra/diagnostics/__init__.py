@@ -1,1 +1,1 @@
-"""Reads the bus for people: a request's history, the backlog, and purging."""
+"""Reads the bus for people: a request's history, the backlog, tailing and purging."""

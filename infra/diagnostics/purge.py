@@ -26,14 +26,14 @@ from tokenbus.schemas.records import Notice, RouteLease
 POLL = 0.1
 ROUND = 1.5 * notices.INTERVAL
 """Every gateway names its requests within this."""
-ABORT_PATIENCE = 5.0
+ABORT_TIMEOUT = 5.0
 
 PURGED = Failure(message="The server's operator has erased all requests.", status=503, code="purged")
 
 Ends = dict[str, int]
 
 
-class Holdings(NamedTuple):
+class Contents(NamedTuple):
     messages: int
     bytes: int
     unfinished: int
@@ -44,10 +44,10 @@ class UnfinishedError(Exception):
     """Nothing was erased."""
 
 
-async def holdings(bus: Bus) -> Holdings:
+async def contents(bus: Bus) -> Contents:
     states = await _states(bus)
     del states[bus.streams.stream(SNAPSHOTS)]  # an idle stage has one too
-    return Holdings(
+    return Contents(
         messages=sum(state.messages for state in states.values()),
         bytes=sum(state.bytes for state in states.values()),
         unfinished=sum(states[bus.streams.stream(queue)].messages for queue in QUEUES),
@@ -56,13 +56,13 @@ async def holdings(bus: Bus) -> Holdings:
 
 async def purge_stopped(bus: Bus, *, force: bool) -> int:
     """Returns how many messages it erased. Raises UnfinishedError or BusError."""
-    if (await holdings(bus)).unfinished and not force:
+    if (await contents(bus)).unfinished and not force:
         raise UnfinishedError
     return await _erase(bus, await _ends(bus))
 
 
-async def purge_running(bus: Bus, patience: float, *, force: bool) -> int:
-    """The same with workers about. With `force`, it aborts the unfinished requests and does not wait."""
+async def purge_running(bus: Bus, max_wait: float, *, force: bool) -> int:
+    """`purge_stopped` for a running server. With `force`, it aborts unfinished requests and does not wait."""
     membership = await bus.membership()
     await asyncio.sleep(HEARTBEAT_INTERVAL)
     ends = await _ends(bus)
@@ -81,7 +81,7 @@ async def purge_running(bus: Bus, patience: float, *, force: bool) -> int:
         if force:
             await _abort(bus, unfinished)
         try:
-            async with asyncio.timeout(ABORT_PATIENCE if force else patience):
+            async with asyncio.timeout(ABORT_TIMEOUT if force else max_wait):
                 await _drained(bus, membership, ends)
                 while any(named[rid] > time.monotonic() - ROUND for rid in unfinished):  # noqa: ASYNC110
                     await asyncio.sleep(POLL)
@@ -96,11 +96,11 @@ async def purge_running(bus: Bus, patience: float, *, force: bool) -> int:
 async def _is_idle(bus: Bus, membership: Membership) -> bool:
     await membership.refresh()
     busy = any(any(worker.tables.values()) for worker in membership.workers())
-    return not busy and not (await holdings(bus)).unfinished
+    return not busy and not (await contents(bus)).unfinished
 
 
 async def _abort(bus: Bus, request_ids: list[str]) -> None:
-    """One that has no record yet is sent again by its gateway, once its message is gone."""
+    """A request that has no record yet is sent again by its gateway, once its message is gone."""
     for request_id in request_ids:
         if (record := await find_record(bus, request_id)) is not None and record.outcome is None:
             await fail_fast(bus, partial(bus.send, record.abort(PURGED)))
@@ -116,10 +116,10 @@ async def _drained(bus: Bus, membership: Membership, ends: Ends) -> None:
     job_ends = {queue: (await stream_info(bus, queue)).state.last_seq for queue in (JOBS, PRIORITY_JOBS)}
     for queue, end in job_ends.items():
         await _until(partial(has_passed, queue, end))
-    meter, judged = Meter(bus, membership), time.monotonic()
+    meter, processed = Meter(bus, membership), time.monotonic()
 
     async def is_decoded() -> bool:
-        elapsed, report = time.monotonic() - judged, await meter.measure()
+        elapsed, report = time.monotonic() - processed, await meter.measure()
         return all(load.oldest <= elapsed for load in report.stages if load.stage == "detokenizer")
 
     await _until(is_decoded)
@@ -131,7 +131,7 @@ async def _until(condition: Callable[[], Awaitable[bool]]) -> None:
 
 
 async def _states(bus: Bus) -> dict[str, api.StreamState]:
-    """Of every stream but the bucket, which holds what workers agree on and nothing of any request."""
+    """The state of every stream but the bucket, which holds nothing of any request."""
 
     async def ask(name: str) -> None:
         with suppress(NotFoundError):

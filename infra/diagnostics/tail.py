@@ -1,4 +1,4 @@
-"""Watches streams as a bystander: workers get all that they would have got.
+"""Follows streams for `tokenbus tail`, without taking any message away from the workers.
 
 A work queue allows only its one consumer, and forgets a message once it is done. So what it still holds
 is read by position, and what comes later is overheard on its subject, where it has no position yet.
@@ -28,7 +28,7 @@ async def watch(
 ) -> AsyncGenerator[Seen, None]:
     """What each stream holds after its start, in order of time.
 
-    Then, with `follow`, whatever comes. That is called as soon as nothing new can be missed.
+    With `follow`, it goes on with whatever comes, and calls `follow` as soon as nothing new can be missed.
     """
     async with AsyncExitStack() as stack:
         heard: dict[Stream, Subscription] = {}
@@ -97,7 +97,11 @@ async def _by_time(sources: Mapping[Stream, AsyncIterator[Stored]]) -> AsyncIter
 
 
 async def _overheard(bus: Bus, heard: Subscription, shown: set[int]) -> AsyncGenerator[Stored, None]:
-    """`shown` may have been stored just after the subscription began. A retried publish keeps its id."""
+    """A queue's new messages, each once.
+
+    `shown` has the hashes of those that were read by position, which may have come just after the
+    subscription began. A publish that is retried keeps its id.
+    """
     offset, ids = await broker_offset(bus), deque[str](maxlen=RECENT_IDS)
     early = heard.pending_msgs
     async for msg in heard.messages:

@@ -106,7 +106,7 @@ class EmbeddedBroker:
         return lock
 
     def answers(self) -> bool:
-        """Whether it greets a new connection. The kernel would accept one for a frozen broker too."""
+        """Whether the broker greets a new connection. The kernel would accept one for a frozen broker too."""
         try:
             with socket.create_connection(("127.0.0.1", self.port), timeout=0.25) as connection:
                 return connection.recv(4) == b"INFO"

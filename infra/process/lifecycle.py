@@ -21,7 +21,7 @@ REPORT_FD = "TOKENBUS_INTERNAL_REPORT_FD"
 Kind = Literal["progress", "ready", "alive", "draining", "failed", "connected", "disconnected"]
 
 listeners: list[Callable[[Kind], None]] = []
-"""Whoever else, within this process, hears what it reports."""
+"""Callbacks in this process, such as its probe's, that hear each report too."""
 
 
 def notify_listeners(kind: Kind) -> None:
@@ -42,7 +42,7 @@ def report(kind: Kind, text: str = "") -> bool:
 
 
 def drain_on_signal(drain: Callable[[], None]) -> None:
-    """Call it on the main thread's event loop."""
+    """Have the first signal call `drain`. Call this on the main thread's event loop."""
 
     def begin() -> None:
         announce_drain()
@@ -53,7 +53,7 @@ def drain_on_signal(drain: Callable[[], None]) -> None:
 
 
 def announce_drain() -> None:
-    """For the handler of the first signal."""
+    """Report the drain, and decide what a second signal does. The first signal's handler calls this."""
     supervised = report("draining")
     for number in SIGNALS:
         signal.signal(number, signal.SIG_IGN if supervised else signal.SIG_DFL)

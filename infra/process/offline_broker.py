@@ -26,7 +26,7 @@ STREAMS = Path("jetstream", "$G", "streams")
 PURGED = "__msgs__"
 """Where the broker moves a purged stream's files, to delete them at its leisure."""
 UNLIMITED = {"max_age": 0, "max_bytes": -1, "max_msgs": -1}
-GRACE = 30.0
+STOP_TIMEOUT = 30.0
 
 
 @contextmanager
@@ -68,7 +68,7 @@ def changing(folder: Path) -> Iterator[str | None]:
 
 @contextmanager
 def _locked(folder: Path, mode: int) -> Iterator[bool]:
-    """False if a server has the lock."""
+    """Hold the folder's lock. Yields False if a server has it."""
     try:
         if not (folder / "jetstream").is_dir():
             raise StartupError(f"No server has kept data in {folder}. Give --data-dir, --port or --nats-url.")
@@ -106,11 +106,11 @@ def _broker(folder: Path) -> Iterator[str]:
             while not broker.answers():
                 if child.exit_code is not None:
                     last_words = broker.log.read_text(errors="replace").strip().rpartition("\n")[2]
-                    raise StartupError(f"nats-server {child.fate} while starting: {last_words}")
+                    raise StartupError(f"nats-server {child.exit_reason} while starting: {last_words}")
                 time.sleep(0.005)
             yield broker.url
         finally:
-            supervisor.stop([child], GRACE)
+            supervisor.stop([child], STOP_TIMEOUT)
             os.close(broker.lock)
 
 
@@ -120,7 +120,7 @@ async def _declare_unlimited(url: str, streams: list[Path]) -> None:
         for config in configs:
             config.pop("Created", None)
             subject = f"$JS.API.STREAM.CREATE.{config.get('name')}"
-            reply = await bus.link.nc.request(subject, json.dumps(config).encode(), GRACE)
+            reply = await bus.link.nc.request(subject, json.dumps(config).encode(), STOP_TIMEOUT)
             if error := json.loads(reply.data).get("error"):
                 raise ValueError(error.get("description"))
 

@@ -34,7 +34,7 @@ MAX_BACKOFF = 5.0
 HUNG_AFTER = 60.0
 """Seconds without a sign of life after which a child is replaced. A shorter freeze is left alone."""
 FROZEN_AFTER = 2.0
-"""The same for the broker, which has no stand-in, if it also uses no CPU time: then it is not merely slow."""
+"""Seconds after which a silent broker is replaced, if it uses no CPU time either. It has no replica."""
 POLL = 0.05
 
 
@@ -47,7 +47,7 @@ class Child:
     log: Path | None = None
     keep_fds: tuple[int, ...] = ()
     answers: Callable[[], bool] | None = None
-    """Whether it is alive, for a program that does not `report`."""
+    """Asks whether the child is alive, for a program that does not `report`."""
     process: subprocess.Popen[bytes] | None = None
     ready: bool = False
     silent_for: float = 0.0
@@ -63,7 +63,7 @@ class Child:
         return self.process.poll() if self.process else None
 
     @property
-    def fate(self) -> str:
+    def exit_reason(self) -> str:
         code = self.exit_code or 0
         return f"was killed by signal {-code}" if code < 0 else f"exited with code {code}"
 
@@ -145,14 +145,14 @@ class Supervisor:
             else:
                 self._restart(child, now)
 
-    def stop(self, children: Sequence[Child], patience: float) -> None:
+    def stop(self, children: Sequence[Child], timeout: float) -> None:
         """Ask children to end, and tend the others until they have. Those that do not are killed on exit."""
         for child in children:
             child.retired = True
             if child.process is not None:
                 child.process.terminate()
                 child.process.send_signal(signal.SIGCONT)
-        deadline = time.monotonic() + patience
+        deadline = time.monotonic() + timeout
         while any(child.exit_code is None for child in children) and time.monotonic() < deadline:
             self.tend()
 
@@ -175,12 +175,12 @@ class Supervisor:
             child.silent_for = child.still_for = 0.0
 
     def _restart(self, child: Child, now: float) -> None:
-        """At once, unless it died while starting: then it waits longer each time."""
+        """Restart a child at once, or with a growing delay if it died while starting."""
         if child.restart_at is None:
             wait = 0.0 if child.ready else child.backoff
             child.backoff = min(max(2 * wait, FIRST_BACKOFF), MAX_BACKOFF)
             child.restart_at = now + wait
-            logger.warning("the %s %s; restarting it in %.1f s", child.name, child.fate, wait)
+            logger.warning("the %s %s; restarting it in %.1f s", child.name, child.exit_reason, wait)
         if now >= child.restart_at:
             child.restart_at, child.ready = None, False
             try:

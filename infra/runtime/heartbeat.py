@@ -78,22 +78,22 @@ async def beat(bus: Bus, stage: Stage, worker: str, card: ModelCard, vitals: Cal
         status = status_of(bus, stage, worker, card, vitals())
         await bus.link.tell(bus.streams.status, encode(status))
 
-    async def watch_connection() -> None:
+    async def report_connection() -> None:
         while True:
             notify_listeners("connected" if bus.link.nc.is_connected else "disconnected")
             await asyncio.sleep(HEARTBEAT_INTERVAL)
 
     await bus.link.nc.subscribe(bus.streams.roll_call, cb=publish)
     async with asyncio.TaskGroup() as tasks:
-        tasks.create_task(reassure_supervisor(vitals))
-        tasks.create_task(watch_connection())
+        tasks.create_task(report_liveness(vitals))
+        tasks.create_task(report_connection())
         while True:
             await bus.link.retry(publish)
             await asyncio.sleep(HEARTBEAT_INTERVAL)
 
 
-async def reassure_supervisor(vitals: Callable[[], Vitals]) -> None:
-    """Not by the bus, since a worker is not to blame for the broker's absence. `beat` does it too."""
+async def report_liveness(vitals: Callable[[], Vitals]) -> None:
+    """Tell the supervisor directly, so that no worker is blamed for the broker's absence. `beat` runs it."""
     while True:
         if vitals().activity != "stalled":
             report("alive")

@@ -23,7 +23,7 @@ class Leases:
         self._heard_for = 0.0
 
     def hear(self, status: WorkerStatus, now: float) -> None:
-        """Take a heartbeat of this stage, be it the worker's own."""
+        """Take a heartbeat of any worker of this stage, this one included."""
         clock = self._clock(now)
         if status.worker == self._worker:
             self._echoed_at, self._heard_for = now, clock
@@ -50,5 +50,5 @@ class Leases:
         return any(status.partitions.get(number, -1) > position for _, status in self._peers.values())
 
     def _clock(self, now: float) -> float:
-        """It runs only while the worker hears itself, so its own freeze or the broker's expires nobody."""
+        """Lease time. It runs only while the worker hears its own heartbeats, so a freeze expires no peer."""
         return 0.0 if self._echoed_at is None else self._heard_for + min(now - self._echoed_at, MAX_STEP)

@@ -19,7 +19,7 @@ from tokenbus.schemas.status import Stage, WorkerStatus
 logger = logging.getLogger(__name__)
 
 TICK = 0.1
-HANDOVER = 1.0
+HANDOVER_TIMEOUT = 1.0
 """How long a last snapshot may take. Without it, the next owner starts from the one before."""
 
 
@@ -41,18 +41,18 @@ class LogStage:
         self._news = asyncio.Event()
         self._draining = False
         self.duties: list[Callable[[], Coroutine[Any, Any, None]]] = []
-        """Run beside the partitions, for as long as the stage runs."""
+        """Tasks to run beside the partitions, for as long as the stage runs."""
 
     async def run(self, on_ready: Callable[[], None]) -> None:
         """Returns once it has been drained."""
         heart = beat(self._bus, self._stage, self._name, self._card, self._vitals)
-        beside = [asyncio.create_task(work) for work in (heart, *(duty() for duty in self.duties))]
+        background = [asyncio.create_task(work) for work in (heart, *(duty() for duty in self.duties))]
         try:
             membership = await self._bus.membership()
             membership.on_status.add(self._hear)
             on_ready()
             while not self._draining:
-                for task in [*beside, *(task for owned in self._owned.values() for task in owned.tasks)]:
+                for task in [*background, *(task for owned in self._owned.values() for task in owned.tasks)]:
                     if task.done():
                         task.result()
                 await self._own(self._leases.wanted(self._positions(), time.monotonic()))
@@ -62,7 +62,7 @@ class LogStage:
                 self._news.clear()
             await self._own(set())
             with suppress(TimeoutError):  # the peers take over sooner if they hear of it
-                async with asyncio.timeout(HANDOVER):
+                async with asyncio.timeout(HANDOVER_TIMEOUT):
                     while any(
                         one.worker == self._name and (one.ready or one.partitions)
                         for one in membership.workers()
@@ -70,14 +70,14 @@ class LogStage:
                         self._news.clear()
                         await self._news.wait()
         finally:
-            await end([*beside, *(task for owned in self._owned.values() for task in owned.tasks)])
+            await end([*background, *(task for owned in self._owned.values() for task in owned.tasks)])
 
     def drain(self) -> None:
         self._draining = True
         self._news.set()
 
     def logics(self) -> list[Logic]:
-        """Those of the partitions that it owns now."""
+        """The logic of each partition that this worker owns now."""
         return [owned.partition.logic for owned in self._owned.values()]
 
     def _hear(self, status: WorkerStatus) -> None:
@@ -101,7 +101,7 @@ class LogStage:
         await end(owned.tasks)
         if not self._leases.overtaken(number, owned.partition.position):
             owned.tasks = [asyncio.create_task(owned.partition.save())]
-            await asyncio.wait(owned.tasks, timeout=HANDOVER)
+            await asyncio.wait(owned.tasks, timeout=HANDOVER_TIMEOUT)
             await end(owned.tasks)
         del self._owned[number]
 

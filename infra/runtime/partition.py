@@ -77,7 +77,7 @@ class Partition:
     async def read(self) -> None:
         cursor = self._cursor = await self._bus.follow(self._log, self._number, after=0)
         # An owner that wakes far behind must not fail samples that another has carried on.
-        cursor.rescue = partial(self._restore, cursor)
+        cursor.before_loss = partial(self._restore, cursor)
         await self._restore(cursor)
         async with aclosing(aiter(cursor)) as messages:
             async for position, message in messages:
@@ -102,7 +102,7 @@ class Partition:
         while True:
             wait, began = max(SNAPSHOT_INTERVAL, self._encoding_time / SNAPSHOT_SHARE), time.monotonic()
             await asyncio.sleep(wait)
-            if time.monotonic() - began < wait + LEASE:  # or it was frozen, and another's is newer
+            if time.monotonic() - began < wait + LEASE:  # or it was frozen, and a peer's snapshot is newer
                 await self.save()
 
     async def save(self) -> None:
@@ -138,7 +138,7 @@ class Partition:
                 logger.exception("cannot use the snapshot of partition %d; reading its log", self._number)
 
     def _fail_live_samples(self, cursor: Cursor) -> None:
-        """Any of them may have lost its finish. One that lost its beginning fails on its next row."""
+        """Any live sample may have lost its finish. One that lost its beginning fails on its next row."""
         cursor.truncated = False
         if count := len(self.logic):
             self._bus.counters["errors"] += 1

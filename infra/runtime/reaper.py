@@ -27,7 +27,7 @@ logger = logging.getLogger(__name__)
 
 LEASE = 15
 """Rounds for which a gateway may be silent and lose nothing."""
-DOUBT = 3
+OVERDUE = 3
 """Rounds after which a lease is overdue."""
 
 ABANDONED = Failure(
@@ -39,13 +39,15 @@ Live = Callable[[], Iterable[tuple[str, str, bool]]]
 
 
 @dataclass(slots=True)
-class _Watch:
-    """The numbers are rounds."""
-
+class _Tracked:
     route: str
+    """The gateway that accepted the request."""
     holder: str
+    """The gateway whose lease named it last."""
     held: int
-    held_at_home: int
+    """The last round in which any gateway's lease named it."""
+    held_by_origin: int
+    """The last round in which the lease of `route` did."""
     record: RequestRecord | None = None
 
 
@@ -53,7 +55,7 @@ class Reaper:
     def __init__(self, bus: Bus, live: Live, interval: float = notices.INTERVAL) -> None:
         self._bus, self._live, self._interval = bus, live, interval
         self._round = 0
-        self._watched: dict[str, _Watch] = {}
+        self._tracked: dict[str, _Tracked] = {}
         self._heard: dict[str, int] = {}
 
     async def run(self) -> None:
@@ -62,7 +64,7 @@ class Reaper:
                 await asyncio.sleep(self._interval)
                 with suppress(BusError):
                     if any(self._live()):
-                        await stream_info(self._bus, RECORDS)  # or this is no round
+                        await stream_info(self._bus, RECORDS)  # a round counts only if the broker answers
                     await self._inspect()
 
     def _hear(self, lease: Notice) -> None:
@@ -70,38 +72,40 @@ class Reaper:
             return
         self._heard[lease.route] = self._round
         for request_id in lease.rids:
-            if (watch := self._watched.get(request_id)) is not None:
-                watch.holder, watch.held = lease.route, self._round
-                if lease.route == watch.route:
-                    watch.held_at_home = self._round
+            if (tracked := self._tracked.get(request_id)) is not None:
+                tracked.holder, tracked.held = lease.route, self._round
+                if lease.route == tracked.route:
+                    tracked.held_by_origin = self._round
 
     async def _inspect(self) -> None:
         now = self._round = self._round + 1
-        self._heard = {route: heard for route, heard in self._heard.items() if now - heard < DOUBT}
-        known, self._watched = self._watched, {}
+        self._heard = {route: heard for route, heard in self._heard.items() if now - heard < OVERDUE}
+        known, self._tracked = self._tracked, {}
         samples: defaultdict[str, list[str]] = defaultdict(list)
         starting = []
         for rid, route, has_token in self._live():
             request_id = request_id_of(rid)
-            if request_id not in self._watched:
-                self._watched[request_id] = known.get(request_id) or _Watch(route, route, now, now)
+            if request_id not in self._tracked:
+                self._tracked[request_id] = known.get(request_id) or _Tracked(route, route, now, now)
             samples[request_id].append(rid)
             if not has_token:
                 starting.append(rid)
 
-        strays = {key: watch for key, watch in self._watched.items() if now - watch.held_at_home >= DOUBT}
-        oldest = notices.least(watch.record.log_ends for watch in strays.values() if watch.record)
+        orphans = {
+            key: tracked for key, tracked in self._tracked.items() if now - tracked.held_by_origin >= OVERDUE
+        }
+        oldest = notices.least(tracked.record.log_ends for tracked in orphans.values() if tracked.record)
         if starting or oldest:
             await notices.announce(self._bus, ClaimsNotice(rids=starting, oldest=oldest))
-        for request_id, watch in strays.items():
-            watch.record = watch.record or await find_record(self._bus, request_id)
-            if (failure := self._time_out(watch)) is not None:
+        for request_id, tracked in orphans.items():
+            tracked.record = tracked.record or await find_record(self._bus, request_id)
+            if (failure := self._time_out(tracked)) is not None:
                 self._end(
-                    AbortReq(rid=request_id, route=watch.route, rids=samples[request_id], failure=failure)
+                    AbortReq(rid=request_id, route=tracked.route, rids=samples[request_id], failure=failure)
                 )
 
-    def _time_out(self, watch: _Watch) -> Failure | None:
-        record, allowed = watch.record, float(LEASE)
+    def _time_out(self, tracked: _Tracked) -> Failure | None:
+        record, allowed = tracked.record, float(LEASE)
         if record is not None:
             if time.time() > record.deadline:
                 return TIMED_OUT
@@ -109,13 +113,15 @@ class Reaper:
                 return None
             if record.lifetime == "resumable":
                 # A gateway that is heard has let go of it. One that is silent may only be frozen.
-                allowed = max(record.grace / self._interval, DOUBT if watch.holder in self._heard else LEASE)
-        return ABANDONED if self._round - watch.held > allowed else None
+                allowed = max(
+                    record.grace / self._interval, OVERDUE if tracked.holder in self._heard else LEASE
+                )
+        return ABANDONED if self._round - tracked.held > allowed else None
 
     def _end(self, abort: AbortReq) -> None:
         assert abort.failure is not None
         logger.info("ending request %s: %s", abort.rid, abort.failure.code)
-        record = self._watched.pop(abort.rid).record
+        record = self._tracked.pop(abort.rid).record
         if record is None:
             self._bus.post(abort)
             return

@@ -3,11 +3,12 @@
 A request is acknowledged only once its outputs are stored. The logic runs on a thread of its own, so
 that heartbeats and lease renewals go on during a slow request.
 
-That thread works on one request at a time. For one that two workers have already lost, it first notes
-the trial in the broker, so that a crash is laid at that request's door and not at those held with it.
+That thread works on one request at a time. Before it begins a suspect (see `schemas.quarantine`), it counts
+the attempt in the broker, so that a crash is blamed on that request and not on those held with it.
 """
 
 import asyncio
+import hashlib
 import logging
 import time
 from collections.abc import Callable
@@ -16,12 +17,14 @@ from contextlib import aclosing, suppress
 from typing import Any
 
 from msgspec.structs import replace
+from nats.js.errors import KeyNotFoundError
 
 from tokenbus.infra.bus import REQUESTS, Bus, Delivery
+from tokenbus.infra.bus.link import Link
 from tokenbus.infra.bus.queue import RENEW_INTERVAL
-from tokenbus.infra.runtime.crash_counter import CrashCounter
 from tokenbus.infra.runtime.heartbeat import Vitals, beat, new_worker_id
 from tokenbus.infra.tasks import cancel
+from tokenbus.schemas import quarantine
 from tokenbus.schemas.base import BaseReq, Failure, Message
 from tokenbus.schemas.model import ModelCard
 from tokenbus.schemas.pooling import AnyJob, AnyRequest
@@ -33,15 +36,43 @@ logger = logging.getLogger(__name__)
 Handler = Callable[[Any], list[Message]]
 
 MAX_HELD = 16
-SUSPECT_AFTER = 2
-GUILTY_AFTER = 2
-"""Crashes on trial. One may be chance."""
-DRAIN_PATIENCE = 10.0
+DRAIN_TIMEOUT = 10.0
 
 BROKEN = Failure(message="The tokenizer failed on this request. See the server's log.", status=500)
-POISON = Failure(
-    message="This request crashes the tokenizer. See the server's log.", status=500, code="quarantined"
-)
+
+
+class CrashCounter:
+    """Counts how often a request was begun and not finished. A crash cannot lose a count in the broker."""
+
+    def __init__(self, link: Link, rid: str) -> None:
+        self._link = link
+        self._bucket = link.streams.state
+        self._key = f"trials.{hashlib.sha256(rid.encode()).hexdigest()[:24]}"
+
+    async def begin(self) -> int:
+        """Count one more attempt, and return how many came before it."""
+
+        async def get() -> int:
+            bucket = await self._link.js.key_value(self._bucket)
+            try:
+                return int((await bucket.get(self._key)).value or 0)
+            except KeyNotFoundError:
+                return 0
+            except ValueError as error:
+                self._link.count_garbage(error)
+                return 0
+
+        async def put() -> None:
+            await (await self._link.js.key_value(self._bucket)).put(self._key, b"%d" % (before + 1))
+
+        before = await self._link.retry(get)
+        await self._link.retry(put)
+        return before
+
+    async def clear(self) -> None:
+        # Deleting a key would leave a marker behind for good.
+        subject = f"$KV.{self._bucket}.{self._key}"
+        await self._link.retry(lambda: self._link.js.purge_stream(f"KV_{self._bucket}", subject=subject))
 
 
 class TokenizerWorker:
@@ -67,7 +98,7 @@ class TokenizerWorker:
             await self._draining.wait()
             cancel(pulling)
             with suppress(TimeoutError):  # what is left is delivered again
-                async with asyncio.timeout(DRAIN_PATIENCE):
+                async with asyncio.timeout(DRAIN_TIMEOUT):
                     while self._held:
                         await self._next_change()
                     await self._bus.link.retry(self._bus.link.nc.flush)
@@ -97,11 +128,12 @@ class TokenizerWorker:
     async def _serve(self, delivery: Delivery) -> None:
         request, loop = delivery.message, asyncio.get_running_loop()
         assert isinstance(request, BaseReq)
-        trials = CrashCounter(self._bus.link, request.rid) if delivery.count > SUSPECT_AFTER else None
+        is_suspect = quarantine.TOKENIZER.is_suspect(delivery.count - 1)
+        crashes = CrashCounter(self._bus.link, request.rid) if is_suspect else None
         try:
-            outputs = await loop.run_in_executor(self._thread, self._work, request, delivery, trials, loop)
+            outputs = await loop.run_in_executor(self._thread, self._work, request, delivery, crashes, loop)
             await asyncio.gather(*(stored for output in outputs for stored in self._bus.post(output)))
-            # Only now, so that it does not delay the first token.
+            # The prompt is recorded only now, so that it does not delay the first token.
             jobs = [_as_recorded(output) for output in outputs if isinstance(output, AnyJob)]
             if jobs and isinstance(request, AnyRequest):
                 record = PromptRecord(
@@ -120,21 +152,22 @@ class TokenizerWorker:
         self,
         request: BaseReq,
         delivery: Delivery,
-        trials: CrashCounter | None,
+        crashes: CrashCounter | None,
         loop: asyncio.AbstractEventLoop,
     ) -> list[Message]:
         self._busy_since = time.monotonic()
         try:
-            if trials and asyncio.run_coroutine_threadsafe(trials.begin(), loop).result() >= GUILTY_AFTER:
+            lone_crashes = asyncio.run_coroutine_threadsafe(crashes.begin(), loop).result() if crashes else 0
+            if quarantine.TOKENIZER.is_guilty(lone_crashes):
                 logger.error("request %s has crashed tokenizers, and is refused", request.rid)
-                return [_refusal(request, POISON)]
+                return [_refusal(request, quarantine.TOKENIZER.failure)]
             return [
                 replace(one, request_time=delivery.stored_time) if isinstance(one, TokenizerVerdict) else one
                 for one in self._handle(request)
             ]
         finally:
-            if trials:
-                asyncio.run_coroutine_threadsafe(trials.clear(), loop).result()
+            if crashes:
+                asyncio.run_coroutine_threadsafe(crashes.clear(), loop).result()
             self._busy_since = None
 
     async def _renew(self) -> None:

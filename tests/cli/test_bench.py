@@ -12,7 +12,7 @@ from tests.support.servers import TOKENBUS, Server, environment
 from tokenbus.cli.bench import BenchError
 from tokenbus.cli.bench.client import Endpoint
 from tokenbus.cli.bench.figures import figures_of, median_of
-from tokenbus.cli.bench.measure import Bench
+from tokenbus.cli.bench.run import Bench
 from tokenbus.cli.bench.stream import Stopwatch, Timing, Usage
 from tokenbus.cli.bench.workloads import WORKLOADS
 

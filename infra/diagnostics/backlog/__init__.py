@@ -7,6 +7,6 @@ report = await look_back(bus, since, until)     # a past window, from the logs a
 
 from tokenbus.infra.diagnostics.backlog.meter import Meter
 from tokenbus.infra.diagnostics.backlog.past import look_back
-from tokenbus.infra.diagnostics.backlog.report import Lane, Report, StageLoad, Verdict
+from tokenbus.infra.diagnostics.backlog.report import Bottleneck, Lane, Report, StageLoad
 
-__all__ = ["Lane", "Meter", "Report", "StageLoad", "Verdict", "look_back"]
+__all__ = ["Bottleneck", "Lane", "Meter", "Report", "StageLoad", "look_back"]

@@ -1,7 +1,7 @@
 """Measures the backlog as it is now, from the workers' heartbeats and a few look-ups. It reads no log.
 
-Each look calls the roll first, so that positions are fresh. One look can catch a worker at a bad moment,
-so lag is a mean over the looks of the last few seconds, without the worst of them.
+Each poll calls the roll first, so that positions are fresh. One poll can catch a worker at a bad moment,
+so lag is a mean over the polls of the last few seconds, without the worst of them.
 """
 
 import asyncio
@@ -13,32 +13,44 @@ from itertools import pairwise
 from statistics import fmean
 from typing import NamedTuple, cast
 
-from tokenbus.infra.bus import PARTITIONS, TEXT, Bus, Membership
-from tokenbus.infra.bus.reads import broker_offset, fail_fast
+from tokenbus.infra.bus import JOBS, PARTITIONS, PRIORITY_JOBS, REQUESTS, TEXT, Bus, Membership
+from tokenbus.infra.bus.reads import broker_offset, count_after, fail_fast, first_after, queue_state
 from tokenbus.infra.bus.snapshots import Snapshots
-from tokenbus.infra.diagnostics.backlog.readings import Reading, Readings, read_jobs, read_log, read_requests
+from tokenbus.infra.bus.streams import Log
 from tokenbus.infra.diagnostics.backlog.report import (
     FLOW,
+    NOTICEABLE,
     STEPS,
     UNITS,
     Lane,
     LaneId,
     Report,
     State,
+    find_bottleneck,
     stage_load,
 )
-from tokenbus.infra.diagnostics.backlog.verdict import NOTICEABLE, judge
 from tokenbus.infra.runtime.partition import INPUTS
 from tokenbus.schemas.status import Stage, WorkerStatus
 
 WINDOW = 5.0
-MAX_LOOKS = 64
+MAX_POLLS = 64
 CLOCK_INTERVAL = 60.0
 
+
+class Reading(NamedTuple):
+    """One poll of one lane: how much waits, and since when."""
+
+    depth: int
+    oldest: float
+    done: Mapping[str, int]
+    """Running totals of work done, by the worker that counts them. A new worker starts from zero."""
+
+
+Readings = dict[LaneId, Reading]
 _NOTHING = Reading(0, 0.0, {})
 
 
-class _Look(NamedTuple):
+class _Poll(NamedTuple):
     time: float
     readings: Readings
     tokens: dict[str, int]
@@ -47,25 +59,25 @@ class _Look(NamedTuple):
 class Meter:
     def __init__(self, bus: Bus, membership: Membership) -> None:
         self._bus, self._membership = bus, membership
-        self._looks: deque[_Look] = deque(maxlen=MAX_LOOKS)
+        self._polls: deque[_Poll] = deque(maxlen=MAX_POLLS)
         self._positions: dict[LaneId, int] = {}
         self._stepped: dict[str, tuple[int, float]] = {}
         """Each busy executor's count of steps, and when that was first seen."""
         self._unanswered: dict[str, float] = {}
         """Since when each gateway owes an answer to the roll call."""
         self._offset, self._offset_time = 0.0, -math.inf
-        self._turn = asyncio.Lock()
+        self._lock = asyncio.Lock()
 
     async def measure(self) -> Report:
-        """Take one more look. Rates need two. Raises BusError if the broker is away."""
-        async with self._turn:
-            look = await self._look()
-            self._looks.append(look)
-            while self._looks[0].time < look.time - WINDOW:
-                self._looks.popleft()
-            return self._report(look)
+        """Take one more poll. Rates need two. Raises BusError if the broker is away."""
+        async with self._lock:
+            poll = await self._poll()
+            self._polls.append(poll)
+            while self._polls[0].time < poll.time - WINDOW:
+                self._polls.popleft()
+            return self._report(poll)
 
-    async def _look(self) -> _Look:
+    async def _poll(self) -> _Poll:
         if time.monotonic() - self._offset_time > CLOCK_INTERVAL:
             self._offset, self._offset_time = await broker_offset(self._bus), time.monotonic()
         now = time.time() + self._offset
@@ -78,15 +90,15 @@ class Meter:
         }
         executors = self._workers("executor")
         parts = await asyncio.gather(
-            read_requests(self._bus, now),
-            read_jobs(self._bus, executors, now),
+            _read_requests(self._bus, now),
+            _read_jobs(self._bus, executors, now),
             *(self._read_partition(stage, number, now) for stage in INPUTS for number in range(PARTITIONS)),
             *(self._read_route(gateway, now) for gateway in self._workers("gateway")),
         )
         readings = {lane: reading for part in parts for lane, reading in part.items()}
         readings[LaneId("executor", STEPS)] = self._read_steps(executors, now)
         tokens = {one.worker: one.engine.generation_tokens for one in executors if one.engine}
-        return _Look(now, readings, tokens)
+        return _Poll(now, readings, tokens)
 
     async def _read_partition(self, stage: Stage, number: int, now: float) -> Readings:
         lane = LaneId(stage, str(number))
@@ -97,13 +109,13 @@ class Meter:
             position = max(saved, self._positions.get(lane, 0))
         self._positions[lane] = position
         done = {one.worker: one.handled.get(number, 0) for one in owners}
-        return {lane: await read_log(self._bus, INPUTS[stage], number, position, done, now)}
+        return {lane: await _read_log(self._bus, INPUTS[stage], number, position, done, now)}
 
     async def _read_route(self, gateway: WorkerStatus, now: float) -> Readings:
         if gateway.position is None:  # its last word, as it leaves
             return {}
         done = {gateway.worker: gateway.counters.get("received", 0)}
-        reading = await read_log(self._bus, TEXT, gateway.worker, gateway.position, done, now)
+        reading = await _read_log(self._bus, TEXT, gateway.worker, gateway.position, done, now)
         # Its clients wait on their sockets, where the bus cannot see them, for as long as the roll call does.
         deaf = now - self._unanswered.get(gateway.worker, now)
         return {LaneId("gateway", gateway.worker): reading._replace(oldest=max(reading.oldest, deaf))}
@@ -118,7 +130,7 @@ class Meter:
                     self._stepped[executor.worker] = engine.steps, since if steps == engine.steps else now
         return Reading(0, max((now - since for _, since in self._stepped.values()), default=0.0), done)
 
-    def _report(self, look: _Look) -> Report:
+    def _report(self, poll: _Poll) -> Report:
         states: dict[Stage, State] = dict.fromkeys(FLOW, "up")
         if self._membership.paused():
             states["executor"] = "paused"
@@ -131,22 +143,22 @@ class Meter:
                 states[stage],
                 len(self._workers(stage)),
                 UNITS[stage],
-                [self._lane(lane) for lane in look.readings if lane.stage == stage],
+                [self._lane(lane) for lane in poll.readings if lane.stage == stage],
             )
             for stage in FLOW
         ]
-        speed = self._rate([one.tokens for one in self._looks])
+        speed = self._rate([one.tokens for one in self._polls])
         return Report(
             model=self._bus.streams.model,
-            since=self._looks[0].time,
-            until=look.time,
+            since=self._polls[0].time,
+            until=poll.time,
             tokens_per_second=speed,
-            verdict=judge(stages, speed),
+            verdict=find_bottleneck(stages, speed),
             stages=stages,
         )
 
     def _lane(self, lane: LaneId) -> Lane:
-        readings = [look.readings.get(lane, _NOTHING) for look in self._looks]
+        readings = [poll.readings.get(lane, _NOTHING) for poll in self._polls]
         ages = sorted(reading.oldest for reading in readings)
         return Lane(
             name=lane.name,
@@ -162,8 +174,52 @@ class Meter:
             for before, after in pairwise(totals)
             for name in after.keys() & before.keys()
         )
-        elapsed = self._looks[-1].time - self._looks[0].time
+        elapsed = self._polls[-1].time - self._polls[0].time
         return gained / elapsed if elapsed > 0 else 0.0
 
     def _workers(self, stage: Stage) -> list[WorkerStatus]:
         return [worker for worker in self._membership.workers() if worker.stage == stage]
+
+
+async def _read_requests(bus: Bus, now: float) -> Readings:
+    """A request stays in its queue until its jobs are stored, so those that tokenizers hold count too."""
+    state = await queue_state(bus, REQUESTS)
+    depth = state.waiting + state.held
+    first = await first_after(bus, REQUESTS, 0) if depth else None
+    oldest = max(now - first.time, 0.0) if first else 0.0
+    return {LaneId("tokenizer", REQUESTS.name): Reading(depth, oldest, {"": state.done})}
+
+
+async def _read_jobs(bus: Bus, executors: list[WorkerStatus], now: float) -> Readings:
+    """A job stays in its queue while it runs, so only those count that have no slot yet.
+
+    Some of these have been delivered: executors poll ahead, and one that is frozen or dead holds jobs
+    that it does not report. Slots go in order, so they are taken to be the latest deliveries.
+    """
+    states = {queue: await queue_state(bus, queue) for queue in (JOBS, PRIORITY_JOBS)}
+    unstarted = max(sum(state.held for state in states.values()) - sum(map(_started_jobs, executors)), 0)
+    readings = {}
+    for queue, state in states.items():
+        held = min(unstarted, state.held)
+        unstarted -= held
+        after = 0 if held == state.held else state.delivered - held
+        first = await first_after(bus, queue, after) if held + state.waiting else None
+        oldest = max(now - first.time, 0.0) if first else 0.0
+        readings[LaneId("executor", queue.name)] = Reading(held + state.waiting, oldest, {"": state.done})
+    return readings
+
+
+async def _read_log(
+    bus: Bus, log: Log, key: int | str, position: int, done: Mapping[str, int], now: float
+) -> Reading:
+    """`position` is the log's reader's as of `now`. What has come since then has had no chance to be read."""
+    first = await first_after(bus, log, position, key)
+    if first is None or first.time > now:
+        return Reading(0, 0.0, done)
+    return Reading(await count_after(bus, log, position, key), now - first.time, done)
+
+
+def _started_jobs(executor: WorkerStatus) -> int:
+    jobs, samples = executor.tables.get("jobs", 0), executor.tables.get("samples", 0)
+    waiting = executor.engine.waiting if executor.engine else 0
+    return max(jobs - math.ceil(waiting * jobs / samples), 0) if samples else 0

@@ -14,10 +14,25 @@ from tokenbus.infra.bus import REQUESTS, SAMPLED, TEXT, TOKENS, Bus
 from tokenbus.infra.bus.reads import fail_fast, first_after, position_at, read_up_to, stream_info
 from tokenbus.infra.bus.state import read_pause
 from tokenbus.infra.bus.streams import RECORDS, Log
-from tokenbus.infra.diagnostics.backlog.report import FLOW, UNITS, Lane, LaneId, Report, State, stage_load
-from tokenbus.infra.diagnostics.backlog.traffic import TOKENIZER, Traffic
-from tokenbus.infra.diagnostics.backlog.verdict import judge
-from tokenbus.infra.diagnostics.backlog.waits import Span, Tally, Wait, busy_time, tally
+from tokenbus.infra.diagnostics.backlog.report import (
+    FLOW,
+    UNITS,
+    Lane,
+    LaneId,
+    Report,
+    State,
+    find_bottleneck,
+    stage_load,
+)
+from tokenbus.infra.diagnostics.backlog.traffic import (
+    TOKENIZER,
+    Span,
+    Traffic,
+    Wait,
+    WaitStats,
+    busy_time,
+    wait_stats,
+)
 
 OUTPUTS = (SAMPLED, TOKENS, TEXT)
 BUDGET = 20_000
@@ -34,7 +49,7 @@ async def look_back(bus: Bus, since: float, until: float, budget: int = BUDGET) 
     """The window is cut to what the logs still hold. Raises BusError if the broker is away."""
     edge = await _edge(bus)
     window = Span(min(max(since, edge), until), until)
-    tallies: defaultdict[LaneId, list[Tally]] = defaultdict(list)
+    stats: defaultdict[LaneId, list[WaitStats]] = defaultdict(list)
     read = busy = tokens = 0.0
     for span in await _stretches(bus, window, budget):
         traffic = await _read(bus, span, edge)
@@ -42,7 +57,7 @@ async def look_back(bus: Bus, since: float, until: float, budget: int = BUDGET) 
         if (untokenized := await first_after(bus, REQUESTS, 0)) is not None:
             lanes[TOKENIZER].append(Wait(untokenized.time))
         for lane, waits in lanes.items():
-            tallies[lane].append(tally(waits, span))
+            stats[lane].append(wait_stats(waits, span))
         read += span.end - span.start
         busy += busy_time((wait for waits in lanes.values() for wait in waits), span)
         tokens += sum(count for time, count in traffic.tokens if span.start <= time < span.end)
@@ -51,7 +66,7 @@ async def look_back(bus: Bus, since: float, until: float, budget: int = BUDGET) 
     stages = []
     for stage in FLOW:
         state: State = "paused" if stage == "executor" and pause and pause.time <= since else "unknown"
-        own = [_lane(lane, parts, read, busy) for lane, parts in tallies.items() if lane.stage == stage]
+        own = [_lane(lane, parts, read, busy) for lane, parts in stats.items() if lane.stage == stage]
         if stage == "gateway":  # those that came and went within the margins
             own = [lane for lane in own if lane.depth or lane.rate]
         stages.append(stage_load(stage, state, None, "requests" if stage == "gateway" else UNITS[stage], own))
@@ -62,12 +77,12 @@ async def look_back(bus: Bus, since: float, until: float, budget: int = BUDGET) 
         until=window.end,
         coverage=min(read / (window.end - window.start), 1.0) if read else 1.0,
         tokens_per_second=speed,
-        verdict=judge(stages, speed),
+        verdict=find_bottleneck(stages, speed),
         stages=stages,
     )
 
 
-def _lane(lane: LaneId, parts: list[Tally], read: float, busy: float) -> Lane:
+def _lane(lane: LaneId, parts: list[WaitStats], read: float, busy: float) -> Lane:
     """Lag is averaged over the time with work in the pipeline, so idle hours do not hide a slow minute."""
     lag = sum(part.area for part in parts) / busy if busy else 0.0
     if lane.stage == "gateway":  # only two messages of a request are dated, and they speak for the rest
@@ -82,7 +97,7 @@ def _lane(lane: LaneId, parts: list[Tally], read: float, busy: float) -> Lane:
 
 
 async def _edge(bus: Bus) -> float:
-    """From when on no log has discarded anything. Before that, an input's output may be missing."""
+    """The time since which no log has discarded anything. Before that, an input's output may be missing."""
     firsts = [await first_after(bus, log, 0) for log in OUTPUTS]
     return max((first.time for first in firsts if first and first.position > 1), default=-math.inf)
 

@@ -1,4 +1,11 @@
-"""What a measurement of the backlog says. Times are in seconds, on the broker's clock."""
+"""What a measurement of the backlog says, and which stage is the bottleneck. No I/O, and no clock.
+
+Times are in seconds, on the broker's clock.
+
+Rates cannot name the bottleneck: every stage of a pipeline runs at the pace of the slowest. Work waits in
+front of the slowest, so lag can. A slow stage also holds up those before it, which keep their slots and jobs
+until it has answered, and it wakes them in bursts. So of stages that lag alike, the last one is to blame.
+"""
 
 from typing import Literal, NamedTuple
 
@@ -11,6 +18,19 @@ UNITS: dict[Stage, str] = dict.fromkeys(FLOW, "messages") | {"tokenizer": "reque
 
 STEPS = "steps"
 """The executors' lane in which running samples wait for their next token. It holds no jobs."""
+NOTICEABLE = 0.1
+"""Seconds of lag. A stage that keeps up has about a millisecond."""
+ALIKE = 0.5
+"""The share of the worst lag that counts as lagging alike."""
+SERIOUS = 2.0
+"""Seconds of lag that always count as alike. With a stage so far behind, more executors would not help."""
+TROUBLES = {
+    "silent": "none of its workers answers",
+    "starting": "its workers are still starting",
+    "stalled": "its workers are stuck",
+    "unowned": "some of its partitions have no owner",
+    "paused": "generation is paused, until POST /continue_generation",
+}
 
 State = Literal["up", "paused", "silent", "starting", "stalled", "unowned", "unknown"]
 
@@ -48,7 +68,7 @@ class StageLoad(Record, frozen=True, kw_only=True):
     lanes: list[Lane]
 
 
-class Verdict(Record, frozen=True, kw_only=True):
+class Bottleneck(Record, frozen=True, kw_only=True):
     stage: Stage | None
     """The bottleneck, if there is one."""
     text: str
@@ -61,7 +81,7 @@ class Report(Record, frozen=True, kw_only=True):
     coverage: float = 1.0
     """The share of the window that was read. A long one is sampled."""
     tokens_per_second: float
-    verdict: Verdict
+    verdict: Bottleneck
     stages: list[StageLoad]
 
 
@@ -86,3 +106,52 @@ def duration(seconds: float) -> str:
     if seconds < 120:
         return f"{seconds:.1f} s"
     return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
+
+
+def find_bottleneck(stages: list[StageLoad], tokens_per_second: float) -> Bottleneck:
+    """`stages` are in the order of the flow."""
+    if all(load.state == "silent" for load in stages):
+        return Bottleneck(stage=None, text="No worker of this model is running.")
+    if down := [load for load in stages if load.state in TROUBLES]:
+        worst = max(down, key=lambda load: load.oldest)
+        others = "".join(
+            f" The {_name(load)} is down too."
+            for load in down
+            if load is not worst and load.state != "paused"
+        )
+        return _blame(worst, TROUBLES[worst.state], others)
+    worst_lag = max(load.lag for load in stages)
+    if worst_lag < NOTICEABLE:
+        return Bottleneck(stage=None, text=_all_clear(stages, tokens_per_second))
+    bar = max(NOTICEABLE, min(ALIKE * worst_lag, SERIOUS))
+    worst = next(load for load in reversed(stages) if load.lag >= bar)
+    return _blame(worst, _how(worst))
+
+
+def _blame(load: StageLoad, reason: str, more: str = "") -> Bottleneck:
+    return Bottleneck(stage=load.stage, text=f"The {_name(load)} is the bottleneck: {reason}.{more}")
+
+
+def _how(load: StageLoad) -> str:
+    lane, lag = max(load.lanes, key=lambda lane: lane.lag), duration(load.lag)
+    if lane.name == STEPS:
+        return f"running samples go {lag} without a token"
+    if load.stage == "executor":
+        return f"jobs wait {lag} to start"
+    alone = len(load.lanes) > 1 and sum(one.lag >= ALIKE * lane.lag for one in load.lanes) == 1
+    kind = "route" if load.stage == "gateway" else "partition"
+    return f"it runs {lag} behind" + (f" on {kind} {lane.name}" if alone else "")
+
+
+def _all_clear(stages: list[StageLoad], tokens_per_second: float) -> str:
+    if not tokens_per_second and not any(load.rate or load.depth for load in stages):
+        return "No bottleneck: there is no traffic."
+    text = "No bottleneck: every stage keeps up" + (" with the executor." if tokens_per_second else ".")
+    longest = max(stages, key=lambda load: load.oldest)
+    if longest.oldest >= SERIOUS:
+        text += f" The longest wait was {duration(longest.oldest)}, for the {_name(longest)}."
+    return text
+
+
+def _name(load: StageLoad) -> str:
+    return load.stage.replace("-", " ")

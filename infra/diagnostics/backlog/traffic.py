@@ -1,18 +1,20 @@
 """Works out from a stretch of the logs how long each piece of work waited for each stage. No I/O.
 
 The logs do not say when a message was read, but they date what was made of it: the stage had read a
-batch once its output holds the batch's first row. The queues forget, but a verdict says when its request
-came, and a record when its jobs were queued and when its gateway had its verdict and its finish.
+batch once its output holds the batch's first row. The queues forget, but the tokenizer's verdict says when
+a request came, and its record says when its jobs were queued and when its gateway had the verdict and finish.
 """
 
 import math
 from collections import defaultdict, deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from itertools import accumulate
+from statistics import median
+from typing import NamedTuple
 
 from tokenbus.infra.bus import JOBS, PARTITIONS, PRIORITY_JOBS, REQUESTS, SAMPLED, TEXT, TOKENS
 from tokenbus.infra.bus.streams import Log
 from tokenbus.infra.diagnostics.backlog.report import STEPS, LaneId
-from tokenbus.infra.diagnostics.backlog.waits import Wait, in_order
 from tokenbus.schemas.base import Message
 from tokenbus.schemas.ids import partition_of
 from tokenbus.schemas.outputs import BatchOutput
@@ -22,6 +24,33 @@ from tokenbus.schemas.status import Stage
 from tokenbus.schemas.timeline import RequestStage
 
 TOKENIZER = LaneId("tokenizer", REQUESTS.name)
+
+
+class Wait(NamedTuple):
+    """When one piece of work came, and when it went."""
+
+    since: float
+    until: float = math.inf
+    served: bool = True
+    """False if it ended some other way, which does not show that the stage had got so far."""
+    counts: bool = True
+    """Whether it counts toward the rate."""
+
+
+class Span(NamedTuple):
+    start: float
+    end: float
+
+
+class WaitStats(NamedTuple):
+    depth: int
+    """The most that waited at once."""
+    longest: float
+    usual: float
+    """The median wait."""
+    done: int
+    area: float
+    """The age of the oldest, integrated over time."""
 
 
 class _Boundary:
@@ -63,16 +92,16 @@ class Traffic:
 
     def __init__(self, begin: float) -> None:
         self._begin = begin
-        self._judging, self._decoding = _Boundary("output-processor"), _Boundary("detokenizer")
+        self._processing, self._decoding = _Boundary("output-processor"), _Boundary("detokenizer")
         self._tokenizing: dict[str, Wait] = {}
         self._steps: list[Wait] = []
         self._first_row: dict[str, float] = {}
         self._last_row: dict[str, float] = {}
-        """Of the samples that have not finished."""
+        """When the latest row of each unfinished sample was stored."""
         self._records: dict[str, RequestRecord] = {}
         self._routes: defaultdict[str, list[Wait]] = defaultdict(list)
         self.tokens: list[tuple[float, int]] = []
-        """When how many were sampled."""
+        """The time of each step, and how many tokens it sampled."""
 
     def add(self, log: Log, time: float, message: Message) -> None:
         if isinstance(message, RequestRecord):
@@ -83,14 +112,14 @@ class Traffic:
             if log is SAMPLED:
                 self._add_step(time, message)
             elif log is TOKENS:
-                self._add_judged(time, message)
+                self._add_processed(time, message)
             elif log is TEXT:
                 self._decoding.take(time, message)
 
     def waits(self) -> dict[LaneId, list[Wait]]:
         """Whatever the stretch does not see served is taken to wait still."""
         steps = self._steps
-        if self._judging.caught_up:  # or a sample may have finished without our knowing
+        if self._processing.caught_up:  # or a sample may have finished without our knowing
             steps = steps + [Wait(time) for time in self._last_row.values() if time >= self._begin]
         jobs: dict[str, list[Wait]] = {JOBS.name: [], PRIORITY_JOBS.name: []}
         for record in self._records.values():
@@ -99,7 +128,7 @@ class Traffic:
             TOKENIZER: list(self._tokenizing.values()),
             **{LaneId("executor", name): in_order(waits) for name, waits in jobs.items()},
             LaneId("executor", STEPS): steps,
-            **dict(self._judging.waits()),
+            **dict(self._processing.waits()),
             **dict(self._decoding.waits()),
             # A route is read in order, so a slow client is not held against its gateway.
             **{LaneId("gateway", route): in_order(waits) for route, waits in self._routes.items()},
@@ -107,7 +136,7 @@ class Traffic:
 
     def _add_step(self, time: float, batch: BatchOutput) -> None:
         if time >= self._begin:
-            self._judging.put(time, batch)
+            self._processing.put(time, batch)
         if (before := self._last_row.get(batch.rids[0])) is not None:
             self._steps.append(Wait(before, time, counts=False))
         for rid in set(batch.rids).difference(self._first_row):
@@ -115,8 +144,8 @@ class Traffic:
         self._last_row.update(dict.fromkeys(batch.rids, time))
         self.tokens.append((time, sum(map(len, batch.token_ids))))
 
-    def _add_judged(self, time: float, batch: BatchOutput) -> None:
-        self._judging.take(time, batch)
+    def _add_processed(self, time: float, batch: BatchOutput) -> None:
+        self._processing.take(time, batch)
         if time >= self._begin:
             self._decoding.put(time, batch)
         for rid, extras in zip(batch.rids, batch.extras, strict=True):
@@ -151,3 +180,43 @@ class Traffic:
                 yield Wait(queued, queued + (waited or 0.0), served=False, counts=outcome.kind == "completed")
             elif queued >= self._begin or not any(starts):  # or it may have run before the stretch
                 yield Wait(queued)
+
+
+def in_order(waits: Iterable[Wait]) -> list[Wait]:
+    """For a lane that is served in order: whatever came before one that was served waited no longer."""
+    capped, bound = [], math.inf
+    for wait in sorted(waits, reverse=True):
+        capped.append(wait._replace(until=min(wait.until, bound)))
+        if wait.served:
+            bound = min(bound, wait.until)
+    return capped[::-1]
+
+
+def wait_stats(waits: Iterable[Wait], span: Span) -> WaitStats:
+    inside = sorted(wait for wait in waits if wait.since < span.end and wait.until >= span.start)
+    area, covered = 0.0, span.start
+    for wait in inside:  # each is the oldest from when all earlier ones have gone
+        begin, end = max(wait.since, covered), min(wait.until, span.end)
+        if end > begin:
+            area += ((end - wait.since) ** 2 - (begin - wait.since) ** 2) / 2
+            covered = end
+    waiting = [wait for wait in inside if wait.until > span.start]
+    changes = sorted(change for wait in waiting for change in ((wait.since, 1), (wait.until, -1)))
+    lengths = [min(wait.until, span.end) - wait.since for wait in inside] or [0.0]
+    return WaitStats(
+        depth=max(accumulate((step for _, step in changes), initial=0)),
+        longest=max(lengths),
+        usual=median(lengths),
+        done=sum(wait.counts and wait.until < span.end for wait in inside),
+        area=area,
+    )
+
+
+def busy_time(waits: Iterable[Wait], span: Span) -> float:
+    """For how long anything waited."""
+    total, covered = 0.0, span.start
+    for wait in sorted(waits):
+        begin, end = max(wait.since, covered), min(wait.until, span.end)
+        if end > begin:
+            total, covered = total + end - begin, end
+    return total

@@ -6,12 +6,20 @@ tokens = tokens_of(history, history.record.sample_ids()[0])
 """
 
 from tokenbus.infra.diagnostics.history.find import WHY_NOT_FOUND, Found, find, recent
-from tokenbus.infra.diagnostics.history.gather import gather
-from tokenbus.infra.diagnostics.history.output import Output, Row, outputs
-from tokenbus.infra.diagnostics.history.request import Entry, History
+from tokenbus.infra.diagnostics.history.request import (
+    BOUNDARIES,
+    Entry,
+    History,
+    Output,
+    Row,
+    outputs,
+    rows_of,
+)
+from tokenbus.infra.diagnostics.history.scan import gather, part_about
 from tokenbus.infra.diagnostics.history.tokens import Token, tokens_of
 
 __all__ = [
+    "BOUNDARIES",
     "WHY_NOT_FOUND",
     "Entry",
     "Found",
@@ -22,6 +30,8 @@ __all__ = [
     "find",
     "gather",
     "outputs",
+    "part_about",
     "recent",
+    "rows_of",
     "tokens_of",
 ]

@@ -26,7 +26,7 @@ _ID = re.compile(rf"(?:\w+[-_])?([0-9a-f]{{{REQUEST_ID_LENGTH}}})(?:[0-9a-f]{{4}
 class Found(NamedTuple):
     bus: Bus
     record: RequestRecord
-    """It still has its secret, which nobody may be shown."""
+    """The record still has its secret, which nobody may be shown."""
 
 
 async def find(buses: Iterable[Bus], name: str) -> list[Found]:

@@ -1,48 +1,172 @@
-"""Reads one request's messages from one subject of a log, and leaves everyone else's undecoded."""
+"""Gathers one request's history. It reads each log from the request's arrival to its end, and no further.
+
+The logs are read against the flow. So even for a request that is running, whatever a stage is seen to
+have written comes with all of the input that it was made from.
+"""
 
 import asyncio
+import math
 from collections.abc import Callable, Container
 from contextlib import aclosing
+from time import time as wall_clock
 
 from msgspec.structs import replace
 
-from tokenbus.infra.bus import Bus, BusError, Cursor
-from tokenbus.infra.bus.reads import last_position
+from tokenbus.infra.bus import SAMPLED, TEXT, TOKENS, Bus, BusError, Cursor
+from tokenbus.infra.bus.identity import on_record
+from tokenbus.infra.bus.reads import fail_fast, find_prompts, last_position, stream_info
+from tokenbus.infra.bus.snapshots import Snapshots
 from tokenbus.infra.bus.streams import Log
-from tokenbus.infra.diagnostics.history.request import Entry
+from tokenbus.infra.diagnostics.history.request import BOUNDARIES, Entry, History, outputs
+from tokenbus.infra.runtime.partition import INPUTS
 from tokenbus.schemas.base import BaseBatchReq, BaseReq, Message
 from tokenbus.schemas.codec import ObjectRef
+from tokenbus.schemas.control import AbortReq, Claim
 from tokenbus.schemas.ids import request_id_of
+from tokenbus.schemas.outputs import BatchOutput
+from tokenbus.schemas.records import RequestRecord
 
-PATIENCE = 15.0
-TURN = 64
+OVERRUN = 0.05
+"""Seconds past its last finish for which a request's sampled rows are read: the executor runs on a little."""
+SKEW = 30.0
+"""Seconds by which the clocks of a cluster's nodes may differ."""
+SCAN_TIMEOUT = 15.0
+YIELD_EVERY = 64
 """Messages after which other tasks get a turn, since a gateway's live streams may share the loop."""
-
-_STAND_IN = str(ObjectRef.__struct_config__.tag).encode()
-
+_OBJECT_REF = str(ObjectRef.__struct_config__.tag).encode()
 Done = Callable[[Entry | None, int, float], bool]
 """Given a message's part for the request, if any, and its position and time: whether to stop there."""
 
 
-async def scan(bus: Bus, log: Log, key: int | str, request_id: str, after: int, done: Done) -> list[Entry]:
-    """It stops when `done`, or at what was the subject's last message when it began."""
+class _Finishes:
+    """Ends the scan of a stage's output once every sample has finished, or at `last`."""
+
+    def __init__(self, record: RequestRecord, last: float = math.inf, latest: float = math.inf) -> None:
+        self._waiting, self._last, self._latest = set(record.sample_ids()), last, latest
+        self.time = math.inf
+        """When the end was stored."""
+
+    def __call__(self, entry: Entry | None, position: int, time: float) -> bool:
+        if entry is not None and isinstance(batch := entry.message, BatchOutput):
+            rows = zip(batch.rids, batch.extras, strict=True)
+            self._waiting -= {rid for rid, extras in rows if extras is not None and extras.finish is not None}
+        if not self._waiting or position >= self._last:
+            self.time = time
+        return self.time < math.inf or time > self._latest
+
+
+class _Causes:
+    """Ends the scan of the sampled log after the output processor's last finish, once that is explained."""
+
+    def __init__(self, processed: list[Entry], time: float) -> None:
+        self._time = time
+        self._tokens, self._aborts = {}, set()
+        for rid, output in outputs(processed).items():
+            if output.token_ids:
+                self._tokens[rid] = len(output.token_ids)
+            if output.finish is not None and output.finish.reason == "abort":
+                self._aborts.add(rid)
+
+    @property
+    def missing(self) -> bool:
+        return bool(self._tokens or self._aborts)
+
+    def __call__(self, entry: Entry | None, position: int, time: float) -> bool:
+        message = entry and entry.message
+        if isinstance(message, BatchOutput):
+            for rid, offset, tokens in zip(message.rids, message.offsets, message.token_ids, strict=True):
+                if offset + len(tokens) >= self._tokens.get(rid, math.inf):
+                    del self._tokens[rid]
+        elif isinstance(message, AbortReq):
+            self._aborts -= set(message.rids)
+        return time > self._time + (SKEW if self.missing else OVERRUN)
+
+
+async def gather(bus: Bus, record: RequestRecord) -> History:
+    """Raises BusError if the broker is away."""
+    identity, _ = await fail_fast(bus, lambda: on_record(bus))
+    logs: dict[str, list[Entry]] = {log.name: [] for log in BOUNDARIES}
+    history = History(
+        model=bus.streams.model,
+        read_time=wall_clock(),
+        identity=identity,
+        record=replace(record, secret=b""),
+        logs=logs,
+    )
+    outcome = record.outcome
+    if outcome is not None and outcome.kind == "refused":
+        return history
+
+    handled = {}
+    for stage, log in INPUTS.items():
+        if (snapshot := await fail_fast(bus, Snapshots(bus.link, stage, record.partition).load)) is not None:
+            handled[log.name] = snapshot.position
+    after = {log: record.log_ends.get(log.name, 0) for log in BOUNDARIES}
+    after[TEXT] = max(after[TEXT], record.first_position - 1)
+    # A request that fails ends with its first failure, and its other samples are aborted after that.
+    last = outcome.last_position if outcome is not None and outcome.kind == "completed" else None
+
+    text = _Finishes(record, last=last or math.inf)
+    logs[TEXT.name] = await _scan(bus, TEXT, record.route, record.rid, after[TEXT], text)
+    # A finish that the detokenizer gave is followed by the output processor's, not preceded by it.
+    processed = _Finishes(record, latest=text.time + SKEW)
+    logs[TOKENS.name] = await _scan(bus, TOKENS, record.partition, record.rid, after[TOKENS], processed)
+    causes = _Causes(logs[TOKENS.name], min(processed.time, text.time + SKEW))
+    logs[SAMPLED.name] = await _scan(bus, SAMPLED, record.partition, record.rid, after[SAMPLED], causes)
+
+    # A log that is shorter than it is known to have been has lost its end, as in a power cut.
+    reached = handled | {TEXT.name: (outcome and outcome.last_position) or 0}
+    ended = {SAMPLED: not causes.missing, TOKENS: processed.time < math.inf, TEXT: text.time < math.inf}
+    discarded = []
+    for log in BOUNDARIES:
+        begun = _has_beginning(record, log, logs[log.name])
+        if begun and ended[log]:
+            continue
+        state = (await stream_info(bus, log)).state
+        shortened = state.last_seq < max(after[log], reached.get(log.name, 0))
+        if shortened or (not begun and state.first_seq > after[log] + 1):
+            discarded.append(log.name)
+    return replace(history, prompts=await find_prompts(bus, record.rid), discarded=discarded, handled=handled)
+
+
+def _has_beginning(record: RequestRecord, log: Log, entries: list[Entry]) -> bool:
+    """A log's edge may have passed the request's arrival, and yet have taken nothing of it."""
+    claims: set[int] = set()
+    begun: dict[str, bool] = {}
+    for entry in entries:
+        message = entry.message
+        if isinstance(message, Claim):
+            claims.add(entry.position)
+        elif isinstance(message, BatchOutput):
+            for rid, attempt, offset in zip(message.rids, message.attempts, message.offsets, strict=True):
+                begun.setdefault(rid, offset == 0 and (log is not SAMPLED or attempt in claims))
+    if not all(begun.get(rid) for rid in record.sample_ids()):
+        return False
+    return log is SAMPLED or not any(output.gap for output in outputs(entries).values())
+
+
+async def _scan(bus: Bus, log: Log, key: int | str, request_id: str, after: int, done: Done) -> list[Entry]:
+    """Read one request's messages from one subject of a log, and leave everyone else's undecoded.
+
+    The scan stops when `done`, or at what was the subject's last message when it began.
+    """
     if (end := await last_position(bus, log, key)) <= after:
         return []
     entries, needle, count = [], request_id.encode(), 0
     cursor, loop = Cursor(bus.link, log, key, after), asyncio.get_running_loop()
     try:
-        async with asyncio.timeout(PATIENCE) as limit, aclosing(cursor.deliveries()) as deliveries:
+        async with asyncio.timeout(SCAN_TIMEOUT) as limit, aclosing(cursor.deliveries()) as deliveries:
             async for payload, metadata in deliveries:
                 position, time, entry = metadata.sequence.stream, metadata.timestamp.timestamp(), None
-                if needle in payload or _STAND_IN in payload[:32]:
+                if needle in payload or _OBJECT_REF in payload[:32]:
                     message = await bus.link.unpack(payload, log.carries)
                     if message is not None and (own := part_about(message, {request_id})) is not None:
                         entries.append(entry := Entry(position=position, time=time, message=own))
                 cursor.position = position
                 if done(entry, position, time) or position >= end:
                     break
-                if (count := count + 1) % TURN == 0:
-                    limit.reschedule(loop.time() + PATIENCE)
+                if (count := count + 1) % YIELD_EVERY == 0:
+                    limit.reschedule(loop.time() + SCAN_TIMEOUT)
                     await asyncio.sleep(0)
     except TimeoutError:
         raise BusError(f"the broker stopped sending the {log.name} log") from None
@@ -50,7 +174,7 @@ async def scan(bus: Bus, log: Log, key: int | str, request_id: str, after: int, 
 
 
 def part_about(message: Message, request_ids: Container[str]) -> Message | None:
-    """Without the rows and samples of other requests. None if nothing is left."""
+    """The message without the rows and samples of other requests. None if nothing is left."""
     if isinstance(message, BaseBatchReq):
         rows = [row for row, rid in enumerate(message.rids) if request_id_of(rid) in request_ids]
         return message.select(rows) if rows else None

@@ -6,8 +6,7 @@ from typing import Literal
 import msgspec
 
 from tokenbus.infra.bus import SAMPLED, TEXT
-from tokenbus.infra.diagnostics.history.output import Output, Row, outputs
-from tokenbus.infra.diagnostics.history.request import History
+from tokenbus.infra.diagnostics.history.request import History, Output, Row, outputs
 from tokenbus.schemas.control import Claim, OutputSpec
 from tokenbus.schemas.model import Markers
 from tokenbus.schemas.reasoning_parser import ReasoningParser
@@ -20,7 +19,7 @@ class Token(msgspec.Struct, kw_only=True):
     offset: int
     id: int
     kind: Literal["reasoning", "forced", "answer"] = "answer"
-    """A forced token belongs to the reasoning too, and so do a block's markers."""
+    """A forced token belongs to the reasoning too, and so do the thinking markers."""
     marker: Literal["start", "end", "tool"] | None = None
     """The marker that it is a part of. Chat leaves a marker's text out."""
     text: str = ""
@@ -35,15 +34,15 @@ class Token(msgspec.Struct, kw_only=True):
 def tokens_of(history: History, rid: str, output: Output | None = None) -> list[Token]:
     """For many samples, pass each one's `output` of the text log, so that it is read only once."""
     output = output or outputs(history.logs[TEXT.name])[rid]
-    tokens = [token for row in output.rows for token in _bare(row)]
+    tokens = [token for row in output.rows for token in _tokens_in(row)]
     card, spec = history.prompts and history.prompts.card, _spec_of(history, rid)
     if card and card.markers and spec and spec.thinking and not output.gap:
-        _sort(tokens, card.markers, spec, output)
+        _classify(tokens, card.markers, spec, output)
     _hand_out_text(tokens, output.rows)
     return tokens
 
 
-def _bare(row: Row) -> list[Token]:
+def _tokens_in(row: Row) -> list[Token]:
     tokens = [
         Token(offset=offset, id=token, attempt=row.attempt, time=row.time)
         for offset, token in enumerate(row.token_ids, row.offset)
@@ -58,9 +57,9 @@ def _spec_of(history: History, rid: str) -> OutputSpec | None:
     return next((claim.spec for claim in claims if isinstance(claim, Claim) and rid in claim.rids), None)
 
 
-def _sort(tokens: list[Token], markers: Markers, spec: OutputSpec, output: Output) -> None:
-    # The log has the bytes that decided anything. No character looks unfinished without the rest, but while
-    # one was, the token is not the phrase's.
+def _classify(tokens: list[Token], markers: Markers, spec: OutputSpec, output: Output) -> None:
+    # The log has only the bytes of the tokens that decided something. Without the rest, the rule cannot see
+    # that a character is unfinished. That is harmless: a token sampled then is not the forced phrase's.
     rule = Rule(
         markers, defaultdict(bytes, (item for row in output.rows for item in row.extras.pieces.items()))
     )

@@ -10,8 +10,7 @@ from msgspec.structs import replace
 
 from tests.fixtures.make import RECORDING
 from tests.support.properties import tried
-from tokenbus.cli.replay import model, recording
-from tokenbus.cli.replay import rerun as rerunning
+from tokenbus.cli import recording, replay
 from tokenbus.schemas.outputs import Extras, Finish
 from tokenbus.stages.decoding.offsets import OVERLOADED
 
@@ -23,16 +22,16 @@ ROWS = [entry.message.select([row]) for entry in TEXT for row in range(len(entry
 
 @pytest.fixture(scope="module", autouse=True)
 def one_tokenizer():
-    loaded = functools.cache(lambda: model.model_of(HISTORY, None))
+    loaded = functools.cache(functools.partial(replay.model_of, HISTORY, None))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(rerunning, "model_of", lambda *_: loaded())
+        patch.setattr(replay, "model_of", lambda *_: loaded())
         yield
 
 
 def detokenizer_with(rows, **fields):
     entries = [replace(TEXT[0], position=position, message=row) for position, row in enumerate(rows, 1)]
     history = replace(HISTORY, logs=HISTORY.logs | {"text": entries}, **fields)
-    return rerunning.rerun(history, None)[1]
+    return replay.rerun(history, None)[1]
 
 
 def merged(rows):

@@ -13,8 +13,8 @@ from tests.cli.replay.commands import answer, complaint, run
 from tests.fixtures.make import FOLDER, RECORDED, RECORDING, REPLIES
 from tests.fixtures.server import unpack
 from tests.support.servers import MODEL
-from tokenbus.cli.replay import recording
-from tokenbus.cli.replay.trace import show_trace
+from tokenbus.cli import recording
+from tokenbus.cli.trace import show_trace
 from tokenbus.infra.bus.catalog import attach
 from tokenbus.infra.bus.reads import message_at, stream_info
 from tokenbus.infra.bus.streams import LOGS

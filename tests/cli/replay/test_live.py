@@ -16,7 +16,7 @@ from tests.cli.replay.commands import answer, complaint, run
 from tests.stages.tokenizer.models import write_model
 from tests.support.reciter import train_reciter
 from tests.support.servers import TOKENBUS, Server, environment, wait_until
-from tokenbus.cli.replay.rerun import rerun
+from tokenbus.cli.replay import rerun
 from tokenbus.infra.bus.catalog import attach
 from tokenbus.infra.bus.reads import find_record
 from tokenbus.infra.bus.streams import LOGS, QUEUES, SAMPLED

@@ -17,7 +17,7 @@ from tests.support.servers import THOROUGH, eventually, own_bus
 from tokenbus.infra.bus import identity, notices
 from tokenbus.infra.bus.snapshots import Snapshot, Snapshots
 from tokenbus.infra.bus.streams import PARTITIONS
-from tokenbus.infra.runtime.crash_counter import CrashCounter
+from tokenbus.infra.runtime.tokenizer_worker import CrashCounter
 from tokenbus.schemas.codec import encode
 from tokenbus.schemas.control import StopReq
 from tokenbus.schemas.ids import label_key

@@ -17,12 +17,13 @@ from starlette.datastructures import Headers
 
 from tests.support.messages import job, request_record, rows, tokenize_request
 from tests.support.servers import THOROUGH
+from tokenbus.cli import recording
 from tokenbus.cli.bench import BenchError
 from tokenbus.cli.bench.stream import Stopwatch
-from tokenbus.cli.debug.escape import JOINERS, escaped, json_line
-from tokenbus.cli.debug.moments import clock, parse_moment
+from tokenbus.cli.display import clock
+from tokenbus.cli.escape import JOINERS, escaped, json_line
+from tokenbus.cli.flag_values import parse_moment
 from tokenbus.cli.flags import REPEATABLE, TYPES, parse_settings
-from tokenbus.cli.replay import recording
 from tokenbus.gateway import multimodal
 from tokenbus.gateway.api.anthropic.render import input_of
 from tokenbus.gateway.api.common.content_blocks import decode_reasoning, encode_reasoning

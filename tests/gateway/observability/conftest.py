@@ -14,8 +14,8 @@ import sys, time
 if skew := {SKEWS}.get(sys.orig_argv[-1]):
     time.time = lambda true=time.time: true() + skew
     # In a forked process, it has the true one.
-    if gather := sys.modules.get("tokenbus.infra.diagnostics.history.gather"):
-        gather.wall_clock = time.time
+    if scan := sys.modules.get("tokenbus.infra.diagnostics.history.scan"):
+        scan.wall_clock = time.time
 """
 
 

@@ -1,1 +1,0 @@
-"""`tokenbus trace` and `tokenbus replay`: what became of one request, and which stage is to blame."""

@@ -1,0 +1,117 @@
+import asyncio
+
+import msgspec
+import numpy as np
+import pytest
+from safetensors.numpy import save_file
+
+from tests.infra.bus.test_client import one
+from tests.stages.decoding.harness import markers_of, sentencepiece, smollm
+from tests.support.messages import CARD, job, new_rid, rows
+from tests.support.servers import running, take
+from tokenbus.infra.bus import JOBS, SAMPLED, identity
+from tokenbus.infra.bus.identity import WEIGHTS, differences, has_unfinished_work, join
+from tokenbus.infra.errors import StartupError
+from tokenbus.infra.runtime.heartbeat import Vitals, beat
+from tokenbus.infra.settings import Settings
+from tokenbus.stages.model.fingerprint import describe_model, describe_prompting, describe_weights
+
+pytestmark = pytest.mark.anyio
+
+OLD, NEW = {"tokenizer": "old"}, {"tokenizer": "new"}
+
+
+@pytest.fixture(autouse=True)
+def brief_listening(monkeypatch):
+    monkeypatch.setattr(identity, "LISTEN_TIME", 0.2)
+    monkeypatch.setattr("tokenbus.infra.runtime.heartbeat.HEARTBEAT_INTERVAL", 0.01)
+
+
+async def test_a_worker_that_differs_from_the_running_ones_is_refused(bus, monkeypatch):
+    assert await join(bus, OLD)
+    async with running(beat(bus, "executor", "old", CARD, Vitals)):
+        assert not await join(bus, OLD | {WEIGHTS: "a"})
+        assert not await join(bus, {})
+        with pytest.raises(StartupError, match=r"tokenizer \(new, not old\) from the running workers"):
+            await join(bus, NEW)
+        with pytest.raises(StartupError, match=r"weights \(b, not a\)"):
+            await join(bus, OLD | {WEIGHTS: "b"})
+        monkeypatch.setitem(identity.VERSION, "message version", "99")
+        with pytest.raises(StartupError, match="message version"):
+            await join(bus, {})
+
+
+async def test_unfinished_work_keeps_another_model_out(bus):
+    await join(bus, OLD | {WEIGHTS: "a"})
+    await bus.send(job())
+    with pytest.raises(StartupError, match="unfinished requests"):
+        await join(bus, NEW)
+    await join(bus, OLD | {WEIGHTS: "b"})  # nothing has been sampled yet
+    await take(bus.puller(JOBS).deliveries(one), 1)
+    with pytest.raises(StartupError, match="unfinished requests"):
+        await join(bus, OLD | {WEIGHTS: "c"})
+
+    assert await differences(bus, OLD | {WEIGHTS: "b"}) == []
+    assert await differences(bus, OLD | {WEIGHTS: "c"}) == ["weights (c, not b)"]
+    assert await has_unfinished_work(bus)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"chat_template": "{{ messages }}"},
+        {"thinking_token_budget": 5},
+        {"min_answer_tokens": 5},
+        {"reasoning_effort_budgets": {"low": 5}},
+    ],
+)
+async def test_only_a_running_tokenizer_keeps_out_one_that_makes_other_jobs(bus, tmp_path, change):
+    old, new = (OLD | describe_prompting(Settings(**flags), tmp_path) for flags in ({}, change))
+    await join(bus, old)
+    await bus.send(job())
+    await bus.send(rows([new_rid()]))
+    async with running(beat(bus, "tokenizer", "old", CARD, Vitals)):
+        with pytest.raises(StartupError, match=next(iter(change)).replace("_", ".")):
+            await join(bus, new)
+    async with running(beat(bus, "executor", "old", CARD, Vitals)):
+        await join(bus, new)
+    assert (await bus.link.js.stream_info(bus.streams.stream(SAMPLED))).state.messages == 1
+
+
+async def test_a_free_bus_goes_to_the_next_model_without_the_old_token_ids(bus):
+    await join(bus, OLD)
+    await bus.send(rows([new_rid()]))
+    await asyncio.gather(*(join(bus, NEW) for _ in range(3)))
+    assert (await bus.link.js.stream_info(bus.streams.stream(SAMPLED))).state.messages == 0
+    await bus.send(job())
+    with pytest.raises(StartupError, match="old, not new"):
+        await join(bus, OLD)
+
+
+def test_a_model_is_described_by_its_content(tmp_path):
+    plain = describe_model(tmp_path, smollm(), CARD)
+
+    def differences(vocab=None, **card):
+        other = describe_model(tmp_path, vocab or smollm(), msgspec.structs.replace(CARD, **card))
+        return [aspect for aspect in plain if plain[aspect] != other[aspect]]
+
+    assert differences(source="/elsewhere") == []
+    assert differences(sentencepiece()) == ["tokenizer"]
+    assert differences(markers=markers_of()) == ["thinking markers", "thinking layout"]
+    (tmp_path / "config.json").write_text('{"rope_theta": 5}')
+    assert differences() == ["model configuration"]
+
+
+def test_weights_differ_when_one_tensor_does_however_they_are_sharded(tmp_path):
+    def describe(name, *shards):
+        (tmp_path / name).mkdir()
+        for number, shard in enumerate(shards):
+            save_file(shard, tmp_path / name / f"{number}.safetensors")
+        return describe_weights(Settings(), tmp_path / name)
+
+    big, small = {"big": np.ones(100_000)}, {"small": np.ones(3)}
+    assert describe("one", big | small) == describe("two", small, big)
+    assert describe("tuned", big, {"small": np.zeros(3)}) != describe("same", big, small)
+    (tmp_path / "one" / "0.safetensors").write_bytes(b"cut short")
+    with pytest.raises(StartupError, match="damaged"):
+        describe_weights(Settings(), tmp_path / "one")
