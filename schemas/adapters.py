@@ -9,17 +9,17 @@ MAX_NAME_LENGTH = 200
 class Adapter(Record, frozen=True, kw_only=True):
     name: str
     path: str
-    """Its folder, on the executors' machines."""
+    """The adapter's folder, on the executors' machines."""
     digest: str
-    """A hash of its files. This is its identity, since names and paths can be used again."""
+    """A hash of the adapter's files. It identifies the adapter, since names and paths can be used again."""
 
 
 class AdapterSet(Message, frozen=True, kw_only=True, tag="AdapterSet"):
-    """The value of one key of the bucket."""
+    """The adapters that a model has loaded, as stored in the key-value bucket."""
 
     adapters: list[Adapter] = []
     named: list[Adapter] = []
-    """--lora-modules, as last applied. An executor that restarts with the same does not apply it again."""
+    """--lora-modules, as last applied. An executor that restarts with the same flag leaves the set alone."""
 
     def get(self, name: object) -> Adapter | None:
         return next((one for one in self.adapters if one.name == name), None)
@@ -43,5 +43,5 @@ AdapterOrder = ReadAdapterReqInput | SyncAdaptersReqInput
 
 
 def is_adapter_name(name: str) -> bool:
-    """A colon parts the model from the adapter in a request."""
+    """No colon is allowed, since a request names an adapter as `model:adapter`."""
     return 0 < len(name) <= MAX_NAME_LENGTH and name.isprintable() and ":" not in name

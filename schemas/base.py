@@ -28,7 +28,7 @@ class Message(msgspec.Struct, frozen=True, kw_only=True, tag="untagged", tag_fie
 class BaseReq(Message, frozen=True, kw_only=True):
     rid: str
     route: str
-    """Names the gateway that reads the replies. It never changes."""
+    """Names the gateway that reads the replies. A request keeps its route for good."""
 
 
 class BaseBatchReq(Message, frozen=True, kw_only=True):

@@ -1,4 +1,4 @@
-"""Messages that start, steer and stop samples."""
+"""Messages that claim, abort and stop samples, between the gateway, executors and the output processor."""
 
 from typing import Literal
 
@@ -7,6 +7,9 @@ from tokenbus.schemas.model import ModelCard
 from tokenbus.schemas.params import INT32_MAX, StopParams, TextParams, ThinkingParams
 from tokenbus.schemas.pooling import AnyJob, TokenizedEmbeddingReqInput
 from tokenbus.schemas.thinking import first_position
+
+MIN_CONTEXT = 8
+"""The least that an OutputSpec holds of the end of the prompt, in tokens."""
 
 
 class OutputSpec(Record, frozen=True, kw_only=True):
@@ -28,7 +31,7 @@ class Claim(BaseReq, frozen=True, kw_only=True, tag="Claim"):
     executor: str
     spec: OutputSpec
     optimistic: bool = False
-    """The executor has started from nothing, without a verdict. That is void if the job was begun."""
+    """The executor has started from scratch, without waiting for a verdict. Refused if the job was begun."""
     job_position: int = 0
     """The job's position in its queue."""
 
@@ -44,17 +47,18 @@ class Progress(Record, frozen=True, kw_only=True):
 
 
 class ClaimVerdict(BaseReq, frozen=True, kw_only=True, tag="ClaimVerdict"):
-    """Output processor to executors. An optimistic claim that stands gets none."""
+    """The output processor's answer to a claim, sent to all executors. A valid optimistic claim gets none."""
 
     attempt: int
     granted: bool
-    """If so, every earlier holder is superseded."""
+    """A granted claim supersedes every earlier holder of the job."""
     job_position: int = 0
     first_attempt: int = 0
-    """Where the job's rows begin."""
+    """The log position of the job's first claim, which all of its rows follow."""
     samples: list[Progress] = []
-    """Those that have not finished."""
+    """The samples that have not finished."""
     suspect: bool = False
+    """The job must run alone at first. See `schemas.quarantine`."""
 
 
 HolderEvent = Literal["released", "alone", "survived"]
@@ -73,7 +77,7 @@ class AbortReq(BaseReq, frozen=True, kw_only=True, tag="AbortReq"):
 
     rids: list[str]
     failure: Failure | None = None
-    """None when the client asked for it or left."""
+    """None when the client asked for the abort, or left."""
 
 
 class EndThinkingReq(BaseReq, frozen=True, kw_only=True, tag="EndThinkingReq"):
@@ -88,11 +92,9 @@ class StopReq(Message, frozen=True, kw_only=True, tag="StopReq"):
     rids: list[str]
 
 
-MIN_CONTEXT = 8
-
-
 def output_spec(job: AnyJob, card: ModelCard) -> OutputSpec:
-    if isinstance(job, TokenizedEmbeddingReqInput):  # its first row ends it
+    """What a claim tells the output stages about its job, with no more of the prompt than they need."""
+    if isinstance(job, TokenizedEmbeddingReqInput):  # a pooling job ends with its first row
         length, stop = job.num_tokens, StopParams(max_tokens=0)
         return OutputSpec(
             prompt_len=length, context_from=length, context=[], stop=stop, thinking=None, text=TextParams()

@@ -13,12 +13,12 @@ class Vision(Record, frozen=True, kw_only=True):
     tile_size: int
     tile_tokens: int
     most_tiles: int
-    """Of one image."""
+    """The most tiles that one image is cut into."""
     longest_edge: int
-    """What an image is scaled to before it is cut."""
+    """The length that an image's longer side is scaled to before it is cut."""
     splits: bool
     resample: int
-    """A filter of Pillow's."""
+    """A value of Pillow's `Image.Resampling`."""
     placeholder: str
     """The token that stands for an image in a prompt, and then for each position of its tiles."""
 
@@ -29,20 +29,20 @@ class Vision(Record, frozen=True, kw_only=True):
 
 class ImageFile(Record, frozen=True, kw_only=True):
     param: str
-    """The field to blame when it is invalid."""
+    """The request field to blame when the image is invalid."""
     url: str = ""
-    """Only inside a gateway, which puts `data` and `name` in its place."""
+    """Set only inside a gateway, which replaces it with `data` and `name`."""
     data: bytes = b""
     name: str = ""
-    """What logs show of it."""
+    """How logs refer to the image."""
     low_detail: bool = False
-    """Make one tile of it."""
+    """Scale the image down to a single tile."""
 
 
 class Tile(Record, frozen=True, kw_only=True):
     start: int
     end: int
-    """The positions of the prompt that take its vectors."""
+    """The positions of the prompt that take the tile's vectors."""
     digest: str
     """SHA-256 of `pixels`."""
     pixels: bytes = b""

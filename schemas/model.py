@@ -42,10 +42,12 @@ class Markers(Record, frozen=True, kw_only=True):
 
 
 class ModelCard(Record, frozen=True, kw_only=True):
+    """The model's config, as far as the stages need it. `stages.model.config` builds it."""
+
     name: str
     """The name that clients use."""
     source: str
-    """The hub name or folder that it was loaded from."""
+    """The hub name or folder that the model was loaded from."""
     vocab_size: int
     """The width of the model's logits, which may exceed the tokenizer's vocabulary."""
     max_model_len: int
@@ -55,9 +57,9 @@ class ModelCard(Record, frozen=True, kw_only=True):
     tool_format: str | None
     hidden_size: int = 0
     vision: Vision | None = None
-    """None when it takes no images."""
+    """None when the model takes no images."""
     tasks: tuple[Task, ...] = ("generate",)
     labels: tuple[str, ...] = ()
-    """A classifier's."""
+    """A classifier's labels."""
     prompt_names: tuple[str, ...] = ()
-    """Of the texts that an embedding model may put before its inputs."""
+    """The names of the texts that an embedding model may put before its inputs."""

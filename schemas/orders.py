@@ -1,4 +1,4 @@
-"""Orders from a gateway to all executors, and what comes back. An order's `rid` is its own id."""
+"""Admin orders (pause, continue, flush) from a gateway to all executors. An order's `rid` is its own id."""
 
 from typing import Literal
 
@@ -12,11 +12,11 @@ class PauseGenerationReqInput(BaseReq, frozen=True, kw_only=True, tag="PauseGene
 
     mode: PauseMode
     time: float
-    """When it was given, in seconds since the epoch."""
+    """When the order was given, in seconds since the epoch."""
 
 
 class ContinueGenerationReqInput(BaseReq, frozen=True, kw_only=True, tag="ContinueGenerationReqInput"):
-    """It replaces a pause in the key-value bucket, as a pause replaces it. The last one stored holds."""
+    """Ends a pause. The two share a key in the key-value bucket, so the last one stored holds."""
 
 
 class FlushCacheReqInput(BaseReq, frozen=True, kw_only=True, tag="FlushCacheReqInput"):
@@ -35,13 +35,13 @@ Order = PauseGenerationReqInput | ContinueGenerationReqInput | FlushCacheReqInpu
 
 class OrderConfirmation(Message, frozen=True, kw_only=True, tag="OrderConfirmation"):
     rid: str
-    """The order's."""
+    """The id of the order."""
     executor: str
     obeyed: bool = True
     revision: int = 0
-    """Of a pause or continue, its position in the bucket. This confirms those that it replaced too."""
+    """For a pause or continue: its position in the bucket. Earlier ones are thereby confirmed too."""
     detail: str = ""
-    """Of an adapter that was to be read: its digest, or else what is wrong with it."""
+    """For an order to read an adapter: the adapter's digest, or else what is wrong with it."""
 
 
 class Tombstone(Message, frozen=True, kw_only=True, tag="Tombstone"):

@@ -1,4 +1,4 @@
-"""The three output logs: sampled tokens, judged tokens, and text.
+"""The three output logs: sampled tokens, the tokens that count, and text.
 
 One message holds an engine step's rows for one partition or route, never a single token. A row has
 only what is new, and says where it starts: `offsets` counts the sample's output tokens before it.
@@ -52,14 +52,14 @@ class PositionLogprobs(Record, frozen=True, kw_only=True, omit_defaults=True):
 
 
 class SampleStats(Record, frozen=True, kw_only=True):
-    """The executor's account of a sample. Sent with its first row, and again when it changes."""
+    """The executor's figures for a sample. Sent with its first row, and again when it changes."""
 
     executor: str
     cached_tokens: int
     preemptions: int
     queued_time: float
     scheduled_time: float
-    """When it first got a slot. Both times are on the executor's clock."""
+    """When the sample first got a slot. Both times are on the executor's clock."""
 
 
 class Finish(Record, frozen=True, kw_only=True):
@@ -102,7 +102,7 @@ class Extras(Record, frozen=True, kw_only=True, omit_defaults=True):
     pieces: dict[int, bytes] = {}
     """From the detokenizer: the bytes of those tokens whose text decided what is thinking, by id."""
     stamps: Stamps | None = None
-    """From the output stages, up to a sample's first token and on its last row: all that are known so far."""
+    """From the output stages, up to a sample's first token and on its last row: the stamps known so far."""
 
 
 class BatchOutput(BaseBatchReq, frozen=True, kw_only=True):

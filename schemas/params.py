@@ -34,12 +34,12 @@ class StopParams(Record, frozen=True, kw_only=True):
     """When a sample ends."""
 
     max_tokens: int
-    """May be 0. With the prompt, it fits the context."""
+    """May be 0. The prompt and this many tokens fit the context."""
     min_tokens: int = 0
     token_ids: list[int] = []
     """The caller's stop ids."""
     eos_token_ids: list[int] = []
-    """The model's own. Empty under `ignore_eos`."""
+    """The model's own stop ids. Empty under `ignore_eos`."""
     strings: list[str] = []
 
 
@@ -81,11 +81,11 @@ class TextParams(Record, frozen=True, kw_only=True):
     """Chat: the line breaks that a template puts around thinking are left out of the text."""
     parse_tools: bool = False
     calls_only: bool = False
-    """A grammar holds the answer to calls, so it has no content and no place for a stop string."""
+    """A grammar holds the answer to calls, so it has no content, and stop strings do not apply."""
     parallel_tool_calls: bool = True
     repairs_arguments: bool = False
     """Arguments that are slightly wrong JSON are repaired. A comma or a quote then waits for what follows."""
     tool_types: dict[str, dict[str, int]] = {}
-    """By function and parameter, a bit for each JSON type that it may have. Where the syntax has none."""
+    """For formats with untyped values: by function and parameter, a bit for each JSON type allowed."""
     skip_special_tokens: bool = True
     include_stop: bool = False

@@ -1,6 +1,6 @@
 """The messages of requests that want one vector for each input: embeddings, labels and scores.
 
-A request's inputs travel in groups, so that many short texts are not a message each. To all that
+A request's inputs travel in groups, so that many short texts are not a message each. To the code that
 tracks, leases and ends requests, a group is a prompt with one sample, which asks for no tokens.
 """
 
@@ -23,9 +23,9 @@ Input = str | list[int] | TextPair
 class InputGroup(Record, frozen=True, kw_only=True):
     inputs: list[Input]
     param: str
-    """The field to blame for them."""
+    """The request field to blame for these inputs."""
     start: int = 0
-    """Where they begin in that field's list."""
+    """The index of the first input in that field's list."""
     prompt_name: str | None = None
     """Which of the model's own prompts goes before each text. None: its default, if it has one."""
 
@@ -34,7 +34,7 @@ class PoolingParams(Record, frozen=True, kw_only=True):
     """What becomes of the model's output."""
 
     dimensions: int | None = None
-    """Keep only this many of an embedding's."""
+    """Keep only this many of an embedding's dimensions."""
     activation: bool | None = None
     """Whether an embedding is normalized, or logits become probabilities. None: as the model says."""
 

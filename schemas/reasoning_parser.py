@@ -1,4 +1,4 @@
-"""Sorts a sample's tokens into reasoning and answer, by the rule of `schemas.thinking`.
+"""The reasoning parser: sorts a sample's tokens into reasoning and answer, by the rule of `schemas.thinking`.
 
 Every token comes out once, in order. One that may be part of a marker waits until that is known, and a call
 inside a block waits until it is known to count or not.
@@ -31,14 +31,15 @@ HIDDEN = -1
 _OF_THE_PROMPT = -2
 _DECIDED_BY_TEXT = frozenset(Phase) - {Phase.THINKING, Phase.IN_CALL, Phase.ANSWER}
 
-Sorted = Sequence[tuple[int, Role]]
+Labelled = Sequence[tuple[int, Role]]
+"""Tokens, each with its role."""
 
 
 class ReasoningParser(msgspec.Struct, kw_only=True):
     scan: ThinkingScan
     params: ThinkingParams
     requested_at: int = INT32_MAX
-    """Where `end_thinking` took effect."""
+    """The position of prompt plus output at which `end_thinking` took effect."""
     partial: list[int] = []
     """The tokens that could be the beginning of a marker."""
     draft: list[tuple[int, Role]] = []
@@ -54,13 +55,13 @@ class ReasoningParser(msgspec.Struct, kw_only=True):
         params = spec.thinking
         assert params is not None
         first = first_position(rule.markers, spec.context, params, spec.context_from)
-        split = cls(scan=ThinkingScan(State(spec.text.parse_tools, params.phrase), first), params=params)
+        parser = cls(scan=ThinkingScan(State(spec.text.parse_tools, params.phrase), first), params=params)
         for token in spec.context[first - spec.context_from :]:
-            split._advance(rule, token)
-        split.partial = [_OF_THE_PROMPT] * len(split.scan.state.partial)
-        return split
+            parser._advance(rule, token)
+        parser.partial = [_OF_THE_PROMPT] * len(parser.scan.state.partial)
+        return parser
 
-    def push(self, rule: Rule, token: int, shown: int, *, ends_turn: bool = False) -> Sorted:
+    def push(self, rule: Rule, token: int, shown: int, *, ends_turn: bool = False) -> Labelled:
         """Take a token, which will come out as `shown`."""
         if ends_turn and self.scan.state.phase in CALLING:
             return self._count_draft(shown)
@@ -84,7 +85,7 @@ class ReasoningParser(msgspec.Struct, kw_only=True):
             before = phase
         return settled
 
-    def finish(self, *, cut: bool) -> Sorted:
+    def finish(self, *, cut: bool) -> Labelled:
         """Release what is held. If the output was `cut`, what could begin a marker is taken for one."""
         role = Role.REASONING if self.scan.is_open else Role.ANSWER
         self.draft += [(min(token, HIDDEN) if cut else token, role) for token in self.partial]
@@ -111,14 +112,14 @@ class ReasoningParser(msgspec.Struct, kw_only=True):
             return "natural"
         return "requested" if self.scan.overdue(self._limits()) > self.scan.overdue(self.params) else "budget"
 
-    def _count_draft(self, last: int) -> Sorted:
+    def _count_draft(self, last: int) -> Labelled:
         held = self.draft + [(token, Role.ANSWER) for token in (*self.partial, last)]
         self.draft = [(token, Role.ANSWER if role is Role.REASONING else role) for token, role in held]
         self.partial, self.reasoning_end = [], "tool_call"
         self.scan.state = self.scan.state._replace(phase=Phase.ANSWER, partial=())
         return self._release()
 
-    def _release(self) -> Sorted:
+    def _release(self) -> Labelled:
         released = [(token, role) for token, role in self.draft if token != _OF_THE_PROMPT]
         self.draft = []
         self.reasoning_tokens += sum(role is not Role.ANSWER for _, role in released)

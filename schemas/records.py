@@ -23,10 +23,10 @@ class Outcome(Record, frozen=True, kw_only=True, omit_defaults=True):
     failure: Failure | None = None
     finished_time: float
     timeline: Timeline | None = None
-    """None when it was ended for a gateway that had gone."""
+    """None when the request was ended on behalf of a gateway that had gone."""
     completion_tokens: int | None = None
     last_position: int | None = None
-    """Of its last finish in the text log. None when it was ended before that came."""
+    """The position of the last finish in the text log. None when the request was ended before that came."""
 
 
 class RequestRecord(BaseReq, frozen=True, kw_only=True, tag="RequestRecord"):
@@ -41,34 +41,34 @@ class RequestRecord(BaseReq, frozen=True, kw_only=True, tag="RequestRecord"):
     seed: int
     priority: int
     options: GenerateOptions
-    """These three are the first prompt's, where a batch's prompts differ."""
+    """Where a batch's prompts differ, `seed`, `priority` and `options` are the first prompt's."""
     logprobs_from: list[int] = []
     """For each prompt, the position of its first logprob. Empty if that is 0 for all."""
     lifetime: Lifetime
     id_prefix: str
-    """Of its response's id, such as "chatcmpl-". It names the dialect."""
+    """The start of the response's id, such as "chatcmpl-". It names the dialect."""
     view: dict[str, Any] = {}
     """The dialect's own options, with which any gateway renders the same events. Empty if plain."""
     secret: bytes = b""
-    """Signs its event ids."""
+    """The key that signs the request's event ids."""
     grace: float
     received_time: float
     deadline: float
     accepted_time: float | None = None
     tokenized_time: float = 0.0
-    """When the broker stored its verdict, on the broker's clock."""
+    """When the broker stored the tokenizer's verdict, on the broker's clock."""
     clock_offset: float = 0.0
-    """How far that clock was ahead of the gateway's."""
+    """How far the broker's clock was ahead of the gateway's."""
     log_ends: dict[str, int] = {}
-    """For each log, a position that precedes all of its messages."""
+    """For each log, a position that precedes all of the request's messages."""
     first_position: int = 0
-    """Of its first message in the text log."""
+    """The position of the request's first message in the text log."""
     verdict_position: int = 0
     outcome: Outcome | None = None
 
     @property
     def response_id(self) -> str:
-        """What its client knows it by."""
+        """The id by which the client knows the request."""
         return self.id_prefix + self.rid
 
     def sample_ids(self) -> list[str]:
@@ -93,9 +93,9 @@ class LabelRecord(BaseReq, frozen=True, kw_only=True, tag="LabelRecord"):
     key: str
     """The name, by `label_key`."""
     prompt: int | None = None
-    """The one prompt of a batch that it names."""
+    """Set if the label names only one prompt of a batch."""
     samples: tuple[int, int] = (0, 0)
-    """The range of those that it names, so that they can be aborted before the request has a record."""
+    """The range of samples that the label names, so that they can be aborted before there is a record."""
 
     def abort(self) -> AbortReq:
         rids = [sample_id(self.rid, index) for index in range(*self.samples)]
@@ -125,4 +125,4 @@ class Ledger(Message, frozen=True, kw_only=True, tag="Ledger"):
 
     totals: dict[str, float] = {}
     counted: dict[str, dict[str, float]] = {}
-    """The part of them that each recent worker has reported."""
+    """The part of the totals that each recent worker has reported."""

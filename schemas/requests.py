@@ -15,11 +15,11 @@ class TextPrompt(Record, frozen=True, kw_only=True, tag="text", tag_field="kind"
     text: str
     add_special_tokens: bool = True
     history: list[int] = []
-    """The ids that it goes on from. It then has no BOS of its own."""
+    """Token ids that precede the text, which then gets no BOS of its own."""
     param: str = "prompt"
-    """The field to blame when it is empty or too long."""
+    """The request field to blame when the prompt is empty or too long."""
     images: list[ImageFile] = []
-    """One for each of the model's image placeholders in it."""
+    """One for each of the model's image placeholders in the text."""
 
 
 class TokenPrompt(Record, frozen=True, kw_only=True, tag="tokens", tag_field="kind"):
@@ -31,7 +31,7 @@ class TokenPrompt(Record, frozen=True, kw_only=True, tag="tokens", tag_field="ki
 
 class EmbedsPrompt(Record, frozen=True, kw_only=True, tag="embeds", tag_field="kind"):
     vectors: bytes
-    """Little-endian float32, a position after another. They take the place of the model's embeddings."""
+    """Little-endian float32, a position after another. They replace the model's embeddings."""
     width: int
 
 
@@ -64,7 +64,7 @@ class OutputFormat(Record, frozen=True, kw_only=True):
     source: str = ""
     """The schema or list of choices as JSON, the pattern, or the grammar."""
     param: str = "response_format"
-    """The field to blame when it is invalid."""
+    """The request field to blame when the format is invalid."""
     strict: bool = True
     """False lets the grammar skip a schema's keywords that it cannot enforce."""
 
@@ -78,7 +78,7 @@ class GenerateOptions(Record, frozen=True, kw_only=True):
     max_tokens: int | None = None
     """None: as many as the context holds."""
     fit_context: bool = False
-    """Cut any `max_tokens` to that. Otherwise only one of at least the context's length is cut."""
+    """Cut any `max_tokens` to what the context holds. If false, only one as long as the context is cut."""
     min_tokens: int = 0
     temperature: float | None = None
     top_p: float | None = None
@@ -96,7 +96,7 @@ class GenerateOptions(Record, frozen=True, kw_only=True):
     thinking_budget: int | None = None
     """-1: unlimited."""
     thinking_budget_param: str = "thinking_token_budget"
-    """How the caller spelled it."""
+    """The name of the field in which the caller gave the budget."""
     reasoning_effort: str | None = None
     """The effort "none" switches thinking off."""
     enable_thinking: bool | None = None
@@ -108,11 +108,11 @@ class GenerateOptions(Record, frozen=True, kw_only=True):
 
 
 class Terms(Record, frozen=True, kw_only=True):
-    """How one prompt of a batch is run, in place of the request's fields of these names."""
+    """How one prompt of a batch is run, overriding the request's fields of these names."""
 
     seed: int
     options: GenerateOptions | None = None
-    """None: the request's."""
+    """None: the request's options."""
     priority: int = 0
     cache_salt: str | None = None
     routing_key: str | None = None
@@ -132,7 +132,7 @@ class GenerateReqInput(BaseReq, frozen=True, kw_only=True, tag="GenerateReqInput
     cache_salt: str | None = None
     """A hash of the caller's label. Only requests with the same salt share cached prefixes."""
     routing_key: str | None = None
-    """A hash too. An executor tries to run those with the same key together."""
+    """A hash of the caller's key. An executor tries to run requests with the same key together."""
     terms: list[Terms] = []
     """One for each prompt, or none when they are all run alike."""
     received_time: float
@@ -149,7 +149,7 @@ class TokenizeReqInput(BaseReq, frozen=True, kw_only=True, tag="TokenizeReqInput
 
     prompt: Prompt
     options: GenerateOptions = GenerateOptions()
-    """Those of thinking can change how a chat is rendered."""
+    """The options for thinking can change how a chat is rendered."""
 
 
 class PromptInfo(Record, frozen=True, kw_only=True):
@@ -179,7 +179,7 @@ class TokenizedGenerateReqInput(BaseReq, frozen=True, kw_only=True, tag="Tokeniz
     input_embeds: bytes = b""
     """An `EmbedsPrompt`'s vectors. `input_ids` then only stand in for them."""
     tiles: list[Tile] = []
-    """Those of its images, in order."""
+    """The tiles of the prompt's images, in order."""
     samples: list[Sample]
     sampling: SamplingParams = SamplingParams()
     stop: StopParams

@@ -29,7 +29,7 @@ def sampled(stamps: Stamps, tokens: list[int], extras: Extras | None, stored: fl
 def timeline_from_stamps(
     record: RequestRecord, samples: list[Stamps], now: float, *, ended: bool = False
 ) -> Timeline:
-    """For a request whose gateway has left no account of it. `now` is on the broker's clock."""
+    """For a request whose gateway has stored no timeline. `now` is on the broker's clock."""
     finished = bool(samples) and all(stamps.decoded for stamps in samples)
     if finished:
         now = max(stamps.decoded for stamps in samples)

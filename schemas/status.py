@@ -41,7 +41,7 @@ class WorkerStatus(Message, frozen=True, kw_only=True, tag="WorkerStatus"):
     ready: bool = True
     activity: Activity = "idle"
     counters: dict[str, int] = {}
-    """Totals since it started: "received", "published", "garbage" and "errors"."""
+    """Totals since the worker started: "received", "published", "garbage" and "errors"."""
     tables: dict[str, int] = {}
     """The size of each table of live work, such as "samples". All are 0 on an idle server."""
     engine: EngineStatus | None = None
@@ -50,9 +50,9 @@ class WorkerStatus(Message, frozen=True, kw_only=True, tag="WorkerStatus"):
     settings: SettingValues = {}
     """An executor's own settings, as it has resolved them."""
     partitions: dict[int, int] = {}
-    """Those that an output stage owns, and its position in each. This is its lease on them."""
+    """The partitions that an output stage owns, and its position in each. This is its lease on them."""
     handled: dict[int, int] = {}
-    """How many messages it has read in each, since it took the partition."""
+    """How many messages the worker has read in each partition, since it took that partition."""
     position: int | None = None
     """How far a gateway has read its own route of the text log."""
     totals: dict[str, float] = {}

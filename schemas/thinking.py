@@ -148,19 +148,19 @@ class Step(NamedTuple):
 
 class Forced(NamedTuple):
     token: int
-    patience: int
+    delay: int
     """The token is forced once the block is this many tokens overdue."""
     is_wording: bool
-    """Whether it precedes the end marker that the phrase ends with."""
+    """Whether the token is part of the phrase's words, and not of its end marker."""
 
 
 class _Symbol(NamedTuple):
     """All that the automaton can tell about a token."""
 
     token: int | None
-    """Its id, if it occurs in a marker or a phrase."""
+    """The token's id, if it occurs in a marker or a phrase."""
     lexeme: Lexeme
-    """What it is outside a marker."""
+    """What the token is when it is not part of a marker."""
     ending: int
     """How many bytes its last character lacks; or -1 - n if it is nothing but n continuation bytes."""
 
@@ -204,8 +204,8 @@ class Rule:
         end, phrase, begun = self.markers.end, self.markers.phrase(state.phrase), len(state.partial)
         if begun > state.written and state.partial == end[:begun]:
             return Forced(end[begun], 0, False)
-        patience = MAX_CHARACTER_WAIT if state.missing and not state.written else 0
-        return Forced(phrase[state.written], patience, state.written < len(phrase) - len(end))
+        delay = MAX_CHARACTER_WAIT if state.missing and not state.written else 0
+        return Forced(phrase[state.written], delay, state.written < len(phrase) - len(end))
 
     def _describe(self, token: int) -> _Symbol:
         piece = self.pieces[token]
@@ -251,7 +251,7 @@ class Rule:
 
 
 class ThinkingScan(msgspec.Struct):
-    """A sample's place in the automaton. It is plain data of bounded size, so it can be stored and copied."""
+    """A sample's state in the automaton. It is plain data of bounded size, so it can be stored and copied."""
 
     state: State
     position: int
@@ -276,7 +276,7 @@ class ThinkingScan(msgspec.Struct):
     def forced(self, rule: Rule, params: ThinkingParams) -> Forced | None:
         """The token that must come next, if any."""
         forced = rule.forced(self.state)
-        return forced if forced and self.overdue(params) >= forced.patience else None
+        return forced if forced and self.overdue(params) >= forced.delay else None
 
 
 def first_position(markers: Markers, prompt: list[int], params: ThinkingParams, offset: int = 0) -> int:

@@ -1,7 +1,7 @@
 """Where a request's time went. Every figure of latency that the server reports is defined here.
 
 All times are seconds since the epoch on one clock, the broker's, which stamps each message that it stores.
-What a process measures by itself is placed relative to those stamps, so hosts' clocks need not agree.
+What a process measures by itself is set relative to those stamps, so hosts' clocks need not agree.
 
 A request's slices follow each other without gap or overlap, and so add up to its latency. The last three
 are those of its last token, since the earlier tokens pass those stages while it is still being decoded.
@@ -17,7 +17,7 @@ class RequestStage(StrEnum):
     """In order. Each lasts until the next begins."""
 
     TOKENIZE = "tokenize"
-    """From its arrival at the gateway. It includes the wait for a tokenizer."""
+    """From the request's arrival at the gateway. It includes the wait for a tokenizer."""
     DISPATCH = "dispatch"
     """From the tokenizer's verdict: on the bus, waiting for an executor."""
     QUEUE = "queue"
@@ -34,7 +34,7 @@ class RequestStage(StrEnum):
 
 
 class Stamps(Record, frozen=True, kw_only=True, omit_defaults=True):
-    """When a sample reached each boundary. 0 for those that it has not reached, or never will."""
+    """When a sample reached each boundary. 0 for a boundary that it has not reached, or never will."""
 
     claimed: float = 0.0
     scheduled: float = 0.0
@@ -42,9 +42,9 @@ class Stamps(Record, frozen=True, kw_only=True, omit_defaults=True):
     first_sampled: float = 0.0
     last_sampled: float = 0.0
     judged: float = 0.0
-    """Its finish was stored in the tokens log."""
+    """When the sample's finish was stored in the tokens log."""
     decoded: float = 0.0
-    """And in the text log. Only a reader of that log knows it."""
+    """When the finish was stored in the text log. Only a reader of that log knows this."""
 
 
 class Slice(Record, frozen=True, kw_only=True):
@@ -60,9 +60,9 @@ class Slice(Record, frozen=True, kw_only=True):
 class Timeline(Record, frozen=True, kw_only=True, omit_defaults=True):
     received_time: float
     slices: list[Slice]
-    """The stages that it has entered. If it is unfinished, the last one is still going on."""
+    """The stages that the request has entered. If it is unfinished, the last one is still going on."""
     first_token_time: float | None = None
-    """When its gateway had the first token. Failing that gateway's word, when the token was sampled."""
+    """When the gateway had the first token or, if no gateway recorded that, when the token was sampled."""
     response_sent_to_client_time: float | None = None
     """When output was first handed to the client: a stream's first event, or a whole reply."""
     finished_time: float | None = None
@@ -70,7 +70,7 @@ class Timeline(Record, frozen=True, kw_only=True, omit_defaults=True):
 
     @property
     def queue_time(self) -> float | None:
-        """All of its wait for a slot, on the bus and in the executor. None before it was tokenized."""
+        """The whole wait for a slot, on the bus and in the executor. None until the request is tokenized."""
         waits = [
             one.duration for one in self.slices if one.stage in (RequestStage.DISPATCH, RequestStage.QUEUE)
         ]
@@ -98,7 +98,7 @@ def build_timeline(
     first_token: float = 0.0,
     sent: float = 0.0,
 ) -> Timeline:
-    """`until` is its end if it has `finished`, and the present if not. 0 stands for an unknown time.
+    """`until` is the request's end if it has `finished`, and the present if not. An unknown time is 0.
 
     Whatever the stamps say, nothing lies outside `received` to `until`, and no slice is negative.
     """
@@ -135,7 +135,7 @@ def slowest(samples: Iterable[Stamps]) -> Stamps:
 def clock_offset(asked: float, request_stored: float, answer_stored: float, answered: float) -> float:
     """How far the broker's clock is ahead of one that read `asked` and `answered` around an exchange.
 
-    The exchange bounds it on both sides, as in NTP. Clocks that may agree are taken to.
+    The exchange bounds it on both sides, as in NTP. If the bounds allow an offset of 0, that is the answer.
     """
     least, most = answer_stored - answered, (request_stored or answer_stored) - asked
     if least <= 0 <= most:

@@ -1,4 +1,4 @@
-"""What a message's types do not say. A message that fails here is garbage, and no stage's logic sees it.
+"""Checks what a message's types cannot say. A message that fails is garbage, and no stage's logic sees it.
 
 The ranges are those that a reader needs, and are wider than what the gateway accepts. A batch's rows are
 not looked at, since that would cost time for each token: a bad row fails its own sample.
@@ -21,11 +21,11 @@ from tokenbus.schemas.requests import GenerateReqInput, Sample, TokenizedGenerat
 from tokenbus.schemas.status import WorkerStatus
 
 KEY = re.compile(r"[0-9A-Za-z_-]{1,64}")
-"""What may be a part of a subject."""
+"""The strings that are safe as part of a subject."""
 LATEST_TIME = 1e11
 
 _LARGE = 1e30
-"""It is finite as a float32."""
+"""Large, but finite as a float32."""
 _RANGES: dict[str, tuple[float, float]] = {
     "status": (400, 599),
     "repetition_penalty": (1 / _LARGE, _LARGE),
@@ -38,7 +38,7 @@ _RANGES: dict[str, tuple[float, float]] = {
     **dict.fromkeys(("presence_penalty", "frequency_penalty"), (-_LARGE, _LARGE)),
     **dict.fromkeys(("time", "expires", "received_time", "used_time", "finished_time"), (0, LATEST_TIME)),
 }
-"""By a field's name, which means the same in every message."""
+"""The valid range of a number, by its field's name, which means the same in every message."""
 
 
 def flaw_of(message: Message) -> str | None:
@@ -51,7 +51,7 @@ def flaw_of(message: Message) -> str | None:
 
 
 def suits(job: AnyJob, card: ModelCard) -> bool:
-    """Whether this model's tokenizer could have written it. On a device, a wild id would be fatal."""
+    """Whether this model's tokenizer could have made the job. An id out of range would crash a GPU."""
     if isinstance(job, TokenizedEmbeddingReqInput):
         fits = "generate" not in card.tasks and max(map(len, job.inputs)) <= card.max_model_len
         return fits and _are_below([*chain.from_iterable(job.inputs)], card.vocab_size)
@@ -117,9 +117,11 @@ def _agrees(record: msgspec.Struct) -> bool:
         case Claim(rids=rids) | AbortReq(rids=rids):
             return all(map(KEY.fullmatch, rids))
         case RequestRecord(num_prompts=prompts):
-            placed = min(record.log_ends.values(), default=0) >= 0
+            in_range = min(record.log_ends.values(), default=0) >= 0
             return (
-                placed and prompts * record.n <= SAMPLE_ID_SPACE and len(record.logprobs_from) in (0, prompts)
+                in_range
+                and prompts * record.n <= SAMPLE_ID_SPACE
+                and len(record.logprobs_from) in (0, prompts)
             )
         case LabelRecord(samples=(first, end)):
             return 0 <= first <= end <= SAMPLE_ID_SPACE
@@ -128,9 +130,9 @@ def _agrees(record: msgspec.Struct) -> bool:
         case Markers():
             return bool(record.start and record.end and record.force)
         case WorkerStatus():
-            places = (record.position or 0, *record.partitions, *record.partitions.values())
+            positions = (record.position or 0, *record.partitions, *record.partitions.values())
             named = KEY.fullmatch(record.worker) and all("/" not in name for name in record.counters)
-            return bool(named) and _are_totals(record.totals) and _are_below([*places], 2**63 - 1)
+            return bool(named) and _are_totals(record.totals) and _are_below([*positions], 2**63 - 1)
         case Notice(oldest=oldest):
             return min(oldest.values(), default=0) >= 0
         case Ledger():

@@ -118,11 +118,11 @@ def _force_phrase(
         more = tl.load(drafts + row + 1, row + 1 < tl.num_programs(0), 0) > 0
         state, spent = _read(state, spent, tokens, position, length, symbols, steps, SYMBOLS)
         position = tl.maximum(position, length)
-        token, patience = tl.load(forced + 2 * state), tl.load(forced + 2 * state + 1)
+        token, delay = tl.load(forced + 2 * state), tl.load(forced + 2 * state + 1)
         if row == tl.program_id(0):
             _save(scan, state, position, spent)
         overdue = tl.maximum(spent - budget, position - close_at)
-        tl.store(logits + row.to(tl.int64) * vocab + token, _FORCED_LOGIT, overdue >= patience)
+        tl.store(logits + row.to(tl.int64) * vocab + token, _FORCED_LOGIT, overdue >= delay)
         row += 1
         length += 1
 

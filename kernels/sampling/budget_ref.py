@@ -23,8 +23,8 @@ def force_phrase(
         if drafts == 0:
             scans[slot] = scans.new_tensor(scan)
         state, length, spent, budget, close_at = scan
-        token, patience = rule.forced[state].tolist()
-        if max(spent - budget, length - close_at) >= patience:
+        token, delay = rule.forced[state].tolist()
+        if max(spent - budget, length - close_at) >= delay:
             logits[row, token] = FORCED_LOGIT
 
 

@@ -11,7 +11,7 @@ from tokenbus.schemas.params import INT32_MAX, Phrase
 from tokenbus.schemas.thinking import Forced, Rule, State
 
 FORCED_LOGIT = 1e9
-_NEVER = Forced(token=0, patience=INT32_MAX, is_wording=False)
+_NEVER = Forced(token=0, delay=INT32_MAX, is_wording=False)
 
 
 class Field(enum.IntEnum):
@@ -33,7 +33,7 @@ class RuleTable:
     steps: torch.Tensor
     """[state, symbol]: the next state, and the tokens spent."""
     forced: torch.Tensor
-    """[state]: the token to force, and its patience."""
+    """[state]: the token to force, and its delay."""
     numbers: dict[State, int]
 
     @classmethod

@@ -1,4 +1,4 @@
-"""Incremental decoding. The joined text equals the tokenizer's one-shot decode, at constant cost a token.
+"""Turns tokens into text one at a time, at constant cost. The text equals the tokenizer's one-shot decode.
 
 Byte-level BPE replaces each invalid sequence with U+FFFD. SentencePiece judges a run of fallback bytes
 as a whole: one bad byte turns every byte of the run into U+FFFD. So a valid run waits for its end.
@@ -15,15 +15,15 @@ MAX_RUN = 64
 _REPLACEMENT = "\ufffd"
 
 
-class Decoder(msgspec.Struct, kw_only=True):
+class IncrementalDetokenizer(msgspec.Struct, kw_only=True):
     strip_space: bool
-    """No text has come yet, and the first loses a leading space."""
+    """No text has come yet, and the first text loses a leading space."""
     partial: bytes = b""
-    """The start of a character."""
+    """The first bytes of an unfinished character."""
     run: str = ""
     """The whole characters of an unfinished run of fallback bytes."""
     spoiled: bool = False
-    """That run has had a bad byte."""
+    """The current run has had a bad byte."""
 
     def push(self, vocab: Vocab, token: int) -> str:
         piece = vocab.pieces[token]

@@ -1,4 +1,4 @@
-"""Turns delivery at least once into exactly once: a sample's place in its rows, and who has finished."""
+"""Turns delivery at least once into exactly once: how far each sample has come, and which have finished."""
 
 import logging
 from collections import OrderedDict
@@ -11,11 +11,11 @@ from tokenbus.schemas.base import Failure
 from tokenbus.schemas.outputs import Extras, Finish, unseen
 
 MAX_LIVE = 1 << 16
-"""Samples in one partition of a stage."""
+"""The most live samples in one partition of a stage."""
 MAX_RECENT = 1 << 12
-"""Finished samples that a partition remembers. They are in every snapshot."""
-EARLY = 4
-"""It keeps this many times as many orders for samples that are still queued."""
+"""How many finished samples a partition remembers. They are in every snapshot."""
+EARLY_FACTOR = 4
+"""A partition remembers this many times as many aborts, and ends of thinking, for samples still queued."""
 
 NO_EXTRAS = Extras()
 OVERLOADED = Failure(
@@ -28,7 +28,7 @@ logger = logging.getLogger(__name__)
 
 class Offsets(msgspec.Struct):
     offset: int = 0
-    """Output tokens read."""
+    """How many output tokens have been read."""
     prompt_offset: int = 0
     """The prompt position after the last logprob read, or 0 before any."""
 
@@ -67,7 +67,7 @@ class RecentIds:
 
     @property
     def full(self) -> bool:
-        """If not, it has forgotten nothing."""
+        """A set that is not full has forgotten nothing."""
         return len(self._rids) >= self._times * MAX_RECENT
 
     def add(self, rid: str) -> None:

@@ -13,7 +13,7 @@ class StopStrings(msgspec.Struct, kw_only=True):
     matched: str | None = None
 
     def push(self, text: str, waiting: str, *, armed: bool) -> str:
-        """Take new text, and return what can be sent. Sets `matched` when that is the last of it.
+        """Take new text, and return what can be sent. Sets `matched` if a stop string has ended the text.
 
         `waiting` follows `text` and can complete a stop string, but will itself be pushed later.
         """
@@ -30,7 +30,7 @@ class StopStrings(msgspec.Struct, kw_only=True):
         return text[:sent]
 
     def release(self) -> str:
-        """What is held, given that no stop string can span this place."""
+        """Return the held text. For a point that no stop string can span, such as the end."""
         held, self.held, self.exempt = self.held, "", 0
         return held
 

@@ -1,1 +1,1 @@
-"""The stage that turns judged tokens into reasoning, answer and tool calls."""
+"""The stage that turns the output processor's tokens into reasoning, answer and tool calls."""

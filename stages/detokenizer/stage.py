@@ -1,4 +1,8 @@
-"""One live sample in the detokenizer: a row's tokens in, its text, tool calls and logprob bytes out."""
+"""The detokenizer of one partition: rows of tokens in, rows of text, tool calls and logprob bytes out.
+
+Its table of live samples is bounded and never evicts: a sample that has no room, or that it does not know,
+ends with an error. Its output is a function of its input log. The work on each token is in `stages.decoding`.
+"""
 
 import hashlib
 from typing import ClassVar, Self
@@ -30,21 +34,26 @@ from tokenbus.stages.decoding.offsets import (
     bad_row,
     failed,
 )
-from tokenbus.stages.decoding.output_parser import Lexicon, Reader
+from tokenbus.stages.decoding.output_parser import DecodeConfig, OutputParser
 from tokenbus.stages.formats.tool_parser import Ending, ToolParser
 from tokenbus.stages.model.vocab import Vocab
 
+_Row = tuple[int, list[int], str, str, Extras | None]
+"""A row's offset, tokens, reasoning, answer and extras."""
+
 
 class DecodeStatus(msgspec.Struct, kw_only=True):
-    cursor: Offsets
-    reader: Reader
+    """One live sample."""
+
+    offsets: Offsets
+    parser: OutputParser
     calls: ToolParser | None
-    route: str = ""
+    route: str
 
     @classmethod
-    def open(cls, lexicon: Lexicon, spec: OutputSpec, rid: str) -> Self:
+    def open(cls, config: DecodeConfig, spec: OutputSpec, rid: str, route: str) -> Self:
         text, calls = spec.text, None
-        if lexicon.parses(text):
+        if config.parses(text):
             calls = ToolParser(
                 # Hashed, since a rid gives access to its stream and call ids travel on in chat histories.
                 digest=hashlib.blake2b(rid.encode(), digest_size=11).hexdigest(),
@@ -53,74 +62,32 @@ class DecodeStatus(msgspec.Struct, kw_only=True):
                 repairs=text.repairs_arguments,
                 types=text.tool_types,
             )
-        return cls(cursor=Offsets(), reader=Reader.open(lexicon, spec, wants_text=True), calls=calls)
+        parser = OutputParser.open(config, spec, wants_text=True)
+        return cls(offsets=Offsets(), parser=parser, calls=calls, route=route)
 
     def decode(
-        self, lexicon: Lexicon, tokens: list[int], extras: Extras | None
+        self, config: DecodeConfig, tokens: list[int], extras: Extras | None
     ) -> tuple[str, str, Extras | None]:
         """Return the reasoning, the answer and the extras for a row's new tokens."""
-        reader = self.reader
+        parser = self.parser
         if extras is not None:
-            reader.note(extras)
+            parser.note(extras)
         for token in tokens:
-            reader.push(lexicon, token)
+            parser.push(config, token)
         if extras is not None:
             if extras.finish is not None:
-                reader.finish(lexicon)
+                parser.finish(config)
             extras = replace(
                 extras,
                 spec=None,
                 source=0,
-                logprobs=_with_pieces(extras.logprobs, lexicon, reader.params),
-                prompt_logprobs=_with_pieces(extras.prompt_logprobs, lexicon, reader.params),
+                logprobs=_with_pieces(extras.logprobs, config, parser.params),
+                prompt_logprobs=_with_pieces(extras.prompt_logprobs, config, parser.params),
             )
-        reasoning, answer = reader.take()
+        reasoning, answer = parser.take()
         if self.calls is not None:
-            answer, extras = _parse_calls(self.calls, lexicon, answer, extras)
-        return reasoning, "" if reader.params.calls_only else answer, extras
-
-
-def _parse_calls(
-    parser: ToolParser, lexicon: Lexicon, answer: str, extras: Extras | None
-) -> tuple[str, Extras | None]:
-    assert lexicon.tools is not None
-    finish = extras.finish if extras is not None else None
-    parsed = parser.feed(lexicon.tools, answer, _how_it_ended(finish, lexicon) if finish else None)
-    if finish is not None and finish.reason == "stop" and parser.complete:
-        finish = replace(finish, reason="tool_calls")
-    if parsed.calls or finish is not None:
-        extras = replace(extras or Extras(), tool_calls=parsed.calls, finish=finish)
-    return parsed.content, extras
-
-
-def _how_it_ended(finish: Finish, lexicon: Lexicon) -> Ending:
-    if finish.reason != "stop":
-        return "cut"
-    return "turn" if finish.matched in lexicon.eos_ids else "stop"
-
-
-def _with_pieces(
-    positions: list[PositionLogprobs], lexicon: Lexicon, text: TextParams
-) -> list[PositionLogprobs]:
-    pieces, special_ids = lexicon.vocab.pieces, lexicon.vocab.special_ids
-
-    def fill(entry: Logprob) -> Logprob:
-        return Logprob(token_id=entry.token_id, logprob=entry.logprob, piece=pieces[entry.token_id])
-
-    return [
-        PositionLogprobs(
-            token=fill(at.token),
-            top=[*map(fill, at.top)],
-            chosen=[*map(fill, at.chosen)],
-            state=at.state,
-            skipped=at.token.token_id in special_ids and lexicon.hides(at.token.token_id, text),
-        )
-        for at in positions
-    ]
-
-
-_Row = tuple[int, list[int], str, str, Extras | None]
-"""Offset, tokens, reasoning, answer and extras."""
+            answer, extras = _parse_calls(self.calls, config, answer, extras)
+        return reasoning, "" if parser.params.calls_only else answer, extras
 
 
 class _Snapshot(msgspec.Struct):
@@ -134,7 +101,7 @@ class Detokenizer:
     STATE: ClassVar[type[msgspec.Struct]] = _Snapshot
 
     def __init__(self, vocab: Vocab, card: ModelCard, capacity: int = MAX_LIVE) -> None:
-        self._lexicon = Lexicon(vocab, card)
+        self._config = DecodeConfig(vocab, card)
         self._capacity = capacity
         self._decode_status: dict[str, DecodeStatus] = {}
         self._finished = RecentIds()
@@ -171,7 +138,7 @@ class Detokenizer:
     def fail_all(self, failure: Failure) -> list[Message]:
         finishes = BatchTokenIDOutput()
         for rid, status in self._decode_status.items():
-            finishes.append(rid, status.route, 0, status.cursor.offset, [], Extras(finish=failed(failure)))
+            finishes.append(rid, status.route, 0, status.offsets.offset, [], Extras(finish=failed(failure)))
         return self.handle(finishes, 0)
 
     def snapshot(self) -> bytes:
@@ -192,29 +159,28 @@ class Detokenizer:
             if rid in self._finished:
                 return None
             if extras is None or extras.spec is None:
-                return _last_row(offset, _own_finish(extras) or failed(UNKNOWN))
+                return _last_row(offset, _upstream_finish(extras) or failed(UNKNOWN))
             if extras.finish is None and self._is_repeat(extras.source):
                 return _last_row(offset, failed(UNKNOWN))  # behind its true finish, so no reader takes it
             if len(self._decode_status) >= self._capacity:
                 return _last_row(offset, failed(OVERLOADED))
-            status = self._decode_status[rid] = DecodeStatus.open(self._lexicon, extras.spec, rid)
-            status.route = route
-        start = status.cursor.offset
-        if offset + len(tokens) < start and _own_finish(extras) is None:
-            return None  # its counts are out of date too
+            status = self._decode_status[rid] = DecodeStatus.open(self._config, extras.spec, rid, route)
+        start = status.offsets.offset
+        if offset + len(tokens) < start and _upstream_finish(extras) is None:
+            return None  # an old repeat, whose count of reasoning tokens is out of date too
         try:
-            tokens, extras = status.cursor.trim(offset, tokens, extras)
-            reasoning, answer, extras = status.decode(self._lexicon, tokens, extras)
-            if pieces := status.reader.take_decisive(self._lexicon):
+            tokens, extras = status.offsets.trim(offset, tokens, extras)
+            reasoning, answer, extras = status.decode(self._config, tokens, extras)
+            if pieces := status.parser.take_decisive(self._config):
                 extras = replace(extras or NO_EXTRAS, pieces=pieces)
         except Exception as error:  # a bad row fails its sample alone
-            return _last_row(start, _own_finish(extras) or bad_row(rid, error))
+            return _last_row(start, _upstream_finish(extras) or bad_row(rid, error))
         if extras is not None and extras == NO_EXTRAS:
             extras = None
         return (start, tokens, reasoning, answer, extras) if tokens or extras is not None else None
 
     def _is_repeat(self, source: int) -> bool:
-        """Whether a first row is from an output processor that lags by more than the tombstones reach.
+        """Whether a first row is from an output processor that lags by more than `_finished` remembers.
 
         First rows come in the order of their sources. A repeat's finish may never follow it.
         """
@@ -224,8 +190,8 @@ class Detokenizer:
         return False
 
 
-def _own_finish(extras: Extras | None) -> Finish | None:
-    """An abort or error from upstream. It needs no decode state, and says more than ours would."""
+def _upstream_finish(extras: Extras | None) -> Finish | None:
+    """An abort or error from upstream. It needs no decode state, and says more than this stage's error."""
     finish = extras.finish if extras is not None else None
     return finish if finish is not None and finish.reason in ("abort", "error") else None
 
@@ -236,3 +202,42 @@ def _stamped(last: Extras, given: Extras | None, stored: float) -> Extras:
 
 def _last_row(offset: int, finish: Finish) -> _Row:
     return offset, [], "", "", Extras(finish=finish)
+
+
+def _parse_calls(
+    parser: ToolParser, config: DecodeConfig, answer: str, extras: Extras | None
+) -> tuple[str, Extras | None]:
+    assert config.tools is not None
+    finish = extras.finish if extras is not None else None
+    parsed = parser.feed(config.tools, answer, _how_it_ended(finish, config) if finish else None)
+    if finish is not None and finish.reason == "stop" and parser.complete:
+        finish = replace(finish, reason="tool_calls")
+    if parsed.calls or finish is not None:
+        extras = replace(extras or Extras(), tool_calls=parsed.calls, finish=finish)
+    return parsed.content, extras
+
+
+def _how_it_ended(finish: Finish, config: DecodeConfig) -> Ending:
+    if finish.reason != "stop":
+        return "cut"
+    return "turn" if finish.matched in config.eos_ids else "stop"
+
+
+def _with_pieces(
+    positions: list[PositionLogprobs], config: DecodeConfig, text: TextParams
+) -> list[PositionLogprobs]:
+    pieces, special_ids = config.vocab.pieces, config.vocab.special_ids
+
+    def fill(entry: Logprob) -> Logprob:
+        return Logprob(token_id=entry.token_id, logprob=entry.logprob, piece=pieces[entry.token_id])
+
+    return [
+        PositionLogprobs(
+            token=fill(at.token),
+            top=[*map(fill, at.top)],
+            chosen=[*map(fill, at.chosen)],
+            state=at.state,
+            skipped=at.token.token_id in special_ids and config.hides(at.token.token_id, text),
+        )
+        for at in positions
+    ]

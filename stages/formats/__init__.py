@@ -26,7 +26,7 @@ FORMATS: dict[str, ToolFormat] = {
     "gemma4": Gemma4(),
     "harmony": Harmony(),
 }
-"""The first that detects a template is its format."""
+"""In order: a chat template has the first format that detects it."""
 
 
 def detect(chat_template: str) -> str | None:
@@ -38,7 +38,7 @@ def choose(flag: str | None, chat_template: str) -> str | None:
     """The format to serve with, given `--tool-call-parser`. None if the template has one that we lack."""
     detected = detect(chat_template)
     if flag is None:
-        # Where there is no format to contradict, the tokenizer teaches this one.
+        # A template that knows no tools is taught Hermes's format by the tokenizer stage.
         return detected or (None if "tool" in chat_template else "hermes")
     named = [name for name, form in FORMATS.items() if flag == name or flag in form.aliases]
     if not named:

@@ -1,6 +1,7 @@
 """What a model family defines: its markers, and how its calls are written, read and enforced.
 
-Its parser reads back every call that its grammar allows.
+`tool_parser` reads calls by these definitions, and `tool_grammar` enforces them. The parser must read back
+every call that the grammar allows.
 """
 
 import json
@@ -13,8 +14,9 @@ from typing import Any, NamedTuple
 import regex
 
 from tokenbus.stages.formats.json_arguments import CallReader, JsonArguments
+from tokenbus.stages.formats.partial_json import escape
 from tokenbus.stages.structured_output.json_schema import Schema
-from tokenbus.stages.structured_output.lark_builder import Rules
+from tokenbus.stages.structured_output.lark_builder import LarkBuilder, quoted
 
 Call = tuple[str, Any]
 """A function's name, and its arguments."""
@@ -51,12 +53,12 @@ class ToolFormat(ABC):
     opener: str
     closer: str = ""
     inner_tags: tuple[str, ...] = ()
-    """The other parts of its syntax that a tokenizer may have as special tokens."""
+    """The other parts of the syntax that a tokenizer may have as special tokens."""
     lead: str = "{"
     """The characters that can follow the opener in a call, past line breaks. Any other makes it a mention."""
 
     call: str
-    """A call as the template writes it, with NAME and ARGUMENTS in their places."""
+    """A call as the template writes it, with NAME and ARGUMENTS as placeholders."""
     begin: str = ""
     between: str = ""
     end: str = ""
@@ -65,16 +67,16 @@ class ToolFormat(ABC):
     head: regex.Pattern[str]
     """What begins a call, anywhere in the answer. It has the group `name`, or an `object` that holds the
     name. The `reader` goes on from its end, or from the group `rest`. A match with neither is dropped."""
-    stand_in: str = ""
-    """What also begins a `head`, since models forget the opener. A grammar keeps it out of free text."""
+    alt_opener: str = ""
+    """A tag that also begins a `head`, since models forget the opener. Grammars keep it out of free text."""
     first_head: str = ""
-    """A pattern that also counts at the start of the answer."""
-    sequel: str = ""
-    """A pattern that also counts right after a call: its last tags, or the head of the next."""
+    """A pattern that counts as a `head` too, but only at the start of the answer."""
+    follow_up: str = ""
+    """A pattern that counts as a `head` only right after a call: the call's last tags, or the next head."""
     separator: str = ""
     """A character that may stand between calls, besides white space."""
-    litter: regex.Pattern[str] | None = None
-    """Syntax that is never content, even where it is out of place."""
+    stray_tags: regex.Pattern[str] | None = None
+    """Syntax that is never content, even where it does not belong."""
     reader: type[CallReader] = JsonArguments
     ends: tuple[str, ...]
     """What follows a call's JSON, and so ends it even if a bracket is open."""
@@ -85,7 +87,7 @@ class ToolFormat(ABC):
 
     @cached_property
     def tags(self) -> tuple[str, ...]:
-        """All begin with the same character."""
+        """The format's tags, which all begin with the same character."""
         return tuple(filter(None, (self.opener, self.closer, *self.inner_tags)))
 
     @cached_property
@@ -94,7 +96,7 @@ class ToolFormat(ABC):
 
     @cached_property
     def after_call(self) -> regex.Pattern[str]:
-        return regex.compile("|".join(filter(None, (self.head.pattern, self.sequel))))
+        return regex.compile("|".join(filter(None, (self.head.pattern, self.follow_up))))
 
     def call_id(self, digest: str, index: int) -> str:
         return f"call_{digest}{index:x}"
@@ -108,17 +110,15 @@ class ToolFormat(ABC):
             raise ValueError(f"this model's calls cannot spell the name {name[:100]!r}")
 
     def write(self, calls: Sequence[Call]) -> str:
-        """Calls as the model writes them, for a template that has no place for them."""
+        """Calls as the model writes them, for a template that cannot show them."""
         before, between, after = regex.split("NAME|ARGUMENTS", self.call)
-        texts = (
-            before + _escaped(name) + between + self.write_arguments(each) + after for name, each in calls
-        )
+        texts = (before + escape(name) + between + self.write_arguments(each) + after for name, each in calls)
         return self.begin + self.between.join(texts) + self.end
 
     def write_arguments(self, arguments: Any) -> str:
         return json.dumps(arguments, ensure_ascii=False)
 
-    def arguments(self, schema: Schema, rules: Rules, spell: Spell) -> str:
+    def arguments(self, schema: Schema, rules: LarkBuilder, spell: Spell) -> str:
         """A Lark expression for arguments that fit `schema`."""
         return rules.value(schema)
 
@@ -151,14 +151,6 @@ class ToolFormat(ABC):
                 if part == "ARGUMENTS":
                     yield f"({arguments})"
                 elif part:
-                    yield spell(part) if part in self.tags else quoted(part.replace("NAME", _escaped(name)))
+                    yield spell(part) if part in self.tags else quoted(part.replace("NAME", escape(name)))
 
         return " ".join(parts())
-
-
-def quoted(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
-
-
-def _escaped(name: str) -> str:
-    return quoted(name)[1:-1]

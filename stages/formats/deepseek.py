@@ -20,7 +20,7 @@ class DeepSeekV31(ToolFormat):
     lead = "<"
     call = f"{CALL}NAME{SEP}ARGUMENTS{CALL_END}"
     head = regex.compile(rf"{CALLS}\s*{_V31_HEAD}")
-    sequel = f"{_V31_HEAD}|{CALL_END}|{CALLS_END}"
+    follow_up = f"{_V31_HEAD}|{CALL_END}|{CALLS_END}"
     ends: tuple[str, ...] = (CALL_END, CALLS_END)
 
     def detect(self, chat_template: str) -> bool:
@@ -35,7 +35,7 @@ class DeepSeekV3(DeepSeekV31):
     call = f"{CALL}function{SEP}NAME\n```json\nARGUMENTS\n```{CALL_END}"
     between = "\n"
     head = regex.compile(rf"{CALLS}\s*{_V3_HEAD}")
-    sequel = f"{_V3_HEAD}|{_FENCE}(?:{CALL_END}|{CALLS_END})"
+    follow_up = f"{_V3_HEAD}|{_FENCE}(?:{CALL_END}|{CALLS_END})"
     ends = ("```", CALL_END, CALLS_END)
 
     def detect(self, chat_template: str) -> bool:

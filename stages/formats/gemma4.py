@@ -6,12 +6,12 @@ from typing import Any
 
 import regex
 
-from tokenbus.stages.formats.base import NAME, Spell, Thinking, ToolFormat, quoted
+from tokenbus.stages.formats.base import NAME, Spell, Thinking, ToolFormat
 from tokenbus.stages.formats.json_arguments import JsonArguments
 from tokenbus.stages.formats.partial_json import MAX_HELD, SPACE, escape, is_json
 from tokenbus.stages.formats.xml_arguments import PYTHON_LITERALS
 from tokenbus.stages.structured_output.json_schema import Schema
-from tokenbus.stages.structured_output.lark_builder import Rules, Syntax
+from tokenbus.stages.structured_output.lark_builder import LarkBuilder, Syntax, quoted
 
 QUOTE = '<|"|>'
 
@@ -84,7 +84,7 @@ class Gemma4(ToolFormat):
     lead = "c"
     call = "<|tool_call>call:NAMEARGUMENTS<tool_call|>"
     head = regex.compile(rf"<\|tool_call>\s*call:{NAME}\s*(?P<rest>\{{)")
-    sequel = r"<tool_call\|>"
+    follow_up = r"<tool_call\|>"
     reader = GemmaArguments
     ends = (closer,)
 
@@ -100,5 +100,5 @@ class Gemma4(ToolFormat):
             return "[" + ",".join(map(self.write_arguments, arguments)) + "]"
         return QUOTE + arguments + QUOTE if isinstance(arguments, str) else json.dumps(arguments)
 
-    def arguments(self, schema: Schema, rules: Rules, spell: Spell) -> str:
+    def arguments(self, schema: Schema, rules: LarkBuilder, spell: Spell) -> str:
         return rules.value(schema, Syntax(quote=QUOTE, bare_key=r"""[^\s:,{}\[\]<"']{1,64}"""))

@@ -3,12 +3,12 @@
 import regex
 
 from tokenbus.stages.formats.base import NAME, NAME_START
-from tokenbus.stages.formats.xml_arguments import TaggedFormat
+from tokenbus.stages.formats.xml_arguments import XmlFormat
 
 
-class Glm47(TaggedFormat):
+class Glm47(XmlFormat):
     aliases = ("glm", "glm45", "glm47")
-    efforts = dict.fromkeys(("minimal", "low", "medium", "high"), "high")  # Its other effort is the most.
+    efforts = dict.fromkeys(("minimal", "low", "medium", "high"), "high")  # The default is the most.
     stops = ("<|user|>", "<|observation|>")
     opener = "<tool_call>"
     closer = "</tool_call>"
@@ -16,7 +16,7 @@ class Glm47(TaggedFormat):
     lead = NAME_START
     call = "<tool_call>NAMEARGUMENTS</tool_call>"
     head = regex.compile(rf"<tool_call>\n*{NAME}\s*(?P<rest><arg_key>|</tool_call>|\{{)")
-    sequel = closer
+    follow_up = closer
     ends = (closer, opener)
 
     member = "<arg_key>KEY</arg_key><arg_value>VALUE</arg_value>"

@@ -25,7 +25,7 @@ class Harmony(ToolFormat):
     between = _NEXT
     head = regex.compile(rf"{_NEW_MESSAGE}|<\|(?:channel|constrain)\|>{_REST_OF_HEADER}|<\|message\|>")
     first_head = _RECIPIENT + _REST_OF_HEADER
-    litter = regex.compile(
+    stray_tags = regex.compile(
         r"<\|start\|>(?:assistant)?|<\|channel\|>(?:analysis|commentary|final)?|<\|(?:end|constrain)\|>"
     )
     ends = ("<|end|>", "<|start|>", "<|call|>")

@@ -19,7 +19,7 @@ class Hermes(ToolFormat):
     call = '<tool_call>\n{"name": "NAME", "arguments": ARGUMENTS}\n</tool_call>'
     between = "\n"
     head = regex.compile(r"<tool_call>\s*(?P<object>\{)")
-    sequel = r"</tool_call>|\}"
+    follow_up = r"</tool_call>|\}"
     reader = ObjectCall
     ends = (closer, opener)
 

@@ -1,6 +1,7 @@
-"""Readers of one call, from the end of its head. Each turns the arguments into JSON text as they come.
+"""The readers of a call whose arguments are JSON, and the base class of all readers.
 
-A reader is plain data. Where it stops never depends on whether it repairs.
+A reader takes one call from the end of its head, and turns the arguments into JSON text as they come. It is
+plain data. Where it stops never depends on whether it repairs.
 """
 
 import enum
@@ -8,7 +9,7 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
-from tokenbus.stages.formats.partial_json import SPACE, JsonStream, Scan, escape, unquote
+from tokenbus.stages.formats.partial_json import SPACE, JsonScanner, JsonStream, escape, unquote
 
 if TYPE_CHECKING:
     from tokenbus.stages.formats.base import ToolFormat
@@ -21,12 +22,12 @@ class CallReader(msgspec.Struct, kw_only=True, tag="untagged"):
     repairs: bool
     name: str | None = None
     bare: bool = False
-    """It had no opener, so it may be an answer that happens to be JSON."""
+    """The call had no opener, so it may be an answer that happens to be JSON."""
     done: bool = False
     whole: bool = False
-    """All of its arguments have been sent, and can be read."""
+    """All of the call's arguments have been sent, and can be read."""
     unread: str = ""
-    """Once it is done: the characters that it took, and that follow the call."""
+    """Once `done`: the characters that the reader took, but that follow the call."""
 
     def read(self, form: "ToolFormat", char: str) -> str:
         """Take a character, and return the text of the arguments that can be sent."""
@@ -77,7 +78,7 @@ class ObjectCall(CallReader, kw_only=True, tag="ObjectCall"):
 
     next: _Expect = _Expect.KEY
     key: str = ""
-    scan: Scan | None = None
+    scan: JsonScanner | None = None
     text: str = ""
     """With `scan`: the key or value that is being read, unless it is the arguments."""
     arguments: JsonArguments | None = None
@@ -135,7 +136,7 @@ class ObjectCall(CallReader, kw_only=True, tag="ObjectCall"):
         return ""
 
     def _begin_part(self, form: "ToolFormat", char: str) -> str:
-        self.scan = Scan()
+        self.scan = JsonScanner()
         return self.read(form, char)
 
     def _end_part(self) -> None:

@@ -12,7 +12,7 @@ class Llama3Json(ToolFormat):
     call = '{"name": "NAME", "parameters": ARGUMENTS}'
     between = "; "
     head = regex.compile(r"<\|python_tag\|>\s*(?P<object>\{)")
-    first_head = sequel = r"(?P<bare>\{)"
+    first_head = follow_up = r"(?P<bare>\{)"
     separator = ";"
     reader = ObjectCall
     ends = (opener, separator)

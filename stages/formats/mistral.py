@@ -24,9 +24,9 @@ class Mistral(ToolFormat):
         return self.opener in chat_template and "[ARGS]" in chat_template
 
     def call_id(self, digest: str, index: int) -> str:
-        """Its templates refuse any id but one of nine letters and digits."""
+        """Mistral's templates refuse any id but one of nine letters and digits."""
         number, base = int(digest or "0", 16) + index, len(_ID_CHARACTERS)
-        return "".join(_ID_CHARACTERS[number // base**place % base] for place in range(9))
+        return "".join(_ID_CHARACTERS[number // base**digit % base] for digit in range(9))
 
 
 class MistralList(Mistral):
@@ -38,7 +38,7 @@ class MistralList(Mistral):
     between = ", "
     end = "]"
     head = regex.compile(r"\[TOOL_CALLS\]\s*\[?\s*(?P<object>\{)")
-    sequel = r"(?P<object>\{)|\]"
+    follow_up = r"(?P<object>\{)|\]"
     separator = ","
     reader = ObjectCall
 

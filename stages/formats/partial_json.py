@@ -16,11 +16,11 @@ SPACE = " \t\r\n"
 MAX_HELD = 1 << 16
 """The most characters that may wait for what follows them."""
 MAX_REPAIR_LENGTH = 4096
-"""In characters, with a few for each well-formed string or number."""
+"""The longest text to repair, in characters. A well-formed string or number counts for only a few."""
 MAX_REPAIR_MARKS = 64
-"""Opening brackets and stray quotes. json-repair may read the rest of the text again for each."""
+"""The most opening brackets and stray quotes. json-repair may read the rest of the text again for each."""
 MAX_REPAIR_WORK = 1 << 16
-"""The product of the two."""
+"""The limit on the length times the marks."""
 
 _CLOSERS = {"{": "}", "[": "]"}
 _ESCAPE = regex.compile(r'\\(?:["\\/bfnrt]|u[0-9a-fA-F]{4})')
@@ -35,13 +35,13 @@ _PLACEHOLDER = regex.compile(r'(?<!\\)"_[0-9]+_"')
 _PUNCTUATION = regex.compile(r"""\\[nrt]|[\s{}\[\](),:"'\\]""")
 
 
-class Scan(msgspec.Struct):
+class JsonScanner(msgspec.Struct):
     """Follows the strings and brackets of JSON, valid or not."""
 
     brackets: str = ""
-    """Those that are open."""
+    """The brackets that are open."""
     quote: str = ""
-    """The one that began the open string."""
+    """The quote that began the open string."""
     escaped: bool = False
     last: str = ""
     """The latest character outside strings that is not white space."""
@@ -75,10 +75,10 @@ class _State(enum.IntEnum):
 
 class JsonStream(msgspec.Struct, kw_only=True):
     repairs: bool
-    """If not, an object is passed on as it is."""
+    """If false, an object is passed on as it is."""
     openers: str = "{"
     """The brackets that the value may begin with."""
-    scan: Scan = msgspec.field(default_factory=Scan)
+    scan: JsonScanner = msgspec.field(default_factory=JsonScanner)
     state: _State = _State.VALID
     held: str = ""
     sent_brackets: str = ""
@@ -199,7 +199,7 @@ def repair(text: str) -> str | None:
         return None
     try:
         repaired = msgspec.json.encode(json_repair.loads(outline, skip_json_loads=True)).decode()
-    except Exception:  # It promises nothing narrower.
+    except Exception:  # json-repair promises nothing narrower.
         return None
     invents = regex.search(r'[:\[,]""[,\]}]', repaired)
     if invents or _substance(repaired) != _substance(outline):

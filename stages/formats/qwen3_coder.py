@@ -3,12 +3,12 @@
 import regex
 
 from tokenbus.stages.formats.base import NAME
-from tokenbus.stages.formats.xml_arguments import TaggedFormat
+from tokenbus.stages.formats.xml_arguments import XmlFormat
 
 _KEY = r"<parameter=(?P<key>[^>\n]*)>"
 
 
-class Qwen3Coder(TaggedFormat):
+class Qwen3Coder(XmlFormat):
     aliases = ("qwen3_xml",)
     stops = ("<|im_end|>",)
     opener = "<tool_call>"
@@ -16,15 +16,15 @@ class Qwen3Coder(TaggedFormat):
     lead = "<"
     call = "<tool_call>\n<function=NAME>\nARGUMENTS</function>\n</tool_call>"
     between = "\n"
-    stand_in = "<function="
+    alt_opener = "<function="
     head = regex.compile(
         rf"<tool_call>\s*<function={NAME}>|<function={NAME}>\s*(?P<rest><parameter=|</function>)"
     )
-    sequel = "</function>|</tool_call>"
+    follow_up = "</function>|</tool_call>"
     ends = ("</function>", closer)
 
     member = "<parameter=KEY>\nVALUE\n</parameter>\n"
-    first_tags = regex.compile(rf"\s*(?:{_KEY}|{sequel})")
+    first_tags = regex.compile(rf"\s*(?:{_KEY}|{follow_up})")
     next_tags = regex.compile(rf"\n?</parameter>{first_tags.pattern}|\n(?:{_KEY}|</function>\s*</tool_call>)")
     value_closer = "</parameter>"
     reserved = ("<parameter=", closer)

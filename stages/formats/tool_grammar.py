@@ -2,14 +2,14 @@
 
 from collections.abc import Callable, Sequence
 
-from tokenbus.stages.formats.base import Function, Spell, ToolFormat, quoted
+from tokenbus.stages.formats.base import Function, Spell, ToolFormat
 from tokenbus.stages.structured_output.json_schema import SchemaError, prepare_arguments
-from tokenbus.stages.structured_output.lark_builder import Rules
+from tokenbus.stages.structured_output.lark_builder import LarkBuilder, quoted
 
 _ANY_ARGUMENTS = {"parameters": {"type": "object"}}
 
 
-class CallGrammars:
+class ToolGrammars:
     def __init__(
         self, form: ToolFormat, token_of: Callable[[str], int | None], special: frozenset[int]
     ) -> None:
@@ -18,7 +18,7 @@ class CallGrammars:
         self._special = special
 
     def spell(self, tag: str) -> str:
-        """Only a special token is not text to a grammar."""
+        """A tag in Lark. A grammar matches a special token only by its id, and any other token as text."""
         token = self._token_of(tag)
         return f"<[{token}]>" if token in self._special else quoted(tag)
 
@@ -40,8 +40,8 @@ class CallGrammars:
         if (answer := self.form.free_answer(spell)) is None:
             return None
         text = "/(?s:.*)/"
-        if self.form.stand_in:
-            text += f" & ~({text} {quoted(self.form.stand_in)} {text})"
+        if self.form.alt_opener:
+            text += f" & ~({text} {quoted(self.form.alt_opener)} {text})"
         lines = [f"start: {answer}", f"TEXT: {text}"]
         if opener:  # The parser takes the spelling of a special token for that token.
             as_token = "" if self.spell(opener) == quoted(opener) else f" | TEXT {self.spell(opener)}"
@@ -50,11 +50,11 @@ class CallGrammars:
         return "\n".join([*lines, self._call_rule(held, spell, any_order)])
 
     def _call_rule(self, functions: Sequence[Function], spell: Spell, any_order: bool) -> str:
-        rules, options = Rules(self.spell, any_order), []
+        rules, options = LarkBuilder(self.spell, any_order), []
         for function in functions:
             try:
                 arguments = self.form.arguments(prepare_arguments(function), rules, spell)
-                rules.lark()  # It finds the rest of this function's faults.
+                rules.lark()  # Raises any remaining fault now, so that this function is blamed for it.
             except SchemaError as error:
                 raise SchemaError(f"in the function `{function['name']:.100}`, {error}") from None
             options.append(self.form.one_call(function["name"], arguments, spell))

@@ -1,4 +1,4 @@
-"""Finds tool calls in a streamed answer, and hands each to its format's reader.
+"""The tool parser: finds the calls in a streamed answer, and hands each to its format's reader.
 
 It reads a character at a time, so chunking cannot change the result. Text that may begin a call is
 held until the call is announced, and comes back as content if it never is. Nothing is dropped but
@@ -16,12 +16,12 @@ from tokenbus.stages.formats.base import MAX_TAGS_LENGTH, ToolFormat
 from tokenbus.stages.formats.gemma4 import GemmaArguments
 from tokenbus.stages.formats.json_arguments import JsonArguments, ObjectCall
 from tokenbus.stages.formats.partial_json import MAX_HELD, SPACE
-from tokenbus.stages.formats.xml_arguments import TaggedArguments
+from tokenbus.stages.formats.xml_arguments import XmlArguments
 
 MAX_GAP = 64
 """The most white space that is dropped next to a call."""
 
-AnyReader = ObjectCall | JsonArguments | TaggedArguments | GemmaArguments
+AnyReader = ObjectCall | JsonArguments | XmlArguments | GemmaArguments
 Ending = Literal["turn", "stop", "cut"]
 """The model ended its turn, or met one of the caller's stops, or was cut by a limit or an abort."""
 
@@ -38,17 +38,20 @@ class ToolParser(msgspec.Struct, kw_only=True):
     digest: str = ""
     """Hexadecimal digits that make the calls' ids unique."""
     finds_calls: bool = True
-    """If not, it only removes the headers of a format that has channels."""
+    """If false, the parser only removes the headers of a format that has channels."""
     parallel: bool = True
-    """If not, calls after the first are read and left out."""
+    """If false, calls after the first are read and left out."""
     repairs: bool = False
     types: dict[str, dict[str, int]] = {}
     count: int = 0
+    """How many calls have been announced."""
     whole_count: int = 0
+    """How many of them have arguments that can be read."""
     reader: AnyReader | None = None
     announced: bool = False
+    """The current call's name has been sent."""
     unsent: str = ""
-    """Arguments that have come before their name."""
+    """Arguments that have come before the function's name."""
     held: str = ""
     at_start: bool = True
     after_call: bool = False
@@ -99,7 +102,7 @@ class ToolParser(msgspec.Struct, kw_only=True):
             self._send(form, reader, reader.close(form, ended=ending == "turn"), out)
             self._end_call(form, reader, out)
         if not (self.after_call and form.closer.startswith(self.held.lstrip(SPACE + form.separator))):
-            out.content += form.litter.sub("", self.held) if form.litter else self.held
+            out.content += form.stray_tags.sub("", self.held) if form.stray_tags else self.held
         self.held = ""
 
     def _read(self, form: ToolFormat, char: str, out: Parsed) -> None:
@@ -123,10 +126,10 @@ class ToolParser(msgspec.Struct, kw_only=True):
         pattern = form.after_call if self.after_call else form.at_start if self.at_start else form.head
         match = pattern.fullmatch(body, partial=True) if len(body) <= MAX_TAGS_LENGTH else None
         if match is None:
-            litter = form.litter and form.litter.match(body)
-            out.content += held[: len(held) - len(body)] + ("" if litter else body[0])
+            stray_tags = form.stray_tags and form.stray_tags.match(body)
+            out.content += held[: len(held) - len(body)] + ("" if stray_tags else body[0])
             self.held, self.at_start, self.after_call = "", False, False
-            for again in body[litter.end() if litter else 1 :]:
+            for again in body[stray_tags.end() if stray_tags else 1 :]:
                 self._read(form, again, out)
         elif not match.partial:
             self._begin_call(form, match, out)

@@ -1,4 +1,4 @@
-"""Arguments whose keys and values stand between tags. Only the function's schema gives a value its type."""
+"""Calls whose keys and values stand between XML-like tags. Only the function's schema types a value."""
 
 import enum
 import json
@@ -13,7 +13,7 @@ from tokenbus.stages.formats.base import MAX_TAGS_LENGTH, Function, Spell, ToolF
 from tokenbus.stages.formats.json_arguments import CallReader, JsonArguments
 from tokenbus.stages.formats.partial_json import MAX_HELD, SPACE, JsonStream, escape, is_json
 from tokenbus.stages.structured_output.json_schema import Schema, SchemaError, prepare_arguments
-from tokenbus.stages.structured_output.lark_builder import Rules
+from tokenbus.stages.structured_output.lark_builder import LarkBuilder
 
 
 class Type(enum.IntFlag):
@@ -29,7 +29,7 @@ class Type(enum.IntFlag):
 
 
 OTHER_KEYS = "*"
-"""In a table of types, it stands for the keys that are not listed."""
+"""In a table of types, this key stands for the keys that are not listed."""
 PYTHON_LITERALS = {"True": "true", "False": "false", "None": "null"}
 _LITERALS = {"true": Type.BOOLEAN, "false": Type.BOOLEAN, "null": Type.NULL}
 _BRACKETS = {"{": Type.OBJECT, "[": Type.ARRAY}
@@ -37,7 +37,7 @@ _NUMBER = regex.compile(r"-?(?:0|[1-9][0-9]{0,400})(?P<fraction>(?:\.[0-9]{1,400
 
 
 class _Value(msgspec.Struct, kw_only=True):
-    """Text is held only while it could be a value of some type other than string."""
+    """One argument's value. Its text is held only while it could be of some type other than string."""
 
     types: int
     python: bool
@@ -107,10 +107,10 @@ class _Value(msgspec.Struct, kw_only=True):
         return text if self.types & kind and is_json(text) else None
 
 
-class TaggedArguments(CallReader, kw_only=True, tag="TaggedArguments"):
+class XmlArguments(CallReader, kw_only=True, tag="TaggedArguments"):
     types: dict[str, int] = {}
     held: str = ""
-    """It could be the tags that follow a value."""
+    """Text that could be the tags that follow a value."""
     value: _Value | None = None
     at_value_start: bool = False
     spoiled: bool = False
@@ -121,7 +121,7 @@ class TaggedArguments(CallReader, kw_only=True, tag="TaggedArguments"):
         self.types = types
 
     def read(self, form: ToolFormat, char: str) -> str:
-        assert isinstance(form, TaggedFormat)
+        assert isinstance(form, XmlFormat)
         if self.untagged is not None:
             return self._follow(self.untagged, self.untagged.read(form, char))
         if self.at_value_start:
@@ -144,7 +144,7 @@ class TaggedArguments(CallReader, kw_only=True, tag="TaggedArguments"):
         return text + (self._end() if match["key"] is None else self._begin_value(form, match["key"]))
 
     def close(self, form: ToolFormat, *, ended: bool) -> str:
-        assert isinstance(form, TaggedFormat)
+        assert isinstance(form, XmlFormat)
         if self.untagged is not None:
             return self._follow(self.untagged, self.untagged.close(form, ended=ended))
         if ended and self.held.strip(SPACE) == ("" if self.value is None else form.value_closer):
@@ -162,7 +162,7 @@ class TaggedArguments(CallReader, kw_only=True, tag="TaggedArguments"):
         self.spoiled |= self.value.spoiled
         return text
 
-    def _begin_value(self, form: "TaggedFormat", key: str) -> str:
+    def _begin_value(self, form: "XmlFormat", key: str) -> str:
         before = "{" if self.value is None else self._end_value() + ", "
         types = self.types.get(key, self.types.get(OTHER_KEYS, Type.ANY))
         self.value = _Value(types=int(types), python=form.writes_python, repairs=self.repairs)
@@ -175,21 +175,21 @@ class TaggedArguments(CallReader, kw_only=True, tag="TaggedArguments"):
         return text if self.spoiled else text + "}"
 
 
-class TaggedFormat(ToolFormat):
-    reader = TaggedArguments
+class XmlFormat(ToolFormat):
+    reader = XmlArguments
     member: str
-    """One argument as the template writes it, with KEY and VALUE in their places."""
+    """One argument as the template writes it, with KEY and VALUE as placeholders."""
     first_tags: regex.Pattern[str]
     """What follows the head: the tags before the value of a `key`, or those that end the call."""
     next_tags: regex.Pattern[str]
-    """The same, from the end of a value."""
+    """What follows a value: its closer, and then the same as `first_tags`."""
     value_closer: str
     reserved: tuple[str, ...] = ()
-    """What else ends a value, if the model forgets its closer. So a grammar keeps it out of strings."""
+    """Other tags that end a value if the model forgets its closer. A grammar keeps them out of strings."""
     padding: str = ""
     """A character that stands on each side of a value, and is no part of it."""
     writes_python: bool = False
-    """Whether `True`, `False` and `None` are its usual spellings."""
+    """Whether `True`, `False` and `None` are the model's usual spellings."""
 
     def write_arguments(self, arguments: Any) -> str:
         if not isinstance(arguments, Mapping):
@@ -197,7 +197,7 @@ class TaggedFormat(ToolFormat):
         before, between, after = regex.split("KEY|VALUE", self.member)
         return "".join(before + key + between + _text(value) + after for key, value in arguments.items())
 
-    def arguments(self, schema: Schema, rules: Rules, spell: Spell) -> str:
+    def arguments(self, schema: Schema, rules: LarkBuilder, spell: Spell) -> str:
         closer = self.padding + self.value_closer
         parts = regex.split("KEY|VALUE" + regex.escape(closer), self.member)
         before, between, after = (part and rules.named(self.lark(part, spell)) for part in parts)

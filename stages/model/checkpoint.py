@@ -26,7 +26,7 @@ SMALL_FILES = (
     "chat_template.*",
     "additional_chat_templates/*.jinja",
     WEIGHT_INDEX,
-    # Those of sentence-transformers. Its modules' weights are small.
+    # sentence-transformers' files. Its modules' weights are small.
     "modules.json",
     "sentence_bert_config.json",
     "config_sentence_transformers.json",

@@ -1,6 +1,6 @@
-"""Builds the ModelCard from a model's folder and the flags, without importing transformers.
+"""The model config: builds the ModelCard from a model's folder and the flags, without transformers.
 
-Every stage builds its own, so the result depends on nothing but those two.
+Every stage builds its own card, so the card must depend on nothing else.
 """
 
 from pathlib import Path
@@ -47,7 +47,7 @@ def load_card(settings: Settings, folder: Path, vocab: Vocab) -> ModelCard:
 def _pooling_card(
     settings: Settings, config: dict[str, Any], vocab: Vocab, pooler: PoolingConfig
 ) -> ModelCard:
-    """Its length is what it was made for, and the flag may raise that as far as it has positions."""
+    """The default length is the one the model was made for. The flag may raise it to all of its positions."""
     if positions := config.get(LENGTH_KEYS[0]):
         config = config | {LENGTH_KEYS[0]: positions - pooler.unused_positions}
     length = settings.max_model_len

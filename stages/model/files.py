@@ -83,22 +83,26 @@ _SHAPES: dict[str, Any] = {
     "added_tokens.json": dict[str, int],
     "model.safetensors.index.json": _Index,
 }
-"""The types of the fields that are read from each file. It may have any others."""
+"""The types of the fields that are read from each file. A file may have any other fields too."""
+
+
+def first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0]
 
 
 def unreadable(path: Path, error: Exception) -> StartupError:
-    reason = getattr(error, "strerror", None) or str(error).strip().partition("\n")[0]
+    reason = getattr(error, "strerror", None) or first_line(error)
     return StartupError(f"Cannot read {path} ({reason}). Repair it or download it again.")
 
 
-def encoding_of(path: Path) -> str:
+def _encoding_of(path: Path) -> str:
     with path.open("rb") as file:
         return json.detect_encoding(file.read(4))
 
 
 def read_text(path: Path) -> str:
     try:
-        return path.read_text(encoding_of(path))
+        return path.read_text(_encoding_of(path))
     except (OSError, ValueError) as error:
         raise unreadable(path, error) from None
 
@@ -108,11 +112,16 @@ def read_json(path: Path) -> dict[str, Any]:
     if not os.path.lexists(path):
         return {}
     try:
-        content: dict[str, Any] = json.loads(read_text(path))
+        content: dict[str, Any] = json.loads(path.read_bytes())
         msgspec.convert(content, _SHAPES.get(path.name, dict), str_keys=True)
-    except (ValueError, RecursionError, msgspec.ValidationError) as error:
+    except (OSError, ValueError, RecursionError, msgspec.ValidationError) as error:
         raise unreadable(path, error) from None
     return content
+
+
+def architecture_of(config: dict[str, Any]) -> str:
+    """The name of the model's class in transformers, or "" if config.json has none."""
+    return str(next(iter(config.get("architectures") or []), ""))
 
 
 @contextmanager
@@ -121,7 +130,7 @@ def for_transformers(folder: Path) -> Iterator[Path]:
     marked = []
     for path in folder.iterdir():
         with suppress(OSError):  # Whoever needs such a file will say so.
-            if path.suffix in TEXT_SUFFIXES and encoding_of(path) != "utf-8":
+            if path.suffix in TEXT_SUFFIXES and _encoding_of(path) != "utf-8":
                 marked.append(path)
     if not marked:
         yield folder
@@ -136,10 +145,9 @@ def for_transformers(folder: Path) -> Iterator[Path]:
 
 
 def tokenizer_config(folder: Path) -> dict[str, Any]:
-    """With special_tokens_map.json, which transformers prefers in folders of the older layout."""
-    config, legacy = (
-        read_json(folder / f"{name}.json") for name in ("tokenizer_config", "special_tokens_map")
-    )
+    """Merged with special_tokens_map.json, which transformers prefers in folders of the older layout."""
+    config = read_json(folder / "tokenizer_config.json")
+    legacy = read_json(folder / "special_tokens_map.json")
     return legacy | config if "added_tokens_decoder" in config else config | legacy
 
 
@@ -178,6 +186,6 @@ def chat_templates(settings: Settings, folder: Path) -> dict[str, str]:
         return {"default": flag.removeprefix("\ufeff")}
     try:
         path = Path(flag).expanduser()
-        return {"default": path.read_text(encoding_of(path))}
+        return {"default": path.read_text(_encoding_of(path))}
     except (OSError, ValueError) as error:
         raise StartupError(f"--chat-template must be a Jinja template or a file with one: {error}") from None

@@ -65,7 +65,7 @@ def describe_prompting(settings: Settings, folder: Path) -> dict[str, str]:
 
 
 def describe_weights(settings: Settings, folder: Path) -> str:
-    """From a little of every tensor: that takes milliseconds, and training leaves little unchanged."""
+    """Hashes a little of every tensor. That takes milliseconds, and training leaves little unchanged."""
     rounded = settings.quantization == "fp8" and not read_json(folder / CONFIG).get("quantization_config")
     suffix = " in FP8" if rounded else ""
     if settings.load_format == "dummy":

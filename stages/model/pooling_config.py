@@ -1,6 +1,6 @@
 """Whether a model pools, and how: read from its config and its sentence-transformers files.
 
-Every stage reads the same pooler, without importing transformers. What would change a model's
+Every stage reads the same PoolingConfig, without importing transformers. What would change a model's
 vectors and is not understood is refused by name, never skipped.
 """
 
@@ -14,6 +14,7 @@ from tokenbus.infra.errors import StartupError
 from tokenbus.infra.settings import Settings
 from tokenbus.schemas.base import Record
 from tokenbus.schemas.model import Task
+from tokenbus.stages.model.files import architecture_of, unreadable
 
 T = TypeVar("T")
 
@@ -24,7 +25,7 @@ ACTIVATIONS = ("Identity", "Sigmoid", "Softmax", "Tanh", "ReLU", "GELU", "SiLU")
 POOLING_ENDINGS = ("ForSequenceClassification", "ForMaskedLM", "ForPreTraining", "Model")
 WIDTH_KEYS = ("hidden_size", "dim", "d_model", "n_embd")
 LATE_STARTERS = ("roberta", "xlm-roberta", "xlm-roberta-xl", "camembert", "mpnet", "longformer")
-"""They number positions from 2, so two of `max_position_embeddings` hold no token."""
+"""These model types number positions from 2, so two of `max_position_embeddings` hold no token."""
 UNSET_LENGTH = 10**9
 """transformers writes a huge `model_max_length` for none."""
 OLD_MODE_KEYS = ("cls_token", "max_tokens", "mean_tokens", "mean_sqrt_len_tokens", "weightedmean_tokens")
@@ -36,27 +37,27 @@ class Layer(Record, frozen=True, kw_only=True):
     kind: str
     path: str = ""
     width: int
-    """Of its output."""
+    """The width of the module's output."""
     bias: bool = True
     activation: str = "Identity"
 
 
 class PoolingConfig(Record, frozen=True, kw_only=True):
     width: int
-    """Of an embedding, or the number of labels."""
+    """The width of an embedding, or the number of labels."""
     labels: tuple[str, ...] = ()
-    """A classifier's. A model without any embeds."""
+    """A classifier's labels. Empty for an embedding model."""
     activation: str = "Identity"
     """What a classifier applies to its logits."""
     modes: tuple[Mode, ...] = ()
-    """Their results are joined. Without any, a decoder pools its last token and an encoder the mean."""
+    """The modes' results are joined. With no mode, a decoder pools its last token and an encoder the mean."""
     pooled_width: int = 0
     layers: tuple[Layer, ...] = ()
     normalize: bool = False
     dimensions: tuple[int, ...] = ()
     """The only widths that the model says it may be cut to, if it says so."""
     max_length: int | None = None
-    """What the model was made for, which may be less than it has positions for."""
+    """The length that the model was made for, which may be less than it has positions for."""
     unused_positions: int = 0
     lower_case: bool = False
     prompts: dict[str, str] = {}
@@ -85,7 +86,7 @@ class _Module(msgspec.Struct):
 def read_pooling_config(settings: Settings, folder: Path) -> PoolingConfig | None:
     """None for a model that is served to generate."""
     config = _read(folder / "config.json", dict[str, Any])
-    architecture = str(next(iter(config.get("architectures") or []), ""))
+    architecture = architecture_of(config)
     if not _pools(settings, architecture, has_modules=(folder / "modules.json").is_file()):
         return None
     modules = _read(folder / "modules.json", list[_Module])
@@ -138,7 +139,8 @@ def _classifier(config: dict[str, Any], own: dict[str, Any]) -> PoolingConfig:
         or (config.get("sentence_transformers") or {}).get("activation_fn")
         or config.get("sbert_ce_default_activation_function")
     )
-    if declared and (count == 1 or not declared.endswith("Identity")):  # among several, that means logits
+    # With several labels, a declared Identity only says that the network gives logits.
+    if declared and (count == 1 or not declared.endswith("Identity")):
         activation = _activation(declared)
     elif (problem := config.get("problem_type")) == "regression":
         activation = "Identity"
@@ -219,7 +221,7 @@ def _read(path: Path, shape: type[T], *, needed: bool = False) -> T:
     try:
         return msgspec.convert(json.loads(path.read_bytes()), shape)
     except (OSError, ValueError, msgspec.ValidationError) as error:
-        raise StartupError(f"Cannot read {path} ({error}). Repair it or download it again.") from None
+        raise unreadable(path, error) from None
 
 
 def _unsupported(what: str) -> StartupError:

@@ -1,6 +1,6 @@
 """Finds the token sequences that delimit thinking, from the flags or else from the model.
 
-What it returns works under the rule in `schemas.thinking`: the start opens a block, and the natural
+The markers work under the rule in `schemas.thinking`: the start opens a block, and the natural
 end and each phrase close it with their last token.
 """
 
@@ -58,20 +58,6 @@ def load_markers(settings: Settings, vocab: Vocab, template: str, tool_format: s
     )
 
 
-def encode_fragment(vocab: Vocab, text: str) -> list[int]:
-    """The ids of `text` amid other text, so without the space that SentencePiece puts before a prompt."""
-    wanted = text.encode()
-    for lead in ("", "\n"):
-        ids: list[int] = vocab.tokenizer.encode(lead + text, add_special_tokens=False).ids
-        first, size = len(ids), 0
-        while first and size < len(wanted):
-            first -= 1
-            size += len(vocab.pieces[ids[first]])
-        if b"".join(vocab.pieces[token] for token in ids[first:]) == wanted:
-            return ids[first:]
-    raise ValueError(f"the model's tokenizer cannot spell {text!r}")
-
-
 def _given(settings: Settings) -> Thinking | None:
     start, end = _unescape(settings.reasoning_start), _unescape(settings.reasoning_end)
     if start is None and end is None:
@@ -102,13 +88,13 @@ def _unescape(flag: str | None) -> str | None:
 def _spell(vocab: Vocab, text: str) -> tuple[int, ...]:
     """Empty if the tokenizer cannot spell it, since the model then cannot write it."""
     with suppress(ValueError):
-        return tuple(encode_fragment(vocab, text))
+        return tuple(vocab.encode_fragment(text))
     return ()
 
 
 def _encode(vocab: Vocab, text: str, flag: str) -> tuple[int, ...]:
     try:
-        return tuple(encode_fragment(vocab, text))
+        return tuple(vocab.encode_fragment(text))
     except ValueError as error:
         raise StartupError(f"Change {flag}: {error}.") from None
 

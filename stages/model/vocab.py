@@ -19,7 +19,7 @@ from tokenizers.decoders import Decoder
 
 from tokenbus.infra.errors import StartupError
 from tokenbus.stages.model.files import (
-    encoding_of,
+    first_line,
     for_transformers,
     named_tokens,
     read_json,
@@ -38,14 +38,14 @@ _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 class Vocab:
     tokenizer: Tokenizer
     pieces: list[bytes]
-    """By id, as in the middle of a text. Empty for the ids that only pad the model's logits."""
+    """Each token's bytes, as in the middle of a text. Empty for the ids that only pad the model's logits."""
     special_ids: frozenset[int]
     byte_ids: frozenset[int]
     """SentencePiece's fallback tokens, such as <0x0A>."""
     strips_space: bool
     """Whether a decoded text loses its first space, as SentencePiece's does."""
     base: "Vocab | None" = None
-    """What tokenizer.json alone has, if the folder's other files add tokens."""
+    """The vocabulary of tokenizer.json alone. None unless the folder's other files add tokens."""
 
     @classmethod
     def load(cls, folder: Path) -> Self:
@@ -85,6 +85,19 @@ class Vocab:
             strips_space=_mid_text(decoder, "▁a") == " " + _decode(decoder, "▁a"),
         )
 
+    def encode_fragment(self, text: str) -> list[int]:
+        """The ids of `text` amid other text, so without the space that SentencePiece puts before a prompt."""
+        wanted = text.encode()
+        for lead in ("", "\n"):
+            ids: list[int] = self.tokenizer.encode(lead + text, add_special_tokens=False).ids
+            first, size = len(ids), 0
+            while first and size < len(wanted):
+                first -= 1
+                size += len(self.pieces[ids[first]])
+            if b"".join(self.pieces[token] for token in ids[first:]) == wanted:
+                return ids[first:]
+        raise ValueError(f"the model's tokenizer cannot spell {text!r}")
+
 
 def _decode(decoder: Decoder | None, *tokens: str) -> str:
     return " ".join(tokens) if decoder is None else str(decoder.decode(list(tokens)))
@@ -117,19 +130,17 @@ def prompt_tokenizer(folder: Path, vocab: Vocab) -> tuple[Tokenizer, dict[str, s
         theirs.no_padding()
         theirs.no_truncation()
         # Some models name a class that was made for another kind of vocabulary, and that loses their spaces.
-        if (
-            len(
-                {own.decode(one.encode("a b", add_special_tokens=False).ids).strip() for one in (own, theirs)}
-            )
-            > 1
-        ):
+        if _round_trip(theirs, own) != _round_trip(own, own):
             raise ValueError(f"{type(loaded).__name__} does not fit the vocabulary")
     except Exception as error:  # such as that it needs the repository's code, which never runs here
-        logger.info("Encoding with tokenizer.json as it is: %s", str(error).strip().partition("\n")[0])
+        logger.info("Encoding with tokenizer.json as it is: %s", first_line(error))
         return own, named
-    return theirs, named | {
-        key: text for key, text in loaded.special_tokens_map.items() if isinstance(text, str)
-    }
+    special = {key: text for key, text in loaded.special_tokens_map.items() if isinstance(text, str)}
+    return theirs, named | special
+
+
+def _round_trip(encoder: Tokenizer, decoder: Tokenizer) -> str:
+    return str(decoder.decode(encoder.encode("a b", add_special_tokens=False).ids)).strip()
 
 
 def _auto_tokenizer(folder: Path) -> Any:
@@ -137,17 +148,16 @@ def _auto_tokenizer(folder: Path) -> Any:
 
     transformers.logging.set_verbosity_error()  # type: ignore[no-untyped-call]
     with for_transformers(folder) as path:
-        return transformers.AutoTokenizer.from_pretrained(path, trust_remote_code=False)  # or it would ask
+        # Without an explicit False, transformers would ask on the terminal.
+        return transformers.AutoTokenizer.from_pretrained(path, trust_remote_code=False)
 
 
 def _read_tokenizer(folder: Path) -> Tokenizer:
     path = folder / "tokenizer.json"
     if os.path.lexists(path):
+        text = read_text(path)
         try:
-            plain = encoding_of(path) == "utf-8"
-            return Tokenizer.from_file(str(path)) if plain else Tokenizer.from_str(read_text(path))
-        except StartupError:
-            raise
+            return Tokenizer.from_str(text)
         except Exception as error:  # tokenizers raises nothing narrower
             raise unreadable(path, error) from None
     for name in ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "vocab.json"):
@@ -155,9 +165,9 @@ def _read_tokenizer(folder: Path) -> Tokenizer:
     try:
         converted: Tokenizer = _auto_tokenizer(folder).backend_tokenizer
     except Exception as error:
-        reason = str(error).strip().partition("\n")[0]
         raise StartupError(
-            f"Cannot load the tokenizer in {folder} ({reason}). Give the model a valid tokenizer.json."
+            f"Cannot load the tokenizer in {folder} ({first_line(error)}). "
+            "Give the model a valid tokenizer.json."
         ) from error
     if converted.get_vocab_size() <= len(converted.get_added_tokens_decoder()):
         # Without any vocabulary file, transformers makes a tokenizer of special tokens alone.

@@ -1,1 +1,1 @@
-"""From image files to tiles, with Pillow alone. A family of vision models is a `Tiler`."""
+"""Multimodal input processing: from image files to tiles, with Pillow alone. A model family is one file."""

@@ -1,4 +1,8 @@
-"""Cuts the images of one request into tiles, within bounds on the work and on the result."""
+"""Decodes the images of one request, which anyone may have sent, and cuts them into tiles.
+
+The work and the result are bounded. A file's parts are walked before Pillow sees them, since otherwise a
+small file could hold a tokenizer, and every request behind it, for minutes.
+"""
 
 import hashlib
 import io
@@ -16,25 +20,44 @@ from tokenbus.schemas.images import ImageFile, Vision
 from tokenbus.stages.multimodal.registry import TILERS
 
 LARGEST_IMAGES = 4
-"""A request may have as many pixels as this many images at the limit. Others wait while it is decoded."""
+"""A request may have as many pixels as this many images at the limit. Others wait while they are decoded."""
 MAX_TILE_BYTES = 256 * 2**20
-"""Over all of a request's jobs: a quarter of the Object Store."""
+"""The limit over all of a request's jobs: a quarter of the Object Store."""
+FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP")
+"""Pillow has dozens more, some of which run other programs."""
+MAX_SIDE = 65535
+"""Resizing takes memory by the length of a side, however thin the image."""
+MAX_JPEG_SCANS = 64
+"""Each scan is a pass over all the pixels, and may take a few bytes. A progressive photo has about ten."""
+MAX_JPEG_SEGMENTS = 2048
+
+_PNG = b"\x89PNG\r\n\x1a\n"
+_PICTURE_CHUNKS = (b"IHDR", b"PLTE", b"tRNS", b"eXIf", b"IDAT", b"IEND")
+_CHUNK_HEADER, _CHECKSUM_BYTES = struct.Struct(">I4s"), 4
+_JPEG, _SCAN, _END = b"\xff\xd8", b"\xff\xda", b"\xff\xd9"
+_MARKER = re.compile(rb"\xff[\xc0-\xc7\xc9-\xcf\xd9-\xef\xfe]")
+"""The end marker, and the markers that a length follows."""
 
 
-class Pieces(NamedTuple):
+class BadImage(Exception):
+    """The message is the rest of a sentence that begins "The image"."""
+
+
+class ProcessedImage(NamedTuple):
     tiles: list[tuple[str, bytes]]
-    """Each one's digest and pixels."""
+    """Each tile's digest and pixels."""
     text: str
+    """What stands for the image in the prompt."""
 
 
 class ImageProcessor:
     def __init__(self, vision: Vision, max_pixels: int) -> None:
         self._vision, self._tiler = vision, TILERS[vision.family]
         self._max_pixels = max_pixels
-        self._done: dict[tuple[bytes, bool], Pieces] = {}
+        self._done: dict[tuple[bytes, bool], ProcessedImage] = {}
         self._pixels = self._bytes = 0
 
-    def cut(self, file: ImageFile) -> Pieces:
+    def cut(self, file: ImageFile) -> ProcessedImage:
         """Raises BadImage."""
         key = file.data, file.low_detail
         if key not in self._done:
@@ -44,7 +67,7 @@ class ImageProcessor:
             raise BadImage(f"brings the request's tiles to over {MAX_TILE_BYTES // 2**20} MiB")
         return self._done[key]
 
-    def _cut(self, file: ImageFile) -> Pieces:
+    def _cut(self, file: ImageFile) -> ProcessedImage:
         image = open_image(file.data, self._max_pixels)
         self._pixels += image.width * image.height
         if self._pixels > (most := LARGEST_IMAGES * self._max_pixels):
@@ -53,23 +76,13 @@ class ImageProcessor:
             self._vision, as_shown(image, self._max_pixels), low_detail=file.low_detail
         )
         pixels = [tile.tobytes() for tile in tiles]
-        return Pieces([(hashlib.sha256(one).hexdigest(), one) for one in pixels], text)
-
-
-FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP")
-"""Pillow has dozens more, some of which run other programs."""
-MAX_SIDE = 65535
-"""Resizing takes memory by the length of a side, however thin the image."""
-
-
-class BadImage(Exception):
-    """Its text goes on from "The image"."""
+        return ProcessedImage([(hashlib.sha256(one).hexdigest(), one) for one in pixels], text)
 
 
 def open_image(data: bytes, max_pixels: int) -> Image.Image:
-    """Reads only the header. Of an animation, it is the first frame."""
+    """Reads only the header. An animation gives its first frame."""
     with _blaming_the_file(max_pixels):
-        image = Image.open(io.BytesIO(bounded(data)), formats=FORMATS)
+        image = Image.open(io.BytesIO(_without_hazards(data)), formats=FORMATS)
     if image.width * image.height > max_pixels or max(image.size) > MAX_SIDE:
         raise BadImage(
             f"has {image.width} by {image.height} pixels. "
@@ -81,7 +94,7 @@ def open_image(data: bytes, max_pixels: int) -> Image.Image:
 
 
 def as_shown(image: Image.Image, max_pixels: int) -> Image.Image:
-    """Upright, and on white where it is transparent."""
+    """The picture as a viewer shows it, in 8-bit RGB: upright, and on white where it is transparent."""
     with _blaming_the_file(max_pixels):
         image.load()
         with suppress(Exception):  # Viewers show a picture whose EXIF is damaged.
@@ -108,20 +121,8 @@ def _blaming_the_file(max_pixels: int) -> Iterator[None]:
         raise BadImage(f"is damaged ({str(error)[:200] or type(error).__name__})") from None
 
 
-MAX_JPEG_SCANS = 64
-"""Each is a pass over all the pixels, and may take a few bytes. A progressive photo has about ten."""
-MAX_JPEG_SEGMENTS = 2048
-
-_PNG = b"\x89PNG\r\n\x1a\n"
-_PICTURE_CHUNKS = (b"IHDR", b"PLTE", b"tRNS", b"eXIf", b"IDAT", b"IEND")
-_CHUNK_HEADER, _CHECKSUM_BYTES = struct.Struct(">I4s"), 4
-_JPEG, _SCAN, _END = b"\xff\xd8", b"\xff\xda", b"\xff\xd9"
-_MARKER = re.compile(rb"\xff[\xc0-\xc7\xc9-\xcf\xd9-\xef\xfe]")
-"""The end, and those that a length follows."""
-
-
-def bounded(data: bytes) -> bytes:
-    """The same picture. Raises ValueError."""
+def _without_hazards(data: bytes) -> bytes:
+    """A file with the same picture that is cheap to decode. Raises ValueError if there is none."""
     if data.startswith(_JPEG):
         _check_jpeg(data)
     return _png_without_metadata(data) if data.startswith(_PNG) else data

@@ -8,7 +8,7 @@ from PIL.Image import Image
 from tokenbus.infra.errors import StartupError
 from tokenbus.infra.settings import Settings
 from tokenbus.schemas.images import Vision
-from tokenbus.stages.model.files import read_json
+from tokenbus.stages.model.files import architecture_of, read_json
 from tokenbus.stages.multimodal.idefics3 import Idefics3Tiler
 
 
@@ -16,7 +16,7 @@ class Tiler(Protocol):
     """What differs between families of vision models, ahead of the executor."""
 
     def describe(self, family: str, config: dict[str, Any], processor: dict[str, Any]) -> Vision:
-        """From config.json and the image processor's. Raises ValueError, LookupError or TypeError."""
+        """Reads config.json and the image processor's config. Raises ValueError, LookupError or TypeError."""
 
     def cut(self, vision: Vision, image: Image, *, low_detail: bool) -> tuple[list[Image], str]:
         """The tiles, and the text that stands for them in the prompt: a placeholder for each position."""
@@ -26,7 +26,7 @@ TILERS: dict[str, Tiler] = {"Idefics3ForConditionalGeneration": Idefics3Tiler()}
 
 
 def read_vision(settings: Settings, folder: Path, config: dict[str, Any]) -> Vision | None:
-    family = next(iter(config.get("architectures") or []), "")
+    family = architecture_of(config)
     options = settings.mm_processor_kwargs
     if family not in TILERS:
         if options:

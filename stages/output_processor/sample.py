@@ -1,7 +1,7 @@
-"""Which executor holds a sample, and how many of those that held it before have crashed.
+"""One live sample in the output processor: who holds it, which of its tokens count, and why it ends.
 
-A holder that is superseded without having released the sample has crashed. Progress clears the counts.
-`schemas.quarantine` says what they mean.
+After each token the reasons to finish are tried in order: stop id or EOS, stop string, length. An executor's
+failure applies only if its row's tokens have not finished the sample.
 """
 
 from typing import Self
@@ -15,16 +15,22 @@ from tokenbus.schemas.outputs import Extras, Finish
 from tokenbus.schemas.params import INT32_MAX
 from tokenbus.schemas.timeline import Stamps
 from tokenbus.stages.decoding.offsets import NO_EXTRAS, Offsets, failed
-from tokenbus.stages.decoding.output_parser import Lexicon, Reader
+from tokenbus.stages.decoding.output_parser import DecodeConfig, OutputParser
 
 
-class Custody(msgspec.Struct, kw_only=True):
+class Ownership(msgspec.Struct, kw_only=True):
+    """Which executor holds the sample, and how many earlier holders crashed. See `schemas.quarantine`.
+
+    A holder that is superseded without having released the sample has crashed. Progress clears the counts.
+    """
+
     first_attempt: int
     attempt: int
     """Only this attempt's rows count."""
     progress: int = 0
     """How far the sample had come when this attempt began."""
     latest: HolderEvent | None = None
+    """What this attempt's holder last said."""
     crashes: int = 0
     lone_crashes: int = 0
 
@@ -54,90 +60,87 @@ class Custody(msgspec.Struct, kw_only=True):
 
 class LiveSample(msgspec.Struct, kw_only=True):
     route: str
-    custody: Custody
+    ownership: Ownership
     prompt_len: int
     max_tokens: int
-    cursor: Offsets
-    reader: Reader
+    offsets: Offsets
+    parser: OutputParser
     unsent_spec: OutputSpec | None
-    """It goes to the detokenizer with the first row."""
+    """The spec goes to the detokenizer with the first row, and is then None."""
     end_requested: bool = False
     stamps: Stamps = Stamps()
+    reasoning_tokens: int = 0
+    """As of the last row that was accepted. A bad row leaves it as it was."""
 
     @classmethod
-    def open(cls, lexicon: Lexicon, spec: OutputSpec, route: str, attempt: int) -> Self:
+    def open(cls, config: DecodeConfig, spec: OutputSpec, route: str, attempt: int) -> Self:
         return cls(
             route=route,
-            custody=Custody(first_attempt=attempt, attempt=attempt),
+            ownership=Ownership(first_attempt=attempt, attempt=attempt),
             prompt_len=spec.prompt_len,
             max_tokens=spec.stop.max_tokens,
-            cursor=Offsets(),
-            reader=Reader.open(lexicon, spec, wants_text=False),
+            offsets=Offsets(),
+            parser=OutputParser.open(config, spec, wants_text=False),
             unsent_spec=spec,
         )
 
     @property
-    def reasoning_tokens(self) -> int:
-        split = self.reader.split
-        return 0 if split is None else split.reasoning_tokens
-
-    @property
     def owes_end_thinking(self) -> bool:
-        split = self.reader.split
-        if not self.end_requested or split is None:
+        thinking = self.parser.thinking
+        if not self.end_requested or thinking is None:
             return False
-        return split.requested_at == INT32_MAX or split.scan.is_open
+        return thinking.requested_at == INT32_MAX or thinking.scan.is_open
 
     def pass_to(self, attempt: int) -> None:
-        self.custody.pass_to(attempt, self.cursor.offset + self.cursor.prompt_offset)
+        self.ownership.pass_to(attempt, self.offsets.offset + self.offsets.prompt_offset)
 
     def progress(self, rid: str) -> Progress:
-        split = self.reader.split
+        thinking = self.parser.thinking
         return Progress(
             rid=rid,
-            tokens=self.cursor.offset,
-            prompt_offset=self.cursor.prompt_offset,
-            close_thinking_at=INT32_MAX if split is None else split.requested_at,
+            tokens=self.offsets.offset,
+            prompt_offset=self.offsets.prompt_offset,
+            close_thinking_at=INT32_MAX if thinking is None else thinking.requested_at,
         )
 
-    def judge(
-        self, lexicon: Lexicon, offset: int, tokens: list[int], extras: Extras | None, position: int
+    def accept(
+        self, config: DecodeConfig, offset: int, tokens: list[int], extras: Extras | None, position: int
     ) -> tuple[list[int], Extras | None]:
         """Return the part of an executor's row that is new and precedes any finish."""
-        room = self.max_tokens - self.cursor.offset
-        tokens, extras = self.cursor.trim(offset, tokens, extras)
-        reader = self.reader
+        room = self.max_tokens - self.offsets.offset
+        tokens, extras = self.offsets.trim(offset, tokens, extras)
+        parser = self.parser
         if extras is not None:
-            reader.note(extras)
+            parser.note(extras)
 
         kept, finish = 0, None
         for token in tokens[:room]:
-            reader.push(lexicon, token)
+            parser.push(config, token)
             kept += 1
-            if reader.matched is not None:
-                finish = Finish(reason="stop", matched=reader.matched)
+            if parser.matched is not None:
+                finish = Finish(reason="stop", matched=parser.matched)
                 break
         else:
             if kept == room and (kept or self._prompt_is_done(extras)):
                 finish = Finish(reason="length")
             elif extras is not None and extras.failure is not None:
                 finish = failed(extras.failure)
-        if reader.decoder is not None:
-            reader.take()
+        if parser.decoder is not None:
+            parser.take()
+        if parser.thinking is not None:
+            self.reasoning_tokens = parser.thinking.reasoning_tokens
 
         if finish is not None:
             extras = extras or NO_EXTRAS
-            extras = replace(extras, logprobs=extras.logprobs[:kept], finish=self.close(lexicon, finish))
+            extras = replace(extras, logprobs=extras.logprobs[:kept], finish=self.close(config, finish))
             tokens = tokens[:kept]
         if self.unsent_spec is not None:
-            extras, self.unsent_spec = (
-                replace(extras or NO_EXTRAS, spec=self.unsent_spec, source=position),
-                None,
-            )
+            extras = replace(extras or NO_EXTRAS, spec=self.unsent_spec, source=position)
+            self.unsent_spec = None
         return tokens, extras
 
     def stamp(self, tokens: list[int], extras: Extras | None, stored: float) -> Extras | None:
-        """Add its stamps to a judged row, whose input the broker stored at that time."""
+        """Add the sample's stamps to an accepted row, whose input the broker stored at that time."""
         if not stored:
             return extras
         self.stamps = stamping.sampled(self.stamps, tokens, extras, stored)
@@ -145,13 +148,15 @@ class LiveSample(msgspec.Struct, kw_only=True):
             self.stamps = replace(self.stamps, last_sampled=stored)
         return replace(extras or NO_EXTRAS, stamps=self.stamps)
 
-    def close(self, lexicon: Lexicon, finish: Finish) -> Finish:
-        self.reader.finish(lexicon)
-        split = self.reader.split
-        return finish if split is None else replace(finish, reasoning_end=split.reasoning_end)
+    def close(self, config: DecodeConfig, finish: Finish) -> Finish:
+        self.parser.finish(config)
+        if (thinking := self.parser.thinking) is None:
+            return finish
+        self.reasoning_tokens = thinking.reasoning_tokens
+        return replace(finish, reasoning_end=thinking.reasoning_end)
 
     def _prompt_is_done(self, extras: Extras | None) -> bool:
         """With `max_tokens` 0, the sample lasts until all of its prompt logprobs have come."""
         if extras is not None and extras.failure is not None:
             return False
-        return not 0 < self.cursor.prompt_offset < self.prompt_len
+        return not 0 < self.offsets.prompt_offset < self.prompt_len

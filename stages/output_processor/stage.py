@@ -1,4 +1,4 @@
-"""The output processor of one partition: claims, sampled rows and aborts in, judged rows and stops out.
+"""The output processor of one partition: claims, sampled rows and aborts in, accepted rows and stops out.
 
 Every sample that it hears of finishes exactly once. Its output is a function of its input log.
 
@@ -18,7 +18,7 @@ from tokenbus.schemas.model import ModelCard
 from tokenbus.schemas.outputs import BatchSampledOutput, BatchTokenIDOutput, Extras, Finish
 from tokenbus.schemas.timeline import Stamps
 from tokenbus.stages.decoding.offsets import (
-    EARLY,
+    EARLY_FACTOR,
     MAX_LIVE,
     NO_EXTRAS,
     OVERLOADED,
@@ -27,7 +27,7 @@ from tokenbus.stages.decoding.offsets import (
     bad_row,
     failed,
 )
-from tokenbus.stages.decoding.output_parser import Lexicon
+from tokenbus.stages.decoding.output_parser import DecodeConfig
 from tokenbus.stages.model.vocab import Vocab
 from tokenbus.stages.output_processor.sample import LiveSample
 
@@ -57,33 +57,33 @@ class OutputProcessor:
     STATE: ClassVar[type[msgspec.Struct]] = _Snapshot
 
     def __init__(self, vocab: Vocab, card: ModelCard, capacity: int = MAX_LIVE) -> None:
-        self._lexicon = Lexicon(vocab, card)
+        self._config = DecodeConfig(vocab, card)
         self._capacity = capacity
         self._live: dict[str, LiveSample] = {}
         self._finished = RecentIds()
         # Aborts and requests to end thinking that came before their claim. They are kept apart from
         # `_finished`, so that other traffic cannot push them out while their job waits in the queue.
-        self._aborted_early = RecentIds(times=EARLY)
-        self._ended_early = RecentIds(times=EARLY)
+        self._aborted_early = RecentIds(times=EARLY_FACTOR)
+        self._ended_early = RecentIds(times=EARLY_FACTOR)
 
     def __len__(self) -> int:
         return len(self._live)
 
     def live(self) -> Iterator[tuple[str, str, bool]]:
         """Each live sample's id and route, and whether it has a token yet."""
-        return ((rid, sample.route, sample.cursor.offset > 0) for rid, sample in self._live.items())
+        return ((rid, sample.route, sample.offsets.offset > 0) for rid, sample in self._live.items())
 
     def handle(self, message: Message, position: int, stored: float = 0.0) -> list[Message]:
         """`stored` is when the broker stored the message. Without it, no row is stamped."""
         match message:
             case BatchSampledOutput():
-                return self._judge(message, position, _Output(stored))
+                return self._accept(message, position, _Output(stored))
             case Claim():
                 return self._claim(message, position, _Output(stored))
             case HolderNote():
                 for rid in message.rids:
                     if (sample := self._live.get(rid)) is not None:
-                        sample.custody.note(message.attempt, message.event)
+                        sample.ownership.note(message.attempt, message.event)
             case AbortReq():
                 return self._abort(message, _Output(stored))
             case EndThinkingReq():
@@ -93,7 +93,7 @@ class OutputProcessor:
     def fail_all(self, failure: Failure) -> list[Message]:
         out = _Output()
         for rid, sample in list(self._live.items()):
-            self._cut(out, rid, sample, failed(failure), sample.cursor.offset, sample.reasoning_tokens)
+            self._cut(out, rid, sample, failed(failure), sample.offsets.offset)
         return out.messages()
 
     def snapshot(self) -> bytes:
@@ -104,25 +104,25 @@ class OutputProcessor:
         state = msgspec.msgpack.decode(data, type=_Snapshot)
         self._live = state.live
         self._finished = RecentIds(state.finished)
-        self._aborted_early = RecentIds(state.aborted_early, EARLY)
-        self._ended_early = RecentIds(state.ended_early, EARLY)
+        self._aborted_early = RecentIds(state.aborted_early, EARLY_FACTOR)
+        self._ended_early = RecentIds(state.ended_early, EARLY_FACTOR)
 
-    def _judge(self, batch: BatchSampledOutput, position: int, out: _Output) -> list[Message]:
+    def _accept(self, batch: BatchSampledOutput, position: int, out: _Output) -> list[Message]:
         for rid, route, attempt, offset, tokens, extras in batch.rows():
             sample = self._live.get(rid)
             if sample is None:
                 if not self._has_finished(rid):
                     self._refuse(out, rid, route, failed(UNKNOWN), offset)
                 continue
-            if attempt != sample.custody.attempt:
+            if attempt != sample.ownership.attempt:
                 continue
-            start, count = sample.cursor.offset, sample.reasoning_tokens
+            start = sample.offsets.offset
             try:
-                tokens, extras = sample.judge(self._lexicon, offset, tokens, extras, position)
+                tokens, extras = sample.accept(self._config, offset, tokens, extras, position)
             except Exception as error:  # a bad row fails its sample alone
                 reported = extras.failure if extras is not None else None
                 finish = failed(reported) if reported is not None else bad_row(rid, error)
-                self._cut(out, rid, sample, finish, start, count)
+                self._cut(out, rid, sample, finish, start)
                 continue
             last = extras is not None and extras.finish is not None
             if tokens or (extras is not None and extras != NO_EXTRAS):
@@ -140,7 +140,7 @@ class OutputProcessor:
             if rid in self._live:
                 if granted:
                     self._live[rid].pass_to(position)
-            # A job's samples begin together, so one that is missing has finished, tombstone or not.
+            # A job's samples begin together, so one that is missing has finished, even if forgotten.
             elif self._aborted_early.pop(rid) or begun or rid in self._finished:
                 self._retire(out, rid)
             else:
@@ -149,16 +149,9 @@ class OutputProcessor:
         if granted:
             for sample in samples.values():
                 sample.stamps = stamping.claimed(sample.stamps, out.stored)
-        if any(sample.custody.guilty for sample in samples.values()):
+        if any(sample.ownership.guilty for sample in samples.values()):
             for rid, sample in samples.items():
-                self._cut(
-                    out,
-                    rid,
-                    sample,
-                    failed(quarantine.EXECUTOR.failure),
-                    sample.cursor.offset,
-                    sample.reasoning_tokens,
-                )
+                self._cut(out, rid, sample, failed(quarantine.EXECUTOR.failure), sample.offsets.offset)
             return out.messages()
 
         answers = out.messages()
@@ -172,15 +165,15 @@ class OutputProcessor:
         if len(self._live) >= self._capacity:
             self._refuse(out, rid, claim.route, failed(OVERLOADED))
         else:
-            sample = self._live[rid] = LiveSample.open(self._lexicon, claim.spec, claim.route, position)
+            sample = self._live[rid] = LiveSample.open(self._config, claim.spec, claim.route, position)
             sample.end_requested = self._ended_early.pop(rid)
 
     def _abort(self, abort: AbortReq, out: _Output) -> list[Message]:
         finish = Finish(reason="abort", failure=abort.failure)
         for rid in abort.rids:
             if (sample := self._live.get(rid)) is not None:
-                closed = sample.close(self._lexicon, finish)
-                self._cut(out, rid, sample, closed, sample.cursor.offset, sample.reasoning_tokens)
+                closed = sample.close(self._config, finish)
+                self._cut(out, rid, sample, closed, sample.offsets.offset)
             elif not self._has_finished(rid):
                 self._refuse(out, rid, abort.route, finish)
                 self._aborted_early.add(rid)
@@ -198,12 +191,12 @@ class OutputProcessor:
     def _has_finished(self, rid: str) -> bool:
         return rid in self._finished or rid in self._aborted_early
 
-    def _cut(
-        self, out: _Output, rid: str, sample: LiveSample, finish: Finish, offset: int, count: int
-    ) -> None:
+    def _cut(self, out: _Output, rid: str, sample: LiveSample, finish: Finish, offset: int) -> None:
         """End a live sample with a row that has no tokens."""
         extras = sample.stamp([], Extras(finish=finish, spec=sample.unsent_spec), out.stored)
-        out.rows.append(rid, sample.route, sample.custody.attempt, offset, [], extras, count)
+        out.rows.append(
+            rid, sample.route, sample.ownership.attempt, offset, [], extras, sample.reasoning_tokens
+        )
         self._retire(out, rid)
 
     def _refuse(self, out: _Output, rid: str, route: str, finish: Finish, offset: int = 0) -> None:
@@ -226,7 +219,7 @@ def _verdict(claim: Claim, position: int, samples: dict[str, LiveSample], *, gra
         attempt=position,
         granted=granted,
         job_position=claim.job_position,
-        first_attempt=min(sample.custody.first_attempt for sample in samples.values()),
+        first_attempt=min(sample.ownership.first_attempt for sample in samples.values()),
         samples=[sample.progress(rid) for rid, sample in samples.items()],
-        suspect=any(sample.custody.suspect for sample in samples.values()),
+        suspect=any(sample.ownership.suspect for sample in samples.values()),
     )

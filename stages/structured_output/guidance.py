@@ -11,7 +11,6 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from tokenbus.schemas.model import ModelCard
 from tokenbus.schemas.params import MAX_GRAMMAR_LENGTH
-from tokenbus.stages.model.thinking_markers import encode_fragment
 from tokenbus.stages.model.vocab import Vocab
 
 MAX_ERROR_LENGTH = 500
@@ -31,7 +30,7 @@ class GrammarError(Exception):
 
 
 class _Tokens:
-    """A Vocab in the shape that llguidance reads. Only special tokens are not text to a grammar."""
+    """A Vocab in the shape that llguidance reads. To a grammar, all but special tokens are text."""
 
     bos_token_id = None
 
@@ -55,7 +54,7 @@ class _Tokens:
 
     def _spell(self, text: bytes) -> list[int]:
         try:
-            return encode_fragment(self._vocab, text.decode())
+            return self._vocab.encode_fragment(text.decode())
         except ValueError:  # The tokenizer would normalize it, or drop a character.
             return self._by_bytes(text)
 
@@ -66,7 +65,7 @@ class _Tokens:
 
 
 def grammar_tokenizer(vocab: Vocab, card: ModelCard) -> LLTokenizer:
-    """As wide as the logits. Building it holds the GIL for some tenths of a second, so do that early."""
+    """A tokenizer as wide as the logits. Build it early: that holds the GIL for tenths of a second."""
     if not card.eos_token_ids:
         raise GrammarError("the model has no EOS token to end its answer with")
     return LLTokenizer(TokenizerWrapper(_Tokens(vocab, card)), eos_token=list(card.eos_token_ids))

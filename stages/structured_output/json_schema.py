@@ -1,7 +1,7 @@
 """Reads a caller's JSON schema, in any draft, down to the keywords that a grammar can enforce.
 
 `prepare` drops what rules nothing out. Any other keyword that cannot be enforced is an error in a strict
-schema, and is skipped in the rest. The result is a `Schema`, which `rules.Rules` turns into Lark.
+schema, and is skipped in the rest. The result is a `Schema`, which `LarkBuilder` turns into Lark.
 """
 
 import json
@@ -36,7 +36,7 @@ MAX_BOUND = 9 * 10**18
 MAX_STEPS = 200_000
 """Unions multiply under `allOf`, so a small schema could otherwise take any amount of time."""
 PROBE_STEPS = 15
-"""What a question to llguidance counts for. The largest grammar can afford one for each of its leaves."""
+"""The steps that a question to llguidance counts for. The largest grammar can afford one a leaf."""
 
 
 class SchemaError(ValueError):
@@ -406,7 +406,7 @@ class _Reader:
         return True
 
     def _drop_bad_patterns(self, node: Node, source: Node) -> bool:
-        """Whether there were none. Their keys then look like additional ones, so those must go free."""
+        """True if there were none. A dropped pattern's keys look like additional ones, so any are allowed."""
         patterns = node["patternProperties"]
         bad = [pattern for pattern in patterns if self._document.json_error({"pattern": pattern})]
         for pattern in bad:
@@ -415,7 +415,7 @@ class _Reader:
         return not bad
 
     def _scalar_keywords(self, kind: str, given: Node, path: str) -> Node:
-        """Those of `given` that llguidance takes. In a schema that is not strict they must not contradict."""
+        """The keywords of `given` that llguidance takes. Unless the schema is strict, they must all agree."""
         for keyword, value in list(given.items()):
             if keyword == "format" and value in FREE_FORMATS:
                 del given[keyword]

@@ -3,10 +3,10 @@ r"""Builds Lark rules for the values of a schema, with an object's members in an
 llguidance's `%json` holds members to the schema's order, so a model that writes a later one first can
 never go back for an optional earlier one. These rules keep a bit for each key that has been written.
 
-One `Rules` serves a whole grammar. Each method returns a Lark expression, to be used in a rule of yours,
+One builder serves a whole grammar. Each method returns a Lark expression, to be used in a rule of yours,
 and `lark` returns the definitions, to be appended to yours. Their names begin with `s_` or `S_`.
 
-    rules = Rules(spell)
+    rules = LarkBuilder(spell)
     schema = prepare_arguments(function)
 
     # {"city": "Oslo", "days": 2}
@@ -91,12 +91,13 @@ class Syntax(NamedTuple):
 JSON = Syntax()
 
 
-def _quoted(text: str) -> str:
+def quoted(text: str) -> str:
+    """A literal in Lark, which spells one as JSON does."""
     return json.dumps(text, ensure_ascii=False)
 
 
-class Rules:
-    def __init__(self, spell: Callable[[str], str] = _quoted, any_order: bool = True) -> None:
+class LarkBuilder:
+    def __init__(self, spell: Callable[[str], str] = quoted, any_order: bool = True) -> None:
         """Without `any_order`, JSON is left to `%json`. That is for schemas too large for these rules."""
         self._spell = spell
         self._any_order = any_order
@@ -286,7 +287,7 @@ class Rules:
         # No key has two spellings, so none can pass for an unlisted one, or slip by a pattern.
         escape = "" if shape.patterns else r'|\\["\\bfnrt]'
         text = _regex(bare_key or f"({PLAIN_CHARACTER}{escape})*")
-        quote = "" if bare_key else _quoted('"')
+        quote = "" if bare_key else quoted('"')
         members = []
         for pattern in (None, *shape.patterns):
             if (schema := shape.unlisted(pattern)).possible():
@@ -305,13 +306,13 @@ class Rules:
         for shape in shapes:
             least, most = shape.limits("Length")
             terms = [f"/(?s:.){{{least},{'' if most is None else most}}}/"]
-            terms += [] if shape.values is None else [f"({_either(list(map(_quoted, shape.values)))})"]
+            terms += [] if shape.values is None else [f"({_either(list(map(quoted, shape.values)))})"]
             terms += [_regex(STRING_FORMATS[name]) for name in shape.each("format") if name in STRING_FORMATS]
             terms += [term for pattern in shape.each("pattern") for term in _search(shape, pattern)]
             options.append(" & ".join(terms))
-        tags = _either([_quoted(tag) for tag in (closer.strip(), *reserved)])
+        tags = _either([quoted(tag) for tag in (closer.strip(), *reserved)])
         text = f"({_either(options)}) & ~(/{ANY_TEXT}/ ({tags}) /{ANY_TEXT}/)"
-        if (tag := self._spell(closer)) != _quoted(closer):
+        if (tag := self._spell(closer)) != quoted(closer):
             return f"{self._terminal(text)} {tag}"
         return self._terminal(f"({text}) {tag}")  # One lexeme, or the text would run on into the tag.
 
@@ -374,7 +375,7 @@ def _optional_limits(shape: Shape) -> tuple[int, int | None]:
 
 
 def _key(key: str, bare_key: str | None) -> str:
-    return _quoted(key if bare_key else _quoted(key))
+    return quoted(key if bare_key else quoted(key))
 
 
 def _either(options: list[str]) -> str:
@@ -401,7 +402,7 @@ def _search(shape: Shape, pattern: str) -> list[str]:
     """A terminal for the texts in which `pattern` is found. Empty if the pattern has to be skipped."""
     terminal = _regex(_unanchored(pattern))
     if shape.document.error(terminal):
-        shape.document.refuse_if_strict("pattern", _quoted(pattern))
+        shape.document.refuse_if_strict("pattern", quoted(pattern))
         return []
     return [terminal]
 

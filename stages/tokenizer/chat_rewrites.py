@@ -1,7 +1,7 @@
 """Ways to restate a conversation for a chat template that cannot show it as it is.
 
-Each rewrite edits a `Conversation` in place, and loses nothing of it. `template.PROBES` says which of them
-a template needs.
+Each rewrite edits a `Conversation` in place, and loses nothing of it. `chat_template.PROBES` says which
+of them a template needs.
 """
 
 import hashlib
@@ -37,11 +37,11 @@ def normalize(chat: Conversation) -> None:
     """From OpenAI's form to the one that templates expect. The caller's messages are left as they were."""
     chat.tools = [tool | {"function": dict(tool["function"])} for tool in chat.tools or ()] or None
     chat.messages = [_normalized(message, chat.source) for message in chat.messages]
-    # Most templates tell which call a result answers only by its place.
+    # Most templates tell which call a result answers only by its position.
     ordered: list[Message] = []
     for turn in _turns(chat.messages):
-        places = {call["id"]: place for place, call in enumerate(_calls(turn[0])) if call.get("id")}
-        rest = sorted(turn[1:], key=lambda message: places.get(message.get("tool_call_id"), len(places)))
+        indexes = {call["id"]: index for index, call in enumerate(_calls(turn[0])) if call.get("id")}
+        rest = sorted(turn[1:], key=lambda message: indexes.get(message.get("tool_call_id"), len(indexes)))
         ordered += [turn[0], *rest]
     chat.messages = ordered
 
@@ -98,7 +98,7 @@ def tools_as_text(chat: Conversation) -> None:
 
 
 def one_system_message(chat: Conversation) -> None:
-    """Joins the leading system messages. A later one keeps its place, as the user's."""
+    """Joins the leading system messages. A later one stays where it is, as the user's."""
     leading = list(takewhile(lambda message: message["role"] in SYSTEM_ROLES, chat.messages))
     if leading:
         text = _joined(*(message["content"] for message in leading))
@@ -217,8 +217,8 @@ def one_call_a_message(chat: Conversation) -> None:
         else:
             answered = {message.get("tool_call_id") for message in rest}
             by_id = any(call.get("id") in answered - {None} for call in calls)
-            for place, call in enumerate(calls):
-                head = {"role": "assistant", "content": ""} if place else first
+            for index, call in enumerate(calls):
+                head = {"role": "assistant", "content": ""} if index else first
                 messages.append(head | {"tool_calls": [call]})
                 has_result = rest and rest[0]["role"] == "tool"
                 if has_result and (not by_id or rest[0].get("tool_call_id") == call.get("id")):
@@ -244,7 +244,7 @@ def text_before_calls(chat: Conversation) -> None:
 
 
 def text_into_reasoning(chat: Conversation) -> None:
-    """For a template that has one place for both, in a message with calls."""
+    """For a template that shows either reasoning or text in a message with calls, but not both."""
     for message in chat.messages:
         if _calls(message) and message["content"] and (reasoning := _reasoning(message)):
             message |= dict.fromkeys(REASONING_FIELDS, _joined(reasoning, message["content"]))
@@ -274,7 +274,7 @@ def results_as_text(chat: Conversation) -> None:
 
 
 def stray_results_as_text(chat: Conversation) -> None:
-    """Those that follow no call, as when a client has cut the history."""
+    """For results that follow no call, as when a client has cut the history."""
     strays, after_call = [], False
     for message in chat.messages:
         if message["role"] != "tool":

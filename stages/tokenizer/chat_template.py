@@ -1,5 +1,6 @@
-"""One chat template, and the rewrites without which it would refuse a conversation or leave part of it out.
+"""Renders a chat with the model's chat template, and finds where the current assistant turn begins in it.
 
+Some templates would refuse a conversation, or leave part of it out, without the rewrites of `chat_rewrites`.
 A template is a program, so what it can show is found by running it at start-up, on small conversations
 whose every part carries a sentinel. A template that shows them all gets each request as it came.
 """
@@ -19,7 +20,7 @@ from transformers.utils.chat_template_utils import render_jinja_template
 from tokenbus.infra.errors import StartupError
 from tokenbus.schemas.requests import ChatPrompt
 from tokenbus.stages.formats import FORMATS, ToolFormat
-from tokenbus.stages.tokenizer import chat_rewrites as r
+from tokenbus.stages.tokenizer import chat_rewrites as rewrite
 from tokenbus.stages.tokenizer.chat_rewrites import (
     RESULT_END,
     RESULT_START,
@@ -28,11 +29,15 @@ from tokenbus.stages.tokenizer.chat_rewrites import (
     Message,
     tools_as_text,
 )
-from tokenbus.stages.tokenizer.multimodal import Images
+from tokenbus.stages.tokenizer.multimodal import ImageInputs
 from tokenbus.stages.tokenizer.validation import Refusal
 
 Rewrite = Callable[[Conversation], None]
 
+OUR_ARGUMENTS = {*inspect.signature(render_jinja_template).parameters, "messages"} - {"documents", "kwargs"}
+HISTORY_END = "TOKENBUS_HISTORY_END"
+MAX_ERROR_LENGTH = 300
+BETWEEN_RESULTS = re.compile(rf"{RESULT_END}\s*{RESULT_START}")
 SENTINEL = re.compile(r"probe_\w+")
 
 
@@ -55,6 +60,7 @@ def _tool(name: str = "tool", parameter: str = "key", about: str = "A key.") -> 
     return {"name": name, "description": "A tool.", "parameters": schema | {"required": [parameter]}}
 
 
+TOOL = _tool()
 SYSTEM, LATE = _says("system", "probe_system"), _says("system", "probe_late")
 USER, AGAIN = _says("user", "probe_user"), _says("user", "probe_again")
 ANSWER, MORE = _says("assistant", "probe_answer"), _says("assistant", "probe_more")
@@ -66,59 +72,66 @@ SPOKEN_A, SPOKEN_B = _calls("a", content="probe_a_text"), _calls("b", content="p
 class Probe(NamedTuple):
     rewrite: Rewrite
     messages: list[Message]
-    function: dict[str, Any] = _tool()
+    function: dict[str, Any] = TOOL
 
 
 PROBES = (
-    Probe(r.describe_tools, [USER], {"name": "probe_tool"}),
-    Probe(r.parameters_in_description, [USER], _tool(parameter="type", about="probe_parameter")),
-    Probe(r.tools_as_text, [USER], _tool("probe_tool")),
-    Probe(r.empty_tool_list, [USER]),
-    Probe(r.one_system_message, [SYSTEM, USER, ANSWER, LATE, AGAIN]),
-    Probe(r.one_system_message, [SYSTEM, LATE, USER]),
-    Probe(r.one_system_message, [SYSTEM, _says("developer", "probe_late"), USER]),
-    Probe(r.system_as_user, [SYSTEM, USER]),
-    Probe(r.other_roles_as_user, [_says("other", "probe_other")]),
-    Probe(r.short_ids, [USER, _calls("a")]),
-    Probe(r.arguments_as_objects, [USER, _calls("a", arguments='{"key": "probe_NAME_value')]),
-    Probe(r.calls_as_text, [USER, _calls("a")]),
-    Probe(r.one_call_a_message, [USER, _calls("a", "b")]),
-    Probe(r.calls_as_text, [USER, _calls("a", "b")]),
-    Probe(r.name_results, [USER, *ROUND]),
-    Probe(r.results_as_text, [USER, *PARALLEL_ROUND]),
-    Probe(r.system_as_user, [SYSTEM, USER, *ROUND]),
-    Probe(r.text_before_calls, [USER, SPOKEN_A, _result("a"), SPOKEN_B, _result("b")]),
-    Probe(r.text_into_reasoning, [USER, SPOKEN_A | {"reasoning": "Hm."}, _result("a")]),
-    Probe(r.stray_results_as_text, [USER, ANSWER, _result("a"), MORE]),
-    Probe(r.begin_with_user, [ANSWER, USER]),
-    Probe(r.begin_with_user, [*ROUND, ANSWER, USER]),
-    Probe(r.ensure_user, [SYSTEM]),
-    Probe(r.drop_empty_answers, [USER, ANSWER, AGAIN, _says("assistant", ""), MORE]),
-    Probe(r.alternate, [USER, AGAIN, ANSWER, MORE]),
-    Probe(r.answer_before_user, [USER, *ROUND, AGAIN]),
-    Probe(r.reasoning_as_parts, [USER, _calls("a") | {"reasoning": "probe_reasoning"}, _result("a")]),
+    Probe(rewrite.describe_tools, [USER], {"name": "probe_tool"}),
+    Probe(rewrite.parameters_in_description, [USER], _tool(parameter="type", about="probe_parameter")),
+    Probe(rewrite.tools_as_text, [USER], _tool("probe_tool")),
+    Probe(rewrite.empty_tool_list, [USER]),
+    Probe(rewrite.one_system_message, [SYSTEM, USER, ANSWER, LATE, AGAIN]),
+    Probe(rewrite.one_system_message, [SYSTEM, LATE, USER]),
+    Probe(rewrite.one_system_message, [SYSTEM, _says("developer", "probe_late"), USER]),
+    Probe(rewrite.system_as_user, [SYSTEM, USER]),
+    Probe(rewrite.other_roles_as_user, [_says("other", "probe_other")]),
+    Probe(rewrite.short_ids, [USER, _calls("a")]),
+    Probe(rewrite.arguments_as_objects, [USER, _calls("a", arguments='{"key": "probe_NAME_value')]),
+    Probe(rewrite.calls_as_text, [USER, _calls("a")]),
+    Probe(rewrite.one_call_a_message, [USER, _calls("a", "b")]),
+    Probe(rewrite.calls_as_text, [USER, _calls("a", "b")]),
+    Probe(rewrite.name_results, [USER, *ROUND]),
+    Probe(rewrite.results_as_text, [USER, *PARALLEL_ROUND]),
+    Probe(rewrite.system_as_user, [SYSTEM, USER, *ROUND]),
+    Probe(rewrite.text_before_calls, [USER, SPOKEN_A, _result("a"), SPOKEN_B, _result("b")]),
+    Probe(rewrite.text_into_reasoning, [USER, SPOKEN_A | {"reasoning": "Hm."}, _result("a")]),
+    Probe(rewrite.stray_results_as_text, [USER, ANSWER, _result("a"), MORE]),
+    Probe(rewrite.begin_with_user, [ANSWER, USER]),
+    Probe(rewrite.begin_with_user, [*ROUND, ANSWER, USER]),
+    Probe(rewrite.ensure_user, [SYSTEM]),
+    Probe(rewrite.drop_empty_answers, [USER, ANSWER, AGAIN, _says("assistant", ""), MORE]),
+    Probe(rewrite.alternate, [USER, AGAIN, ANSWER, MORE]),
+    Probe(rewrite.answer_before_user, [USER, *ROUND, AGAIN]),
+    Probe(rewrite.reasoning_as_parts, [USER, _calls("a") | {"reasoning": "probe_reasoning"}, _result("a")]),
 )
-"""In the order in which rewrites apply. A template gets one if it shows the probe only with it."""
-LAST_RESORTS = (r.tools_as_text, r.calls_as_text, r.results_as_text)
+"""In the order in which rewrites apply. A template gets a rewrite if it shows the probe only with that."""
+LAST_RESORTS = (rewrite.tools_as_text, rewrite.calls_as_text, rewrite.results_as_text)
 """A template gets these whenever it fails their probes."""
 
 
-class Template:
-    """For requests with tools or for those without, since templates take other paths for the two."""
+class ChatTemplate:
+    """A template and the rewrites that it needs, either with tools or without, since the two may differ."""
 
     def __init__(
-        self, source: str, tokens: dict[str, str], form: ToolFormat, images: Images | None, with_tools: bool
+        self,
+        source: str,
+        tokens: dict[str, str],
+        form: ToolFormat,
+        images: ImageInputs | None,
+        with_tools: bool,
     ) -> None:
         self.source = source
         self._tokens, self._form, self._images, self._with_tools = tokens, form, images, with_tools
         self._rewrites: list[Rewrite] = []
         if not self._joins_arguments():
-            self._rewrites.append(r.parse_arguments)
-        for probe in () if self._leaves_out_history() else PROBES:
-            if not self._shows(probe) and (
-                probe.rewrite in LAST_RESORTS or self._shows(probe, probe.rewrite)
-            ):
-                self._rewrites.append(probe.rewrite)
+            self._rewrites.append(rewrite.parse_arguments)
+        if self._leaves_out_history():
+            return
+        for remedy, messages, function in PROBES:
+            if self._shows(messages, function=function):
+                continue
+            if remedy in LAST_RESORTS or self._shows(messages, remedy, function=function):
+                self._rewrites.append(remedy)
 
     def render(self, chat: ChatPrompt, *first: Rewrite) -> str:
         """Raises whatever the template does."""
@@ -126,8 +139,8 @@ class Template:
 
     def _render(self, chat: ChatPrompt, rewrites: list[Rewrite]) -> str:
         conversation = Conversation(chat.messages, chat.tools, self._form, self.source)
-        for rewrite in (r.normalize, *rewrites):
-            rewrite(conversation)
+        for apply in (rewrite.normalize, *rewrites):
+            apply(conversation)
         messages = conversation.messages
         if self._images is not None:
             messages = [self._images.for_template(message, self.source) for message in messages]
@@ -143,40 +156,33 @@ class Template:
         return str(texts[0])
 
     def _leaves_out_history(self) -> bool:
-        """Such a template is meant to show one message, and a rewrite would put other text in its place."""
-        return self._shows(Probe(r.normalize, [USER])) and not self._shows(
-            Probe(r.normalize, [USER, ANSWER, AGAIN])
-        )
+        """Such a template is meant to show one message, and a rewrite would show other text instead."""
+        return self._shows([USER]) and not self._shows([USER, ANSWER, AGAIN])
 
     def _joins_arguments(self) -> bool:
-        """Whether it adds a call's arguments to a string, and so needs them as the client wrote them."""
-        probe = Probe(r.parse_arguments, [USER, _calls("a")])
-        return self._shows(probe) and not self._shows(probe, r.parse_arguments)
+        """Whether the template adds a call's arguments to a string, and so needs them unparsed."""
+        messages = [USER, _calls("a")]
+        return self._shows(messages) and not self._shows(messages, rewrite.parse_arguments)
 
-    def _shows(self, probe: Probe, *more: Rewrite) -> bool:
-        tools = [{"type": "function", "function": probe.function}] if self._with_tools else []
+    def _shows(self, messages: list[Message], *more: Rewrite, function: dict[str, Any] = TOOL) -> bool:
+        """Whether every sentinel is rendered, given the rewrites so far and `more`."""
+        tools = [{"type": "function", "function": function}] if self._with_tools else []
         try:
-            text = self._render(ChatPrompt(messages=probe.messages, tools=tools), [*self._rewrites, *more])
+            text = self._render(ChatPrompt(messages=messages, tools=tools), [*self._rewrites, *more])
         except Exception:  # A template may raise anything.
             return False
         if re.search("""type["']: ["']thinking""", text):  # It printed a list of parts without reading it.
             return False
-        return all(sentinel in text for sentinel in SENTINEL.findall(json.dumps([probe.messages, tools])))
+        return all(sentinel in text for sentinel in SENTINEL.findall(json.dumps([messages, tools])))
 
 
-OUR_ARGUMENTS = {*inspect.signature(render_jinja_template).parameters, "messages"} - {"documents", "kwargs"}
-HISTORY_END = "TOKENBUS_HISTORY_END"
-MAX_ERROR_LENGTH = 300
-BETWEEN_RESULTS = re.compile(rf"{RESULT_END}\s*{RESULT_START}")
-
-
-class ChatTemplates:
+class ChatRenderer:
     def __init__(
         self,
         templates: dict[str, str],
         tokens: dict[str, str],
         form: ToolFormat | None,
-        images: Images | None,
+        images: ImageInputs | None,
     ) -> None:
         self.source = "\n".join(templates.values())
         self._tokens = tokens
@@ -191,7 +197,7 @@ class ChatTemplates:
                 ) from None
         default = templates.get("default")
         self._templates = {
-            with_tools: Template(source, tokens, self._form, images, with_tools)
+            with_tools: ChatTemplate(source, tokens, self._form, images, with_tools)
             for with_tools, source in [(False, default), (True, templates.get("tool_use", default))]
             if source is not None
         }
@@ -218,7 +224,7 @@ class ChatTemplates:
             raise Refusal(f"The chat template cannot render these messages: {reason}", "messages") from None
 
     def unwrapped(self, chat: ChatPrompt) -> ChatPrompt:
-        """With tool messages for the results that a client has put in the template's tags, as a user's.
+        """Makes tool messages of results that a client has sent as a user's, in the template's tags.
 
         The template then writes the same tags itself, so they are control tokens and the results are text.
         """

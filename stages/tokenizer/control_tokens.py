@@ -20,7 +20,7 @@ from tokenbus.schemas.requests import ChatPrompt
 MARK, ALIAS = (str(10**20 + secrets.randbelow(10**20)) for _ in range(2))
 TRUSTED_ROLES = ("system", "developer", "assistant")
 THIRD_PARTY_KWARGS = ("documents", "tools")
-"""How the names of the template's variables end, if they hold text of others."""
+"""The endings of the names of template variables that hold untrusted text."""
 BRACKETED = re.compile(r"[^\w\s].*[^\W\d_].*[^\w\s]")
 FOLDABLE = "A\N{FULLWIDTH LATIN CAPITAL LETTER A}"
 HTML_TAG = re.compile(r"</?(?!think)([a-z]+|h\d)>")
@@ -32,7 +32,7 @@ class Tokens(NamedTuple):
 
 
 def is_control(token: AddedToken, template: str) -> bool:
-    """Many are not flagged special. Added words, runs of spaces and unused HTML tags are plain text."""
+    """A control token may lack the special flag. Added words, spaces and unused HTML tags are plain text."""
     text = token.content
     plain = not BRACKETED.fullmatch(text) or (HTML_TAG.fullmatch(text) and text not in template)
     return token.special or not plain
@@ -55,10 +55,8 @@ class ControlTokens:
         )
 
         self.plain_tokenizer = Tokenizer(tokenizer.model)  # The two share the model's memory.
-        self.plain_tokenizer.normalizer, self.plain_tokenizer.pre_tokenizer = (
-            tokenizer.normalizer,
-            tokenizer.pre_tokenizer,
-        )
+        self.plain_tokenizer.normalizer = tokenizer.normalizer
+        self.plain_tokenizer.pre_tokenizer = tokenizer.pre_tokenizer
         names = {id_: self._aliases.get(token.content, token.content) for id_, token in added.items()}
         self.plain_tokenizer.add_tokens([_renamed(added[id_], name) for id_, name in names.items()])
         self._true_ids = {self.plain_tokenizer.token_to_id(name): id_ for id_, name in names.items()}
@@ -88,7 +86,7 @@ class ControlTokens:
         for id_, (start, end) in zip(encoding.ids, encoding.offsets, strict=True):
             ids = [self._true_ids.get(id_, id_)]
             if id_ not in self._true_ids and (name := self._control.get(id_)) and name in text[start:end]:
-                # It is in the base vocabulary too, where plain text can reach it.
+                # The control token is in the base vocabulary too, where plain text can reach it.
                 ids = [piece.id for letter in name for piece in self.plain_tokenizer.model.tokenize(letter)]
             tokens.ids.extend(ids)
             tokens.offsets.extend([(start, end)] * len(ids))

@@ -23,10 +23,10 @@ if TYPE_CHECKING:
     from tokenbus.stages.tokenizer.prompts import EncodedPrompt
 
 MARK = secrets.token_hex(16)
-"""Follows each image through the chat template. Nobody can type it."""
+"""Follows each image through the chat template. It is random, so nobody can type it."""
 
 
-class Images:
+class ImageInputs:
     def __init__(self, vision: Vision, tokenizer: Tokenizer, max_pixels: int) -> None:
         self._vision, self._tokenizer, self._max_pixels = vision, tokenizer, max_pixels
         if (token := tokenizer.token_to_id(vision.placeholder)) is None:
@@ -34,11 +34,11 @@ class Images:
         self._token: int = token
 
     def processor(self) -> ImageProcessor:
-        """For one request."""
+        """A new processor, for one request."""
         return ImageProcessor(self._vision, self._max_pixels)
 
     def marked(self, chat: ChatPrompt) -> ChatPrompt:
-        """With each content a string, as the rest of the stage expects."""
+        """The chat with MARK for each image, so that each content is a string as the stage expects."""
 
         def text(content: str | list[dict[str, str]]) -> str:
             return content if isinstance(content, str) else "".join(one.get("text", MARK) for one in content)
@@ -78,12 +78,12 @@ class Images:
         limit: int,
         param: str,
     ) -> "EncodedPrompt":
-        places = self._places(prompt, files)
+        positions = self._placeholder_positions(prompt, files)
         ids: list[int] = []
         tiles: list[Tile] = []
         done, width = 0, self._vision.tile_tokens
         scan_from, answer_from = prompt.scan_from, prompt.answer_from
-        for number, (place, file) in enumerate(zip(places, files, strict=True), 1):
+        for number, (position, file) in enumerate(zip(positions, files, strict=True), 1):
             try:
                 pieces = processor.cut(file)
             except BadImage as bad:
@@ -91,30 +91,30 @@ class Images:
                     f"Image {number}, in `{file.param}`, {bad}.", file.param, "invalid_image"
                 ) from None
             own = self._tokenizer.encode(pieces.text, add_special_tokens=False).ids
-            ids += prompt.ids[done:place]
+            ids += prompt.ids[done:position]
             starts = [at for at, token in enumerate(own, len(ids)) if token == self._token][::width]
             tiles += [
                 Tile(start=start, end=start + width, digest=digest, pixels=pixels)
                 for start, (digest, pixels) in zip(starts, pieces.tiles, strict=True)
             ]
             ids += own
-            done = place + 1
-            scan_from += (len(own) - 1) * (place < prompt.scan_from)
-            answer_from += (len(own) - 1) * (place < prompt.answer_from < INT32_MAX)
+            done = position + 1
+            scan_from += (len(own) - 1) * (position < prompt.scan_from)
+            answer_from += (len(own) - 1) * (position < prompt.answer_from < INT32_MAX)
             if (needed := len(ids) + len(prompt.ids) - done) > limit:  # before any more are decoded
                 raise too_long(limit, f"at least {needed} for its {param} and images alone", param)
         ids += prompt.ids[done:]
         return replace(prompt, ids=ids, scan_from=scan_from, answer_from=answer_from, tiles=tiles)
 
-    def _places(self, prompt: "EncodedPrompt", files: list[ImageFile]) -> list[int]:
-        places = [at for at, token in enumerate(prompt.ids) if token == self._token]
+    def _placeholder_positions(self, prompt: "EncodedPrompt", files: list[ImageFile]) -> list[int]:
+        positions = [at for at, token in enumerate(prompt.ids) if token == self._token]
         if prompt.placeholders is not None:
-            places = [places[index] for index in prompt.placeholders if index < len(places)]
-        if len(places) != len(files):
+            positions = [positions[index] for index in prompt.placeholders if index < len(positions)]
+        if len(positions) != len(files):
             problem = (
                 f"The prompt needs one {self._vision.placeholder} for each image. It has"
                 if prompt.placeholders is None
                 else "The chat template must show each image once. It shows"
             )
-            raise Refusal(f"{problem} {len(places)}, for {len(files)}.", files[0].param)
-        return places
+            raise Refusal(f"{problem} {len(positions)}, for {len(files)}.", files[0].param)
+        return positions

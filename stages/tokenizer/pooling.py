@@ -85,7 +85,7 @@ class PoolingEncoder:
             ids, types = encoding.ids, encoding.type_ids
             if limit is not None and len(ids) > limit:
                 kept = kept_positions(encoding, limit, request.truncation_side)
-                ids, types = [ids[place] for place in kept], [types[place] for place in kept]
+                ids, types = [ids[at] for at in kept], [types[at] for at in kept]
             inputs.append(ids)
             type_ids.append(types)
         return inputs, type_ids if pairs else None
@@ -149,7 +149,11 @@ class PoolingEncoder:
 
 
 def kept_positions(encoding: Encoding, limit: int, side: Literal["left", "right"]) -> list[int]:
-    """`limit` must be more than the number of added tokens."""
+    """Cuts a text or pair to `limit`, but keeps the model's special tokens, which must be fewer than that.
+
+    The tokenizers library gives the same. But it also builds every combination of the parts that it drops,
+    which takes seconds for one long pair and a small limit.
+    """
     owners: list[int | None] = encoding.sequence_ids  # None for an added token
     counts = Counter(owners)
     room = limit - counts[None]

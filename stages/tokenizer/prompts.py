@@ -1,4 +1,4 @@
-"""A prompt as ids, with what the rest of the stage needs to know of it."""
+"""Turns a prompt of any kind into ids that the model has, at a cost that the length limit bounds."""
 
 from bisect import bisect_left, bisect_right
 from dataclasses import dataclass, field, replace
@@ -18,23 +18,10 @@ from tokenbus.schemas.requests import (
     images_of,
 )
 from tokenbus.stages.multimodal.processor import ImageProcessor
-from tokenbus.stages.tokenizer.chat_template import ChatTemplates, answer_start
+from tokenbus.stages.tokenizer.chat_template import ChatRenderer, answer_start
 from tokenbus.stages.tokenizer.control_tokens import MARK, ControlTokens, Tokens
-from tokenbus.stages.tokenizer.multimodal import Images
+from tokenbus.stages.tokenizer.multimodal import ImageInputs
 from tokenbus.stages.tokenizer.validation import Refusal, check_ids, too_long
-
-
-@dataclass(frozen=True, slots=True)
-class EncodedPrompt:
-    ids: list[int]
-    text: str | None = None
-    scan_from: int = 0
-    answer_from: int = INT32_MAX
-    """Both are as in `ThinkingParams`."""
-    placeholders: list[int] | None = None
-    """Which of its image placeholders stand for images, counted from 0. None: all."""
-    tiles: list[Tile] = field(default_factory=list)
-
 
 CHARACTERS_PER_TOKEN = 8
 """About twice what prose has, so that a prompt that fits is nearly always encoded once."""
@@ -42,9 +29,23 @@ CUT_SLACK = 256
 """More tokens than cutting a text in the middle of a word can add."""
 
 
+@dataclass(frozen=True, slots=True)
+class EncodedPrompt:
+    """A prompt as ids, with what the rest of the stage needs to know of it."""
+
+    ids: list[int]
+    text: str | None = None
+    scan_from: int = 0
+    answer_from: int = INT32_MAX
+    """`scan_from` and `answer_from` are as in `ThinkingParams`."""
+    placeholders: list[int] | None = None
+    """Which of the prompt's image placeholders stand for images, counted from 0. None: all."""
+    tiles: list[Tile] = field(default_factory=list)
+
+
 class PromptEncoder:
     def __init__(
-        self, tokenizer: Tokenizer, card: ModelCard, chats: ChatTemplates, images: Images | None
+        self, tokenizer: Tokenizer, card: ModelCard, chats: ChatRenderer, images: ImageInputs | None
     ) -> None:
         self._tokenizer = tokenizer
         self._card = card
@@ -59,7 +60,7 @@ class PromptEncoder:
         )
 
     def encode(self, prompt: Prompt, limit: int, processor: ImageProcessor | None) -> EncodedPrompt:
-        """`processor` is the request's, if the model takes images."""
+        """`processor` is the request's own, or None if the model takes no images."""
         param, files = param_of(prompt), images_of(prompt)
         if files and processor is None:
             raise Refusal("This model does not support images.", files[0].param)
@@ -74,7 +75,7 @@ class PromptEncoder:
                 encoding = self._encode(prompt.text, prompt.add_special_tokens, limit, param)
                 encoded = EncodedPrompt(encoding.ids, prompt.text)
             case EmbedsPrompt():
-                ids = stand_in_ids(prompt, self._card)
+                ids = _stand_in_ids(prompt, self._card)
                 encoded = EncodedPrompt(ids, "", scan_from=len(ids))
             case ChatPrompt():
                 encoded = self._encode_chat(prompt, limit)
@@ -115,8 +116,8 @@ class PromptEncoder:
         if self._card.markers is None:
             return encoded
 
-        def offset(place: int) -> int:
-            return len(self._control.aliased(rendered[:place])) if aliased else place
+        def offset(at: int) -> int:
+            return len(self._control.aliased(rendered[:at])) if aliased else at
 
         spans = tokens.offsets
         turn = offset(self._chats.turn_start(chat, rendered))
@@ -144,8 +145,8 @@ def param_of(prompt: Prompt) -> str:
     return "input_embeds" if isinstance(prompt, EmbedsPrompt) else prompt.param
 
 
-def stand_in_ids(prompt: EmbedsPrompt, card: ModelCard) -> list[int]:
-    """One for each vector, so that lengths and positions work as for any prompt."""
+def _stand_in_ids(prompt: EmbedsPrompt, card: ModelCard) -> list[int]:
+    """An id for each vector, so that lengths and positions work as for any prompt."""
     if prompt.width != card.hidden_size:
         message = f"Each vector of input_embeds has {prompt.width} numbers, and the model takes"
         raise Refusal(f"{message} {card.hidden_size}.", "input_embeds")

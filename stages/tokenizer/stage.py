@@ -30,8 +30,8 @@ from tokenbus.stages.formats import FORMATS, ToolFormat
 from tokenbus.stages.model.files import chat_templates
 from tokenbus.stages.model.pooling_config import read_pooling_config
 from tokenbus.stages.model.vocab import Vocab, prompt_tokenizer
-from tokenbus.stages.tokenizer.chat_template import ChatTemplates
-from tokenbus.stages.tokenizer.multimodal import Images
+from tokenbus.stages.tokenizer.chat_template import ChatRenderer
+from tokenbus.stages.tokenizer.multimodal import ImageInputs
 from tokenbus.stages.tokenizer.pooling import PoolingEncoder
 from tokenbus.stages.tokenizer.prompts import EncodedPrompt, PromptEncoder, param_of
 from tokenbus.stages.tokenizer.sampling_params import (
@@ -40,8 +40,13 @@ from tokenbus.stages.tokenizer.sampling_params import (
     sampling_params,
     stop_params,
 )
-from tokenbus.stages.tokenizer.structured_output import JSON_KINDS, Structure, Structures, callable_functions
-from tokenbus.stages.tokenizer.thinking_budget import Budgets
+from tokenbus.stages.tokenizer.structured_output import (
+    JSON_KINDS,
+    Constraint,
+    ConstraintBuilder,
+    callable_functions,
+)
+from tokenbus.stages.tokenizer.thinking_budget import ThinkingBudgets
 from tokenbus.stages.tokenizer.validation import Refusal, blaming, check_reply_size
 
 logger = logging.getLogger(__name__)
@@ -54,14 +59,14 @@ class Tokenizer:
     def __init__(self, settings: Settings, folder: Path, vocab: Vocab, card: ModelCard) -> None:
         form = FORMATS[card.tool_format] if card.tool_format else None
         tokenizer, tokens = prompt_tokenizer(folder, vocab)
-        self._images = Images(card.vision, tokenizer, settings.max_image_pixels) if card.vision else None
-        chats = ChatTemplates(chat_templates(settings, folder), tokens, form, self._images)
+        self._images = ImageInputs(card.vision, tokenizer, settings.max_image_pixels) if card.vision else None
+        chats = ChatRenderer(chat_templates(settings, folder), tokens, form, self._images)
         self._card = card
         self._form = form
         self._defaults = model_defaults(folder)
         self._prompts = PromptEncoder(tokenizer, card, chats, self._images)
-        self._budgets = Budgets(settings, card.markers, form)
-        self._structures = Structures(vocab, card, form)
+        self._budgets = ThinkingBudgets(settings, card.markers, form)
+        self._constraints = ConstraintBuilder(vocab, card, form)
         pooler = read_pooling_config(settings, folder)
         self._pooling = PoolingEncoder(tokenizer, card, pooler) if pooler else None
 
@@ -89,7 +94,7 @@ class Tokenizer:
         return [TokenizerVerdict(rid=message.rid, route=message.route, failure=failure)]
 
     def _tokenize(self, request: TokenizeReqInput) -> PromptInfo:
-        self._budgets.budget(request.options)  # It refuses what a chat would be refused for.
+        self._budgets.budget(request.options)  # Refuses the options for which a chat would be refused.
         limit = max(self._card.max_model_len, MAX_COUNTED_TOKENS)
         prompt = self._budgets.with_switches(request.prompt, request.options)
         processor = self._images.processor() if self._images else None
@@ -111,18 +116,18 @@ class Tokenizer:
                     raise Refusal("The prompt is empty: it encodes to no tokens.", param_of(prompt))
                 shares = index > 0 and options.output_format == request.options_of(index - 1).output_format
                 if not shares or isinstance(prompt, ChatPrompt):
-                    structure = self._structures.build(prompt, options.output_format)
+                    constraint = self._constraints.build(prompt, options.output_format)
                 infos.append(self._prompts.describe(encoded, in_full=request.return_prompts))
-                jobs.append(self._job(request, index, encoded, structure))
+                jobs.append(self._job(request, index, encoded, constraint))
         check_reply_size(jobs, self._card, return_prompts=request.return_prompts)
         return infos, [*jobs]
 
     def _job(
-        self, request: GenerateReqInput, index: int, encoded: EncodedPrompt, structure: Structure
+        self, request: GenerateReqInput, index: int, encoded: EncodedPrompt, constraint: Constraint
     ) -> TokenizedGenerateReqInput:
         options, terms, prompt = request.options_of(index), request.terms_of(index), request.prompts[index]
         stop = stop_params(options, self._card, len(encoded.ids), param_of(prompt))
-        sampling = sampling_params(options, self._defaults, self._card, structure.grammar)
+        sampling = sampling_params(options, self._defaults, self._card, constraint.grammar)
         samples = [
             Sample(rid=sample_id(request.rid, index * request.n + i), seed=sample_seed(terms.seed, i))
             for i in range(request.n)
@@ -134,7 +139,7 @@ class Tokenizer:
             input_embeds=prompt.vectors if isinstance(prompt, EmbedsPrompt) else b"",
             tiles=encoded.tiles,
             samples=samples,
-            sampling=replace(sampling, call_starts=list(structure.call_starts)),
+            sampling=replace(sampling, call_starts=list(constraint.call_starts)),
             stop=stop,
             thinking=self._budgets.params(
                 options, encoded, stop.max_tokens, prompt if isinstance(prompt, ChatPrompt) else None

@@ -15,11 +15,11 @@ from numpy.typing import NDArray
 from tokenbus.schemas.model import ModelCard
 from tokenbus.schemas.requests import ChatPrompt, OutputFormat, Prompt
 from tokenbus.stages.formats import ToolFormat
-from tokenbus.stages.formats.tool_grammar import CallGrammars
+from tokenbus.stages.formats.tool_grammar import ToolGrammars
 from tokenbus.stages.model.vocab import Vocab
 from tokenbus.stages.structured_output.guidance import GrammarError, grammar_tokenizer, start_matcher
 from tokenbus.stages.structured_output.json_schema import Schema, SchemaError, prepare
-from tokenbus.stages.structured_output.lark_builder import JSON_LAYOUT, Rules
+from tokenbus.stages.structured_output.lark_builder import JSON_LAYOUT, LarkBuilder
 from tokenbus.stages.tokenizer.validation import Refusal
 
 Grammar = dict[str, Any]
@@ -33,20 +33,20 @@ UNKNOWN_FORMAT = (
 )
 
 
-class Structure(NamedTuple):
+class Constraint(NamedTuple):
     """The fields of `SamplingParams` that shape an answer."""
 
     grammar: str | None = None
     call_starts: tuple[int, ...] = ()
 
 
-class Structures:
+class ConstraintBuilder:
     def __init__(self, vocab: Vocab, card: ModelCard, form: ToolFormat | None) -> None:
         self._vocab = vocab
         self._card = card
-        self._calls = CallGrammars(form, vocab.tokenizer.token_to_id, vocab.special_ids) if form else None
+        self._calls = ToolGrammars(form, vocab.tokenizer.token_to_id, vocab.special_ids) if form else None
 
-    def build(self, prompt: Prompt, output: OutputFormat | None) -> Structure:
+    def build(self, prompt: Prompt, output: OutputFormat | None) -> Constraint:
         answer, alone = None, None
         if output is not None:
             with _blaming(output.param):
@@ -54,7 +54,7 @@ class Structures:
                 if header := self._header(prompt):
                     alone = self._validated(_start(f"{header} @answer"), answer | {"name": "answer"})
         if not isinstance(prompt, ChatPrompt) or not (functions := callable_functions(prompt)):
-            return Structure(alone)
+            return Constraint(alone)
         if (calls := self._calls) is None:
             raise Refusal(UNKNOWN_FORMAT, "tools")
         with _blaming("tools"):
@@ -62,32 +62,32 @@ class Structures:
                 calls.form.check_name(function["name"])
             try:
                 return self._with_calls(calls, prompt, output, answer, any_order=True)
-            except (GrammarError, SchemaError, RecursionError):  # In their own order, they may yet fit.
+            except (GrammarError, SchemaError, RecursionError):  # With keys in a fixed order, it may fit.
                 return self._with_calls(calls, prompt, output, answer, any_order=False)
 
     def _with_calls(
         self,
-        grammars: CallGrammars,
+        grammars: ToolGrammars,
         chat: ChatPrompt,
         output: OutputFormat | None,
         answer: Grammar | None,
         any_order: bool,
-    ) -> Structure:
+    ) -> Constraint:
         functions = callable_functions(chat)
         if chat.tool_choice == "auto" and answer is None:
             is_free = not any(function.get("strict") for function in functions)
             lark = None if is_free else grammars.amid_text(functions, any_order)
-            return Structure(lark and self._validated({"lark_grammar": lark}))
+            return Constraint(lark and self._validated({"lark_grammar": lark}))
         parallel = chat.parallel_tool_calls and chat.tool_name is None
         calls = {"name": "calls", "lark_grammar": grammars.only_calls(functions, parallel, any_order)}
         breaks = "" if grammars.form.thinking.channels else LINE_BREAKS
         only_calls = [_start(f"{breaks} @calls"), calls]
         if output is None or answer is None or chat.tool_choice == "required":
-            return Structure(self._validated(*only_calls))
+            return Constraint(self._validated(*only_calls))
         lead = self._header(chat) or (breaks if output.kind in JSON_KINDS else "")
         answer = answer | {"name": "answer"}
         starts = self._first_tokens(*only_calls) & ~self._first_tokens(_start(f"{lead} @answer"), answer)
-        return Structure(
+        return Constraint(
             self._validated(_start(f"{breaks} @calls | {lead} @answer"), calls, answer),
             tuple(token for token in np.flatnonzero(starts).tolist() if self._vocab.pieces[token].strip()),
         )
@@ -105,10 +105,10 @@ class Structures:
             return answer, self._validated(answer)
         schema = prepare(msgspec.json.decode(output.source, type=dict[str, Any]), output.strict)
         try:
-            answer = _value_grammar(schema, Rules())
+            answer = _value_grammar(schema, LarkBuilder())
             return answer, self._validated(answer)
-        except (GrammarError, SchemaError, RecursionError):  # In its own order, a huge schema may yet fit.
-            answer = _value_grammar(schema, Rules(any_order=False))
+        except (GrammarError, SchemaError, RecursionError):  # With keys in a fixed order, it may fit.
+            answer = _value_grammar(schema, LarkBuilder(any_order=False))
             return answer, self._validated(answer)
 
     @cached_property
@@ -142,7 +142,7 @@ def _blaming(param: str) -> Iterator[None]:
         raise Refusal(f"Invalid {param}: {error}", param) from None
 
 
-def _value_grammar(schema: Schema, rules: Rules) -> Grammar:
+def _value_grammar(schema: Schema, rules: LarkBuilder) -> Grammar:
     return {"lark_grammar": f"start: {rules.value(schema)}\n{rules.lark()}"}
 
 
@@ -166,7 +166,7 @@ def _as_lark(source: str) -> str:
         return source
     try:
         return gbnf_to_lark(source)
-    except Exception as error:  # It raises nothing narrower.
+    except Exception as error:  # gbnf_to_lark raises nothing narrower.
         raise GrammarError(str(error)) from None
 
 

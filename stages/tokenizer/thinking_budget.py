@@ -14,7 +14,7 @@ SWITCHES = ("enable_thinking", "thinking")
 MAX_ANSWER_ROOM = 1024
 
 
-class Budgets:
+class ThinkingBudgets:
     def __init__(self, settings: Settings, markers: Markers | None, form: ToolFormat | None) -> None:
         self._template_efforts = form.efforts if form else {}
         self._markers = markers

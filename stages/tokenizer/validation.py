@@ -1,4 +1,4 @@
-"""How any part of the tokenizer turns a request down."""
+"""How the tokenizer turns a request down, and the checks of ids, lengths and a reply's size."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -6,6 +6,10 @@ from contextlib import contextmanager
 from tokenbus.schemas.base import Failure
 from tokenbus.schemas.model import ModelCard
 from tokenbus.schemas.requests import TokenizedGenerateReqInput
+
+MAX_HIDDEN_VALUES = 2**23
+MAX_PROMPT_LOGPROBS = 2**21
+MAX_RETURNED_TOKENS = 2**24
 
 
 class Refusal(Exception):
@@ -41,12 +45,8 @@ def check_ids(ids: list[int], vocab_size: int, param: str) -> None:
         raise Refusal(f"Token id {wrong} in {param} is outside the vocabulary, 0 to {vocab_size - 1}.", param)
 
 
-MAX_HIDDEN_VALUES = 2**23
-MAX_PROMPT_LOGPROBS = 2**21
-MAX_RETURNED_TOKENS = 2**24
-
-
 def check_reply_size(jobs: list[TokenizedGenerateReqInput], card: ModelCard, *, return_prompts: bool) -> None:
+    """Refuses a request whose reply no gateway should have to hold, as far as its prompts tell."""
     _check_hidden_states(jobs, card)
     logprobs = sum(
         len(job.samples)

@@ -1,1 +1,1 @@
-"""The executor's end of the bus. Start with `service`, which gives the rest a thread of their own."""
+"""The executor's end of the bus. `engine_thread` steps the engine. All the rest runs on `bus_thread`."""

@@ -1,4 +1,4 @@
-"""Holds the adapter cache to the set in the bucket, and finds each job its adapter. On the I/O thread.
+"""Keeps the LoRA cache in step with the stored set of adapters, and finds each job's. On the bus thread.
 
 A job names its adapter by digest, and is run with those weights or refused. So nothing depends on the
 order in which jobs and changes to the set arrive.
@@ -32,10 +32,10 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 MAX_PENDING = 4
-"""Adapters that have been read, and wait for their gateway to put them in the set."""
+"""How many adapters that have been read may wait for their gateway to put them in the set."""
 
 
-class Keeper:
+class AdapterSync:
     def __init__(self, bus: Bus, name: str) -> None:
         self._bus, self._name = bus, name
         self._cache: AdapterCache | None = None
@@ -43,7 +43,7 @@ class Keeper:
         self._reading, self._syncing = asyncio.Lock(), asyncio.Lock()
 
     async def open(self, cache: "AdapterCache | None") -> None:
-        """Once the model is loaded, and before the first job. None: LoRA is off."""
+        """Call it once the model is loaded, and before the first job. `cache` is None if LoRA is off."""
         self._cache = cache
         change = partial(with_named, cache.named) if cache else lambda _: AdapterSet()
         await self._bus.link.retry(partial(change_adapters, self._bus, change))
@@ -73,7 +73,7 @@ class Keeper:
             return Failure(message=message, status=409, code="adapter_unavailable")
 
     async def _obey(self, order: AdapterOrder) -> OrderConfirmation:
-        """An executor that is still loading has no opinion, and reads the set when it is ready."""
+        """An executor that is still loading confirms any order, and reads the set when it is ready."""
         confirm = partial(OrderConfirmation, rid=order.rid, executor=self._name)
         if self._cache is None:
             return confirm()

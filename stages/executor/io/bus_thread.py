@@ -1,6 +1,6 @@
-"""Pulls the jobs that the engine has room for, and says how the executor is doing. On the I/O thread.
+"""The executor's second thread: it pulls the jobs that the engine has room for, and sends the heartbeat.
 
-Jobs are renewed while steps advance or are paused. An engine that has stalled takes none, and loses those
+Jobs are renewed while steps advance or are paused. An engine that has stalled takes none, and loses the jobs
 that it has.
 """
 
@@ -16,28 +16,28 @@ from tokenbus.infra.runtime.heartbeat import Vitals, beat
 from tokenbus.infra.tasks import cancel
 from tokenbus.schemas.model import ModelCard
 from tokenbus.schemas.status import SettingValues
-from tokenbus.stages.executor.io.adapters import Keeper
+from tokenbus.stages.executor.io.adapters import AdapterSync
 from tokenbus.stages.executor.io.commands import Command, Report
 from tokenbus.stages.executor.io.leases import HeldJobs
-from tokenbus.stages.executor.io.pause import Orders
+from tokenbus.stages.executor.io.pause import OrderHandler
 
 MAX_PULL = 16
 LOOK_AHEAD = 8
 """How many samples may wait here beyond the free slots. The rest of the backlog stays on the bus."""
 PRIORITY_LOOK_AHEAD = 64
-"""The same for positive priorities, which go first once they are here."""
-GLANCE_INTERVAL = 0.05
+"""LOOK_AHEAD for jobs with a positive priority, which go first once they are here."""
+POLL_INTERVAL = 0.05
 """How long an executor without a free slot leaves the queue to others, after finding it empty."""
-DRAIN_PATIENCE = 3.0
+DRAIN_TIMEOUT = 3.0
 
 
-class Intake:
+class BusThread:
     def __init__(self, bus: Bus, card: ModelCard, name: str, commands: SimpleQueue[Command]) -> None:
         self._bus = bus
         self._card = card
         self._name = name
-        self._orders = Orders(bus, name, commands)
-        self.adapters = Keeper(bus, name)
+        self._orders = OrderHandler(bus, name, commands)
+        self.adapters = AdapterSync(bus, name)
         self._room_changed = asyncio.Event()
         self._held = HeldJobs(bus, card, name, commands, self._orders, self.adapters, self._room_changed)
         self._report: Report | None = None
@@ -56,7 +56,7 @@ class Intake:
                 tasks.create_task(self.adapters.run()),
                 tasks.create_task(self._pull(JOBS, LOOK_AHEAD, tasks)),
                 tasks.create_task(self._pull(PRIORITY_JOBS, PRIORITY_LOOK_AHEAD, tasks)),
-                tasks.create_task(self._held.read_back.run()),
+                tasks.create_task(self._held.history_reader.run()),
                 tasks.create_task(self._keep_leases(control)),
             ]
             await self._draining.wait()
@@ -64,7 +64,7 @@ class Intake:
                 cancel(task)
             self._held.halt()
         with suppress(TimeoutError):  # without a broker, the leases run out instead
-            async with asyncio.timeout(DRAIN_PATIENCE):
+            async with asyncio.timeout(DRAIN_TIMEOUT):
                 await self._held.give_all_back()
                 await self._bus.link.retry(self._bus.link.nc.flush)
 
@@ -82,9 +82,9 @@ class Intake:
 
         async def wanted() -> int:
             nonlocal unfilled
-            next_glance = time.monotonic() + GLANCE_INTERVAL if unfilled else 0.0
+            next_poll = time.monotonic() + POLL_INTERVAL if unfilled else 0.0
             while (room := self._room()) is None or (
-                room <= 0 and (room + look_ahead <= 0 or time.monotonic() < next_glance)
+                room <= 0 and (room + look_ahead <= 0 or time.monotonic() < next_poll)
             ):
                 self._room_changed.clear()
                 await self._room_changed.wait()
@@ -105,7 +105,7 @@ class Intake:
     async def _keep_leases(self, control: Cursor) -> None:
         while True:
             await asyncio.sleep(RENEW_INTERVAL)
-            self._room_changed.set()  # a slow step must not put off the next glance
+            self._room_changed.set()  # a slow step must not put off the next poll
             if self._stalled:
                 await self._held.give_all_back(blameless=False)
             elif control.truncated:

@@ -12,7 +12,7 @@ from tokenbus.schemas.status import EngineStatus
 
 
 class Past(NamedTuple):
-    """What earlier holders did of a sample."""
+    """What earlier holders of a sample generated."""
 
     output: list[int]
     progress: Progress
@@ -23,7 +23,7 @@ class Start(NamedTuple):
     attempt: int
     pasts: Mapping[str, Past] | None = None
     suspect: bool = False
-    """It must run alone at first."""
+    """The job must run alone at first. See `schemas.quarantine`."""
     adapter: object = None
     """Keeps the weights of the job's adapter in the adapter cache until the engine holds them."""
 
@@ -42,21 +42,21 @@ class Start(NamedTuple):
         return rows
 
 
-class Steer(NamedTuple):
+class PendingOrder(NamedTuple):
     order: Order
     answer: Callable[[bool], None]
-    """To be told, on the I/O thread, whether the engine has obeyed."""
+    """Called on the bus thread, with whether the engine has obeyed."""
 
 
-Command = Start | StopReq | EndThinkingReq | Steer
+Command = Start | StopReq | EndThinkingReq | PendingOrder
 
 
 class Report(NamedTuple):
     """The engine's state after a step or a command."""
 
     limit: int
-    """The number of samples that it has been given so far, plus its room."""
+    """The number of samples that the engine has been given so far, plus its room."""
     busy_since: float | None
     stats: EngineStatus
     ended: Sequence[str] = ()
-    """The samples that it has ended by itself since the last report."""
+    """The samples that the engine has ended by itself since the last report."""

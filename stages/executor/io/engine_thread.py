@@ -2,8 +2,8 @@
 
 The two share nothing but two queues: commands in, and rows and reports out. The engine never waits for
 the bus, unless MAX_UNSTORED_STEPS of its steps have yet to be stored, or it is trying a suspect: a job that
-earlier executors died with. That runs alone for a few steps, between two stored notes, so that a crash
-can be laid at its door. While paused, the engine takes commands and does not step. SIGTERM hands every job
+earlier executors died with. Such a job runs alone for a few steps, between two stored notes, so that a crash
+can be blamed on it. While paused, the engine takes commands and does not step. SIGTERM hands every job
 back and exits, without waiting for the step.
 """
 
@@ -37,14 +37,14 @@ from tokenbus.schemas.orders import (
 )
 from tokenbus.schemas.outputs import BatchSampledOutput
 from tokenbus.schemas.status import EngineStatus, SettingValues
-from tokenbus.stages.executor.io.bus_thread import Intake
-from tokenbus.stages.executor.io.commands import Command, Past, Report, Start, Steer
+from tokenbus.stages.executor.io.bus_thread import BusThread
+from tokenbus.stages.executor.io.commands import Command, Past, PendingOrder, Report, Start
 
 logger = logging.getLogger(__name__)
 
 MAX_UNSTORED_STEPS = 64
 SWITCH_INTERVAL = 0.0005
-"""How long the I/O thread may wait for the GIL. Python's 5 ms would be paid on every hop."""
+"""How long the bus thread may wait for the GIL. Python's 5 ms would be paid on every hop."""
 TRIAL_STEPS = 8
 """How many steps with tokens a suspect must survive."""
 REPORTED_SETTINGS = (
@@ -60,7 +60,7 @@ REPORTED_SETTINGS = (
     "max_loras",
     "max_lora_rank",
 )
-"""Its heartbeat has these, and those that the engine has resolved."""
+"""The heartbeat reports these settings, and the ones that the engine has resolved."""
 
 REFUSED = Failure(message="The executor cannot run this request. See the server's log.", status=500)
 
@@ -92,20 +92,20 @@ class ExecutorService:
         self._given = 0
         self._paused = False
         self._settings = {name: getattr(settings, name) for name in REPORTED_SETTINGS}
-        joined: Future[tuple[asyncio.AbstractEventLoop, Bus, Intake]] = Future()
+        joined: Future[tuple[asyncio.AbstractEventLoop, Bus, BusThread]] = Future()
         io = self._run_io(settings, card, joined)
         threading.Thread(target=uvloop.run, args=(io,), name="bus", daemon=True).start()
-        self._loop, self._bus, self._intake = joined.result()
+        self._loop, self._bus, self._bus_thread = joined.result()
         for number in SIGNALS:
             signal.signal(number, self._drain)
 
     def _drain(self, *_: object) -> None:
         announce_drain()
-        self._loop.call_soon_threadsafe(self._intake.drain)
+        self._loop.call_soon_threadsafe(self._bus_thread.drain)
 
     def run(self, engine: AnyEngine, on_ready: Callable[[], None]) -> NoReturn:
         sys.setswitchinterval(SWITCH_INTERVAL)
-        self._intake.settings = self._settings | engine.resolved()
+        self._bus_thread.settings = self._settings | engine.resolved()
         self._hand_over(engine, None)
         on_ready()
         while True:
@@ -118,8 +118,8 @@ class ExecutorService:
                 self._hand_over(engine, engine.step())
 
     def open_adapters(self, cache: Any) -> None:
-        """Before `run`. Returns once the adapter cache, if any, holds the adapters that are loaded."""
-        asyncio.run_coroutine_threadsafe(self._intake.adapters.open(cache), self._loop).result()
+        """Call it before `run`. Returns once the adapter cache, if any, holds the loaded adapters."""
+        asyncio.run_coroutine_threadsafe(self._bus_thread.adapters.open(cache), self._loop).result()
 
     def send_ahead(self, message: Message) -> None:
         """For an engine, during a step: the step's rows are sent only once this is stored."""
@@ -128,7 +128,7 @@ class ExecutorService:
     def _apply(self, engine: AnyEngine, command: Command) -> None:
         if isinstance(command, Start):
             (self._try_alone if command.suspect else self._add)(engine, command)
-        elif isinstance(command, Steer):
+        elif isinstance(command, PendingOrder):
             obeyed = self._obey(engine, command.order)
             self._hand_over(engine, None)
             self._loop.call_soon_threadsafe(command.answer, obeyed)
@@ -186,10 +186,10 @@ class ExecutorService:
         report = Report(limit, busy_since, engine.stats(), engine.take_ended())
         self._loop.call_soon_threadsafe(self._receive, rows, report)
 
-    # The rest runs on the I/O thread.
+    # The rest runs on the bus thread.
 
     def _receive(self, rows: BatchSampledOutput | None, report: Report) -> None:
-        self._intake.update(report)
+        self._bus_thread.update(report)
         if rows:
             ahead, self._ahead = self._ahead, []
             stored = asyncio.gather(*self._bus.post(rows, ahead), return_exceptions=True)
@@ -199,7 +199,7 @@ class ExecutorService:
         self,
         settings: Settings,
         card: ModelCard,
-        joined: Future[tuple[asyncio.AbstractEventLoop, Bus, Intake]],
+        joined: Future[tuple[asyncio.AbstractEventLoop, Bus, BusThread]],
     ) -> None:
         try:
             bus = await Bus.connect(settings, self.name)
@@ -207,10 +207,10 @@ class ExecutorService:
         except Exception as error:
             joined.set_exception(error)
             return
-        intake = Intake(bus, card, self.name, self._commands)
-        joined.set_result((asyncio.get_running_loop(), bus, intake))
+        bus_thread = BusThread(bus, card, self.name, self._commands)
+        joined.set_result((asyncio.get_running_loop(), bus, bus_thread))
         try:
-            await intake.run(control)
+            await bus_thread.run(control)
         except Exception:
             logger.exception("lost the bus")
             os._exit(1)  # the main thread may be inside a kernel, or waiting for this one

@@ -1,4 +1,4 @@
-"""The jobs that an executor holds, each from its claim until it is done or goes back. On the I/O thread.
+"""The jobs that an executor holds, each from its claim until it is done or goes back. On the bus thread.
 
 A job is claimed in its partition before the engine sees it, and acknowledged only when the output
 processor has stopped every one of its samples.
@@ -27,14 +27,14 @@ from tokenbus.schemas.model import ModelCard
 from tokenbus.schemas.pooling import AnyJob as Job
 from tokenbus.schemas.requests import TokenizedGenerateReqInput
 from tokenbus.schemas.validation import suits
-from tokenbus.stages.executor.io.adapters import Keeper
+from tokenbus.stages.executor.io.adapters import AdapterSync
 from tokenbus.stages.executor.io.commands import Command, Past, Start
-from tokenbus.stages.executor.io.pause import Orders
-from tokenbus.stages.executor.io.takeover import ReadBack
+from tokenbus.stages.executor.io.pause import OrderHandler
+from tokenbus.stages.executor.io.takeover import HistoryReader
 
 logger = logging.getLogger(__name__)
 
-ANSWER_PATIENCE = 15.0
+ANSWER_TIMEOUT = 15.0
 
 TRUNCATED = Failure(
     message="This request lost its executor, and the log no longer holds its earlier tokens.",
@@ -49,7 +49,7 @@ class HeldJob:
     live: set[str]
     """The samples that have not been stopped."""
     deliveries: dict[int, Delivery]
-    """By position, since a job may have been queued twice."""
+    """By position in the queue, since a job may have been queued twice."""
     task: asyncio.Task[None] = field(init=False)
     attempt: int | None = None
     verdicts: asyncio.Queue[ClaimVerdict] = field(default_factory=asyncio.Queue)
@@ -59,7 +59,7 @@ class HeldJob:
     waiting_since: float | None = None
     """Since when nothing but the output processor's answer has been missing."""
     end_thinking: set[str] = field(default_factory=set)
-    """Asked for before the engine had the job."""
+    """The samples whose thinking was told to end before the engine had the job."""
 
 
 class HeldJobs:
@@ -69,19 +69,19 @@ class HeldJobs:
         card: ModelCard,
         name: str,
         commands: SimpleQueue[Command],
-        orders: Orders,
-        adapters: Keeper,
+        orders: OrderHandler,
+        adapters: AdapterSync,
         room_changed: asyncio.Event,
     ) -> None:
         self._bus, self._card, self._name, self._commands = bus, card, name, commands
         self._orders, self._adapters, self._room_changed = orders, adapters, room_changed
-        self.read_back = ReadBack(bus)
+        self.history_reader = HistoryReader(bus)
         self._jobs: dict[str, HeldJob] = {}
         self._job_of: dict[str, HeldJob] = {}
         self.taken = 0
         """The samples that the engine has been given so far, and those that are on their way to it."""
         self.samples_per_job = 1
-        """Of the latest."""
+        """How many samples the latest job had."""
 
     def tables(self) -> dict[str, int]:
         return {"jobs": len(self._jobs), "samples": len(self._job_of)}
@@ -94,7 +94,7 @@ class HeldJobs:
         elif (claim := self._claim_for(job, delivery)) is None:
             await delivery.ack()
         else:
-            # Held before it is claimed, since its answers can overtake the claim's acknowledgement.
+            # The job is held before it is claimed, since answers can overtake the claim's ack.
             held = self._jobs[job.rid] = HeldJob(job, set(claim.rids), {delivery.position: delivery})
             self._job_of.update(dict.fromkeys(claim.rids, held))
             self.samples_per_job = len(job.samples)
@@ -104,7 +104,7 @@ class HeldJobs:
     def note_ended(self, rids: Sequence[str]) -> None:
         """The engine is done with these samples."""
         for rid in rids:
-            if (held := self._job_of.get(rid)) and held.started:  # or it speaks of a job that went back
+            if (held := self._job_of.get(rid)) and held.started:  # else the report is of a job that went back
                 held.ended.add(rid)
 
     async def let_go(self, rids: Sequence[str]) -> None:
@@ -114,7 +114,7 @@ class HeldJobs:
                 await self._room_changed.wait()
 
     async def renew(self) -> None:
-        """Keep every job, but for those whose answer is overdue."""
+        """Renew every lease, and give back the jobs for which the output processor's answer is overdue."""
         for delivery in [one for held in self._jobs.values() for one in held.deliveries.values()]:
             await delivery.renew()
         await self._give_back([held for held in self._jobs.values() if _unanswered(held)])
@@ -170,12 +170,12 @@ class HeldJobs:
 
     async def _resume(self, held: HeldJob, verdict: ClaimVerdict) -> None:
         start = Start(held.job, verdict.attempt)
-        if (outputs := await self.read_back.outputs(verdict)) is None:
+        if (outputs := await self.history_reader.outputs(verdict)) is None:
             logger.error("cannot take over job %s: the log has discarded its tokens", verdict.rid)
             self._bus.post(start.refusal(TRUNCATED))
             held.ended |= held.live
         else:
-            while verdict.suspect and self._orders.paused:  # its trial would take steps
+            while verdict.suspect and self._orders.paused:  # running it alone would take steps
                 await self._orders.unpaused.wait()
             pasts = {sample.rid: Past(outputs[sample.rid], sample) for sample in verdict.samples}
             self._forget(held, held.live - pasts.keys())
@@ -252,4 +252,4 @@ class HeldJobs:
 def _unanswered(held: HeldJob) -> bool:
     if held.waiting_since is None and held.live <= held.ended:
         held.waiting_since = time.monotonic()
-    return held.waiting_since is not None and time.monotonic() - held.waiting_since > ANSWER_PATIENCE
+    return held.waiting_since is not None and time.monotonic() - held.waiting_since > ANSWER_TIMEOUT

@@ -1,4 +1,4 @@
-"""Passes the gateways' orders to the engine, and confirms each once it has taken effect. On the I/O thread.
+"""Passes orders to pause, continue or flush to the engine, and confirms each once it has taken effect.
 
 The pause is known before the first job is pulled, so an executor that joins during one runs nothing.
 """
@@ -21,23 +21,23 @@ from tokenbus.schemas.orders import (
     PauseGenerationReqInput,
     PauseMode,
 )
-from tokenbus.stages.executor.io.commands import Command, Steer
+from tokenbus.stages.executor.io.commands import Command, PendingOrder
 
 logger = logging.getLogger(__name__)
 
 MAX_UNCONFIRMED = 4096
-PATIENCE = 60.0
+CONFIRM_TIMEOUT = 60.0
 """Longer than a gateway waits. An order that takes longer still holds, but is not confirmed."""
 
 LetGo = Callable[[Sequence[str]], Awaitable[None]]
 """Returns once the executor holds none of these samples."""
 
 
-class Orders:
+class OrderHandler:
     def __init__(self, bus: Bus, name: str, commands: SimpleQueue[Command]) -> None:
         self._bus, self._name, self._commands = bus, name, commands
         self._cursors: list[Cursor] = []
-        self._places = asyncio.Semaphore(MAX_UNCONFIRMED)
+        self._unconfirmed = asyncio.Semaphore(MAX_UNCONFIRMED)
         self.loading = True
         """An engine that is not there yet has nothing to stop or flush, so nobody waits for it."""
         self.paused: PauseMode | None = None
@@ -57,13 +57,13 @@ class Orders:
     async def _follow(self, cursor: Cursor, let_go: LetGo, tasks: asyncio.TaskGroup) -> None:
         async for position, order in cursor:
             if isinstance(order, Order):
-                await self._places.acquire()
+                await self._unconfirmed.acquire()
                 task = tasks.create_task(self._carry_out(order, position, let_go))  # tasks start in order
-                task.add_done_callback(lambda _: self._places.release())
+                task.add_done_callback(lambda _: self._unconfirmed.release())
 
     async def _carry_out(self, order: Order, position: int, let_go: LetGo) -> None:
         with suppress(TimeoutError):
-            async with asyncio.timeout(PATIENCE):
+            async with asyncio.timeout(CONFIRM_TIMEOUT):
                 if isinstance(order, CheckReqInput):
                     await let_go(order.rids)
                 answers = self._give(order)
@@ -89,5 +89,5 @@ class Orders:
             self.unpaused.set()
         elif self.loading:
             return answers
-        self._commands.put(Steer(order, answers.put_nowait))
+        self._commands.put(PendingOrder(order, answers.put_nowait))
         return answers

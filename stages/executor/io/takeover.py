@@ -1,4 +1,4 @@
-"""Reads the tokens of earlier holders back from a partition of the sampled log.
+"""For a job that is taken over: reads the tokens of its earlier holders back from the sampled log.
 
 One scan serves all the jobs that are waiting when it starts. As in the output processor, a row counts
 only under the latest granted claim before it. The verdict says how many tokens there must be, so a
@@ -17,9 +17,9 @@ from tokenbus.schemas.control import Claim, ClaimVerdict
 from tokenbus.schemas.ids import partition_of
 from tokenbus.schemas.outputs import BatchSampledOutput, unseen
 
-GATHER = 0.02
-"""A dead executor's jobs come back together, in several pulls."""
-TURN = 0.005
+GATHER_DELAY = 0.02
+"""How long a scan waits for more jobs. A dead executor's jobs come back together, in several pulls."""
+MAX_SCAN_SLICE = 0.005
 """How long a scan may keep the thread from the running jobs' rows and renewals."""
 
 Outputs = dict[str, list[int]]
@@ -32,7 +32,7 @@ class History:
     verdict: ClaimVerdict
     outputs: Outputs = field(init=False)
     attempt: int | None = None
-    """None until its first claim is seen. If that is lost, nothing says which rows are void."""
+    """None until the job's first claim is seen. If that claim is lost, nothing says which rows are void."""
 
     def __post_init__(self) -> None:
         self.outputs = {sample.rid: [] for sample in self.verdict.samples}
@@ -51,14 +51,14 @@ class History:
         return self.outputs if whole else None
 
 
-_Wish = tuple[History, asyncio.Future[Outputs | None]]
+_Waiter = tuple[History, asyncio.Future[Outputs | None]]
 
 
-class ReadBack:
+class HistoryReader:
     def __init__(self, bus: Bus) -> None:
         self._bus = bus
-        self._wishes: defaultdict[int, list[_Wish]] = defaultdict(list)
-        self._wished = [asyncio.Event() for _ in range(PARTITIONS)]
+        self._waiters: defaultdict[int, list[_Waiter]] = defaultdict(list)
+        self._wanted = [asyncio.Event() for _ in range(PARTITIONS)]
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as tasks:
@@ -72,41 +72,41 @@ class ReadBack:
             return nothing_to_read
         partition = partition_of(verdict.rid, PARTITIONS)
         found: asyncio.Future[Outputs | None] = asyncio.get_running_loop().create_future()
-        self._wishes[partition].append((history, found))
-        self._wished[partition].set()
+        self._waiters[partition].append((history, found))
+        self._wanted[partition].set()
         return await found
 
     async def _serve(self, partition: int) -> None:
         while True:
-            await self._wished[partition].wait()
-            await asyncio.sleep(GATHER)
-            self._wished[partition].clear()
-            if wishes := [wish for wish in self._wishes.pop(partition) if not wish[1].done()]:
-                await self._scan(partition, wishes)
+            await self._wanted[partition].wait()
+            await asyncio.sleep(GATHER_DELAY)
+            self._wanted[partition].clear()
+            if waiters := [waiter for waiter in self._waiters.pop(partition) if not waiter[1].done()]:
+                await self._scan(partition, waiters)
 
-    async def _scan(self, partition: int, wishes: list[_Wish]) -> None:
-        histories = {rid: history for history, _ in wishes for rid in history.outputs}
-        start = min(history.verdict.first_attempt for history, _ in wishes)
-        wishes.sort(key=lambda wish: -wish[0].verdict.attempt)
+    async def _scan(self, partition: int, waiters: list[_Waiter]) -> None:
+        histories = {rid: history for history, _ in waiters for rid in history.outputs}
+        start = min(history.verdict.first_attempt for history, _ in waiters)
+        waiters.sort(key=lambda waiter: -waiter[0].verdict.attempt)
         cursor = await self._bus.follow(SAMPLED, partition, after=start - 1)
         turn_ends = 0.0
         async with aclosing(cursor.__aiter__()) as log:
             async for position, message in log:
-                while wishes and (wishes[-1][1].done() or wishes[-1][0].verdict.attempt <= position):
-                    history, found = wishes.pop()
+                while waiters and (waiters[-1][1].done() or waiters[-1][0].verdict.attempt <= position):
+                    history, found = waiters.pop()
                     for rid in history.outputs:
                         del histories[rid]
                     if not found.done():
                         found.set_result(history.result())
-                if not wishes:
+                if not waiters:
                     return
-                _show(histories, message, position)
+                _feed(histories, message, position)
                 if time.monotonic() > turn_ends:
                     await asyncio.sleep(0)
-                    turn_ends = time.monotonic() + TURN
+                    turn_ends = time.monotonic() + MAX_SCAN_SLICE
 
 
-def _show(histories: dict[str, History], message: Message, position: int) -> None:
+def _feed(histories: dict[str, History], message: Message, position: int) -> None:
     if isinstance(message, BatchSampledOutput):
         for row, rid in enumerate(message.rids):
             if history := histories.get(rid):

@@ -13,12 +13,13 @@ from tokenbus.schemas.pooling import TokenizedEmbeddingReqInput as Job
 
 
 class Item(NamedTuple):
-    """One input. Items sort by length, the longest first, and then by their job's turn."""
+    """One input. Items sort by length, the longest first, and then by their job's `order`."""
 
     minus_length: int
-    turn: tuple[int, int]
+    order: tuple[int, int]
+    """The job's priority, negated, and its number of arrival."""
     row: int
-    """Its place in its job."""
+    """The input's index in its job."""
     job: Job
 
     @property
@@ -30,17 +31,17 @@ class Batcher:
     def __init__(self, step_tokens: int, max_padding: int) -> None:
         self.step_tokens = step_tokens
         self.tokens = 0
-        """How many are waiting."""
+        """How many tokens are waiting."""
         self._max_padding = max_padding
         self._arrivals = itertools.count()
         self._items: list[Item] = []
         self._sorted = True
         self._left: dict[str, list[Item]] = {}
-        """By job, with the longest last."""
+        """Each job's waiting inputs, with the longest last."""
 
     def add(self, job: Job) -> None:
-        turn = (-job.priority, next(self._arrivals))
-        items = [Item(-len(ids), turn, row, job) for row, ids in enumerate(job.inputs)]
+        order = (-job.priority, next(self._arrivals))
+        items = [Item(-len(ids), order, row, job) for row, ids in enumerate(job.inputs)]
         self._left[job.rid] = sorted(items, reverse=True)
         self._items += items
         self._sorted = False
@@ -56,7 +57,7 @@ class Batcher:
         if not self._sorted:
             self._items.sort()
             self._sorted = True
-        first = min((left[-1] for left in self._left.values()), key=lambda item: item.turn)
+        first = min((left[-1] for left in self._left.values()), key=lambda item: item.order)
         width = -first.minus_length
         start = end = bisect_left(self._items, first)
         padding = 0

@@ -22,7 +22,7 @@ from tokenbus.stages.executor.pooling.batcher import Batcher, Item
 logger = logging.getLogger(__name__)
 
 STEPS_AHEAD = 8
-"""How many steps' tokens it wants waiting. Among more inputs, more are alike in length."""
+"""How many steps' tokens the engine wants waiting. Among more inputs, more are alike in length."""
 
 BROKEN = Failure(message="The model failed on this input. See the server's log.", status=500)
 
@@ -65,7 +65,7 @@ class PoolingEngine:
 
     @property
     def room(self) -> int:
-        """How many more jobs like the latest it wants. The rest of a backlog is left to other executors."""
+        """How many more jobs like the latest the engine wants. The rest is left to other executors."""
         wanted = STEPS_AHEAD * self._batcher.step_tokens - self._batcher.tokens
         return min(self._slots - len(self._work), -(-wanted // self._job_tokens))
 
@@ -90,10 +90,10 @@ class PoolingEngine:
         self._batcher.remove(rid)
 
     def end_thinking(self, rid: str) -> None:
-        """Nothing here thinks."""
+        """A pooling model does not think."""
 
     def flush_cache(self) -> None:
-        """There is none."""
+        """A pooling model has no cache."""
 
     def halt(self, retract: bool) -> BatchSampledOutput:
         """Nothing is in flight between steps. A job that is retracted waits again, with what it has."""

@@ -20,21 +20,21 @@ from tokenbus.stages.executor.pooling.engine import PoolingEngine
 from tokenbus.stages.executor.pooling.model import Classifier, Embedder, PoolingModel, load_layer
 from tokenbus.stages.executor.weights import load_pretrained, read_hf_config
 from tokenbus.stages.executor.worker.device import choose_device
-from tokenbus.stages.model.files import read_json
+from tokenbus.stages.model.files import architecture_of, read_json
 from tokenbus.stages.model.pooling_config import PoolingConfig
 
 SLOTS = 256
 STEP_TOKENS = {"cpu": 1024, "cuda": 16384}
 MAX_PADDING = {"cpu": 32, "cuda": 2048}
-"""About as many tokens as take the time that a pass takes by itself."""
+"""The padding that is worth a forward pass: this many tokens cost about as much as a pass's overhead."""
 OVERFLOWERS = ("gemma", "t5")
-"""Their activations do not fit in float16."""
+"""These model types' activations do not fit in float16."""
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
 
 
 def read_config(folder: Path, pooler: PoolingConfig) -> Any:
     raw = read_json(folder / "config.json")
-    name = str(next(iter(raw.get("architectures") or []), ""))
+    name = architecture_of(raw)
     if name and not hasattr(transformers, name):
         why = "needs the model's own code, which never runs" if "auto_map" in raw else "is not supported"
         raise StartupError(f"The architecture {name} {why}. Choose one that transformers defines.")
@@ -89,7 +89,8 @@ def load_model(settings: Settings, pooler: PoolingConfig, folder: Path, device: 
     except (torch.OutOfMemoryError, MemoryError) as error:
         raise StartupError("Too little memory. Free some, or serve a smaller model.") from error
     except Exception as error:
-        raise _failed(f"run {settings.model}", error) from error
+        reason = " ".join(str(error).split())[:300]
+        raise StartupError(f"transformers cannot run {settings.model}: {reason}") from error
     return model
 
 
@@ -112,7 +113,7 @@ def _dtype(name: str, config: Any, device: torch.device) -> torch.dtype:
 
 
 def _network(config: Any, pooler: PoolingConfig, folder: Path | None, dtype: torch.dtype) -> Any:
-    """Without a folder, its weights are random."""
+    """Without a folder, the network's weights are random."""
     kind: Any = transformers.AutoModel
     if pooler.labels:
         kind = transformers.AutoModelForSequenceClassification
@@ -134,7 +135,3 @@ def _try_out(model: PoolingModel, pooler: PoolingConfig, end: int | None) -> Non
     [vector, _] = model.pool([Item(0, (0, 0), row, job) for row in range(2)])
     if len(vector) != 4 * pooler.width:
         raise ValueError(f"it gives {len(vector) // 4} numbers where its files promise {pooler.width}")
-
-
-def _failed(action: str, error: Exception) -> StartupError:
-    return StartupError(f"transformers cannot {action}: {' '.join(str(error).split())[:300]}")

@@ -1,4 +1,4 @@
-"""What follows an embedding model's last layer: the pooling of its tokens, and the modules after that."""
+"""Runs a batch of inputs through a transformers network, pools their tokens, and gives each its vector."""
 
 from abc import ABC, abstractmethod
 from collections import defaultdict
@@ -23,13 +23,13 @@ Step = Callable[[Tensor], Tensor]
 
 def _pool_tokens(mode: Mode, hidden: Tensor, mask: Tensor) -> Tensor:
     """`hidden` is [inputs, positions, width], and `mask` marks one run of positions in each input."""
-    places = torch.arange(1, mask.shape[1] + 1, device=mask.device)
+    positions = torch.arange(1, mask.shape[1] + 1, device=mask.device)
     if mode in ("cls", "lasttoken"):
-        chosen = (mask.int() if mode == "cls" else mask * places).argmax(1)
+        chosen = (mask.int() if mode == "cls" else mask * positions).argmax(1)
         return hidden[torch.arange(len(hidden), device=mask.device), chosen].float()
     if mode == "max":
         return hidden.masked_fill(~mask[..., None], -torch.inf).amax(1).float()
-    weights = (mask * places if mode == "weightedmean" else mask).float()
+    weights = (mask * positions if mode == "weightedmean" else mask).float()
     total = weights.sum(1, keepdim=True)
     sums = torch.bmm(weights[:, None], hidden.float())[:, 0]
     return sums / (total.sqrt() if mode == "mean_sqrt_len_tokens" else total)
@@ -41,7 +41,7 @@ def activation(name: str) -> Step:
 
 
 def load_layer(layer: Layer, width: int, folder: Path | None, device: torch.device) -> Step:
-    """`width` is its input's. Without a folder, its weights are random."""
+    """A module after the pooling, for inputs of `width`. Without a folder, its weights are random."""
     if layer.kind == "Normalize":
         return lambda vectors: functional.normalize(vectors, dim=-1)
     if folder is not None and not (folder / layer.path / "model.safetensors").is_file():

@@ -20,7 +20,7 @@ from tokenbus.schemas.control import Claim
 from tokenbus.schemas.model import Markers, ModelCard
 from tokenbus.schemas.outputs import BatchTokenIDOutput
 from tokenbus.stages.detokenizer.stage import Detokenizer
-from tokenbus.stages.executor.io import bus_thread as intake
+from tokenbus.stages.executor.io import bus_thread as bus_thread
 from tokenbus.stages.executor.io.engine_thread import ExecutorService
 from tokenbus.stages.model.vocab import Vocab
 from tokenbus.stages.output_processor.stage import OutputProcessor
@@ -45,7 +45,7 @@ def new_engine(folder, **settings):
 
 def serve(settings, folder, *, slots=16, pace=0.0, exit_on=None, hang_on=None, stalled_after=120.0):
     """An executor that dies or hangs in the step that yields the token at a given (rid, offset)."""
-    intake.RENEW_INTERVAL, heartbeat.STALLED_AFTER = LEASE / 6, stalled_after
+    bus_thread.RENEW_INTERVAL, heartbeat.STALLED_AFTER = LEASE / 6, stalled_after
     engine = new_engine(folder, max_num_seqs=slots)
     step = engine.step
 

@@ -1,4 +1,3 @@
-import json
 import re
 import subprocess
 import sys
@@ -152,12 +151,14 @@ def test_a_damaged_config_is_named(tmp_path):
         card_of(tmp_path)
 
 
-def test_no_stage_imports_more_than_it_needs():
-    script = """
-import json, sys
-import tokenbus.stages.model.config, tokenbus.stages.executor.sampling.grammar
-light = "transformers" not in sys.modules
-import tokenbus.stages.tokenizer.stage
-print(json.dumps([light, "torch" not in sys.modules]))
-"""
-    assert json.loads(subprocess.check_output([sys.executable, "-c", script])) == [True, True]
+@pytest.mark.parametrize(
+    ("module", "library"),
+    [
+        ("executor.sampling.grammar", "transformers"),
+        ("structured_output.guidance", "torch"),
+        ("tokenizer.stage", "torch"),
+    ],
+)
+def test_no_stage_imports_more_than_it_needs(module, library):
+    script = f"import sys, tokenbus.stages.model.config, tokenbus.stages.{module}; print(*sys.modules)"
+    assert library not in subprocess.check_output([sys.executable, "-c", script], text=True).split()

@@ -153,7 +153,7 @@ def test_rival_owners_change_no_reply_and_leave_nothing_behind(stages, monkeypat
 
 
 def test_tables_stay_flat_over_many_requests_with_aborts(stages, monkeypatch):
-    monkeypatch.setattr(rows, "MAX_RECENT", 8 // rows.EARLY)
+    monkeypatch.setattr(rows, "MAX_RECENT", 8 // rows.EARLY_FACTOR)
     traffic(stages, random.Random(0), 600)
     assert (len(stages.processor), len(stages.detokenizer)) == (0, 0)
     assert len(stages.processor.snapshot()) + len(stages.detokenizer.snapshot()) < 300

@@ -7,7 +7,7 @@ from tokenbus.schemas.base import Failure
 from tokenbus.schemas.control import AbortReq, EndThinkingReq, StopReq
 from tokenbus.schemas.outputs import Extras, Finish
 from tokenbus.schemas.params import ThinkingParams
-from tokenbus.stages.decoding.offsets import EARLY, MAX_RECENT
+from tokenbus.stages.decoding.offsets import EARLY_FACTOR, MAX_RECENT
 from tokenbus.stages.output_processor.stage import OutputProcessor
 
 ABORT = AbortReq(rid="a", route="r", rids=["a"])
@@ -87,7 +87,7 @@ def test_an_abort_that_overtakes_its_claim_ends_the_sample_once(stages):
 def test_tombstones_are_bounded(stages):
     sizes = []
     for batch in range(2):
-        rids = [f"{batch}{index:08}" for index in range(EARLY * MAX_RECENT)]
+        rids = [f"{batch}{index:08}" for index in range(EARLY_FACTOR * MAX_RECENT)]
         stages.send(EndThinkingReq(rid="a", route="r", rids=[f"e{rid}" for rid in rids]))
         stages.send(AbortReq(rid="a", route="r", rids=rids))
         sizes.append((len(stages.processor.snapshot()), len(stages.detokenizer.snapshot())))

@@ -14,7 +14,7 @@ from llguidance import LLTokenizer, TokenizerWrapper
 
 from tokenbus.stages.structured_output.guidance import GrammarError, check, start_matcher
 from tokenbus.stages.structured_output.json_schema import SchemaError, prepare
-from tokenbus.stages.structured_output.lark_builder import STRING_FORMATS, Rules, Syntax
+from tokenbus.stages.structured_output.lark_builder import STRING_FORMATS, LarkBuilder, Syntax
 
 TAGS = ["<q>", "</v>"]
 EOS = 256 + len(TAGS)
@@ -76,7 +76,7 @@ SYNTAXES = [(as_json, json.dumps), (as_bare, bare), (as_tags, tagged)]
 class Grammar:
     def __init__(self, schema, build=as_json, strict=True, tags="text"):
         self.vocab = Bytes(tags)
-        rules = Rules(self.vocab.spell)
+        rules = LarkBuilder(self.vocab.spell)
         start = build(rules, prepare(schema, strict))
         self.matcher = start_matcher(self.vocab.tokenizer, f"start: {start}\n{rules.lark()}")
 

@@ -13,7 +13,7 @@ from transformers import PreTrainedTokenizerFast
 
 from tokenbus.schemas.requests import ChatPrompt
 from tokenbus.stages.formats import FORMATS, detect
-from tokenbus.stages.tokenizer.chat_template import ChatTemplates
+from tokenbus.stages.tokenizer.chat_template import ChatRenderer
 
 TOKENS = {"bos_token": "<s>", "eos_token": "</s>"}
 WORD = re.compile(r"zq[a-z]+")
@@ -104,7 +104,7 @@ ODD_TOOLS = [
 
 @functools.cache
 def _served(template):
-    return ChatTemplates({"default": template}, TOKENS, FORMATS.get(detect(template)), None)
+    return ChatRenderer({"default": template}, TOKENS, FORMATS.get(detect(template)), None)
 
 
 def render(template, messages, tools=(), **fields):

@@ -8,17 +8,17 @@ from pathlib import Path
 if "output-processor" in sys.orig_argv:
     from tokenbus.stages.output_processor.sample import LiveSample
 
-    judge = LiveSample.judge
+    accept = LiveSample.accept
 
-    def misjudge(self, lexicon, offset, *rest):
-        tokens, extras = judge(self, lexicon, offset, *rest)
+    def accept_wrongly(self, config, offset, *rest):
+        tokens, extras = accept(self, config, offset, *rest)
         if self.max_tokens == 41 and offset == 5:
             return [tokens[0] + 1], extras
         if self.max_tokens == 43 and offset >= 3:
             return [], None
         return tokens, extras
 
-    LiveSample.judge = misjudge
+    LiveSample.accept = accept_wrongly
 
 if "detokenizer" in sys.orig_argv:
     from tokenbus.stages.detokenizer.stage import DecodeStatus
@@ -27,7 +27,7 @@ if "detokenizer" in sys.orig_argv:
 
     def misdecode(self, *given):
         reasoning, answer, extras = decode(self, *given)
-        return reasoning, "" if self.reader.min_tokens == 2 and self.cursor.offset == 8 else answer, extras
+        return reasoning, "" if self.parser.min_tokens == 2 and self.offsets.offset == 8 else answer, extras
 
     DecodeStatus.decode = misdecode
 

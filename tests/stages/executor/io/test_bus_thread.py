@@ -12,11 +12,11 @@ from tokenbus.infra.bus import CONTROL, JOBS, PARTITIONS, SAMPLED
 from tokenbus.schemas.control import Claim, ClaimVerdict, EndThinkingReq, Progress, StopReq, output_spec
 from tokenbus.schemas.ids import new_request_id, partition_of, request_id_of, sample_id
 from tokenbus.schemas.status import EngineStatus
-from tokenbus.stages.executor.io import bus_thread as intake_module
-from tokenbus.stages.executor.io import leases as held_module
-from tokenbus.stages.executor.io.bus_thread import Intake
+from tokenbus.stages.executor.io import bus_thread as bus_thread_module
+from tokenbus.stages.executor.io import leases as leases
+from tokenbus.stages.executor.io.bus_thread import BusThread
 from tokenbus.stages.executor.io.commands import Report, Start
-from tokenbus.stages.executor.io.takeover import ReadBack
+from tokenbus.stages.executor.io.takeover import HistoryReader
 
 pytestmark = pytest.mark.anyio
 
@@ -24,15 +24,15 @@ pytestmark = pytest.mark.anyio
 @asynccontextmanager
 async def executor(bus, room):
     commands = SimpleQueue()
-    intake = Intake(bus, CARD, "executor-1", commands)
-    intake.update(Report(room, None, EngineStatus()))
+    bus_thread = BusThread(bus, CARD, "executor-1", commands)
+    bus_thread.update(Report(room, None, EngineStatus()))
 
     async def next_command():
         await eventually(lambda: not commands.empty())
         return commands.get()
 
-    async with running(intake.run(await bus.follow(CONTROL))):
-        yield intake, next_command
+    async with running(bus_thread.run(await bus.follow(CONTROL))):
+        yield bus_thread, next_command
 
 
 async def holds(bus, count):
@@ -40,16 +40,16 @@ async def holds(bus, count):
 
 
 async def test_only_what_fits_is_taken_but_priority_is_taken_even_when_full(bus, monkeypatch):
-    monkeypatch.setattr(intake_module, "LOOK_AHEAD", 0)
+    monkeypatch.setattr(bus_thread_module, "LOOK_AHEAD", 0)
     jobs, urgent = [job() for _ in range(5)], job(priority=1)
     for one in jobs:
         await bus.send(one)
-    async with executor(bus, room=2) as (intake, next_command):
+    async with executor(bus, room=2) as (bus_thread, next_command):
         assert {(await next_command()).job.rid for _ in range(2)} == {one.rid for one in jobs[:2]}
         await bus.send(urgent)
         assert (await next_command()).job == urgent
         assert (await bus.backlog()).jobs == 3
-        intake.update(Report(4, None, EngineStatus()))
+        bus_thread.update(Report(4, None, EngineStatus()))
         assert (await next_command()).job == jobs[2]
         assert (await bus.backlog()).jobs == 2
 
@@ -92,14 +92,14 @@ async def test_orders_that_overtake_the_claim_take_effect(bus):
 
 
 async def test_a_job_is_renewed_until_the_engine_stalls_and_then_given_up(bus, monkeypatch):
-    monkeypatch.setattr(intake_module, "RENEW_INTERVAL", 0.02)
+    monkeypatch.setattr(bus_thread_module, "RENEW_INTERVAL", 0.02)
     renewals = await bus.link.nc.subscribe(f"$JS.ACK.{bus.streams.stream(JOBS)}.>")
     roster, work = await bus.membership(), job()
-    async with executor(bus, room=1) as (intake, next_command):
+    async with executor(bus, room=1) as (bus_thread, next_command):
         await bus.send(work)
         await next_command()
         assert (await renewals.next_msg(30)).data == b"+WPI"
-        intake.update(Report(8, float("-inf"), EngineStatus()))
+        bus_thread.update(Report(8, float("-inf"), EngineStatus()))
         assert await next_command() == StopReq(rids=[work.rid])
         await eventually(lambda: roster.problems().get("executor") == "stalled")
         async with executor(bus, room=1):
@@ -107,14 +107,14 @@ async def test_a_job_is_renewed_until_the_engine_stalls_and_then_given_up(bus, m
 
 
 async def test_a_job_whose_stop_never_comes_is_claimed_again(bus, monkeypatch):
-    monkeypatch.setattr(intake_module, "RENEW_INTERVAL", 0.02)
-    monkeypatch.setattr(held_module, "ANSWER_PATIENCE", 0.1)
+    monkeypatch.setattr(bus_thread_module, "RENEW_INTERVAL", 0.02)
+    monkeypatch.setattr(leases, "ANSWER_TIMEOUT", 0.1)
     work = job()
     log = aiter(await bus.follow(SAMPLED, partition_of(work.rid, PARTITIONS)))
-    async with executor(bus, room=8) as (intake, next_command):
+    async with executor(bus, room=8) as (bus_thread, next_command):
         await bus.send(work)
         await next_command()
-        intake.update(Report(9, None, EngineStatus(), ended=[work.rid]))
+        bus_thread.update(Report(9, None, EngineStatus(), ended=[work.rid]))
         first, note, second, _, third = [message for _, message in await take(log, 5)]  # nor a verdict
         assert (first.optimistic, note.event, second.optimistic, third) == (True, "released", False, second)
         await eventually(partial(stops, bus, work))
@@ -124,12 +124,12 @@ async def test_the_end_of_a_job_that_went_back_is_not_taken_for_its_next_attempt
     work = job()
     log = aiter(await bus.follow(SAMPLED, partition_of(work.rid, PARTITIONS)))
     verdict = partial(ClaimVerdict, rid=work.rid, route=ROUTE, samples=[Progress(rid=work.rid, tokens=0)])
-    async with executor(bus, room=8) as (intake, next_command):
+    async with executor(bus, room=8) as (bus_thread, next_command):
         await bus.send(work)
         await bus.send(verdict(attempt=(await next_command()).attempt, granted=False))
         assert await next_command() == StopReq(rids=[work.rid])
         (first, _), (second, _) = await take(log, 2)
-        intake.update(Report(9, None, EngineStatus(), ended=[work.rid]))
+        bus_thread.update(Report(9, None, EngineStatus(), ended=[work.rid]))
         await bus.send(verdict(attempt=second, first_attempt=first, granted=True))
         assert (await next_command()).attempt == second
 
@@ -156,9 +156,9 @@ async def test_jobs_of_one_partition_are_read_back_in_one_scan(bus):
         verdicts.append(
             ClaimVerdict(rid=rid, route=ROUTE, attempt=await bus.send(claim), granted=True, **known)
         )
-    read_back = ReadBack(bus)
-    async with running(read_back.run()):
-        outputs = await asyncio.gather(*map(read_back.outputs, verdicts))
+    history_reader = HistoryReader(bus)
+    async with running(history_reader.run()):
+        outputs = await asyncio.gather(*map(history_reader.outputs, verdicts))
     assert outputs == [{rid: [index, 1, 2]} for index, rid in enumerate(rids)]
     assert bus.counters["received"] == await bus.end_of(SAMPLED)
 

@@ -5,7 +5,7 @@ import os
 from msgspec.structs import replace
 
 from tests.stages.executor.fleet import CARD, LEASE
-from tokenbus.stages.executor.io import bus_thread as intake
+from tokenbus.stages.executor.io import bus_thread as bus_thread
 from tokenbus.stages.executor.io.engine_thread import ExecutorService
 from tokenbus.stages.executor.pooling.batcher import Batcher
 from tokenbus.stages.executor.pooling.engine import PoolingEngine
@@ -24,6 +24,6 @@ class Model:
 
 
 def serve(settings):
-    intake.RENEW_INTERVAL = LEASE / 6
+    bus_thread.RENEW_INTERVAL = LEASE / 6
     service = ExecutorService(settings, replace(CARD, tasks=("embed",)))
     service.run(PoolingEngine(service.name, Model(), Batcher(64, 64), 16, service.send_ahead), lambda: None)
