@@ -3,8 +3,7 @@
 from tokenbus.schemas.base import Failure
 
 ABORTED = Failure(message="The request was aborted.", status=499, code="aborted")
-"""For a reply that has no other way to say so, and would pass for a whole one."""
-
+"""For an aborted reply that has no finish reason to say so, and would pass for a whole one."""
 
 BROKER_AWAY = Failure(
     message="The message bus does not answer. Try again.", status=503, code="bus_unavailable"

@@ -9,7 +9,7 @@ from tokenbus.schemas.params import INT32_MAX
 MAX_HEAD_BYTES = 64 * 2**10
 MAX_BODY_BYTES = 32 * 2**20
 BODY_ROOM_BYTES = 256 * 2**20
-"""For all large bodies that the tokenizer has yet to answer, decoded."""
+"""The memory for all large bodies that the tokenizer has yet to answer, once decoded."""
 MAX_UPLOAD_SECONDS = 120
 MAX_UNREAD_SECONDS = 600
 MAX_DEPTH = 128
@@ -22,9 +22,9 @@ MAX_CHOICES = 1024
 MAX_SAMPLES = 4096
 """Prompts times choices."""
 MAX_RESUMABLE_SAMPLES = 256
-"""An event's id has the offsets of them all, and must fit in a header."""
+"""An event's id has the offset of every sample, and must fit in a header."""
 MAX_OPEN_SAMPLES = 2**17
-"""Over all of a gateway's requests."""
+"""Samples, over all of a gateway's requests."""
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 1024
 MAX_STOP_TOKEN_IDS = 256
@@ -32,13 +32,14 @@ MAX_BIASED_TOKENS = 1024
 MAX_TOP_LOGPROBS = 20
 MAX_CHOSEN_LOGPROBS = 128
 MAX_WHOLE_LOGPROBS = 2**22
-"""Of the output in a reply that is not streamed. `max_tokens` says too little of how many there will be."""
+"""Logprobs of the output, in a reply that is not streamed. `max_tokens` says too little of their number."""
 MAX_NAME_LENGTH = 256
-"""Of a `rid`, a session's id or a tool. Each may be repeated thousands of times."""
+"""The length of a `rid`, a session's id or a tool's name. Each may be repeated thousands of times."""
 MAX_OPTIONS_BYTES = 64 * 2**20
 """Every job has a copy of its prompt's schema, and every sample one of its stop strings."""
 MAX_TURNS = 1024
-"""That a session keeps. Each holds its whole history, so only a branch from an older one is lost."""
+"""The turns that a session keeps. Each holds its whole history, so only a branch from an older one is lost.
+"""
 MAX_TURNS_AT_ONCE = 64
 
 Name = Annotated[str, Meta(max_length=MAX_NAME_LENGTH)]

@@ -17,7 +17,7 @@ from tokenbus.gateway.api.routes import dialects
 from tokenbus.gateway.http.app import build_app
 from tokenbus.gateway.http.auth import Keys
 from tokenbus.gateway.http.origin_check import OriginCheck
-from tokenbus.gateway.http.server import PARTING_SECONDS, HttpServer
+from tokenbus.gateway.http.server import FLUSH_TIMEOUT, HttpServer
 from tokenbus.gateway.models.discovery import Discovery
 from tokenbus.gateway.models.pipeline import Pipeline
 from tokenbus.gateway.models.registry import ModelRegistry
@@ -59,12 +59,12 @@ async def _serve(
         drain_on_signal(lambda: server.handle_exit(signal.SIGTERM, None))
         on_ready()
         async with asyncio.TaskGroup() as tasks:
-            duties = tasks.create_task(pipeline.run())
+            background = tasks.create_task(pipeline.run())
             await server.serve([listener])
             with suppress(TimeoutError):
-                async with asyncio.timeout(PARTING_SECONDS):
-                    await asyncio.gather(*(one.part() for one in models))
+                async with asyncio.timeout(FLUSH_TIMEOUT):
+                    await asyncio.gather(*(one.flush() for one in models))
             discovery.close()
-            cancel(duties)
+            cancel(background)
     finally:
         await bus.close()

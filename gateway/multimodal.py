@@ -28,7 +28,6 @@ from tokenbus.schemas.requests import ChatPrompt, Prompt, images_of
 
 DOCUMENT_END = "</document>"
 
-
 FETCH_TIMEOUT = 10.0
 MAX_REDIRECTS = 5
 MAX_FETCHES = 64
@@ -37,9 +36,9 @@ _HEADERS = {"user-agent": f"tokenbus/{__version__}", "accept": "image/*", "accep
 P = TypeVar("P", bound=Prompt)
 
 MAX_IMAGE_BYTES = 32 * 2**20
-"""Of all the image files in a request."""
+"""The limit on all the image files of a request together."""
 MAX_IMAGES = 2048
-"""Over all of a request's prompts."""
+"""The limit on images, over all of a request's prompts."""
 
 
 def document_start(**about: str | None) -> str:
@@ -68,7 +67,7 @@ def file_document(data: str | None, filename: str | None) -> str | None:
 
 
 def unreadable(kind: str) -> str:
-    """Stands for what a model cannot take in a tool's result. A refusal would recur on every later turn."""
+    """A note in place of a tool's result that the model cannot read. A refusal would recur on every turn."""
     return f"[The tool returned content of type {kind}, which this model cannot read.]"
 
 
@@ -119,7 +118,9 @@ class Fetcher:
         raise bad_image(param, f"redirects more than {MAX_REDIRECTS} times")
 
     def _check(self, url: httpx.URL, param: str, verb: str) -> None:
-        """On the very URL that is then called, so that no second parser can read another host in it."""
+        """Checks the very URL object that is then called, so that no second parser can read another host in
+        it.
+        """
         host = url.raw_host.decode().lower().removesuffix(".")
         if url.scheme not in ("http", "https") or host not in self._hosts:
             origin = f"{url.scheme}://{host}"
@@ -133,11 +134,11 @@ class Fetcher:
 
 @cache
 def _tls() -> ssl.SSLContext:
-    """Reading the certificates takes tens of milliseconds."""
+    """Cached, because reading the certificates takes tens of milliseconds."""
     return httpx.create_ssl_context()
 
 
-class _Allowance:
+class _ByteBudget:
     def __init__(self) -> None:
         self._left = MAX_IMAGE_BYTES
 
@@ -180,7 +181,7 @@ class ImageLoader:
         uses: dict[str, list[ImageFile]] = {}
         for image in images:
             uses.setdefault(image.url, []).append(image)
-        read = partial(self._read, _Allowance())
+        read = partial(self._read, _ByteBudget())
         try:
             async with asyncio.TaskGroup() as tasks:
                 reading = {url: tasks.create_task(read(same[0], len(same))) for url, same in uses.items()}
@@ -190,9 +191,9 @@ class ImageLoader:
             raise
         return {url: task.result() for url, task in reading.items()}
 
-    async def _read(self, allowance: _Allowance, image: ImageFile, uses: int) -> dict[str, Any]:
+    async def _read(self, budget: _ByteBudget, image: ImageFile, uses: int) -> dict[str, Any]:
         def spend(size: int) -> None:
-            allowance.spend(image.param, size * uses)
+            budget.spend(image.param, size * uses)
 
         scheme = image.url[:8].partition(":")[0].lower()
         if scheme == "data":
@@ -215,16 +216,16 @@ class ImageLoader:
                 if isinstance(parts := message["content"], list):
                     own = [next(left) for part in parts if part["type"] == "image"]
                     if message["role"] != "tool":
-                        raise self._blind(own[0].param)
+                        raise self._no_vision(own[0].param)
                     text = "\n".join(part.get("text", unreadable("image")) for part in parts)
                     message = message | {"content": text}
                 messages.append(message)
             return replace(prompt, messages=messages, images=[])
         if images:
-            raise self._blind(images[0].param)
+            raise self._no_vision(images[0].param)
         return prompt
 
-    def _blind(self, param: str) -> ApiError:
+    def _no_vision(self, param: str) -> ApiError:
         why = "--limit-mm-per-prompt allows none" if self._card.vision else "it is a model without vision"
         message = f"`{param}` has an image, and {self._card.name} does not support images: {why}."
         return refusal(message, param=param, code="unsupported_parameter")

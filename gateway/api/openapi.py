@@ -22,7 +22,7 @@ _KEYS = {
     "header": {"type": "apiKey", "in": "header", "name": "x-api-key"},
 }
 _PREFIXES = {"common": "OpenAI", "openai": "OpenAI", "sglang": "SGLang"}
-"""Dialects use the same names for different things. By default, a package's name sets them apart."""
+"""Dialects use the same names for different types, so a schema's name starts with its package's."""
 _TEXT = {"type": "string"}
 
 

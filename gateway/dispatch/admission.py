@@ -18,7 +18,7 @@ from tokenbus.schemas.pooling import AnyRequest
 from tokenbus.schemas.requests import GenerateReqInput, TokenizeReqInput, images_of
 
 KEPT_LOGS = (SAMPLED, TOKENS, TEXT, RECORDS)
-"""Those that a live request may need to read back."""
+"""The logs that a live request may need to read back."""
 LOG_SHARE = 0.75
 """How much of a log may lie after the oldest live request's start. The rest is for finishing in."""
 AGE_SHARE = 0.9
@@ -32,16 +32,15 @@ BUS_FULL = Failure(
     message="The message bus has no room for new requests. Try again.", status=503, code="bus_full"
 )
 
-
 STORE_SHARE = 0.75
-"""The rest is for requests and records that are too large for a message."""
+"""The share of the Object Store for tiles. The rest is for what is too large for a message."""
 
 
 class Admission:
     def __init__(self, bus: Bus) -> None:
         self._bus = bus
         self.log_ends: dict[str, int] = {}
-        """As last seen. It is replaced, never changed."""
+        """Each log's last position at the latest survey. Records share the dict, so it is never changed."""
         self.text_start = 0
         self.longest_life = math.inf
         self._full = False
@@ -55,7 +54,7 @@ class Admission:
         return self._stuck_rounds >= STORE_ROUNDS
 
     async def wait_for_broker(self) -> None:
-        """A broker that was killed is usually back at once, and a client should not need to know."""
+        """Wait briefly for a reconnect. A killed broker is usually back before a client need know."""
         deadline = time.monotonic() + BROKER_RESTART_TIMEOUT
         while not self._bus.connected and time.monotonic() < deadline:  # noqa: ASYNC110 (nats-py has no event)
             await asyncio.sleep(0.02)
@@ -71,7 +70,7 @@ class Admission:
         stored.add_done_callback(self._settle)
 
     def exempt(self, stored: asyncio.Future[int]) -> None:
-        """A label on its way is no sign of a slow broker: one batch may have thousands."""
+        """Label writes do not count toward the outbox's limit, since one batch may have thousands."""
 
         def settle(_: asyncio.Future[int]) -> None:
             self._exempt -= 1
@@ -125,7 +124,7 @@ class ImageBackpressure:
         return len(self._line)
 
     async def enter(self, state: ReqState, request: AnyRequest | TokenizeReqInput) -> None:
-        """In order of arrival. Always `leave` afterwards."""
+        """Wait for room, in order of arrival. Always call `leave` afterwards."""
         if size := self._size(request):
             turn: asyncio.Future[int] = asyncio.get_running_loop().create_future()
             self._line[state] = size, turn
@@ -147,7 +146,7 @@ class ImageBackpressure:
             turn.set_result(size)
 
     def _size(self, request: AnyRequest | TokenizeReqInput) -> int:
-        """At most. Only the tokenizer learns an image's shape."""
+        """An upper bound on the bytes of the request's tiles. Only the tokenizer learns an image's shape."""
         if (vision := self._vision) is None or not isinstance(request, GenerateReqInput):
             return 0
         images = (image for prompt in request.prompts for image in images_of(prompt))

@@ -51,9 +51,8 @@ BUSY = Failure(message="The server has too many open requests. Try again.", stat
 LOST = Failure(message="The server has lost this request. Try again.", status=500, code="request_lost")
 SHUTTING_DOWN = Failure(message="The server is shutting down. Try again.", status=503, code="shutting_down")
 
-
 OnSettled = Callable[[ReqState, RequestRecord], None]
-"""Is given a request's last record, which has the outcome."""
+"""Is called with a request's last record, which has the outcome."""
 
 
 @dataclass(slots=True)
@@ -94,7 +93,7 @@ class Dispatcher:
         self._submissions: dict[str, _Submission] = {}
         self._readers: dict[ReqState, OnSettled | None] = {}
         self._read_lately: set[str] = set()
-        """So that a resume renews its request's grace, however briefly it lasts."""
+        """Requests read since the last lease, so that even the briefest resume renews a request's grace."""
         self._unstored: dict[str, RequestRecord] = {}
         self._samples = 0
         self._closing = False
@@ -117,12 +116,12 @@ class Dispatcher:
         }
 
     def state_of(self, request_id: str) -> ReqState | None:
-        """Of a request that this gateway sent, and has not closed."""
+        """The state of a request that this gateway submitted and has not closed."""
         submission = self._submissions.get(request_id)
         return submission.state if submission else None
 
     def record_of(self, request_id: str) -> RequestRecord | None:
-        """None unless this gateway may know better than the bus."""
+        """The record of a request that is open here, or whose last record is not stored yet. Else None."""
         submission = self._submissions.get(request_id)
         return submission.state.record if submission else self._unstored.get(request_id)
 
@@ -175,7 +174,7 @@ class Dispatcher:
             self.output_reader.join(state)
 
     def release(self, state: ReqState) -> None:
-        """Its client has had the whole reply, or has left."""
+        """The request's client has had the whole reply, or has left."""
         if state.reads_back:
             self._close_reader(state)
         elif state.outlives_client and state.announced and not state.ended:
@@ -231,9 +230,9 @@ class Dispatcher:
 
     def shut(self) -> None:
         self._closing = True
-        self.turn_away(SHUTTING_DOWN)
+        self.fail_all(SHUTTING_DOWN)
 
-    def turn_away(self, failure: Failure) -> None:
+    def fail_all(self, failure: Failure) -> None:
         """Fail every request that no other gateway can carry on."""
         for submission in list(self._submissions.values()):
             if not submission.state.ended and not (
@@ -312,7 +311,7 @@ class Dispatcher:
 
     def _settle(self, state: ReqState, on_settled: OnSettled | None) -> None:
         """Abort the samples that still run, and store the record with the outcome."""
-        state.conclude()
+        state.stop_clock()
         if not state.refused and (rids := state.running_rids()):
             self._bus.post(
                 AbortReq(rid=state.rid, route=state.record.route, rids=rids, failure=state.failure)
@@ -349,7 +348,7 @@ class Upkeep:
                 await asyncio.sleep(notices.INTERVAL)
 
     async def survey(self) -> None:
-        """Apart from `run`, since it waits for the broker."""
+        """A task apart from `run`, because a survey waits for the broker."""
         while True:
             with suppress(BusError):
                 await self._dispatcher.admission.survey()

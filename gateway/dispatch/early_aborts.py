@@ -25,7 +25,7 @@ class EarlyAborts:
     def __init__(self, bus: Bus, open_labels: Callable[[], Iterable[LabelRecord]]) -> None:
         self._bus, self._open_labels = bus, open_labels
         self._expiries: dict[str, float] = {}
-        """By label key, oldest first."""
+        """When each early abort expires, by label key, oldest first."""
         self._checks: set[asyncio.Task[None]] = set()
 
     def hear(self, early: Tombstone) -> None:
@@ -36,14 +36,16 @@ class EarlyAborts:
             return
         expiries.pop(early.key, None)
         expiries[early.key] = early.expires
-        # Its request may have come while it was on its way here.
+        # The request may have arrived while the abort was on its way here.
         met = [label for label in self._open_labels() if label.key == early.key]
         if met:
             self._checks.add(check := asyncio.create_task(self._abort(met)))
             check.add_done_callback(self._checks.discard)
 
     async def aborts_for(self, labels: Iterable[LabelRecord]) -> list[AbortReq]:
-        """It does not wait, unless one of them has a early. Raises BusError."""
+        """The aborts that are due. It waits for the bus only if a label has an early abort. Raises
+        BusError.
+        """
         if not self._expiries:
             return []
         now = time.time()

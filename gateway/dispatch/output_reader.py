@@ -1,7 +1,7 @@
 """Reads the text log for every open request, with as few scans of a route as will do.
 
 The gateway's own route is always being read. A request that starts further back, or on another route,
-shares a scan with all that ask at about the same time and place, and a scan that catches up with
+shares a scan with all that ask at about the same time and position, and a scan that catches up with
 another hands its requests over. A request may so be shown rows again, but never misses one.
 """
 
@@ -19,8 +19,8 @@ from tokenbus.schemas.pooling import BatchEmbeddingOutput
 from tokenbus.schemas.requests import TokenizerVerdict
 
 GATHER_SECONDS = 0.05
-NEAR = 4096
-"""How many positions before its own a request will wait through, to share a scan."""
+MAX_SCAN_LAG = 4096
+"""A request shares a scan that is at most this many log positions behind the request's start."""
 
 DISCARDED = Failure(
     message="The server no longer has this response's output.", status=410, code="stream_expired"
@@ -83,7 +83,7 @@ class OutputReader:
                         cancel(task)
 
     def join(self, state: ReqState) -> None:
-        """Feed it from `state.position` on, until it leaves or is parked for want of room."""
+        """Deliver the request's rows from `state.position` on, until it leaves or its buffer is full."""
         state.parked = False
         if (scan := self._scan_for(state)) is not None:
             self._put(state, scan)
@@ -92,7 +92,7 @@ class OutputReader:
             self._wanted.set()
 
     def reached(self, state: ReqState) -> int:
-        """The position up to which it has been fed."""
+        """The log position up to which the request's rows have been delivered."""
         scan = self._scan_of.get(state)
         return max(state.position - 1, scan.cursor.position if scan else 0)
 
@@ -108,7 +108,9 @@ class OutputReader:
                 del self._scans[scan.route]
 
     def fail_discarded(self, first: int) -> None:
-        """The log now begins at `first`. A request whose last rows have gone would see no gap, and wait."""
+        """Fail requests whose rows the log dropped before `first`. With no later row, they would see no
+        gap.
+        """
         for state, scan in self._scan_of.items():
             overtaken = scan is not self._home and scan.cursor.position + 1 < first
             if state.position < (first if overtaken else scan.cursor.skipped_to) and not state.ended:
@@ -131,7 +133,7 @@ class OutputReader:
     def _scan_for(self, state: ReqState) -> _Scan | None:
         for scan in self._scans.get(state.record.route, ()):
             lead = state.position - scan.cursor.position
-            if lead > 0 and (lead <= NEAR or scan is self._home):
+            if lead > 0 and (lead <= MAX_SCAN_LAG or scan is self._home):
                 return scan
         return None
 
@@ -186,7 +188,7 @@ class OutputReader:
 
 
 def _keep_vectors(scan: _Scan, batch: BatchEmbeddingOutput) -> None:
-    """They wait for their sample's finish. Those of a second attempt are as good as the first's."""
+    """Vectors wait in their sample for its finish. A second attempt's are as good as the first's."""
     for rid, vectors, lengths in zip(batch.rids, batch.vectors, batch.prompt_tokens, strict=True):
         for _, sample in scan.readers.get(rid, ()):
             sample.pooled = vectors, lengths

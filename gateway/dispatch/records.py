@@ -106,7 +106,7 @@ def ended(record: RequestRecord, state: ReqState) -> RequestRecord:
 
 
 def timeline_of(state: ReqState, sample: Sample | None = None) -> Timeline:
-    """As it stands now: that of one sample, or of the whole request, which follows its slowest."""
+    """The timeline so far of one sample, or of the whole request, which follows its slowest sample."""
     record, samples = state.record, state.samples if sample is None else [sample]
     if state.reads_back:  # When this gateway read the rows says nothing about the request.
         read = [one.stamps for one in samples if one.finish is None or one.stamps.decoded]

@@ -42,7 +42,7 @@ logger = logging.getLogger(__name__)
 STREAM_BUFFER_TOKENS = 16384
 """Tokens that may wait for a stream's client."""
 LOGPROB_WEIGHT = 16
-"""What a token's logprobs count for against that."""
+"""How many tokens of that buffer one token's logprobs count for."""
 
 HUNG_UP = Failure(message="The client closed the connection.", status=499)
 TOO_LARGE = Failure(
@@ -62,17 +62,17 @@ class Sample:
     tokens: int = 0
     reasoning_tokens: int = 0
     prompt_logprobs: list[PositionLogprobs] = field(default_factory=list)
-    """Complete before the sample's first delta."""
+    """This list is complete before the sample's first delta."""
     stats: SampleStats | None = None
     cached_tokens: int = 0
     memo: int = 0
-    """The renderer's."""
+    """A number that the renderer keeps here, so that an event's id carries it across a resume."""
     finish: Finish | None = None
     first_token_time: float = 0.0
     last_token_time: float = 0.0
     stamps: Stamps = NO_STAMPS
     pooled: tuple[bytes, list[int]] | None = None
-    """Of a group of inputs: their vectors, and their lengths."""
+    """For a pooling request's group of inputs: their vectors, and their lengths in tokens."""
 
     def mark(self) -> Mark:
         end: Literal[0, 1, 2] = 0
@@ -89,18 +89,18 @@ class Sample:
 
 class RowExtras(NamedTuple):
     number: int
-    """Which of a delta's `texts` came with them."""
+    """The index in the delta's `texts` of the row that had these extras."""
     reasoning_tokens: int
     extras: Extras
 
 
 @dataclass(slots=True)
 class Delta:
-    """What is new for a sample. It has a token or the finish, so only the first has offset 0."""
+    """What is new for a sample. A delta has a token or the finish, so only the first one has offset 0."""
 
     sample: Sample
     position: int
-    """In the text log, of the first row that it draws on."""
+    """The position in the text log of the delta's first row."""
     offset: int
     token_ids: list[int]
     texts: list[str]
@@ -109,7 +109,7 @@ class Delta:
     tool_calls: list[ToolCallDelta]
     finish: Finish | None = None
     extras: list[RowExtras] | None = None
-    """With `texts` and `reasonings`, which have an entry a row, they undo the merging."""
+    """The rows' own extras. With `texts` and `reasonings`, they give back the rows that were merged."""
 
 
 @dataclass(slots=True, frozen=True)
@@ -224,7 +224,7 @@ class ReqState:
                 self.last_position = position
         if self._detached:
             if not self.unfinished:
-                self.conclude()
+                self.stop_clock()
             return bool(token_ids)
 
         self.buffer_room -= len(token_ids)
@@ -257,7 +257,7 @@ class ReqState:
         self.wake()
 
     def detach(self) -> None:
-        """From now on, only keep count."""
+        """The client has gone and the request runs on. From now on its rows are counted, and not kept."""
         self.client_connected, self._detached, self.buffer_room = False, True, sys.maxsize
         self._pending.clear()
 
@@ -266,8 +266,8 @@ class ReqState:
         self.failure = self.failure or failure
         self.wake()
 
-    def conclude(self) -> None:
-        """Stop its clock. The first call counts."""
+    def stop_clock(self) -> None:
+        """Set the request's finish time, unless that is set already."""
         self.finished_time = self.finished_time or time.monotonic()
 
     def wake(self) -> None:
@@ -298,14 +298,14 @@ class ReqState:
         return sorted(self.take(), key=lambda delta: delta.sample.index)
 
     def take(self) -> list[Delta]:
-        """All that is new. From the first call on, every new delta wakes the reader."""
+        """The deltas since the last call. From the first call on, every new delta wakes the reader."""
         self._wants_deltas, self.buffer_room = True, STREAM_BUFFER_TOKENS
         deltas = list(self._pending.values())
         self._pending.clear()
         if deltas and not self.sent_time:
             self.sent_time = time.monotonic()
         if not self.unfinished:
-            self.conclude()
+            self.stop_clock()
         return deltas
 
     def unsent_from(self) -> int | None:
@@ -315,13 +315,13 @@ class ReqState:
         )
 
     def running_rids(self) -> list[str]:
-        """The samples that an executor may have. It knows nothing of an error in the detokenizer."""
+        """The samples that may still run. An executor does not learn of an error in the detokenizer."""
         return [
             sample.rid for sample in self.samples if sample.finish is None or sample.finish.reason == "error"
         ]
 
     def finish_reason_of(self, sample: Sample) -> str:
-        """For a request that has been closed, whether or not the sample's finish had come."""
+        """The sample's finish reason once its request is closed, whether or not its finish had come."""
         if self.failure is not None and (sample.finish is None or sample.finish.failure is not None):
             return "error"
         return sample.finish.reason if sample.finish else "abort"

@@ -15,20 +15,22 @@ from tokenbus.schemas.requests import TokenizeReqInput
 from tokenbus.schemas.status import Stage
 
 SUSPECT_ROUNDS = 10
-"""Suspect rounds in a row. Longer than a dead worker's lease, which repairs most losses by itself."""
+"""A request is lost after this many suspect rounds in a row. That is longer than a dead worker's lease,
+whose expiry repairs most losses by itself.
+"""
 OVERTAKE_ROUNDS = 2
-"""Rounds by which a request must follow another, for its turn to be surely after the other's."""
+"""A request that was queued this many rounds after another is surely behind it in the queue."""
 
 
 @dataclass(slots=True)
 class _Watch:
     queued: int
-    """The round in which it was last seen to enter a queue."""
+    """The round in which the request was last seen to enter a queue."""
     urgent: set[int]
     """The prompts whose jobs go to the priority queue."""
     accepted: bool = False
     claimed: set[int] = field(default_factory=set)
-    """Its prompts that an executor has taken."""
+    """The request's prompts that an executor has taken."""
     progress: tuple[int, ...] = ()
     suspect: int = 0
 
@@ -38,7 +40,7 @@ class Watchdog:
         self._round = 0
         self._watched: dict[str, tuple[ReqState, _Watch]] = {}
         self._passed: dict[str, int] = {}
-        """For each queue, the latest round of entry of anything that has left it."""
+        """For each queue, the latest round in which a request entered it that has since left it."""
 
     def add(self, state: ReqState, request: AnyRequest | TokenizeReqInput) -> None:
         urgent: set[int] = set()

@@ -90,12 +90,12 @@ def build_app(dialects: Sequence[Dialect], keys: Keys, origin_check: OriginCheck
 
 
 class _CheckOrigin:
-    """Comes before the keys, since a preflight carries none."""
+    """This comes before the check of keys, since a preflight carries no key."""
 
     def __init__(self, app: ASGIApp, origin_check: OriginCheck, dialects: Sequence[Dialect]) -> None:
         self._app, self._shared, self._origin_check, self._dialects = (
             app,
-            origin_check.sharing(app),
+            origin_check.with_cors(app),
             origin_check,
             dialects,
         )
@@ -108,7 +108,7 @@ class _CheckOrigin:
         headers, admin = Headers(scope=scope), _is_among(scope, self._admin_routes)
         # A route that takes POST acts on a GET too, if it takes that.
         only_reads = scope["method"] in ("GET", "HEAD") and not _is_among(scope, self._acting_routes)
-        app = self._shared if not admin and self._origin_check.invites(headers) else self._app
+        app = self._shared if not admin and self._origin_check.allows(headers) else self._app
         if failure := self._origin_check.check(headers, admin=admin, only_reads=only_reads):
             app = _refusal(scope, self._dialects, failure)
         await app(scope, receive, send)
@@ -137,7 +137,7 @@ def _routes_with(key: Key, dialects: Sequence[Dialect]) -> list[ApiRoute]:
 
 
 def _is_among(scope: Scope, routes: Sequence[Route]) -> bool:
-    """By its path, whatever its method."""
+    """Whether one of the routes has the request's path, whatever its method."""
     return any(route.matches(scope)[0] != Match.NONE for route in routes)
 
 

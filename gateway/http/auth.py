@@ -42,7 +42,7 @@ class Keys:
         self._api, self._admin = (key and _digest(key.encode()) for key in (api_key, admin_key))
 
     def check(self, scope: Scope, *, key: Key) -> Failure | None:
-        """Why this request may not go on, if it may not."""
+        """The reason to refuse this request, or None."""
         admin = key == "admin"
         if key == "none" or not (self._api or (admin and self._admin)):
             return None

@@ -31,7 +31,7 @@ _SUBSCRIPTS = re.compile(r"(\[[^\[\]]*\])+$")
 
 
 BYTES_PER_VALUE, BYTES_PER_CONTAINER = 64, 256
-"""Roughly, once decoded."""
+"""Roughly what each takes in memory, once decoded."""
 EXCERPT = 24
 
 _NOT_MARKS = bytes(set(range(256)) - set(b'"[]{},:'))
@@ -42,7 +42,7 @@ _MISTAKES = {
     r"--|[\w.%\[\]]+=": "It looks like a form, and this server takes JSON.",
     r"'\{|\{\s*(?:\w|\\\")": "A shell may have changed its quotes. Send it from a file.",
 }
-"""By how a body begins."""
+"""Hints for common mistakes, by how the body begins."""
 
 
 async def read_fields(http: Request) -> dict[str, Any]:
@@ -79,11 +79,11 @@ def present(fields: dict[str, Any]) -> dict[str, Any]:
 
 
 def parse(fields: dict[str, Any], shape: type[T], *, within: str = "") -> T:
-    """`within` is the field that holds them, unless that is the body."""
+    """Convert `fields` to `shape`. `within` names the field that holds them, unless that is the body."""
     try:
         return msgspec.convert(fields, shape, str_keys=True)
     except msgspec.ValidationError as error:
-        raise _blame(str(error), shape, within) from None
+        raise _field_error(str(error), shape, within) from None
 
 
 def portable(value: T, param: str) -> T:
@@ -107,7 +107,7 @@ def json_source(value: object, param: str) -> str:
     return source
 
 
-def _blame(complaint: str, shape: type, within: str) -> ApiError:
+def _field_error(complaint: str, shape: type, within: str) -> ApiError:
     located = _LOCATED.fullmatch(complaint)
     assert located is not None
     problem, path = located["problem"], ".".join(filter(None, (within, located["path"])))
@@ -187,17 +187,22 @@ def _sanitized(value: object, param: str, depth: int) -> object:
         return value
     if depth == MAX_DEPTH:
         raise _too_deep()
-    if isinstance(value, list):  # The long ones hold token ids or vectors, so a number costs no call.
-        return [
-            item
-            if type(item) is int or (type(item) is float and math.isfinite(item))
-            else _sanitized(item, param, depth + 1)
-            for item in value
-        ]
+    if isinstance(value, list):
+        if value and isinstance(value[0], int | float) and _are_finite_numbers(value):
+            return value
+        return [_sanitized(item, param, depth + 1) for item in value]
     return {
         key: _sanitized(item, param or key[:100], depth + 1)
         for key, item in zip(map(_encodable, value), value.values(), strict=True)
     }
+
+
+def _are_finite_numbers(items: list[Any]) -> bool:
+    """A quick way to pass a long list of token ids, or a vector. False decides nothing."""
+    try:
+        return math.isfinite(sum(items))
+    except (TypeError, OverflowError):
+        return False
 
 
 def _encodable(text: str) -> str:

@@ -30,14 +30,16 @@ class OriginCheck:
 
     @classmethod
     def of(cls, settings: Settings) -> Self:
-        """Whatever it listens on: a container's 0.0.0.0 is often a laptop's loopback."""
+        """Hosts are checked whatever the server listens on: a container's 0.0.0.0 is often a laptop's
+        loopback.
+        """
         hosts = settings.allowed_hosts
         if not hosts and settings.api_key:
             hosts = frozenset({ANY})
         return cls(settings.allowed_origins, hosts | {settings.host.lower()})
 
     def check(self, headers: Headers, *, admin: bool, only_reads: bool) -> Failure | None:
-        """Why this request may not go on, if it may not."""
+        """The reason to refuse this request, or None."""
         if not self._answers_to(name := _name_in(headers.get("host", ""))):
             message = (
                 f"This server does not answer to the name `{name:.200}`, since a web page could have "
@@ -46,7 +48,7 @@ class OriginCheck:
             return Failure(message=message, status=403, code="host_not_allowed")
         if not _is_foreign(headers, only_reads=only_reads):
             return None
-        if not admin and self.invites(headers):
+        if not admin and self.allows(headers):
             return None
         origin = headers.get("origin")
         who = f"a web page at `{origin:.200}`" if origin else "a web page, or may have"
@@ -59,11 +61,13 @@ class OriginCheck:
             message=f"This request came from {who}. {advice}", status=403, code="origin_not_allowed"
         )
 
-    def invites(self, headers: Headers) -> bool:
+    def allows(self, headers: Headers) -> bool:
         return "origin" in headers and (ANY in self.origins or headers["origin"] in self.origins)
 
-    def sharing(self, app: ASGIApp) -> ASGIApp:
-        """The application for invited pages: it answers their preflights, and lets them read replies."""
+    def with_cors(self, app: ASGIApp) -> ASGIApp:
+        """The application for allowed origins: it answers their preflights, and lets their pages read
+        replies.
+        """
         return CORSMiddleware(
             app,
             allow_origins=self.origins,
@@ -74,7 +78,7 @@ class OriginCheck:
         )
 
     def _answers_to(self, name: str) -> bool:
-        """A stranger's name is in the public DNS, so it has a dot and is no address."""
+        """A stranger can point only a public DNS name here. Such a name has a dot, and is no address."""
         if ANY in self.hosts or name in self.hosts or "." not in name or name.endswith(_PRIVATE_SUFFIXES):
             return True
         try:

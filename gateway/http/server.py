@@ -21,20 +21,20 @@ _REFUSAL = (
 ) % (len(_EXPLANATION), _EXPLANATION)
 
 IDLE_CONNECTION_SECONDS = 75
-"""Longer than clients and proxies keep theirs, so that they close first."""
+"""Longer than clients and proxies keep an idle connection, so that they close it first."""
 
-SETTLE_SECONDS = 0.1
-"""For a connection that was just accepted to send its request, which would otherwise be dropped."""
+LAST_REQUEST_SECONDS = 0.1
+"""Time for a connection that was just accepted to send its request, which would otherwise be dropped."""
 
 PAUSED_DRAIN_SECONDS = 5.0
 
-PARTING_SECONDS = 1.0
-"""For error events to be written, and then for the last aborts and records to be stored."""
+FLUSH_TIMEOUT = 1.0
+"""Time for error events to be written, and then again for the last aborts and records to be stored."""
 
 
 class _Parser(HttpRequestParser):
     rest: bytes | None = None
-    """What followed the head at which it stopped."""
+    """The bytes after the head at which the parser stopped."""
 
     def __init__(self, protocol: HttpToolsProtocol) -> None:
         super().__init__(protocol)
@@ -155,14 +155,14 @@ class HttpServer(uvicorn.Server):
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         for server in self.servers:
             server.close()
-        await asyncio.sleep(SETTLE_SECONDS)
+        await asyncio.sleep(LAST_REQUEST_SECONDS)
         drained = asyncio.create_task(super().shutdown(sockets))
         brief = min(self._drain_timeout, PAUSED_DRAIN_SECONDS)
         await asyncio.wait([drained], timeout=brief)
         if not self._paused():
             await asyncio.wait([drained], timeout=self._drain_timeout - brief)
         self._give_up()
-        await asyncio.wait([drained], timeout=PARTING_SECONDS)
+        await asyncio.wait([drained], timeout=FLUSH_TIMEOUT)
         for connection in list(self.server_state.connections):
             connection.transport.abort()
         await drained

@@ -45,7 +45,7 @@ class Renderer(Protocol):
         """Events that go before the delta's own, each with how much of the sample its client then has."""
 
     def event(self, delta: Delta) -> bytes:
-        """Empty for none, which only a renderer that is `StatefulRenderer` may return."""
+        """The delta's event. Only a `StatefulRenderer` may return an empty one."""
 
     def summary(self, failure: Failure | None) -> bytes:
         """The event that follows all output, if there is one."""
@@ -58,10 +58,12 @@ class Renderer(Protocol):
 
 @runtime_checkable
 class StatefulRenderer(Protocol):
-    """A renderer that remembers more. To resume, it is shown the output again from the start."""
+    """A renderer that keeps more than `Sample.memo`. To resume, it is shown the output again from the
+    start.
+    """
 
     def skip_to(self, marks: list[Mark]) -> None:
-        """Its client has this much of each sample."""
+        """`marks` say how much of each sample the client has."""
 
 
 class Events:
@@ -70,7 +72,7 @@ class Events:
         self._began = False
 
     def take(self) -> bytes:
-        """All that is new."""
+        """The events for all the output that is new."""
         if not (deltas := self._state.take()):
             return b""
         events = [] if self._began else self._renderer.opening(deltas[0].sample)
@@ -86,7 +88,9 @@ class Events:
 
 
 class NumberedEvents(Events):
-    """Carries on from `point`. An id counts what is in its event and before, not what has arrived."""
+    """Events with ids, from `point` on. An id counts what has been sent up to its event, not what has
+    arrived.
+    """
 
     def __init__(self, state: ReqState, renderer: Renderer, secret: bytes, point: ResumePoint) -> None:
         super().__init__(state, renderer)

@@ -15,10 +15,10 @@ from tokenbus.gateway.errors import ApiError, refusal
 from tokenbus.gateway.limits import BODY_ROOM_BYTES, MAX_BODY_BYTES, MAX_UPLOAD_SECONDS
 
 SMALL_BYTES = 2**18
-"""Up to this, a body never waits: its connection's buffer would hold as much."""
+"""A body up to this size never waits for room, since its connection's buffer would hold as much."""
 
 SHARE: "ContextVar[Share]" = ContextVar("share")
-"""That of the call which this task is serving."""
+"""The share of the call that this task is serving."""
 
 
 class Uploads:
@@ -27,7 +27,7 @@ class Uploads:
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
         self.sizes: dict[Share, int] = {}
-        """Oldest first."""
+        """The bytes of each share, oldest share first."""
         self.used = 0
         self.freed = asyncio.Event()
 

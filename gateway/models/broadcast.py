@@ -1,4 +1,4 @@
-"""Gives an order to all executors of a model, and waits until each has confirmed it or is gone."""
+"""Sends an order to all executors of a model, and waits until each has confirmed it or is gone."""
 
 import asyncio
 import time
@@ -21,22 +21,22 @@ from tokenbus.schemas.orders import (
 )
 
 ACK_TIMEOUT = 20.0
-"""An executor confirms between two steps."""
+"""How long to wait for a confirmation. An executor gives one between two steps."""
 POLL_INTERVAL = 0.1
 READ_BACK = 4096
-"""Messages, so that a gateway that starts learns of recent tombstones."""
+"""How many messages a gateway reads back when it starts, to learn of recent early aborts."""
 
 
 class Acks(NamedTuple):
-    """The executors that did not simply obey, by name."""
+    """How an order was answered. Only executors that did not simply obey are listed, by name."""
 
     refused: list[str]
     late: list[str]
-    """They are alive, and have not confirmed in time."""
+    """Executors that are alive, and have not confirmed in time."""
     silent: list[str]
-    """Their heartbeats stopped before they had confirmed."""
+    """Executors whose heartbeats stopped before they had confirmed."""
     details: Mapping[str, str] = {}
-    """What any of them had to add."""
+    """What each executor added to its confirmation, if anything."""
 
 
 @dataclass(eq=False)
@@ -45,7 +45,8 @@ class _PendingOrder:
 
     order: Order | AdapterOrder
     executors: set[str]
-    """Those that were alive when it was given. One that joins later reads the pause, and has no cache."""
+    """The executors that were alive when the order was sent. A later one reads the pause, and has no cache.
+    """
     position: int = 0
     answers: dict[str, bool] = field(default_factory=dict)
     details: dict[str, str] = field(default_factory=dict)

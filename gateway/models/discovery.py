@@ -1,6 +1,7 @@
-"""The other models on a gateway's broker. It serves each for as long as that has workers.
+"""Finds the other models on a gateway's broker, and serves each for as long as it has workers.
 
-It changes none of their streams, and its heartbeat does not hold their workers to the model as it was.
+The gateway changes none of such a model's streams, and its heartbeat does not stop new workers from
+starting with another version of that model.
 """
 
 import asyncio
@@ -20,7 +21,7 @@ JOIN_SECONDS = 5.0
 ROLL_CALL_SECONDS = 0.25
 ROUND_SECONDS = 0.5
 LINGER_ROUNDS = 30
-"""Without any worker, as when all are being restarted. Rounds count only while the broker answers."""
+"""Rounds that a model is kept without workers, as in a restart. They count only while the broker answers."""
 
 GONE = Failure(message="The model's workers have left. Try again.", status=503, code="model_unavailable")
 
@@ -32,7 +33,9 @@ class Discovery:
         self._joining: set[asyncio.Task[Pipeline]] = set()
 
     async def start(self) -> None:
-        """Listen from now on. Returns with those that are running, whose clients may be waiting to resume."""
+        """Listen for models from now on. Waits for those that run already, whose clients may want to
+        resume.
+        """
         await catalog.listen_for_models(self._default.bus.link, self._hear)
         if await catalog.call_other_rolls(self._default.bus):
             await asyncio.sleep(ROLL_CALL_SECONDS)
@@ -53,11 +56,11 @@ class Discovery:
             joining.add_done_callback(self._joining.discard)
             pipeline = await joining
             async with aclosing(pipeline.bus), asyncio.TaskGroup() as tasks:
-                duties = tasks.create_task(pipeline.run())
+                background = tasks.create_task(pipeline.run())
                 await self._until_workers_leave(pipeline)
                 with suppress(TimeoutError):
-                    await asyncio.wait_for(pipeline.part(), JOIN_SECONDS)
-                cancel(duties)
+                    await asyncio.wait_for(pipeline.flush(), JOIN_SECONDS)
+                cancel(background)
         except Exception as error:  # One model's trouble must not reach the others.
             logger.warning("cannot serve %.200r: %r", name, error)
             self._models.remove(name)
@@ -77,7 +80,9 @@ class Discovery:
         return pipeline
 
     async def _until_workers_leave(self, pipeline: Pipeline) -> None:
-        """Until its workers have left and no request is open. Those that last may see them return."""
+        """Returns when the model has no worker and no open request. A resumable one may see the workers
+        return.
+        """
         silent = 0
         while silent < LINGER_ROUNDS or not pipeline.dispatcher.idle:
             await asyncio.sleep(ROUND_SECONDS)
@@ -87,4 +92,4 @@ class Discovery:
             elif pipeline.bus.connected and (silent := silent + 1) == LINGER_ROUNDS:
                 logger.info("%.200r has no workers, and is no longer served", pipeline.card.name)
                 self._models.remove(pipeline.card.name)
-                pipeline.dispatcher.turn_away(GONE)
+                pipeline.dispatcher.fail_all(GONE)

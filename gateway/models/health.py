@@ -36,7 +36,7 @@ def problems_of(pipeline: Pipeline) -> dict[str, str]:
 
 
 class Probes:
-    """Callers that come at the same time share one, so there is at most one a model."""
+    """Callers that come at the same time share a probe, so a model has at most one running."""
 
     def __init__(self) -> None:
         self._running: dict[Pipeline, asyncio.Task[ProbeResult]] = {}

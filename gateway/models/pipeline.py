@@ -77,15 +77,17 @@ class Pipeline:
             pipeline._backpressure.store_bytes = await bus.object_capacity()
         await pipeline.collector.inherit()
         await pipeline.adapters.read()
-        with suppress(BusError):  # or nothing would keep room in the logs for its first requests
+        with suppress(
+            BusError
+        ):  # Without a survey, nothing would keep room in the logs for the first requests.
             await pipeline.dispatcher.admission.survey()
         return pipeline
 
     async def run(self) -> None:
-        """Its duties, until cancelled."""
+        """Run the pipeline's background tasks, until cancelled."""
         upkeep = Upkeep(self.bus, self.membership, self.dispatcher)
         heart = beat(self.bus, "gateway", self.route, self.card, self._vitals)
-        duties = (
+        background = (
             self.dispatcher.output_reader.run(),
             upkeep.run(),
             upkeep.survey(),
@@ -94,7 +96,7 @@ class Pipeline:
         )
         async with asyncio.TaskGroup() as tasks:
             running = [
-                tasks.create_task(duty) for duty in (*duties, self.broadcaster.run(), self.adapters.run())
+                tasks.create_task(job) for job in (*background, self.broadcaster.run(), self.adapters.run())
             ]
             try:
                 await asyncio.Future()
@@ -102,8 +104,8 @@ class Pipeline:
                 for task in running:
                     cancel(task)
 
-    async def part(self) -> None:
-        """Report its last totals, and wait for the last aborts and records to be stored."""
+    async def flush(self) -> None:
+        """Report the last totals, and wait for the last aborts and records to be stored."""
         await self.bus.link.tell(self.bus.streams.status, encode(self._status()))
         await self.bus.outbox.flush()
 

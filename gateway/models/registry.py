@@ -27,7 +27,9 @@ class ModelRegistry:
         self._pipelines = {default.card.name: default}
 
     def __iter__(self) -> Iterator[Pipeline]:
-        """Its own, then the others by name. The order in which they came differs between gateways."""
+        """The default model, then the others by name. The order in which they came differs between
+        gateways.
+        """
         return iter(
             sorted(self._pipelines.values(), key=lambda one: (one is not self.default, one.card.name))
         )
@@ -69,7 +71,9 @@ class ModelRegistry:
     def chosen(
         self, fields: Mapping[str, object], task: Task | None = None
     ) -> tuple[Pipeline, Adapter | None]:
-        """`named`, where `model` may also be ADAPTER or MODEL:ADAPTER, or `lora_path` names one."""
+        """Like `named`, but `model` may also be ADAPTER or MODEL:ADAPTER, and `lora_path` may name an
+        adapter.
+        """
         name, other = fields.get("model"), fields.get("lora_path")
         pipeline, adapter = self._adapted(name) or (self.named(name, task), None)
         if other and adapter and other != adapter.name:
@@ -88,7 +92,7 @@ class ModelRegistry:
         if task is None or task in self.default.card.tasks:
             return self.default
         able = [one for one in self if task in one.card.tasks]
-        return min(able, key=lambda one: _stands_in(one.card, task), default=self.default)
+        return min(able, key=lambda one: _is_makeshift(one.card, task), default=self.default)
 
     async def response(self, response_id: str) -> tuple[Pipeline, RequestRecord] | None:
         """The accepted request with this id, which is its dialect's prefix and its id on the bus."""
@@ -101,6 +105,6 @@ class ModelRegistry:
         return None
 
 
-def _stands_in(card: ModelCard, task: Task) -> bool:
+def _is_makeshift(card: ModelCard, task: Task) -> bool:
     """An embedding model can score, and a cross-encoder can classify, but neither was made for that."""
     return (task == "score" and "embed" in card.tasks) or (task == "classify" and "score" in card.tasks)

@@ -41,7 +41,7 @@ from tokenbus.schemas.timeline import Timeline
 CLOSE_TIMEOUT = 1.0
 
 CALL: "ContextVar[Call | None]" = ContextVar("call", default=None)
-"""The one that this task is serving."""
+"""The call that this task is serving."""
 _ECHOABLE = re.compile(rf"[ -~]{{1,{MAX_NAME}}}")
 
 
@@ -98,7 +98,7 @@ class Call:
         self._reported = False
 
     def name(self) -> str | None:
-        """The caller's own, if a header can hold it."""
+        """The value for `x-request-id`: the caller's own if a header can hold it, else the response's id."""
         given = self._headers.get("x-request-id", "")
         return given if _ECHOABLE.fullmatch(given) else self._id
 
@@ -139,7 +139,7 @@ class Call:
         self._reported = True
         if state.refused and state.failure is not None:
             self._metrics.on_refusal(state.failure)
-        if self._exporters.enabled:  # Its last bytes go first.
+        if self._exporters.enabled:  # The reply's last bytes go out first.
             asyncio.get_running_loop().call_soon(self._report, prompts, state, record)
 
     def _settled_if_orphan(
@@ -170,7 +170,7 @@ class Call:
 
 
 class Calls:
-    """Goes around the whole application. `metrics` counts the calls that have named no model."""
+    """The outermost middleware. `metrics` counts the calls that have named no model."""
 
     def __init__(self, app: ASGIApp, exporters: Exporters, metrics: RequestMetrics) -> None:
         self._app, self._exporters, self._metrics = app, exporters, metrics

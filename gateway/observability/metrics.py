@@ -29,7 +29,6 @@ Values = Mapping[Any, float]
 Totals = dict[str, float]
 """By "group/name". A key that is missing stands for 0."""
 
-
 REMEMBERED_ADOPTIONS = 1024
 
 _SECONDS = [float(f"{digits}e{power}") for power in range(-3, 4) for digits in (1, 1.5, 2.5, 4, 6)]
@@ -58,7 +57,7 @@ LEDGER_WORKERS = 128
 _EVENTS: dict[tuple[str, ...], float] = {("gateway", "resubmitted"): 0} | {
     (stage, event): 0 for stage in get_args(Stage) for event in ("received", "published", "garbage", "errors")
 }
-"""They are there from the start, since Prometheus sees no increase in a series' first value."""
+"""These series exist from the start, since Prometheus sees no increase in a series' first value."""
 _ENGINE_TOTALS = {
     "prompt_tokens": ("prompt_tokens", "Prompt tokens taken in."),
     "generation_tokens": ("generation_tokens", "Tokens generated."),
@@ -71,11 +70,11 @@ _ENGINE_TOTALS = {
 }
 
 COUNT_INTERVAL = 1.0
-"""Shorter than the membership remembers a worker, so that its last report is counted."""
+"""Shorter than the time for which a departed worker is remembered, so that its last report is counted."""
 
 
 class Histogram:
-    """The client library's takes a lock and scans its buckets, which is too slow for every token."""
+    """prometheus_client's histogram takes a lock and scans its buckets, which is too slow for every token."""
 
     def __init__(self, name: str, meaning: str, bounds: Sequence[float], **labels: str) -> None:
         self._name, self._meaning, self._bounds, self._labels = name, meaning, bounds, labels
@@ -156,7 +155,7 @@ class RequestMetrics:
 
     def on_close(self, state: ReqState) -> None:
         whole = timeline_of(state)
-        if whole.slices[-1].stage is RequestStage.SEND:  # or its gateway cannot tell where it was cut short
+        if whole.slices[-1].stage is RequestStage.SEND:  # Else the stage that was cut short is unknown.
             for one in whole.slices:
                 self._stages[one.stage].observe(one.duration)
         for sample in state.samples:
@@ -184,7 +183,7 @@ class RequestMetrics:
         return totals
 
     def families(self, totals: Totals) -> Iterator[Metric]:
-        """Of `totals`, which add up all gateways'."""
+        """The families for `totals`, which are the sums over all gateways."""
         for name, (meaning, label, keys) in _COUNTERS.items():
             counts = {(key,): totals.get(f"{name}/{key}", 0) for key in keys}
             yield family_of(CounterMetricFamily, self.model, name, meaning, counts, label)
@@ -292,7 +291,9 @@ class MetricsCollector:
         self._stages = StageMetrics(status().card.name)
 
     async def inherit(self) -> None:
-        """Take another gateway's totals, or this one's would lack the workers that left before it came."""
+        """Start from another gateway's totals, which include the workers that left before this gateway
+        came.
+        """
         if (ledger := await notices.ask_for_ledger(self._bus)) is not None:
             self._stages.inherit(ledger)
 

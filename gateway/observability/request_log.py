@@ -27,8 +27,7 @@ from tokenbus.schemas.requests import images_of
 from tokenbus.schemas.timeline import Timeline
 
 MAX_NAME = 256
-"""Of what a caller chooses: a path, a field, an `x-request-id`."""
-
+"""The longest text that is logged of what a caller chooses: a path, a field, an `x-request-id`."""
 
 _CONTENT = ("text", "token_ids", "messages", "inputs", "query", "document")
 
@@ -36,8 +35,8 @@ logger = logging.getLogger(__name__)
 
 MAX_WAITING_BYTES = 16 * 2**20
 GATHER_SECONDS = 0.05
-"""So that a busy gateway's loop gives way to this thread a few times a second, and not for each line."""
-COMPLAIN_EVERY = 60.0
+"""Lines gather for this long, so that the event loop yields to the writer seldom, and not for each line."""
+WARNING_INTERVAL = 60.0
 
 
 class RequestLogEntry(Struct, kw_only=True, omit_defaults=True):
@@ -60,13 +59,13 @@ class RequestLogEntry(Struct, kw_only=True, omit_defaults=True):
     completion_tokens: int | None = None
     reasoning_tokens: int | None = None
     seed: str | None = None
-    """Text, since many readers of JSON round a number of 63 bits."""
+    """The seed is text, since many readers of JSON round a number of 63 bits."""
     priority: int = 0
     lifetime: str = "plain"
     executors: list[str] = []
     preemptions: int = 0
     adopted: bool = False
-    """Its own gateway was gone when it ended."""
+    """The gateway that submitted the request was gone when the request ended."""
     received_time: float
     response_sent_to_client_time: float | None = None
     finished_time: float
@@ -94,7 +93,7 @@ def new_entry(response_id: str, path: str, outcome: str, timeline: Timeline) -> 
 
 
 def add_work(entry: RequestLogEntry, record: RequestRecord, state: ReqState) -> None:
-    """What a request that reached the bus asked for, and got."""
+    """Add what a request that reached the bus asked for, and what it got."""
     entry.seed, entry.priority, entry.lifetime = str(record.seed), record.priority, record.lifetime
     entry.adapter = record.options.adapter.name if record.options.adapter else None
     entry.choices, entry.adopted = len(state.samples), state.reads_back
@@ -112,7 +111,7 @@ def add_work(entry: RequestLogEntry, record: RequestRecord, state: ReqState) -> 
 
 
 def error_of(failure: Failure, message_room: int) -> dict[str, Any]:
-    """A message may quote the prompt, so there is room for it only where there is for prompts."""
+    """An error's message may quote the prompt, so it is logged only if prompts are."""
     fields = {
         "status": failure.status,
         "code": failure.code,
@@ -163,7 +162,7 @@ class Excerpt:
 
 class RequestLog:
     def __init__(self, path: Path | None) -> None:
-        """Without a path, it goes to standard output. Raises StartupError."""
+        """Without a path, the log goes to standard output. Raises StartupError."""
         self._path = path
         try:
             self._fd = os.dup(sys.stdout.fileno()) if path is None else _open(path)
@@ -193,9 +192,9 @@ class RequestLog:
         self._thread.join(timeout)
 
     def _run(self) -> None:
-        reported, next_complaint, problem = 0, 0.0, "it is read too slowly"
+        reported, next_warning, problem = 0, 0.0, "it is read too slowly"
         while self._lines or not self._closing:
-            self._wanted.wait(COMPLAIN_EVERY)
+            self._wanted.wait(WARNING_INTERVAL)
             time.sleep(0 if self._closing else GATHER_SECONDS)
             self._wanted.clear()
             if lines := [self._lines.popleft() for _ in range(len(self._lines))]:
@@ -205,9 +204,9 @@ class RequestLog:
                     self._failed, problem = self._failed + len(lines), str(error.strerror)
                 self._bytes_out += sum(map(len, lines))
             lost = self._refused + self._failed
-            if lost > reported and (time.monotonic() > next_complaint or self._closing):
+            if lost > reported and (time.monotonic() > next_warning or self._closing):
                 logger.warning("the request log has lost %d lines: %s", lost - reported, problem)
-                reported, next_complaint = lost, time.monotonic() + COMPLAIN_EVERY
+                reported, next_warning = lost, time.monotonic() + WARNING_INTERVAL
             if self._closing:
                 self._wanted.set()
         os.close(self._fd)

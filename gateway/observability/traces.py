@@ -27,7 +27,7 @@ from tokenbus.schemas.timeline import RequestStage, Timeline
 logger = logging.getLogger(__name__)
 
 HTTP_PATH = "/v1/traces"
-COMPLAIN_EVERY = 60.0
+WARNING_INTERVAL = 60.0
 
 _WORKERS = {
     RequestStage.TOKENIZE: "tokenizer",
@@ -55,7 +55,7 @@ class TraceExporter:
         self._tracer = self._provider.get_tracer("tokenbus", __version__)
         self._propagator = TraceContextTextMapPropagator()
         library = logging.getLogger("opentelemetry")
-        library.handlers, library.propagate = [_Seldom()], False
+        library.handlers, library.propagate = [_RateLimitedHandler()], False
 
     def write(self, entry: RequestLogEntry, timeline: Timeline, headers: Mapping[str, str]) -> str | None:
         """Returns the trace's id, unless it is not sampled."""
@@ -79,20 +79,20 @@ class TraceExporter:
         return format_trace_id(root.get_span_context().trace_id)
 
     def close(self, timeout: float) -> None:
-        """The SDK would wait half a minute for a collector that is away."""
+        """Send the last spans. Left alone, the SDK would wait half a minute for a collector that is away."""
         thread = threading.Thread(target=self._provider.shutdown, name="last spans", daemon=True)
         thread.start()
         thread.join(timeout)
 
 
-class _Seldom(logging.Handler):
-    """The SDK warns of each retry and each dropped span."""
+class _RateLimitedHandler(logging.Handler):
+    """Passes on one warning a minute. The SDK warns of each retry and each dropped span."""
 
     _next = 0.0
 
     def emit(self, record: logging.LogRecord) -> None:
         if time.monotonic() > self._next:
-            self._next = time.monotonic() + COMPLAIN_EVERY
+            self._next = time.monotonic() + WARNING_INTERVAL
             logger.warning("OpenTelemetry: %.300s", record.getMessage())
 
 
@@ -120,7 +120,7 @@ def _exporter(endpoint: str) -> SpanExporter:
 
 
 def _attributes(entry: RequestLogEntry) -> dict[str, Any]:
-    """Under vLLM's names where it has one."""
+    """The root span's attributes, under vLLM's names where vLLM has one."""
     error, stages = entry.error or {}, entry.stages
     return {
         "url.path": entry.path,

@@ -39,9 +39,8 @@ MAX_FLUSH_TIMEOUT = 3600
 
 _ONE_OF_A_BATCH = re.compile(r"(.*)_([0-9]{1,5})")
 
-
 ABORTS_AT_ONCE = 32
-"""Far fewer than would fill the outbox, and so turn new requests away."""
+"""Far fewer aborts than would fill the outbox, and so turn new requests away."""
 
 
 class AbortBody(Struct):
@@ -133,7 +132,7 @@ class ControlRoutes:
             await asyncio.sleep(FLUSH_INTERVAL)
 
     async def _abort_named(self, pipelines: list[Pipeline], name: str) -> list[Acks]:
-        """A response's id, that id and the index of one output of a batch, or a caller's label."""
+        """`name` is a response's id, that id and the index of one output of a batch, or a caller's label."""
         part = _ONE_OF_A_BATCH.fullmatch(name)
         if (found := await self._models.response(name)) is not None:
             outputs = slice(None)
@@ -162,7 +161,7 @@ async def _broadcast(
 
 
 def confirmed(all_acks: Iterable[Acks]) -> str:
-    """Raises ApiError if a live executor has not. Returns a sentence on those that died meanwhile, if any."""
+    """Raises ApiError if a live executor has not confirmed. Returns a sentence on any that died meanwhile."""
     late, silent = set[str](), set[str]()
     for acks in all_acks:
         late.update(acks.late)
@@ -178,7 +177,7 @@ def confirmed(all_acks: Iterable[Acks]) -> str:
 
 
 async def _abort(pipeline: Pipeline, aborts: Sequence[AbortReq]) -> Acks:
-    """Log them, and wait until no executor holds their samples."""
+    """Log the aborts, and wait until no executor holds their samples."""
     bus = pipeline.bus
     for start in range(0, len(aborts), ABORTS_AT_ONCE):
         some = aborts[start : start + ABORTS_AT_ONCE]
@@ -194,7 +193,7 @@ async def abort_all(pipeline: Pipeline) -> Acks:
 
 
 async def abort_labelled(pipelines: Sequence[Pipeline], label: str) -> list[Acks]:
-    """All unfinished requests with this label. If none has ever had it, the first to come soon."""
+    """Abort the unfinished requests with this label. If none has ever had it, abort the next to come."""
     found = await asyncio.gather(*(find_labelled(pipeline.bus, label) for pipeline in pipelines))
     if not any(found):
         early = Tombstone(key=label_key(label), expires=time.time() + EARLY_ABORT_TTL)
@@ -211,7 +210,7 @@ async def abort_labelled(pipelines: Sequence[Pipeline], label: str) -> list[Acks
 async def _unfinished(pipeline: Pipeline, labels: list[LabelRecord]) -> list[AbortReq]:
     async def has_ended(label: LabelRecord) -> bool:
         record = pipeline.dispatcher.record_of(label.rid) or await find_record(pipeline.bus, label.rid)
-        return record is not None and record.outcome is not None  # it has no record before its verdict
+        return record is not None and record.outcome is not None  # No record exists before the verdict.
 
     ended: list[bool] = []
     for start in range(0, len(labels), ABORTS_AT_ONCE):

@@ -28,15 +28,14 @@ from tokenbus.schemas.base import Failure
 
 FRESH_SECONDS = 0.5
 MAX_ANSWERS = 64
-"""Of one kind, being made or still fresh."""
+"""The most answers of one kind that are being made, or are still fresh."""
 MAX_SCANS = 2
-"""Requests that are read back from the logs at once."""
+"""The most requests that are read back from the logs at once."""
 
 _CHAT_BOX_PATHS = ("/v1/chat/completions", "/v1/streams/{id}/end_thinking")
 
 _UNKNOWN = f"No request has this id or label. {WHY_NOT_FOUND}"
 _ASK = "The inspector shows everyone's prompts. Give the server's --admin-key as the password, with any name."
-
 
 _POLICY = (
     "default-src 'none'",

@@ -23,7 +23,7 @@ from tokenbus.schemas.model import ModelCard
 from tokenbus.schemas.status import EngineStatus, WorkerStatus
 
 _MODEL_FLAGS = frozenset(takewhile(lambda name: name != "host", FLAGS))
-"""Those of the model and its executors, which come first. A gateway has them for its own model only."""
+"""The flags of the model and its executors, which come first. A gateway knows them only for its own model."""
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class StatusRoutes:
         ]
 
     async def health(self, http: Request) -> Response:
-        """By default the gateway's own model's, or one model's fault would close the URL to all."""
+        """By default only the gateway's own model counts, or one model's fault would close the URL to all."""
         name = http.query_params.get("model")
         pipeline = self._models.get(name) if name else self._models.default
         # It needs no key, so it does not say which models there are.

@@ -300,8 +300,8 @@ class MessagesBody(TurnBody, kw_only=True):
     output_format_: Format | None = field(default=None, name="output_format")
     context_management: ContextManagement = field(default_factory=ContextManagement)
 
-    def settled(self) -> Self:
-        """With its own spellings moved to chat's."""
+    def normalized(self) -> Self:
+        """This body, with its options under the names that chat has for them."""
         if self.output_config.task_budget is not None:
             raise unsupported("output_config.task_budget")
         for edit in self.context_management.edits:

@@ -15,7 +15,6 @@ from tokenbus.schemas.base import Failure
 
 _LIMITS = ("max_tokens", "model_context_window_exceeded")
 
-
 _TYPES = {
     401: "authentication_error",
     403: "permission_error",
@@ -119,7 +118,7 @@ class MessageRenderer(BlockRenderer):
         return {"stop_reason": reason, "stop_sequence": sequence}
 
     def _input_usage(self) -> Json:
-        """The three add up to the prompt."""
+        """The three counts add up to the prompt's length."""
         usage = self.state.usage([self._sample])
         return {
             "input_tokens": usage.prompt_tokens - usage.cached_tokens,

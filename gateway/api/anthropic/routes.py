@@ -54,7 +54,7 @@ class AnthropicRoutes:
         fields = await read_fields(http)
         pipeline, adapter = self._models.chosen(fields, "generate")
         refuse_unsupported(fields, UNSUPPORTED)
-        body = parse(fields, MessagesBody).settled()
+        body = parse(fields, MessagesBody).normalized()
         prompt = parse(fields, Conversation).prompt(body.chat_template_kwargs)
         return pipeline, adapter, await pipeline.images.load(prompt), body
 

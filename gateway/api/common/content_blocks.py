@@ -26,7 +26,6 @@ from tokenbus.schemas.outputs import PositionLogprobs, ToolCallDelta
 
 Kind = Literal["reasoning", "text", "call"]
 
-
 _REASONING_PREFIX = "tokenbus1."
 
 
@@ -46,7 +45,7 @@ class ContentBlock:
 
 
 class Piece(NamedTuple):
-    """What one row adds to one block. Only the first of a call can be empty."""
+    """What one row adds to one block. Only a call's first piece can be empty."""
 
     block: ContentBlock
     text: str
@@ -58,7 +57,7 @@ class Splitter:
         self.blocks: list[ContentBlock] = []
         self._calls: dict[int, ContentBlock] = {}
         self._waiting_logprobs: list[PositionLogprobs] = []
-        """Of tokens whose text is held back."""
+        """The logprobs of tokens whose text is still held back."""
         self._reasoning_tokens = 0
 
     def pieces(self, delta: Delta) -> Iterator[Piece]:
@@ -107,7 +106,7 @@ def _add(block: ContentBlock, text: str, logprobs: list[PositionLogprobs]) -> Pi
 class BlockRenderer(ABC):
     ID_PREFIX: ClassVar[str]
     OPENS_AT_ONCE: ClassVar[bool] = False
-    """Its first events do not wait for output."""
+    """Whether the first events are sent without waiting for output."""
     NUMBER_FIELD: ClassVar[str | None] = None
     DONE: ClassVar[bytes] = b""
 
@@ -115,7 +114,7 @@ class BlockRenderer(ABC):
         self.id = self.ID_PREFIX + state.rid
         self.state = state
         self.after = -1
-        """The number of the last event that its client has."""
+        """The number of the last event that the client has."""
         self._record, self._sample = state.record, state.samples[0]
         self._splitter = Splitter()
         self._token_ids: list[int] | None = [] if return_token_ids else None
@@ -167,7 +166,7 @@ class BlockRenderer(ABC):
 
     @abstractmethod
     def _ending(self, failure: Failure | None) -> list[Json]:
-        """The last block is still open."""
+        """The events that end the stream. The last block is still open when this is called."""
 
     def _closing(self) -> list[Json]:
         return [] if self._open is None else self._block_closed(self._open)

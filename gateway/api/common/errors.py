@@ -7,7 +7,6 @@ from tokenbus.schemas.base import Failure
 
 _TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 
-
 _HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}, 503: {"retry-after": "1"}}
 
 

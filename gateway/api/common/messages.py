@@ -51,7 +51,7 @@ class Part(Struct):
 
 
 class ImagePart(Part):
-    """An image of another dialect's, which knows where it came from."""
+    """An image from another dialect's body, with the field that it came from."""
 
     param: str = ""
 
@@ -185,7 +185,7 @@ def _as_function(tool: dict[str, Any], param: str) -> dict[str, Any]:
 
 
 def _message(message: Message, param: str, images: list[ImageFile]) -> dict[str, Any]:
-    """Adds its images to `images`."""
+    """The message in the tokenizer's form. Its images are added to `images`."""
     reasoning = _reasoning(message)
     optional = {
         "name": message.name,
@@ -217,7 +217,7 @@ def _thought_in(part: Part | str) -> str | None:
 
 
 def _joined(thoughts: list[Thought], separator: str = "") -> str:
-    """Their text or, if they have none, their summaries."""
+    """The thoughts' text or, if they have none, their summaries."""
     texts = [text for one in thoughts if (text := one.text or one.thinking)]
     return separator.join(texts or [one.summary for one in thoughts if one.summary])
 
@@ -280,11 +280,13 @@ class History:
     def __init__(self) -> None:
         self._messages: list[Message] = []
         self._thoughts: list[str] = []
-        """Of the last turn. Joining them as they come would take quadratic time."""
+        """The last turn's reasoning, in pieces. Joining them as they come would take quadratic time."""
         self._called: dict[str, str] = {}
 
     def system(self, text: str) -> None:
-        """Templates drop or refuse a system message after the first, so that joins the turn before it."""
+        """Templates drop or refuse a system message after the first, so a later one joins the turn before
+        it.
+        """
         last = self._messages[-1].role if self._messages else "system"
         if text:
             self._write("user" if last == "assistant" else last, text)
@@ -304,7 +306,7 @@ class History:
         turn = self._turn("assistant")
         turn.tool_calls = turn.tool_calls or []
         turn.tool_calls.append(ToolCall(Function(name, arguments), id=call_id))
-        self._called[call_id] = name[:MAX_NAME_LENGTH]  # Every result repeats it.
+        self._called[call_id] = name[:MAX_NAME_LENGTH]  # Every result repeats the name.
 
     def result(self, call_id: str, parts: list[str | Part], param: str) -> None:
         if call_id not in self._called:

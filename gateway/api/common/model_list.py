@@ -63,7 +63,9 @@ class ModelListRoutes:
 
 
 def _page(models: list[dict[str, object]], query: QueryParams) -> tuple[list[dict[str, object]], bool]:
-    """By Anthropic's parameters, and whether there are more. OpenAI has no pages, so the default is all."""
+    """The page that Anthropic's parameters ask for, and whether there are more. The default is all, as at
+    OpenAI.
+    """
     if "limit" in query and not re.fullmatch(r"[1-9][0-9]{0,2}|1000", query["limit"]):
         raise invalid("limit", "expected a number from 1 to 1000")
     names = [model["id"] for model in models]

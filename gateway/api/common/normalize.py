@@ -45,7 +45,7 @@ def generate_request(
 def request_on_terms(
     route: str, prompts: list[Prompt], terms: list[Terms], *, n: int, return_prompts: bool = False
 ) -> GenerateReqInput:
-    """`terms` has each prompt's. The first are the request's, and the others say only how they differ."""
+    """`terms` has an entry for each prompt. The first is the request's, and the rest say how they differ."""
     if len(prompts) * n > MAX_SAMPLES:
         raise invalid("n", f"a request may have {MAX_SAMPLES} choices over all of its prompts")
     first = terms[0]
@@ -87,7 +87,7 @@ def hashed(label: str | None) -> str | None:
 
 
 def cache_key(salt: str | None, extra_key: str | None) -> str | None:
-    """Of the two hashes. Prompts share cached prefixes only if they agree in both."""
+    """One key for the two hashes. Prompts share cached prefixes only if they agree in both."""
     return hashed(f"{salt}:{extra_key}") if extra_key else salt
 
 
@@ -130,7 +130,7 @@ def top_k(given: int | None) -> int | None:
 
 
 def stop_strings(given: str | list[str]) -> list[str]:
-    """Without empty strings, which some clients send for "none"."""
+    """The stop strings without empty ones, which some clients send for "none"."""
     return [stop for stop in dict.fromkeys([given] if isinstance(given, str) else given) if stop]
 
 

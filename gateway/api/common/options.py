@@ -21,7 +21,6 @@ from tokenbus.schemas.requests import ChatPrompt, GenerateOptions, GenerateReqIn
 
 Schema = dict[str, Any] | str
 
-
 Verbosity = Literal["low", "medium", "high"] | None
 """A hint that only OpenAI's own models are trained to follow. It has no effect."""
 

@@ -22,7 +22,7 @@ THREADED_RENDER_LOGPROBS = 2**14
 
 
 async def render_whole(state: ReqState, renderer: Renderer, deltas: list[Delta]) -> object:
-    """The request has ended, so nothing else touches its state."""
+    """A large reply is rendered on a thread. The request has ended, so nothing else touches its state."""
     if (
         state.logprobs_held + sum(len(sample.prompt_logprobs) for sample in state.samples)
         < THREADED_RENDER_LOGPROBS
@@ -49,7 +49,7 @@ class WholeReply(Reply):
 
 
 class Receipt(Reply):
-    """Only the id, as soon as the request is safe on the bus."""
+    """A reply with only the id, sent as soon as the request is safe on the bus."""
 
     STATUS = 202
 
@@ -88,7 +88,7 @@ class StreamedReply(Reply):
         return NumberedEvents(state, self._renderer, record.secret, point)
 
     async def _send_events(self, events: Events, send: Send) -> bytes:
-        """Write all that is queued at once, each time. Returns the last write, unsent."""
+        """Each write has all the events that are ready. Returns the last write, unsent."""
         state = self._state
         self._timer = asyncio.get_running_loop().call_later(KEEP_ALIVE_SECONDS, self._tick)
         try:

@@ -16,7 +16,6 @@ from tokenbus.schemas.requests import ChatPrompt, GenerateReqInput
 
 _EMPTY_MESSAGE: Json = {"role": "assistant", "content": None, "reasoning": None, "reasoning_content": None}
 
-
 HAS_OUTPUT = 1
 """The lowest bit: the choice has had reasoning, content or a call."""
 _MEMO_BITS = 31
@@ -59,7 +58,7 @@ class ChatRenderer(ChoiceRenderer):
         """For the calls of custom tools, by the index of the choice and then of the call."""
 
     def ahead(self, delta: Delta) -> list[tuple[bytes, Mark]]:
-        """Clients commonly read `reasoning or content`, so a chunk has one kind of output."""
+        """Clients commonly read `reasoning or content`, so each kind of output gets a chunk of its own."""
         reasoning, text = self._texts(delta)
         has_calls = delta.tool_calls or (delta.finish and self._inputs.get(delta.sample.index))
         if not (has_calls or (reasoning and text)):
@@ -90,7 +89,9 @@ class ChatRenderer(ChoiceRenderer):
         return self._whole(choices) | self._about_chat_prompt(deltas[0].sample)
 
     def opening(self, first: Sample) -> list[bytes]:
-        """Every choice's role, in order, as the SDK needs. It waits for output, so it fakes no latency."""
+        """Every choice's role, in order, as the SDK needs. These wait for output, so they fake no low
+        latency.
+        """
         chunks = []
         for sample in self._state.samples:
             choice = {

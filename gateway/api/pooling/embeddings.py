@@ -15,7 +15,7 @@ from tokenbus.gateway.models.pipeline import Pipeline
 
 Encoding = Literal["float", "base64"]
 
-VECTORS_A_TURN = 32
+VECTORS_PER_YIELD = 32
 
 
 class InputBody(PoolingBody, kw_only=True):
@@ -80,11 +80,13 @@ async def _pool_input(pipeline: Pipeline, http: Request, id_prefix: str, body: I
 
 
 async def _as_json(pooled: Pooled, encoding: Encoding) -> list[msgspec.Raw]:
-    """A few at a time, since millions of numbers would hold up every stream of this gateway."""
+    """Encodes a few vectors at a time, since millions of numbers would hold up every stream of this
+    gateway.
+    """
     encoded = []
     for count, vector in enumerate(pooled.vectors, 1):
         value = vector.tolist() if encoding == "float" else b64encode(vector.tobytes()).decode()
         encoded.append(msgspec.Raw(msgspec.json.encode(value)))
-        if count % VECTORS_A_TURN == 0:
+        if count % VECTORS_PER_YIELD == 0:
             await asyncio.sleep(0)
     return encoded

@@ -71,7 +71,6 @@ UNSUPPORTED: dict[str, tuple[object, ...]] = {
     UNSET,
 )
 
-
 GROUP_INPUTS = 64
 GROUP_CHARACTERS = 32768
 """A group is a job: large enough that its messages cost little, and small enough to share out and redo."""
@@ -99,7 +98,7 @@ class PoolingBody(Struct, kw_only=True):
         return PoolingParams(dimensions=self.dimensions, activation=given[1] if given else activation)
 
     def labels(self, count: int) -> list[Label]:
-        """Each names the whole request, since a reply has all of its vectors or none."""
+        """Each label names the whole request, since a reply has all of its vectors or none."""
         if isinstance(self.rid, list) and len(self.rid) != count:
             raise invalid("rid", f"the list has {len(self.rid)} entries, and there are {count} inputs")
         names = [self.request_id, *(self.rid if isinstance(self.rid, list) else [self.rid])]
@@ -152,7 +151,7 @@ class Pooled:
         return {**head, "data": data, "usage": self.usage()}
 
     def meta_infos(self, rid: str | list[str] | None, *, batch: bool = True) -> list[dict[str, object]]:
-        """SGLang's account of each input."""
+        """SGLang's `meta_info` for each input."""
         latency, names = time.time() - self.received_time, rid
         if not isinstance(names, list):
             name = names or self.id

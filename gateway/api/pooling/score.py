@@ -220,7 +220,7 @@ async def _rerank(
 async def _scores(
     pipeline: Pipeline, http: Request, id_prefix: str, body: PoolingBody, first: Side, second: Side
 ) -> Pooled:
-    """With a vector of one number for each pair. A single query goes with every document."""
+    """The result has a vector of one number for each pair. A single query goes with every document."""
     (query_param, queries), (param, documents) = first, second
     card = pipeline.card
     check_repeats(queries[0] if len(queries) == 1 and card.labels else "", len(documents), param)

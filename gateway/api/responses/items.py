@@ -28,7 +28,6 @@ ID_PREFIXES = {
     "additional_tools": "at",
 }
 
-
 _NEEDS = {
     "message": "`role` and `content`",
     "function_call": "the strings `call_id`, `name` and `arguments`",
@@ -85,7 +84,7 @@ class Item(Struct):
         return self.type or ("item_reference" if self.role is None and self.id else "message")
 
     def stored(self, param: str) -> Json:
-        """It may still lack an id."""
+        """The item in its stored form. It may still lack an id."""
         common = {"type": self.kind, "id": self.id, "status": "completed"}
         namespace = {"namespace": self.namespace} if self.namespace else {}
         match self.kind, self:
@@ -262,7 +261,7 @@ class Toolbox:
     def __init__(self, tools: list[Tool], items: list[dict[str, Any]]) -> None:
         """Input `items` may add tools, or define them anew."""
         self.functions: dict[str, dict[str, Any]] = {}
-        """By the name that the model sees, as the next two are."""
+        """This table and the next two are keyed by the name that the model sees."""
         self.namespaces: dict[str, str] = {}
         self.call_types: dict[str, str] = {}
         """The type of item that a call is, unless that is `function_call`."""

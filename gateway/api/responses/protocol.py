@@ -105,8 +105,8 @@ class ResponsesBody(TurnBody, kw_only=True):
         asked = self.top_logprobs or "message.output_text.logprobs" in self.include
         return self.top_logprobs if asked else None
 
-    def settled(self) -> Self:
-        """With its own spellings moved to chat's."""
+    def normalized(self) -> Self:
+        """This body, with its options under the names that chat has for them."""
         if self.lifetime != "plain" and not self.store:
             raise invalid(self.lifetime, "it cannot be combined with `store: false`")
         limit = normalize.agreed(

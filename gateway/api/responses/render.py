@@ -66,7 +66,7 @@ class ResponseRenderer(BlockRenderer):
     def __init__(
         self, view: View, state: ReqState, model: str, keep: Callable[[Json], object] | None
     ) -> None:
-        """`keep` is given the result, if it is the one in the log."""
+        """`keep` is called with the result, if the response has reached its end in the log."""
         super().__init__(state, return_token_ids=view.return_token_ids)
         self._view, self._model, self._keep = view, model, keep
         self._name = logprobs.name_by_id if view.name_tokens_by_id else logprobs.name_by_text
@@ -154,7 +154,7 @@ class ResponseRenderer(BlockRenderer):
         return self._view.call_types.get(block.name) or _ITEMS[block.kind]
 
     def _item_id(self, block: ContentBlock) -> str:
-        """It leads back to its response, for `item_reference`."""
+        """An item's id includes its response's, so that an `item_reference` can be looked up."""
         return f"{ID_PREFIXES[self._type(block)]}_{self._record.rid}{block.index:x}"
 
     def _item(self, block: ContentBlock, status: str) -> Json:

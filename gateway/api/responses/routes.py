@@ -127,7 +127,7 @@ class ResponsesRoutes:
         fields = await read_fields(http)
         pipeline, adapter = self._models.chosen(fields, "generate")
         refuse_unsupported(fields, UNSUPPORTED)
-        return pipeline, adapter, fields, parse(fields, ResponsesBody).settled()
+        return pipeline, adapter, fields, parse(fields, ResponsesBody).normalized()
 
     async def _resume(self, http: Request, _: Pipeline, record: RequestRecord, stream: bool) -> Response:
         return await _again(http, await self._store.find(ID_PREFIX + record.rid, "id"), stream=stream)

@@ -39,14 +39,13 @@ from tokenbus.schemas.records import RequestRecord
 
 _UNKNOWN = "does not exist, or has expired"
 
-
 MAX_REMEMBERED = 16384
 LOOK_SECONDS = 2.0
-"""After which a look that has not reached the log's end gives its answer so far."""
+"""After this long, a look that has not reached the log's end gives its answer so far."""
 POLL_INTERVAL = 0.01
 
 MAX_REFERRED = 1024
-"""Responses whose items one request refers to."""
+"""The most responses whose items one request may refer to."""
 
 _OUTPUT_ID = re.compile(rf"[a-z]+_([0-9a-f]{{{REQUEST_ID_LENGTH}}})[0-9a-f]{{1,6}}")
 
@@ -58,7 +57,7 @@ class Stored:
     view: View
     items: list[Json]
     param: str
-    """The field that named it."""
+    """The request's field that named this response."""
 
     async def reader(self) -> ResponseRenderer:
         """A renderer whose state a reply fills from the text log."""
@@ -145,7 +144,7 @@ async def _send(bus: Bus, message: BaseReq) -> None:
 
 
 def _keeper(bus: Bus, request: BaseReq) -> Callable[[Json], object]:
-    """It may be called from any thread, since a large reply is rendered apart."""
+    """A function that stores the result. Any thread may call it, since a large reply is rendered on one."""
 
     def keep(result: Json) -> None:
         if not bus.outbox.full:
@@ -170,7 +169,7 @@ class Progress:
         self._seen: OrderedDict[str, tuple[int, list[Mark]]] = OrderedDict()
 
     async def has_ended(self, http: Request, pipeline: Pipeline, record: RequestRecord, *, due: bool) -> bool:
-        """If its end is `due`, since it was aborted, that is waited for."""
+        """If the response's end is `due`, because it was aborted, this waits for the end."""
         if record.outcome is not None and record.outcome.last_position is not None:
             return True
         own = pipeline.dispatcher.state_of(record.rid)

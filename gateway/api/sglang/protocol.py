@@ -37,7 +37,6 @@ from tokenbus.schemas.requests import (
 
 T = TypeVar("T")
 
-
 _GRAMMARS: dict[str, Literal["json_schema", "regex", "grammar"]] = {
     "json_schema": "json_schema",
     "regex": "regex",
@@ -104,8 +103,8 @@ class Spread(NamedTuple):
         )
 
 
+# The defaults are SGLang's, and not those of the model's generation_config.json.
 class SamplingParams(Struct, kw_only=True):
-    # The defaults are SGLang's, and not those of the model's generation_config.json.
     max_new_tokens: limits.TokenCount | None = 128
     """Null: as many as the context holds."""
     min_new_tokens: limits.TokenCount = 0
@@ -324,7 +323,7 @@ class GenerateBody(LogprobFields, kw_only=True):
         return Translation(request, view, each("session_params", self.session_params))
 
     def _prompts(self) -> tuple[list[Prompt], bool]:
-        """And whether they came as a list."""
+        """The prompts, and whether they came as a list."""
         given = [name for name in ("text", "input_ids", "input_embeds") if getattr(self, name) is not None]
         if not given:
             raise missing("text", "One of `text`, `input_ids` and `input_embeds` is required.")
@@ -416,7 +415,7 @@ class _Batch(Struct):
 
 
 def embeds_prompts(given: list[Any]) -> tuple[list[Prompt], bool]:
-    """And whether they came as a list. One prompt is a list of vectors."""
+    """The prompts, and whether they came as a list. One prompt is a list of vectors."""
     batch = isinstance(given[0], list) and any(isinstance(item, list) for item in given[0][:1])
     prompts: list[Prompt] = []
     for vectors in parse({"input_embeds": given if batch else [given]}, _Batch).input_embeds:

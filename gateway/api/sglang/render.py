@@ -23,7 +23,6 @@ from tokenbus.schemas.timeline import RequestStage
 
 HiddenStates = bool | Literal["last"]
 
-
 Triple = tuple[float | None, int, str | None]
 
 Columns = dict[str, list[Triple | list[Triple] | None]]
@@ -72,13 +71,13 @@ class View(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
 @dataclass(slots=True)
 class Output:
-    """A sample's, as far as it has been taken."""
+    """A sample's output, as far as it has been taken."""
 
     text: str = ""
     ids: list[int] = field(default_factory=list)
     of_prompt: Columns = field(default_factory=dict)
     of_tokens: Columns = field(default_factory=dict)
-    """These have an entry for each of `ids`."""
+    """These columns have an entry for each of `ids`."""
     states: list[bytes] = field(default_factory=list)
     complete: bool = False
 
@@ -193,7 +192,7 @@ def meta_info(state: ReqState, sample: Sample, name: str) -> dict[str, object]:
 
 
 def _finish_reason(finish: Finish, tokens: int) -> dict[str, object]:
-    """A failure never gets here: it is the whole reply's."""
+    """A failure never gets here, since it fails the whole reply."""
     if finish.reason == "length":
         return {"type": "length", "length": tokens}
     if finish.reason == "abort":

@@ -1,4 +1,4 @@
-"""/generate."""
+"""The route /generate, with those of its sessions."""
 
 from msgspec import convert
 from msgspec.structs import replace

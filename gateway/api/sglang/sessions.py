@@ -40,11 +40,10 @@ from tokenbus.schemas.requests import GenerateReqInput, Prompt, TextPrompt, Toke
 
 Session = Entry[SessionRecord]
 
-
 TURN_END_TIMEOUT = 2.0
 """How long the log is searched for the end of a turn that is not known to have one."""
 ABORTED_TURN_END_TIMEOUT = 15.0
-"""The same for one that has been told to stop."""
+"""The same, for a turn that has been aborted."""
 _TURN_PARAM = "session_params.rid"
 _NOT_THE_TURNS_FAULT = ("overloaded", "shutting_down")
 
@@ -64,7 +63,7 @@ class Sessions:
         self._table = Entries(bus, SESSIONS, SessionRecord)
 
     async def count(self) -> int:
-        """Those that have timed out count until they are erased."""
+        """The number of sessions. Those that have timed out count until they are erased."""
         return (await stream_info(self._bus, SESSIONS)).state.messages
 
     async def open(self, name: str, capacity: int, timeout: float | None) -> None:  # noqa: ASYNC109
@@ -95,7 +94,7 @@ class Sessions:
             await self._unless_expired(session)
 
     async def renew(self, session: Session, request: str | None = None, turns: int = 0) -> bool:
-        """Count it as used now, by a request with that many turns. False if it has been closed."""
+        """Count the session as used now, by a request with that many turns. False if it has been closed."""
         while (now := await self._table.get(session.key)) and now.value.key == session.value.key:
             record = replace(
                 now.value,
@@ -110,7 +109,7 @@ class Sessions:
         return False
 
     def turns_of(self, session: Session) -> Entries[TurnRecord]:
-        """By the hash of their `meta_info.id`."""
+        """The session's turns, by the hash of their `meta_info.id`."""
         return Entries(self._bus, TURNS, TurnRecord, session.value.key)
 
     async def _unless_expired(self, session: Session) -> Session | None:
@@ -219,15 +218,17 @@ class Turns:
         return turn
 
     async def _drop_after(self, link: _Link) -> None:
-        """Erase the turns that descend from its parent, or all if it has none, and stop those that run."""
+        """Erase the turns that descend from the link's parent, or all without one, and abort those that
+        run.
+        """
         turns = self._sessions.turns_of(link.session)
         children: dict[str | None, list[Entry[TurnRecord]]] = {}
         async for key, revision, turn in turns:
             slim = replace(turn, input_ids=turn.input_ids[:1], output_ids=[])
             children.setdefault(link.parent and turn.parent, []).append(Entry(key, revision, slim))
-        doomed = children.pop(link.parent, [])
-        for entry in doomed:
-            doomed += children.pop(entry.value.rid, [])
+        dropped = children.pop(link.parent, [])
+        for entry in dropped:
+            dropped += children.pop(entry.value.rid, [])
             await turns.clear(entry.key)
             if not entry.value.input_ids:
                 self._stop(entry.value)
@@ -284,7 +285,7 @@ async def recover(pipeline: Pipeline, turn: TurnRecord, receive: Receive, *, sto
 
 
 async def _output_of(state: ReqState, sample: Sample) -> list[int]:
-    """It does not wait for the request's other samples."""
+    """The sample's token ids. This does not wait for the request's other samples."""
     output: list[int] = []
     while True:
         for delta in state.take():

@@ -24,7 +24,8 @@ PREVIEW_TOKEN_BUDGET = 100_000
 """Once one call has read this much of prompts, the other previews wait for the next."""
 
 MAX_SHOWN = 16
-"""Of its prompts, of its samples, and of the requests that share its label."""
+"""The most that are shown of a request's prompts, of its samples, and of the requests that share its label.
+"""
 
 MAX_TURNS = 100
 MAX_CHARACTERS = 20_000
@@ -154,7 +155,7 @@ def _sample(history: History, rid: str, output: Output, start: float) -> dict[st
 
 
 def _budget(history: History) -> int | None:
-    """As the tokenizer resolved it, for the first prompt."""
+    """The first prompt's thinking budget, as the tokenizer resolved it."""
     job = history.prompts and history.prompts.jobs[0]
     if not isinstance(job, TokenizedGenerateReqInput) or job.thinking is None:
         return None
@@ -193,7 +194,7 @@ def preview_of(prompt: object) -> str:
 
 
 def size_of(prompts: PromptRecord) -> int:
-    """In tokens."""
+    """The length of all the prompts, in tokens."""
     return sum(
         len(job.input_ids) if isinstance(job, TokenizedGenerateReqInput) else job.num_tokens
         for job in prompts.jobs

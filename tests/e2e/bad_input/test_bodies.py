@@ -47,6 +47,7 @@ def test_half_an_emoji_becomes_the_replacement_character(tiny, half):
         (b'--x\r\nContent-Disposition: form-data; name="prompt"', "a form"),
         (b'{"prompt": "a", "top_p": NaN}', "`top_p`: numbers must be finite"),
         (b'{"prompt": "a", "top_p": 1e999}', "`top_p`: numbers must be finite"),
+        (b'{"prompt": [1, Infinity, -Infinity]}', "`prompt`: numbers must be finite"),
         (b'{"n": %b}' % (b"9" * 5000), "too many digits"),
         (b"[" * 100_000, "levels deep"),
     ],
