@@ -12,7 +12,7 @@ from tokenbus.schemas.conversations import (
     SessionRecord,
     TurnRecord,
 )
-from tokenbus.schemas.orders import Order, OrderConfirmation, Tombstone
+from tokenbus.schemas.orders import EarlyAbort, Order, OrderConfirmation
 from tokenbus.schemas.outputs import BatchSampledOutput, BatchStrOutput, BatchTokenIDOutput
 from tokenbus.schemas.pooling import BatchEmbeddingOutput, EmbeddingReqInput, TokenizedEmbeddingReqInput
 from tokenbus.schemas.records import (
@@ -63,7 +63,7 @@ _decoder: msgspec.msgpack.Decoder[Message] = msgspec.msgpack.Decoder(
     | StopReq
     | Order
     | OrderConfirmation
-    | Tombstone
+    | EarlyAbort
     | AdapterOrder
     | AdapterSet
     | BatchSampledOutput

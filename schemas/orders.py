@@ -44,7 +44,7 @@ class OrderConfirmation(Message, frozen=True, kw_only=True, tag="OrderConfirmati
     """For an order to read an adapter: the adapter's digest, or else what is wrong with it."""
 
 
-class Tombstone(Message, frozen=True, kw_only=True, tag="Tombstone"):
+class EarlyAbort(Message, frozen=True, kw_only=True, tag="Tombstone"):
     """To all gateways: an abort has named a label that no request had yet."""
 
     key: str

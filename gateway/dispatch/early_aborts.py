@@ -14,7 +14,7 @@ from tokenbus.infra.bus import Bus, BusError
 from tokenbus.infra.bus.reads import keyed
 from tokenbus.infra.bus.streams import LABELS
 from tokenbus.schemas.control import AbortReq
-from tokenbus.schemas.orders import Tombstone
+from tokenbus.schemas.orders import EarlyAbort
 from tokenbus.schemas.records import LabelRecord
 
 EARLY_ABORT_TTL = 30.0
@@ -28,7 +28,7 @@ class EarlyAborts:
         """When each early abort expires, by label key, oldest first."""
         self._checks: set[asyncio.Task[None]] = set()
 
-    def hear(self, early: Tombstone) -> None:
+    def hear(self, early: EarlyAbort) -> None:
         now, expiries = time.time(), self._expiries
         while expiries and (len(expiries) >= MAX_EARLY_ABORTS or next(iter(expiries.values())) < now):
             del expiries[next(iter(expiries))]

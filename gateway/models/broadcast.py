@@ -14,10 +14,10 @@ from tokenbus.infra.bus.streams import ORDERS, TO_GATEWAYS
 from tokenbus.schemas.adapters import AdapterOrder
 from tokenbus.schemas.orders import (
     ContinueGenerationReqInput,
+    EarlyAbort,
     Order,
     OrderConfirmation,
     PauseGenerationReqInput,
-    Tombstone,
 )
 
 ACK_TIMEOUT = 20.0
@@ -70,7 +70,9 @@ class _PendingOrder:
 
 
 class Broadcaster:
-    def __init__(self, bus: Bus, membership: Membership, on_early_abort: Callable[[Tombstone], None]) -> None:
+    def __init__(
+        self, bus: Bus, membership: Membership, on_early_abort: Callable[[EarlyAbort], None]
+    ) -> None:
         self._bus, self._membership, self._on_early_abort = bus, membership, on_early_abort
         self._pending: set[_PendingOrder] = set()
 
@@ -78,7 +80,7 @@ class Broadcaster:
         after = max(await self._bus.end_of(ORDERS) - READ_BACK, 0)
         async with aclosing(aiter(await self._bus.follow(ORDERS, TO_GATEWAYS, after=after))) as messages:
             async for _, message in messages:
-                if isinstance(message, Tombstone):
+                if isinstance(message, EarlyAbort):
                     self._on_early_abort(message)
                 elif isinstance(message, OrderConfirmation):
                     for pending in self._pending:

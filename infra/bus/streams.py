@@ -26,10 +26,10 @@ from tokenbus.schemas.ids import partition_of
 from tokenbus.schemas.orders import (
     CheckReqInput,
     ContinueGenerationReqInput,
+    EarlyAbort,
     FlushCacheReqInput,
     OrderConfirmation,
     PauseGenerationReqInput,
-    Tombstone,
 )
 from tokenbus.schemas.outputs import BatchOutput, BatchSampledOutput, BatchStrOutput, BatchTokenIDOutput
 from tokenbus.schemas.pooling import BatchEmbeddingOutput, EmbeddingReqInput, TokenizedEmbeddingReqInput
@@ -89,7 +89,7 @@ ORDERS = Log(
         ReadAdapterReqInput,
         SyncAdaptersReqInput,
         OrderConfirmation,
-        Tombstone,
+        EarlyAbort,
     ),
     16 * MIB,
 )
@@ -161,7 +161,7 @@ class Streams:
                 subject = self.subject(ADAPTERS)
             case FlushCacheReqInput() | CheckReqInput() | ReadAdapterReqInput() | SyncAdaptersReqInput():
                 subject = self.subject(ORDERS, TO_EXECUTORS)
-            case OrderConfirmation() | Tombstone():
+            case OrderConfirmation() | EarlyAbort():
                 subject = self.subject(ORDERS, TO_GATEWAYS)
             case RequestRecord():
                 subject = self.subject(RECORDS, message.rid)

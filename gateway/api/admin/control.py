@@ -28,9 +28,9 @@ from tokenbus.schemas.ids import label_key, new_request_id
 from tokenbus.schemas.orders import (
     CheckReqInput,
     ContinueGenerationReqInput,
+    EarlyAbort,
     FlushCacheReqInput,
     PauseGenerationReqInput,
-    Tombstone,
 )
 from tokenbus.schemas.records import LabelRecord
 
@@ -196,7 +196,7 @@ async def abort_labelled(pipelines: Sequence[Pipeline], label: str) -> list[Acks
     """Abort the unfinished requests with this label. If none has ever had it, abort the next to come."""
     found = await asyncio.gather(*(find_labelled(pipeline.bus, label) for pipeline in pipelines))
     if not any(found):
-        early = Tombstone(key=label_key(label), expires=time.time() + EARLY_ABORT_TTL)
+        early = EarlyAbort(key=label_key(label), expires=time.time() + EARLY_ABORT_TTL)
         for pipeline in pipelines:
             await fail_fast(pipeline.bus, partial(pipeline.bus.send, early))
             pipeline.dispatcher.early_aborts.hear(early)

@@ -14,7 +14,7 @@ from tokenbus.infra.bus import PARTITIONS, SAMPLED
 from tokenbus.infra.bus.reads import message_at
 from tokenbus.infra.runtime.heartbeat import Vitals, beat
 from tokenbus.schemas.ids import new_request_id, sample_id
-from tokenbus.schemas.orders import Tombstone
+from tokenbus.schemas.orders import EarlyAbort
 from tokenbus.schemas.records import LabelRecord
 from tokenbus.schemas.status import WORKER_STAGES
 
@@ -39,8 +39,8 @@ async def test_a_request_that_waits_for_a_paused_executor_is_not_lost(bus, pause
 async def test_an_early_abort_finds_a_request_that_came_first_unless_it_has_expired(bus):
     old, new = (LabelRecord(rid=new_request_id(), route="r", key=key, samples=(2, 4)) for key in "ab")
     early_aborts = EarlyAborts(bus, lambda: [old, new])
-    early_aborts.hear(Tombstone(key="a", expires=time.time() - 1))
-    early_aborts.hear(Tombstone(key="b", expires=time.time() + 60))
+    early_aborts.hear(EarlyAbort(key="a", expires=time.time() - 1))
+    early_aborts.hear(EarlyAbort(key="b", expires=time.time() + 60))
     abort = await eventually(lambda: message_at(bus, SAMPLED, 1))
     assert abort.rids == [sample_id(new.rid, 2), sample_id(new.rid, 3)]
     assert await early_aborts.aborts_for([old]) == []

@@ -23,7 +23,7 @@ from tokenbus.schemas.params import LogprobParams, TextParams, ThinkingParams
 from tokenbus.schemas.requests import Sample
 from tokenbus.stages.detokenizer.stage import Detokenizer
 from tokenbus.stages.executor.io.commands import Past
-from tokenbus.stages.executor.io.takeover import History, _show
+from tokenbus.stages.executor.io.takeover import History, _feed
 from tokenbus.stages.model.vocab import Vocab
 from tokenbus.stages.output_processor.stage import OutputProcessor
 
@@ -62,7 +62,7 @@ def alone(folder):
         def take_over(verdict):
             history, job = History(verdict), by_rid[verdict.rid]
             for position, message in enumerate(log[:-1], 1):
-                _show(dict.fromkeys(history.outputs, history), message, position)
+                _feed(dict.fromkeys(history.outputs, history), message, position)
             pasts = {at.rid: Past(history.result()[at.rid], at) for at in verdict.samples}
             samples = [sample for sample in job.samples if sample.rid in pasts]
             engine.add(replace(job, samples=samples), verdict.attempt, pasts)
