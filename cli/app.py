@@ -19,7 +19,6 @@ from tokenbus.cli.flag_values import STAGES, check_moments, join_modules, parse_
 from tokenbus.cli.flags import Target, hide_secrets, parse_settings, with_settings, with_target
 from tokenbus.cli.requirements import requirements
 from tokenbus.infra.errors import StartupError, UsageError
-from tokenbus.infra.process.lifecycle import report
 from tokenbus.infra.redaction import RedactingFormatter
 from tokenbus.infra.settings import Settings, inherited_settings, variable_of
 
@@ -87,6 +86,7 @@ def stage(name: str = typer.Argument(metavar="NAME", help=", ".join(STAGES)), **
     hide_secrets(flags)
     _start_logging(name, settings)
     from tokenbus.cli.stage import run_stage
+    from tokenbus.infra.process.lifecycle import report
 
     try:
         run_stage(name, settings)

@@ -131,7 +131,7 @@ def _effort_budgets(text: str) -> dict[str, int]:
 
 
 def _replicas(text: str) -> dict[str, int]:
-    counts = {}
+    counts: dict[str, int] = {}
     for entry in filter(None, text.split(",")):
         name, _, count = entry.strip().replace("_", "-").partition("=")
         least = 0 if name == "gateway" else 1
@@ -179,7 +179,7 @@ def adapter_name_taken(name: str) -> UsageError:
     return UsageError(f"The name {name} is taken. Give another in --lora-modules.")
 
 
-PARSERS: dict[str, Callable[[str], object]] = {
+PARSERS: dict[str, Callable[[str], Any]] = {
     "reasoning_effort_budgets": _effort_budgets,
     "lora_modules": _lora_modules,
     "allowed_lora_dirs": _lora_dirs,

@@ -101,9 +101,8 @@ def parse_settings(flags: dict[str, Any]) -> Settings:
         )
     values = {name: _parse(name, value) for name, value in given.items()}
     texts = {name: values[name] for name in PARSERS if name in values}
-    settings = Settings(
-        **values | {name: PARSERS[name](text) for name, text in texts.items()}, flag_texts=texts
-    )
+    values |= {name: PARSERS[name](text) for name, text in texts.items()}
+    settings = Settings(**values, flag_texts=texts)
     if settings.retention_seconds is not None and settings.retention_seconds <= settings.request_timeout:
         raise UsageError(
             f"--retention-seconds must be more than --request-timeout, which is {settings.request_timeout:g}."

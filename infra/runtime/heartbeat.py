@@ -37,6 +37,7 @@ class Vitals:
     position: int | None = None
     totals: dict[str, float] = field(default_factory=dict)
     guest: bool = False
+    """True for a gateway that was started for another model, and has only discovered this one."""
 
     @property
     def activity(self) -> Activity:

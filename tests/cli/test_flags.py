@@ -1,4 +1,6 @@
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -168,6 +170,12 @@ def test_a_key_that_no_client_could_send_is_refused_and_not_shown(parse, key):
     with pytest.raises(UsageError, match="TOKENBUS_ADMIN_KEY") as caught:
         parse("--admin-key", key)
     assert "hush" not in str(caught.value)
+
+
+def test_reading_a_command_line_imports_nothing_slow():
+    script = "import sys, tokenbus.cli.app; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-P", "-c", script], text=True).split()
+    assert {"asyncio", "nats", "numpy", "rich", "tokenbus.stages"}.isdisjoint(loaded)
 
 
 def test_the_manual_lists_exactly_the_flags():

@@ -22,14 +22,14 @@ from tokenbus.schemas.status import WORKER_STAGES
 @pytest.mark.anyio
 @pytest.mark.parametrize("paused", [None, "abort"])
 async def test_a_request_that_waits_for_a_paused_executor_is_not_lost(bus, paused):
-    roster, again = await bus.membership(), []
+    membership, again = await bus.membership(), []
     dispatcher = SimpleNamespace(watchdog=Watchdog(), resubmit=again.append)
     vitals = Vitals(paused=paused, partitions=dict.fromkeys(range(PARTITIONS), 0))
     async with AsyncExitStack() as stack:
         for stage in WORKER_STAGES:
             await stack.enter_async_context(running(beat(bus, stage, stage, CARD, lambda: vitals)))
-        await eventually(lambda: not roster.problems())
-        state, upkeep = submit(dispatcher.watchdog), Upkeep(bus, roster, dispatcher)
+        await eventually(lambda: not membership.problems())
+        state, upkeep = submit(dispatcher.watchdog), Upkeep(bus, membership, dispatcher)
         for _ in range(SUSPECT_ROUNDS + 1):
             upkeep._resubmit_lost()
     assert again == ([] if paused else [state])

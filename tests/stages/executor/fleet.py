@@ -64,8 +64,8 @@ def serve(settings, folder, *, slots=16, pace=0.0, exit_on=None, hang_on=None, s
 
 
 class Fleet:
-    def __init__(self, bus, settings, folder, roster):
-        self.bus, self.roster, self.processes = bus, roster, []
+    def __init__(self, bus, settings, folder, membership):
+        self.bus, self.membership, self.processes = bus, membership, []
         self.replies, self.claims = defaultdict(Reply), []
         self._arguments = settings, folder
         self._vocab = Vocab.load(folder)
@@ -80,18 +80,18 @@ class Fleet:
 
     async def join(self, **faults):
         """Start an executor, and return its process and name once it is ready."""
-        known = {status.worker for status in self.roster.workers()}
+        known = {status.worker for status in self.membership.workers()}
         process = await asyncio.to_thread(self.spawn, **faults)
 
         async def newcomers():
-            await self.roster.refresh(0.02)
-            return {status.worker for status in self.roster.workers() if status.ready} - known
+            await self.membership.refresh(0.02)
+            return {status.worker for status in self.membership.workers() if status.ready} - known
 
         [name] = await eventually(newcomers, 120)
         return process, name
 
     def status(self, name):
-        return next((status for status in self.roster.workers() if status.worker == name), None)
+        return next((status for status in self.membership.workers() if status.worker == name), None)
 
     def of(self, *jobs):
         return [self.replies[sample.rid] for job in jobs for sample in job.samples]

@@ -94,14 +94,14 @@ async def test_orders_that_overtake_the_claim_take_effect(bus):
 async def test_a_job_is_renewed_until_the_engine_stalls_and_then_given_up(bus, monkeypatch):
     monkeypatch.setattr(bus_thread_module, "RENEW_INTERVAL", 0.02)
     renewals = await bus.link.nc.subscribe(f"$JS.ACK.{bus.streams.stream(JOBS)}.>")
-    roster, work = await bus.membership(), job()
+    membership, work = await bus.membership(), job()
     async with executor(bus, room=1) as (bus_thread, next_command):
         await bus.send(work)
         await next_command()
         assert (await renewals.next_msg(30)).data == b"+WPI"
         bus_thread.update(Report(8, float("-inf"), EngineStatus()))
         assert await next_command() == StopReq(rids=[work.rid])
-        await eventually(lambda: roster.problems().get("executor") == "stalled")
+        await eventually(lambda: membership.problems().get("executor") == "stalled")
         async with executor(bus, room=1):
             await eventually(partial(logged, bus, 2))
 

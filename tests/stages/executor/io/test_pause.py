@@ -30,7 +30,7 @@ def folder(tmp_path_factory):
 @pytest.fixture
 async def fleet(broker, folder):
     async with fleet_of(broker, folder) as fleet:
-        fleet.broadcaster = Broadcaster(fleet.bus, fleet.roster, lambda _: None)
+        fleet.broadcaster = Broadcaster(fleet.bus, fleet.membership, lambda _: None)
         async with running(fleet.broadcaster.run()):
             yield fleet
 
@@ -125,7 +125,7 @@ async def test_orders_that_race_are_all_confirmed_and_end_in_the_stored_state(fl
         assert await asyncio.gather(*map(fleet.broadcaster.send, orders)) == [OBEYED] * len(orders)
         stored = await read_pause(fleet.bus)
         assert stored == (last if isinstance(last, PauseGenerationReqInput) else None)
-        await fleet.roster.refresh(5)
+        await fleet.membership.refresh(5)
         assert [fleet.status(name).paused for name in names] == [stored and stored.mode] * 2
 
 
