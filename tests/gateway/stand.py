@@ -157,17 +157,9 @@ async def stand_on(url):
 
 def row(request, index, offset, text, extras=None, reasoning="", reasoning_tokens=0):
     """Each character is a token."""
-    return BatchStrOutput(
-        rids=[sample_id(request.rid, index)],
-        routes=[request.route],
-        attempts=[1],
-        offsets=[offset],
-        token_ids=[list(map(ord, reasoning + text))],
-        extras=[extras],
-        texts=[text],
-        reasonings=[reasoning],
-        reasoning_tokens=[reasoning_tokens],
-    )
+    batch, rid, ids = BatchStrOutput(), sample_id(request.rid, index), list(map(ord, reasoning + text))
+    batch.append(rid, request.route, 1, offset, ids, extras, reasoning_tokens, text, reasoning)
+    return batch
 
 
 def parse_event(block):
