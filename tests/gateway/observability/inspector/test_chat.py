@@ -43,7 +43,7 @@ def test_a_reply_shows_its_thinking_apart_from_its_answer(visit, reciter):
 @pytest.mark.parametrize("budget", [0, 8])
 def test_the_slider_sets_where_thinking_is_cut(visit, reciter, budget):
     page = visit(reciter.url)
-    add_to_chats(page, max_tokens=budget + len(PHRASE) + 2)
+    add_to_chats(page, max_tokens=budget + len(PHRASE) + 2, min_answer_tokens=0)
     slide_to(page, f"{budget} tokens")
     reply = send(page, "17*3")
     expect(reply.locator("summary")).to_contain_text("ended by the budget")

@@ -83,7 +83,7 @@ def test_another_page_may_link_to_the_inspector_but_not_frame_it(page, reciter, 
 
 def test_an_allowed_front_end_calls_the_api_with_its_key(page, reciter, site):
     origin = f"http://app.example:{site}"
-    with gateway(reciter, allowed_origins=frozenset([origin]), **KEYS) as url:
+    with gateway(reciter, allowed_origins=origin, **KEYS) as url:
         page.goto(origin)
         reply = page.evaluate(CALL, [f"{url}/v1/chat/completions", BODY, KEYS["api_key"]])
         assert reply["choices"][0]["message"]["content"] == ANSWER
