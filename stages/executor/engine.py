@@ -172,9 +172,7 @@ class Engine:
             if sequence := running.get(chunk.epoch):
                 self._fail(out, sequence, failure)
         first_row = len(out)
-        for chunk, tokens, wants_drafts in zip(
-            result.sampled, result.tokens, result.wants_drafts, strict=True
-        ):
+        for chunk, tokens, gain in zip(result.sampled, result.tokens, result.draft_gains, strict=True):
             if (sequence := running.get(chunk.epoch)) is None:
                 continue
             stop = (
@@ -189,7 +187,7 @@ class Engine:
             if chunk.slot in result.logprobs:
                 self._attach(sequence, logprobs=result.logprobs[chunk.slot][: len(sent)])
             self._emit(out, sequence, sent)
-            sequence.wants_drafts = wants_drafts
+            sequence.draft_gain = gain
             self.scheduler.update(sequence, chunk, tokens)
             if stop is not None or sequence.length >= sequence.max_len:
                 self._end(sequence)

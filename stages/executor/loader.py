@@ -27,7 +27,7 @@ from tokenbus.stages.executor.sampling.grammar import Grammars
 from tokenbus.stages.executor.sampling.sampler import Sampler
 from tokenbus.stages.executor.scheduler.plan import Limits
 from tokenbus.stages.executor.scheduler.scheduler import Scheduler
-from tokenbus.stages.executor.speculation import NgramProposer
+from tokenbus.stages.executor.speculation import NgramProposer, Speculation
 from tokenbus.stages.executor.vision.encoder import load_encoder
 from tokenbus.stages.executor.vision.tiles import TileBudget
 from tokenbus.stages.executor.weights import CheckpointWeights, DummyWeights, Weights
@@ -82,7 +82,11 @@ def load_engine(
         runner, graphs = _load_runner(settings, card, folder, progress)
         limits, device = runner.limits, runner.model.device
         sampler = Sampler(
-            runner, graphs, card.markers, vocab.pieces, NgramProposer() if limits.drafts else None
+            runner,
+            graphs,
+            card.markers,
+            vocab.pieces,
+            Speculation(NgramProposer()) if limits.drafts else None,
         )
         worker, blocks = Worker(runner, sampler, grammars), memory.cache_blocks(runner, settings)
         runner.allocate_cache(blocks)

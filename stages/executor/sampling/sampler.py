@@ -23,7 +23,7 @@ from tokenbus.stages.executor.sampling.penalties import LogitBias, Penalties
 from tokenbus.stages.executor.sampling.processor import LogitsProcessor
 from tokenbus.stages.executor.sampling.thinking_budget import ThinkingBudget
 from tokenbus.stages.executor.scheduler.plan import StepResult
-from tokenbus.stages.executor.speculation import Proposer
+from tokenbus.stages.executor.speculation import Speculation
 from tokenbus.stages.executor.worker.device import Fence, SlotColumn, download, zeros
 from tokenbus.stages.executor.worker.graphs import Graphs
 from tokenbus.stages.executor.worker.inputs import SlotState, StepInputs, StepRows
@@ -93,7 +93,7 @@ class Sampler:
         graphs: Graphs,
         markers: Markers | None,
         pieces: Sequence[bytes],
-        proposer: Proposer | None,
+        speculation: Speculation | None,
     ) -> None:
         inputs, (rows, vocab_size) = runner.inputs, runner.logits.shape
         self.budget = ThinkingBudget(inputs, markers, pieces) if markers else None
@@ -102,7 +102,7 @@ class Sampler:
         self._penalties = Penalties(inputs, vocab_size)
         self._draw = Draw(inputs, vocab_size)
         self._logprobs = Logprobs(runner.model, inputs.tokens)
-        self._proposer = proposer
+        self._speculation = speculation
         self._runner = runner
         self._graphs = graphs
         self._outcome = zeros([rows * (3 + runner.limits.drafts)], torch.int32, runner.logits.device)
@@ -156,11 +156,9 @@ class Sampler:
         for state, new in zip(states, accepted, strict=True):
             state.output += new
 
-        wants_drafts = [False] * len(chunks)
-        if self._proposer:
-            wants_drafts = (proposals[firsts, 0] >= self._proposer.least_score).tolist()
-            for state, drafts in zip(states, proposals[firsts, 1:].tolist(), strict=True):
-                state.drafts = drafts
+        gains = [0.0] * len(chunks)
+        if self._speculation:
+            gains = self._speculation.review(states, accepted, proposals[firsts])
         logprobs = {}
         if step.scores:
             by_row = dict(zip(step.scored_rows, step.scores.read(), strict=True))
@@ -170,7 +168,7 @@ class Sampler:
         return StepResult(
             sampled=chunks,
             tokens=accepted,
-            wants_drafts=wants_drafts,
+            draft_gains=gains,
             logprobs=logprobs,
             prompt_logprobs=[scores.read() for scores in step.prompt_scores],
             failures=[(chunk, step.failures[chunk.slot]) for chunk in failed],
@@ -188,5 +186,5 @@ class Sampler:
             self.budget.apply(logits)
         self._draw.apply(logits, tokens[:count], filtered=filtered)
         accept_tokens(tokens[:count], rows, inputs.tokens, inputs.lengths, counts)
-        if self._proposer:
-            self._proposer.propose(inputs, rows, proposals)
+        if self._speculation:
+            self._speculation.proposer.propose(inputs, rows, proposals)

@@ -103,8 +103,8 @@ class StepResult(NamedTuple):
     sampled: list[Chunk]
     tokens: list[list[int]]
     """For each sampled chunk: its accepted drafts, and then one more token."""
-    wants_drafts: list[bool]
-    """For each sampled chunk: whether its next drafts are likely to be accepted."""
+    draft_gains: list[float]
+    """For each sampled chunk: how many of its next drafts are expected to be accepted."""
     logprobs: dict[int, list[PositionLogprobs]]
     """By slot, one for each token."""
     prompt_logprobs: list[PromptLogprobs]

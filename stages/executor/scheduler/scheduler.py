@@ -23,10 +23,13 @@ GROUP = 32
 """The most sequences that are served together for their `routing_key`."""
 REACH = 64
 """A key's group can be joined until this many other groups have arrived."""
+DRAFT_COST = 0.1
+"""Any drafts slow the whole step by about this share, since it moves to the graph of a larger batch."""
 _HEAD_START = 1 << 48
 """A stream that has lost its executor goes before those that have not begun."""
 
 _rank = attrgetter("rank")
+_draft_gain = attrgetter("draft_gain")
 
 
 class ArrivalOrder:
@@ -158,10 +161,13 @@ class Scheduler:
         """Returns what is left of the token budget."""
         sequences = sequences[: self._limits.step_tokens]
         budget, context = self._limits.step_tokens - len(sequences), self._limits.decode_context
+        drafting = self._limits.drafts and sum(map(_draft_gain, sequences)) >= DRAFT_COST * len(sequences)
         for sequence in sequences:
             if (context := context - sequence.longest) < 0:
                 return 0
-            drafts = self._reserve_drafts(sequence, budget, context) if sequence.wants_drafts else 0
+            drafts = (
+                self._reserve_drafts(sequence, budget, context) if drafting and sequence.draft_gain else 0
+            )
             rows = 1 + drafts
             self._plan.decodes.append(Chunk(sequence.slot, sequence.computed, rows, rows, sequence.epoch))
             sequence.computed += 1
@@ -269,5 +275,5 @@ class Scheduler:
         plan.freed.append(sequence.slot)
         plan.close_thinking[:] = [(slot, at) for slot, at in plan.close_thinking if slot != sequence.slot]
         self._free_slots.append(sequence.slot)
-        sequence.slot, sequence.wants_drafts = NO_SLOT, False
+        sequence.slot, sequence.draft_gain = NO_SLOT, 0
         sequence.computed = sequence.in_flight = sequence.drafts_in_flight = 0

@@ -46,7 +46,8 @@ class Sequence:
     in_flight: int = 0
     """How many steps will give it tokens that have not been read back."""
     drafts_in_flight: int = 0
-    wants_drafts: bool = False
+    draft_gain: float = 0
+    """How many of its next drafts are expected to be accepted."""
     cached_tokens: int = 0
     preemptions: int = 0
 

@@ -37,6 +37,8 @@ class SlotState:
     constraint: "Constraint | None" = None
     drafts: list[int] = field(default_factory=list)
     """Those that follow `output` on the device."""
+    trusts_drafts: bool = False
+    """Whether the proposer scored those drafts well."""
 
     @property
     def prompt_len(self) -> int:

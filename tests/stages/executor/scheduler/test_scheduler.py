@@ -52,6 +52,7 @@ class Simulation:
         self.pool, self.windows = BlockPool(max(blocks, least), min(reserve, blocks)), groups.windows
         self.scheduler = Scheduler(KVCacheManager(self.pool, self.windows, BLOCK), self.limits)
         self.cache, self.table, self.tokens, self.in_flight, self.finished = {}, {}, {}, [], []
+        self.gain = lambda sequence: drafts
 
     def step(self):
         plan = msgspec.msgpack.decode(msgspec.msgpack.encode(self.scheduler.plan()), type=StepPlan)
@@ -100,7 +101,7 @@ class Simulation:
     def settle(self):
         for chunk, tokens in self.in_flight:
             if sequence := self.scheduler.by_epoch.get(chunk.epoch):
-                sequence.wants_drafts = self.limits.drafts > 0
+                sequence.draft_gain = self.gain(sequence)
                 self.scheduler.update(sequence, chunk, tokens)
                 if sequence.length >= sequence.max_len:
                     self.scheduler.remove(sequence)
@@ -240,6 +241,16 @@ def test_a_step_attends_to_no_more_than_its_scratch_space_allows(monkeypatch):
         simulation.scheduler.add(sequence)
     assert max(len(simulation.step().decodes) for _ in range(20)) == 512 // 200
     assert simulation.finished == twins
+
+
+@pytest.mark.parametrize(("gain", "rows"), [(0.3, [1, 1, 1, 1]), (0.5, [4, 1, 1, 1])])
+def test_drafts_get_rows_only_if_the_whole_step_gains(gain, rows):
+    simulation, sequences = Simulation(drafts=3), [sequence_of([at], MAX_OUTPUT) for at in range(4)]
+    simulation.gain = lambda sequence: gain * (sequence is sequences[0])
+    for sequence in sequences:
+        simulation.scheduler.add(sequence)
+    *_, plan = (simulation.step() for _ in range(3))
+    assert [chunk.length for chunk in plan.decodes] == rows
 
 
 def served(keys):
