@@ -26,8 +26,8 @@ class SamplingParams(Record, frozen=True, kw_only=True):
     grammar: str | None = None
     """A validated llguidance grammar for the answer."""
     call_starts: list[int] = []
-    """Where the grammar allows calls or a format: the tokens that can begin only a call. While the answer is
-    blank, each is allowed only if it is the model's likeliest without the grammar."""
+    """Where the grammar allows calls or a format: the tokens that can begin a call but not the answer. While
+    the answer is blank, each is allowed only if it is the model's likeliest without the grammar."""
 
 
 class StopParams(Record, frozen=True, kw_only=True):

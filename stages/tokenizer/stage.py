@@ -162,7 +162,7 @@ def _text_params(prompt: Prompt, options: GenerateOptions, form: ToolFormat | No
     return TextParams(
         split_reasoning=chat is not None,
         continues_message=chat is not None and chat.continue_final_message,
-        drops_layout=chat is not None and (output is None or output.kind in JSON_KINDS),
+        drops_layout=chat is not None and (output is None or output.kind in JSON_KINDS or bool(functions)),
         parse_tools=bool(functions),
         calls_only=chat is not None and chat.tool_choice == "required",
         parallel_tool_calls=chat is None or chat.parallel_tool_calls,

@@ -81,15 +81,18 @@ class ConstraintBuilder:
         parallel = chat.parallel_tool_calls and chat.tool_name is None
         calls = {"name": "calls", "lark_grammar": grammars.only_calls(functions, parallel, any_order)}
         breaks = "" if grammars.form.thinking.channels else LINE_BREAKS
-        only_calls = [_start(f"{breaks} @calls"), calls]
         if output is None or answer is None or chat.tool_choice == "required":
-            return Constraint(self._validated(*only_calls))
-        lead = self._header(chat) or (breaks if output.kind in JSON_KINDS else "")
-        answer = answer | {"name": "answer"}
-        starts = self._first_tokens(*only_calls) & ~self._first_tokens(_start(f"{lead} @answer"), answer)
+            return Constraint(self._validated(_start(f"{breaks} @calls"), calls))
+        if output.kind not in JSON_KINDS and self._card.markers is None:
+            breaks = ""  # They would stay in the answer.
+        # Line breaks count as a start of calls. A model whose prose is masked would else write one, and then
+        # find a call likeliest.
+        answer, header = answer | {"name": "answer"}, self._header(chat)
+        starts = self._first_tokens(_start(f"{breaks} @calls"), calls)
+        starts &= ~self._first_tokens(_start(f"{header} @answer"), answer)
         return Constraint(
-            self._validated(_start(f"{breaks} @calls | {lead} @answer"), calls, answer),
-            tuple(token for token in np.flatnonzero(starts).tolist() if self._vocab.pieces[token].strip()),
+            self._validated(_start(f"{breaks} (@calls | {header} @answer)"), calls, answer),
+            tuple(np.flatnonzero(starts).tolist()),
         )
 
     def _header(self, prompt: Prompt) -> str:

@@ -108,10 +108,10 @@ def test_auto_with_a_format_allows_either_and_names_the_tokens_that_begin_only_a
     served, prompt, schema = family(name), chat("Hi", tools=TOOLS), output("json_schema", FLAG)
     call, answer = written(name, PING), '{"ok":true}'
     if name == "harmony":
-        good, bad, starts = [call, FINAL + answer], [answer, FINAL + "Hi"], []
+        good, bad, starts = [call, FINAL + answer], [answer, FINAL + "Hi"], served.ids(" ")
     else:
         good, bad = [call, answer, f"\n{call}", f"\n\n{answer}"], ["Hi", f"\n\n\n{answer}", f"\n\n\n{call}"]
-        starts = served.ids(FORMATS[name].opener)
+        starts = served.ids("\n" + FORMATS[name].opener)
     assert matching(served, good + bad, prompt, output_format=schema) == good
     assert served.job(prompt, output_format=schema).sampling.call_starts == starts
 
