@@ -25,6 +25,8 @@ class Markers(Record, frozen=True, kw_only=True):
     tool_closer: tuple[int, ...] = ()
     call_lead: str = "{"
     """The characters that can follow the tool opener in a call."""
+    value_tags: tuple[str, str] = ('"', '"')
+    """What opens and closes free text in a call."""
     channels: bool = False
     """A turn is a series of messages. `end` closes any of them, and a block may open after it."""
 

@@ -100,10 +100,11 @@ class ReasoningParser(msgspec.Struct, kw_only=True):
         return msgspec.structs.replace(self.params, close_at=min(self.params.close_at, self.requested_at))
 
     def _advance(self, rule: Rule, token: int) -> Step:
-        state = self.scan.state
-        if state.partial or state.phase in _DECIDED_BY_TEXT:
+        state, step = self.scan.state, self.scan.advance(rule, token)
+        moved_in_call = state.phase is Phase.IN_CALL and step.state != state
+        if state.partial or state.phase in _DECIDED_BY_TEXT or moved_in_call:
             self.decisive.add(token)
-        return self.scan.advance(rule, token)
+        return step
 
     def _cause(self, rule: Rule, token: int) -> ReasoningEnd:
         """Why the block would close, if `token` came next and closed it."""

@@ -5,7 +5,8 @@ The output stages, grammars and traces step through it here, and `kernels.sampli
 - A start marker opens a block only while the answer is blank. An end marker there is dropped. Once the
   answer has text, markers are text too, unless the model writes its turn as a series of messages.
 - If the request offers tools, a call inside a block is a draft. It counts only if the turn ends before
-  any other text. A tool opener that no call follows is a mention.
+  any other text. A tool opener that no call follows is a mention. `call_syntax` finds where a draft that
+  was never closed gives way to prose.
 - The tokens between a block's markers are spent, out of one budget for the whole response.
 - When the budget is spent, or the sequence has reached `close_at`, the phrase is forced. It goes on from
   wherever the block already ends in a part of it. It waits for a draft to be decided, and for three tokens
@@ -18,6 +19,8 @@ from typing import NamedTuple
 
 import msgspec
 
+from tokenbus.schemas import call_syntax
+from tokenbus.schemas.call_syntax import overlap
 from tokenbus.schemas.model import Markers
 from tokenbus.schemas.params import Phrase, ThinkingParams
 
@@ -126,6 +129,8 @@ class State(NamedTuple):
     """How many tokens of the phrase the block ends in."""
     missing: int = 0
     """How many bytes the block's last character lacks."""
+    syntax: int = call_syntax.START
+    """In a call, the state of `call_syntax`."""
 
 
 class Run(NamedTuple):
@@ -163,6 +168,8 @@ class _Symbol(NamedTuple):
     """What the token is when it is not part of a marker."""
     ending: int
     """How many bytes its last character lacks; or -1 - n if it is nothing but n continuation bytes."""
+    syntax: bytes
+    """What it does to each state of `call_syntax`."""
 
 
 class Rule:
@@ -181,13 +188,16 @@ class Rule:
         self._named = markers.forcible.union(*self._spellings.values())
         self._lead = markers.call_lead.encode()
         self._symbols: dict[_Symbol, int] = {}
+        self._descriptions: dict[int, _Symbol] = {}
         self._symbol_of: dict[int, int] = {}
         self._steps: dict[tuple[State, int], Step] = {}
 
     def symbol(self, token: int) -> int:
         """A small number, shared by the tokens that the automaton cannot tell apart."""
         if (symbol := self._symbol_of.get(token)) is None:
-            symbol = self._symbols.setdefault(self._describe(token), len(self._symbols))
+            description = self._describe(token)
+            symbol = self._symbols.setdefault(description, len(self._symbols))
+            self._descriptions[symbol] = description
             self._symbol_of[token] = symbol
         return symbol
 
@@ -207,6 +217,9 @@ class Rule:
         delay = MAX_CHARACTER_WAIT if state.missing and not state.written else 0
         return Forced(phrase[state.written], delay, state.written < len(phrase) - len(end))
 
+    def _description(self, token: int) -> _Symbol:
+        return self._descriptions[self.symbol(token)]
+
     def _describe(self, token: int) -> _Symbol:
         piece = self.pieces[token]
         if text := piece.lstrip():
@@ -215,25 +228,34 @@ class Rule:
             lexeme = Lexeme.LEAD if is_lead else Lexeme.TEXT
         else:
             lexeme = Lexeme.SPACE if piece.strip(b"\r\n") else Lexeme.LINE_BREAK
-        return _Symbol(token if token in self._named else None, lexeme, _ending(piece))
+        syntax = call_syntax.effect(piece, self.markers.value_tags) if self.markers.tool else b""
+        return _Symbol(token if token in self._named else None, lexeme, _ending(piece), syntax)
 
     def _work_out(self, state: State, token: int) -> Step:
-        phase, unread, runs = state.phase, (*state.partial, token), []
+        phase, syntax, unread, runs = state.phase, state.syntax, (*state.partial, token), []
         cost = -len(state.partial) * (phase in IN_BLOCK)
         while unread and (lexed := self._lex(phase, state.tools, unread)):
             lexeme, length = lexed
             role, moves = _role(phase, lexeme), self._transitions[phase]
             cost += length * (phase in IN_BLOCK and role is not Role.END)
-            phase, unread = moves.get(lexeme, moves[Lexeme.TEXT]), unread[length:]
+            phase = moves.get(lexeme, moves[Lexeme.TEXT])
+            syntax = (
+                self._description(unread[0]).syntax[syntax] if phase is Phase.IN_CALL else call_syntax.START
+            )
+            if syntax == call_syntax.PROSE:
+                phase, syntax = Phase.THINKING, call_syntax.START
+            unread = unread[length:]
             runs.append(Run(length, role, phase))
         cost += len(unread) * (phase in IN_BLOCK)
 
         written = missing = 0
         if state.phase in IN_BLOCK and phase is Phase.THINKING:
-            phrase, ending = self.markers.phrase(state.phrase), self._describe(token).ending
-            written = _overlap((*phrase[: state.written], token), phrase)
+            phrase, ending = self.markers.phrase(state.phrase), self._description(token).ending
+            written = overlap((*phrase[: state.written], token), phrase)
             missing = ending if ending >= 0 else max(state.missing + ending + 1, 0)
-        return Step(State(state.tools, state.phrase, phase, unread, written, missing), cost, tuple(runs))
+        return Step(
+            State(state.tools, state.phrase, phase, unread, written, missing, syntax), cost, tuple(runs)
+        )
 
     def _lex(self, phase: Phase, tools: bool, tokens: tuple[int, ...]) -> tuple[Lexeme, int] | None:
         """The lexeme that `tokens` begin with, and its length. None while they could become a marker."""
@@ -247,7 +269,7 @@ class Rule:
                 return lexeme, len(marker)
         if any(marker[: len(tokens)] == tokens for marker in live.values()):
             return None
-        return self._describe(tokens[0]).lexeme, 1
+        return self._description(tokens[0]).lexeme, 1
 
 
 class ThinkingScan(msgspec.Struct):
@@ -292,7 +314,7 @@ def first_position(markers: Markers, prompt: list[int], params: ThinkingParams, 
     # As strings of one character a token, which Python searches quickly.
     text, start, end = ("".join(map(chr, ids)) for ids in (tokens, markers.start, markers.end))
     rest = text.rpartition(end)[2]
-    return offset + stop - (len(rest) - rest.index(start) if start in rest else _overlap(rest, start))
+    return offset + stop - (len(rest) - rest.index(start) if start in rest else overlap(rest, start))
 
 
 def _role(phase: Phase, lexeme: Lexeme) -> Role:
@@ -300,11 +322,6 @@ def _role(phase: Phase, lexeme: Lexeme) -> Role:
         return Role.ANSWER
     markers = {Lexeme.START: Role.START, Lexeme.END: Role.END}
     return markers.get(lexeme, Role.REASONING if phase in IN_BLOCK else Role.ANSWER)
-
-
-def _overlap(tokens: Sequence[object], marker: Sequence[object]) -> int:
-    """The length of the longest proper prefix of `marker` that `tokens` end with."""
-    return next((n for n in range(min(len(tokens), len(marker) - 1), 0, -1) if tokens[-n:] == marker[:n]), 0)
 
 
 def _ending(piece: bytes) -> int:

@@ -56,6 +56,8 @@ class ToolFormat(ABC):
     """The other parts of the syntax that a tokenizer may have as special tokens."""
     lead: str = "{"
     """The characters that can follow the opener in a call, past line breaks. Any other makes it a mention."""
+    value_tags = ('"', '"')
+    """What opens and closes free text in a call. Prose outside them ends a draft."""
 
     call: str
     """A call as the template writes it, with NAME and ARGUMENTS as placeholders."""

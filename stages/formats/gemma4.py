@@ -82,6 +82,7 @@ class Gemma4(ToolFormat):
     closer = "<tool_call|>"
     inner_tags = (QUOTE,)
     lead = "c"
+    value_tags = (QUOTE, QUOTE)
     call = "<|tool_call>call:NAMEARGUMENTS<tool_call|>"
     head = regex.compile(rf"<\|tool_call>\s*call:{NAME}\s*(?P<rest>\{{)")
     follow_up = r"<tool_call\|>"

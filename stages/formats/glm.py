@@ -14,6 +14,7 @@ class Glm47(XmlFormat):
     closer = "</tool_call>"
     inner_tags = ("<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>")
     lead = NAME_START
+    value_tags = ("<arg_key>", "</arg_value>")
     call = "<tool_call>NAMEARGUMENTS</tool_call>"
     head = regex.compile(rf"<tool_call>\n*{NAME}\s*(?P<rest><arg_key>|</tool_call>|\{{)")
     follow_up = closer

@@ -14,6 +14,7 @@ class Qwen3Coder(XmlFormat):
     opener = "<tool_call>"
     closer = "</tool_call>"
     lead = "<"
+    value_tags = ("<parameter=", "</parameter>")
     call = "<tool_call>\n<function=NAME>\nARGUMENTS</function>\n</tool_call>"
     between = "\n"
     alt_opener = "<function="

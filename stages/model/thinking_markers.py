@@ -14,10 +14,10 @@ from tokenbus.infra.settings import Settings
 from tokenbus.schemas.model import Markers
 from tokenbus.schemas.thinking import Phase, Rule, State, ThinkingScan
 from tokenbus.stages.formats import FORMATS
-from tokenbus.stages.formats.base import Thinking
+from tokenbus.stages.formats.base import Thinking, ToolFormat
 from tokenbus.stages.model.vocab import Vocab
 
-CLOSING_SENTENCE = "\n\nTime is up, so I will answer now."
+CLOSING_SENTENCE = "\n\nI need to stop thinking now and give my answer directly."
 """Chosen with `benchmarks/closing_sentence.py`."""
 ESCAPES = {"n": "\n", "r": "\r", "t": "\t", "\\": "\\"}
 _TAG = re.compile(r"<.*?>|\[.*?]")
@@ -46,6 +46,7 @@ def load_markers(settings: Settings, vocab: Vocab, template: str, tool_format: s
         else _encode(vocab, opener, "--tool-call-start"),
         tool_closer=_spell(vocab, form.closer if form else ""),
         call_lead=form.lead if form else "",
+        value_tags=(form or ToolFormat).value_tags,
         channels=thinking.channels,
     )
     _check(markers, vocab)

@@ -18,7 +18,7 @@ from tokenbus.schemas.model import Markers
 from tokenbus.schemas.params import INT32_MAX, Phrase, ThinkingParams
 from tokenbus.schemas.thinking import Rule, State, ThinkingScan
 
-PIECES = [b"{", b"b", b"c", b"d", b"\n", b" ", b"\xf0", b"x\xe2\x82", b"\x9f", b"\x9f\xa6"]
+PIECES = [b"{", b"b", b" c", b'"', b"\n", b" ", b"\xf0", b"x\xe2\x82", b"\x9f", b"\x9f\xa6"]
 TOKEN = st.integers(0, len(PIECES) - 1)
 SLOT = 1
 

@@ -1,11 +1,15 @@
 """What a sample's reply should be, worked out slowly from whole sequences and the tokenizer's own decode."""
 
+import re
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import groupby
 
 from tokenbus.schemas.params import StopParams, TextParams, ThinkingParams
+
+PROSE = re.compile(rb" [a-z\x80-\xff]+ +[a-z\x80-\xff]|[\xe3-\xed]")
+"""No case has a quote, so no call has a value."""
 
 
 class _Undecided(Exception):
@@ -95,9 +99,9 @@ class Labels:
         while (found := self._next("tool", "tool_closer", "end")) in (b"\n", b""):
             pass
         if found in (b"a", b"ab"):
-            self.calling = True
-            while (found := self._next("tool_closer", "end")) not in ("tool_closer", "end"):
-                pass
+            self.calling, body = True, found
+            while not PROSE.search(body) and isinstance(found := self._next("tool_closer", "end"), bytes):
+                body += found
             while self.is_open and (
                 found == "tool_closer" or (isinstance(found, bytes) and not found.strip())
             ):
