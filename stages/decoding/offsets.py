@@ -86,5 +86,5 @@ def failed(failure: Failure) -> Finish:
 
 def bad_row(rid: str, error: Exception) -> Finish:
     """The finish of a sample whose row could not be read."""
-    logger.error("Sample %s failed on a bad row", rid, exc_info=error)
+    logger.error("Sample %s failed on a bad row: %r", rid, error)
     return failed(Failure(message=f"The output stream broke: {error}.", status=500, code="bad_row"))
