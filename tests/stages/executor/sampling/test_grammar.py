@@ -4,13 +4,16 @@ import json
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.stages.tokenizer import models as m
 from tests.support.properties import tried
 from tokenbus.schemas.requests import OutputFormat, TextPrompt
-from tokenbus.stages.executor.sampling.grammar import Grammars
+from tokenbus.stages.executor.sampling.grammar import GrammarMask, Grammars
+from tokenbus.stages.executor.scheduler.plan import Chunk
+from tokenbus.stages.executor.worker.inputs import SlotState, StepRows
 from tokenbus.stages.structured_output.guidance import GrammarError
 
 EOS = {257, 258}
@@ -153,6 +156,26 @@ def test_the_turn_may_end_on_a_call_in_a_block_only_if_it_fits(caller, choice, t
     constraint, output = caller.grammars.compile(job).result(), caller.ids(f"<think>Hm. {thought}")
     assert (257 in caller.allowed(constraint.copy(), output)[0]) is may_end
     assert (257 in caller.allowed(constraint, output[:3], output[3:])[-1]) is may_end
+
+
+@pytest.mark.parametrize("written", ["", "<think>Hm.</think>", "<think>Hm.</think>\n\n"])
+@pytest.mark.parametrize(
+    ("ranking", "chosen"),
+    [
+        (["<tool_call>", "I", "{"], "<tool_call>"),
+        (["I", "<tool_call>", "{"], "{"),
+        (["I", "\n", "<tool_call>", "{"], "{"),
+    ],
+)
+def test_beside_a_format_a_call_begins_only_if_it_was_the_likeliest(caller, written, ranking, chosen):
+    form = OutputFormat(kind="json_schema", source='{"type": "object"}')
+    job = caller.served.job(m.chat("Hi", tools=[m.tool("f")]), output_format=form)
+    state = SlotState(0, job, 0, caller.ids(written), 0, 0, caller.grammars.compile(job).result())
+    logits, zero, mask = torch.zeros(1, caller.served.card.vocab_size), np.zeros(1, int), GrammarMask(1)
+    logits[0, caller.ids("".join(ranking))] = torch.arange(len(ranking), 0.0, -1)
+    mask.admit([state])
+    assert not mask.apply(logits, StepRows(1, [Chunk(0, 0, 1, 1, 0)], [state], *[zero] * 5, 1))
+    assert [logits.argmax()] == caller.ids(chosen)
 
 
 def test_output_that_breaks_the_grammar_is_an_error(plain):
