@@ -86,6 +86,6 @@ class TextParams(Record, frozen=True, kw_only=True):
     repairs_arguments: bool = False
     """Arguments that are slightly wrong JSON are repaired. A comma or a quote then waits for what follows."""
     tool_types: dict[str, dict[str, int]] = {}
-    """For formats with untyped values: by function and parameter, a bit for each JSON type allowed."""
+    """By offered function and parameter, a bit for each JSON type allowed, where values are untyped."""
     skip_special_tokens: bool = True
     include_stop: bool = False

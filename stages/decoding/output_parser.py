@@ -18,7 +18,7 @@ from tokenbus.schemas.thinking import Phase, Role, Rule
 from tokenbus.stages.decoding.incremental_detokenizer import IncrementalDetokenizer
 from tokenbus.stages.decoding.stop_strings import StopStrings
 from tokenbus.stages.formats import FORMATS
-from tokenbus.stages.formats.tool_parser import ToolParser
+from tokenbus.stages.formats.tool_parser import MAX_GAP, ToolParser
 from tokenbus.stages.model.vocab import Vocab
 
 _MARKERS = (Role.START, Role.END)
@@ -37,6 +37,11 @@ class DecodeConfig:
         self.opener_id = tags.pop(form.opener, None) if form else None
         self.tag_ids = vocab.special_ids.intersection(tags.values())
         """The format's other tags that are special tokens."""
+        markers = card.markers
+        self._text_ids = {*markers.start, *markers.end} if markers and not markers.channels else set()
+        """In a chat these are text, even if special, wherever they do not act as markers."""
+        if form and self.opener_id is not None and form.opener in form.begin + form.call:
+            self._text_ids.add(self.opener_id)
 
     def parses(self, text: TextParams) -> bool:
         """Whether the tool parser reads the answer. With channels, even plain text has a header."""
@@ -44,7 +49,9 @@ class DecodeConfig:
 
     def hides(self, special_token: int, text: TextParams) -> bool:
         """The tool opener is never hidden from the tool parser."""
-        return text.skip_special_tokens and not (text.parse_tools and special_token == self.opener_id)
+        if text.parse_tools and special_token == self.opener_id:
+            return False
+        return text.skip_special_tokens and not (text.split_reasoning and special_token in self._text_ids)
 
 
 class _Trim(msgspec.Struct):
@@ -53,10 +60,14 @@ class _Trim(msgspec.Struct):
     at_start: bool
     at_end: bool = False
     held: int = 0
+    blank: str = ""
+    """White space that the text begins with. It waits, since a marker after it would show it to be layout."""
 
     def push(self, text: str) -> str:
         if self.at_start:
-            text = text.lstrip("\r\n")
+            text, self.blank = (self.blank + text).lstrip("\r\n"), ""
+            if not self.at_end and text.isspace() and len(text) <= MAX_GAP:
+                text, self.blank = "", text
             self.at_start = not text
         if not self.at_end:
             return text
@@ -148,6 +159,9 @@ class OutputParser(msgspec.Struct, kw_only=True):
             if self.params.split_reasoning:
                 self._decode(config, self.decoder, tokens)
             self._write(config, self.decoder.flush(config.vocab))
+            if (trim := self.trim_answer) is not None and trim.blank:
+                self.trim_answer, self.in_reasoning = None, False
+                self._write(config, trim.blank)
         if self.stops is not None:
             self.answer += self.stops.release()
 
@@ -180,11 +194,13 @@ class OutputParser(msgspec.Struct, kw_only=True):
                 # No character spans a marker, and what follows one is not the start of the text.
                 self._write(config, decoder.flush(vocab))
                 self.in_reasoning = is_reasoning
+                if role in _MARKERS and self.trim_answer is not None:
+                    self.trim_answer.blank = ""
                 if is_hidden:
                     decoder.strip_space = False
                     continue
             if token == config.opener_id:
-                self.shows_tags = self.params.parse_tools
+                self.shows_tags = not config.hides(token, self.params)
             if token not in vocab.special_ids or self._shows(config, token):
                 self._write(config, decoder.push(vocab, token))
 

@@ -35,7 +35,7 @@ from tokenbus.stages.decoding.offsets import (
     failed,
 )
 from tokenbus.stages.decoding.output_parser import DecodeConfig, OutputParser
-from tokenbus.stages.formats.tool_parser import Ending, ToolParser
+from tokenbus.stages.formats.tool_parser import Ending, Parsed, ToolParser
 from tokenbus.stages.model.vocab import Vocab
 
 _Row = tuple[int, list[int], str, str, Extras | None]
@@ -86,7 +86,8 @@ class DecodeStatus(msgspec.Struct, kw_only=True):
             )
         reasoning, answer = parser.take()
         if self.calls is not None:
-            answer, extras = _parse_calls(self.calls, config, answer, extras)
+            parsed, extras = _parse_calls(self.calls, config, answer, extras)
+            reasoning, answer = reasoning + parsed.reasoning, parsed.content
         return reasoning, "" if parser.params.calls_only else answer, extras
 
 
@@ -206,7 +207,7 @@ def _last_row(offset: int, finish: Finish) -> _Row:
 
 def _parse_calls(
     parser: ToolParser, config: DecodeConfig, answer: str, extras: Extras | None
-) -> tuple[str, Extras | None]:
+) -> tuple[Parsed, Extras | None]:
     assert config.tools is not None
     finish = extras.finish if extras is not None else None
     parsed = parser.feed(config.tools, answer, _how_it_ended(finish, config) if finish else None)
@@ -214,7 +215,7 @@ def _parse_calls(
         finish = replace(finish, reason="tool_calls")
     if parsed.calls or finish is not None:
         extras = replace(extras or Extras(), tool_calls=parsed.calls, finish=finish)
-    return parsed.content, extras
+    return parsed, extras
 
 
 def _how_it_ended(finish: Finish, config: DecodeConfig) -> Ending:

@@ -30,6 +30,8 @@ NAME = r'(?P<name>[^\s\x00-\x1f<>\[\]{}"\\]{1,256}+)'
 NAME_START = string.ascii_letters + "_"
 MAX_TAGS_LENGTH = 512
 """The most characters that one of a format's patterns can match."""
+_AFTER_JSON = r"""[}\]]|(?P<overrun>\{|,?\s*(?:"[^"\n]{1,64}"|'[^'\n]{1,64}')\s*:|,\s*\w{1,64}:)"""
+"""A bracket too many, or arguments that go on although their object has closed."""
 
 
 class Thinking(NamedTuple):
@@ -99,6 +101,18 @@ class ToolFormat(ABC):
     @cached_property
     def after_call(self) -> regex.Pattern[str]:
         return regex.compile("|".join(filter(None, (self.head.pattern, self.follow_up))))
+
+    @cached_property
+    def after_json(self) -> regex.Pattern[str]:
+        return regex.compile(f"{self.after_call.pattern}|{_AFTER_JSON}")
+
+    def is_built_in(self, header: str) -> bool:
+        """With channels: whether a message's recipient is a built-in tool, and not a function."""
+        return False
+
+    def is_aside(self, header: str) -> bool:
+        """With channels: whether a message is not meant for the user."""
+        return False
 
     def call_id(self, digest: str, index: int) -> str:
         return f"call_{digest}{index:x}"

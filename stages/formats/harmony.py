@@ -1,6 +1,6 @@
 """gpt-oss: a turn is a series of messages, each with a header that names its channel and recipient.
 
-A message to a function is a call. The text of any other is content, once the thinking has been taken out.
+A message to a function is a call. One to the user is content, and any other is reasoning.
 """
 
 import regex
@@ -32,6 +32,12 @@ class Harmony(ToolFormat):
 
     def detect(self, chat_template: str) -> bool:
         return all(tag in chat_template for tag in ("<|start|>", "<|channel|>", "<|message|>", "commentary"))
+
+    def is_built_in(self, header: str) -> bool:
+        return "to=functions." not in header
+
+    def is_aside(self, header: str) -> bool:
+        return "<|channel|>final" not in header and ("to=" in header or "<|channel|>analysis" in header)
 
     def one_call(self, name: str, arguments: str, spell: Spell) -> str:
         """The model names the recipient after the channel, and its template names it before."""

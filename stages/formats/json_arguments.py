@@ -71,6 +71,8 @@ class _Expect(enum.IntEnum):
     KEY = enum.auto()
     COLON = enum.auto()
     VALUE = enum.auto()
+    EXTRA_BRACE = enum.auto()
+    """The object has closed after stray members. One more brace shows that they were arguments."""
 
 
 class ObjectCall(CallReader, kw_only=True, tag="ObjectCall"):
@@ -117,14 +119,21 @@ class ObjectCall(CallReader, kw_only=True, tag="ObjectCall"):
 
     def _read_between(self, form: "ToolFormat", char: str) -> str:
         match self.next, char:
+            case _Expect.EXTRA_BRACE, _ if char != "}":
+                self.done, self.unread = True, char
             case _, _ if char in SPACE:
                 pass
+            case _Expect.EXTRA_BRACE, "}":
+                self.done, self.whole = True, False
+                return self.strays + char
+            case _Expect.KEY, "}" if self.strays and self._has_both():
+                self.next = _Expect.EXTRA_BRACE
             case _Expect.KEY, ",":
                 pass
             case _Expect.COLON, ":":
                 self.next = _Expect.VALUE
             case _Expect.VALUE, "{" | '"' | "'" if self.key in _ARGUMENTS_KEYS and self.arguments is None:
-                self.next, self.arguments = _Expect.KEY, JsonArguments(repairs=self.repairs)
+                self.next, self.arguments, self.strays = _Expect.KEY, JsonArguments(repairs=self.repairs), ""
                 return self.read(form, char)
             case _Expect.VALUE, _ if char not in "<,}]":
                 return self._begin_part(form, char)
@@ -148,7 +157,7 @@ class ObjectCall(CallReader, kw_only=True, tag="ObjectCall"):
         self.next = _Expect.KEY
         if self.key == "name" and not self.name:
             self.name = unquote(text)
-        elif self.key not in ("id", "type") and text not in ("null", "None") and self.arguments is None:
+        elif self.key not in ("id", "type") and text not in ("null", "None"):
             self.strays += f', "{escape(self.key)}": {text}'
 
     def _has_both(self) -> bool:

@@ -7,6 +7,7 @@ quote waits for what follows it. After a flaw, everything waits for the end, whe
 import enum
 import json
 from contextlib import suppress
+from typing import Self
 
 import json_repair
 import msgspec
@@ -85,6 +86,12 @@ class JsonStream(msgspec.Struct, kw_only=True):
     sent_last: str = ""
     """Where the sent text stands: after a bracket, a colon or a whole value (`]`), or in a string (`"`)."""
     done: bool = False
+
+    @classmethod
+    def unreadable(cls, in_object: bool) -> Self:
+        """Passes on an object as it is, or the rest of one, and is never whole."""
+        scan = JsonScanner(brackets="{" * in_object, last="{")
+        return cls(repairs=False, scan=scan, state=_State.UNREADABLE)
 
     @property
     def whole(self) -> bool:

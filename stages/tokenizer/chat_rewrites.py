@@ -7,8 +7,9 @@ of them a template needs.
 import hashlib
 import json
 import re
+import secrets
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import groupby, takewhile
 from typing import Any
 
@@ -22,6 +23,9 @@ SYSTEM_ROLES = ("system", "developer")
 REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 RESULT_START, RESULT_END = "<tool_response>", "</tool_response>"
 SCHEMA_WORDS = ("description", "type", "properties", "required", "nullable")
+_GUARD, _ANCHOR = (str(10**20 + secrets.randbelow(10**20)) for _ in range(2))
+"""Marks that pass through a template's filters, and that `Conversation.restore` takes out again."""
+_TAG = re.compile(r"<.*?>|\[.*?]")
 
 
 @dataclass
@@ -31,6 +35,17 @@ class Conversation:
     form: ToolFormat
     source: str
     """The template's text."""
+    preambles: list[str] = field(default_factory=list)
+    """The texts that `text_at_calls` has kept from the template."""
+
+    def restore(self, rendered: str) -> str:
+        """Puts back into the template's output what rewrites have kept from it."""
+        for index, text in enumerate(self.preambles):
+            before, *after = rendered.split(f"{_ANCHOR}{index}_")
+            if after:
+                history, opener, head = before.rpartition(self.form.opener)
+                rendered = "".join([history, text, opener, head, *after])
+        return rendered.replace(_GUARD, "")
 
 
 def normalize(chat: Conversation) -> None:
@@ -57,6 +72,28 @@ def _normalized(message: Message, source: str) -> Message:
     for function in _functions(message):
         function["arguments"] = function.get("arguments") or "{}"
     return message
+
+
+def guard_mentions(chat: Conversation) -> None:
+    """Templates cut an answer at a thinking marker, so markers that are only text are hidden from them."""
+    start, end, _ = chat.form.thinking
+    for message in chat.messages:
+        if message["role"] == "assistant":
+            text = message["content"]
+            thinking, closed, _ = text.partition(end)
+            if text.lstrip().startswith(start):
+                length = len(thinking + closed)
+            else:  # The prompt may have opened the block. A mention stands after a space or a quote.
+                is_mention = start in thinking or thinking.endswith(tuple(" `'\"(*")) or _reasoning(message)
+                length = len(thinking + closed) if closed and not is_mention else 0
+            message["content"] = text[:length] + _guarded(text[length:], chat.form)
+
+
+def _guarded(text: str, form: ToolFormat) -> str:
+    start, end, channels = form.thinking
+    for tag in () if channels else _TAG.findall(start + end):
+        text = text.replace(tag, tag[0] + _GUARD + tag[1:])
+    return text
 
 
 # Tools
@@ -231,7 +268,8 @@ def calls_as_text(chat: Conversation) -> None:
     arguments_as_objects(chat)
     for message in chat.messages:
         if calls := [(function["name"], function["arguments"]) for function in _functions(message)]:
-            message["content"] = _joined(message["content"], chat.form.write(calls), by="\n")
+            written = _guarded(chat.form.write(calls), chat.form)
+            message["content"] = _joined(message["content"], written, by="\n")
             del message["tool_calls"]
 
 
@@ -241,6 +279,19 @@ def text_before_calls(chat: Conversation) -> None:
         if _calls(message) and message["content"].strip():
             calls = {"role": "assistant", "content": "", "tool_calls": message.pop("tool_calls")}
             chat.messages.insert(index + 1, calls)
+
+
+def text_at_calls(chat: Conversation) -> None:
+    """For a template that puts the text beside calls after their results, and ends the turn there.
+
+    It gets the calls alone, with an anchor in the first one's name, and `restore` puts the text before that.
+    """
+    _merge_neighbours(chat, "assistant")
+    for message in chat.messages[:-1]:
+        if _calls(message) and message["content"]:
+            _functions(message)[0]["name"] += f"{_ANCHOR}{len(chat.preambles)}_"
+            chat.preambles.append(message["content"].strip())
+            message["content"] = ""
 
 
 def text_into_reasoning(chat: Conversation) -> None:
@@ -314,7 +365,7 @@ def _functions(message: Message) -> list[dict[str, Any]]:
 
 
 def _reasoning(message: Message) -> str:
-    return next((message[field] for field in REASONING_FIELDS if message.get(field)), "")
+    return next((message[name] for name in REASONING_FIELDS if message.get(name)), "")
 
 
 def _mentions(source: str, role: str) -> bool:

@@ -73,6 +73,8 @@ class Probe(NamedTuple):
     rewrite: Rewrite
     messages: list[Message]
     function: dict[str, Any] = TOOL
+    order: tuple[str, ...] = ()
+    """Sentinels that must be rendered in this order."""
 
 
 PROBES = (
@@ -94,6 +96,7 @@ PROBES = (
     Probe(rewrite.results_as_text, [USER, *PARALLEL_ROUND]),
     Probe(rewrite.system_as_user, [SYSTEM, USER, *ROUND]),
     Probe(rewrite.text_before_calls, [USER, SPOKEN_A, _result("a"), SPOKEN_B, _result("b")]),
+    Probe(rewrite.text_at_calls, [USER, SPOKEN_A, _result("a")], order=("probe_a_text", "probe_a_result")),
     Probe(rewrite.text_into_reasoning, [USER, SPOKEN_A | {"reasoning": "Hm."}, _result("a")]),
     Probe(rewrite.stray_results_as_text, [USER, ANSWER, _result("a"), MORE]),
     Probe(rewrite.begin_with_user, [ANSWER, USER]),
@@ -127,10 +130,10 @@ class ChatTemplate:
             self._rewrites.append(rewrite.parse_arguments)
         if self._leaves_out_history():
             return
-        for remedy, messages, function in PROBES:
-            if self._shows(messages, function=function):
+        for remedy, messages, function, order in PROBES:
+            if self._shows(messages, function=function, order=order):
                 continue
-            if remedy in LAST_RESORTS or self._shows(messages, remedy, function=function):
+            if remedy in LAST_RESORTS or self._shows(messages, remedy, function=function, order=order):
                 self._rewrites.append(remedy)
 
     def render(self, chat: ChatPrompt, *first: Rewrite) -> str:
@@ -139,7 +142,7 @@ class ChatTemplate:
 
     def _render(self, chat: ChatPrompt, rewrites: list[Rewrite]) -> str:
         conversation = Conversation(chat.messages, chat.tools, self._form, self.source)
-        for apply in (rewrite.normalize, *rewrites):
+        for apply in (rewrite.normalize, rewrite.guard_mentions, *rewrites):
             apply(conversation)
         messages = conversation.messages
         if self._images is not None:
@@ -153,7 +156,7 @@ class ChatTemplate:
             add_generation_prompt=chat.add_generation_prompt and not chat.continue_final_message,
             **variables,
         )
-        return str(texts[0])
+        return conversation.restore(str(texts[0]))
 
     def _leaves_out_history(self) -> bool:
         """Such a template is meant to show one message, and a rewrite would show other text instead."""
@@ -164,7 +167,13 @@ class ChatTemplate:
         messages = [USER, _calls("a")]
         return self._shows(messages) and not self._shows(messages, rewrite.parse_arguments)
 
-    def _shows(self, messages: list[Message], *more: Rewrite, function: dict[str, Any] = TOOL) -> bool:
+    def _shows(
+        self,
+        messages: list[Message],
+        *more: Rewrite,
+        function: dict[str, Any] = TOOL,
+        order: tuple[str, ...] = (),
+    ) -> bool:
         """Whether every sentinel is rendered, given the rewrites so far and `more`."""
         tools = [{"type": "function", "function": function}] if self._with_tools else []
         try:
@@ -172,6 +181,8 @@ class ChatTemplate:
         except Exception:  # A template may raise anything.
             return False
         if re.search("""type["']: ["']thinking""", text):  # It printed a list of parts without reading it.
+            return False
+        if sorted(order, key=text.find) != list(order):
             return False
         return all(sentinel in text for sentinel in SENTINEL.findall(json.dumps([messages, tools])))
 

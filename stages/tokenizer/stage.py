@@ -167,7 +167,7 @@ def _text_params(prompt: Prompt, options: GenerateOptions, form: ToolFormat | No
         calls_only=chat is not None and chat.tool_choice == "required",
         parallel_tool_calls=chat is None or chat.parallel_tool_calls,
         repairs_arguments=bool(functions),
-        tool_types={name: table for name, table in types.items() if table},
+        tool_types=types,
         skip_special_tokens=options.skip_special_tokens,
         include_stop=options.include_stop,
     )

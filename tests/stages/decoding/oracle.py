@@ -163,7 +163,7 @@ class Case:
 
     def texts(self, output, labels):
         """Reasoning and answer. Each stretch between markers is one call of the tokenizer's decode."""
-        decode, skip = self.vocab.tokenizer.decode, self.text.skip_special_tokens
+        decode = self.vocab.tokenizer.decode
         split = self.text.split_reasoning
         begun = self.text.continues_message if split else bool(self._shown(self.prompt))
         anchor = self.vocab.tokenizer.token_to_id("a")
@@ -171,14 +171,17 @@ class Case:
         parts = {True: "", False: ""}
         pairs = zip(output, kinds, strict=False)
         for (thinking, hidden), group in groupby(pairs, lambda pair: pair[1] if split else (False, False)):
-            tokens = [token for token, _ in group]
+            tokens = self._shown([token for token, _ in group])
             if not hidden:
-                parts[thinking] += decode([anchor, *tokens], skip)[1:] if begun else decode(tokens, skip)
-            begun = begun or hidden or bool(self._shown(tokens))
+                parts[thinking] += decode([anchor, *tokens], False)[1:] if begun else decode(tokens, False)
+            begun = begun or hidden or bool(tokens)
         return parts[True], parts[False]
 
     def _shown(self, tokens):
-        return [t for t in tokens if not (self.text.skip_special_tokens and t in self.vocab.special_ids)]
+        skipped = self.vocab.special_ids if self.text.skip_special_tokens else frozenset()
+        if self.text.split_reasoning and self.markers and not self.markers.channels:
+            skipped -= {*self.markers.start, *self.markers.end}
+        return [token for token in tokens if token not in skipped]
 
     def reply(self, sampled):
         """Tokens, reasoning, answer, reasoning tokens, finish reason, match and reasoning_end."""

@@ -97,7 +97,7 @@ def test_transformers_reads_the_same_calls(name, model_type):
 @pytest.mark.parametrize("name", FORMATS)
 def test_only_a_format_without_types_sends_them_with_its_jobs(tmp_path, name):
     types = serve(tmp_path, TEMPLATES[name]).job(chat("Hi", tools=TOOLS)).text.tool_types
-    assert bool(types) == (name in ("qwen3_coder", "glm45", "glm47")) and len(json.dumps(types)) < 200
+    assert any(types.values()) == (name in ("qwen3_coder", "glm45", "glm47")) and len(json.dumps(types)) < 200
 
 
 @pytest.mark.parametrize(
@@ -115,7 +115,7 @@ def test_no_stop_string_matches_a_header(says, stop, tools):
     preamble = f"<|channel|>commentary<|message|>Fig.{NEXT}"
     text = f"{ANALYSIS}Hm.{NEXT}{preamble}<|channel|>final <|constrain|>json<|message|>Fig,{stop}!"
     reply = says("harmony", text, tools, stop=[stop])
-    assert (reply.reasoning, reply.text, reply.finish.matched) == ("Hm.", "Fig.Fig,", stop)
+    assert (reply.reasoning, reply.text, reply.finish.matched) == ("Hm.", "Fig.\n\nFig,", stop)
 
 
 @pytest.mark.parametrize("name", FORMATS)
@@ -146,6 +146,46 @@ def test_a_call_that_ends_the_thinking_counts(says, name):
     reply = says(name, f"{FORMATS[name].thinking.start}Hm.{FORMATS[name].write(CALLS)}", TOOLS)
     assert (reply.reasoning, reply.text, reply.finish.reason) == ("Hm.", "", "tool_calls")
     assert [(function, json.loads(arguments)) for _, function, arguments in reply.calls] == CALLS
+
+
+@pytest.mark.parametrize("name", ["gemma4", "mistral", "glm47", "deepseek_v31"])
+@pytest.mark.parametrize("tools", [(), TOOLS], ids=["plain", "tools"])
+def test_special_markers_in_an_answer_are_text(says, name, tools):
+    form = FORMATS[name]
+    start, end, _ = form.thinking
+    text = f"Strip `{start}`, `{end}` and `{form.opener}` first."
+    assert says(name, f"{start}Hm.{end}{text}", tools).text == text
+    if tools:
+        reply = says(name, f"{start}Hm.{end}{form.write([('get_weather', {'city': text})])}", tools)
+        assert json.loads(reply.calls[0][2]) == {"city": text}
+
+
+@pytest.mark.parametrize("name", ["gemma4", "mistral", "hermes"])
+@pytest.mark.parametrize(("rest", "text"), [(" \nEND\nFig.", "Fig."), ("\n  Fig.", "  Fig."), (" ", " ")])
+def test_white_space_before_a_second_end_marker_is_dropped(says, name, rest, text):
+    start, end, _ = FORMATS[name].thinking
+    assert says(name, f"{start}Hm.{end}{rest.replace('END', end)}").text == text
+
+
+def test_a_function_that_was_not_offered_is_called_only_at_the_end_of_a_turn(says):
+    call = FORMATS["mistral"].write([("g", {})])
+    assert says("mistral", call, TOOLS).calls[0][1:] == ["g", "{}"]
+    reply = says("mistral", f"Write {call} for that.", TOOLS)
+    assert (reply.text, reply.calls, reply.finish.reason) == (f"Write {call} for that.", [], "stop")
+
+
+@pytest.mark.parametrize(
+    ("header", "tools"),
+    [
+        ("analysis to=python code", ()),
+        ("analysis to=browser.search code", TOOLS),
+        ("commentary to=functions.get_weather <|constrain|>json", ()),
+    ],
+)
+def test_a_message_to_a_tool_that_cannot_be_called_is_reasoning(says, header, tools):
+    text = f"{ANALYSIS}Hm.{NEXT}<|channel|>{header}<|message|>f(1){NEXT}{FINAL}Fig."
+    reply = says("harmony", text, tools, stop=["1"])
+    assert (reply.reasoning, reply.text, reply.calls) == ("Hm.\n\nf(1)", "Fig.", [])
 
 
 def test_a_missing_brace_is_supplied_only_if_the_model_ended_the_call(says):

@@ -89,8 +89,9 @@ def test_any_text_parses_alike_in_any_chunks_and_only_json_is_a_whole_call(name,
     starts = st.integers(0, len(call)).map(lambda end: call[:end])
     ends = st.integers(0, len(call)).map(lambda start: call[start:])
     text = "".join(data.draw(st.lists(starts | ends | st.sampled_from([*SCRAPS, *form.tags]), max_size=8)))
-    content, calls, complete = parse(name, text, ending=ending)
-    assert parse(name, *chunked(data, text), ending=ending) == (content, calls, complete)
+    options = {"ending": ending, "types": {data.draw(st.sampled_from("fg")): {}}}
+    content, calls, complete = parse(name, text, **options)
+    assert parse(name, *chunked(data, text), **options) == (content, calls, complete)
     assert calls or content == text or name == "harmony"
     assert not complete or all(isinstance(json.loads(arguments), dict) for _, arguments in calls)
 
@@ -318,16 +319,76 @@ def test_what_is_not_a_call_is_content(name, text):
         ("<|channel|>final <|constrain|>json<|message|>{}<|end|>", "{}"),
         (
             "<|channel|>commentary<|message|>A.<|end|><|start|>assistant<|channel|>final<|message|> B.",
-            "A. B.",
+            "A.\n\n B.",
         ),
         ("<|channel|>final Hi.", " Hi."),
-        ("<|channel|>commentary to=functions.f<|message|>{}", "{}"),
+        ("<|channel|>commentary to=functions.f<|message|>{}", ""),
     ],
 )
 def test_no_header_is_content(text, content):
     assert parse("harmony", *text, finds_calls=False) == (content, [], False)
     for end in range(1, len(text)):
         assert content.startswith(parse("harmony", text[:end], ending="cut", finds_calls=False)[0])
+
+
+QUOTABLE = [name for name in FORMATS if name != "harmony"]
+
+
+def written(name, function):
+    return ("<|python_tag|>" if name == "llama3_json" else "") + FORMATS[name].write(
+        [(function, {"a": "`b"})]
+    )
+
+
+@pytest.mark.parametrize("name", QUOTABLE)
+@pytest.mark.parametrize(
+    ("text", "function"),
+    [
+        ("Write `CALL` to call it.", "f"),
+        ("Write ``CALL``", "f"),
+        ("So:\n```xml\nCALL\nCALL\n```", "f"),
+        ("So:\n~~~\nCALL\n~~~\n", "f"),
+        ("Write CALL to call it.", "g"),
+    ],
+)
+def test_a_quoted_call_is_content(name, text, function):
+    text = text.replace("CALL", written(name, function))
+    assert parse(name, text, types={"f": {}}) == parse(name, *text, types={"f": {}}) == (text, [], False)
+    content, calls, complete = parse(name, f"{text}\n{written(name, 'f')} Done.", types={"f": {}})
+    assert (content, [call[0] for call in calls], complete) == (text.rstrip() + " Done.", ["f"], True)
+
+
+@pytest.mark.parametrize("name", QUOTABLE)
+def test_a_quotation_that_is_cut_short_is_content(name):
+    text = "Write `" + written(name, "f").partition("`b")[0]
+    assert parse(name, text, ending="cut") == (text, [], False)
+
+
+@pytest.mark.parametrize("name", QUOTABLE)
+@pytest.mark.parametrize(
+    ("text", "function"), [("", "g"), ("Sure.", "g"), ("It`s so.", "f"), ("```\na", "f")]
+)
+def test_a_call_that_ends_the_turn_is_no_quotation(name, text, function):
+    content, calls, complete = parse(name, *text, *written(name, function), types={"f": {}})
+    assert (content, complete) == (text, True)
+    assert [(called, json.loads(arguments)) for called, arguments in calls] == [(function, {"a": "`b"})]
+
+
+@pytest.mark.parametrize("name", [*JSON_FORMATS, "gemma4"])
+def test_a_brace_too_many_is_dropped(name):
+    assert whole_calls(name, with_arguments(name, '{"s": "a"}}')) == [("f", {"s": "a"})]
+
+
+@pytest.mark.parametrize("name", [*JSON_FORMATS, "gemma4"])
+def test_arguments_that_go_on_after_their_brace_are_no_whole_call(name):
+    content, [(_, arguments)], complete = parse(name, *with_arguments(name, '{"s": "a"}, "n": 2}'))
+    assert (content, arguments.replace(" ", ""), complete) == ("", '{"s":"a"},"n":2}', False)
+
+
+@pytest.mark.parametrize("name", ["mistral", "harmony", "deepseek_v31"])
+def test_a_second_object_is_no_whole_call(name):
+    text = '{"s": "a"}{"s": "b"}'
+    assert parse(name, *with_arguments(name, text)) == ("", [("f", text)], False)
 
 
 def test_arguments_wait_for_their_name_only_so_long():

@@ -143,6 +143,8 @@ def check_equals_transformers(template):
         for tools in (TOOLS, []):
             expected = reference(template, messages, tools)
             if expected is not None and not missing(expected, messages, tools):
+                if "zqlook" in expected.partition("zqsunny")[2]:  # It shows the text after the call's result.
+                    continue
                 compared += 1
                 ours = render(template, messages, tools)
                 assert ours == expected, f"{name}: {ours!r} is not {expected!r}"
@@ -167,6 +169,21 @@ def check_results_follow_their_calls(template):
     assert text.index("zqzone") < text.index("zqnoon"), text
 
 
+def check_text_beside_calls_changes_nothing_after_them(template):
+    """So the model's turn is as open after the results as it is without the text."""
+    bare = ONE | {"reasoning_content": None}
+    ending = render(template, [USER, bare, SUNNY], TOOLS).partition("zqsunny")[2]
+    for spoken in ([bare | {"content": "I zqlook."}], [says("assistant", "I zqlook."), bare]):
+        before, _, after = render(template, [USER, *spoken, SUNNY], TOOLS).partition("zqsunny")
+        assert "zqlook" in before and after == ending, before + after
+
+
+def check_mentions_of_markers_are_kept(template):
+    start, end, channels = FORMATS[detect(template) or "hermes"].thinking
+    for text in () if channels else (f"Use {start} then {end} to close.", f"Close with `{end}`."):
+        assert text in (rendered := render(template, [USER, says("assistant", text), AGAIN])), rendered
+
+
 def check_the_turn_holds_no_history(template):
     """And that it holds all of the generation prompt."""
     for name, messages in (USUAL | ODD).items():
@@ -183,4 +200,6 @@ def check_rendering(template):
     check_equals_transformers(template)
     check_nothing_is_missing(template)
     check_results_follow_their_calls(template)
+    check_text_beside_calls_changes_nothing_after_them(template)
+    check_mentions_of_markers_are_kept(template)
     check_the_turn_holds_no_history(template)

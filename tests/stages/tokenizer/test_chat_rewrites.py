@@ -70,6 +70,22 @@ TEMPLATES = {
         + CALLS
     ),
     "named results": template(only("m.role == 'tool'", "{{ 'from ' + m.name }}") + TURN + CALLS),
+    "splits at the end marker": template("[{{ m.role }}]{{ m.content.split('</think>')[-1] }}" + CALLS),
+    "text after results": template(
+        only(
+            "m.role != 'tool'",
+            only(
+                "loop.first or m.role != 'assistant' or loop.previtem.role not in ('assistant', 'tool')",
+                "[{{ m.role }}]",
+            )
+            + "{% for c in m.tool_calls %}<tool_call>{{ c.function | tojson }}</tool_call>{% endfor %}"
+            + "{% set rest = namespace(open=true) %}{% for next in messages[loop.index:] %}"
+            + "{% set rest.open = rest.open and next.role == 'tool' %}"
+            + only("rest.open", "[result]{{ next.content }}")
+            + "{% endfor %}"
+            + only("m.content", "{{ m.content }}[end]"),
+        )
+    ),
     "turns end with text": template(
         only(
             "m.role == 'user' or (m.role == 'assistant' and not m.tool_calls)",
@@ -113,6 +129,31 @@ def test_each_call_is_followed_by_its_own_result():
         '[user]A zqquestion?[call zqweather]{"city": "zqoslo é"}[tool]zqsunny'
         '[call zqclock]{"offset": 2, "zone": "zqzone"}[tool]zqnoon[assistant]'
     )
+
+
+def test_text_that_a_template_would_put_after_the_results_goes_before_its_call():
+    later = r.says("assistant", "Next.", tool_calls=[r.call("g", "{}", 2)])
+    first = r.says("assistant", None, tool_calls=[r.call("f", "{}", 1)])
+    messages = [r.USER, r.says("assistant", "Sure."), first, r.SUNNY, later, r.NOON]
+    assert r.render(TEMPLATES["text after results"], messages) == (
+        "[user]A zqquestion?[end][assistant]"
+        'Sure.<tool_call>{"name": "f", "arguments": {}}</tool_call>[result]zqsunny'
+        'Next.<tool_call>{"name": "g", "arguments": {}}</tool_call>[result]zqnoon[assistant]'
+    )
+
+
+@pytest.mark.parametrize(
+    ("content", "shown"),
+    [
+        ("<think>Hm. </think>Fig.", "Fig."),
+        ("Hm.\n</think>Fig.", "Fig."),
+        ("<think>Hm.</think>End with </think>.", "End with </think>."),
+        ("As in <think>a</think>b.", "As in <think>a</think>b."),
+    ],
+)
+def test_only_thinking_that_begins_an_answer_is_left_to_the_template(content, shown):
+    text = r.render(TEMPLATES["splits at the end marker"], [r.USER, r.says("assistant", content), r.AGAIN])
+    assert f"[assistant]{shown}[user]" in text
 
 
 def test_results_become_one_user_message():
