@@ -14,8 +14,8 @@ import torch
 from timing import microseconds
 
 from tokenbus.kernels.layout import SampleRows
-from tokenbus.kernels.sampling.budget import force_phrase, scan_history
-from tokenbus.kernels.sampling.budget_table import FORCED_LOGIT, Field, RuleTable
+from tokenbus.kernels.sampling.thinking_budget import force_phrase, scan_history
+from tokenbus.kernels.sampling.thinking_budget_table import FORCED_LOGIT, Field, RuleTable
 from tokenbus.schemas.model import Markers
 from tokenbus.schemas.thinking import Rule, State
 

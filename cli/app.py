@@ -16,8 +16,8 @@ from tokenbus import __version__
 from tokenbus.cli.bench.workloads import WORKLOADS
 from tokenbus.cli.decode import decode
 from tokenbus.cli.flag_values import STAGES, check_moments, join_modules, parse_extra_body
-from tokenbus.cli.flags import Target, hide_secrets, parse_settings, with_settings, with_target
 from tokenbus.cli.requirements import requirements
+from tokenbus.cli.settings_parser import Target, hide_secrets, parse_settings, with_settings, with_target
 from tokenbus.infra.errors import StartupError, UsageError
 from tokenbus.infra.redaction import RedactingFormatter
 from tokenbus.infra.settings import Settings, inherited_settings, variable_of

@@ -13,7 +13,7 @@ from rich.text import Text
 from tokenbus.cli.connect import Source, run_on
 from tokenbus.cli.display import clock, plain, print_json, terminal
 from tokenbus.cli.flag_values import parse_moment
-from tokenbus.cli.flags import Target
+from tokenbus.cli.settings_parser import Target
 from tokenbus.infra.bus import BusError
 from tokenbus.infra.bus.membership import HEARTBEAT_INTERVAL
 from tokenbus.infra.bus.reads import broker_offset

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from tokenbus.cli.escape import escaped
-from tokenbus.cli.flags import Target
+from tokenbus.cli.settings_parser import Target
 from tokenbus.infra.bus import Bus, BusError
 from tokenbus.infra.bus.catalog import attach, models_on
 from tokenbus.infra.errors import StartupError

@@ -10,7 +10,7 @@ from tokenbus.cli import recording
 from tokenbus.cli.connect import Source, no_request, run_on
 from tokenbus.cli.display import counted, print_json
 from tokenbus.cli.escape import escaped
-from tokenbus.cli.flags import Target
+from tokenbus.cli.settings_parser import Target
 from tokenbus.infra.bus import Bus
 from tokenbus.infra.bus.reads import message_at, stream_info
 from tokenbus.infra.bus.streams import RECORDS

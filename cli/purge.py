@@ -7,7 +7,7 @@ from rich.filesize import decimal
 from tokenbus.cli.connect import Source, run_on
 from tokenbus.cli.display import print_json
 from tokenbus.cli.escape import escaped
-from tokenbus.cli.flags import Target
+from tokenbus.cli.settings_parser import Target
 from tokenbus.infra.diagnostics.purge import Contents, UnfinishedError, contents, purge_running, purge_stopped
 from tokenbus.infra.errors import StartupError
 from tokenbus.infra.process.offline_broker import changing
@@ -17,7 +17,7 @@ def run_purge(target: Target, timeout: float, *, yes: bool, force: bool, as_json
     if not yes and not sys.stdin.isatty():
         raise StartupError("There is no terminal to ask on. Give --yes to erase without being asked.")
     # Looking comes first, and apart: a stopped server's folder is not touched unless all is agreed.
-    live, held = run_on(target, _survey)
+    live, held = run_on(target, _contents)
     for model, one in held.items():
         if one.unfinished and not live and not force:
             raise StartupError(_refusal([model], "Run the server until they end"))
@@ -44,7 +44,7 @@ def run_purge(target: Target, timeout: float, *, yes: bool, force: bool, as_json
     run_on(target, erase, changing)
 
 
-async def _survey(source: Source) -> tuple[bool, dict[str, Contents]]:
+async def _contents(source: Source) -> tuple[bool, dict[str, Contents]]:
     return source.live, {bus.streams.model: await contents(bus) for bus in await source.buses()}
 
 

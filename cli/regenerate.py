@@ -19,7 +19,7 @@ from msgspec.structs import asdict, replace
 from tokenbus.cli.connect import Source, run_on
 from tokenbus.cli.display import without_image_bytes
 from tokenbus.cli.escape import escaped
-from tokenbus.cli.flags import Target
+from tokenbus.cli.settings_parser import Target
 from tokenbus.infra.bus import PARTITIONS, TEXT, TOKENS, Bus, Membership, notices
 from tokenbus.infra.bus.identity import WEIGHTS, on_record
 from tokenbus.infra.bus.streams import MAX_AGE

@@ -15,8 +15,8 @@ import msgspec
 from tokenbus.cli import recording
 from tokenbus.cli.display import counted, plain, print_json, terminal
 from tokenbus.cli.escape import escaped, json_line
-from tokenbus.cli.flags import Target
 from tokenbus.cli.lookup import history_of, status_of
+from tokenbus.cli.settings_parser import Target
 from tokenbus.infra.bus import SAMPLED, TEXT, TOKENS
 from tokenbus.infra.bus.streams import Log
 from tokenbus.infra.diagnostics.history import Entry, History, Output, outputs

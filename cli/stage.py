@@ -21,7 +21,7 @@ from tokenbus.infra.bus.identity import LORA, WEIGHTS, Identity, join
 from tokenbus.infra.process.broker import data_folder, running_broker_url, wait_for_another_broker
 from tokenbus.infra.process.lifecycle import SIGNALS, drain_on_signal, listeners, report
 from tokenbus.infra.process.listener import gateway_listener
-from tokenbus.infra.runtime.log_stage import LogStage
+from tokenbus.infra.runtime.output_stage import OutputStageRunner
 from tokenbus.infra.runtime.reaper import Reaper
 from tokenbus.infra.runtime.tokenizer_worker import TokenizerWorker
 from tokenbus.infra.settings import Settings
@@ -113,7 +113,7 @@ async def _run_text_stage(stage: Stage, settings: Settings) -> None:
     card = load_card(settings, folder, vocab)
     identity = describe_model(folder, vocab, card)
     await _join(settings, identity)
-    worker: TokenizerWorker | LogStage
+    worker: TokenizerWorker | OutputStageRunner
     if stage == "tokenizer":
         from tokenbus.stages.tokenizer.stage import Tokenizer
 
@@ -124,13 +124,15 @@ async def _run_text_stage(stage: Stage, settings: Settings) -> None:
         from tokenbus.stages.output_processor.stage import OutputProcessor
 
         bus = await Bus.connect(settings, stage)
-        worker = LogStage(bus, stage, card, lambda: OutputProcessor(vocab, card))
+        worker = OutputStageRunner(bus, stage, card, lambda: OutputProcessor(vocab, card))
         owned = cast(Callable[[], list[OutputProcessor]], worker.logics)
         worker.duties.append(Reaper(bus, lambda: (one for logic in owned() for one in logic.live())).run)
     else:
         from tokenbus.stages.detokenizer.stage import Detokenizer
 
-        worker = LogStage(await Bus.connect(settings, stage), stage, card, lambda: Detokenizer(vocab, card))
+        worker = OutputStageRunner(
+            await Bus.connect(settings, stage), stage, card, lambda: Detokenizer(vocab, card)
+        )
     drain_on_signal(worker.drain)
     await worker.run(partial(_ready, stage))
 

@@ -15,7 +15,7 @@ from tokenbus.cli.decode import plain_data
 from tokenbus.cli.display import clock, without_image_bytes
 from tokenbus.cli.escape import escaped, json_line
 from tokenbus.cli.flag_values import parse_moment
-from tokenbus.cli.flags import Target
+from tokenbus.cli.settings_parser import Target
 from tokenbus.infra.bus import JOBS, PRIORITY_JOBS, REQUESTS, SAMPLED, TEXT, TOKENS, Bus
 from tokenbus.infra.bus.reads import Stored, broker_offset, position_at
 from tokenbus.infra.bus.streams import LOGS, QUEUES, Stream

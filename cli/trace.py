@@ -9,8 +9,8 @@ from rich.text import Text
 
 from tokenbus.cli.display import counted, plain, print_json, terminal, without_image_bytes
 from tokenbus.cli.escape import json_line
-from tokenbus.cli.flags import Target
 from tokenbus.cli.lookup import history_of, list_recent, local_time, status_of
+from tokenbus.cli.settings_parser import Target
 from tokenbus.infra.bus import SAMPLED, TEXT, TOKENS
 from tokenbus.infra.diagnostics.history import Entry, History, Output, Row, Token, outputs, rows_of, tokens_of
 from tokenbus.schemas.base import Failure

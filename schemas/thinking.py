@@ -1,6 +1,6 @@
 """The one definition of thinking: a finite automaton on token ids.
 
-The output stages, grammars and traces step through it here, and `kernels.sampling.budget` runs it as a table.
+The output stages, grammars and traces step through it here, and the budget kernels run it as a table.
 
 - A start marker opens a block only while the answer is blank. An end marker there is dropped. Once the
   answer has text, markers are text too, unless the model writes its turn as a series of messages.

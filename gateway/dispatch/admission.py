@@ -40,7 +40,7 @@ class Admission:
     def __init__(self, bus: Bus) -> None:
         self._bus = bus
         self.log_ends: dict[str, int] = {}
-        """Each log's last position at the latest survey. Records share the dict, so it is never changed."""
+        """Each log's last position at the latest poll. Records share the dict, so it is never changed."""
         self.text_start = 0
         self.longest_life = math.inf
         self._full = False
@@ -85,7 +85,7 @@ class Admission:
         if oldest:
             self._oldest.append((time.monotonic(), oldest))
 
-    async def survey(self) -> None:
+    async def poll_logs(self) -> None:
         """Look at how full the streams are. Raises BusError."""
         infos = await asyncio.gather(*(stream_info(self._bus, stream) for stream in (*KEPT_LOGS, *QUEUES)))
         logs = {log.name: info for log, info in zip(KEPT_LOGS, infos, strict=False)}

@@ -347,11 +347,11 @@ class Upkeep:
                 await notices.announce(self._bus, self._dispatcher.lease())
                 await asyncio.sleep(notices.INTERVAL)
 
-    async def survey(self) -> None:
-        """A task apart from `run`, because a survey waits for the broker."""
+    async def poll_logs(self) -> None:
+        """A task apart from `run`, because a poll waits for the broker."""
         while True:
             with suppress(BusError):
-                await self._dispatcher.admission.survey()
+                await self._dispatcher.admission.poll_logs()
                 self._dispatcher.output_reader.fail_discarded(self._dispatcher.admission.text_start)
             await asyncio.sleep(notices.INTERVAL)
 

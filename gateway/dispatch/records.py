@@ -14,8 +14,8 @@ from tokenbus.schemas.ids import partition_of
 from tokenbus.schemas.pooling import AnyRequest
 from tokenbus.schemas.records import Lifetime, Outcome, RequestRecord
 from tokenbus.schemas.requests import TokenizeReqInput, TokenizerVerdict
-from tokenbus.schemas.stamping import timeline_from_stamps
 from tokenbus.schemas.timeline import Timeline, build_timeline, clock_offset, slowest
+from tokenbus.schemas.timestamps import timeline_from_stamps
 
 
 def opened(

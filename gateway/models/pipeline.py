@@ -79,8 +79,8 @@ class Pipeline:
         await pipeline.adapters.read()
         with suppress(
             BusError
-        ):  # Without a survey, nothing would keep room in the logs for the first requests.
-            await pipeline.dispatcher.admission.survey()
+        ):  # Without a poll, nothing would keep room in the logs for the first requests.
+            await pipeline.dispatcher.admission.poll_logs()
         return pipeline
 
     async def run(self) -> None:
@@ -90,7 +90,7 @@ class Pipeline:
         background = (
             self.dispatcher.output_reader.run(),
             upkeep.run(),
-            upkeep.survey(),
+            upkeep.poll_logs(),
             self.collector.run(),
             heart,
         )

@@ -11,7 +11,7 @@ from typing import ClassVar
 
 import msgspec
 
-from tokenbus.schemas import quarantine, stamping
+from tokenbus.schemas import quarantine, timestamps
 from tokenbus.schemas.base import Failure, Message
 from tokenbus.schemas.control import AbortReq, Claim, ClaimVerdict, EndThinkingReq, HolderNote, StopReq
 from tokenbus.schemas.model import ModelCard
@@ -29,7 +29,7 @@ from tokenbus.stages.decoding.offsets import (
 )
 from tokenbus.stages.decoding.output_parser import DecodeConfig
 from tokenbus.stages.model.vocab import Vocab
-from tokenbus.stages.output_processor.sample import LiveSample
+from tokenbus.stages.output_processor.sample_state import LiveSample
 
 
 class _Snapshot(msgspec.Struct):
@@ -148,7 +148,7 @@ class OutputProcessor:
         samples = {rid: self._live[rid] for rid in claim.rids if rid in self._live}
         if granted:
             for sample in samples.values():
-                sample.stamps = stamping.claimed(sample.stamps, out.stored)
+                sample.stamps = timestamps.claimed(sample.stamps, out.stored)
         if any(sample.ownership.guilty for sample in samples.values()):
             for rid, sample in samples.items():
                 self._cut(out, rid, sample, failed(quarantine.EXECUTOR.failure), sample.offsets.offset)

@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 from tests.cli.debugging import tokenbus
 from tokenbus.cli import serve, stage
 from tokenbus.cli.app import app
-from tokenbus.cli.flags import flag_of
+from tokenbus.cli.settings_parser import flag_of
 from tokenbus.infra.errors import UsageError
 from tokenbus.infra.redaction import without_secrets
 from tokenbus.infra.settings import FLAGS, Settings, variable_of

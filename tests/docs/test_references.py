@@ -14,7 +14,7 @@ from tests.docs.pages import BLOCKS, COMMANDS, PAGES, README, ROOT, SPANS
 from tokenbus.cli.app import STAGES, app
 from tokenbus.cli.bench.workloads import WORKLOADS
 from tokenbus.cli.flag_values import join_modules
-from tokenbus.cli.flags import parse_settings
+from tokenbus.cli.settings_parser import parse_settings
 from tokenbus.gateway.api.routes import dialects
 from tokenbus.infra.settings import FLAGS, variable_of
 

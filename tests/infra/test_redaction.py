@@ -3,7 +3,7 @@ import logging
 
 import pytest
 
-from tokenbus.cli.flags import parse_settings
+from tokenbus.cli.settings_parser import parse_settings
 from tokenbus.infra.redaction import RedactingFormatter, without_secrets
 from tokenbus.infra.settings import Settings
 

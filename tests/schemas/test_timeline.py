@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tokenbus.schemas import stamping
+from tokenbus.schemas import timestamps
 from tokenbus.schemas.outputs import Extras, SampleStats
 from tokenbus.schemas.timeline import RequestStage, Stamps, build_timeline, clock_offset, slowest
 
@@ -39,15 +39,15 @@ def test_slices_fill_a_requests_life_in_order_whatever_the_clocks_say(received, 
 
 
 def test_an_attempt_that_gave_no_token_was_waiting_and_a_later_takeover_changes_nothing():
-    stamps = stamping.sampled(stamping.claimed(Stamps(), 10), [], stats(waited=1), 12)
-    stamps = stamping.sampled(stamping.claimed(stamps, 20), [7], stats(waited=2), 25)
+    stamps = timestamps.sampled(timestamps.claimed(Stamps(), 10), [], stats(waited=1), 12)
+    stamps = timestamps.sampled(timestamps.claimed(stamps, 20), [7], stats(waited=2), 25)
     assert stamps == Stamps(claimed=20, scheduled=22, first_sampled=25)
-    assert stamping.sampled(stamping.claimed(stamps, 30), [8], stats(waited=3), 35) == stamps
+    assert timestamps.sampled(timestamps.claimed(stamps, 30), [8], stats(waited=3), 35) == stamps
 
 
 @pytest.mark.parametrize(("waited", "scheduled"), [(-60, 10), (60, 12)])
 def test_an_executors_clock_that_jumps_stays_between_its_stored_messages(waited, scheduled):
-    assert stamping.sampled(Stamps(claimed=10), [7], stats(waited), 12).scheduled == scheduled
+    assert timestamps.sampled(Stamps(claimed=10), [7], stats(waited), 12).scheduled == scheduled
 
 
 def test_a_request_follows_its_least_advanced_sample_and_then_its_latest():

@@ -16,8 +16,8 @@ from tokenbus.schemas.base import Message, Record
 from tokenbus.schemas.outputs import BatchOutput, BatchStrOutput, Extras, Finish, unseen
 from tokenbus.schemas.params import INT32_MAX
 from tokenbus.schemas.records import PromptRecord, RequestRecord
-from tokenbus.schemas.stamping import timeline_from_logs
 from tokenbus.schemas.timeline import Timeline
+from tokenbus.schemas.timestamps import timeline_from_logs
 
 BOUNDARIES = (SAMPLED, TOKENS, TEXT)
 _NO_EXTRAS = Extras()

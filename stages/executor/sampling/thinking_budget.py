@@ -8,8 +8,8 @@ from collections.abc import Sequence
 
 import torch
 
-from tokenbus.kernels.sampling.budget import force_phrase, scan_history
-from tokenbus.kernels.sampling.budget_table import Field, RuleTable
+from tokenbus.kernels.sampling.thinking_budget import force_phrase, scan_history
+from tokenbus.kernels.sampling.thinking_budget_table import Field, RuleTable
 from tokenbus.schemas.model import Markers
 from tokenbus.schemas.thinking import Rule, State, first_position
 from tokenbus.stages.executor.sampling.processor import LogitsProcessor

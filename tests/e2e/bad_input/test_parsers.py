@@ -23,7 +23,7 @@ from tokenbus.cli.bench.stream import Stopwatch
 from tokenbus.cli.display import clock
 from tokenbus.cli.escape import JOINERS, escaped, json_line
 from tokenbus.cli.flag_values import parse_moment
-from tokenbus.cli.flags import REPEATABLE, TYPES, parse_settings
+from tokenbus.cli.settings_parser import REPEATABLE, TYPES, parse_settings
 from tokenbus.gateway import multimodal
 from tokenbus.gateway.api.anthropic.render import input_of
 from tokenbus.gateway.api.common.content_blocks import decode_reasoning, encode_reasoning

@@ -37,7 +37,7 @@ async def limit(stand, stream, **limits):
     await stand.bus.link.js.update_stream((await stream_info(stand.bus, stream)).config.evolve(**limits))
 
 
-async def surveyed(stand):
+async def polled(stand):
     """Wait until a lone gateway has told of its requests, and then looked at the streams."""
     leases = []
     async with notices.listening(stand.bus, leases.append):
@@ -61,7 +61,7 @@ async def test_a_log_near_its_limit_or_a_full_queue_refuses_new_work(stand):
     request, response = await stand.begin(gateway, STREAM)
     for offset in range(33):
         await stand.say(request, (0, offset, "a"))
-    await surveyed(stand)
+    await polled(stand)
     assert await refusal(gateway) == (503, "bus_full")
     assert await finishes(stand, request, response, 33)
 
@@ -74,7 +74,7 @@ async def test_a_log_near_its_limit_or_a_full_queue_refuses_new_work(stand):
     await eventually(is_taken)
     await limit(stand, JOBS, max_msgs=1)
     await stand.bus.link.js.publish(stand.bus.streams.subject(JOBS), b"a job")
-    await surveyed(stand)
+    await polled(stand)
     assert await refusal(gateway) == (503, "bus_full")
 
 

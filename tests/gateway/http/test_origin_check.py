@@ -4,7 +4,7 @@ import pytest
 from starlette.testclient import TestClient
 
 from tests.gateway.http.test_auth import fine, route
-from tokenbus.cli.flags import parse_settings
+from tokenbus.cli.settings_parser import parse_settings
 from tokenbus.gateway.api.common.errors import openai_error_response
 from tokenbus.gateway.http.app import Dialect, build_app
 from tokenbus.gateway.http.auth import Keys, require_admin

@@ -18,7 +18,7 @@ from tokenbus.infra.bus.streams import SNAPSHOTS
 from tokenbus.infra.runtime import partition
 from tokenbus.infra.runtime.heartbeat import Vitals, beat
 from tokenbus.infra.runtime.leases import LEASE, Leases
-from tokenbus.infra.runtime.log_stage import LogStage
+from tokenbus.infra.runtime.output_stage import OutputStageRunner
 from tokenbus.infra.runtime.partition import Partition
 from tokenbus.infra.settings import Settings
 from tokenbus.schemas.control import Claim, EndThinkingReq, StopReq, output_spec
@@ -99,7 +99,7 @@ def worker(bus, broker):
     async def worker(stage):
         """Leaving the block is a crash."""
         own = await Bus.connect(Settings(nats_url=broker, model=bus.streams.model), stage)
-        started = LogStage(own, stage, MODEL, lambda: LOGIC[stage](smollm(), MODEL))
+        started = OutputStageRunner(own, stage, MODEL, lambda: LOGIC[stage](smollm(), MODEL))
         async with running(started.run(lambda: None)):
             yield started, own
         await own.close()
@@ -345,7 +345,9 @@ async def test_executors_are_told_to_stop_only_once_the_finish_is_stored(bus):
     control = aiter(await bus.follow(CONTROL))
     tokens = (await js.stream_info(bus.streams.stream(TOKENS))).config
     await js.delete_stream(tokens.name)
-    async with running(LogStage(bus, "output-processor", CARD, partial(StopAtOne, [])).run(lambda: None)):
+    async with running(
+        OutputStageRunner(bus, "output-processor", CARD, partial(StopAtOne, [])).run(lambda: None)
+    ):
         await bus.send(rows([rid], offset=1))
         await eventually(lambda: bus.outbox.stuck_for > 0.2)
         assert await bus.end_of(CONTROL) == 0

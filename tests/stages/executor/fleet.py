@@ -20,7 +20,7 @@ from tokenbus.schemas.control import Claim
 from tokenbus.schemas.model import Markers, ModelCard
 from tokenbus.schemas.outputs import BatchTokenIDOutput
 from tokenbus.stages.detokenizer.stage import Detokenizer
-from tokenbus.stages.executor.io import bus_thread as bus_thread
+from tokenbus.stages.executor.io import bus_thread
 from tokenbus.stages.executor.io.engine_thread import ExecutorService
 from tokenbus.stages.model.vocab import Vocab
 from tokenbus.stages.output_processor.stage import OutputProcessor

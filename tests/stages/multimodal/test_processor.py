@@ -22,7 +22,7 @@ from tests.support.images import (
     png_that_claims,
     save_tiny,
 )
-from tokenbus.cli.flags import parse_settings
+from tokenbus.cli.settings_parser import parse_settings
 from tokenbus.infra.errors import StartupError
 from tokenbus.schemas.images import ImageFile
 from tokenbus.schemas.requests import TextPrompt, TokenPrompt

@@ -2,5 +2,5 @@
 
 A step's rows go through the network as one long sequence with explicit positions, and with no cache or mask.
 That is right only if attention is all that mixes rows, so a model must pass three tests before it serves:
-its config (`loader`), what its layers ask of attention (`survey`), and its logits (`trial`).
+its config (`loader`), what its layers ask of attention (`introspection`), and its logits (`self_check`).
 """

@@ -11,7 +11,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 OWN = "eager"
 PAGED = "tokenbus"
 """It has no mask function, so transformers builds no masks for it."""
-SURVEYED = "tokenbus_survey"
+INTROSPECTED = "tokenbus_introspection"
 
 # Not every model hands its keyword arguments down to its attention.
 _handler: ContextVar[Any] = ContextVar("handler")
@@ -30,8 +30,8 @@ def _mask(**arguments: Any) -> Any:
 
 
 AttentionInterface.register(PAGED, _attend)
-AttentionInterface.register(SURVEYED, _attend)
-AttentionMaskInterface.register(SURVEYED, _mask)
+AttentionInterface.register(INTROSPECTED, _attend)
+AttentionMaskInterface.register(INTROSPECTED, _mask)
 
 
 def decoder_of(network: Any) -> Any:

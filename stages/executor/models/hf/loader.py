@@ -15,9 +15,9 @@ from tokenbus.infra.errors import StartupError
 from tokenbus.infra.settings import Settings
 from tokenbus.schemas.model import ModelCard
 from tokenbus.stages.executor.models.hf.hooks import OWN, Unfit, decoder_of
+from tokenbus.stages.executor.models.hf.introspection import Introspection
 from tokenbus.stages.executor.models.hf.model import HfModel
-from tokenbus.stages.executor.models.hf.survey import Survey
-from tokenbus.stages.executor.models.hf.trial import check_against_itself
+from tokenbus.stages.executor.models.hf.self_check import check_against_itself
 from tokenbus.stages.executor.models.model import HfDefinition
 from tokenbus.stages.executor.weights import DummyWeights, load_pretrained, read_hf_config
 from tokenbus.stages.model.files import read_json
@@ -112,9 +112,9 @@ def _check_skeleton(skeleton: Any, max_len: int) -> None:
     parts = decoder_of(skeleton).named_modules()
     if any(isinstance(part, torch.nn.Conv1d) and "audio" not in name for name, part in parts):
         raise Unfit("mixes tokens by convolution")
-    # Code that reads a tensor's values cannot run without weights. It is surveyed again once it has them.
+    # Code that reads a tensor's values cannot run without weights. It is run again once it has them.
     with suppress(RuntimeError, ValueError, TypeError):
-        Survey(max_len).run(skeleton)
+        Introspection(max_len).run(skeleton)
 
 
 def load_hf_model(

@@ -20,7 +20,7 @@ from tokenbus.stages.executor.models.hf.hooks import (
     returning,
     use_attention,
 )
-from tokenbus.stages.executor.models.hf.survey import Call, Survey
+from tokenbus.stages.executor.models.hf.introspection import Call, Introspection
 from tokenbus.stages.executor.models.model import Shape
 
 LARGEST_GPU_HEAD = 256
@@ -34,11 +34,11 @@ class HfModel:
         self.logits_dtype = torch.promote_types(dtype, torch.float32)
         self._decoder, self._embedding = decoder_of(network), network.get_input_embeddings()
         self._token_ids = torch.zeros(1, 1, dtype=torch.long, device=self.device)
-        survey = Survey(card.max_model_len)
-        output = survey.run(network)
+        seen = Introspection(card.max_model_len)
+        output = seen.run(network)
         use_attention(network, PAGED)
         self._output_type = type(output)
-        self._calls = survey.calls
+        self._calls = seen.calls
         self.shape = self._measure(card, output.last_hidden_state)
         self.cache_specs = [
             CacheSpec(self.shape.kv_heads, self.shape.head_size, call.window) for call in self._calls

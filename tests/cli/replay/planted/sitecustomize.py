@@ -6,7 +6,7 @@ import time
 from pathlib import Path
 
 if "output-processor" in sys.orig_argv:
-    from tokenbus.stages.output_processor.sample import LiveSample
+    from tokenbus.stages.output_processor.sample_state import LiveSample
 
     accept = LiveSample.accept
 

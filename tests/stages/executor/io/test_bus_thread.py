@@ -13,7 +13,7 @@ from tokenbus.schemas.control import Claim, ClaimVerdict, EndThinkingReq, Progre
 from tokenbus.schemas.ids import new_request_id, partition_of, request_id_of, sample_id
 from tokenbus.schemas.status import EngineStatus
 from tokenbus.stages.executor.io import bus_thread as bus_thread_module
-from tokenbus.stages.executor.io import leases as leases
+from tokenbus.stages.executor.io import leases
 from tokenbus.stages.executor.io.bus_thread import BusThread
 from tokenbus.stages.executor.io.commands import Report, Start
 from tokenbus.stages.executor.io.takeover import HistoryReader

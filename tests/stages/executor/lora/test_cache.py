@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 from tests.stages.executor.harness import save_model
 from tests.stages.executor.lora.adapters import save_adapter
 from tokenbus.cli.flag_values import join_modules
-from tokenbus.cli.flags import parse_settings
+from tokenbus.cli.settings_parser import parse_settings
 from tokenbus.infra.bus.state import restore_named, with_named
 from tokenbus.infra.errors import StartupError
 from tokenbus.infra.settings import Settings

@@ -5,7 +5,7 @@ import os
 from msgspec.structs import replace
 
 from tests.stages.executor.fleet import CARD, LEASE
-from tokenbus.stages.executor.io import bus_thread as bus_thread
+from tokenbus.stages.executor.io import bus_thread
 from tokenbus.stages.executor.io.engine_thread import ExecutorService
 from tokenbus.stages.executor.pooling.batcher import Batcher
 from tokenbus.stages.executor.pooling.engine import PoolingEngine

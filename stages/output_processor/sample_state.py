@@ -9,7 +9,7 @@ from typing import Self
 import msgspec
 from msgspec.structs import replace
 
-from tokenbus.schemas import quarantine, stamping
+from tokenbus.schemas import quarantine, timestamps
 from tokenbus.schemas.control import HolderEvent, OutputSpec, Progress
 from tokenbus.schemas.outputs import Extras, Finish
 from tokenbus.schemas.params import INT32_MAX
@@ -143,7 +143,7 @@ class LiveSample(msgspec.Struct, kw_only=True):
         """Add the sample's stamps to an accepted row, whose input the broker stored at that time."""
         if not stored:
             return extras
-        self.stamps = stamping.sampled(self.stamps, tokens, extras, stored)
+        self.stamps = timestamps.sampled(self.stamps, tokens, extras, stored)
         if extras is not None and extras.finish is not None:
             self.stamps = replace(self.stamps, last_sampled=stored)
         return replace(extras or NO_EXTRAS, stamps=self.stamps)

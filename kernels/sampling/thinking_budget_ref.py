@@ -3,7 +3,7 @@
 import torch
 
 from tokenbus.kernels.layout import SampleRows
-from tokenbus.kernels.sampling.budget_table import FORCED_LOGIT, Field, RuleTable
+from tokenbus.kernels.sampling.thinking_budget_table import FORCED_LOGIT, Field, RuleTable
 
 
 def scan_history(

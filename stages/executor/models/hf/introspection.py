@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from tokenbus.stages.executor.models.hf.hooks import (
-    SURVEYED,
+    INTROSPECTED,
     Unfit,
     decoder_of,
     handled_by,
@@ -41,7 +41,7 @@ class Call(NamedTuple):
     """Scores are squashed to stay within this. 0 leaves them alone."""
 
 
-class Survey:
+class Introspection:
     def __init__(self, max_len: int) -> None:
         self.calls: list[Call] = []
         self._max_len = max_len
@@ -49,7 +49,7 @@ class Survey:
 
     def run(self, network: Any) -> Any:
         """The output of the network's decoder."""
-        use_attention(network, SURVEYED)
+        use_attention(network, INTROSPECTED)
         ones = torch.ones(1, TOKENS, dtype=torch.long, device=network.device)
         with handled_by(self):
             output = decoder_of(network)(
@@ -92,7 +92,7 @@ class Survey:
         return query.new_zeros(1, TOKENS, heads, value.shape[3])
 
     def _window(self, rule: Callable[..., torch.Tensor], device: torch.device) -> int:
-        """Asks the mask's rule about positions all along the context, and not only the survey's."""
+        """Asks the mask's rule about positions all along the context, and not only the few tokens here."""
         keys = torch.arange(self._max_len, device="cpu" if device.type == "meta" else device)
         queries = torch.cat([keys[:: len(keys) // 7 + 1], keys[-1:]])[:, None]
         visible = rule(keys[0], keys[0], queries, keys[None]).expand(len(queries), -1)

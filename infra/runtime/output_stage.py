@@ -29,7 +29,7 @@ class _Owned:
     tasks: list[asyncio.Task[None]]
 
 
-class LogStage:
+class OutputStageRunner:
     def __init__(self, bus: Bus, stage: Stage, card: ModelCard, new_logic: Callable[[], Logic]) -> None:
         self._bus = bus
         self._stage: Stage = stage

@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 
 from tests.support.properties import tried
 from tokenbus.kernels.layout import SampleRows
-from tokenbus.kernels.sampling import budget
-from tokenbus.kernels.sampling.budget_table import FORCED_LOGIT, Field, RuleTable
+from tokenbus.kernels.sampling import thinking_budget as budget
+from tokenbus.kernels.sampling.thinking_budget_table import FORCED_LOGIT, Field, RuleTable
 from tokenbus.schemas.model import Markers
 from tokenbus.schemas.params import INT32_MAX, Phrase, ThinkingParams
 from tokenbus.schemas.thinking import Rule, State, ThinkingScan

@@ -10,8 +10,8 @@ import torch
 
 from tokenbus.kernels.backend import tl, triton, with_reference
 from tokenbus.kernels.layout import SampleRows
-from tokenbus.kernels.sampling import budget_ref as budget_ref
-from tokenbus.kernels.sampling.budget_table import FORCED_LOGIT, Field, RuleTable
+from tokenbus.kernels.sampling import thinking_budget_ref as ref
+from tokenbus.kernels.sampling.thinking_budget_table import FORCED_LOGIT, Field, RuleTable
 
 SCAN_SPAN = 256
 
@@ -127,7 +127,7 @@ def _force_phrase(
         length += 1
 
 
-@with_reference(budget_ref.scan_history)
+@with_reference(ref.scan_history)
 def scan_history(
     scans: torch.Tensor, histories: torch.Tensor, longest: int, tokens: torch.Tensor, rule: RuleTable
 ) -> None:
@@ -141,7 +141,7 @@ def scan_history(
     _join_spans[(len(histories),)](outcomes, scans, histories, spans, states, num_warps=1)
 
 
-@with_reference(budget_ref.force_phrase)
+@with_reference(ref.force_phrase)
 def force_phrase(
     logits: torch.Tensor, rows: SampleRows, scans: torch.Tensor, tokens: torch.Tensor, rule: RuleTable
 ) -> None:
