@@ -70,11 +70,11 @@ def memory(server):
     return Counter(used)
 
 
-async def fill(server, context, finish, patience):
+async def fill(server, context, finish, seconds):
     connector, timeout = aiohttp.TCPConnector(limit=0), aiohttp.ClientTimeout()
     async with aiohttp.ClientSession(server.url, connector=connector, timeout=timeout) as http:
         load, peak, goal = Load(http, context), Counter(), None
-        async with asyncio.timeout(patience), asyncio.TaskGroup() as tasks:
+        async with asyncio.timeout(seconds), asyncio.TaskGroup() as tasks:
             senders = [tasks.create_task(load.keep_full()) for _ in range(SENDERS)]
             while goal is None or load.outcomes["finished"] < goal:
                 await asyncio.sleep(1)
@@ -93,13 +93,13 @@ def main():
     parser.add_argument("--max-model-len", type=int, default=16384)
     parser.add_argument("--device", default="cuda")
     parser.add_argument("--finish", type=int, default=50, help="how many must end while the queue is full")
-    parser.add_argument("--patience", type=float, default=300, help="the most seconds that the load may take")
+    parser.add_argument("--timeout", type=float, default=300, help="the most seconds that the load may take")
     arguments, others = parser.parse_known_args()
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     flags = ("--model", arguments.folder, "--load-format", "dummy", "--device", arguments.device)
     with Server(*flags, "--max-model-len", arguments.max_model_len, *others) as server:
         pids, idle = server.replicas(), memory(server)
-        load = fill(server, arguments.max_model_len, arguments.finish, arguments.patience)
+        load = fill(server, arguments.max_model_len, arguments.finish, arguments.timeout)
         outcomes, peak = asyncio.run(load)
         print("Replies:", dict(outcomes))
         print("MiB, idle and at most:", {name: (idle[name], peak[name]) for name in idle}, flush=True)

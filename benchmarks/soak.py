@@ -31,7 +31,7 @@ ROUNDS = 10
 CONCURRENCY = 64
 GROWTH_MIB = {"broker": 16.0} | dict.fromkeys(KINDS[:-1], 2.0)
 """What counts as flat. Over 25,000 requests, 2 MiB is 84 bytes each. The broker's collector saws."""
-IDLE_PATIENCE = 30.0
+IDLE_TIMEOUT = 30.0
 FAST_LOGS = ("sampled", "tokens", "text", "records")
 """Those that the run must overflow."""
 
@@ -88,7 +88,7 @@ def own_memory(pid: int) -> float:
 
 
 async def measure(server: Server, bus: Bus, requests: int) -> Reading:
-    held = await asyncio.to_thread(leftovers, server, IDLE_PATIENCE)
+    held = await asyncio.to_thread(leftovers, server, IDLE_TIMEOUT)
     streams, pids = await bus.link.js.streams_info(), server.pids()
     disk = 0
     for path in server.data_dir.rglob("*"):

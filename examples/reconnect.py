@@ -14,7 +14,7 @@ from urllib.request import Request, urlopen
 
 SILENCE = 10
 """Seconds. A live gateway sends at least a comment every 5."""
-PATIENCE = 60
+TIMEOUT = 60
 """The server's default --resume-grace."""
 
 
@@ -22,7 +22,7 @@ def chunks(server: str, body: dict[str, Any]) -> Iterator[dict[str, Any]]:
     data = json.dumps(body | {"stream": True, "resumable": True}).encode()
     request = Request(f"{server}/v1/chat/completions", data, {"Content-Type": "application/json"})
     heard = time.monotonic()
-    while time.monotonic() - heard < PATIENCE:
+    while time.monotonic() - heard < TIMEOUT:
         try:
             with urlopen(request, timeout=SILENCE) as response:
                 request = Request(server + response.headers["Location"], headers=request.headers)
@@ -43,7 +43,7 @@ def chunks(server: str, body: dict[str, Any]) -> Iterator[dict[str, Any]]:
         except (OSError, HTTPException):
             pass
         time.sleep(0.25)
-    raise TimeoutError(f"{server} has been away for {PATIENCE} seconds")
+    raise TimeoutError(f"{server} has been away for {TIMEOUT} seconds")
 
 
 if __name__ == "__main__":

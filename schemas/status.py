@@ -2,6 +2,8 @@
 
 from typing import Literal
 
+import msgspec
+
 from tokenbus.schemas.base import Message, Record
 from tokenbus.schemas.model import ModelCard
 from tokenbus.schemas.orders import PauseMode
@@ -57,5 +59,5 @@ class WorkerStatus(Message, frozen=True, kw_only=True, tag="WorkerStatus"):
     """How far a gateway has read its own route of the text log."""
     totals: dict[str, float] = {}
     """A gateway's counts and histogram buckets since it started."""
-    guest: bool = False
+    discovered: bool = msgspec.field(default=False, name="guest")
     """A gateway that was started for another model. Its card may be out of date."""

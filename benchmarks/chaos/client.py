@@ -169,7 +169,7 @@ class Client:
             reply.id = location.rpartition("/")[2]
         rest = b""
         while True:
-            async with asyncio.timeout(reply.request.patience if reply.id else None):
+            async with asyncio.timeout(reply.request.timeout if reply.id else None):
                 if not (data := await response.content.readany()):
                     raise aiohttp.ClientPayloadError("the stream ended without [DONE]")
             *events, rest = (rest + data).split(b"\n\n")

@@ -77,9 +77,9 @@ def wait_for_replicas(server: Server) -> None:
     wait_until(lambda: all(server.metrics(stage=stage)["workers_ready"] == 2 for stage in WORKER_STAGES), 120)
 
 
-def leftovers(server: Server, patience: float) -> dict[str, float]:
+def leftovers(server: Server, timeout: float) -> dict[str, float]:
     """The work that the server still holds after that many seconds without a client."""
-    deadline = time.monotonic() + patience
+    deadline = time.monotonic() + timeout
     while True:
         metrics = server.metrics()
         names = ("table_size", "bus_backlog", "num_requests_running", "kv_cache_usage_perc")

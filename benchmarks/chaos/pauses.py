@@ -12,7 +12,7 @@ from itertools import count, takewhile
 
 from benchmarks.chaos.client import Client, Reply
 from benchmarks.chaos.faults import Fault, inject, wait_for_replicas
-from benchmarks.chaos.workload import PATIENCE, Request, steady
+from benchmarks.chaos.workload import TIMEOUT, Request, steady
 from tests.support.servers import Server, running
 from tokenbus.infra.bus.membership import SILENT_AFTER
 
@@ -67,7 +67,7 @@ async def _one(server: Server, fault: Fault) -> tuple[float, float]:
 def _streams(kind: str, over: Callable[[], bool]) -> Iterator[Request]:
     for seed in takewhile(lambda _: not over(), count()):
         tokens = TOKENS // 2 + seed * 37 % TOKENS  # so that they do not all end together
-        yield steady(tokens, seed, PATIENCE, resumable=True) if kind == "gateway" else steady(tokens, seed)
+        yield steady(tokens, seed, TIMEOUT, resumable=True) if kind == "gateway" else steady(tokens, seed)
 
 
 async def _strike_and_settle(fault: Fault, server: Server, client: Client) -> None:

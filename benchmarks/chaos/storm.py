@@ -15,7 +15,7 @@ from itertools import count
 
 from benchmarks.chaos.client import Client, Reply, difference
 from benchmarks.chaos.faults import KINDS, Fault, inject, leftovers
-from benchmarks.chaos.witness import Witness
+from benchmarks.chaos.monitor import Monitor
 from benchmarks.chaos.workload import Request, mixed
 from tests.support.servers import Server, eventually, running
 from tokenbus.infra.bus import Bus
@@ -30,9 +30,9 @@ WEIGHTS = {"gateway": 4, "tokenizer": 2, "executor": 3, "output-processor": 4, "
 MAX_GAP = 1.0
 CUT_DELAY = 2.0
 """How long after a signal a request may still reach the dying gateway."""
-ORPHAN_PATIENCE = 120.0
+ORPHAN_TIMEOUT = 120.0
 MORE_KILLS = 5
-TAKEOVER_PATIENCE = 20.0
+TAKEOVER_TIMEOUT_S = 20.0
 
 
 @dataclass
@@ -64,19 +64,19 @@ async def storm(
 ) -> Outcome:
     work, outcome = mixed(requests, seed, LIFETIMES), Outcome(plan(faults, seed))
     bus = await Bus.connect(Settings(nats_url=server.nats_url, model=server.model), "chaos")
-    witness = Witness(bus)
-    async with running(witness.watch()):
+    monitor = Monitor(bus)
+    async with running(monitor.watch()):
         began = time.monotonic()
         async with Client(server.url) as client:
             calm = await client.fetch_all((Request(one.path, one.body) for one in work), concurrency)
         if failed := [reply.error or reply.cuts for reply in calm if reply.error or reply.cuts]:
             raise RuntimeError(f"{len(failed)} requests failed without any fault. The first: {failed[0]}")
         outcome.evidence["seconds without faults"] = round(time.monotonic() - began)
-        witness.reset()
+        monitor.reset()
         began = time.monotonic()
         async with Client(server.url, fresh_starts) as client, asyncio.TaskGroup() as tasks:
             striking = tasks.create_task(
-                _strike(outcome.faults, requests, seed, server, client, witness, tasks)
+                _strike(outcome.faults, requests, seed, server, client, monitor, tasks)
             )
             outcome.replies = await client.fetch_all(_rounds(work, striking), concurrency)
     await bus.close()
@@ -84,15 +84,15 @@ async def storm(
         "seconds with faults": round(time.monotonic() - began),
         "tokens": sum(reply.tokens for reply in outcome.replies),
         "resumes": sum(reply.resumes for reply in outcome.replies),
-        "samples taken over midway": witness.takeovers,
-        "partitions moved": witness.partition_moves,
+        "samples taken over midway": monitor.takeovers,
+        "partitions moved": monitor.partition_moves,
         "requests sent again": sum(len(reply.cuts) for reply in outcome.replies),
         "refusals with Retry-After": client.counts["refused"],
     }
     for index, reply in enumerate(outcome.replies):
         if problem := _judge(reply, calm[index % requests], outcome.faults):
             outcome.problems[problem[0]].append(f"request {index} ({reply.id}): {problem[1]}")
-    if held := await asyncio.to_thread(leftovers, server, ORPHAN_PATIENCE):
+    if held := await asyncio.to_thread(leftovers, server, ORPHAN_TIMEOUT):
         outcome.problems["stuck"].append(f"the idle server still holds {held}")
     return outcome
 
@@ -110,7 +110,7 @@ async def _strike(
     seed: int,
     server: Server,
     client: Client,
-    witness: Witness,
+    monitor: Monitor,
     tasks: asyncio.TaskGroup,
 ) -> None:
     draw = random.Random(seed)
@@ -126,11 +126,11 @@ async def _strike(
             )
     # In a short storm, the executors that were struck may have had nothing under way.
     for _ in range(MORE_KILLS):
-        if not witness.takeovers:
+        if not monitor.takeovers:
             faults.append(Fault("executor"))
             await inject(faults[-1], server, client, tasks)
             with suppress(TimeoutError):
-                await eventually(lambda: witness.takeovers, TAKEOVER_PATIENCE)
+                await eventually(lambda: monitor.takeovers, TAKEOVER_TIMEOUT_S)
 
 
 def _judge(reply: Reply, calm: Reply, faults: list[Fault]) -> tuple[str, str] | None:

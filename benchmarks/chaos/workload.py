@@ -24,7 +24,7 @@ SHAPE = {
 }
 SHAPE["tie_word_embeddings"] = False  # or it would mostly repeat its last token
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
-PATIENCE = 1.5
+TIMEOUT = 1.5
 """Seconds of silence after which an impatient client reconnects."""
 
 WORDS = ["river", "stone", "why", "count", "the", "blue", "naïve", "seven", "한글", "🦊", "of", "light"]
@@ -47,7 +47,7 @@ CONSTRAINTS = [
 class Request:
     path: str
     body: Json
-    patience: float | None = None
+    timeout: float | None = None
 
     @property
     def resumable(self) -> bool:
@@ -71,10 +71,10 @@ def mixed(count: int, seed: int, lifetimes: tuple[str, ...]) -> list[Request]:
     return [_request(draw, draw.choice(lifetimes)) for _ in range(count)]
 
 
-def steady(tokens: int, seed: int, patience: float | None = None, **fields: object) -> Request:
+def steady(tokens: int, seed: int, timeout: float | None = None, **fields: object) -> Request:
     """A stream of exactly that many tokens."""
     body = {"prompt": f"Stream {seed}", "max_tokens": tokens, "ignore_eos": True, "seed": seed}
-    return Request(COMPLETIONS, body | {"stream": True, "return_token_ids": True} | fields, patience)
+    return Request(COMPLETIONS, body | {"stream": True, "return_token_ids": True} | fields, timeout)
 
 
 def _request(draw: random.Random, lifetime: str) -> Request:
@@ -96,7 +96,7 @@ def _request(draw: random.Random, lifetime: str) -> Request:
     if lifetime != "whole":
         body |= {"stream": True, "stream_options": {"include_usage": True}}
     if lifetime in ("resumable", "background"):
-        return Request(path, body | {lifetime: True}, draw.choice([PATIENCE, None]))
+        return Request(path, body | {lifetime: True}, draw.choice([TIMEOUT, None]))
     return Request(path, body)
 
 

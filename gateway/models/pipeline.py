@@ -115,7 +115,7 @@ class Pipeline:
             tables=self.dispatcher.tables(),
             position=position,
             totals=self.metrics.totals(),
-            guest=self.discovered,
+            discovered=self.discovered,
         )
 
     def _status(self) -> WorkerStatus:

@@ -23,7 +23,7 @@ from tokenbus.schemas.status import WorkerStatus
 async def attach(settings: Settings, model: str) -> Bus:
     """`Bus.connect` without declaring streams. Raises StartupError."""
     link = Link(Streams(model))
-    await link.connect(settings, "tokenbus guest")
+    await link.connect(settings, "tokenbus discovery")
     return Bus(link, settings)
 
 

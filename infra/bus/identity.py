@@ -46,7 +46,7 @@ class _AnyStatus(msgspec.Struct):
     """A heartbeat of any message version."""
 
     stage: str = ""
-    guest: bool = False
+    discovered: bool = msgspec.field(default=False, name="guest")
 
 
 async def join(bus: Bus, mine: Identity) -> bool:
@@ -118,7 +118,7 @@ async def _stages_alive(bus: Bus) -> set[str]:
 
     async def hear(msg: Msg) -> None:
         with suppress(*UNREADABLE):
-            if not (status := msgspec.msgpack.decode(msg.data, type=_AnyStatus)).guest:
+            if not (status := msgspec.msgpack.decode(msg.data, type=_AnyStatus)).discovered:
                 stages.add(status.stage)
 
     subscription = await bus.link.nc.subscribe(bus.streams.status, cb=hear)

@@ -58,7 +58,7 @@ class Membership:
 
     async def card(self) -> ModelCard:
         """The model that the workers serve. Waits for the first of them."""
-        while not (workers := [one for one in self.workers() if not one.guest]):
+        while not (workers := [one for one in self.workers() if not one.discovered]):
             await self._next_news()
         return workers[0].card
 

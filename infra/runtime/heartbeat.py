@@ -36,7 +36,7 @@ class Vitals:
     handled: dict[int, int] = field(default_factory=dict)
     position: int | None = None
     totals: dict[str, float] = field(default_factory=dict)
-    guest: bool = False
+    discovered: bool = False
     """True for a gateway that was started for another model, and has only discovered this one."""
 
     @property
@@ -68,7 +68,7 @@ def status_of(bus: Bus, stage: Stage, worker: str, card: ModelCard, now: Vitals)
         handled=now.handled,
         position=now.position,
         totals=now.totals,
-        guest=now.guest,
+        discovered=now.discovered,
     )
 
 

@@ -92,9 +92,9 @@ def at_once(*calls):
         return list(pool.map(lambda call: call(), calls))
 
 
-async def eventually(condition, patience=30):
+async def eventually(condition, seconds=30):
     """`wait_until` for asynchronous tests. The condition may be asynchronous too."""
-    async with asyncio.timeout(patience):
+    async with asyncio.timeout(seconds):
         while True:
             value = condition()
             if value := await value if inspect.isawaitable(value) else value:

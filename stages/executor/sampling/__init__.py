@@ -1,1 +1,1 @@
-"""From logits to tokens. `sampler` gives the order, and each other module is one concern."""
+"""From logits to tokens. `sampler` gives the order, and each other module is one step."""

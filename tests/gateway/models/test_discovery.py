@@ -16,14 +16,14 @@ HELLO = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 3}
 
 @contextmanager
 def joined(server, *flags):
-    guest = Server("--model", EMBEDDER, "--replicas", "gateway=0", *flags, data_dir=server.data_dir)
-    guest.start()
+    second = Server("--model", EMBEDDER, "--replicas", "gateway=0", *flags, data_dir=server.data_dir)
+    second.start()
     try:
-        wait_until(lambda: guest.process.poll() is not None or "gateways serve" in guest.log, 240)
-        assert guest.process.poll() is None, guest.log
-        yield guest
+        wait_until(lambda: second.process.poll() is not None or "gateways serve" in second.log, 240)
+        assert second.process.poll() is None, second.log
+        yield second
     finally:
-        guest.stop()
+        second.stop()
 
 
 def listed(server):

@@ -40,7 +40,7 @@ def test_an_optimistic_claim_stands_unanswered_only_if_it_is_the_first(stages):
     assert [(verdict.attempt, verdict.granted) for verdict in stages.verdicts] == [(second, False)]
 
 
-def test_a_finished_sample_is_stopped_while_its_siblings_live_even_without_a_tombstone(stages, monkeypatch):
+def test_a_finished_sample_is_stopped_while_its_siblings_live_even_when_it_is_forgotten(stages, monkeypatch):
     monkeypatch.setattr(rows, "MAX_RECENT", 0)
     first = claim(stages, ["a", "b"])
     stages.rows(("a", 0, [APPLE] * 3, None), ("b", 0, [APPLE], None), attempt=first)
@@ -136,12 +136,12 @@ def with_rivals(new_logic, log, chance):
     return written
 
 
-@pytest.mark.parametrize("tombstones", [2, 1000])
+@pytest.mark.parametrize("remembered", [2, 1000])
 @pytest.mark.parametrize("seed", range(6))
-def test_rival_owners_change_no_reply_and_leave_nothing_behind(stages, monkeypatch, seed, tombstones):
+def test_rival_owners_change_no_reply_and_leave_nothing_behind(stages, monkeypatch, seed, remembered):
     chance = random.Random(seed)
     log = traffic(stages, chance, 30)
-    monkeypatch.setattr(rows, "MAX_RECENT", tombstones)
+    monkeypatch.setattr(rows, "MAX_RECENT", remembered)
     judged = with_rivals(lambda: OutputProcessor(stages.vocab, stages.card), log, chance)
     judged = [message for message in judged if isinstance(message, BatchTokenIDOutput)]
     replies = defaultdict(Reply)

@@ -84,7 +84,7 @@ def test_an_abort_that_overtakes_its_claim_ends_the_sample_once(stages):
     assert (stages.control, len(stages.processor)) == ([STOP, STOP], 0)
 
 
-def test_tombstones_are_bounded(stages):
+def test_the_memory_of_finished_samples_is_bounded(stages):
     sizes = []
     for batch in range(2):
         rids = [f"{batch}{index:08}" for index in range(EARLY_FACTOR * MAX_RECENT)]

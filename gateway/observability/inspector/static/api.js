@@ -1,7 +1,7 @@
 // Calls to the gateway. All are under /ui, where the browser itself sends the admin key that it asked for.
 
 const BASE = `${location.origin}${location.pathname}/`;
-const PATIENCE_MS = 30_000;
+const TIMEOUT_MS = 30_000;
 const LONGEST_RETRY_MS = 5000;
 const REST = 4; // A pause is at least this many times as long as the call before it.
 
@@ -26,7 +26,7 @@ async function call(path, options) {
 }
 
 export async function get(name, query) {
-  const options = { signal: AbortSignal.timeout(PATIENCE_MS) };
+  const options = { signal: AbortSignal.timeout(TIMEOUT_MS) };
   return (await call(`api/${name}?${new URLSearchParams(query)}`, options)).json();
 }
 

@@ -18,7 +18,7 @@ import pathlib
 import transformers
 from transformers.models.llama.modeling_llama import LlamaMLP
 
-pathlib.Path({witness!r}).touch()
+pathlib.Path({proof!r}).touch()
 
 
 class OwnConfig(transformers.LlamaConfig):
@@ -48,10 +48,10 @@ def edit_config(folder, **changes):
 
 
 def save_with_code(folder, mixed="x"):
-    reference, witness = save_model(folder, "Llama"), folder / "it-ran"
-    (folder / "own.py").write_text(CODE.format(witness=str(witness), mixed=mixed))
+    reference, proof = save_model(folder, "Llama"), folder / "it-ran"
+    (folder / "own.py").write_text(CODE.format(proof=str(proof), mixed=mixed))
     edit_config(folder, architectures=["OwnForCausalLM"], model_type="own", auto_map=AUTO_MAP)
-    return reference, witness
+    return reference, proof
 
 
 @pytest.fixture(autouse=True)
@@ -98,23 +98,23 @@ def test_a_model_that_mixes_tokens_outside_attention_is_refused(dtype, tmp_path)
 
 
 def test_a_repositorys_code_runs_only_with_the_flag(tmp_path):
-    reference, witness = save_with_code(tmp_path)
+    reference, proof = save_with_code(tmp_path)
     with pytest.raises(StartupError, match="pass --trust-remote-code"):
         make_engine(tmp_path)
-    assert not witness.exists()
+    assert not proof.exists()
     assert worst_error(make_engine(tmp_path, dtype="float32", trust_remote_code=True), reference) < 2e-4
-    assert witness.exists()
+    assert proof.exists()
 
 
 def test_a_tokenizers_code_neither_runs_nor_asks_to(tmp_path, monkeypatch):
-    _, witness = save_with_code(tmp_path)
+    _, proof = save_with_code(tmp_path)
     (tmp_path / "tokenizer.json").unlink()
     own = {"tokenizer_class": "OwnTokenizer", "auto_map": {"AutoTokenizer": ["own.OwnTokenizer", None]}}
     (tmp_path / "tokenizer_config.json").write_text(json.dumps(own))
     monkeypatch.setattr("builtins.input", lambda _: "y")
     with pytest.raises(StartupError, match=r"tokenizer\.json"):
         Vocab.load(tmp_path)
-    assert not witness.exists()
+    assert not proof.exists()
 
 
 def test_weights_are_whole_and_never_come_from_a_pickle(tmp_path):

@@ -7,7 +7,7 @@ from tokenbus.schemas.control import ClaimVerdict
 from tokenbus.schemas.status import WorkerStatus
 
 
-class Witness:
+class Monitor:
     def __init__(self, bus: Bus) -> None:
         self._bus = bus
         self._owned: dict[str, set[int]] = {}
