@@ -14,6 +14,10 @@ from tokenbus.stages.structured_output.json_schema import Schema
 from tokenbus.stages.structured_output.lark_builder import LarkBuilder, Syntax, quoted
 
 QUOTE = '<|"|>'
+_KEY_PART = r"""[^\s:,{}\[\]<"']+"""
+_KEY_WORD = r"""[^\s:{}<"]+"""
+_SYNTAX = Syntax(QUOTE, f"{_KEY_PART}( *{_KEY_WORD})*", f"{_KEY_PART}( +{_KEY_PART})*")
+"""Keys as `GemmaArguments` reads them. A comma or a bracket would end the value that follows a colon."""
 
 
 class GemmaArguments(JsonArguments, kw_only=True, tag="GemmaArguments"):
@@ -102,4 +106,4 @@ class Gemma4(ToolFormat):
         return QUOTE + arguments + QUOTE if isinstance(arguments, str) else json.dumps(arguments)
 
     def arguments(self, schema: Schema, rules: LarkBuilder, spell: Spell) -> str:
-        return rules.value(schema, Syntax(quote=QUOTE, bare_key=r"""[^\s:,{}\[\]<"']{1,64}"""))
+        return rules.value(schema, _SYNTAX)

@@ -26,9 +26,11 @@ class Qwen3Coder(XmlFormat):
 
     member = "<parameter=KEY>\nVALUE\n</parameter>\n"
     first_tags = regex.compile(rf"\s*(?:{_KEY}|{follow_up})")
-    next_tags = regex.compile(rf"\n?</parameter>{first_tags.pattern}|\n(?:{_KEY}|</function>\s*</tool_call>)")
+    next_tags = regex.compile(
+        rf"\n?</parameter>{first_tags.pattern}|(?P<unclosed>\n)(?:{_KEY}|</function>\s*</tool_call>)"
+    )
     value_closer = "</parameter>"
-    reserved = ("<parameter=", closer)
+    reserved = ("\n<parameter=", closer)
     padding = "\n"
     writes_python = True
 

@@ -7,6 +7,9 @@ from tokenbus.stages.structured_output.json_schema import SchemaError, prepare_a
 from tokenbus.stages.structured_output.lark_builder import LarkBuilder, quoted
 
 _ANY_ARGUMENTS = {"parameters": {"type": "object"}}
+_NO_FORCING = '%llguidance {"no_forcing": true}'
+"""Leaves it to the model how to divide dictated text into tokens. llguidance's own division fails on tags:
+it spells out a long prefix that two of them share, and it panics on a special one after some raw strings."""
 
 
 class ToolGrammars:
@@ -58,4 +61,5 @@ class ToolGrammars:
             except SchemaError as error:
                 raise SchemaError(f"in the function `{function['name']:.100}`, {error}") from None
             options.append(self.form.one_call(function["name"], arguments, spell))
-        return f"call: {' | '.join(options)}\n{rules.lark()}"
+        forcing = _NO_FORCING if self.form.inner_tags else ""
+        return f"call: {' | '.join(options)}\n{rules.lark()}{forcing}"

@@ -2,8 +2,11 @@
 
 import enum
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
+from functools import reduce
+from itertools import compress
+from operator import or_
 from typing import Any
 
 import msgspec
@@ -12,8 +15,8 @@ import regex
 from tokenbus.stages.formats.base import MAX_TAGS_LENGTH, Function, Spell, ToolFormat
 from tokenbus.stages.formats.json_arguments import CallReader, JsonArguments
 from tokenbus.stages.formats.partial_json import MAX_HELD, SPACE, JsonStream, escape, is_json
-from tokenbus.stages.structured_output.json_schema import Schema, SchemaError, prepare_arguments
-from tokenbus.stages.structured_output.lark_builder import LarkBuilder
+from tokenbus.stages.structured_output.json_schema import Schema, SchemaError, Shape, prepare_arguments
+from tokenbus.stages.structured_output.lark_builder import LarkBuilder, Syntax
 
 
 class Type(enum.IntFlag):
@@ -30,7 +33,14 @@ class Type(enum.IntFlag):
 
 OTHER_KEYS = "*"
 """In a table of types, this key stands for the keys that are not listed."""
+GIVEN = "\0"
+"""In a table of types, KEY + GIVEN + CLUE has the fewer types that are left to KEY in a call with that clue.
+
+A clue is `+KEY` if an argument is present, `-KEY` if it is absent, and `=KEY=TEXT` if it is that constant.
+"""
+MAX_CONSTANT_LENGTH = 256
 PYTHON_LITERALS = {"True": "true", "False": "false", "None": "null"}
+_KEYS = Syntax(bare_key=r"[^\n<>]+", max_key_length=MAX_TAGS_LENGTH // 2)
 _LITERALS = {"true": Type.BOOLEAN, "false": Type.BOOLEAN, "null": Type.NULL}
 _BRACKETS = {"{": Type.OBJECT, "[": Type.ARRAY}
 _NUMBER = regex.compile(r"-?(?:0|[1-9][0-9]{0,400})(?P<fraction>(?:\.[0-9]{1,400})?(?:[eE][-+]?[0-9]{1,3})?)")
@@ -39,9 +49,14 @@ _NUMBER = regex.compile(r"-?(?:0|[1-9][0-9]{0,400})(?P<fraction>(?:\.[0-9]{1,400
 class _Value(msgspec.Struct, kw_only=True):
     """One argument's value. Its text is held only while it could be of some type other than string."""
 
+    key: str
     types: int
     python: bool
     repairs: bool
+    start: str = ""
+    """Enough of the text to tell which constant it is."""
+    after: str = ""
+    """The JSON that follows this value, while the value waits for a clue to its type."""
     held: str = ""
     is_string: bool = False
     stream: JsonStream | None = None
@@ -51,7 +66,14 @@ class _Value(msgspec.Struct, kw_only=True):
     def in_json_string(self) -> bool:
         return self.stream is not None and bool(self.stream.scan.quote)
 
+    @property
+    def is_ambiguous(self) -> bool:
+        """Whether the whole text could be a string, and also a value of another type."""
+        return bool(self.types & Type.STRING and self.held and self._as_other())
+
     def push(self, char: str) -> str:
+        if len(self.start) <= MAX_CONSTANT_LENGTH:
+            self.start += char
         if self.is_string:
             return escape(char)
         if (stream := self.stream) is not None:
@@ -112,6 +134,9 @@ class XmlArguments(CallReader, kw_only=True, tag="TaggedArguments"):
     held: str = ""
     """Text that could be the tags that follow a value."""
     value: _Value | None = None
+    clues: list[str] = []
+    waiting: list[_Value] = []
+    """Values that have ended, from the first whose type a later argument may decide."""
     at_value_start: bool = False
     spoiled: bool = False
     untagged: JsonArguments | None = None
@@ -129,17 +154,17 @@ class XmlArguments(CallReader, kw_only=True, tag="TaggedArguments"):
             if char == form.padding:
                 return ""
         if self.value is not None and self.value.in_json_string and not self.held:
-            return self.value.push(char)
+            return self._send(self.value.push(char))
         held, text = self.held + char, ""
         tags = form.first_tags if self.value is None else form.next_tags
-        while held and (len(held) > MAX_TAGS_LENGTH or not (match := tags.fullmatch(held, partial=True))):
+        while held and not (match := self._match(tags, held)):
             if self.value is None:
                 self.untagged, self.held = JsonArguments(repairs=self.repairs), ""
                 return "".join(self.read(form, again) for again in held)
-            text += self.value.push(held[0])
+            text += self._send(self.value.push(held[0]))
             held = held[1:]
         self.held = held
-        if not held or match.partial:
+        if not held or match is None or match.partial:
             return text
         return text + (self._end() if match["key"] is None else self._begin_value(form, match["key"]))
 
@@ -150,7 +175,15 @@ class XmlArguments(CallReader, kw_only=True, tag="TaggedArguments"):
         if ended and self.held.strip(SPACE) == ("" if self.value is None else form.value_closer):
             return self._end()
         self.done = True
-        return "" if self.value is None else self.value.cut()
+        return "" if self.value is None else self._release(at_once=True) + self.value.cut()
+
+    def _match(self, tags: regex.Pattern[str], text: str) -> regex.Match[str] | None:
+        """Where the closer is missing, only a key that is still to come ends a value. Any other is text."""
+        match = tags.fullmatch(text, partial=True) if len(text) <= MAX_TAGS_LENGTH else None
+        if match is None or match.partial or match["key"] is None or not match.groupdict().get("unclosed"):
+            return match
+        is_known = match["key"] in self.types or self.types.keys() <= {OTHER_KEYS}
+        return match if is_known and f"+{match['key']}" not in self.clues else None
 
     def _follow(self, reader: CallReader, text: str) -> str:
         self.done, self.whole, self.unread = reader.done, reader.whole, reader.unread
@@ -158,19 +191,49 @@ class XmlArguments(CallReader, kw_only=True, tag="TaggedArguments"):
 
     def _end_value(self) -> str:
         assert self.value is not None
-        text = self.value.close()
-        self.spoiled |= self.value.spoiled
+        self.clues.append(_constant_clue(self.value.key, self.value.start))
+        self.waiting.append(self.value)
+        return self._release(at_once=False)
+
+    def _send(self, text: str) -> str:
+        """Returns JSON that can be sent now, and keeps what must follow a waiting value."""
+        if not self.waiting:
+            return text
+        self.waiting[-1].after += text
+        return self._release(at_once=True) if len(self.waiting[-1].after) > MAX_HELD else ""
+
+    def _release(self, *, at_once: bool) -> str:
+        """The JSON of the waiting values. Unless `at_once`, it stops at one that a clue may yet decide."""
+        text = ""
+        while self.waiting:
+            self._narrow(value := self.waiting[0])
+            clued = (entry.startswith(value.key + GIVEN) for entry in self.types)
+            if not at_once and value.is_ambiguous and any(clued):
+                break
+            text += self.waiting.pop(0).close() + value.after
+            self.spoiled |= value.spoiled
         return text
 
+    def _narrow(self, value: _Value) -> None:
+        for clue in self.clues:
+            value.types = value.types & self.types.get(value.key + GIVEN + clue, 0) or value.types
+
     def _begin_value(self, form: "XmlFormat", key: str) -> str:
-        before = "{" if self.value is None else self._end_value() + ", "
+        before = "{" if self.value is None else self._end_value() + self._send(", ")
         types = self.types.get(key, self.types.get(OTHER_KEYS, Type.ANY))
-        self.value = _Value(types=int(types), python=form.writes_python, repairs=self.repairs)
+        self.value = _Value(key=key, types=int(types), python=form.writes_python, repairs=self.repairs)
+        self.clues.append(f"+{key}")
+        self._narrow(self.value)
         self.held, self.at_value_start = "", True
-        return f'{before}"{escape(key)}": '
+        return before + self._send(f'"{escape(key)}": ')
 
     def _end(self) -> str:
         text = "{" if self.value is None else self._end_value()
+        if self.waiting:
+            self.clues += [
+                f"-{key}" for key in self.types if GIVEN not in key and f"+{key}" not in self.clues
+            ]
+            text += self._release(at_once=True)
         self.done, self.whole = True, not self.spoiled
         return text if self.spoiled else text + "}"
 
@@ -182,7 +245,8 @@ class XmlFormat(ToolFormat):
     first_tags: regex.Pattern[str]
     """What follows the head: the tags before the value of a `key`, or those that end the call."""
     next_tags: regex.Pattern[str]
-    """What follows a value: its closer, and then the same as `first_tags`."""
+    """What follows a value: its closer, and then the same as `first_tags`. If the closer may be missing,
+    the group `unclosed` matches in its place."""
     value_closer: str
     reserved: tuple[str, ...] = ()
     """Other tags that end a value if the model forgets its closer. A grammar keeps them out of strings."""
@@ -206,18 +270,57 @@ class XmlFormat(ToolFormat):
             closed_value = rules.raw(value, closer, self.writes_python, self.reserved)
             return f"{before} {key} {between} {closed_value} {after}"
 
-        return rules.members(schema, member, bare_key=r"[^\s<>]{1,64}")
+        return rules.members(schema, member, syntax=_KEYS)
 
     def types(self, function: Function) -> dict[str, int]:
         table: dict[str, int] = {}
         with suppress(SchemaError, RecursionError):  # Values are then typed by their looks.
-            for shape in prepare_arguments({**function, "strict": False}).shapes:
+            branches = prepare_arguments({**function, "strict": False}).shapes
+            for shape in branches:
                 members = [(key, shape.member(key)) for key in shape.keys]
                 members += [(OTHER_KEYS, shape.unlisted(pattern)) for pattern in (None, *shape.patterns)]
                 for key, schema in members:
-                    for each in schema.shapes:
-                        table[key] = table.get(key, 0) | Type[each.type.upper()].value
+                    if types := _types(schema.shapes):
+                        table[key] = table.get(key, 0) | types
+            table |= dict(_narrowed(table, branches))
         return table
+
+
+def _narrowed(table: dict[str, int], branches: list[Shape]) -> Iterator[tuple[str, int]]:
+    """The entries for clues. Only a key that may be a string, or else another type, needs any."""
+    keys = [key for key in table if key != OTHER_KEYS]
+    mixed = [key for key in keys if table[key] & Type.STRING and table[key] != Type.STRING]
+    by_clue = {key: _types_by_clue(key, branches) for key in (keys if mixed and branches[1:] else mixed)}
+    # A clue can narrow the types of another key only by ruling out a branch.
+    clues = {clue: row for rows in by_clue.values() for clue, row in rows.items() if not all(row)}
+    for key in mixed:
+        branches[0].document.spend(len(clues))
+        present = by_clue[key][f"+{key}"]
+        rows = {clue: list(compress(present, row)) for clue, row in clues.items()} | by_clue[key]
+        for clue, row in rows.items():
+            if (types := reduce(or_, row, 0) & table[key]) not in (0, table[key]):
+                yield key + GIVEN + clue, types
+
+
+def _types_by_clue(key: str, branches: list[Shape]) -> dict[str, list[int]]:
+    """For each clue that `key` can give, the types that it has in each branch. 0 rules the branch out."""
+    members = [branch.member(key).shapes for branch in branches]
+    free = [_types(shape for shape in shapes if shape.values is None) for shapes in members]
+    rows = {f"+{key}": list(map(_types, members))}
+    rows[f"-{key}"] = [0 if key in branch.required else Type.ANY.value for branch in branches]
+    for index, shapes in enumerate(members):
+        for shape in shapes:
+            for value in shape.values or ():
+                rows.setdefault(_constant_clue(key, _text(value)), [*free])[index] |= _types([shape])
+    return rows
+
+
+def _types(shapes: Iterable[Shape]) -> int:
+    return reduce(or_, (Type[shape.type.upper()].value for shape in shapes), 0)
+
+
+def _constant_clue(key: str, text: str) -> str:
+    return f"={key}={PYTHON_LITERALS.get(text, text)}"
 
 
 def _text(value: Any) -> str:

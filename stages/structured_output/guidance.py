@@ -101,7 +101,7 @@ def _compile(tokenizer: LLTokenizer, grammar: str) -> LLMatcher:
 
 def check(matcher: LLMatcher) -> None:
     if matcher.is_error():
-        message = matcher.get_error().partition("<non-verbose/>")[0].strip()
+        message = matcher.get_error().partition("<non-verbose/>")[0].partition("<backtrace>")[0].strip()
         if UNSPELLABLE in message:  # llguidance wraps what `_Tokens` raised in a panic report.
             message = UNSPELLABLE
         raise GrammarError(message.replace("NoExtensionBias", "no text matches it")[:MAX_ERROR_LENGTH])

@@ -489,13 +489,19 @@ class _Reader:
         shapes = [shape for branch in branches for shape in branch.shapes]
         if _distinct(shapes):
             return False
-        if all(shape.type == "object" for shape in shapes):
-            tags = (key for key in shapes[0].required if all(key in shape.required for shape in shapes))
-            if any(
-                _distinct([each for shape in shapes for each in shape.member(tag).shapes]) for tag in tags
-            ):
-                return False
+        if all(shape.type == "object" for shape in shapes) and union_tag(shapes) is not None:
+            return False
         return any(self._document.all_of(a.nodes + b.nodes).possible() for a, b in combinations(branches, 2))
+
+
+def union_tag(objects: list[Shape]) -> str | None:
+    """A key that all of `objects` require, and whose constant tells them apart."""
+    for key in objects[0].required:
+        if all(key in shape.required for shape in objects) and _distinct(
+            [each for shape in objects for each in shape.member(key).shapes]
+        ):
+            return key
+    return None
 
 
 def _distinct(shapes: list[Shape]) -> bool:

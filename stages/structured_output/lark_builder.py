@@ -19,7 +19,7 @@ and `lark` returns the definitions, to be appended to yours. Their names begin w
     def member(key: str, value: Schema) -> str:
         return f'"<key=" {key} ">" {rules.raw(value, "</key>")}'
 
-    arguments = rules.members(schema, member, separator=r'"\n"', bare_key=r"[^>\n]+")
+    arguments = rules.members(schema, member, separator=r'"\n"', syntax=Syntax(bare_key=r"[^>\n]+"))
 
     grammar = f"start: {arguments}\n{rules.lark()}"
 
@@ -33,15 +33,18 @@ from typing import Any, NamedTuple
 
 from llguidance import regex_to_lark
 
-from tokenbus.stages.structured_output.json_schema import NOTHING, Node, Schema, SchemaError, Shape
+from tokenbus.stages.structured_output.json_schema import NOTHING, Node, Schema, SchemaError, Shape, union_tag
 
 Member = Callable[[str, Schema], str]
-"""Writes one member in Lark, given a Lark terminal for its key and the schema of its value."""
+"""Writes one member in Lark, given a Lark expression for its key and the schema of its value."""
 
 # One optional space after a comma or colon, and no other, so JSON cannot run away in white space.
 JSON_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 COMMA, COLON = "S_COMMA", "S_COLON"
 ANY_TEXT = "(?s:.*)"
+ANY_BYTES = r"(~/[^\s\S]/)"
+"""For use under `~`, where llguidance sees at once that no text is left. With `ANY_TEXT`, which is only
+valid UTF-8, it would search every remaining length of a bounded string, and run out of fuel."""
 PLAIN_CHARACTER = r'[^"\\\x00-\x1F\x7F]'
 CONSTANTS: dict[str, tuple[bool | None, ...]] = {"null": (None,), "boolean": (True, False)}
 STATE_BITS = 64
@@ -86,6 +89,10 @@ class Syntax(NamedTuple):
     """The tag on both sides of a raw string, which has no escapes. None for JSON's strings."""
     bare_key: str | None = None
     """If keys have no quotes, a regex for one that the schema does not list. It must not match a colon."""
+    key_part: str | None = None
+    """A regex for what may follow each colon inside such a key, as in `og:title`."""
+    max_key_length: int | None = None
+    """For such a key too. Not beside `patternProperties`, where llguidance would search every length."""
 
 
 JSON = Syntax()
@@ -112,14 +119,18 @@ class LarkBuilder:
             self._unwritten.append((name, schema, syntax))
         return self._names[schema, syntax]
 
-    def members(self, schema: Schema, member: Member, separator: str = "", *, bare_key: str) -> str:
+    def members(self, schema: Schema, member: Member, separator: str = "", *, syntax: Syntax) -> str:
         """An object's members in any order, with the Lark expression `separator` between them.
 
-        `bare_key` is a regex for a key that the schema does not list. It must not match the character that
-        follows a key. The result matches the empty text if no member is required.
+        The `bare_key` of `syntax` must not match the character that follows a key. The result matches the
+        empty text if no member is required.
+
+        A union's tag comes first. The lexer takes the longest match, so before the tag it would read
+        one branch's number as another's raw string, and thereby choose the branch.
         """
         objects = [shape for shape in schema.shapes if shape.type == "object"]
-        return self._rule(_either([self._members(each, member, separator, bare_key) for each in objects]))
+        tag = union_tag(objects) if len(objects) > 1 else None
+        return self._rule(_either([self._members(each, member, separator, syntax, tag) for each in objects]))
 
     def raw(
         self, schema: Schema, closer: str, python_literals: bool = False, reserved: Sequence[str] = ()
@@ -216,31 +227,34 @@ class LarkBuilder:
             return f"{key} {COLON} {self.value(schema, syntax)}"
 
         if not (may_keep_order and 0 < len(shape.keys) == len(shape.required)):
-            return f'"{{" {self._members(shape, member, COMMA, syntax.bare_key)} "}}"'
-        body = f" {COMMA} ".join(member(_key(key, None), shape.member(key)) for key in shape.keys)
-        if other := self._other_member(shape, [], member, None):
+            return f'"{{" {self._members(shape, member, COMMA, syntax)} "}}"'
+        body = f" {COMMA} ".join(member(_key(key, syntax), shape.member(key)) for key in shape.keys)
+        if other := self._other_member(shape, [], member, syntax):
             body += " " + _repeat(f"{COMMA} {other}", *_optional_limits(shape))
         return f'"{{" {body} "}}"'
 
-    def _members(self, shape: Shape, member: Member, separator: str, bare_key: str | None) -> str:
+    def _members(
+        self, shape: Shape, member: Member, separator: str, syntax: Syntax, first: str | None = None
+    ) -> str:
         """A rule whose parameter has a bit for each key, and a count of optional members if need be."""
         name = self._names[object()] = f"s_{len(self._names)}"
         least, most = _optional_limits(shape)
         width = STATE_BITS - max(least, most or 0).bit_length()
         count = f"[{width}:{STATE_BITS}]" if width < STATE_BITS else None
         required = [key for key in shape.keys if key in shape.required]
+        required.sort(key=lambda key: key != first)
         optional = [key for key in shape.keys if key not in shape.required and shape.member(key).possible()]
         # Required keys that are too many for a bit each keep their order among themselves, by a counter.
         in_order = len(required) > width
         used = len(required).bit_length() if in_order else len(required)
         optional, untracked = optional[: width - used], optional[width - used :]
-        other = None if most == 0 else self._other_member(shape, untracked, member, bare_key)
+        other = None if most == 0 else self._other_member(shape, untracked, member, syntax)
         # A loop where nothing is counted. Each turn of a recursion would make every later mask slower.
         others = f"({separator} {other})*" if other and not count else ""
         others = others and self._rule(others)
 
         def step(key: str, update: str, condition: str) -> str:
-            spelled = member(_key(key, bare_key), shape.member(key))
+            spelled = member(_key(key, syntax), shape.member(key))
             return f"{spelled} {others} {name}::{update} %if {condition}"
 
         musts = [
@@ -258,6 +272,9 @@ class LarkBuilder:
         if required:
             complete.append(f"eq([0:{used}], {len(required)})" if in_order else f"is_ones([0:{used}])")
         for rule, lead in ((f"{name}_first", ""), (name, separator)):
+            if first is not None and rule != name:
+                self._lines.append(f"{rule}::_: {musts[0]}")
+                continue
             options = [f"{lead} {each}" for each in mays]
             if options and count:
                 self._lines.append(f"{rule}_counted::_: {_either(options)}")
@@ -268,36 +285,41 @@ class LarkBuilder:
             self._lines.append(f'{rule}::_: ""{_provided(complete)} | {_either(options)}')
         return self._rule(f"{name}_first::0x0")
 
-    def _other_member(
-        self, shape: Shape, keys: list[str], member: Member, bare_key: str | None
-    ) -> str | None:
+    def _other_member(self, shape: Shape, keys: list[str], member: Member, syntax: Syntax) -> str | None:
         """A member whose key has no bit: one of `keys`, or an unlisted one. None if there is no such member.
 
         Nothing stops such a key from being repeated. Only a fixed order could, and that would lose values.
         """
         by_schema: dict[Schema, list[str]] = {}
         for key in keys:
-            by_schema.setdefault(shape.member(key), []).append(_key(key, bare_key))
+            by_schema.setdefault(shape.member(key), []).append(_key(key, syntax))
         options = [member(self._terminal(_either(each)), schema) for schema, each in by_schema.items()]
-        options += self._unlisted(shape, member, bare_key)
+        options += self._unlisted(shape, member, syntax)
         return self._rule(_either(options)) if options else None
 
-    def _unlisted(self, shape: Shape, member: Member, bare_key: str | None) -> list[str]:
+    def _unlisted(self, shape: Shape, member: Member, syntax: Syntax) -> list[str]:
         """Members whose keys the schema does not list. No such key may match two `patternProperties`."""
         # No key has two spellings, so none can pass for an unlisted one, or slip by a pattern.
         escape = "" if shape.patterns else r'|\\["\\bfnrt]'
-        text = _regex(bare_key or f"({PLAIN_CHARACTER}{escape})*")
-        quote = "" if bare_key else quoted('"')
+        text = _regex(syntax.bare_key or f"({PLAIN_CHARACTER}{escape})*")
+        quote = "" if syntax.bare_key else quoted('"')
+        # A lexeme cannot tell a key's own colon from the one before its value, so each part is a lexeme.
+        # Only the first part is compared with patterns and listed keys.
+        parts = ""
+        if syntax.key_part and not shape.patterns and not any(":" in key for key in shape.keys):
+            parts = self._rule(f"({COLON} {self._terminal(_regex(syntax.key_part))})*")
         members = []
         for pattern in (None, *shape.patterns):
             if (schema := shape.unlisted(pattern)).possible():
                 terms = [text]
+                if syntax.max_key_length and not shape.patterns:
+                    terms.append(f"/(?s:.){{0,{syntax.max_key_length}}}/")
                 for each in shape.patterns:
                     terms += [("" if each == pattern else "~") + term for term in _search(shape, each)]
                 key = f"{quote} ({' & '.join(terms)}) {quote}"
                 if shape.keys:
-                    key = f"({key}) & ~({_either([_key(each, bare_key) for each in shape.keys])})"
-                members.append(member(self._terminal(key), schema))
+                    key = f"({key}) & ~({_either([_key(each, syntax) for each in shape.keys])})"
+                members.append(member(f"{self._terminal(key)} {parts}", schema))
         return members
 
     def _text(self, shapes: list[Shape], closer: str, reserved: Sequence[str] = ()) -> str:
@@ -311,7 +333,7 @@ class LarkBuilder:
             terms += [term for pattern in shape.each("pattern") for term in _search(shape, pattern)]
             options.append(" & ".join(terms))
         tags = _either([quoted(tag) for tag in (closer.strip(), *reserved)])
-        text = f"({_either(options)}) & ~(/{ANY_TEXT}/ ({tags}) /{ANY_TEXT}/)"
+        text = f"({_either(options)}) & ~({ANY_BYTES} ({tags}) {ANY_BYTES})"
         if (tag := self._spell(closer)) != quoted(closer):
             return f"{self._terminal(text)} {tag}"
         return self._terminal(f"({text}) {tag}")  # One lexeme, or the text would run on into the tag.
@@ -374,8 +396,8 @@ def _optional_limits(shape: Shape) -> tuple[int, int | None]:
     return max(least - len(shape.required), 0), None if most is None else most - len(shape.required)
 
 
-def _key(key: str, bare_key: str | None) -> str:
-    return quoted(key if bare_key else quoted(key))
+def _key(key: str, syntax: Syntax) -> str:
+    return quoted(key if syntax.bare_key else quoted(key))
 
 
 def _either(options: list[str]) -> str:

@@ -9,11 +9,12 @@ import numpy as np
 import pytest
 
 from tests.stages.formats.families import TEMPLATES, serve
-from tests.stages.formats.test_tool_parser import parse
+from tests.stages.formats.test_tool_parser import parse, whole_calls
 from tests.stages.tokenizer.models import chat, tool
 from tests.stages.tokenizer.test_structured_output import FLAG, matching, output
 from tests.support.servers import THOROUGH
 from tokenbus.stages.formats import FORMATS
+from tokenbus.stages.structured_output.guidance import check as check_matcher
 from tokenbus.stages.structured_output.guidance import grammar_tokenizer, start_matcher
 
 FINAL = "<|channel|>final<|message|>"
@@ -64,6 +65,54 @@ def test_a_forced_call_must_fit_its_function(family, name, special):
     assert allowed() == [check, ping, both]
     assert allowed(parallel_tool_calls=False) == [check, ping]
     assert allowed(tool_name="ping") == [ping]
+
+
+def closed(**properties):
+    return {"properties": properties, "required": list(properties), "additionalProperties": False}
+
+
+STRING, INTEGER = {"type": "string"}, {"type": "integer"}
+ODD_KEYS = dict.fromkeys(["my key", "og:title", "filter[name]", "Doe, Jo", "it's", "a" * 100], "x")
+TAGGED = {"oneOf": [closed(k={"const": "a"}, v=STRING), closed(k={"const": "b"}, v=INTEGER)]}
+CORRECT_CALLS = [
+    (closed(x=STRING), {"x": "a <parameter=b> c"}),
+    (closed(x=STRING | {"minLength": 1, "maxLength": 100_000}), {"x": "a < b\né"}),
+    (closed(x=STRING | {"format": "uri", "maxLength": 2083}), {"x": "https://a.b/c"}),
+    (closed(x=STRING | {"pattern": "^([0-9a-f]{2})+$", "maxLength": 5}), {"x": "c0de"}),
+    (closed(x={"enum": ["a", "abc"], "maxLength": 2}), {"x": "a"}),
+    (closed(x={"enum": ["1", 2]}), {"x": "1"}),
+    (closed(x={"additionalProperties": INTEGER}), {"x": dict.fromkeys(ODD_KEYS, 1)}),
+    ({"additionalProperties": STRING}, ODD_KEYS),
+    ({"patternProperties": {"^x-": STRING, "_id$": INTEGER}}, {"x-a": "b", "c_id": 1}),
+    (TAGGED, {"k": "a", "v": "12"}),
+    (TAGGED, {"k": "b", "v": 12}),
+]
+
+
+@every_family
+@either_tags
+@pytest.mark.parametrize("choice", ["required", "auto"])
+def test_every_mask_on_the_way_allows_a_correct_call(family, name, special, choice):
+    """Only computing a mask forces tokens and spends the lexer's fuel. To consume a token does neither."""
+    served = family(name, special)
+    tokenizer = grammar_tokenizer(served.vocab, served.card)
+    for schema, arguments in CORRECT_CALLS:
+        job = served.job(chat("Hi", tools=[tool("f", schema, strict=True)], tool_choice=choice))
+        text = written(name, ("f", arguments))
+        assert whole_calls(name, text, types=job.text.tool_types) == [("f", arguments)]
+        if job.sampling.grammar is not None:
+            matcher = start_matcher(tokenizer, job.sampling.grammar)
+            for token in [*served.ids(text), served.card.eos_token_ids[0]]:
+                mask = matcher.compute_bitmask()
+                check_matcher(matcher)
+                assert mask[token // 8] >> token % 8 & 1 and matcher.consume_token(token), text
+
+
+@pytest.mark.parametrize("name", ["qwen3_coder", "glm45", "glm47"])
+def test_a_unions_tag_comes_before_the_values_that_it_gives_a_type(family, name):
+    texts = [written(name, ("f", each)) for each in ({"k": "b", "v": 12}, {"v": 12, "k": "a"})]
+    prompt = chat("Hi", tools=[tool("f", TAGGED)], tool_choice="required")
+    assert matching(family(name), texts, prompt) == texts[:1]
 
 
 @every_family

@@ -274,6 +274,46 @@ def test_the_schema_gives_a_value_its_type(name, schema, text, value):
         assert repr(calls) == repr([("f", {"a": value})])
 
 
+def branch(kind, *required, **properties):
+    return {"properties": {"v": {"type": kind}, **properties}, "required": list(required)}
+
+
+BY_TAG = [branch("string", "k", k={"const": "a"}), branch("integer", "k", k={"enum": ["b", True]})]
+BY_KEY = [branch("integer", "id", id={}), branch("string") | {"additionalProperties": False}]
+
+
+@pytest.mark.parametrize("name", ["qwen3_coder", "glm45", "glm47"])
+@pytest.mark.parametrize(
+    ("branches", "arguments"),
+    [
+        (BY_TAG, {"k": "a", "v": "12"}),
+        (BY_TAG, {"k": "b", "v": 12}),
+        (BY_TAG, {"v": "12", "other": ["x"], "k": "a", "last": "y"}),
+        (BY_TAG, {"v": 12, "k": True}),
+        (BY_KEY, {"v": 12, "id": "x"}),
+        (BY_KEY, {"v": "12"}),
+    ],
+)
+def test_the_other_arguments_choose_the_branch_that_types_a_value(name, branches, arguments):
+    calls = whole_calls(name, FORMATS[name].write([("f", arguments)]), properties={"oneOf": branches})
+    assert repr(calls) == repr([("f", arguments)])
+
+
+def test_a_call_that_is_cut_keeps_a_value_that_waited_for_its_type():
+    text = "<tool_call>f<arg_key>v</arg_key><arg_value>12</arg_value><arg_key>w</arg_key><arg_value>so"
+    calls = parse("glm47", text, ending="cut", properties={"oneOf": BY_TAG})[1]
+    assert calls == [("f", '{"v": 12, "w": "so')]
+
+
+@pytest.mark.parametrize("key", ["x", "s", "before"])
+def test_a_key_that_cannot_come_next_is_part_of_an_unclosed_string(key):
+    schema = {"properties": {each: {"type": "string"} for each in ("before", "s", "after")}}
+    arguments = {"before": "a", "s": f"Example:\n<parameter={key}>\n1\n</parameter>\nend", "after": "b"}
+    text = FORMATS["qwen3_coder"].write([("f", arguments)])
+    for each in (text, text.replace("end\n</parameter>", "end")):
+        assert whole_calls("qwen3_coder", each, properties=schema) == [("f", arguments)]
+
+
 @pytest.mark.parametrize(("name", "value"), [("qwen3_coder", None), ("glm47", "None")])
 def test_none_is_null_in_a_nullable_string_only_where_templates_write_it_so(name, value):
     schema = {"properties": {"a": {"type": ["string", "null"]}}}

@@ -55,7 +55,7 @@ def as_tags(rules, schema):
     def member(key, value):
         return f'"<v " {key} ">" {rules.raw(value, "</v>", python_literals=True)}'
 
-    return rules.members(schema, member, '";"', bare_key=r"\w+")
+    return rules.members(schema, member, '";"', syntax=Syntax(bare_key=r"\w+"))
 
 
 def bare(value):
@@ -176,6 +176,7 @@ def test_thousands_of_unlisted_keys_stay_within_the_parser_s_limits():
         ({"enum": ["a", "ab", 1]}, ["a", "ab", 1], ["", "b", 2]),
         ({"const": 'a"'}, ['a"'], ["a"]),
         (STRING | {"minLength": 1, "maxLength": 2}, ["a", "🦊\n"], ["", "abc"]),
+        (STRING | {"minLength": 1, "maxLength": 100_000}, ["a b"], ["", "a<q>b</v>c"]),
         (STRING | {"pattern": r"^a|\d/$"}, ["ax", "x1/"], ["xa", "1/x"]),
         (STRING | {"pattern": "(^a$)|(^[|b]$)"}, ["a", "|"], ["ab"]),
         ({"type": ["string", "null"], "format": "date"}, ["2024-02-29", None], ["2024-02-30"]),
@@ -185,6 +186,11 @@ def test_thousands_of_unlisted_keys_stay_within_the_parser_s_limits():
 def test_raw_strings_are_held_to_their_schema(build, write, tags, schema, good, bad):
     grammar = Grammar(record(a=schema, b=INTEGER), build, tags=tags)
     assert [each for each in good + bad if grammar.accepts(write({"a": each, "b": 1}))] == good
+
+
+def test_a_panic_is_reported_without_its_backtrace():
+    with pytest.raises(GrammarError, match=r"^panic: [^\n]+$"):
+        start_matcher(Bytes().tokenizer, "start: PAIRS <[256]>\nPAIRS: /(ab)+/ & /.{0,3}/")
 
 
 def test_a_raw_value_may_be_a_python_literal():
