@@ -93,17 +93,18 @@ def test_a_schema_holds_after_thinking(smollm3):
 
 
 def test_with_tools_and_a_format_it_calls_once_and_then_answers(smollm3):
+    """After this result the model's likeliest token is prose, then the tool opener, and only then a brace."""
     schema = {"type": "object", "properties": {"celsius": {"type": "integer"}}, "required": ["celsius"]}
     fields = {
         "tools": TOOLS,
         "response_format": {"type": "json_schema", "json_schema": {"name": "w", "schema": schema}},
     }
-    fields |= {"max_tokens": 64, "reasoning_effort": "none"}
+    fields |= {"max_tokens": 64, "reasoning_effort": "none", "system": []}
     first, _ = ask(smollm3, "What is the weather in Oslo?", **fields)
     result = {
         "role": "tool",
         "tool_call_id": first.message.tool_calls[0].id,
-        "content": "It is 7 degrees Celsius.",
+        "content": "7 degrees Celsius, heavy rain",
     }
     second, _ = ask(smollm3, "What is the weather in Oslo?", history=[first.message, result], **fields)
     assert json.loads(second.message.content)["celsius"] == 7
