@@ -4,8 +4,10 @@ The string in a field's annotation is its help text. The command line parses eac
 type, and `serve` hands its workers the result as one value.
 """
 
+import base64
 import json
 import os
+import zlib
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -214,13 +216,17 @@ def variable_of(field: str) -> str:
 
 
 def to_environment(settings: Settings) -> dict[str, str]:
-    """The one variable that gives a worker these settings, out of sight of `ps`."""
-    return {SETTINGS_VARIABLE: json.dumps(msgspec.to_builtins(settings, enc_hook=os.fspath))}
+    """The one variable that gives a worker these settings, out of sight of `ps`.
+
+    It is compressed, since Linux allows a variable 128 KiB, and an inline chat template alone may be as long.
+    """
+    text = json.dumps(msgspec.to_builtins(settings, enc_hook=os.fspath))
+    return {SETTINGS_VARIABLE: base64.b64encode(zlib.compress(text.encode())).decode()}
 
 
 def inherited_settings() -> Settings | None:
     """The settings that `serve` gave this process, or None if it was started by hand."""
     if SETTINGS_VARIABLE not in os.environ:
         return None
-    fields = json.loads(os.environ[SETTINGS_VARIABLE])
+    fields = json.loads(zlib.decompress(base64.b64decode(os.environ[SETTINGS_VARIABLE])))
     return msgspec.convert(fields, Settings, dec_hook=lambda kind, text: kind(text))

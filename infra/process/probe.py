@@ -67,6 +67,7 @@ class Probe(ThreadingHTTPServer):
 
 class _Handler(BaseHTTPRequestHandler):
     server: Probe
+    protocol_version = "HTTP/1.1"
 
     def handle(self) -> None:
         with suppress(OSError):  # a client that hangs up deserves no traceback
@@ -77,6 +78,7 @@ class _Handler(BaseHTTPRequestHandler):
         self.send_response_only(status)
         self.send_header("content-type", "text/plain")
         self.send_header("content-length", str(len(text) + 1))
+        self.send_header("connection", "close")
         self.end_headers()
         if self.command != "HEAD":
             self.wfile.write(f"{text}\n".encode())

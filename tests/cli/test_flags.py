@@ -1,3 +1,4 @@
+import os
 import re
 import subprocess
 import sys
@@ -13,7 +14,7 @@ from tokenbus.cli.app import app
 from tokenbus.cli.settings_parser import flag_of
 from tokenbus.infra.errors import UsageError
 from tokenbus.infra.redaction import without_secrets
-from tokenbus.infra.settings import FLAGS, Settings, variable_of
+from tokenbus.infra.settings import FLAGS, Settings, to_environment, variable_of
 
 
 @pytest.fixture
@@ -182,3 +183,11 @@ def test_the_manual_lists_exactly_the_flags():
     manual = (Path(__file__).parents[2] / "docs" / "operations.md").read_text()
     listed = re.findall(r"^\| `(--[a-z-]+)", manual, re.MULTILINE)
     assert sorted(listed) == sorted(map(flag_of, FLAGS))
+
+
+def test_the_longest_inline_template_reaches_a_worker():
+    template = "".join(f'{{{{ "你好 {line}" }}}}\n' for line in range(6000))
+    assert len(template.encode()) > 110_000
+    script = "from tokenbus.infra.settings import *; print(inherited_settings().chat_template, end='')"
+    env = os.environ | to_environment(Settings(chat_template=template))
+    assert subprocess.check_output([sys.executable, "-P", "-c", script], env=env, text=True) == template

@@ -75,7 +75,7 @@ def write_model(folder, template=PLAIN, added=(), special=(), config=None, gener
         "config.json": {"vocab_size": 300, "max_position_embeddings": 1024, **(config or {})},
         "generation_config.json": generation or {},
         "tokenizer_config.json": {
-            "bos_token": {"content": "<s>"},
+            "bos_token": {"__type": "AddedToken", "content": "<s>"},
             "eos_token": "</s>",
             "chat_template": template,
         },
