@@ -36,6 +36,8 @@ class _Lane:
     waiting: deque[_Entry] = field(default_factory=deque)
     since: float = field(default_factory=time.monotonic)
     task: asyncio.Task[None] | None = None
+    settled: int = 0
+    """How many entries have left `waiting`."""
 
 
 class Outbox:
@@ -84,9 +86,11 @@ class Outbox:
         return stored
 
     async def flush(self) -> None:
-        """Wait until all that has been put so far is stored."""
-        if self._lanes:
-            await asyncio.wait([lane.waiting[-1].stored for lane in self._lanes.values()])
+        """Wait until all that has been put so far is stored, also what its sender has stopped waiting for."""
+        for lane, last in [(lane, lane.settled + len(lane.waiting)) for lane in self._lanes.values()]:
+            while lane.settled < last:
+                self._freed.clear()
+                await self._freed.wait()
 
     def close(self) -> None:
         for lane in self._lanes.values():
@@ -94,6 +98,8 @@ class Outbox:
                 cancel(lane.task)
             for entry in lane.waiting:
                 entry.stored.cancel()
+            lane.settled += len(lane.waiting)
+        self._freed.set()
 
     async def _drain(self, subject: str, lane: _Lane) -> None:
         in_flight = self._in_flight[subject.rpartition(".")[0]]
@@ -116,6 +122,7 @@ class Outbox:
                     stored.set_exception(outcome)
                 else:
                     stored.set_result(outcome)
+            lane.settled += count
             self._pending -= count
             self._freed.set()
         del self._lanes[subject]

@@ -207,3 +207,11 @@ def test_models_of_one_name_from_two_publishers_have_their_own_streams():
     first, second = (Streams(f"{owner}/Qwen3-0.6B").stream(TEXT) for owner in "ab")
     assert first != second
     assert first.startswith("tokenbus_qwen3-0-6b-")
+
+
+async def test_a_flush_waits_for_a_message_whose_sender_was_cancelled(bus):
+    sending = asyncio.create_task(bus.send(verdict("kept")))
+    await asyncio.sleep(0)
+    sending.cancel()
+    await bus.outbox.flush()
+    assert (len(bus.outbox), bus.counters["published"]) == (0, 1)
