@@ -26,12 +26,15 @@ class EarlyAborts:
         self._bus, self._open_labels = bus, open_labels
         self._expiries: dict[str, float] = {}
         """When each early abort expires, by label key, oldest first."""
+        self._used: set[str] = set()
+        """The keys whose abort has met a request here. Its label may be unstored yet, or evicted."""
         self._checks: set[asyncio.Task[None]] = set()
 
     def hear(self, early: EarlyAbort) -> None:
         now, expiries = time.time(), self._expiries
         while expiries and (len(expiries) >= MAX_EARLY_ABORTS or next(iter(expiries.values())) < now):
-            del expiries[next(iter(expiries))]
+            del expiries[oldest := next(iter(expiries))]
+            self._used.discard(oldest)
         if early.expires < now:
             return
         expiries.pop(early.key, None)
@@ -39,23 +42,25 @@ class EarlyAborts:
         # The request may have arrived while the abort was on its way here.
         met = [label for label in self._open_labels() if label.key == early.key]
         if met:
+            self._used.add(early.key)
             self._checks.add(check := asyncio.create_task(self._abort(met)))
             check.add_done_callback(self._checks.discard)
 
     async def aborts_for(self, labels: Iterable[LabelRecord]) -> list[AbortReq]:
-        """The aborts that are due. It waits for the bus only if a label has an early abort. Raises
-        BusError.
-        """
+        """The aborts that are due. Raises BusError, but asks the bus only if a label has an early abort."""
         if not self._expiries:
             return []
         now = time.time()
         met = [label for label in labels if self._expiries.get(label.key, 0) > now]
+        met = [label for label in met if label.key not in self._used]
+        self._used.update(label.key for label in met)
         return [label.abort() for label in met if await self._is_first(label)]
 
     async def _abort(self, labels: list[LabelRecord]) -> None:
         with suppress(BusError):
-            for abort in await self.aborts_for(labels):
-                self._bus.post(abort)
+            for label in labels:
+                if await self._is_first(label):
+                    self._bus.post(label.abort())
 
     async def _is_first(self, label: LabelRecord) -> bool:
         async with aclosing(keyed(self._bus, LABELS, label.key)) as records:

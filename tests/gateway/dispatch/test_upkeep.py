@@ -44,3 +44,14 @@ async def test_an_early_abort_finds_a_request_that_came_first_unless_it_has_expi
     abort = await eventually(lambda: message_at(bus, SAMPLED, 1))
     assert abort.rids == [sample_id(new.rid, 2), sample_id(new.rid, 3)]
     assert await early_aborts.aborts_for([old]) == []
+
+
+@pytest.mark.anyio
+async def test_an_abort_that_ended_a_running_request_spares_the_next_although_no_label_is_in_the_log(bus):
+    first, later = (LabelRecord(rid=new_request_id(), route="r", key="a", samples=(0, 1)) for _ in range(2))
+    early_aborts = EarlyAborts(bus, lambda: [first])
+    early_aborts.hear(early := EarlyAbort(key="a", expires=time.time() + 60))
+    assert (await eventually(lambda: message_at(bus, SAMPLED, 1))).rid == first.rid
+    assert await early_aborts.aborts_for([later]) == []
+    early_aborts.hear(early)  # Its own gateway hears it again from the log.
+    assert await early_aborts.aborts_for([later]) == []
