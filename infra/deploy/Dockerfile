@@ -40,5 +40,7 @@ RUN --mount=from=build,source=/full.txt,target=/full.txt pip install -r /full.tx
 RUN --mount=from=build,source=/wheel,target=/wheel pip install --no-deps /wheel/*.whl
 # Where some clusters mount the driver.
 ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64
+# Triton's default, ~/.triton, is on the read-only root.
+ENV TRITON_HOME=/home/tokenbus/.cache
 USER 10001:10001
 CMD ["serve"]

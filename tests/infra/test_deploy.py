@@ -3,6 +3,7 @@
 import re
 import shlex
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -81,6 +82,14 @@ def test_the_image_is_built_from_every_folder_and_with_flags_that_exist(capsys):
         requirements(shlex.split(words))
         has_torch[target] = "torch" in capsys.readouterr().out
     assert has_torch == {"light": False, "full": True}
+
+
+def test_triton_caches_its_kernels_in_a_volume():
+    home = dict(re.findall(r"^ENV (TRITON_HOME)=(\S+)", DOCKERFILE, re.MULTILINE))
+    ask = [sys.executable, "-c", "import triton; print(triton.knobs.cache.dir)"]
+    cache = Path(subprocess.check_output(ask, env=home | {"HOME": "/home/tokenbus"}, text=True).strip())
+    (volume,) = documents("compose.yaml")[0]["services"]["executor"]["volumes"]
+    assert cache.is_relative_to(volume.partition(":")[2])
 
 
 def test_scaling_asks_for_metrics_that_exist(smollm):
