@@ -13,18 +13,22 @@ from typing import Any, Generic, ParamSpec, TypeVar
 
 import torch
 
+TRITON_ERROR: str | None = None
+"""Why no kernel can run, if Triton could not be imported."""
 try:
     import triton
     import triton.language as tl
     from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
     from triton.tools.tensor_descriptor import TensorDescriptor
-except ImportError:  # Triton is built for Linux only. Elsewhere the references must still import.
+except ImportError as error:  # Triton is built for Linux only. Elsewhere the references must still import.
     from unittest.mock import MagicMock
 
+    TRITON_ERROR = str(error).partition("\n")[0]
     triton = tl = TensorDescriptor = MagicMock()
 
 __all__ = [
     "INTERPRETED",
+    "TRITON_ERROR",
     "Gpu",
     "TensorDescriptor",
     "follow_previous",

@@ -7,6 +7,7 @@ import torch
 
 from tokenbus.infra.errors import StartupError
 from tokenbus.infra.settings import Settings
+from tokenbus.kernels.backend import TRITON_ERROR
 from tokenbus.kernels.gemm.cpu import cpu_has_bfloat16
 from tokenbus.kernels.sampling.logits import mask_tokens
 from tokenbus.schemas.model import ModelCard
@@ -115,8 +116,12 @@ def load_engine(
 def _load_runner(
     settings: Settings, card: ModelCard, folder: Path, progress: Progress
 ) -> tuple[Runner, Graphs]:
-    model = choose_definition(settings, folder, card.max_model_len)
     device = choose_device(settings.device)
+    if device.type == "cuda" and TRITON_ERROR is not None:
+        raise StartupError(
+            f"A GPU needs Triton 3.6 or later: {TRITON_ERROR}. Install it, or pass --device cpu."
+        )
+    model = choose_definition(settings, folder, card.max_model_len)
     dtype, limits = _choose_dtype(settings.dtype, model, device), _choose_limits(settings, card, device)
     memory.check_weights_fit(model, dtype, device, settings)
     if isinstance(model, HfDefinition):

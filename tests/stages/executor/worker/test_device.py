@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import pytest
 
 from tokenbus.infra.errors import StartupError
@@ -21,3 +24,18 @@ def test_each_executor_has_a_gpu_of_its_own(device, gpus, expected):
 def test_too_few_gpus_are_refused(device, gpus):
     with pytest.raises(StartupError, match="needs 2 GPUs"):
         device_of_replica(device, 0, 2, gpus)
+
+
+WITHOUT_TRITON = """
+import sys, torch
+sys.modules["triton"] = None
+from tokenbus.infra.settings import Settings
+from tokenbus.stages.executor import loader
+loader.choose_device = torch.device
+loader._load_runner(Settings(device="cuda"), None, None, print)
+"""
+
+
+def test_a_gpu_without_triton_is_refused_before_the_model_is_read():
+    done = subprocess.run([sys.executable, "-P", "-c", WITHOUT_TRITON], capture_output=True, text=True)
+    assert "StartupError: A GPU needs Triton 3.6 or later: import of triton" in done.stderr.splitlines()[-1]
