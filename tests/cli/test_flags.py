@@ -111,7 +111,7 @@ def test_a_worker_gets_its_servers_settings_exactly_and_only_a_gateway_the_keys(
     keyless = replace(settings, api_key=None, allow_unauthenticated=True)
     assert given == [settings if name == "gateway" else keyless]
     assert {field: getattr(given[0], field) for field in plain} == plain
-    assert "hush" not in str(child) and ("hush" in str(child.env)) == (name == "gateway")
+    assert "hush" not in str(child) + str(child.env)  # So the settings are the only way to the key.
 
 
 @pytest.mark.parametrize(
