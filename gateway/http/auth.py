@@ -1,7 +1,7 @@
 """Who may call what.
 
-With --api-key, every route but /health needs a key. With either key set, admin routes need
---admin-key, which opens all other routes too.
+With --api-key, every route but /health and the inspector's files needs a key. With either key set, admin
+routes need --admin-key, which opens all other routes too.
 """
 
 import base64
@@ -25,7 +25,7 @@ _REFUSED = Failure(
     status=401,
     code="invalid_api_key",
 )
-NOT_ADMIN = Failure(
+_NOT_ADMIN = Failure(
     message="This route needs the server's --admin-key. Send it as `Authorization: Bearer KEY`.",
     status=401,
     code="invalid_admin_key",
@@ -50,7 +50,7 @@ class Keys:
         if self._admin and any(hmac.compare_digest(one, self._admin) for one in offered):
             return None
         if admin:
-            return NOT_ADMIN if self._admin else _CLOSED
+            return _NOT_ADMIN if self._admin else _CLOSED
         if self._api and any(hmac.compare_digest(one, self._api) for one in offered):
             return None
         return _REFUSED
@@ -71,7 +71,7 @@ def _digest(key: bytes) -> bytes:
 
 
 def _offered(headers: dict[bytes, bytes], *, basic: bool) -> list[bytes]:
-    """Anthropic's clients send `x-api-key`, and a browser can only be asked for a Basic password."""
+    """Anthropic's clients send `x-api-key`, and a script may give the admin key as a Basic password."""
     scheme, _, value = headers.get(b"authorization", b"").partition(b" ")
     keys = [headers.get(b"x-api-key", b"")]
     if scheme.lower() == b"bearer":

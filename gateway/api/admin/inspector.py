@@ -1,7 +1,8 @@
-"""/ui. All of its routes are admin routes, and those below it are internal: only the page calls them.
+"""/ui. The routes below it are internal: only the page calls them.
 
-A browser sends its Basic password by itself, but only admin routes take one. So the two routes that the
-chat box needs are served under /ui as well, and the page never holds a key.
+The page's files hold no data and need no key, so that the page can ask for one itself. All the other routes
+are admin routes, the chat box's two included: the page then has one key, and one refusal to understand.
+No refusal asks for a Basic password, since a browser would answer that with a prompt of its own.
 """
 
 import asyncio
@@ -12,14 +13,12 @@ from importlib.resources import files
 from typing import Any, Generic, TypeVar
 
 import msgspec
-from msgspec.structs import replace
 from starlette.requests import Request
 from starlette.responses import RedirectResponse, Response
 
 from tokenbus.gateway.api.common.errors import openai_error_response
 from tokenbus.gateway.errors import refusal
 from tokenbus.gateway.http.app import ApiRoute, Dialect
-from tokenbus.gateway.http.auth import NOT_ADMIN
 from tokenbus.gateway.models.pipeline import Pipeline
 from tokenbus.gateway.models.registry import ModelRegistry
 from tokenbus.gateway.observability.inspector.views import Listing, Overview, detail_of
@@ -35,7 +34,6 @@ MAX_SCANS = 2
 _CHAT_BOX_PATHS = ("/v1/chat/completions", "/v1/streams/{id}/end_thinking")
 
 _UNKNOWN = f"No request has this id or label. {WHY_NOT_FOUND}"
-_ASK = "The inspector shows everyone's prompts. Give the server's --admin-key as the password, with any name."
 
 _POLICY = (
     "default-src 'none'",
@@ -68,9 +66,9 @@ class InspectorRoutes:
         """The chat box's routes are taken from `api_routes`."""
         page, get = Files(), partial(ApiRoute, "GET", key="admin")
         routes = [
-            get("/ui", page.serve, "The inspector"),
-            get("/ui/", _to_the_page, "The inspector"),
-            get("/ui/static/{name}", page.serve, "A file of the inspector"),
+            get("/ui", page.serve, "The inspector", key="none"),
+            get("/ui/", _to_the_page, "The inspector", key="none"),
+            get("/ui/static/{name}", page.serve, "A file of the inspector", key="none"),
             get("/ui/api/pipeline", self.pipeline, "The inspector's view of the stages", query=["model"]),
             get("/ui/api/requests", self.requests, "The inspector's list of requests", query=["model"]),
             get("/ui/api/request", self.request, "The inspector's view of a request", query=["id"]),
@@ -130,10 +128,8 @@ def _json(body: bytes) -> Response:
 
 
 def _error_response(failure: Failure) -> Response:
-    response = openai_error_response(replace(failure, message=_ASK) if failure == NOT_ADMIN else failure)
+    response = openai_error_response(failure)
     response.headers.update(HEADERS)
-    if failure.status == 401:
-        response.headers["www-authenticate"] = 'Basic realm="tokenbus admin key", charset="UTF-8"'
     return response
 
 

@@ -1,17 +1,21 @@
 """What the inspector's page shows: a model's pipeline, its latest requests, and one request in detail."""
 
+import asyncio
 from collections import Counter
 from typing import Any
 
 from msgspec import Struct
 from msgspec.structs import asdict
 
+from tokenbus.gateway.observability.inspector.waterfall import QUEUE_OR_PREFILL, WAITS, Bar, waterfall
 from tokenbus.infra.bus import SAMPLED, TEXT, Bus, BusError, Membership
-from tokenbus.infra.bus.reads import find_prompts, stream_info
-from tokenbus.infra.bus.streams import RECORDS
+from tokenbus.infra.bus.reads import find_prompts, find_record, first_after, stream_info
+from tokenbus.infra.bus.streams import JOBS, PRIORITY_JOBS, RECORDS, Queue
 from tokenbus.infra.diagnostics.backlog import Meter
 from tokenbus.infra.diagnostics.history import History, Output, outputs, recent, tokens_of
+from tokenbus.schemas.base import BaseReq
 from tokenbus.schemas.control import Claim
+from tokenbus.schemas.ids import request_id_of
 from tokenbus.schemas.images import named_texts
 from tokenbus.schemas.model import ModelCard
 from tokenbus.schemas.params import INT32_MAX
@@ -20,6 +24,10 @@ from tokenbus.schemas.records import PromptRecord, RequestRecord
 from tokenbus.schemas.requests import ChatPrompt, TextPrompt, TokenizedGenerateReqInput, TokenPrompt
 
 MAX_LISTED = 30
+MAX_UNFINISHED = 256
+"""The requests of this many of a queue's oldest jobs are listed too."""
+JOB_BYTE_BUDGET = 4 * 2**20
+"""Once one call has read this much of a queue, its other jobs wait for the next."""
 PREVIEW_TOKEN_BUDGET = 100_000
 """Once one call has read this much of prompts, the other previews wait for the next."""
 
@@ -60,25 +68,60 @@ class Overview:
         }
 
 
+class Unfinished:
+    """The requests that have a job in one queue. A job stays there until it ends, whoever its gateway is."""
+
+    def __init__(self, queue: Queue) -> None:
+        self._queue = queue
+        self._position = 0
+        self._ids: dict[int, str] = {}
+        """By the job's position. A job holds its whole prompt, so each is read only once."""
+
+    async def read(self, bus: Bus) -> list[RequestRecord]:
+        state = (await stream_info(bus, self._queue)).state
+        if state.last_seq < self._position:  # The queue was made anew.
+            self._position, self._ids = 0, {}
+        self._ids = {position: rid for position, rid in self._ids.items() if position >= state.first_seq}
+        await self._read_jobs(bus)
+        found = await asyncio.gather(*(find_record(bus, rid) for rid in set(self._ids.values())))
+        records = [record for record in found if record is not None]
+        ended = {record.rid for record in records if record.outcome is not None}
+        self._ids = {position: rid for position, rid in self._ids.items() if rid not in ended}
+        return [record for record in records if record.outcome is None]
+
+    async def _read_jobs(self, bus: Bus) -> None:
+        size = 0
+        while len(self._ids) < MAX_UNFINISHED and size < JOB_BYTE_BUDGET:
+            if (stored := await first_after(bus, self._queue, self._position)) is None:
+                return
+            if isinstance(job := await bus.link.unpack(stored.payload, self._queue.carries), BaseReq):
+                self._ids[stored.position] = request_id_of(job.rid)
+            self._position, size = stored.position, size + len(stored.payload)
+
+
 class Listing:
-    """One model's latest requests. The records are read again only when their log has changed."""
+    """One model's running requests, then its latest. Those are read again only when their log has changed."""
 
     def __init__(self) -> None:
         self._extent: tuple[int, int] | None = None
-        self._records: list[RequestRecord] = []
+        self._latest: list[RequestRecord] = []
+        self._unfinished = [Unfinished(queue) for queue in (PRIORITY_JOBS, JOBS)]
         self._previews: dict[str, str] = {}
 
     async def read(self, bus: Bus) -> list[dict[str, object]]:
         state = (await stream_info(bus, RECORDS)).state
         if (extent := (state.first_seq, state.last_seq)) != self._extent:
-            self._records = [found.record for found in await recent([bus], MAX_LISTED)]
+            self._latest = [found.record for found in await recent([bus], MAX_LISTED)]
             self._extent = extent
-        await self._read_previews(bus)
-        return [_entry(record, self._previews.get(record.rid)) for record in self._records]
+        by_id = {record.rid: record for queue in self._unfinished for record in await queue.read(bus)}
+        by_id |= {record.rid: record for record in self._latest}
+        records = sorted(by_id.values(), key=lambda one: (one.outcome is not None, -one.received_time))
+        await self._read_previews(bus, records)
+        return [_entry(record, self._previews.get(record.rid)) for record in records]
 
-    async def _read_previews(self, bus: Bus) -> None:
+    async def _read_previews(self, bus: Bus, records: list[RequestRecord]) -> None:
         known, self._previews, tokens = self._previews, {}, 0
-        for record in self._records:
+        for record in records:
             if record.rid in known:
                 self._previews[record.rid] = known[record.rid]
             elif (
@@ -113,23 +156,22 @@ def detail_of(history: History, namesakes: list[RequestRecord], now: float) -> d
     pooled = stored is not None and isinstance(stored.request, EmbeddingReqInput)
     rids = [] if pooled or record.accepted_time is None else record.sample_ids()
     texts, start = outputs(history.logs[TEXT.name]), timeline.received_time
+    bars = waterfall(history, timeline)
+    waits = [bar.end - bar.start for bar in bars if bar.stage in WAITS]
     return {
         "id": history.response_id,
         "model": history.model,
         "state": state_of(record),
         "failure": failure and failure.message,
-        "caveats": _caveats(history),
+        "caveats": _caveats(history, bars),
         "namesakes": [
             {"id": one.response_id, "received": one.received_time} for one in namesakes[-MAX_SHOWN:]
         ],
         "received": record.received_time,
-        "queue_time": timeline.queue_time,
+        "queue_time": sum(waits) if waits else None,
         "time_to_first_token": timeline.time_to_first_token,
         "latency": timeline.e2e_latency,
-        "slices": [
-            {"stage": one.stage, "start": one.start - start, "end": one.end - start}
-            for one in timeline.slices
-        ],
+        "slices": bars,
         "seed": str(record.seed),  # JavaScript's numbers would round it.
         "thinking_budget": _budget(history),
         "num_prompts": record.num_prompts,
@@ -162,13 +204,17 @@ def _budget(history: History) -> int | None:
     return -1 if job.thinking.budget == INT32_MAX else job.thinking.budget
 
 
-def _caveats(history: History) -> list[str]:
+def _caveats(history: History, bars: list[Bar]) -> list[str]:
     caveats, record = [], history.record
     if history.discarded:
         logs = ", ".join(history.discarded)
         caveats.append(f"Part of this request has expired from the logs ({logs}), so this is incomplete.")
     if len(record.sample_ids()) > MAX_SHOWN:
         caveats.append(f"Only the first {MAX_SHOWN} prompts and outputs are shown. tokenbus trace has all.")
+    if any(bar.stage == QUEUE_OR_PREFILL for bar in bars):
+        caveats.append(
+            "An executor took this request. Only a first token tells its prefill from a wait there."
+        )
     return caveats
 
 

@@ -16,7 +16,7 @@ from tokenbus.gateway.http.origin_check import OriginCheck
 from tokenbus.infra.settings import Settings
 
 PATHS = {
-    "open": "/health",
+    "open": "/health /ui /ui/ /ui/static/{name}",
     "api": """
         /v1/chat/completions /v1/completions /v1/models /v1/models/{name} /tokenize /detokenize
         /v1/streams/{id} /v1/streams/{id}/end_thinking /v1/messages /v1/messages/count_tokens
@@ -28,7 +28,7 @@ PATHS = {
     "admin": """
         /pause_generation /continue_generation /flush_cache /server_info /get_server_info
         /load_lora_adapter /unload_lora_adapter /v1/load_lora_adapter /v1/unload_lora_adapter
-        /ui /ui/ /ui/static/{name} /ui/api/pipeline /ui/api/requests /ui/api/request
+        /ui/api/pipeline /ui/api/requests /ui/api/request
         /ui/v1/chat/completions /ui/v1/streams/{id}/end_thinking
     """,
 }
@@ -100,12 +100,12 @@ def test_an_invited_page_reaches_no_admin_route():
     assert found == {"open": {REACHED}, "api": {REACHED}, "admin": {403}}
 
 
-@pytest.mark.parametrize("path", ["/flush_cache/", "/flush%5Fcache", "/flush_cache%0A", "/ui/static/x/"])
+@pytest.mark.parametrize("path", ["/flush_cache/", "/flush%5Fcache", "/flush_cache%0A", "/ui/api/request/"])
 def test_another_spelling_of_an_admin_path_needs_the_admin_key_too(path):
     http = TestClient(application(api_key="user", admin_key="root"), headers={"x-api-key": "user"})
     assert http.get(path).status_code in (401, 404)
 
 
 @pytest.mark.parametrize("path", ["/health/", "/health%2F..%2Fmetrics", "/healthz", "/nowhere"])
-def test_nothing_but_health_answers_without_a_key(path):
+def test_a_path_that_is_not_open_needs_a_key(path):
     assert TestClient(application(api_key="user")).get(path).status_code == 401

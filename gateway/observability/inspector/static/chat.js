@@ -2,7 +2,7 @@
 
 import { events, post } from "./api.js";
 import { byId, el, fill, linkTo, say } from "./dom.js";
-import { REASONING_ENDS, plural } from "./format.js";
+import { REASONING_ENDS, plural, visible } from "./format.js";
 
 const UNLIMITED = -1;
 const BUDGETS = [0, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, UNLIMITED];
@@ -19,6 +19,8 @@ let reply = null;
 /** One reply as it arrives, and its place in the conversation. */
 class Reply {
   id = null;
+  /** The answer as the model wrote it. The page shows it with its control characters spelled out. */
+  content = "";
   thinking = false;
   endAsked = false;
   aborter = new AbortController();
@@ -36,10 +38,6 @@ class Reply {
     this.node.ariaBusy = "true";
   }
 
-  get content() {
-    return this.#content.data;
-  }
-
   take(chunk) {
     if (!this.id) fill(this.#foot, linkTo(chunk.id, "Inspect"));
     this.id = chunk.id;
@@ -48,6 +46,7 @@ class Reply {
       const { reasoning, content } = choice.delta;
       if (reasoning) extend(this.#reasoning, reasoning);
       if (content) extend(this.#content, content);
+      if (content) this.content += this.content ? content : content.trimStart();
       if (reasoning || content) this.thinking = !content;
       if (choice.finish_reason) this.#ending = choice;
     }
@@ -56,7 +55,7 @@ class Reply {
   }
 
   warn(text) {
-    this.#foot.before(el("p.notice.bad", text));
+    this.#foot.before(el("p.notice.bad", visible(text)));
   }
 
   end() {
@@ -75,7 +74,7 @@ class Reply {
 
 /** Models put blank lines after their markers. */
 function extend(node, text) {
-  node.appendData(node.length ? text : text.trimStart());
+  node.appendData(visible(node.length ? text : text.trimStart()));
 }
 
 /** `next` is the gateway's description of a model. Another model starts another conversation. */
@@ -129,7 +128,7 @@ async function send() {
   message.value = "";
   message.focus();
   turns.querySelector(".empty")?.remove();
-  turns.append(el("p.asked.text", asked.content), own.node);
+  turns.append(el("p.asked.text", visible(asked.content)), own.node);
   turns.scrollTop = turns.scrollHeight;
   showControls();
   try {

@@ -8,6 +8,9 @@ export const rate = (value) => (value > 0 && value < 10 ? value.toFixed(1) : cou
 export const title = (name) => name[0].toUpperCase() + name.slice(1).replace(/[-_]/g, " ");
 export const clock = (time) => new Date(time * 1000).toLocaleTimeString([], { hourCycle: "h23" });
 
+/** For a notice above stale data. `updated` is in milliseconds, or null if nothing was ever shown. */
+export const asOf = (updated) => (updated ? `What is shown is from ${clock(updated / 1000)}.` : "");
+
 export function duration(seconds) {
   if (seconds == null) return null;
   if (seconds < 0.00995) return `${(seconds * 1000).toFixed(1)} ms`;

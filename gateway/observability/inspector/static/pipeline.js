@@ -38,6 +38,11 @@ class Card {
     if (measured) this.#plot(speed);
   }
 
+  showUnknown() {
+    this.node.className = "stage calm";
+    this.#head.querySelector(".badge")?.replaceWith(badge("calm", "unknown"));
+  }
+
   #plot(speed) {
     this.#rates = [...this.#rates, speed].slice(-POINTS);
     const [top, first] = [Math.max(...this.#rates) || 1, POINTS - this.#rates.length];
@@ -57,6 +62,12 @@ export function showPipeline(view) {
   if (!list.children.length) fill(list, cards.map((card) => card.node));
   update(verdictLine, verdict.text);
   verdictLine.classList.toggle("warn", verdict.stage !== null);
+}
+
+/** The last figures stay, but no stage is called up or down on the strength of them. */
+export function showStagesUnknown() {
+  for (const card of cards) card.showUnknown();
+  fill(verdictLine);
 }
 
 function conditionOf(stage, verdict) {

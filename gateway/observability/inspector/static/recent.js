@@ -1,4 +1,4 @@
-// The latest requests. Rows are kept from one poll to the next, so that none loses the keyboard's focus.
+// The running and the latest requests. Rows are kept between polls, so that none loses the keyboard's focus.
 
 import { get, poll } from "./api.js";
 import { badge, byId, el, fill, linkTo, say, update } from "./dom.js";
@@ -11,14 +11,16 @@ const [list, note] = ["requests", "recent-note"].map(byId);
 let stop = () => {};
 let rows = new Map();
 let chosen = "";
+let noteListed;
+
+export const firstListing = new Promise((resolve) => (noteListed = resolve));
 
 export function listRequestsOf(model) {
   stop();
   rows = new Map();
   fill(list);
   say(note, "Loading…");
-  const fail = (error) => say(note, rows.size ? null : error.message);
-  stop = poll({ every: EVERY_MS, load: () => get("requests", { model }), show, fail });
+  stop = poll({ every: EVERY_MS, slowest: 2 * EVERY_MS, load: () => get("requests", { model }), show, fail });
 }
 
 export function markChosen(id) {
@@ -26,7 +28,13 @@ export function markChosen(id) {
   for (const [own, row] of rows) row.firstChild.ariaCurrent = own === id ? "true" : null;
 }
 
+function fail(error) {
+  say(note, rows.size ? null : error.message);
+  list.classList.add("stale");
+}
+
 function show({ requests }) {
+  list.classList.remove("stale");
   say(note, requests.length ? null : "No requests yet. Send one from the chat box, or from any client.");
   const before = rows;
   rows = new Map(requests.map((request) => [request.id, before.get(request.id) ?? newRow(request.id)]));
@@ -37,6 +45,7 @@ function show({ requests }) {
     if (list.children[index] !== row) list.insertBefore(row, list.children[index] ?? null);
   });
   markChosen(chosen);
+  noteListed();
 }
 
 function newRow(id) {

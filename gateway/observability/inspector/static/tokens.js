@@ -1,12 +1,17 @@
 // One sample's output, token by token. The pointer or the arrow keys choose a token to read about.
 
-import { el, say } from "./dom.js";
+import { byId, el, say } from "./dom.js";
 import { REASONING_ENDS, count, duration, plural, visible } from "./format.js";
 
 const KINDS = ["reasoning", "forced", "answer"];
 const MARKERS = { start: "think", end: "/think", tool: "tool call" };
 const HINT = "Point at a token, or focus the text and use the arrow keys.";
 const AT_FIRST = 4000;
+
+/** The line that describes the chosen token. It lies below the part that scrolls, and so covers no token. */
+const readout = byId("readout");
+
+export const clearReadout = () => say(readout, null);
 
 export class SampleView {
   #tokens = [];
@@ -18,13 +23,11 @@ export class SampleView {
   #text = el("div.tokens.text");
   #more = el("button");
   #ending = el("p.ending.faint");
-  #readout = el("p.readout.faint", HINT);
 
   constructor(heading) {
     const header = el("header", el("h3", heading), this.#legend);
-    this.node = el("section.sample", header, this.#ending, this.#text, this.#more, this.#readout);
+    this.node = el("section.sample", header, this.#ending, this.#text, this.#more);
     Object.assign(this.#text, { tabIndex: 0, role: "group", ariaLabel: `${heading}, token by token` });
-    this.#readout.role = "status";
     this.#text.addEventListener("pointerover", (event) => this.#choose(this.#spans.indexOf(event.target)));
     this.#text.addEventListener("keydown", (event) => this.#move(event));
     this.#more.addEventListener("click", () => {
@@ -58,7 +61,8 @@ export class SampleView {
       const endsMarker = token.marker && shown[index + 1]?.marker !== token.marker;
       labelled(span, !text && (endsMarker ? MARKERS[token.marker] : token === this.#stopToken && "stop"));
     });
-    this.#text.hidden = this.#readout.hidden = !shown.length;
+    this.#text.hidden = !shown.length;
+    if (shown.length && readout.hidden) say(readout, HINT);
     const left = this.#tokens.length - shown.length;
     say(this.#more, left > 0 && `Show more of the ${plural(left, "token")} left`);
   }
@@ -74,7 +78,7 @@ export class SampleView {
   #choose(index) {
     const token = this.#tokens[index];
     if (!token) return;
-    this.#spans[this.#chosen]?.classList.remove("chosen");
+    document.querySelector(".tokens .chosen")?.classList.remove("chosen");
     this.#spans[(this.#chosen = index)].classList.add("chosen");
     const parts = [
       `Offset ${token.offset}`,
@@ -84,7 +88,7 @@ export class SampleView {
       token.logprob != null && `logprob ${token.logprob.toFixed(3)}`,
       `at ${duration(token.after)}`,
     ];
-    say(this.#readout, parts.filter(Boolean).join(" · "));
+    say(readout, parts.filter(Boolean).join(" · "));
   }
 }
 
@@ -99,7 +103,7 @@ function endingOf({ finish, attempts, tokens }) {
   const matched = finish?.matched == null ? "" : ` ${on} ${visible(JSON.stringify(finish.matched))}`;
   const parts = [
     finish ? `Finish: ${finish.reason}${matched}` : tokens.length ? "No finish yet" : "No output",
-    finish?.failure?.message,
+    finish?.failure && visible(finish.failure.message),
     finish?.reasoning_end && `thinking ${REASONING_ENDS[finish.reasoning_end]}`,
     attempts.length && `${plural(attempts.length, "attempt")}: ${attempts.map(describeAttempt).join(", ")}`,
   ];

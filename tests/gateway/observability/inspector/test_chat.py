@@ -2,24 +2,26 @@
 
 import os
 import signal
+import time
 
 import pytest
 from playwright.sync_api import expect
 
 from tests.gateway.observability.inspector.rig import (
     ANSWER,
+    ENDLESS,
     KEYS,
     PHRASE,
     THOUGHT,
     add_to_chats,
     button,
+    detail_of,
+    row_of,
     send,
+    sign_in,
     slide_to,
     text_of,
 )
-
-ENDLESS = {"logit_bias": {"64": 100}, "stop": "aaa", "chat_template_kwargs": {"opened": True}}
-"""It starts in a thinking block, every free token is an "a", and the answer stops at its third."""
 
 
 def think_for_ever(page):
@@ -55,10 +57,11 @@ def test_the_slider_sets_where_thinking_is_cut(visit, reciter, budget):
     expect(page.locator(".tokens .forced")).to_have_count(len(PHRASE) + 1)
 
 
-def test_thinking_is_stopped_on_a_server_with_both_keys_and_the_page_holds_neither(visit, keyed):
-    page = visit(keyed, http_credentials={"username": "anyone", "password": KEYS["admin_key"]})
+def test_thinking_is_stopped_on_a_server_with_both_keys_and_no_address_holds_one(visit, keyed):
+    page = visit(keyed)
     urls = []
     page.on("request", lambda request: urls.append(request.url))
+    sign_in(page, KEYS["admin_key"])
     expect(button(page, "Stop thinking")).to_be_disabled()
     reply = think_for_ever(page)
     button(page, "Stop thinking").click()
@@ -66,7 +69,7 @@ def test_thinking_is_stopped_on_a_server_with_both_keys_and_the_page_holds_neith
     assert reply.locator(".thoughts p").text_content().lstrip("a") == PHRASE
     expect(button(page, "Stop thinking")).to_be_disabled()
     assert not [url for url in urls if "-key" in url]
-    assert page.evaluate("[localStorage.length, sessionStorage.length, document.cookie]") == [0, 0, ""]
+    assert page.evaluate("[localStorage.length, document.cookie]") == [0, ""]
 
 
 def test_a_running_request_is_followed_through_a_takeover_until_it_is_cancelled(visit, reciter):
@@ -76,11 +79,21 @@ def test_a_running_request_is_followed_through_a_takeover_until_it_is_cancelled(
     expect(page.locator("#request-state")).to_have_text("running")
     expect(page.locator(".stage", has_text="Executor").locator(".rate b")).not_to_have_text("0")
     os.kill(reciter.pids()["executor"], signal.SIGKILL)
+    killed = time.time()
     expect(page.locator(".tokens .attempt")).to_have_count(1, timeout=120_000)
     expect(page.locator(".ending")).to_contain_text("2 attempts")
     button(page, "Cancel").click()
     expect(reply.locator("footer")).to_contain_text("cancelled")
     expect(page.locator("#request-state")).to_have_text("aborted")
+
+    expect(row_of(page, "Takeover").locator(".bar")).to_have_count(1)
+    expect(row_of(page, "Decode").locator(".bar")).to_have_count(2)
+    detail = detail_of(reciter, page.locator("#request-id").text_content())
+    [takeover] = [one for one in detail["slices"] if one["stage"] == "takeover"]
+    assert detail["received"] + takeover["start"] == pytest.approx(killed, abs=1, rel=0)
+    tokens = detail["samples"][0]["tokens"]
+    resumed = next(token for token in tokens if token["attempt"] != tokens[0]["attempt"])
+    assert takeover["end"] == pytest.approx(resumed["after"], abs=1)
 
 
 def test_a_refusal_is_shown_and_the_message_is_given_back(visit, reciter):

@@ -1,6 +1,7 @@
 """What a page of another origin can do in Chromium. The server's own record says what got through."""
 
 import threading
+from base64 import b64encode
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
@@ -35,7 +36,7 @@ def site():
 
 @pytest.fixture
 def page(browser):
-    with browser.new_context(http_credentials={"username": "", "password": KEYS["admin_key"]}) as context:
+    with browser.new_context() as context:
         yield context.new_page()
 
 
@@ -57,7 +58,10 @@ def test_another_page_cannot_drive_or_read_a_keyless_server(page, reciter, site,
 
 
 @pytest.mark.parametrize("host", ["127.0.0.1", "llm.example"], ids=["with Sec-Fetch-Site", "without"])
-def test_another_page_cannot_use_the_remembered_password(page, reciter, keyed, site, host):
+def test_another_page_cannot_use_a_password_that_the_browser_adds(page, reciter, keyed, site, host):
+    page.set_extra_http_headers(
+        {"authorization": "Basic " + b64encode(f":{KEYS['admin_key']}".encode()).decode()}
+    )
     url, before = keyed.replace("127.0.0.1", host), served(reciter)
     assert page.goto(f"{url}/ui").status == 200
     page.evaluate(BLIND_POST, [f"{url}/ui/v1/chat/completions", BODY])

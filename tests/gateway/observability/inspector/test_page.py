@@ -1,5 +1,8 @@
 """The pipeline, the list of requests and one request, in Chromium, against a real server."""
 
+import os
+import signal
+from contextlib import ExitStack
 from urllib.parse import quote
 
 import pytest
@@ -7,16 +10,25 @@ from playwright.sync_api import Error, expect
 
 from tests.gateway.observability.inspector.rig import (
     ANSWER,
+    ARABIC,
+    ENDLESS,
+    HEBREW,
     MARKUP,
+    REPLIES,
     THOUGHT,
     ask,
+    asking,
     button,
+    detail_of,
     find,
     gateway,
+    row_of,
     send,
     text_of,
+    worker,
 )
-from tests.support.servers import frozen
+from tests.support.servers import frozen, listens, wait_until
+from tokenbus.gateway.observability.inspector.views import MAX_LISTED
 from tokenbus.infra.process.broker import free_port
 
 STAGES = ["Gateway", "Tokenizer", "Executor", "Output processor", "Detokenizer"]
@@ -120,6 +132,132 @@ def test_the_page_says_when_the_gateway_is_away_and_recovers_by_itself(visit, re
         expect(page.get_by_role("alert")).to_be_hidden()
         button(page, "Send").click()
         expect(page.locator(".reply").last).to_contain_text(ANSWER)
+
+
+def test_a_frozen_gateway_makes_every_panel_stale_and_the_page_catches_up_at_once(visit, reciter):
+    port = free_port()
+    with worker("gateway", reciter, port=port) as process, asking(reciter, "Think.", "stale", **ENDLESS):
+        wait_until(lambda: listens(port))
+        page = visit(f"http://127.0.0.1:{port}", "/ui#stale")
+        expect(page.locator("#link")).to_have_text("Live")
+        expect(page.locator("#request-state")).to_have_text("running")
+        expect(page.locator(".entry").first).to_contain_text("running")
+        with frozen(process.pid):
+            expect(page.locator("#link")).to_have_text("Disconnected", timeout=6000)
+            expect(page.get_by_role("alert")).to_contain_text("What is shown is from")
+            expect(page.locator(".stage .badge")).to_have_text(["unknown"] * 5)
+            expect(page.locator("#request-state")).to_have_text("unknown")
+            for part in ("#stages", "#requests", "#request-body"):
+                expect(page.locator(part)).to_have_css("opacity", "0.5")
+        expect(page.locator("#link")).to_have_text("Live")
+        for _ in range(2):  # The call that was held up earns no long pause.
+            page.wait_for_event("request", lambda request: "/api/pipeline" in request.url, timeout=6000)
+        expect(page.locator("#request-state")).to_have_text("running")
+        expect(page.locator(".stale")).to_have_count(0)
+
+
+def is_taken(server, name):
+    return any(sample["attempts"] for sample in detail_of(server, name).get("samples", ()))
+
+
+def test_a_prefill_is_not_shown_as_a_wait_even_if_its_client_leaves(visit, reciter):
+    page = visit(reciter.url, "/ui#prefill")
+    with ExitStack() as client:
+        client.enter_context(asking(reciter, "p" * 32_000, "prefill"))
+        wait_until(lambda: is_taken(reciter, "prefill"))
+        with frozen(reciter.pids()["executor"]):
+            page.reload()
+            expect(page.locator(".waterfall th")).to_have_text(["Tokenize", "Dispatch", "Queue or prefill"])
+            running = detail_of(reciter, "prefill")
+            client.close()
+            expect(page.locator("#request-state")).to_have_text("aborted")
+    expect(row_of(page, "Queue or prefill")).not_to_have_class("waiting")
+    expect(page.locator(".waterfall .waiting th")).to_have_text(["Dispatch"])
+    ended = detail_of(reciter, "prefill")
+    assert ended["queue_time"] == pytest.approx(running["queue_time"], abs=0.001), "the wait was over by then"
+
+
+def test_a_takeover_before_the_first_token_is_not_shown_as_a_wait(visit, reciter):
+    with asking(reciter, "q" * 32_000, "early"):
+        wait_until(lambda: is_taken(reciter, "early"))
+        waited = detail_of(reciter, "early")["queue_time"]
+        os.kill(reciter.pids()["executor"], signal.SIGKILL)
+        page = visit(reciter.url, "/ui#early")
+        expect(row_of(page, "Takeover")).to_be_visible(timeout=120_000)
+        detail = detail_of(reciter, "early")
+    assert [one["stage"] for one in detail["slices"][:3]] == ["tokenize", "dispatch", "takeover"]
+    assert detail["queue_time"] == pytest.approx(waited, abs=0.5)
+
+
+def test_a_running_request_stays_listed_however_many_follow_it(visit, reciter):
+    with asking(reciter, "The long one.", "long", **ENDLESS):
+        name = wait_until(lambda: detail_of(reciter, "long"))["id"]
+        for _ in range(MAX_LISTED + 10):
+            ask(reciter, "17*3", max_tokens=1)
+        page = visit(reciter.url)
+        entry = page.locator(f'.entry[title="{name}"]')
+        expect(entry).to_contain_text("The long one.")
+        expect(entry).to_contain_text("running")
+        expect(entry).to_be_in_viewport()
+    expect(entry.filter(has_text="running")).to_have_count(0)
+
+
+def test_a_request_that_was_not_found_is_shown_when_it_arrives(visit, reciter):
+    page = visit(reciter.url, "/ui#late")
+    expect(page.locator("#request-note")).to_contain_text("No request has this id")
+    reply = ask(reciter, "17*3", label="late")
+    expect(page.locator("#request-id")).to_have_text(reply["id"])
+    expect(page.locator("#request-note")).to_be_hidden()
+
+
+def test_hebrew_and_arabic_run_from_the_right_and_no_control_character_turns_the_chat(visit, reciter):
+    page = visit(reciter.url)
+    reply = send(page, "rtl")
+    expect(reply.locator("> .text")).to_have_text(f"{HEBREW} {ARABIC}\n\\u202eup")
+    expect(reply).to_contain_text("finish: stop")
+    reply.get_by_role("link", name="Inspect").click()
+    expect(page.locator("#request-state")).to_have_text("completed")
+
+    def lefts(letters):
+        return [page.locator(".tokens span", has_text=one).last.bounding_box()["x"] for one in letters]
+
+    assert lefts(HEBREW + ARABIC) == sorted(lefts(HEBREW + ARABIC), reverse=True)
+    assert lefts("up") == sorted(lefts("up"))
+    with page.expect_request("**/chat/completions") as second:
+        send(page, "a\u202ebc")
+    expect(page.locator(".asked").last).to_have_text(r"a\u202ebc")
+    sent = [one["content"] for one in second.value.post_data_json["messages"]]
+    assert sent == ["rtl", REPLIES["rtl"], "a\u202ebc"]
+
+
+def test_in_a_narrow_window_a_link_brings_its_request_into_view(visit, reciter):
+    name = [ask(reciter, "17*3") for _ in range(8)][-1]["id"]
+    page = visit(reciter.url, f"/ui#{name}", viewport={"width": 400, "height": 700})
+    expect(page.locator(".stage")).to_have_count(5)
+    expect(page.locator(".entry[aria-current]")).to_have_count(1)
+    expect(page.locator(".waterfall")).to_be_in_viewport(ratio=1)
+    for entry in (page.locator(".entry[aria-current]"), page.locator(".entry:not([aria-current])").first):
+        page.evaluate("scrollTo(0, 0)")
+        entry.click()
+        expect(page.locator("#request-title")).to_be_in_viewport()
+        expect(page.locator("#summary .facts")).to_be_in_viewport(ratio=1)
+
+
+@pytest.mark.parametrize("width", [400, 1400])
+def test_the_hint_line_covers_no_token(visit, reciter, width):
+    reply = ask(reciter, "x", max_tokens=900, logit_bias={"64": 100})
+    page = visit(reciter.url, f"/ui#{reply['id']}", viewport={"width": width, "height": 900})
+    expect(page.locator(".readout")).to_contain_text("Point at a token")
+    hint, scrolling = page.locator(".readout").bounding_box(), page.locator("#request-body").bounding_box()
+    assert scrolling["y"] + scrolling["height"] <= hint["y"] + 0.5
+    page.locator(".tokens").press("End")
+    expect(page.locator(".readout")).to_contain_text("Offset 899")
+    expect(page.locator(".readout")).to_be_in_viewport()
+    on_top = """token => {
+        const { x, y, width, height } = token.getBoundingClientRect();
+        return document.elementFromPoint(x + width / 2, y + height - 2) === token;
+    }"""
+    assert page.locator(".tokens span").last.evaluate(on_top)
 
 
 def test_a_hidden_tab_asks_for_nothing(visit, reciter):

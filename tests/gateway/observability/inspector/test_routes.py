@@ -12,14 +12,15 @@ from tokenbus.schemas.requests import ChatPrompt, TextPrompt
 PATHS = ["/ui", "/ui/", "/ui/static/main.js", "/ui/api/pipeline", "/ui/api/requests", "/ui/api/request?id=x"]
 
 
-def test_every_route_takes_the_admin_key_and_asks_a_browser_for_it(keyed):
+def test_all_but_the_pages_files_take_the_admin_key_also_as_a_password(keyed):
     calls = [("GET", path) for path in PATHS]
     calls += [("POST", "/ui/v1/chat/completions"), ("POST", "/ui/v1/streams/x/end_thinking")]
     with httpx.Client(base_url=keyed, trust_env=False, follow_redirects=True, timeout=60) as http:
-        for method, path in calls:
-            for auth in (None, ("", KEYS["api_key"])):
-                refused = http.request(method, path, auth=auth)
-                assert (refused.status_code, refused.headers["www-authenticate"][:6]) == (401, "Basic ")
+        for auth in (None, ("", KEYS["api_key"])):
+            replies = [http.request(*call, auth=auth) for call in calls]
+            assert [reply.status_code for reply in replies] == [200] * 3 + [401] * 5
+            # A browser would answer "Basic" with a prompt of its own.
+            assert {reply.headers["www-authenticate"] for reply in replies[3:]} == {"Bearer"}
         statuses = [http.request(*call, auth=("", KEYS["admin_key"])).status_code for call in calls]
     assert statuses == [200, 200, 200, 200, 200, 404, 400, 404]
 
