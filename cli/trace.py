@@ -38,6 +38,7 @@ TITLES = {
 STYLES = {"reasoning": "blue", "forced": "magenta", "answer": "", "sampled": ""}
 COLUMNS = "  {:>9} {:>10} {:>8} {:>11}  {:10} "
 NOTES = {
+    "running": "the executor begins to run it",
     "released": "the executor gave the job back",
     "alone": "the executor runs it alone, as it is suspected of crashes",
     "survived": "it ran alone without a crash",

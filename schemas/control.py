@@ -34,6 +34,8 @@ class Claim(BaseReq, frozen=True, kw_only=True, tag="Claim"):
     """The executor has started from scratch, without waiting for a verdict. Refused if the job was begun."""
     job_position: int = 0
     """The job's position in its queue."""
+    announces: bool = False
+    """The executor logs a note before it runs any sample. Otherwise each may have run from the claim on."""
 
 
 class Progress(Record, frozen=True, kw_only=True):
@@ -61,11 +63,14 @@ class ClaimVerdict(BaseReq, frozen=True, kw_only=True, tag="ClaimVerdict"):
     """The job must run alone at first. See `schemas.quarantine`."""
 
 
-HolderEvent = Literal["released", "alone", "survived"]
+HolderEvent = Literal["running", "released", "alone", "survived"]
 
 
 class HolderNote(BaseReq, frozen=True, kw_only=True, tag="HolderNote"):
-    """An executor gives a job back, begins to run it alone, or has done so. Logged in its partition."""
+    """An executor is about to run samples, gives them back, begins to run them alone, or has done so.
+
+    Logged in the job's partition.
+    """
 
     rids: list[str]
     attempt: int

@@ -6,7 +6,7 @@ on a stop id or at its length. Any other finish comes as `stop`.
 
 import time
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent import futures
 from contextlib import contextmanager
 from typing import Any
@@ -28,6 +28,8 @@ class Engine:
     def __init__(self, name: str, scheduler: Scheduler, worker: Worker, markers: Markers | None) -> None:
         self.scheduler = scheduler
         self.worker = worker
+        self.before_run: Callable[[list[str]], None] = lambda _: None
+        """Called with the samples that a step admits, before the worker sees them."""
         self._name = name
         self._forcible = markers.forcible if markers else frozenset[int]()
         self._sequences: dict[str, Sequence] = {}
@@ -44,6 +46,13 @@ class Engine:
     def room(self) -> int:
         """How many more samples would find a slot. Negative when some are waiting for one."""
         return self.scheduler.free_slots + len(self.scheduler.running) - len(self._sequences)
+
+    @property
+    def free_tokens(self) -> int:
+        """How many tokens the KV cache has room for, beyond what the waiting samples are expected to need."""
+        kv = self.scheduler.kv
+        compiling = sum(sequence.expected_tokens for sequence in self._compiling)
+        return kv.pool.free // len(kv.windows) * kv.block_size - self.scheduler.waiting_tokens - compiling
 
     def stats(self) -> EngineStatus:
         scheduler = self.scheduler
@@ -128,8 +137,10 @@ class Engine:
         out = BatchSampledOutput()
         self._start_compiled(out)
         plan = self.scheduler.plan()
-        for admission in plan.admitted:
-            self._note_admitted(self.scheduler.by_epoch[admission.epoch])
+        if plan.admitted:
+            self.before_run([admission.rid for admission in plan.admitted])
+            for admission in plan.admitted:
+                self._note_admitted(self.scheduler.by_epoch[admission.epoch])
         self._counts["steps"] += bool(plan.decodes or plan.prefills)
         self._take_result(out, self.worker.execute(plan))
         return out

@@ -10,7 +10,7 @@ import msgspec
 from msgspec.structs import replace
 
 from tokenbus.schemas import quarantine, timestamps
-from tokenbus.schemas.control import HolderEvent, OutputSpec, Progress
+from tokenbus.schemas.control import Claim, HolderEvent, OutputSpec, Progress
 from tokenbus.schemas.outputs import Extras, Finish
 from tokenbus.schemas.params import INT32_MAX
 from tokenbus.schemas.timeline import Stamps
@@ -30,32 +30,44 @@ class Ownership(msgspec.Struct, kw_only=True):
     progress: int = 0
     """How far the sample had come when this attempt began."""
     latest: HolderEvent | None = None
-    """What this attempt's holder last said."""
+    """What this attempt's holder last said, apart from "running"."""
+    waiting: bool = False
+    """This attempt's holder would have said so if it had begun to run the sample."""
     crashes: int = 0
+    waiting_crashes: int = 0
     lone_crashes: int = 0
 
     @property
     def suspect(self) -> bool:
-        return quarantine.EXECUTOR.is_suspect(self.crashes)
+        return quarantine.EXECUTOR.is_suspect(self.crashes, self.waiting_crashes)
 
     @property
     def guilty(self) -> bool:
         return quarantine.EXECUTOR.is_guilty(self.lone_crashes)
 
-    def pass_to(self, attempt: int, progress: int) -> None:
+    def pass_to(self, attempt: int, progress: int, *, waiting: bool) -> None:
         if self.latest == "alone":
             self.lone_crashes = 0 if progress > self.progress else self.lone_crashes + 1
         elif progress > self.progress:
-            self.crashes = self.lone_crashes = 0
+            self._clear()
         elif self.latest != "released":
-            self.crashes += 1
-        self.attempt, self.progress, self.latest = attempt, progress, None
+            if self.waiting:
+                self.waiting_crashes += 1
+            else:
+                self.crashes += 1
+        self.attempt, self.progress, self.latest, self.waiting = attempt, progress, None, waiting
 
     def note(self, attempt: int, event: HolderEvent) -> None:
-        if attempt == self.attempt:
+        if attempt != self.attempt:
+            return
+        self.waiting = False
+        if event != "running":  # the engine's thread may say so after the job was released
             self.latest = event
-            if event == "survived":
-                self.crashes = self.lone_crashes = 0
+        if event == "survived":
+            self._clear()
+
+    def _clear(self) -> None:
+        self.crashes = self.waiting_crashes = self.lone_crashes = 0
 
 
 class LiveSample(msgspec.Struct, kw_only=True):
@@ -73,10 +85,11 @@ class LiveSample(msgspec.Struct, kw_only=True):
     """As of the last row that was accepted. A bad row leaves it as it was."""
 
     @classmethod
-    def open(cls, config: DecodeConfig, spec: OutputSpec, route: str, attempt: int) -> Self:
+    def open(cls, config: DecodeConfig, claim: Claim, attempt: int) -> Self:
+        spec = claim.spec
         return cls(
-            route=route,
-            ownership=Ownership(first_attempt=attempt, attempt=attempt),
+            route=claim.route,
+            ownership=Ownership(first_attempt=attempt, attempt=attempt, waiting=claim.announces),
             prompt_len=spec.prompt_len,
             max_tokens=spec.stop.max_tokens,
             offsets=Offsets(),
@@ -91,8 +104,9 @@ class LiveSample(msgspec.Struct, kw_only=True):
             return False
         return thinking.requested_at == INT32_MAX or thinking.scan.is_open
 
-    def pass_to(self, attempt: int) -> None:
-        self.ownership.pass_to(attempt, self.offsets.offset + self.offsets.prompt_offset)
+    def pass_to(self, claim: Claim, attempt: int) -> None:
+        progress = self.offsets.offset + self.offsets.prompt_offset
+        self.ownership.pass_to(attempt, progress, waiting=claim.announces)
 
     def progress(self, rid: str) -> Progress:
         thinking = self.parser.thinking

@@ -139,7 +139,7 @@ class OutputProcessor:
         for rid in dict.fromkeys(claim.rids):
             if rid in self._live:
                 if granted:
-                    self._live[rid].pass_to(position)
+                    self._live[rid].pass_to(claim, position)
             # A job's samples begin together, so one that is missing has finished, even if forgotten.
             elif self._aborted_early.pop(rid) or begun or rid in self._finished:
                 self._retire(out, rid)
@@ -165,7 +165,7 @@ class OutputProcessor:
         if len(self._live) >= self._capacity:
             self._refuse(out, rid, claim.route, failed(OVERLOADED))
         else:
-            sample = self._live[rid] = LiveSample.open(self._config, claim.spec, claim.route, position)
+            sample = self._live[rid] = LiveSample.open(self._config, claim, position)
             sample.end_requested = self._ended_early.pop(rid)
 
     def _abort(self, abort: AbortReq, out: _Output) -> list[Message]:

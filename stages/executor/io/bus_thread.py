@@ -1,7 +1,8 @@
 """The executor's second thread: it pulls the jobs that the engine has room for, and sends the heartbeat.
 
-Jobs are renewed while steps advance or are paused. An engine that has stalled takes none, and loses the jobs
-that it has.
+Room is both slots and KV cache. A job's size is unknown until it is here, so each pull is sized for jobs like
+the latest. Jobs are renewed while steps advance or are paused. An engine that has stalled takes none, and
+loses the jobs that it has.
 """
 
 import asyncio
@@ -10,7 +11,7 @@ from contextlib import aclosing, suppress
 from queue import SimpleQueue
 
 from tokenbus.infra.bus import JOBS, PRIORITY_JOBS, Bus, Cursor
-from tokenbus.infra.bus.queue import RENEW_INTERVAL, Leftovers
+from tokenbus.infra.bus.queue import CONSUMER, RENEW_INTERVAL, Leftovers
 from tokenbus.infra.bus.streams import Queue
 from tokenbus.infra.runtime.heartbeat import Vitals, beat
 from tokenbus.infra.tasks import cancel
@@ -23,11 +24,13 @@ from tokenbus.stages.executor.io.pause import OrderHandler
 
 MAX_PULL = 16
 LOOK_AHEAD = 8
-"""How many samples may wait here beyond the free slots. The rest of the backlog stays on the bus."""
+"""How many samples may wait here for a slot. No more wait for the cache than are running either.
+The rest of the backlog stays on the bus.
+"""
 PRIORITY_LOOK_AHEAD = 64
-"""LOOK_AHEAD for jobs with a positive priority, which go first once they are here."""
+"""LOOK_AHEAD for jobs with a positive priority. They preempt others, so a full cache does not stop them."""
 POLL_INTERVAL = 0.05
-"""How long an executor without a free slot leaves the queue to others, after finding it empty."""
+"""How long an executor without room leaves the queue to others, after finding it empty."""
 DRAIN_TIMEOUT = 3.0
 
 
@@ -42,20 +45,22 @@ class BusThread:
         self._held = HeldJobs(bus, card, name, commands, self._orders, self.adapters, self._room_changed)
         self._report: Report | None = None
         self._draining = asyncio.Event()
+        self._look_ahead_from = 0.0
         self.settings: SettingValues = {}
 
     async def run(self, control: Cursor) -> None:
         """Returns once it has drained."""
         await self._orders.join()
         await self.adapters.join()
+        await self._bus.link.retry(self._reserve_look_ahead)
         async with asyncio.TaskGroup() as tasks:
             work = [
                 tasks.create_task(beat(self._bus, "executor", self._name, self._card, self._vitals)),
                 tasks.create_task(self._held.obey(control)),
                 tasks.create_task(self._orders.run(self._held.let_go)),
                 tasks.create_task(self.adapters.run()),
-                tasks.create_task(self._pull(JOBS, LOOK_AHEAD, tasks)),
-                tasks.create_task(self._pull(PRIORITY_JOBS, PRIORITY_LOOK_AHEAD, tasks)),
+                tasks.create_task(self._pull(JOBS, tasks)),
+                tasks.create_task(self._pull(PRIORITY_JOBS, tasks)),
                 tasks.create_task(self._held.history_reader.run()),
                 tasks.create_task(self._keep_leases(control)),
             ]
@@ -77,30 +82,51 @@ class BusThread:
         if report.ended:
             self._held.note_ended(report.ended)
 
-    async def _pull(self, queue: Queue, look_ahead: int, tasks: asyncio.TaskGroup) -> None:
-        unfilled = 0
+    async def _reserve_look_ahead(self) -> None:
+        """Jobs may be leased to an executor that has just died. Keep the look-ahead for their return."""
+        info = await self._bus.link.js.consumer_info(self._bus.streams.stream(JOBS), CONSUMER)
+        if info.num_ack_pending and (lease := info.config.ack_wait):
+            self._look_ahead_from = time.monotonic() + lease + RENEW_INTERVAL
+
+    async def _pull(self, queue: Queue, tasks: asyncio.TaskGroup) -> None:
+        unfilled, ahead, redelivered = 0, False, False
 
         async def wanted() -> int:
-            nonlocal unfilled
+            nonlocal unfilled, ahead
             next_poll = time.monotonic() + POLL_INTERVAL if unfilled else 0.0
-            while (room := self._room()) is None or (
-                room <= 0 and (room + look_ahead <= 0 or time.monotonic() < next_poll)
-            ):
+            while True:
+                room, reach = self._room(queue, redelivered=redelivered)
+                if room > 0 or (reach > 0 and time.monotonic() >= next_poll):
+                    break
                 self._room_changed.clear()
                 await self._room_changed.wait()
-            samples = room if room > 0 else room + look_ahead
+            ahead = room <= 0
+            samples = reach if ahead else room
             unfilled = min(max(samples // self._held.samples_per_job, 1), MAX_PULL)
-            return unfilled if room > 0 else Leftovers(unfilled)
+            return Leftovers(unfilled) if ahead else unfilled
 
         async with aclosing(self._bus.puller(queue).deliveries(wanted)) as deliveries:
             async for delivery in deliveries:
-                unfilled -= 1
-                await self._held.take(delivery, tasks)
+                unfilled, redelivered = unfilled - 1, delivery.count > 1
+                await self._held.take(delivery, tasks, has_room=not ahead)
 
-    def _room(self) -> int | None:
-        if self._report is None or self._stalled or self._orders.paused:
-            return None
-        return self._report.limit - self._held.taken
+    def _room(self, queue: Queue, *, redelivered: bool) -> tuple[int, int]:
+        """How many more samples could run now, and how many may be taken with the look-ahead."""
+        report, held = self._report, self._held
+        if report is None or self._stalled or self._orders.paused:
+            return 0, 0
+        slots = report.limit - held.taken
+        cache = (report.token_limit - held.taken_tokens) // held.tokens_per_sample
+        if not held:
+            cache = max(cache, 1)  # an empty cache holds any one sample
+        room = min(slots, cache)
+        if queue is PRIORITY_JOBS:
+            return room, slots + PRIORITY_LOOK_AHEAD
+        if redelivered:  # more may follow, and any of them may be an interrupted stream
+            return room, min(room + LOOK_AHEAD, 1)
+        if time.monotonic() < self._look_ahead_from:
+            return room, room
+        return room, min(slots + LOOK_AHEAD, cache + min(report.stats.running, LOOK_AHEAD))
 
     async def _keep_leases(self, control: Cursor) -> None:
         while True:

@@ -1,5 +1,6 @@
 """What passes between the executor's two threads: commands to the engine, and its reports."""
 
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -8,7 +9,19 @@ from tokenbus.schemas.control import EndThinkingReq, HolderEvent, HolderNote, Pr
 from tokenbus.schemas.orders import Order
 from tokenbus.schemas.outputs import BatchSampledOutput, Extras
 from tokenbus.schemas.pooling import AnyJob as Job
+from tokenbus.schemas.requests import TokenizedGenerateReqInput
 from tokenbus.schemas.status import EngineStatus
+
+EXPECTED_OUTPUT = 128
+"""The most output that a sample is expected to have. Many ask for the whole context, and few use it."""
+UNLIMITED = sys.maxsize
+
+
+def expected_tokens(job: Job) -> int:
+    """How much KV cache to set aside for a sample of this job, until it has blocks of its own."""
+    if isinstance(job, TokenizedGenerateReqInput):
+        return len(job.input_ids) + min(job.stop.max_tokens, EXPECTED_OUTPUT)
+    return 0
 
 
 class Past(NamedTuple):
@@ -60,3 +73,5 @@ class Report(NamedTuple):
     stats: EngineStatus
     ended: Sequence[str] = ()
     """The samples that the engine has ended by itself since the last report."""
+    token_limit: int = UNLIMITED
+    """`limit` for the KV cache: the expected tokens of those samples, plus the engine's free tokens."""

@@ -1,10 +1,11 @@
 """Connects an engine to the bus: the engine on the main thread, and all I/O on another.
 
 The two share nothing but two queues: commands in, and rows and reports out. The engine never waits for
-the bus, unless MAX_UNSTORED_STEPS of its steps have yet to be stored, or it is trying a suspect: a job that
-earlier executors died with. Such a job runs alone for a few steps, between two stored notes, so that a crash
-can be blamed on it. While paused, the engine takes commands and does not step. SIGTERM hands every job
-back and exits, without waiting for the step.
+the bus, unless MAX_UNSTORED_STEPS of its steps have yet to be stored, or it is about to run a job that was
+taken over. It stores a note first, so that a crash is not blamed on jobs that only waited. A suspect, which
+earlier executors died with, runs alone for a few steps, between two notes, so that a crash can be blamed
+on it. While paused, the engine takes commands and does not step. SIGTERM hands every job back and exits,
+without waiting for the step.
 """
 
 import asyncio
@@ -21,6 +22,7 @@ from queue import SimpleQueue
 from typing import Any, NoReturn, Protocol
 
 import uvloop
+from msgspec.structs import replace
 
 from tokenbus.infra.bus import CONTROL, Bus
 from tokenbus.infra.process.lifecycle import SIGNALS, announce_drain
@@ -38,7 +40,7 @@ from tokenbus.schemas.orders import (
 from tokenbus.schemas.outputs import BatchSampledOutput
 from tokenbus.schemas.status import EngineStatus, SettingValues
 from tokenbus.stages.executor.io.bus_thread import BusThread
-from tokenbus.stages.executor.io.commands import Command, Past, PendingOrder, Report, Start
+from tokenbus.stages.executor.io.commands import Command, Past, PendingOrder, Report, Start, expected_tokens
 
 logger = logging.getLogger(__name__)
 
@@ -66,10 +68,14 @@ REFUSED = Failure(message="The executor cannot run this request. See the server'
 
 
 class AnyEngine(Protocol):
+    before_run: Callable[[list[str]], None]
+
     @property
     def busy(self) -> bool: ...
     @property
     def room(self) -> int: ...
+    @property
+    def free_tokens(self) -> int: ...
     def add(self, job: Any, attempt: int, pasts: Mapping[str, Past] | None, /) -> None: ...
     def emptied(self) -> AbstractContextManager[None]: ...
     def take_ended(self) -> list[str]: ...
@@ -89,7 +95,9 @@ class ExecutorService:
         self._commands: SimpleQueue[Command] = SimpleQueue()
         self._unstored = threading.Semaphore(MAX_UNSTORED_STEPS)
         self._ahead: list[asyncio.Future[int]] = []
-        self._given = 0
+        self._given = self._given_tokens = 0
+        self._unannounced: dict[str, HolderNote] = {}
+        """For each sample that was taken over and has yet to run here, its job's note."""
         self._paused = False
         self._settings = {name: getattr(settings, name) for name in REPORTED_SETTINGS}
         joined: Future[tuple[asyncio.AbstractEventLoop, Bus, BusThread]] = Future()
@@ -106,6 +114,7 @@ class ExecutorService:
     def run(self, engine: AnyEngine, on_ready: Callable[[], None]) -> NoReturn:
         sys.setswitchinterval(SWITCH_INTERVAL)
         self._bus_thread.settings = self._settings | engine.resolved()
+        engine.before_run = self._announce
         self._hand_over(engine, None)
         on_ready()
         while True:
@@ -132,10 +141,13 @@ class ExecutorService:
             obeyed = self._obey(engine, command.order)
             self._hand_over(engine, None)
             self._loop.call_soon_threadsafe(command.answer, obeyed)
-        else:
-            act = engine.stop if isinstance(command, StopReq) else engine.end_thinking
+        elif isinstance(command, StopReq):
             for rid in command.rids:
-                act(rid)
+                engine.stop(rid)
+                self._unannounced.pop(rid, None)
+        else:
+            for rid in command.rids:
+                engine.end_thinking(rid)
 
     def _obey(self, engine: AnyEngine, order: Order) -> bool:
         match order:
@@ -153,6 +165,9 @@ class ExecutorService:
 
     def _add(self, engine: AnyEngine, start: Start) -> None:
         self._given += len(start.job.samples)
+        self._given_tokens += len(start.job.samples) * expected_tokens(start.job)
+        if start.pasts is not None and not start.suspect:
+            self._unannounced |= dict.fromkeys(start.rids, start.note("running"))
         try:
             engine.add(start.job, start.attempt, start.pasts)
         except Exception:
@@ -163,27 +178,41 @@ class ExecutorService:
 
     def _try_alone(self, engine: AnyEngine, start: Start) -> None:
         logger.warning("running job %s alone, as its last executors died with it", start.job.rid)
-        room = engine.room - len(start.job.samples)
+        limits = self._limits(engine)  # while the other jobs still count
         with engine.emptied():
             self._store(start.note("alone"))
             self._add(engine, start)
-            self._hand_over(engine, None, room)
+            self._hand_over(engine, None, limits)
             steps = 0
             while engine.busy and steps < TRIAL_STEPS:
                 rows = engine.step()
                 steps += any(rows.token_ids)
-                self._hand_over(engine, rows, room)
+                self._hand_over(engine, rows, limits)
             self._store(start.note("survived"))
 
-    def _store(self, note: HolderNote) -> None:
-        asyncio.run_coroutine_threadsafe(self._bus.send(note), self._loop).result()
+    def _announce(self, rids: list[str]) -> None:
+        notes: dict[str, HolderNote] = {}
+        for rid in rids:
+            if note := self._unannounced.pop(rid, None):
+                notes.setdefault(note.rid, replace(note, rids=[])).rids.append(rid)
+        self._store(*notes.values())
 
-    def _hand_over(self, engine: AnyEngine, rows: BatchSampledOutput | None, room: int | None = None) -> None:
+    def _store(self, *notes: HolderNote) -> None:
+        for stored in [asyncio.run_coroutine_threadsafe(self._bus.send(note), self._loop) for note in notes]:
+            stored.result()
+
+    def _limits(self, engine: AnyEngine) -> tuple[int, int]:
+        """A report's `limit` and `token_limit`."""
+        return self._given + engine.room, self._given_tokens + engine.free_tokens
+
+    def _hand_over(
+        self, engine: AnyEngine, rows: BatchSampledOutput | None, limits: tuple[int, int] | None = None
+    ) -> None:
         if rows:
             self._unstored.acquire()
-        limit = self._given + (engine.room if room is None else room)
+        limit, token_limit = limits or self._limits(engine)
         busy_since = time.monotonic() if engine.busy and not self._paused else None
-        report = Report(limit, busy_since, engine.stats(), engine.take_ended())
+        report = Report(limit, busy_since, engine.stats(), engine.take_ended(), token_limit)
         self._loop.call_soon_threadsafe(self._receive, rows, report)
 
     # The rest runs on the bus thread.

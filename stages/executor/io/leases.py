@@ -7,12 +7,14 @@ A first delivery is claimed optimistically, and starts at once. Should it be a s
 was begun, the output processor refuses the claim, and the job goes back to the queue. A redelivery
 waits for the verdict on its claim, and reads back its tokens. The same verdict makes earlier holders
 drop the job. Whenever an answer may have been missed, the job goes back, and its next claim asks again.
+A job without tokens lets interrupted streams reach the engine first, unless it is new and there is room.
 """
 
 import asyncio
 import logging
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from queue import SimpleQueue
 
@@ -28,13 +30,15 @@ from tokenbus.schemas.pooling import AnyJob as Job
 from tokenbus.schemas.requests import TokenizedGenerateReqInput
 from tokenbus.schemas.validation import suits
 from tokenbus.stages.executor.io.adapters import AdapterSync
-from tokenbus.stages.executor.io.commands import Command, Past, Start
+from tokenbus.stages.executor.io.commands import Command, Past, Start, expected_tokens
 from tokenbus.stages.executor.io.pause import OrderHandler
 from tokenbus.stages.executor.io.takeover import HistoryReader
 
 logger = logging.getLogger(__name__)
 
 ANSWER_TIMEOUT = 15.0
+YIELD_TIMEOUT = 1.0
+"""How long a job without tokens waits for the streams that are being taken over beside it."""
 
 TRUNCATED = Failure(
     message="This request lost its executor, and the log no longer holds its earlier tokens.",
@@ -80,13 +84,22 @@ class HeldJobs:
         self._job_of: dict[str, HeldJob] = {}
         self.taken = 0
         """The samples that the engine has been given so far, and those that are on their way to it."""
+        self.taken_tokens = 0
+        """The expected tokens of those samples."""
         self.samples_per_job = 1
         """How many samples the latest job had."""
+        self.tokens_per_sample = card.max_model_len
+        """The expected tokens of each of them. Before the first job, the most that there can be."""
+        self._recovering: set[HeldJob] = set()
+        """The redeliveries whose verdict or tokens have yet to come."""
+
+    def __len__(self) -> int:
+        return len(self._jobs)
 
     def tables(self) -> dict[str, int]:
         return {"jobs": len(self._jobs), "samples": len(self._job_of)}
 
-    async def take(self, delivery: Delivery, tasks: asyncio.TaskGroup) -> None:
+    async def take(self, delivery: Delivery, tasks: asyncio.TaskGroup, *, has_room: bool) -> None:
         job = delivery.message
         assert isinstance(job, Job)
         if held := self._jobs.get(job.rid):
@@ -97,9 +110,11 @@ class HeldJobs:
             # The job is held before it is claimed, since answers can overtake the claim's ack.
             held = self._jobs[job.rid] = HeldJob(job, set(claim.rids), {delivery.position: delivery})
             self._job_of.update(dict.fromkeys(claim.rids, held))
-            self.samples_per_job = len(job.samples)
-            self.taken += len(job.samples)
-            held.task = tasks.create_task(self._hold(held, claim))
+            self.samples_per_job, self.tokens_per_sample = len(job.samples), max(expected_tokens(job), 1)
+            self._count(job, len(job.samples))
+            if not claim.optimistic:
+                self._recovering.add(held)
+            held.task = tasks.create_task(self._hold(held, claim, has_room=has_room))
 
     def note_ended(self, rids: Sequence[str]) -> None:
         """The engine is done with these samples."""
@@ -140,12 +155,15 @@ class HeldJobs:
             spec=output_spec(job, self._card),
             optimistic=delivery.count == 1,
             job_position=delivery.position,
+            announces=delivery.count > 1,  # a first delivery does not wait for a note
         )
 
-    async def _hold(self, held: HeldJob, claim: Claim) -> None:
+    async def _hold(self, held: HeldJob, claim: Claim, *, has_room: bool) -> None:
         """A job's life here, from its claim until it is dropped."""
         attempt = held.attempt = await self._bus.send(claim)
         if claim.optimistic:
+            if not has_room:
+                await self._yield_to_streams(held.job)
             await self._start(held, Start(held.job, attempt))
         else:
             held.waiting_since = time.monotonic()
@@ -170,16 +188,30 @@ class HeldJobs:
 
     async def _resume(self, held: HeldJob, verdict: ClaimVerdict) -> None:
         start = Start(held.job, verdict.attempt)
-        if (outputs := await self.history_reader.outputs(verdict)) is None:
+        outputs = await self.history_reader.outputs(verdict)
+        self._recovering.discard(held)
+        self._room_changed.set()
+        if outputs is None:
             logger.error("cannot take over job %s: the log has discarded its tokens", verdict.rid)
             self._bus.post(start.refusal(TRUNCATED))
             held.ended |= held.live
         else:
+            if not any(outputs.values()):
+                await self._yield_to_streams(held.job)
             while verdict.suspect and self._orders.paused:  # running it alone would take steps
                 await self._orders.unpaused.wait()
             pasts = {sample.rid: Past(outputs[sample.rid], sample) for sample in verdict.samples}
             self._forget(held, held.live - pasts.keys())
             await self._start(held, start._replace(pasts=pasts, suspect=verdict.suspect))
+
+    async def _yield_to_streams(self, job: Job) -> None:
+        if not self._recovering or job.priority > 0:
+            return
+        with suppress(TimeoutError):
+            async with asyncio.timeout(YIELD_TIMEOUT):
+                while self._recovering:
+                    self._room_changed.clear()
+                    await self._room_changed.wait()
 
     async def _start(self, held: HeldJob, start: Start) -> None:
         job = held.job
@@ -218,15 +250,20 @@ class HeldJobs:
             for delivery in done:
                 await delivery.ack()
 
+    def _count(self, job: Job, samples: int) -> None:
+        self.taken += samples
+        self.taken_tokens += samples * expected_tokens(job)
+
     def _forget(self, held: HeldJob, rids: set[str]) -> None:
         for rid in rids:
             del self._job_of[rid]
         if not held.started:
-            self.taken -= len(rids)
+            self._count(held.job, -len(rids))
             self._room_changed.set()
         held.live -= rids
         if not held.live:
             del self._jobs[held.job.rid]
+            self._recovering.discard(held)
             if held.task is not asyncio.current_task():
                 cancel(held.task)
 

@@ -16,7 +16,7 @@ from tokenbus.schemas.outputs import BatchSampledOutput, Extras, SampleStats
 from tokenbus.schemas.pooling import BatchEmbeddingOutput
 from tokenbus.schemas.pooling import TokenizedEmbeddingReqInput as Job
 from tokenbus.schemas.status import EngineStatus, SettingValues
-from tokenbus.stages.executor.io.commands import Past
+from tokenbus.stages.executor.io.commands import UNLIMITED, Past
 from tokenbus.stages.executor.pooling.batcher import Batcher, Item
 
 logger = logging.getLogger(__name__)
@@ -43,6 +43,9 @@ class _Work:
 
 
 class PoolingEngine:
+    free_tokens = UNLIMITED
+    """A pooling model has no cache to fill."""
+
     def __init__(
         self,
         name: str,
@@ -54,6 +57,8 @@ class PoolingEngine:
         """What is given to `send_ahead` must be stored before the rows of the same step."""
         self._name, self._model, self._batcher, self._slots = name, model, batcher, slots
         self._send_ahead = send_ahead
+        self.before_run: Callable[[list[str]], None] = lambda _: None
+        """Called with the jobs of each pass, before the model sees them."""
         self._work: dict[str, _Work] = {}
         self._ended: list[str] = []
         self._job_tokens = batcher.step_tokens
@@ -125,6 +130,7 @@ class PoolingEngine:
             if not work.scheduled_time:
                 work.scheduled_time = time.time()
                 self._counts["prompt_tokens"] += work.job.num_tokens
+        self.before_run([work.job.rid for work in works])
         failed = self._run(items)
         for work in works:
             job = work.job

@@ -26,10 +26,18 @@ REACH = 64
 DRAFT_COST = 0.1
 """Any drafts slow the whole step by about this share, since it moves to the graph of a larger batch."""
 _HEAD_START = 1 << 48
-"""A stream that has lost its executor goes before those that have not begun."""
+"""A job that has lost its executor goes before new ones. An interrupted stream gets this twice."""
 
 _rank = attrgetter("rank")
 _draft_gain = attrgetter("draft_gain")
+
+
+def _displaces(waiting: Sequence, running: Sequence) -> bool:
+    """An interrupted stream displaces only later requests, or a crash would just pause other streams."""
+    if waiting.job.priority != running.job.priority:
+        return waiting.job.priority > running.job.priority
+    is_earlier = waiting.job.received_time < running.job.received_time
+    return waiting.interrupted and not running.interrupted and is_earlier
 
 
 class ArrivalOrder:
@@ -70,6 +78,8 @@ class Scheduler:
         self.kv = kv
         self.running: list[Sequence] = []  # both in order of rank
         self.waiting: list[Sequence] = []
+        self.waiting_tokens = 0
+        """The expected tokens of all the waiting sequences."""
         self.preemptions = 0
         self.by_epoch: dict[int, Sequence] = {}
         """The running sequences. A chunk whose epoch is not here has lost its sequence."""
@@ -92,13 +102,13 @@ class Scheduler:
         return bool(self._plan.freed)
 
     def add(self, sequence: Sequence) -> None:
-        head_start = _HEAD_START if sequence.taken_over else 0
+        head_start = _HEAD_START * (sequence.taken_over + sequence.interrupted)
         sequence.rank = (-sequence.job.priority, self._arrivals.turn(sequence.job.routing_key) - head_start)
-        bisect.insort(self.waiting, sequence, key=_rank)
+        self._enqueue(sequence)
 
     def remove(self, sequence: Sequence) -> None:
         if sequence.slot == NO_SLOT:
-            del self.waiting[bisect.bisect_left(self.waiting, sequence.rank, key=_rank)]
+            self._dequeue(bisect.bisect_left(self.waiting, sequence.rank, key=_rank))
         else:
             self._vacate(sequence)
 
@@ -112,7 +122,7 @@ class Scheduler:
             self._plan.close_thinking.append((sequence.slot, position))
 
     def plan(self) -> StepPlan:
-        self._make_way_for_priority()
+        self._make_way()
         preemptions = self.preemptions
         decoding, prefilling = self._grow()
         short_of_blocks = self.preemptions > preemptions
@@ -222,7 +232,7 @@ class Scheduler:
         turn = self._next_in_line()
         if turn is None or (prefix := self._prefix_if_admissible(self.waiting[turn])) is None:
             return None
-        sequence = self.waiting.pop(turn)
+        sequence = self._dequeue(turn)
         if self._loras:
             self._loras.hold(sequence)
         sequence.slot, sequence.epoch = self._free_slots.pop(), next(self._epochs)
@@ -247,14 +257,14 @@ class Scheduler:
         )
         return sequence
 
-    def _make_way_for_priority(self) -> None:
+    def _make_way(self) -> None:
         for sequence in self._loras.in_the_way(self.waiting[0]) if self._loras and self.waiting else ():
             self._preempt(sequence)
         while (
             self.waiting
             and self.running
             and (turn := self._next_in_line()) is not None
-            and self.waiting[turn].job.priority > self.running[-1].job.priority
+            and _displaces(self.waiting[turn], self.running[-1])
             and self._prefix_if_admissible(self.waiting[turn]) is None
         ):
             self._preempt(self.running[-1])
@@ -263,7 +273,16 @@ class Scheduler:
         self._vacate(sequence)
         sequence.preemptions += 1
         self.preemptions += 1
+        self._enqueue(sequence)
+
+    def _enqueue(self, sequence: Sequence) -> None:
         bisect.insort(self.waiting, sequence, key=_rank)
+        self.waiting_tokens += sequence.expected_tokens
+
+    def _dequeue(self, index: int) -> Sequence:
+        sequence = self.waiting.pop(index)
+        self.waiting_tokens -= sequence.expected_tokens
+        return sequence
 
     def _vacate(self, sequence: Sequence) -> None:
         del self.running[bisect.bisect_left(self.running, sequence.rank, key=_rank)]

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from tokenbus.schemas.params import INT32_MAX
 from tokenbus.schemas.requests import TokenizedGenerateReqInput
-from tokenbus.stages.executor.io.commands import Past
+from tokenbus.stages.executor.io.commands import Past, expected_tokens
 from tokenbus.stages.executor.kv_cache.manager import BlockTable
 
 NO_SLOT = -1
@@ -21,7 +21,9 @@ class Sequence:
     close_thinking_at: int = INT32_MAX
     """The position at which `end_thinking` took effect."""
     taken_over: bool = False
-    """Whether another executor began it."""
+    """Whether another executor held it."""
+    interrupted: bool = False
+    """Whether another executor gave it tokens, so that its client is in the middle of a stream."""
     queued_time: float = 0.0
     scheduled_time: float = 0.0
     prepared: object = None
@@ -63,7 +65,7 @@ class Sequence:
 
     def resume(self, past: Past) -> None:
         """Go on where earlier executors left off. All other state follows from the tokens."""
-        self.taken_over = True
+        self.taken_over, self.interrupted = True, bool(past.output)
         self.output = past.output
         self.close_thinking_at = past.progress.close_thinking_at
         reported = self.prompt_len if past.output else past.progress.prompt_offset
@@ -84,6 +86,11 @@ class Sequence:
     @property
     def length(self) -> int:
         return self.prompt_len + len(self.output)
+
+    @property
+    def expected_tokens(self) -> int:
+        """How much KV cache to set aside for it while it waits."""
+        return min(expected_tokens(self.job) + len(self.output), self.max_len)
 
     @property
     def longest(self) -> int:

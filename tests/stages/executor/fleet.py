@@ -16,7 +16,7 @@ from tokenbus.infra.bus import JOBS, PARTITIONS, SAMPLED, Bus
 from tokenbus.infra.bus.queue import CONSUMER_CONFIG
 from tokenbus.infra.runtime import heartbeat
 from tokenbus.infra.settings import Settings
-from tokenbus.schemas.control import Claim
+from tokenbus.schemas.control import Claim, HolderNote
 from tokenbus.schemas.model import Markers, ModelCard
 from tokenbus.schemas.outputs import BatchTokenIDOutput
 from tokenbus.stages.detokenizer.stage import Detokenizer
@@ -43,10 +43,12 @@ def new_engine(folder, **settings):
     return make_engine(folder, MARKERS, eos=(EOS,), device="cpu", dtype="float64", **settings)
 
 
-def serve(settings, folder, *, slots=16, pace=0.0, exit_on=None, hang_on=None, stalled_after=120.0):
+def serve(
+    settings, folder, *, slots=16, blocks=256, pace=0.0, exit_on=None, hang_on=None, stalled_after=120.0
+):
     """An executor that dies or hangs in the step that yields the token at a given (rid, offset)."""
     bus_thread.RENEW_INTERVAL, heartbeat.STALLED_AFTER = LEASE / 6, stalled_after
-    engine = new_engine(folder, max_num_seqs=slots)
+    engine = new_engine(folder, max_num_seqs=slots, num_gpu_blocks_override=blocks)
     step = engine.step
 
     def faulty_step():
@@ -66,7 +68,7 @@ def serve(settings, folder, *, slots=16, pace=0.0, exit_on=None, hang_on=None, s
 class Fleet:
     def __init__(self, bus, settings, folder, membership):
         self.bus, self.membership, self.processes = bus, membership, []
-        self.replies, self.claims = defaultdict(Reply), []
+        self.replies, self.claims, self.notes = defaultdict(Reply), [], []
         self._arguments = settings, folder
         self._vocab = Vocab.load(folder)
         self._context = multiprocessing.get_context("forkserver")
@@ -114,6 +116,8 @@ class Fleet:
         async for position, message in await self.bus.follow(SAMPLED, partition, after=0):
             if isinstance(message, Claim):
                 self.claims.append(message)
+            elif isinstance(message, HolderNote):
+                self.notes.append(message)
             for output in processor.handle(message, position):
                 if isinstance(output, BatchTokenIDOutput):
                     join(self.replies, detokenizer.handle(output, position))

@@ -68,6 +68,7 @@ def test_a_finished_job_that_is_forgotten_runs_again_and_ends(stages, monkeypatc
         ("- -", "suspect"),
         ("- token -", "free"),
         ("released " * 9, "free"),
+        ("released,running " * 9, "free"),
         ("- " * 30, "suspect"),
         ("- - alone alone", "suspect"),
         ("- - alone alone alone", "failed"),
@@ -91,6 +92,28 @@ def test_only_repeated_crashes_alone_fail_a_request(stages, attempts, fate):
         assert fate == ("suspect" if stages.verdicts[-1].suspect else "free")
     else:
         assert (fate, stages.replies["a"].finish.failure.code) == ("failed", "quarantined")
+
+
+@pytest.mark.parametrize(
+    ("attempts", "suspects"),
+    [
+        ("- " * 11, ""),
+        ("- " * 12, "ab"),
+        ("a - -", ""),
+        ("a - a", "a"),
+        ("ab b", "b"),
+    ],
+)
+def test_a_holder_that_announces_what_it_runs_casts_suspicion_only_on_that(stages, attempts, suspects):
+    for running in [*attempts.split(), "-"]:
+        for rid in "ab":
+            stages.send(Claim(rid=rid, route="r", rids=[rid], executor="e", spec=SPEC, announces=True))
+            if rid in running:
+                stages.send(
+                    HolderNote(rid=rid, route="r", rids=[rid], attempt=stages.position, event="running")
+                )
+        stages.restart()
+    assert "".join(verdict.rid for verdict in stages.verdicts[-2:] if verdict.suspect) == suspects
 
 
 def traffic(stages, chance, requests):

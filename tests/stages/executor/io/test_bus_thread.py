@@ -9,23 +9,24 @@ from msgspec.structs import replace
 from tests.support.messages import CARD, ROUTE, job, rows
 from tests.support.servers import eventually, running, take
 from tokenbus.infra.bus import CONTROL, JOBS, PARTITIONS, SAMPLED
+from tokenbus.infra.bus.queue import LEASE
 from tokenbus.schemas.control import Claim, ClaimVerdict, EndThinkingReq, Progress, StopReq, output_spec
 from tokenbus.schemas.ids import new_request_id, partition_of, request_id_of, sample_id
 from tokenbus.schemas.status import EngineStatus
 from tokenbus.stages.executor.io import bus_thread as bus_thread_module
 from tokenbus.stages.executor.io import leases
 from tokenbus.stages.executor.io.bus_thread import BusThread
-from tokenbus.stages.executor.io.commands import Report, Start
+from tokenbus.stages.executor.io.commands import UNLIMITED, Report, Start, expected_tokens
 from tokenbus.stages.executor.io.takeover import HistoryReader
 
 pytestmark = pytest.mark.anyio
 
 
 @asynccontextmanager
-async def executor(bus, room):
+async def executor(bus, room, tokens=UNLIMITED):
     commands = SimpleQueue()
     bus_thread = BusThread(bus, CARD, "executor-1", commands)
-    bus_thread.update(Report(room, None, EngineStatus()))
+    bus_thread.update(Report(room, None, EngineStatus(), token_limit=tokens))
 
     async def next_command():
         await eventually(lambda: not commands.empty())
@@ -52,6 +53,40 @@ async def test_only_what_fits_is_taken_but_priority_is_taken_even_when_full(bus,
         bus_thread.update(Report(4, None, EngineStatus()))
         assert (await next_command()).job == jobs[2]
         assert (await bus.backlog()).jobs == 2
+
+
+async def test_the_cache_is_filled_without_a_step_and_a_full_one_still_takes_priority(bus):
+    jobs, urgent = [job() for _ in range(50)], job(priority=1)
+    for one in jobs:
+        await bus.send(one)
+    tokens = 40 * expected_tokens(urgent)
+    async with executor(bus, room=64, tokens=tokens) as (bus_thread, next_command):
+        assert {(await next_command()).job.rid for _ in range(40)} == {one.rid for one in jobs[:40]}
+        await bus.send(urgent)
+        bus_thread.update(Report(64, None, EngineStatus(), token_limit=tokens))
+        assert (await next_command()).job == urgent
+        assert (await bus.backlog()).jobs == 10
+
+
+async def test_a_stream_that_is_redelivered_behind_waiting_jobs_starts_before_them(bus, monkeypatch):
+    monkeypatch.setattr(leases, "YIELD_TIMEOUT", 60)
+    *waiting, stream, new = [job() for _ in range(4)]
+    async with executor(bus, room=3) as (_, next_command):
+        for one in (*waiting, stream):
+            await bus.send(one)
+            first = (await next_command()).attempt
+    await bus.send(replace(rows([stream.rid], 0, [7]), attempts=[first]))
+    await bus.send(new)
+    await asyncio.sleep(LEASE + 0.5)
+    async with executor(bus, room=8, tokens=expected_tokens(new)) as (_, next_command):
+        await eventually(partial(logged, bus, 8))
+        for one in (*waiting, stream):
+            log = await bus.follow(SAMPLED, partition_of(one.rid, PARTITIONS), after=4)
+            attempt = await anext(position async for position, claim in log if claim.rid == one.rid)
+            known = {"first_attempt": first, "samples": [Progress(rid=one.rid, tokens=int(one is stream))]}
+            await bus.send(ClaimVerdict(rid=one.rid, route=ROUTE, attempt=attempt, granted=True, **known))
+        started = [(await next_command()).job.rid for _ in range(4)]
+    assert started[0] == stream.rid and new.rid in started
 
 
 async def test_the_attempt_is_the_claims_position_and_the_job_is_held_until_every_sample_stops(bus):

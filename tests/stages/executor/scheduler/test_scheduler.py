@@ -14,6 +14,8 @@ from hypothesis import strategies as st
 
 from tests.stages.executor.harness import make_job
 from tests.support.properties import tried
+from tokenbus.schemas.control import Progress
+from tokenbus.stages.executor.io.commands import Past
 from tokenbus.stages.executor.kv_cache.block_pool import BlockPool
 from tokenbus.stages.executor.kv_cache.manager import KVCacheManager
 from tokenbus.stages.executor.kv_cache.specs import CacheGroups, CacheSpec
@@ -61,6 +63,7 @@ class Simulation:
         self.in_flight = launched
         held = {block for one in self.scheduler.running for run in one.blocks.runs for block in run.blocks}
         assert len(held) + self.pool.free == self.pool.count
+        assert self.scheduler.waiting_tokens == sum(one.expected_tokens for one in self.scheduler.waiting)
         return plan
 
     def forward(self, plan):
@@ -276,3 +279,18 @@ def test_those_with_one_key_or_none_keep_their_order(keys):
     for key in set(keys):
         own = [index for index in order if keys[index] == key]
         assert own == sorted(own)
+
+
+@pytest.mark.parametrize(
+    ("output", "received_time", "priority", "displaces"),
+    [([1], 1.0, 0, True), ([1], 3.0, 0, False), ([], 1.0, 0, False), ([1], 1.0, -1, False)],
+)
+def test_an_interrupted_stream_displaces_only_a_later_request(output, received_time, priority, displaces):
+    simulation, running = Simulation(slots=1), sequence_of([0, 1], 8, received_time=2.0)
+    simulation.scheduler.add(running)
+    simulation.step()
+    resumed = sequence_of([1, 0], 8, received_time=received_time, priority=priority)
+    resumed.resume(Past(list(output), Progress(rid=resumed.rid)))
+    simulation.scheduler.add(resumed)
+    simulation.step()
+    assert simulation.scheduler.running == [resumed if displaces else running]
