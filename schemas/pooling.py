@@ -49,6 +49,7 @@ class EmbeddingReqInput(BaseReq, frozen=True, kw_only=True, tag="EmbeddingReqInp
     """Cut each input to this many tokens, or with -1 to the model's limit. None refuses a long one."""
     truncation_side: Literal["left", "right"] = "right"
     priority: int = 0
+    tenant: str = ""
     received_time: float
 
     n: ClassVar[int] = 1
@@ -72,6 +73,7 @@ class TokenizedEmbeddingReqInput(BaseReq, frozen=True, kw_only=True, tag="Tokeni
     """The tokens before this position are a prompt, which the model leaves out of its pooling."""
     pooling: PoolingParams = PoolingParams()
     priority: int = 0
+    tenant: str = ""
     received_time: float = 0.0
 
     @property

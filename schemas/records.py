@@ -42,6 +42,7 @@ class RequestRecord(BaseReq, frozen=True, kw_only=True, tag="RequestRecord"):
     priority: int
     options: GenerateOptions
     """Where a batch's prompts differ, `seed`, `priority` and `options` are the first prompt's."""
+    tenant: str = ""
     logprobs_from: list[int] = []
     """For each prompt, the position of its first logprob. Empty if that is 0 for all."""
     lifetime: Lifetime

@@ -135,6 +135,8 @@ class GenerateReqInput(BaseReq, frozen=True, kw_only=True, tag="GenerateReqInput
     """A hash of the caller's key. An executor tries to run requests with the same key together."""
     terms: list[Terms] = []
     """One for each prompt, or none when they are all run alike."""
+    tenant: str = ""
+    """The name of the caller's API key, and empty without one."""
     received_time: float
 
     def terms_of(self, prompt: int) -> "Terms | GenerateReqInput":
@@ -150,6 +152,7 @@ class TokenizeReqInput(BaseReq, frozen=True, kw_only=True, tag="TokenizeReqInput
     prompt: Prompt
     options: GenerateOptions = GenerateOptions()
     """The options for thinking can change how a chat is rendered."""
+    tenant: str = ""
 
 
 class PromptInfo(Record, frozen=True, kw_only=True):
@@ -191,4 +194,5 @@ class TokenizedGenerateReqInput(BaseReq, frozen=True, kw_only=True, tag="Tokeniz
     priority: int = 0
     cache_salt: str | None = None
     routing_key: str | None = None
+    tenant: str = ""
     received_time: float = 0.0

@@ -43,6 +43,7 @@ def opened(
         seed=request.seed,
         priority=request.priority,
         options=request.options,
+        tenant=request.tenant,
         logprobs_from=logprobs_from if any(logprobs_from) else [],
         lifetime=lifetime,
         id_prefix=id_prefix,

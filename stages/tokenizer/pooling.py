@@ -64,6 +64,7 @@ class PoolingEncoder:
             pool_from=self._prompt_length(request, prompt),
             pooling=request.pooling,
             priority=request.priority,
+            tenant=request.tenant,
             received_time=request.received_time,
         )
 

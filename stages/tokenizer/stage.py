@@ -148,6 +148,7 @@ class Tokenizer:
             text=_text_params(prompt, options, self._form),
             adapter=options.adapter,
             priority=terms.priority,
+            tenant=request.tenant,
             cache_salt=terms.cache_salt,
             routing_key=terms.routing_key,
             received_time=request.received_time,
