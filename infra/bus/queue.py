@@ -7,13 +7,14 @@ import asyncio
 import json
 import time
 from collections.abc import AsyncGenerator, Awaitable, Callable
-from contextlib import aclosing, suppress
+from contextlib import aclosing
 from dataclasses import dataclass
 
 from nats.js import api
 
 from tokenbus.infra.bus.inbox import Inbox, status_code
-from tokenbus.infra.bus.link import API_TIMEOUT, RETRY_WAIT, TRANSIENT, Link
+from tokenbus.infra.bus.link import RETRY_WAIT, Link
+from tokenbus.infra.bus.queue_repair import repair_after_restarts
 from tokenbus.infra.bus.streams import Queue
 from tokenbus.infra.tasks import cancel
 from tokenbus.schemas.base import Message
@@ -24,8 +25,6 @@ LEASE = 3.0
 RENEW_INTERVAL = 0.75
 PULL_EXPIRY = 1.0
 BRIEF_EXPIRY = 0.005
-CLEAR_INTERVAL = 2.0
-"""Seconds between checks for a restart: less than a lease. A cluster changes leader without a reconnect."""
 EXPIRED = "408"
 
 CONSUMER_CONFIG = api.ConsumerConfig(
@@ -80,7 +79,7 @@ class Puller:
     async def deliveries(self, wanted: Callable[[], Awaitable[int]]) -> AsyncGenerator[Delivery, None]:
         """Yield messages as they arrive. Before each pull, `wanted` waits for room and says how many."""
         stream = self._link.streams.stream(self._queue)
-        clearing = asyncio.create_task(_clear_orphaned_acks(self._link, stream, CONSUMER))
+        clearing = asyncio.create_task(repair_after_restarts(self._link, stream, CONSUMER))
         try:
             async with aclosing(self._pull(wanted)) as deliveries:
                 async for delivery in deliveries:
@@ -116,32 +115,3 @@ class Puller:
                         break  # the pull may still be open, so leave its inbox
                     if status_code(msg) not in (None, EXPIRED):
                         await asyncio.sleep(RETRY_WAIT)
-
-
-async def _clear_orphaned_acks(link: Link, stream: str, consumer: str) -> None:
-    """Clear the consumer's leases on deleted messages, at the start and after each broker restart.
-
-    The broker saves a queue and its consumer apart. Killed in between, it keeps the leases on messages that
-    it has deleted. nats-server 2.9.10 tries to deliver each of them again whenever its lease runs out, and
-    every try uses up a wake-up of the consumer, so a few dozen starve the queue. Acknowledging a deleted
-    message again clears its lease, and harms nothing.
-    """
-    cleared = None
-    while not link.nc.is_closed:
-        await asyncio.sleep(CLEAR_INTERVAL)
-        if link.nc.is_connected:
-            with suppress(*TRANSIENT):
-                reconnects, info = link.nc.stats["reconnects"], await link.js.consumer_info(stream, consumer)
-                if (epoch := (reconnects, info.cluster and info.cluster.leader)) != cleared:
-                    await _clear(link, info)
-                    cleared = epoch
-
-
-async def _clear(link: Link, info: api.ConsumerInfo) -> None:
-    if not (info.num_ack_pending and info.ack_floor and info.delivered):
-        return
-    stream = info.stream_name
-    reply = await link.nc.request(f"$JS.API.STREAM.INFO.{stream}", b'{"deleted_details": true}', API_TIMEOUT)
-    for position in json.loads(reply.data).get("state", {}).get("deleted", ()):
-        if info.ack_floor.stream_seq < position <= info.delivered.stream_seq:
-            await link.tell(f"$JS.ACK.{stream}.{info.name}.1.{position}.0.0.0")
