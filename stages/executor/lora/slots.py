@@ -4,6 +4,7 @@ A sequence whose adapter has no slot waits, and those behind it pass. One slot i
 behind joins it, so it falls free once its sequences end. Nothing waits for ever, and the rest keep running.
 """
 
+from tokenbus.stages.executor.scheduler.policy import has_priority_over
 from tokenbus.stages.executor.scheduler.sequence import Sequence
 
 
@@ -30,8 +31,7 @@ class LoraSlots:
         """To preempt for it: the fewest sequences that share a LoRA slot and all have a lower priority."""
         if not self._lacks_slot(sequence):
             return []
-        priority = sequence.job.priority
-        lower = (some for some in self._holders if all(one.job.priority < priority for one in some))
+        lower = (some for some in self._holders if all(has_priority_over(sequence, one) for one in some))
         fewest: set[Sequence] = min(lower, key=len, default=set())
         return list(fewest)
 

@@ -1,8 +1,8 @@
 """Chooses the inputs of each forward pass, across jobs. No torch.
 
-A pass starts from the longest input of the job that is first in line, so every pass brings that job
-nearer its end. Inputs of any job fill it up, the nearest in length first, for as long as their padding
-costs less than another pass would.
+Tenants take turns. A pass starts from the longest input of the tenant's job that is first in line, so every
+pass brings that job nearer its end. Inputs of any job fill it up, the nearest in length first, for as long as
+their padding costs less than another pass would.
 """
 
 import itertools
@@ -38,6 +38,9 @@ class Batcher:
         self._sorted = True
         self._left: dict[str, list[Item]] = {}
         """Each job's waiting inputs, with the longest last."""
+        self._passes = itertools.count(1)
+        self._last_pass: dict[str, int] = {}
+        """For each tenant, the latest pass that started from one of its jobs."""
 
     def add(self, job: Job) -> None:
         order = (-job.priority, next(self._arrivals))
@@ -57,7 +60,8 @@ class Batcher:
         if not self._sorted:
             self._items.sort()
             self._sorted = True
-        first = min((left[-1] for left in self._left.values()), key=lambda item: item.order)
+        first = min((left[-1] for left in self._left.values()), key=self._turn)
+        self._last_pass[first.job.tenant] = next(self._passes)
         width = -first.minus_length
         start = end = bisect_left(self._items, first)
         padding = 0
@@ -73,3 +77,6 @@ class Batcher:
                 del self._left[item.job.rid]
             self.tokens += item.minus_length
         return taken
+
+    def _turn(self, item: Item) -> tuple[int, tuple[int, int]]:
+        return self._last_pass.get(item.job.tenant, 0), item.order

@@ -1,7 +1,9 @@
-"""Continuous batching, with chunked prefill, priorities and preemption.
+"""Continuous batching, with chunked prefill and preemption. `policy` ranks the sequences.
 
 One token budget a step goes first to decoding sequences, then to the prefill in progress, then to new
-ones. A sequence is admitted with blocks for all that it has so far and grows a block at a time. When
+ones. Short prompts may take half of it from a prefill that has several steps to go.
+
+A sequence is admitted with blocks for all that it has so far and grows a block at a time. When
 none is left, the lowest-ranked sequence is preempted, and later recomputed. The pool holds any single
 sequence, so the highest-ranked one always advances.
 
@@ -16,55 +18,14 @@ from operator import attrgetter
 from tokenbus.stages.executor.kv_cache.manager import KVCacheManager, Run
 from tokenbus.stages.executor.lora.slots import LoraSlots
 from tokenbus.stages.executor.scheduler.plan import Admission, Chunk, Limits, StepPlan
+from tokenbus.stages.executor.scheduler.policy import Policy, by_rank, displaces, has_priority_over
 from tokenbus.stages.executor.scheduler.sequence import NO_SLOT, Sequence
 from tokenbus.stages.executor.vision.tiles import TileBudget
 
-GROUP = 32
-"""The most sequences that are served together for their `routing_key`."""
-REACH = 64
-"""A key's group can be joined until this many other groups have arrived."""
 DRAFT_COST = 0.1
 """Any drafts slow the whole step by about this share, since it moves to the graph of a larger batch."""
-_HEAD_START = 1 << 48
-"""A job that has lost its executor goes before new ones. An interrupted stream gets this twice."""
 
-_rank = attrgetter("rank")
 _draft_gain = attrgetter("draft_gain")
-
-
-def _displaces(waiting: Sequence, running: Sequence) -> bool:
-    """An interrupted stream displaces only later requests, or a crash would just pause other streams."""
-    if waiting.job.priority != running.job.priority:
-        return waiting.job.priority > running.job.priority
-    is_earlier = waiting.job.received_time < running.job.received_time
-    return waiting.interrupted and not running.interrupted and is_earlier
-
-
-class ArrivalOrder:
-    """Orders the sequences of one priority: as they came, but together by `routing_key`.
-
-    Turns are numbered with gaps. A sequence takes the turn behind the last of its key, if that group is
-    recent and has room, so nobody is overtaken more than a bounded number of times.
-    """
-
-    def __init__(self) -> None:
-        self._groups = 0
-        self._last: dict[str, int] = {}
-        """The last turn of each recent key, oldest group first."""
-
-    def turn(self, key: str | None) -> int:
-        if key is not None and (last := self._last.get(key)) is not None:
-            if (last + 1) % GROUP and self._groups - last // GROUP <= REACH:
-                self._last[key] = last + 1
-                return last + 1
-            del self._last[key]
-        turn = self._groups * GROUP
-        self._groups += 1
-        if key is not None:
-            self._last[key] = turn
-            if len(self._last) > REACH:
-                del self._last[next(iter(self._last))]
-        return turn
 
 
 class Scheduler:
@@ -87,7 +48,7 @@ class Scheduler:
         self._loras = loras
         self._tiles = tiles
         self._free_slots = list(reversed(range(limits.slots)))
-        self._arrivals = ArrivalOrder()
+        self._policy = Policy(limits.slots)
         self._epochs = itertools.count(1)
         self._plan = StepPlan.empty()
         """The next one. Between steps it collects what the worker has yet to be told."""
@@ -102,15 +63,15 @@ class Scheduler:
         return bool(self._plan.freed)
 
     def add(self, sequence: Sequence) -> None:
-        head_start = _HEAD_START * (sequence.taken_over + sequence.interrupted)
-        sequence.rank = (-sequence.job.priority, self._arrivals.turn(sequence.job.routing_key) - head_start)
+        self._policy.add(sequence)
         self._enqueue(sequence)
 
     def remove(self, sequence: Sequence) -> None:
         if sequence.slot == NO_SLOT:
-            self._dequeue(bisect.bisect_left(self.waiting, sequence.rank, key=_rank))
+            self._dequeue(bisect.bisect_left(self.waiting, sequence.rank, key=by_rank))
         else:
             self._vacate(sequence)
+        self._policy.remove(sequence)
 
     def preempt_all(self) -> None:
         while self.running:
@@ -122,6 +83,7 @@ class Scheduler:
             self._plan.close_thinking.append((sequence.slot, position))
 
     def plan(self) -> StepPlan:
+        self._policy.sort(self.running, self.waiting)
         self._make_way()
         preemptions = self.preemptions
         decoding, prefilling = self._grow()
@@ -130,6 +92,8 @@ class Scheduler:
             self._tiles.reset()
 
         budget = self._decode(decoding)
+        if prefilling and not short_of_blocks:
+            budget -= self._overtake(prefilling[0], budget)
         for sequence in prefilling:
             budget -= self._prefill(sequence, budget)
         while budget > 0 and self.waiting and not short_of_blocks and (admitted := self._admit()):
@@ -212,6 +176,18 @@ class Scheduler:
             self.kv.cache_full_blocks(sequence)
         return taken
 
+    def _overtake(self, prefilling: Sequence, budget: int) -> int:
+        """Prefill the short prompts that are next in line, beside a long one. Returns what they take."""
+        if prefilling.length - prefilling.computed <= budget:
+            return 0
+        taken = 0
+        while self.waiting and (turn := self._next_in_line()) is not None:
+            sequence, spare = self.waiting[turn], budget // 2 - taken
+            if sequence.job.tiles or has_priority_over(prefilling, sequence) or not self._admit(spare):
+                break
+            taken += self._prefill(sequence, spare)
+        return taken
+
     def _prefill_end(self, sequence: Sequence, start: int) -> int:
         return min(sequence.length, start + self._limits.step_tokens)
 
@@ -228,19 +204,23 @@ class Scheduler:
     def _next_in_line(self) -> int | None:
         return self._loras.next_in_line(self.waiting) if self._loras else 0
 
-    def _admit(self) -> Sequence | None:
+    def _admit(self, max_prefill: int | None = None) -> Sequence | None:
+        """Admit the next in line, if it fits, and has no more than `max_prefill` tokens to compute."""
         turn = self._next_in_line()
         if turn is None or (prefix := self._prefix_if_admissible(self.waiting[turn])) is None:
+            return None
+        cached = prefix[0].end * self.kv.block_size
+        if max_prefill is not None and self.waiting[turn].length - cached > max_prefill:
             return None
         sequence = self._dequeue(turn)
         if self._loras:
             self._loras.hold(sequence)
         sequence.slot, sequence.epoch = self._free_slots.pop(), next(self._epochs)
-        sequence.computed = prefix[0].end * self.kv.block_size
+        sequence.computed = cached
         if sequence.preemptions == 0:
             sequence.cached_tokens = min(sequence.computed, sequence.prompt_len)
         self.kv.admit(sequence, prefix, self._prefill_end(sequence, sequence.computed), self._plan.new_blocks)
-        bisect.insort(self.running, sequence, key=_rank)
+        bisect.insort(self.running, sequence, key=by_rank)
         self.by_epoch[sequence.epoch] = sequence
         self._plan.admitted.append(
             Admission(
@@ -264,7 +244,7 @@ class Scheduler:
             self.waiting
             and self.running
             and (turn := self._next_in_line()) is not None
-            and _displaces(self.waiting[turn], self.running[-1])
+            and displaces(self.waiting[turn], self.running[-1])
             and self._prefix_if_admissible(self.waiting[turn]) is None
         ):
             self._preempt(self.running[-1])
@@ -276,7 +256,7 @@ class Scheduler:
         self._enqueue(sequence)
 
     def _enqueue(self, sequence: Sequence) -> None:
-        bisect.insort(self.waiting, sequence, key=_rank)
+        bisect.insort(self.waiting, sequence, key=by_rank)
         self.waiting_tokens += sequence.expected_tokens
 
     def _dequeue(self, index: int) -> Sequence:
@@ -285,7 +265,7 @@ class Scheduler:
         return sequence
 
     def _vacate(self, sequence: Sequence) -> None:
-        del self.running[bisect.bisect_left(self.running, sequence.rank, key=_rank)]
+        del self.running[bisect.bisect_left(self.running, sequence.rank, key=by_rank)]
         del self.by_epoch[sequence.epoch]
         self.kv.free(sequence)
         if self._loras:

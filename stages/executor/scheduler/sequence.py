@@ -1,6 +1,7 @@
 """One sample of a job, as the scheduler tracks it."""
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from tokenbus.schemas.params import INT32_MAX
 from tokenbus.schemas.requests import TokenizedGenerateReqInput
@@ -8,6 +9,14 @@ from tokenbus.stages.executor.io.commands import Past, expected_tokens
 from tokenbus.stages.executor.kv_cache.manager import BlockTable
 
 NO_SLOT = -1
+
+
+class Place(NamedTuple):
+    """Orders the sequences of one tenant. See `policy`."""
+
+    minus_priority: int = 0
+    surplus: bool = False
+    turn: int = 0
 
 
 @dataclass(eq=False, slots=True)
@@ -36,8 +45,11 @@ class Sequence:
     """The first prompt position still to be reported. The prompt's length when there is none."""
     blocks: BlockTable = field(init=False)
 
-    rank: tuple[int, int] = (0, 0)
-    """Lower is served first, and preempted last."""
+    place: Place = field(default_factory=Place)
+    rank: tuple[int, int, Place] = field(init=False)
+    """Lower is served first, and preempted last. With several tenants, it begins with how many sequences of
+    its own tenant are ahead of it, and that tenant's turn.
+    """
     slot: int = NO_SLOT
     lora_slot: int = 0
     """Index of this sequence's LoRA slot on the device. Valid while the sequence is running."""

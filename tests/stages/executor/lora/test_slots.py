@@ -21,7 +21,7 @@ class Bench:
         )
         self._device = [None] * loras
 
-    def add(self, name, tokens, priority=0):
+    def add(self, name, tokens, priority=0, tenant=""):
         job = TokenizedGenerateReqInput(
             rid="",
             route="",
@@ -29,6 +29,7 @@ class Bench:
             samples=[],
             stop=StopParams(max_tokens=tokens),
             priority=priority,
+            tenant=tenant,
             adapter=name and Adapter(name="any", path="any", digest=name),
         )
         self.scheduler.add(sequence := Sequence("", job, 0))
@@ -81,6 +82,15 @@ def test_the_base_model_and_other_slots_pass_one_that_waits():
     behind = [bench.add(name, 9) for name in ("late", "short", "long", None)]
     bench.step()
     assert [one.slot != NO_SLOT for one in behind] == [False, False, True, True]
+
+
+def test_no_priority_takes_a_slot_from_another_tenant():
+    bench = Bench(loras=1)
+    low = bench.add("a", 50, tenant="one")
+    bench.step()
+    bench.add("b", 9, priority=1, tenant="another")
+    bench.step()
+    assert bench.scheduler.running == [low]
 
 
 def test_a_higher_priority_takes_a_slot_from_lower_ones_only():

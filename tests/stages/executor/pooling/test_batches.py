@@ -23,8 +23,9 @@ class Rig:
             raise RuntimeError("poison")
         return [bytes(item.ids) for item in items]
 
-    def add(self, rid, inputs, priority=0):
-        self.engine.add(TokenizedEmbeddingReqInput(rid=rid, route="r", inputs=inputs, priority=priority), 1)
+    def add(self, rid, inputs, priority=0, tenant=""):
+        job = TokenizedEmbeddingReqInput(rid=rid, route="r", inputs=inputs, priority=priority, tenant=tenant)
+        self.engine.add(job, 1)
 
     def step(self):
         rows = self.engine.step()
@@ -114,3 +115,11 @@ def test_it_asks_for_only_a_few_steps_of_work(slots, wanted):
         rig.add(str(count), [[1] * STEP_TOKENS] * 2)
         count += 1
     assert count == wanted
+
+
+def test_tenants_take_turns_whatever_their_priorities():
+    rig = Rig()
+    for rid in ("a1", "a2", "a3", "b1", "b2"):
+        rig.add(rid, [[1] * STEP_TOKENS], priority=9 * (rid[0] == "a"), tenant=rid[0])
+    rig.finish()
+    assert [rid for rid, _ in rig.ends] == ["a1", "b1", "a2", "b2", "a3"]

@@ -21,7 +21,8 @@ from tokenbus.stages.executor.kv_cache.manager import KVCacheManager
 from tokenbus.stages.executor.kv_cache.specs import CacheGroups, CacheSpec
 from tokenbus.stages.executor.scheduler import plan as plan_module
 from tokenbus.stages.executor.scheduler.plan import Limits, StepPlan
-from tokenbus.stages.executor.scheduler.scheduler import GROUP, REACH, ArrivalOrder, Scheduler
+from tokenbus.stages.executor.scheduler.policy import GROUP, REACH, ArrivalOrder
+from tokenbus.stages.executor.scheduler.scheduler import Scheduler
 from tokenbus.stages.executor.scheduler.sequence import NO_SLOT, Sequence
 
 BLOCK, MAX_PROMPT, MAX_OUTPUT = 4, 14, 10
@@ -41,6 +42,11 @@ def alone(prompt, count):
 def sequence_of(prompt, max_tokens=4, **fields):
     job = make_job(prompt, max_tokens, **fields)
     return Sequence(job.rid, job, seed=0)
+
+
+def samples_of(n, prompt, max_tokens=4, **fields):
+    job = make_job(prompt, max_tokens, **fields)
+    return [Sequence(f"{job.rid}-{index}", job, seed=0) for index in range(n)]
 
 
 def groups_of(*windows):
@@ -127,6 +133,8 @@ REQUEST = st.tuples(
     ),
     st.integers(1, MAX_OUTPUT),
     st.integers(-1, 1),
+    st.sampled_from("aaab"),
+    st.sampled_from([1, 1, 1, 4]),
 )
 
 
@@ -151,9 +159,10 @@ def test_every_sequence_gets_the_output_that_it_would_get_alone(simulation, even
             simulation.step()
             simulation.step()
         elif isinstance(event, tuple):
-            prompt, max_tokens, priority = event
-            expected.append(sequence_of(prompt, max_tokens, priority=priority))
-            scheduler.add(expected[-1])
+            prompt, max_tokens, priority, tenant, n = event
+            for sequence in samples_of(n, prompt, max_tokens, priority=priority, tenant=tenant):
+                expected.append(sequence)
+                scheduler.add(sequence)
         elif event < len(live):
             scheduler.remove(live[event])
             expected.remove(live[event])

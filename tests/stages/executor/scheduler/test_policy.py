@@ -1,0 +1,93 @@
+"""The order of service: among tenants, beside a job with many samples, and beside a long prompt."""
+
+from collections import Counter
+
+import pytest
+
+from tests.stages.executor.scheduler.test_scheduler import Simulation, samples_of, sequence_of
+
+SHORT_OF = {"slots": {"slots": 8, "blocks": 200}, "blocks": {"slots": 64, "blocks": 16}}
+
+
+def busy_with(sequences, steps=3, **sizes):
+    simulation = Simulation(**{"step_tokens": 64} | sizes)
+    add(simulation, sequences, steps)
+    return simulation
+
+
+def add(simulation, sequences, steps):
+    for sequence in sequences:
+        simulation.scheduler.add(sequence)
+    for _ in range(steps):
+        simulation.step()
+
+
+def requests(count, max_tokens=20, **fields):
+    return [sequence_of([1, index], max_tokens, **fields) for index in range(count)]
+
+
+@pytest.mark.parametrize("short_of", SHORT_OF)
+@pytest.mark.parametrize(("flood", "own"), [(0, 0), (9, 0), (0, -9)])
+def test_a_tenant_does_not_wait_for_the_backlog_of_another_at_any_priority(short_of, flood, own):
+    simulation = busy_with(requests(100, tenant="a", priority=flood), **SHORT_OF[short_of])
+    add(simulation, small := requests(1, 4, tenant="b", priority=own), steps=8)
+    assert simulation.finished == small
+
+
+def test_tenants_have_equal_shares_of_what_is_wanted():
+    simulation = busy_with(requests(50, tenant="a", priority=9), slots=9, blocks=200)
+    add(simulation, requests(50, tenant="b") + requests(1, tenant="c"), steps=8)
+    assert Counter(one.job.tenant for one in simulation.scheduler.running) == {"a": 4, "b": 4, "c": 1}
+
+
+def test_tenants_take_turns_in_a_single_slot_and_preempt_nothing():
+    simulation = busy_with(requests(5, tenant="a", priority=9), slots=1)
+    simulation.drain(*requests(2, tenant="b"))
+    assert "".join(one.job.tenant for one in simulation.finished) == "ababaaa"
+    assert simulation.scheduler.preemptions == 0
+
+
+def test_priority_preempts_within_a_tenant_and_spares_the_others():
+    low, other = sequence_of([0], 20, tenant="a"), sequence_of([1], 20, tenant="b", priority=-1)
+    simulation = busy_with([low, other], slots=2)
+    simulation.drain(high := sequence_of([2], tenant="a", priority=1))
+    assert simulation.finished[0] is high
+    assert (low.preemptions, other.preemptions) == (1, 0)
+
+
+@pytest.mark.parametrize("short_of", SHORT_OF)
+def test_a_request_does_not_wait_for_all_the_samples_of_another(short_of):
+    simulation = busy_with(samples_of(200, [0], 20), **SHORT_OF[short_of])
+    simulation.drain(small := sequence_of([1]))
+    assert simulation.finished.index(small) <= (0 if short_of == "slots" else 16)
+
+
+def test_a_job_with_many_samples_uses_idle_slots_and_keeps_its_share_of_wanted_ones():
+    simulation = busy_with(wide := samples_of(12, [0], 20), slots=8, blocks=200)
+    assert simulation.scheduler.running == wide[:8]
+    add(simulation, requests(6), steps=8)
+    assert [one for one in simulation.scheduler.running if one in wide] == wide[:2]
+    while not set(wide) <= set(simulation.finished):  # Other requests never stop coming.
+        add(simulation, requests(6), steps=21)
+        assert len(simulation.finished) < 100
+
+
+def test_a_higher_priority_has_every_slot_for_its_samples():
+    simulation = busy_with(wide := samples_of(8, [0], 20, priority=1), slots=8, blocks=200)
+    add(simulation, requests(1), steps=3)
+    assert simulation.scheduler.running == wide
+
+
+@pytest.mark.parametrize(("priority", "tenant", "overtakes"), [(0, "", True), (1, "", False), (1, "a", True)])
+def test_a_short_prompt_overtakes_a_long_prefill_unless_that_has_priority(priority, tenant, overtakes):
+    long, short = sequence_of([0] * 200, priority=priority, tenant=tenant), sequence_of([1, 1])
+    simulation = busy_with([long], steps=1, step_tokens=8, blocks=80)
+    simulation.drain(short)
+    assert simulation.finished == ([short, long] if overtakes else [long, short])
+
+
+def test_a_prompt_that_will_share_a_long_prefill_waits_for_it():
+    first, second = samples_of(2, [0] * 41)
+    simulation = Simulation(slots=8, step_tokens=8, blocks=80)
+    simulation.drain(first, second)
+    assert second.cached_tokens == 40
