@@ -27,6 +27,7 @@ from tokenbus.cli.flag_values import STAGES
 from tokenbus.cli.requirements import require_torch
 from tokenbus.cli.stage import CHECKPOINT, REPLICA
 from tokenbus.infra.bus import Bus
+from tokenbus.infra.bus.catalog import attach
 from tokenbus.infra.bus.identity import WEIGHTS, differences, has_unfinished_work
 from tokenbus.infra.bus.state import change_adapters, pause_warning, read_pause, restore_named
 from tokenbus.infra.errors import StartupError
@@ -146,16 +147,17 @@ async def _prepare_bus(settings: Settings) -> tuple[bool, PauseGenerationReqInpu
 
 async def _connect(settings: Settings) -> Bus:
     if settings.nats_url is not None:
-        return await Bus.connect(settings, "serve")
+        return await Bus.connect(settings, "serve", refit=True)
     # The workers are not given the URL. They look it up, and so follow a server that is started again.
-    with suppress(StartupError):
-        return await Bus.connect(
-            msgspec.structs.replace(settings, nats_url=running_broker_url(settings)), "serve"
-        )
-    raise StartupError(
-        f"Without a gateway this server joins another, and none answers in {data_folder(settings)}. "
-        "Start that first, or give its --port, --data-dir or --nats-url."
-    )
+    settings = msgspec.structs.replace(settings, nats_url=running_broker_url(settings))
+    try:
+        await (await attach(settings, settings.served_name)).close()
+    except StartupError:
+        raise StartupError(
+            f"Without a gateway this server joins another, and none answers in {data_folder(settings)}. "
+            "Start that first, or give its --port, --data-dir or --nats-url."
+        ) from None
+    return await Bus.connect(settings, "serve", refit=True)
 
 
 async def _check_old_work(settings: Settings, folder: Path) -> None:

@@ -21,6 +21,7 @@ ANY = "*"
 """In --allowed-origins and --allowed-hosts."""
 DEFAULT_MAX_IMAGES = 32
 EFFORT_BUDGETS = {"minimal": 128, "low": 1024, "medium": 4096, "high": 16384, "xhigh": -1, "max": -1}
+MIN_RETENTION_BYTES = 256 * 2**20
 SETTINGS_VARIABLE = "TOKENBUS_INTERNAL_SETTINGS"
 
 Text = Annotated[str, Meta(min_length=1)]
@@ -183,8 +184,8 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         Positive | None, "How long the broker keeps a message. Default: six hours, for new streams."
     ] = None
     retention_bytes: Annotated[
-        Annotated[int, Meta(ge=256 * 2**20)] | None,
-        "The most disk that the broker uses, such as 20G. Default: 11G, for new streams.",
+        Annotated[int, Meta(ge=MIN_RETENTION_BYTES)] | None,
+        "The most disk that the broker uses, such as 20G. Default: 11G, or what fits.",
     ] = None
 
     flag_texts: dict[str, str] = {}

@@ -9,33 +9,24 @@ async for position, message in replies: ...  # BatchStrOutput and TokenizerVerdi
 
 import asyncio
 import logging
-import time
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import NamedTuple, Self
 
-from nats.js import api
-from nats.js.errors import APIError, NotFoundError, ServiceUnavailableError
-
 from tokenbus.infra.bus.cursor import Cursor
+from tokenbus.infra.bus.declare import declare, declare_at_start
 from tokenbus.infra.bus.link import TRANSIENT, BusError, Link
 from tokenbus.infra.bus.membership import Membership
 from tokenbus.infra.bus.outbox import Outbox
-from tokenbus.infra.bus.queue import CONSUMER, CONSUMER_CONFIG, Puller
-from tokenbus.infra.bus.streams import ALL, DUPLICATE_WINDOW, MIB, QUEUES, Log, Queue, Stream, Streams
+from tokenbus.infra.bus.queue import CONSUMER, Puller
+from tokenbus.infra.bus.streams import ALL, QUEUES, Log, Queue, Stream, Streams
 from tokenbus.infra.errors import StartupError
-from tokenbus.infra.redaction import redact
 from tokenbus.infra.settings import Settings
 from tokenbus.infra.tasks import cancel
 from tokenbus.schemas.base import Message
 
 logger = logging.getLogger(__name__)
-FILE_SLACK = 8 * MIB
-"""The broker frees a stream's disk a file at a time, so each may take this much more than it holds."""
-ELECTION_TIMEOUT = 30.0
-"""How long a cluster may be without a leader, or short of nodes, before starting up fails."""
-NO_PEERS = 10005
 
 
 class Backlog(NamedTuple):
@@ -56,12 +47,15 @@ class Bus:
         self._redeclaring: asyncio.Task[None] | None = None
 
     @classmethod
-    async def connect(cls, settings: Settings, name: str) -> Self:
-        """Connect to `settings.nats_url`, and create the streams that are missing. Raises StartupError."""
+    async def connect(cls, settings: Settings, name: str, *, refit: bool = False) -> Self:
+        """Connect to `settings.nats_url`, and create the streams that are missing. Raises StartupError.
+
+        With `refit`, the default retention is fitted anew to the embedded broker's disk.
+        """
         bus = cls(Link(Streams(settings.served_name)), settings)
         await bus.link.connect(settings, f"tokenbus {name}")
         try:
-            await _declare_at_start(bus.link, settings)
+            await declare_at_start(bus.link, settings, refit=refit)
         except StartupError:
             await bus.close()
             raise
@@ -147,66 +141,5 @@ class Bus:
         """The broker may have come back without its storage."""
         if self._redeclaring is None or self._redeclaring.done():
             self._redeclaring = asyncio.create_task(
-                self.link.retry(lambda: _declare(self.link, self._settings))
+                self.link.retry(lambda: declare(self.link, self._settings))
             )
-
-
-async def _declare(link: Link, settings: Settings) -> None:
-    """Create the model's streams. Those that exist keep their limits, but for what a flag asks for."""
-    js, configs = link.js, link.streams.stream_configs()
-    scale = None
-    if settings.retention_bytes is not None:
-        scale = (settings.retention_bytes - FILE_SLACK * len(configs)) / sum(
-            one.max_bytes or 0 for one in configs
-        )
-    for default in configs:
-        try:
-            found = (await js.stream_info(default.name or "")).config
-        except NotFoundError:
-            await js.add_stream(_with_flags(default, default, settings, scale))
-        else:
-            if (asked := _with_flags(found, default, settings, scale)) != found:
-                await js.update_stream(asked)
-    for queue in QUEUES:
-        try:
-            await js.consumer_info(link.streams.stream(queue), CONSUMER)
-        except NotFoundError:
-            await js.add_consumer(link.streams.stream(queue), CONSUMER_CONFIG)
-
-
-async def _declare_at_start(link: Link, settings: Settings) -> None:
-    """`_declare`, retried while a cluster elects a leader. Raises StartupError."""
-    deadline = time.monotonic() + ELECTION_TIMEOUT
-    while True:
-        try:
-            return await _declare(link, settings)
-        except TRANSIENT as error:
-            if isinstance(error, ServiceUnavailableError) and error.err_code is None:
-                problem = "has no JetStream. Start it with `nats-server -js`."
-            elif _is_temporary(error) and time.monotonic() < deadline:
-                await asyncio.sleep(0.2)
-                continue
-            else:
-                reason = error.description if isinstance(error, APIError) else error
-                problem = (
-                    f"cannot create the streams ({reason}). "
-                    "Check its permissions and storage limits, --retention-bytes and --nats-replicas."
-                )
-            raise StartupError(f"The NATS server at {redact(settings.nats_url or '')} {problem}") from None
-
-
-def _is_temporary(error: Exception) -> bool:
-    return not isinstance(error, APIError) or error.code == 503 or error.err_code == NO_PEERS
-
-
-def _with_flags(
-    config: api.StreamConfig, default: api.StreamConfig, settings: Settings, scale: float | None
-) -> api.StreamConfig:
-    if scale is not None:
-        config = config.evolve(max_bytes=max(int((default.max_bytes or 0) * scale), MIB))
-    if settings.retention_seconds is not None and default.max_age:
-        age = float(settings.retention_seconds)
-        config = config.evolve(max_age=age, duplicate_window=min(age, DUPLICATE_WINDOW))
-    if settings.nats_replicas is not None:
-        config = config.evolve(num_replicas=settings.nats_replicas)
-    return config

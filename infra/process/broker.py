@@ -52,6 +52,12 @@ def running_broker_url(settings: Settings) -> str | None:
         return None
 
 
+def embedded_folder(settings: Settings) -> Path | None:
+    """The data folder, if `nats_url` is that of the broker in it."""
+    embedded = settings.nats_url is not None and settings.nats_url == running_broker_url(settings)
+    return data_folder(settings) if embedded else None
+
+
 def wait_for_another_broker(settings: Settings) -> None:
     """Returns once a server has started in the data folder with a broker other than `nats_url`."""
     while running_broker_url(settings) in (None, "", settings.nats_url):
