@@ -15,7 +15,7 @@ import typer
 from tokenbus import __version__
 from tokenbus.cli.bench.workloads import WORKLOADS
 from tokenbus.cli.decode import decode
-from tokenbus.cli.flag_values import STAGES, check_moments, join_modules, parse_extra_body
+from tokenbus.cli.flag_values import STAGES, check_moments, join_keys, join_modules, parse_extra_body
 from tokenbus.cli.requirements import requirements
 from tokenbus.cli.settings_parser import Target, hide_secrets, parse_settings, with_settings, with_target
 from tokenbus.infra.errors import StartupError, UsageError
@@ -193,7 +193,8 @@ def bench(
     hide_secrets({"api_key": api_key})
     from tokenbus.cli.bench.run import run_bench
 
-    run_bench(workloads, base_url, api_key, model, runs, fields, reasoning_start, as_json=as_json)
+    key = next(iter(Settings(api_key=api_key).api_keys), None)  # The server's variable may hold several.
+    run_bench(workloads, base_url, key, model, runs, fields, reasoning_start, as_json=as_json)
 
 
 @app.command()
@@ -244,7 +245,7 @@ app.command()(requirements)  # only for --help: __main__ runs it
 
 def run() -> None:
     try:
-        sys.exit(app(join_modules(sys.argv[1:]), prog_name="tokenbus", standalone_mode=False))
+        sys.exit(app(join_modules(join_keys(sys.argv[1:])), prog_name="tokenbus", standalone_mode=False))
     except StartupError as error:
         problem, code = str(error), error.exit_code
     except typer.TyperException as error:

@@ -3,10 +3,12 @@
 A parser in PARSERS takes a flag's text, returns the value of its field of Settings, and raises UsageError.
 """
 
+import os
 import re
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import datetime, time, timedelta
+from itertools import takewhile
 from pathlib import Path
 from typing import Any, Literal, get_args
 
@@ -31,6 +33,8 @@ _ORIGIN = re.compile(rf"[a-z][a-z0-9+.-]*://({_HOST}|\[[0-9a-f:.]+\])(:[0-9]{{1,
 _DEFAULT_PORTS = {"http": ":80", "https": ":443"}
 _LORA_ENTRY = re.compile(r"\{[^{}]*\}|[^,\s][^,]*")
 """A JSON object, or text up to a comma."""
+_MODEL = re.compile(r"[\w.-]+/[\w.-]+|(distil)?gpt2(-[a-z]+)?")
+"""A name on the hub. The GPT-2 models are older than its owners' prefixes."""
 
 
 class _LoraModule(msgspec.Struct, forbid_unknown_fields=True):
@@ -209,6 +213,31 @@ def join_modules(words: list[str]) -> list[str]:
             taking = False
             kept.append(word)
     return [*kept, "--lora-modules", ",".join(filter(None, modules))] if modules else kept
+
+
+def join_keys(words: list[str]) -> list[str]:
+    """A command line whose --api-key has one value, with a key on each line, where vLLM's takes several."""
+    if words[:1] not in (["serve"], ["stage"]):
+        return words
+    words = list(words)
+    for at in reversed(range(len(words) - 1)):
+        if words[at].replace("_", "-") == "--api-key":
+            end = at + 2 + len([*takewhile(lambda word: not word.startswith("-"), words[at + 2 :])])
+            if end > at + 2 and _is_argument(words[end - 1], [*words[: at + 1], *words[end:]]):
+                end -= 1
+            words[at + 1 : end] = ["\n".join(words[at + 1 : end])]
+    return words
+
+
+def _is_argument(word: str, others: list[str]) -> bool:
+    """Whether the last word after --api-key is no key, but the stage or the model of the command `others`."""
+    if others[0] == "stage":
+        return word in STAGES
+    if not others[1].startswith("-"):
+        return False
+    if any(one.partition("=")[0] == "--model" for one in others):
+        return word in others or f"--model={word}" in others
+    return bool(_MODEL.fullmatch(word)) or os.path.isdir(word)  # noqa: PTH112 (Path's raises for a long name)
 
 
 def parse_extra_body(text: str) -> dict[str, Any]:

@@ -24,7 +24,7 @@ T = TypeVar("T", bound=msgspec.Struct)
 
 FORMAT = "tokenbus-recording"
 VERSION = 1
-CALLERS_HASHES = ("cache_salt", "routing_key")
+CALLERS_HASHES = {"cache_salt": None, "routing_key": None, "tenant": ""}
 """Fields left out of a recording: they link it to the caller's other requests, and no replay needs them."""
 
 
@@ -111,6 +111,7 @@ def _check(history: History) -> None:
 
 
 def _without_hashes(history: History) -> History:
+    history = replace(history, record=replace(history.record, tenant=""))
     if (prompts := history.prompts) is None:
         return history
     request = _unhashed(prompts.request)
@@ -120,4 +121,4 @@ def _without_hashes(history: History) -> History:
 
 
 def _unhashed(holder: T) -> T:
-    return replace(holder, **{name: None for name in CALLERS_HASHES if hasattr(holder, name)})
+    return replace(holder, **{name: blank for name, blank in CALLERS_HASHES.items() if hasattr(holder, name)})

@@ -32,6 +32,7 @@ from tokenbus.infra.bus.identity import WEIGHTS, differences, has_unfinished_wor
 from tokenbus.infra.bus.state import change_adapters, pause_warning, read_pause, restore_named
 from tokenbus.infra.errors import StartupError
 from tokenbus.infra.process.broker import EmbeddedBroker, data_folder, running_broker_url
+from tokenbus.infra.process.inspector_key import inspector_link, with_inspector_key
 from tokenbus.infra.process.listener import LISTENER_FD, is_loopback, listen
 from tokenbus.infra.process.supervisor import Child, Supervisor
 from tokenbus.infra.settings import FLAGS, Settings, to_environment, variable_of
@@ -91,6 +92,8 @@ def run_server(settings: Settings) -> None:
         if settings.nats_url is None and listener:
             settings = msgspec.structs.replace(settings, nats_url=_start_broker(supervisor, settings))
         embedded = list(supervisor.children)
+        if listener:
+            settings = with_inspector_key(settings)
         unfinished, pause = asyncio.run(_prepare_bus(settings))
         console.print(f"Fetching {settings.model}")
         folder = fetch(settings, weights=False)
@@ -192,7 +195,7 @@ def _replica(
         # A worker has no use for the keys, but its probe may listen wherever the server does.
         exposed = settings.allow_unauthenticated or settings.api_key is not None
         settings = msgspec.structs.replace(
-            settings, api_key=None, admin_key=None, allow_unauthenticated=exposed
+            settings, api_key=None, admin_key=None, inspector_key=None, allow_unauthenticated=exposed
         )
     flags = set(map(variable_of, FLAGS))
     env = {name: value for name, value in os.environ.items() if name not in flags}
@@ -225,14 +228,9 @@ def _wait_until_ready(supervisor: Supervisor, progress: Progress, is_healthy: Ca
             )
 
 
-def _own_address(settings: Settings) -> str:
-    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(settings.host, settings.host)
-    return f"[{host}]:{settings.port}" if ":" in host else f"{host}:{settings.port}"
-
-
 def _is_healthy(settings: Settings) -> bool:
     try:
-        with closing(http.client.HTTPConnection(_own_address(settings), timeout=1)) as connection:
+        with closing(http.client.HTTPConnection(settings.own_address, timeout=1)) as connection:
             connection.request("GET", "/health")
             return connection.getresponse().status == 200
     except (OSError, http.client.HTTPException):
@@ -248,21 +246,21 @@ def _example(settings: Settings, folder: Path) -> tuple[str, dict[str, object]]:
 
 
 def _exposure(settings: Settings) -> str:
-    may = "use the model" if settings.admin_key else "use the model, steer the server and read every prompt"
+    may = "use the model" if settings.admin_key else "use the model and steer the server"
     return f"There is no --api-key, so whoever can reach port {settings.port} can {may}."
 
 
 def _welcome(console: Console, settings: Settings, folder: Path, seconds: float) -> None:
-    url, model = f"http://{_own_address(settings)}", settings.served_name
+    url, model = f"http://{settings.own_address}", settings.served_name
     if settings.replicas.get("gateway") == 0:
         console.print(f"Ready in {seconds:.1f} s: the broker's gateways serve {model}", style="bold green")
         return
     path, fields = _example(settings, folder)
     body = json.dumps({"model": model, **fields})
-    key = ' -H "Authorization: Bearer $TOKENBUS_API_KEY"' if settings.api_key else ""
+    token = "KEY" if "\n" in (settings.api_key or "") else "$TOKENBUS_API_KEY"
+    key = f' -H "Authorization: Bearer {token}"' if settings.api_key else ""
     console.print(f"Ready in {seconds:.1f} s: serving {model} at {url}", style="bold green")
-    if settings.admin_key or not settings.api_key:
-        console.print(f"Watch it: {url}/ui")
+    console.print(f"Watch it: {inspector_link(settings)}")
     console.print(
         f"Try it:\n  curl {url}{path} -H 'Content-Type: application/json'{key} \\\n    -d {shlex.quote(body)}"
     )

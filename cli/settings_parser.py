@@ -14,7 +14,7 @@ from typing import Any, Literal, NamedTuple, get_args, get_origin, get_type_hint
 import msgspec
 import typer
 
-from tokenbus.cli.flag_values import PARSERS, adapter_name_taken
+from tokenbus.cli.flag_values import PARSERS, adapter_name_taken, join_keys
 from tokenbus.infra.errors import UsageError
 from tokenbus.infra.redaction import KEYS, URLS, redact
 from tokenbus.infra.settings import FLAGS, Settings, Text, variable_of
@@ -119,7 +119,8 @@ def flag_of(field: str) -> str:
 def hide_secrets(flags: dict[str, Any]) -> None:
     """If the command line has a secret, which any user can read, start anew with it in a variable."""
     secret_flags = {flag_of(field) for field in SECRETS}
-    kept, words = [], iter(sys.orig_argv[1:])
+    own = len(sys.orig_argv) - len(sys.argv) + 1  # where the interpreter's words end
+    kept, words = [], iter([*sys.orig_argv[1:own], *join_keys(sys.orig_argv[own:])])
     for word in words:
         flag, equals, _ = word.partition("=")
         if flag.replace("_", "-") not in secret_flags:
@@ -132,13 +133,15 @@ def hide_secrets(flags: dict[str, Any]) -> None:
 
 
 def _check_keys(settings: Settings) -> None:
-    for name in KEYS:
-        if (key := getattr(settings, name)) and not (key.isprintable() and key == key.strip()):
+    if settings.api_key and not settings.api_keys:
+        raise UsageError(f"--api-key ({variable_of('api_key')}) must be some text.")
+    for name, keys in {"api_key": settings.api_keys, "admin_key": [settings.admin_key or ""]}.items():
+        if not all(key.isprintable() and key == key.strip() for key in keys):
             raise UsageError(
-                f"{flag_of(name)} ({variable_of(name)}) has a line break, a control character or a space "
-                "at one end, so no client could send it."
+                f"{flag_of(name)} ({variable_of(name)}) has a control character or a space at one end, "
+                "so no client could send it."
             )
-    if settings.api_key and settings.api_key == settings.admin_key:
+    if settings.admin_key in settings.api_keys:
         raise UsageError("--admin-key must differ from --api-key, or every client could read every prompt.")
 
 

@@ -19,6 +19,7 @@ from tokenbus.cli.requirements import require_torch
 from tokenbus.infra.bus import Bus
 from tokenbus.infra.bus.identity import LORA, WEIGHTS, Identity, join
 from tokenbus.infra.process.broker import data_folder, running_broker_url, wait_for_another_broker
+from tokenbus.infra.process.inspector_key import inspector_link, with_inspector_key
 from tokenbus.infra.process.lifecycle import SIGNALS, drain_on_signal, listeners, report
 from tokenbus.infra.process.listener import gateway_listener
 from tokenbus.infra.runtime.output_stage import OutputStageRunner
@@ -52,7 +53,12 @@ def run_stage(stage: Stage, settings: Settings) -> None:
         from tokenbus.gateway.main import run
 
         uvloop.run(_join(settings, {}))
-        run(settings, gateway_listener(settings), partial(_ready, stage))
+        listener = gateway_listener(settings)
+        # With API keys it is likely one replica of many, whose log others read. Its inspector stays closed.
+        if REPLICA not in os.environ and not settings.api_key:
+            settings = with_inspector_key(settings)
+            print(f"Watch it: {inspector_link(settings)}", flush=True)
+        run(settings, listener, partial(_ready, stage))
     elif stage == "executor":
         _run_executor(settings)
     else:

@@ -6,6 +6,7 @@ Nothing finishes during a pause, so it does not wait long for one to end.
 """
 
 import asyncio
+import logging
 import signal
 import socket
 from collections.abc import Callable
@@ -23,9 +24,12 @@ from tokenbus.gateway.models.pipeline import Pipeline
 from tokenbus.gateway.models.registry import ModelRegistry
 from tokenbus.gateway.observability.calls import Calls, Exporters
 from tokenbus.infra.bus import Bus
+from tokenbus.infra.bus.tenants import name_keys
 from tokenbus.infra.process.lifecycle import SIGNALS, drain_on_signal
 from tokenbus.infra.settings import Settings
 from tokenbus.infra.tasks import cancel
+
+logger = logging.getLogger(__name__)
 
 
 def run(settings: Settings, listener: socket.socket, on_ready: Callable[[], None]) -> None:
@@ -43,13 +47,16 @@ async def _serve(
         loop.add_signal_handler(number, main.cancel)
     bus = await Bus.connect(settings, "gateway")
     try:
+        keys = Keys(await name_keys(bus, settings.api_keys), settings.admin_key, settings.inspector_key)
+        if len(keys.tenants) > 1:
+            logger.info("the API keys, in the order given, are the tenants %s", ", ".join(keys.tenants))
         pipeline = await Pipeline.join(settings, bus)
         origin_check = OriginCheck.of(settings)
         models = ModelRegistry(pipeline)
         discovery = Discovery(models)
         if settings.serve_other_models:
             await discovery.start()
-        app = build_app(dialects(models), Keys(settings.api_key, settings.admin_key), origin_check)
+        app = build_app(dialects(models), keys, origin_check)
         server = HttpServer(
             Calls(app, exporters, pipeline.metrics),
             settings.drain_timeout,

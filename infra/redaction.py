@@ -59,7 +59,7 @@ class RedactingFormatter(logging.Formatter):
 
 
 def _secrets(settings: Settings) -> list[str]:
-    found = [getattr(settings, name) or "" for name in KEYS]
+    found = [*settings.api_keys, settings.admin_key or "", settings.inspector_key or ""]
     for name in URLS:
         for url in _NEXT_URL.split(getattr(settings, name) or ""):
             found += [url.rpartition("@")[0].rpartition(":")[2].lstrip("/"), url.partition("?")[2]]

@@ -123,7 +123,9 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     # HTTP
     host: Annotated[Text, "The address to listen on."] = "127.0.0.1"
     port: Annotated[int, Meta(ge=1, le=65535), "The port to listen on."] = 8000
-    api_key: Annotated[Text | None, "Require this bearer token of clients."] = None
+    api_key: Annotated[
+        Text | None, "Require one of these bearer tokens of clients. In the variable, each has a line."
+    ] = None
     admin_key: Annotated[Text | None, "The bearer token for routes that steer or inspect the server."] = None
     allow_unauthenticated: Annotated[bool, "Listen beyond loopback without --api-key."] = False
     allowed_origins: Annotated[
@@ -134,7 +136,9 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     ] = frozenset()
     serve_other_models: Annotated[bool, "Route requests to every model on the broker, by name."] = True
     max_concurrent_requests: Annotated[Positive, "The most requests that one gateway keeps open."] = 4096
-    max_sessions: Annotated[int, Meta(ge=0, le=65536), "The most sessions that a model keeps open."] = 1024
+    max_sessions: Annotated[
+        int, Meta(ge=0, le=65536), "The most sessions that a model keeps open. API keys get equal shares."
+    ] = 1024
     incremental_streaming_output: Annotated[
         bool, "Events of /generate hold only what is new, and not all output so far."
     ] = False
@@ -190,10 +194,23 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
 
     flag_texts: dict[str, str] = {}
     """Not a flag: the text that each list, mapping and path above was parsed from, if it was given."""
+    inspector_key: str | None = None
+    """Not a flag: the key that was made for the inspector, where there is no admin key."""
+
+    @property
+    def api_keys(self) -> list[str]:
+        """`api_key` has one on each line, since a line break is all that a key cannot hold."""
+        return [*dict.fromkeys(filter(None, (self.api_key or "").split("\n")))]
 
     @property
     def served_name(self) -> str:
         return self.served_model_name or self.model
+
+    @property
+    def own_address(self) -> str:
+        """The host and port at which this machine reaches the server."""
+        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.host, self.host)
+        return f"[{host}]:{self.port}" if ":" in host else f"{host}:{self.port}"
 
     @property
     def max_images(self) -> int:
@@ -209,7 +226,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         return plain | {"reasoning_effort_budgets": efforts} | self.flag_texts
 
 
-FLAGS = tuple(name for name in Settings.__struct_fields__ if name != "flag_texts")
+FLAGS = tuple(name for name in Settings.__struct_fields__ if name not in ("flag_texts", "inspector_key"))
 
 
 def variable_of(field: str) -> str:

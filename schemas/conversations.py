@@ -9,7 +9,7 @@ from tokenbus.schemas.base import BaseReq, Message
 
 
 class SessionRecord(Message, frozen=True, kw_only=True, tag="SessionRecord"):
-    """A session. It is stored under the hash of the caller's id, and again with every turn."""
+    """A session. It is stored under its tenant and the hash of the caller's id, and again with every turn."""
 
     key: str
     """The key of the session's turns. It is random, so a session that is opened again starts empty."""
@@ -20,6 +20,9 @@ class SessionRecord(Message, frozen=True, kw_only=True, tag="SessionRecord"):
     request: str | None = None
     """The id of the latest request. The session cannot time out while that request runs."""
     turns: int = 0
+    longest: int = 0
+    """The most tokens that one of its turns has held."""
+    tenant: str = ""
 
 
 class TurnRecord(Message, frozen=True, kw_only=True, tag="TurnRecord"):

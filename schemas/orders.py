@@ -51,3 +51,5 @@ class EarlyAbort(Message, frozen=True, kw_only=True, tag="Tombstone"):
     """The label, by `label_key`."""
     expires: float
     """In seconds since the epoch."""
+    tenant: str = ""
+    """Who sent the abort. It meets only the requests that this tenant may see."""

@@ -97,6 +97,7 @@ class LabelRecord(BaseReq, frozen=True, kw_only=True, tag="LabelRecord"):
     """Set if the label names only one prompt of a batch."""
     samples: tuple[int, int] = (0, 0)
     """The range of samples that the label names, so that they can be aborted before there is a record."""
+    tenant: str = ""
 
     def abort(self) -> AbortReq:
         rids = [sample_id(self.rid, index) for index in range(*self.samples)]

@@ -94,6 +94,8 @@ def _flaw_within(record: msgspec.Struct) -> str | None:
                 return flaw
     if isinstance(record, BaseReq | TurnRecord) and not all(map(KEY.fullmatch, (record.rid, record.route))):
         return "its id or route is no key"
+    if (tenant := getattr(record, "tenant", "")) and not KEY.fullmatch(tenant):
+        return "its tenant is no key"
     return None if _agrees(record) else f"the fields of a {type(record).__name__} disagree"
 
 

@@ -54,6 +54,12 @@ def pytest_collection_modifyitems(config, items):
         item.add_marker(pytest.mark.xdist_group("smollm" if "smollm" in item.fixturenames else str(group)))
 
 
+@pytest.fixture(scope="session", autouse=True)
+def default_data_folders(tmp_path_factory):
+    """A gateway that is given no data folder keeps its inspector's key in the default one."""
+    os.environ["XDG_STATE_HOME"] = str(tmp_path_factory.mktemp("state"))
+
+
 @pytest.fixture(scope="session")
 def broker():
     """The URL of a broker that all tests share. A model name of its own gives a test its own streams."""

@@ -50,7 +50,7 @@ def describe(dialects: Sequence[Dialect]) -> Json:
         for route in dialect.routes:
             for method in sorted((route.methods or set()) - {"HEAD"}):
                 entry = _operation(route, error, schemas)
-                if route.key == "admin":
+                if route.key in ("admin", "inspector"):
                     entry["description"] = "An admin route: it takes the server's --admin-key."
                 paths.setdefault(route.path_format, {})[method.lower()] = entry
     return {

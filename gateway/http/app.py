@@ -41,13 +41,14 @@ class ApiRoute(Route):
     ) -> None:
         """`methods` are separated by spaces. A request's body has the form of one of `bodies`.
 
-        A route that controls the server, or shows other people's requests, must have the key "admin".
+        A route that controls the server must have the key "admin". One that shows other people's requests
+        must have "inspector", which is never open to all.
         """
         super().__init__(path, handler, methods=methods.split())
         self.summary, self.bodies, self.query, self.streams, self.key = summary, bodies, query, streams, key
 
-    def for_admin(self, prefix: str) -> "ApiRoute":
-        """The same route below `prefix`, where it needs the admin key."""
+    def for_inspector(self, prefix: str) -> "ApiRoute":
+        """The same route below `prefix`, where it needs the inspector's key."""
         methods, path = " ".join(self.methods or ()), prefix + self.path
         return ApiRoute(
             methods,
@@ -57,7 +58,7 @@ class ApiRoute(Route):
             *self.bodies,
             query=self.query,
             streams=self.streams,
-            key="admin",
+            key="inspector",
         )
 
 
@@ -99,8 +100,8 @@ class _CheckOrigin:
             origin_check,
             dialects,
         )
-        self._admin_routes = _routes_with("admin", dialects)
         routes = [route for dialect in dialects for route in dialect.routes]
+        self._admin_routes = [route for route in routes if route.key in ("admin", "inspector")]
         self._acting_routes = [route for route in routes if "POST" in (route.methods or ())]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -117,23 +118,19 @@ class _CheckOrigin:
 class _CheckKey:
     def __init__(self, app: ASGIApp, keys: Keys, dialects: Sequence[Dialect]) -> None:
         self._app, self._keys, self._dialects = app, keys, dialects
-        self._open_routes = _routes_with("none", dialects)
-        self._admin_routes = _routes_with("admin", dialects)
+        self._exceptions = [route for dialect in dialects for route in dialect.routes if route.key != "api"]
+        """Every other path needs an API key, even an unknown one."""
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        scope.setdefault("state", {})["keys"] = self._keys
-        key: Key = "api"  # An unknown path needs it too.
-        if _is_among(scope, self._admin_routes):
-            key = "admin"
-        elif _is_among(scope, self._open_routes):
-            key = "none"
-        failure = self._keys.check(scope, key=key)
-        app = _refusal(scope, self._dialects, failure) if failure else self._app
-        await app(scope, receive, send)
-
-
-def _routes_with(key: Key, dialects: Sequence[Dialect]) -> list[ApiRoute]:
-    return [route for dialect in dialects for route in dialect.routes if route.key == key]
+        key: Key = next((route.key for route in self._exceptions if _is_among(scope, [route])), "api")
+        caller = self._keys.check(scope, key=key)
+        if isinstance(caller, Failure):
+            await _refusal(scope, self._dialects, caller)(scope, receive, send)
+            return
+        scope.setdefault("state", {}).update(keys=self._keys, tenant=caller)
+        if call := CALL.get():
+            call.tenant = caller
+        await self._app(scope, receive, send)
 
 
 def _is_among(scope: Scope, routes: Sequence[Route]) -> bool:

@@ -1,13 +1,14 @@
-"""Who may call what.
+"""Who may call what, and as which tenant.
 
-With --api-key, every route but /health and the inspector's files needs a key. With either key set, admin
-routes need --admin-key, which opens all other routes too.
+With --api-key, every route but /health and the inspector's files needs a key. With either flag set, admin
+routes need --admin-key, which opens all other routes too. The inspector's data always needs a key: the admin
+key, or else one that was made for the inspector and opens nothing else.
 """
 
 import base64
 import binascii
 import hashlib
-import hmac
+from collections.abc import Mapping
 from typing import Literal
 
 from starlette.requests import Request
@@ -16,8 +17,9 @@ from starlette.types import Scope
 from tokenbus.gateway.errors import ApiError
 from tokenbus.gateway.http.origin_check import OriginCheck
 from tokenbus.schemas.base import Failure
+from tokenbus.schemas.tenants import ADMIN, ANONYMOUS
 
-Key = Literal["none", "api", "admin"]
+Key = Literal["none", "api", "admin", "inspector"]
 """Which key a route needs."""
 
 _REFUSED = Failure(
@@ -30,6 +32,11 @@ _NOT_ADMIN = Failure(
     status=401,
     code="invalid_admin_key",
 )
+_NOT_SIGNED_IN = Failure(
+    message="The inspector needs its key. Open the link that the server printed when it started.",
+    status=401,
+    code="invalid_admin_key",
+)
 _CLOSED = Failure(
     message="This route needs --admin-key, and the server was started without one.",
     status=403,
@@ -38,22 +45,42 @@ _CLOSED = Failure(
 
 
 class Keys:
-    def __init__(self, api_key: str | None, admin_key: str | None) -> None:
-        self._api, self._admin = (key and _digest(key.encode()) for key in (api_key, admin_key))
+    def __init__(
+        self, tenants: Mapping[str, str], admin_key: str | None = None, inspector_key: str | None = None
+    ) -> None:
+        """`tenants` has the name of each API key."""
+        self.tenants = list(tenants.values())
+        self._tenants = {_digest(key.encode()): tenant for key, tenant in tenants.items()}
+        self._admin, self._inspector = (key and _digest(key.encode()) for key in (admin_key, inspector_key))
 
-    def check(self, scope: Scope, *, key: Key) -> Failure | None:
-        """The reason to refuse this request, or None."""
-        admin = key == "admin"
-        if key == "none" or not (self._api or (admin and self._admin)):
-            return None
-        offered = [_digest(one) for one in _offered(dict(scope["headers"]), basic=admin)]
-        if self._admin and any(hmac.compare_digest(one, self._admin) for one in offered):
-            return None
-        if admin:
-            return _NOT_ADMIN if self._admin else _CLOSED
-        if self._api and any(hmac.compare_digest(one, self._api) for one in offered):
-            return None
-        return _REFUSED
+    def check(self, scope: Scope, *, key: Key) -> str | Failure:
+        """The caller's tenant, or the reason to refuse the request."""
+        if key == "none":
+            return ANONYMOUS
+        offered = [_digest(one) for one in _offered(dict(scope["headers"]), basic=key != "api")]
+        if self._admin in offered:
+            return ADMIN
+        if key == "api":
+            known = (self._tenants[one] for one in offered if one in self._tenants)
+            return next(known, _REFUSED) if self._tenants else ANONYMOUS
+        if self._admin:
+            return _NOT_ADMIN
+        if key == "admin":
+            return _CLOSED if self._tenants else ANONYMOUS
+        if self._inspector:
+            return ADMIN if self._inspector in offered else _NOT_SIGNED_IN
+        return _CLOSED
+
+
+def tenant_of(http: Request) -> str:
+    tenant: str = http.state.tenant
+    return tenant
+
+
+def all_tenants(http: Request) -> list[str]:
+    """The names of the server's API keys, in the order in which the keys were given."""
+    keys: Keys = http.state.keys
+    return keys.tenants
 
 
 def require_admin(http: Request) -> None:
@@ -61,12 +88,12 @@ def require_admin(http: Request) -> None:
     keys: Keys = http.state.keys
     origin_check: OriginCheck = http.state.origin_check
     foreign = origin_check.check(http.headers, admin=True, only_reads=False)
-    if failure := foreign or keys.check(http.scope, key="admin"):
+    if isinstance(failure := foreign or keys.check(http.scope, key="admin"), Failure):
         raise ApiError(failure)
 
 
 def _digest(key: bytes) -> bytes:
-    """Digests have one length, so the time taken to compare them says nothing about the key's."""
+    """Only digests are compared, so the time that takes says nothing about a key."""
     return hashlib.sha256(key).digest()
 
 

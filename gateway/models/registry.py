@@ -10,6 +10,7 @@ from tokenbus.schemas.adapters import Adapter
 from tokenbus.schemas.ids import REQUEST_ID_LENGTH
 from tokenbus.schemas.model import ModelCard, Task
 from tokenbus.schemas.records import RequestRecord
+from tokenbus.schemas.tenants import may_see
 
 _RESPONSE_ID = re.compile(rf"(.*)([0-9a-f]{{{REQUEST_ID_LENGTH}}})")
 _DOING: dict[Task, str] = {
@@ -94,14 +95,17 @@ class ModelRegistry:
         able = [one for one in self if task in one.card.tasks]
         return min(able, key=lambda one: _is_makeshift(one.card, task), default=self.default)
 
-    async def response(self, response_id: str) -> tuple[Pipeline, RequestRecord] | None:
-        """The accepted request with this id, which is its dialect's prefix and its id on the bus."""
+    async def response(self, response_id: str, tenant: str) -> tuple[Pipeline, RequestRecord] | None:
+        """The accepted request with this id, which is its dialect's prefix and its id on the bus.
+
+        To a tenant that may not see it, there is none.
+        """
         if (parts := _RESPONSE_ID.fullmatch(response_id)) is None:
             return None
         for pipeline in self:
             record = pipeline.dispatcher.record_of(parts[2]) or await find_record(pipeline.bus, parts[2])
             if record is not None and record.accepted_time is not None and record.id_prefix == parts[1]:
-                return pipeline, record
+                return (pipeline, record) if may_see(tenant, record.tenant) else None
         return None
 
 

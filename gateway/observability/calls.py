@@ -96,6 +96,8 @@ class Call:
         self._model: str | None = None
         self._failure: Failure | None = None
         self._reported = False
+        self.tenant = ""
+        """The caller's, once its key has been checked."""
 
     def name(self) -> str | None:
         """The value for `x-request-id`: the caller's own if a header can hold it, else the response's id."""
@@ -129,7 +131,9 @@ class Call:
             finished = received + time.monotonic() - opened
             timeline = Timeline(received_time=received, slices=[], finished_time=finished)
             outcome = "failed" if self._failure.status == 500 else "refused"
-            self._export(new_entry(self._id, self._path, outcome, timeline), self._failure, timeline)
+            entry = new_entry(self._id, self._path, outcome, timeline)
+            entry.tenant = self.tenant or None
+            self._export(entry, self._failure, timeline)
 
     def _identify(self, record: RequestRecord, metrics: RequestMetrics) -> None:
         self._id = self._id or record.response_id

@@ -20,6 +20,7 @@ from tokenbus.schemas.base import Failure
 from tokenbus.schemas.outputs import ReasoningEnd
 from tokenbus.schemas.records import Ledger
 from tokenbus.schemas.status import WORKER_STAGES, Stage, WorkerStatus
+from tokenbus.schemas.tenants import ADMIN
 from tokenbus.schemas.timeline import RequestStage, Timeline
 
 PREFIX = "tokenbus_"
@@ -49,6 +50,12 @@ _COUNTERS = {
         "reason",
         ("invalid", "unavailable", *dict.fromkeys(_REFUSALS.values())),
     ),
+}
+_USAGE = {
+    "tenant_requests": "Calls of an API key that were run and have ended.",
+    "tenant_prompt_tokens": "Their prompt tokens.",
+    "tenant_cached_tokens": "Those of their prompt tokens that were found in the prefix cache.",
+    "tenant_generation_tokens": "Their generated tokens.",
 }
 
 REMEMBERED_WORKERS = 1024
@@ -154,6 +161,8 @@ class RequestMetrics:
         sample.last_token_time = now
 
     def on_close(self, state: ReqState) -> None:
+        if state.record.tenant:
+            self._count_usage(state)
         whole = timeline_of(state)
         if whole.slices[-1].stage is RequestStage.SEND:  # Else the stage that was cut short is unknown.
             for one in whole.slices:
@@ -191,6 +200,26 @@ class RequestMetrics:
         for histogram in self._histograms:
             histogram.add_to(histograms, self.model, totals)
         yield from histograms.values()
+
+    def usage(self, totals: Totals, caller: str, tenants: Sequence[str]) -> Iterator[Metric]:
+        """A key holder gets only its own. The admin gets that of `tenants`, and of all that have any."""
+        shown = {caller} if caller else set()
+        if caller == ADMIN:
+            counted = (key.partition("/") for key in totals)
+            shown = {*tenants, *(tenant for group, _, tenant in counted if group in _USAGE)}
+        for name, meaning in _USAGE.items():
+            counts = {(tenant,): totals.get(f"{name}/{tenant}", 0) for tenant in sorted(shown)}
+            if counts:
+                yield family_of(CounterMetricFamily, self.model, name, meaning, counts, "tenant")
+
+    def _count_usage(self, state: ReqState) -> None:
+        tenant = state.record.tenant
+        self._counts[f"tenant_requests/{tenant}"] += 1
+        if state.verdict is not None:
+            usage = state.usage(state.samples)
+            self._counts[f"tenant_prompt_tokens/{tenant}"] += usage.prompt_tokens
+            self._counts[f"tenant_cached_tokens/{tenant}"] += usage.cached_tokens
+            self._counts[f"tenant_generation_tokens/{tenant}"] += usage.completion_tokens
 
     def _count_tokens(self, state: ReqState, sample: Sample) -> None:
         self._prompt.observe(state.prompt_of(sample).num_tokens)
@@ -303,14 +332,18 @@ class MetricsCollector:
             self._count()
             await asyncio.sleep(COUNT_INTERVAL)
 
-    async def families(self) -> list[Metric]:
+    async def families(self, caller: str, tenants: Sequence[str]) -> list[Metric]:
         await self._membership.refresh()
         try:
             backlog = await self._bus.backlog()
         except BusError:
             backlog = None
-        workers = self._count()
-        return [*self._stages.families(workers, backlog), *self._requests.families(self._stages.totals)]
+        workers, totals = self._count(), self._stages.totals
+        return [
+            *self._stages.families(workers, backlog),
+            *self._requests.families(totals),
+            *self._requests.usage(totals, caller, tenants),
+        ]
 
     def _count(self) -> list[WorkerStatus]:
         own = self._status()

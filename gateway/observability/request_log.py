@@ -46,6 +46,7 @@ class RequestLogEntry(Struct, kw_only=True, omit_defaults=True):
     request_id: str | None = None
     """The caller's `x-request-id`."""
     trace_id: str | None = None
+    tenant: str | None = None
     model: str | None = None
     adapter: str | None = None
     path: str
@@ -96,6 +97,7 @@ def add_work(entry: RequestLogEntry, record: RequestRecord, state: ReqState) -> 
     """Add what a request that reached the bus asked for, and what it got."""
     entry.seed, entry.priority, entry.lifetime = str(record.seed), record.priority, record.lifetime
     entry.adapter = record.options.adapter.name if record.options.adapter else None
+    entry.tenant = record.tenant or None
     entry.choices, entry.adopted = len(state.samples), state.reads_back
     if state.verdict is None or state.refused:
         return

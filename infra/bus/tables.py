@@ -44,6 +44,12 @@ class Entries(Generic[M]):
 
         return await fail_fast(self._bus, write)
 
+    async def count(self) -> int:
+        info = await fail_fast(
+            self._bus, partial(self._link.js.stream_info, self._stream, self._prefix + "*")
+        )
+        return len(info.state.subjects or ())
+
     async def erase(self, entry: Entry[M]) -> None:
         """Erase an entry, unless its key has been written again."""
         await self._purge(entry.key, before=entry.revision + 1)

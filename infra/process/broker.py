@@ -14,7 +14,8 @@ from tokenbus.infra.settings import Settings
 
 URL_FILE = "broker.url"
 LOCK_FILE = "lock"
-CONTENTS = {"jetstream", "broker.conf", "broker.log", URL_FILE, LOCK_FILE}
+INSPECTOR_KEY_FILE = "inspector.key"
+CONTENTS = {"jetstream", "broker.conf", "broker.log", URL_FILE, LOCK_FILE, INSPECTOR_KEY_FILE}
 
 # The streams have limits of their own. Without max_file_store, the broker would refuse to create them
 # unless all of their limits together fitted the free disk.

@@ -11,10 +11,11 @@ from typer.testing import CliRunner
 from tests.cli.debugging import tokenbus
 from tokenbus.cli import serve, stage
 from tokenbus.cli.app import app
+from tokenbus.cli.flag_values import join_keys
 from tokenbus.cli.settings_parser import flag_of
 from tokenbus.infra.errors import UsageError
 from tokenbus.infra.redaction import without_secrets
-from tokenbus.infra.settings import FLAGS, Settings, to_environment, variable_of
+from tokenbus.infra.settings import DEMO_MODEL, FLAGS, Settings, to_environment, variable_of
 
 
 @pytest.fixture
@@ -25,7 +26,7 @@ def parse(monkeypatch):
     monkeypatch.setattr(serve, "run_server", parsed.append)
 
     def parse(*words, env=None):
-        result = CliRunner().invoke(app, ["serve", *words], env=env, catch_exceptions=False)
+        result = CliRunner().invoke(app, join_keys(["serve", *words]), env=env, catch_exceptions=False)
         assert result.exit_code == 0, result.output
         return parsed.pop()
 
@@ -124,6 +125,7 @@ def test_a_worker_gets_its_servers_settings_exactly_and_only_a_gateway_the_keys(
         ("--thinking-token-budget -2", ">= -1"),
         ("--dtype int4", "one of auto, bfloat16"),
         ("--api-key=", "--api-key .* some text"),
+        ("--api-key one same --admin-key same", "--admin-key must differ"),
         ("--api-key=same --admin-key=same", "--admin-key must differ"),
         ("--replicas executor", "--replicas must be STAGE=N"),
         ("--replicas executor=0", "--replicas must be STAGE=N"),
@@ -171,6 +173,39 @@ def test_a_key_that_no_client_could_send_is_refused_and_not_shown(parse, key):
     with pytest.raises(UsageError, match="TOKENBUS_ADMIN_KEY") as caught:
         parse("--admin-key", key)
     assert "hush" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("words", "keys", "model"),
+    [
+        ("--api-key a b c", "a b c", DEMO_MODEL),
+        ("org/m --api_key a b/c a --port 1", "a b/c", "org/m"),
+        ("--model org/m --api-key a b/c", "a b/c", "org/m"),
+        ("--api-key a b org/m", "a b", "org/m"),
+        ("--api-key a org/m", "a", "org/m"),
+        ("--api-key a gpt2", "a", "gpt2"),
+        ("--api-key a /tmp", "a", "/tmp"),
+        ("--api-key=a m", "a", "m"),
+        ("--model m --api-key a m", "a", "m"),
+        ("--api-key a/b", "a/b", DEMO_MODEL),
+        ("--api-key -a,b", "-a,b", DEMO_MODEL),
+        ('--api-key ["a","b"]', '["a","b"]', DEMO_MODEL),
+        ("--api-key a b --api-key c d", "c d", DEMO_MODEL),
+    ],
+)
+def test_several_keys_are_taken_as_vllm_takes_them_and_a_model_may_follow(parse, words, keys, model):
+    settings = parse(*words.split())
+    assert (settings.api_keys, settings.model) == (keys.split(), model)
+
+
+def test_the_variable_has_a_key_on_each_line(parse):
+    assert parse(env={"TOKENBUS_API_KEY": "a, b\nc\n"}).api_keys == ["a, b", "c"]
+    with pytest.raises(UsageError, match="some text"):
+        parse(env={"TOKENBUS_API_KEY": "\n"})
+
+
+def test_a_stage_may_follow_the_keys():
+    assert join_keys(["stage", "--api-key", "a", "b", "gateway"]) == ["stage", "--api-key", "a\nb", "gateway"]
 
 
 def test_reading_a_command_line_imports_nothing_slow():

@@ -16,7 +16,7 @@ from tokenbus.infra.process.broker import free_port
 @pytest.mark.parametrize(
     "words",
     [
-        "serve --port PORT2 --api-key hush1 --admin_key=hush2 --nats-url nats://me:hush3@127.0.0.1:PORT",
+        "serve --port PORT2 --api-key hush0 hush1 --admin_key=hush2 --nats-url nats://me:hush3@127.0.0.1:PORT",
         "stage gateway --nats-url=hush@127.0.0.1:PORT --otlp-traces-endpoint http://127.0.0.1:PORT/t?k=hush",
         "tail --nats-url nats://hush@127.0.0.1:PORT",
         "bench solo --base-url http://127.0.0.1:PORT --api-key hush",
@@ -35,7 +35,9 @@ def test_a_command_moves_its_secrets_into_variables_before_it_connects(cold, wor
             [error] = process.communicate(timeout=60)[1].splitlines()
     assert words.split()[0] in shown and error.startswith("error: ")
     assert "hush" not in " ".join([*shown, error])
-    assert sum("hush" in value for name, value in kept.items() if "TOKENBUS" in name) == words.count("hush")
+    assert sum(value.count("hush") for name, value in kept.items() if "TOKENBUS" in name) == words.count(
+        "hush"
+    )
 
 
 def test_nothing_that_a_server_says_or_stores_has_a_secret(tmp_path):

@@ -4,13 +4,14 @@ import json
 from collections import defaultdict
 from contextlib import chdir
 
+import httpx
 import pytest
 
 from tests.cli.replay.commands import answer
 from tests.fixtures.formats import losses
 from tests.fixtures.make import ARCHIVE, HERE
 from tests.fixtures.server import FLAGS, events_of, report, unpack
-from tests.support.servers import Server, wait_until
+from tests.support.servers import Server, gateway, wait_until
 
 
 @pytest.fixture(
@@ -104,3 +105,16 @@ def test_the_pause_holds_and_then_all_work_goes_on(known, upgraded):
     assert post("/v1/completions", model="pirate", prompt="a", max_tokens=1)["model"] == "pirate"
     assert upgraded.metrics(event="garbage")["bus_messages_total"] == 0
     assert "Traceback" not in upgraded.log
+
+
+def test_what_was_stored_before_keys_were_told_apart_is_open_to_each_key(known, upgraded):
+    turn = {"id": "diary", "rid": known["turn"]["id"]}
+    body = {"text": "!", "session_params": turn, "sampling_params": {"max_new_tokens": 1}}
+    upgraded.http.post("/continue_generation").raise_for_status()
+    with gateway(upgraded, api_key="first\nsecond") as url:
+        for key in ("first", "second"):
+            with httpx.Client(base_url=url, headers={"x-api-key": key}, timeout=60) as http:
+                for path, reply in known["responses"].items():
+                    assert losses(reply, http.get(path).json(), path) == []
+                info = http.post("/generate", json=body).raise_for_status().json()["meta_info"]
+                assert info["prompt_tokens"] > known["turn"]["prompt_tokens"]

@@ -240,6 +240,7 @@ class Server:
             *map(str, ("--port", self.port, "--data-dir", self.data_dir, *flags)),
         ]
         self.http = httpx.Client(base_url=self.url, timeout=120, **PLAIN_HTTP)
+        self.http.event_hooks["request"].append(self._sign_in)
 
     def __enter__(self):
         self.start()
@@ -276,6 +277,12 @@ class Server:
     @property
     def nats_url(self):
         return (self.data_dir / "broker.url").read_text().strip()
+
+    @property
+    def inspector_key(self):
+        """None if it has an admin key."""
+        path = self.data_dir / "inspector.key"
+        return path.read_text().strip() if path.exists() else None
 
     @cached_property
     def client(self):
@@ -317,6 +324,40 @@ class Server:
         """`replicas`, with only the first of each."""
         return {name: pids[0] for name, pids in self.replicas().items()}
 
+    def _sign_in(self, request):
+        if request.url.path.startswith("/ui/") and (key := self.inspector_key):
+            request.headers["x-api-key"] = key
+
     def _is_ready(self):
         assert self.process.poll() is None, f"tokenbus serve exited:\n{self.log}"
         return self.url in self.log
+
+
+@contextmanager
+def worker(stage, server, **settings):
+    """One more process on a server's bus."""
+    settings = {"model": server.model, "nats_url": server.nats_url, "data_dir": server.data_dir} | settings
+    variables = {f"TOKENBUS_{name.upper()}": str(value) for name, value in settings.items()}
+    with subprocess.Popen([*TOKENBUS, "stage", stage], env=environment(variables)) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+@contextmanager
+def gateway(server, port=None, **settings):
+    """Gives its URL, once it answers."""
+    port = port or free_port()
+    url = f"http://127.0.0.1:{port}"
+
+    def answers():
+        assert process.poll() is None, "the gateway exited"
+        try:
+            return httpx.get(f"{url}/health", timeout=60, **PLAIN_HTTP)
+        except httpx.ConnectError:
+            return None
+
+    with worker("gateway", server, port=port, **settings) as process:
+        wait_until(answers)
+        yield url

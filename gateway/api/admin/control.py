@@ -16,7 +16,7 @@ from tokenbus.gateway.api.common.errors import sglang_error_response
 from tokenbus.gateway.dispatch.early_aborts import EARLY_ABORT_TTL
 from tokenbus.gateway.errors import invalid, refusal
 from tokenbus.gateway.http.app import ApiRoute, Dialect
-from tokenbus.gateway.http.auth import require_admin
+from tokenbus.gateway.http.auth import require_admin, tenant_of
 from tokenbus.gateway.http.json_body import JsonResponse, parse, read_fields
 from tokenbus.gateway.models.broadcast import ACK_TIMEOUT, Acks
 from tokenbus.gateway.models.pipeline import Pipeline
@@ -33,6 +33,7 @@ from tokenbus.schemas.orders import (
     PauseGenerationReqInput,
 )
 from tokenbus.schemas.records import LabelRecord
+from tokenbus.schemas.tenants import may_see
 
 FLUSH_INTERVAL = 0.1
 MAX_FLUSH_TIMEOUT = 3600
@@ -87,7 +88,7 @@ class ControlRoutes:
                 raise invalid("rid", "it cannot be combined with `abort_all`")
             confirmed(await asyncio.gather(*map(abort_all, pipelines)))
         elif body.rid:
-            confirmed(await self._abort_named(pipelines, body.rid))
+            confirmed(await self._abort_named(pipelines, body.rid, tenant_of(http)))
         else:
             raise refusal("Give a `rid`, or `abort_all: true`.", param="rid")
         return Response()
@@ -131,16 +132,16 @@ class ControlRoutes:
                 )
             await asyncio.sleep(FLUSH_INTERVAL)
 
-    async def _abort_named(self, pipelines: list[Pipeline], name: str) -> list[Acks]:
+    async def _abort_named(self, pipelines: list[Pipeline], name: str, tenant: str) -> list[Acks]:
         """`name` is a response's id, that id and the index of one output of a batch, or a caller's label."""
         part = _ONE_OF_A_BATCH.fullmatch(name)
-        if (found := await self._models.response(name)) is not None:
+        if (found := await self._models.response(name, tenant)) is not None:
             outputs = slice(None)
-        elif part and (found := await self._models.response(part[1])) is not None:
+        elif part and (found := await self._models.response(part[1], tenant)) is not None:
             alone = "generate" in found[0].card.tasks  # A pooling request has all of its vectors or none.
             outputs = slice(int(part[2]), int(part[2]) + 1) if alone else slice(None)
         else:
-            return await abort_labelled(pipelines, name)
+            return await abort_labelled(pipelines, name, tenant)
         pipeline, record = found
         if record.outcome is not None or pipeline not in pipelines:
             return []
@@ -192,11 +193,12 @@ async def abort_all(pipeline: Pipeline) -> Acks:
     return await _abort(pipeline, await aborts_of_all(pipeline.bus))
 
 
-async def abort_labelled(pipelines: Sequence[Pipeline], label: str) -> list[Acks]:
-    """Abort the unfinished requests with this label. If none has ever had it, abort the next to come."""
-    found = await asyncio.gather(*(find_labelled(pipeline.bus, label) for pipeline in pipelines))
+async def abort_labelled(pipelines: Sequence[Pipeline], label: str, tenant: str) -> list[Acks]:
+    """Abort the tenant's unfinished requests with this label. If none has ever had it, abort its next."""
+    namesakes = await asyncio.gather(*(find_labelled(pipeline.bus, label) for pipeline in pipelines))
+    found = [[one for one in labels if may_see(tenant, one.tenant)] for labels in namesakes]
     if not any(found):
-        early = EarlyAbort(key=label_key(label), expires=time.time() + EARLY_ABORT_TTL)
+        early = EarlyAbort(key=label_key(label), expires=time.time() + EARLY_ABORT_TTL, tenant=tenant)
         for pipeline in pipelines:
             await fail_fast(pipeline.bus, partial(pipeline.bus.send, early))
             pipeline.dispatcher.early_aborts.hear(early)

@@ -1,7 +1,7 @@
 """/ui. The routes below it are internal: only the page calls them.
 
 The page's files hold no data and need no key, so that the page can ask for one itself. All the other routes
-are admin routes, the chat box's two included: the page then has one key, and one refusal to understand.
+need that key, the chat box's two included: the page then has one key, and one refusal to understand.
 No refusal asks for a Basic password, since a browser would answer that with a prompt of its own.
 """
 
@@ -64,7 +64,7 @@ class InspectorRoutes:
 
     def dialect(self, api_routes: Sequence[ApiRoute]) -> Dialect:
         """The chat box's routes are taken from `api_routes`."""
-        page, get = Files(), partial(ApiRoute, "GET", key="admin")
+        page, get = Files(), partial(ApiRoute, "GET", key="inspector")
         routes = [
             get("/ui", page.serve, "The inspector", key="none"),
             get("/ui/", _to_the_page, "The inspector", key="none"),
@@ -72,7 +72,7 @@ class InspectorRoutes:
             get("/ui/api/pipeline", self.pipeline, "The inspector's view of the stages", query=["model"]),
             get("/ui/api/requests", self.requests, "The inspector's list of requests", query=["model"]),
             get("/ui/api/request", self.request, "The inspector's view of a request", query=["id"]),
-            *(route.for_admin("/ui") for route in api_routes if route.path in _CHAT_BOX_PATHS),
+            *(route.for_inspector("/ui") for route in api_routes if route.path in _CHAT_BOX_PATHS),
         ]
         return Dialect(_error_response, routes)
 

@@ -14,6 +14,7 @@ from starlette.responses import Response
 from tokenbus import __version__
 from tokenbus.gateway.api.common.errors import sglang_error_response
 from tokenbus.gateway.http.app import ApiRoute, Dialect
+from tokenbus.gateway.http.auth import all_tenants, tenant_of
 from tokenbus.gateway.http.json_body import JsonResponse
 from tokenbus.gateway.models.health import Probes, problems_of
 from tokenbus.gateway.models.registry import ModelRegistry
@@ -55,7 +56,8 @@ class StatusRoutes:
 
     async def metrics(self, http: Request) -> Response:
         merged: dict[str, Metric] = {}
-        for families in await asyncio.gather(*(pipeline.collector.families() for pipeline in self._models)):
+        scrapes = (one.collector.families(tenant_of(http), all_tenants(http)) for one in self._models)
+        for families in await asyncio.gather(*scrapes):
             for family in families:
                 if merged.setdefault(family.name, family) is not family:
                     merged[family.name].samples += family.samples
@@ -106,6 +108,7 @@ class InfoRoutes:
                 "max_running_requests": first.get("max_num_seqs"),
                 "max_total_num_tokens": first.get("max_total_num_tokens"),
                 "paused": pipeline.membership.paused(),
+                "tenants": all_tenants(http),
                 "internal_states": states,
                 "version": __version__,
             }

@@ -11,6 +11,7 @@ from tokenbus.gateway.dispatch.resume import parse_event_id
 from tokenbus.gateway.dispatch.state import ReqState
 from tokenbus.gateway.errors import ApiError, invalid, refusal
 from tokenbus.gateway.http.app import ApiRoute
+from tokenbus.gateway.http.auth import tenant_of
 from tokenbus.gateway.http.json_body import JsonResponse
 from tokenbus.gateway.http.sse import NumberedEvents, Renderer, StatefulRenderer
 from tokenbus.gateway.models.pipeline import Pipeline
@@ -69,7 +70,7 @@ class StreamRoutes:
         return JsonResponse({"id": http.path_params["id"], "status": "ok"})
 
     async def _response(self, http: Request) -> tuple[Pipeline, RequestRecord]:
-        if (found := await self._models.response(http.path_params["id"])) is None:
+        if (found := await self._models.response(http.path_params["id"], tenant_of(http))) is None:
             raise _not_found("There is no response with this id, or it is no longer kept.")
         return found
 

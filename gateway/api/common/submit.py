@@ -11,6 +11,7 @@ from contextlib import ExitStack, asynccontextmanager, contextmanager
 from typing import NamedTuple
 
 from msgspec import Struct
+from msgspec.structs import replace
 from starlette.requests import Request
 from starlette.types import Receive
 
@@ -18,13 +19,22 @@ from tokenbus.gateway.api.common.normalize import Label
 from tokenbus.gateway.dispatch.dispatcher import Dispatcher
 from tokenbus.gateway.dispatch.resume import state_from_log
 from tokenbus.gateway.dispatch.state import ReqState
+from tokenbus.gateway.http.auth import tenant_of
 from tokenbus.gateway.http.uploads import SHARE
 from tokenbus.gateway.models.pipeline import Pipeline
 from tokenbus.gateway.observability.calls import CALL
 from tokenbus.schemas.ids import label_key, new_request_id
 from tokenbus.schemas.pooling import AnyRequest
 from tokenbus.schemas.records import LabelRecord, Lifetime, RequestRecord
-from tokenbus.schemas.requests import GenerateOptions, Prompt, PromptInfo, TokenizeReqInput
+from tokenbus.schemas.requests import (
+    GenerateOptions,
+    GenerateReqInput,
+    Prompt,
+    PromptInfo,
+    Terms,
+    TokenizeReqInput,
+)
+from tokenbus.schemas.tenants import scoped
 
 
 class OpenRequest(NamedTuple):
@@ -46,6 +56,7 @@ async def submit(
     labels: Sequence[Label] = (),
 ) -> AsyncIterator[OpenRequest]:
     """`view` has the options that shape the reply. The record keeps them for whoever resumes it."""
+    request = _for_tenant(request, tenant_of(http))
     state = pipeline.dispatcher.new_state(request, id_prefix, lifetime, view)
     names = _label_records(state.record, http.headers.get("x-request-id"), labels)
     on_settled = call.track(request, state.record, pipeline.metrics) if (call := CALL.get()) else None
@@ -57,7 +68,9 @@ async def submit(
 
 
 async def tokenize(pipeline: Pipeline, http: Request, prompt: Prompt, options: GenerateOptions) -> PromptInfo:
-    request = TokenizeReqInput(rid=new_request_id(), route=pipeline.route, prompt=prompt, options=options)
+    request = TokenizeReqInput(
+        rid=new_request_id(), route=pipeline.route, prompt=prompt, options=options, tenant=tenant_of(http)
+    )
     state = pipeline.dispatcher.new_state(request)
     with _held(pipeline.dispatcher, state, http.receive):
         await pipeline.dispatcher.submit(request, state)
@@ -100,6 +113,21 @@ def _held(dispatcher: Dispatcher, state: ReqState, receive: Receive) -> Iterator
         yield OpenRequest(dispatcher, state, cleanup)
 
 
+def _for_tenant(request: AnyRequest, tenant: str) -> AnyRequest:
+    """The request as this tenant's. It shares neither cached prefixes nor routing keys with another's."""
+    if not tenant:
+        return request
+    if not isinstance(request, GenerateReqInput):
+        return replace(request, tenant=tenant)
+
+    def keys_of(terms: Terms | GenerateReqInput) -> dict[str, str | None]:
+        routing_key = terms.routing_key and scoped(tenant, terms.routing_key)
+        return {"cache_salt": scoped(tenant, terms.cache_salt), "routing_key": routing_key}
+
+    terms = [replace(one, **keys_of(one)) for one in request.terms]
+    return replace(request, tenant=tenant, terms=terms, **keys_of(request))
+
+
 def _label_records(request: RequestRecord, header: str | None, labels: Sequence[Label]) -> list[LabelRecord]:
     """`header` is the request's `x-request-id`, as the HTTP server decoded it."""
     if header:
@@ -118,6 +146,7 @@ def _label_records(request: RequestRecord, header: str | None, labels: Sequence[
             key=label_key(text),
             prompt=prompt,
             samples=samples(prompt, choice),
+            tenant=request.tenant,
         )
         for text, prompt, choice in dict.fromkeys(labels)
     ]

@@ -90,7 +90,7 @@ class ResponsesRoutes:
         return JsonResponse({"object": "response.input_tokens", "input_tokens": info.num_tokens})
 
     async def retrieve(self, http: Request) -> Response:
-        stored = await self._store.find(http.path_params["id"])
+        stored = await self._store.find(http, http.path_params["id"])
         if parse(dict(http.query_params), Retrieval).stream.lower() == "true":
             return await _again(http, stored, stream=True)
         if "starting_after" in http.query_params:
@@ -98,19 +98,21 @@ class ResponsesRoutes:
         return JsonResponse(await self._store.current(http, stored))
 
     async def cancel(self, http: Request) -> Response:
-        stored = await self._store.find(http.path_params["id"])
+        stored = await self._store.find(http, http.path_params["id"])
         await stored.abort()
         return JsonResponse(await self._store.current(http, stored, aborted=True))
 
     async def delete(self, http: Request) -> Response:
-        await (await self._store.find(http.path_params["id"])).delete()
+        await (await self._store.find(http, http.path_params["id"])).delete()
         return JsonResponse({"id": http.path_params["id"], "object": "response", "deleted": True})
 
     async def input_items(self, http: Request) -> Response:
         page = parse(dict(http.query_params), Page)
         if not re.fullmatch(r"[1-9][0-9]?|100", page.limit):
             raise invalid("limit", "expected a number from 1 to 100")
-        items = (await self._store.find(http.path_params["id"])).items[:: 1 if page.order == "asc" else -1]
+        items = (await self._store.find(http, http.path_params["id"])).items[
+            :: 1 if page.order == "asc" else -1
+        ]
         if page.after is not None:
             ends = {item["id"]: end for end, item in enumerate(items, 1)}
             if page.after not in ends:
@@ -130,7 +132,7 @@ class ResponsesRoutes:
         return pipeline, adapter, fields, parse(fields, ResponsesBody).normalized()
 
     async def _resume(self, http: Request, _: Pipeline, record: RequestRecord, stream: bool) -> Response:
-        return await _again(http, await self._store.find(ID_PREFIX + record.rid, "id"), stream=stream)
+        return await _again(http, await self._store.find(http, ID_PREFIX + record.rid, "id"), stream=stream)
 
 
 async def _again(http: Request, stored: Stored, *, stream: bool) -> Response:

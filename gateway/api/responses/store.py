@@ -24,6 +24,7 @@ from tokenbus.gateway.api.responses.render import (
 from tokenbus.gateway.dispatch.output_reader import DISCARDED
 from tokenbus.gateway.dispatch.state import Mark, ReqState
 from tokenbus.gateway.errors import ApiError, invalid, refusal
+from tokenbus.gateway.http.auth import tenant_of
 from tokenbus.gateway.http.json_body import Json
 from tokenbus.gateway.limits import MAX_BODY_BYTES, MAX_MESSAGES
 from tokenbus.gateway.models.adapters import model_name
@@ -91,9 +92,9 @@ class Store:
     def __init__(self, models: ModelRegistry) -> None:
         self._models, self._progress = models, Progress()
 
-    async def find(self, response_id: str, param: str = "response_id") -> Stored:
-        found = await self._models.response(response_id) if response_id.startswith(ID_PREFIX) else None
-        if found is None:
+    async def find(self, http: Request, response_id: str, param: str = "response_id") -> Stored:
+        found = await self._models.response(response_id, tenant_of(http))
+        if found is None or not response_id.startswith(ID_PREFIX):
             raise _not_found(response_id, _UNKNOWN, param)
         pipeline, record = found
         match await latest(pipeline.bus, RESPONSES, record.rid):
@@ -238,7 +239,7 @@ class Context:
 
     async def _ended(self, response_id: str, param: str) -> tuple[list[Json], list[Json]]:
         """A response's input and output."""
-        stored = await self._store.find(response_id, param)
+        stored = await self._store.find(self._http, response_id, param)
         response = await self._store.current(self._http, stored)
         if response["status"] == "in_progress":
             raise invalid(param, f"the response `{response_id}` is still in progress")

@@ -11,7 +11,7 @@ from tokenbus.gateway.api.common.streams import Resumer, resumer_by_event_id
 from tokenbus.gateway.api.common.submit import submit
 from tokenbus.gateway.api.sglang.protocol import UNSUPPORTED, GenerateBody, SamplingField, refuse_unsupported
 from tokenbus.gateway.api.sglang.render import GenerateRenderer, View
-from tokenbus.gateway.api.sglang.sessions import SessionRoutes, Turns, TurnsReply
+from tokenbus.gateway.api.sglang.sessions import SessionRoutes, TurnsReply
 from tokenbus.gateway.dispatch.state import ReqState
 from tokenbus.gateway.http.app import ApiRoute, Dialect
 from tokenbus.gateway.http.json_body import parse, read_fields
@@ -29,12 +29,12 @@ _SPELLINGS: dict[str | None, str] = {
 
 class GenerateRoutes:
     def __init__(self, models: ModelRegistry) -> None:
-        self._models = models
+        self._models, self._sessions = models, SessionRoutes(models)
 
     def dialect(self) -> Dialect:
         summary, body = "Generate, in SGLang's form", (GenerateBody, SamplingField)
         generate = ApiRoute("POST PUT", "/generate", self.generate, summary, body, streams=True)
-        return Dialect(_error_response, [generate, *SessionRoutes(self._models).routes()])
+        return Dialect(_error_response, [generate, *self._sessions.routes()])
 
     def resumers(self) -> dict[str, Resumer]:
         return {GenerateRenderer.ID_PREFIX: resumer_by_event_id(_renderer_again)}
@@ -47,7 +47,7 @@ class GenerateRoutes:
         adapters = body.adapters(pipeline.adapters, adapter)
         request, view, sessions = body.translate(pipeline.route, adapters, incremental=incremental)
         request = replace(request, prompts=await pipeline.images.load_all(request.prompts))
-        turns = Turns(pipeline) if any(sessions) else None
+        turns = self._sessions.turns(pipeline, http) if any(sessions) else None
         if turns:
             request = await turns.join(request, sessions, http.receive)
         prefix, labels = GenerateRenderer.ID_PREFIX, view.labels(request.n)

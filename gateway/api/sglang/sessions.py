@@ -22,23 +22,22 @@ from starlette.types import Message, Receive, Scope, Send
 from tokenbus.gateway.api.common.submit import follow, read_back
 from tokenbus.gateway.api.sglang.protocol import Name, SessionParams, refuse_unsupported
 from tokenbus.gateway.api.sglang.render import GenerateRenderer
+from tokenbus.gateway.api.sglang.session_store import Session, Sessions, unknown_session
 from tokenbus.gateway.dispatch.state import HUNG_UP, ReqState, Sample
 from tokenbus.gateway.errors import ApiError, invalid, refusal
 from tokenbus.gateway.http.app import ApiRoute
+from tokenbus.gateway.http.auth import all_tenants, tenant_of
 from tokenbus.gateway.http.json_body import JsonResponse, parse, read_fields
-from tokenbus.gateway.limits import MAX_TURNS, MAX_TURNS_AT_ONCE, TokenCount
+from tokenbus.gateway.limits import MAX_TURNS_AT_ONCE, TokenCount
 from tokenbus.gateway.models.pipeline import Pipeline
 from tokenbus.gateway.models.registry import ModelRegistry
-from tokenbus.infra.bus import Bus, BusError
-from tokenbus.infra.bus.reads import find_record, stream_info
-from tokenbus.infra.bus.streams import SESSIONS, TURNS
-from tokenbus.infra.bus.tables import Entries, Entry
+from tokenbus.infra.bus import BusError
+from tokenbus.infra.bus.reads import find_record
+from tokenbus.infra.bus.tables import Entry
 from tokenbus.schemas.control import AbortReq
-from tokenbus.schemas.conversations import SessionRecord, TurnRecord
+from tokenbus.schemas.conversations import TurnRecord
 from tokenbus.schemas.ids import label_key, request_id_of, sample_index_of
 from tokenbus.schemas.requests import GenerateReqInput, Prompt, TextPrompt, TokenPrompt
-
-Session = Entry[SessionRecord]
 
 TURN_END_TIMEOUT = 2.0
 """How long the log is searched for the end of a turn that is not known to have one."""
@@ -48,90 +47,11 @@ _TURN_PARAM = "session_params.rid"
 _NOT_THE_TURNS_FAULT = ("overloaded", "shutting_down")
 
 SWEEP_SECONDS = 1.0
-"""A full table is searched for timed-out sessions no more often."""
+"""A tenant's sessions are searched no more often, for those that have timed out or are too large."""
 
 
-class Sessions:
-    """One model's sessions.
-
-    Nothing watches the clock. A session that has timed out is erased by whoever next looks at it or needs
-    room for another, and at the latest by the broker, when its retention ends.
-    """
-
-    def __init__(self, bus: Bus) -> None:
-        self._bus = bus
-        self._table = Entries(bus, SESSIONS, SessionRecord)
-
-    async def count(self) -> int:
-        """The number of sessions. Those that have timed out count until they are erased."""
-        return (await stream_info(self._bus, SESSIONS)).state.messages
-
-    async def open(self, name: str, capacity: int, timeout: float | None) -> None:  # noqa: ASYNC109
-        retention = (await stream_info(self._bus, SESSIONS)).config.max_age
-        if timeout is not None and retention and timeout > retention:
-            raise invalid("timeout", f"it exceeds the server's retention of {retention:.0f} seconds")
-        record = SessionRecord(
-            key=secrets.token_hex(12), capacity=capacity, timeout=timeout, used_time=time.time()
-        )
-        if await self.find(name) or await self._table.put(label_key(name), record, replacing=0) is None:
-            raise refusal(f"The session `{name}` is already open.", param="session_id", code="session_exists")
-
-    async def find(self, name: str) -> Session | None:
-        session = await self._table.get(label_key(name))
-        return None if session is None else await self._unless_expired(session)
-
-    async def named(self, name: str, param: str) -> Session:
-        if (session := await self.find(name)) is None:
-            raise unknown_session(name, param)
-        return session
-
-    async def close(self, session: Session) -> None:
-        await self._table.clear(session.key)
-        await self.turns_of(session).clear()
-
-    async def sweep(self) -> None:
-        async for session in self._table:
-            await self._unless_expired(session)
-
-    async def renew(self, session: Session, request: str | None = None, turns: int = 0) -> bool:
-        """Count the session as used now, by a request with that many turns. False if it has been closed."""
-        while (now := await self._table.get(session.key)) and now.value.key == session.value.key:
-            record = replace(
-                now.value,
-                used_time=time.time(),
-                request=request or now.value.request,
-                turns=now.value.turns + turns,
-            )
-            if await self._table.put(session.key, record, replacing=now.revision):
-                if turns and record.turns > MAX_TURNS:
-                    await self.turns_of(session).clear(keep=MAX_TURNS - turns)
-                return True
-        return False
-
-    def turns_of(self, session: Session) -> Entries[TurnRecord]:
-        """The session's turns, by the hash of their `meta_info.id`."""
-        return Entries(self._bus, TURNS, TurnRecord, session.value.key)
-
-    async def _unless_expired(self, session: Session) -> Session | None:
-        if not await self._has_expired(session.value):
-            return session
-        await self._table.erase(session)
-        now = await self._table.get(session.key)  # It may have been renewed, or opened again, meanwhile.
-        if now is None or now.value.key != session.value.key:
-            await self.turns_of(session).clear()
-        return now
-
-    async def _has_expired(self, session: SessionRecord) -> bool:
-        if session.timeout is None or session.used_time > (horizon := time.time() - session.timeout):
-            return False
-        if session.request is None or (record := await find_record(self._bus, session.request)) is None:
-            return True
-        return (record.outcome.finished_time if record.outcome else record.deadline) <= horizon
-
-
-def unknown_session(name: str, param: str) -> ApiError:
-    message = f"The session `{name}` does not exist. It was never opened, or was closed, or has timed out."
-    return refusal(message, param=param, code="session_not_found")
+def sessions_of(pipeline: Pipeline, http: Request) -> Sessions:
+    return Sessions(pipeline.bus, tenant_of(http), all_tenants(http))
 
 
 class _Link(NamedTuple):
@@ -149,8 +69,8 @@ class Turns:
     turn's tokens are stored before its reply's last byte, unless it was replaced or its session was closed.
     """
 
-    def __init__(self, pipeline: Pipeline) -> None:
-        self._pipeline, self._sessions = pipeline, Sessions(pipeline.bus)
+    def __init__(self, pipeline: Pipeline, sessions: Sessions) -> None:
+        self._pipeline, self._sessions = pipeline, sessions
         self._links: dict[int, _Link] = {}
         self._begun: list[tuple[Session, Entry[TurnRecord]]] = []
 
@@ -171,23 +91,28 @@ class Turns:
             if link.params.replace:
                 await self._drop_after(link)
         for prompt, (params, session, parent) in self._links.items():
-            if not await self._sessions.renew(session, state.rid, state.n):
+            samples = state.samples[prompt * state.n : (prompt + 1) * state.n]
+            if not await self._sessions.renew(
+                session, state.rid, state.n, state.prompt_of(samples[0]).num_tokens
+            ):
                 raise unknown_session(params.id or "", "session_params.id")
-            for sample in state.samples[prompt * state.n : (prompt + 1) * state.n]:
+            for sample in samples:
                 key = label_key(names[sample.index])
                 turn = TurnRecord(rid=sample.rid, route=state.record.route, parent=parent)
                 revision = await self._sessions.turns_of(session).put(key, turn)
                 self._begun.append((session, Entry(key, revision or 0, turn)))
 
     async def end(self, state: ReqState, renderer: GenerateRenderer) -> None:
-        writes = []
+        writes, longest = [], 0
         for session, (key, revision, turn) in self._begun:
             if (output := renderer.outputs[sample_index_of(turn.rid)]).complete:
                 whole = with_tokens(turn, state, output.ids)
+                longest = max(longest, len(whole.input_ids) + len(whole.output_ids))
                 writes.append(self._sessions.turns_of(session).put(key, whole, replacing=revision))
-        sessions = {session.key: session for session, _ in self._begun}
+        sessions = {session.value.key: session for session, _ in self._begun}
+        renewals = (self._sessions.renew(one, longest=longest) for one in sessions.values())
         with suppress(BusError):  # The next turn will read the log instead.
-            await asyncio.gather(*writes, *map(self._sessions.renew, sessions.values()))
+            await asyncio.gather(*writes, *renewals)
 
     async def _join(self, index: int, prompt: Prompt, params: SessionParams, receive: Receive) -> Prompt:
         if not isinstance(prompt, TextPrompt | TokenPrompt):
@@ -313,7 +238,9 @@ class SessionRoutes:
     def __init__(self, models: ModelRegistry) -> None:
         self._models = models
         self._opening = asyncio.Lock()
-        self._swept = -math.inf
+        self._swept: dict[str, float] = {}
+        """By tenant."""
+        self._trimming: dict[tuple[Pipeline, str], asyncio.Task[None]] = {}
 
     def routes(self) -> list[ApiRoute]:
         return [
@@ -323,11 +250,25 @@ class SessionRoutes:
             ),
         ]
 
+    def turns(self, pipeline: Pipeline, http: Request) -> Turns:
+        """For a request that adds turns. Where there are several keys, its tenant makes room for them."""
+        sessions = sessions_of(pipeline, http)
+
+        async def trim() -> None:
+            with suppress(BusError):
+                await sessions.keep_to_share()
+            await asyncio.sleep(SWEEP_SECONDS)
+
+        if len(sessions.tenants) > 1 and (key := (pipeline, sessions.tenant)) not in self._trimming:
+            self._trimming[key] = asyncio.create_task(trim())
+            self._trimming[key].add_done_callback(lambda _: self._trimming.pop(key))
+        return Turns(pipeline, sessions)
+
     async def open_session(self, http: Request) -> Response:
         fields = await read_fields(http)
         pipeline = self._models.named(fields.get("model"), "generate")
         refuse_unsupported(fields, {"streaming"})
-        body, sessions = parse(fields, OpenSessionBody), Sessions(pipeline.bus)
+        body, sessions = parse(fields, OpenSessionBody), sessions_of(pipeline, http)
         name = body.session_id or secrets.token_hex(16)
         await sessions.count()  # Without a broker, fail now and not after a wait for the lock.
         async with self._opening:
@@ -338,16 +279,19 @@ class SessionRoutes:
 
     async def close_session(self, http: Request) -> Response:
         fields = await read_fields(http)
-        sessions = Sessions(self._models.named(fields.get("model"), "generate").bus)
+        sessions = sessions_of(self._models.named(fields.get("model"), "generate"), http)
         await sessions.close(await sessions.named(parse(fields, CloseSessionBody).session_id, "session_id"))
         return Response()
 
-    async def _make_room(self, sessions: Sessions, most: int) -> None:
+    async def _make_room(self, sessions: Sessions, max_sessions: int) -> None:
+        """Each API key has an equal share of the sessions, rounded up."""
+        most = math.ceil(max_sessions / max(len(sessions.tenants), 1))
         if await sessions.count() < most:
             return
-        if time.monotonic() - self._swept > SWEEP_SECONDS:
+        if time.monotonic() - self._swept.get(sessions.tenant, -math.inf) > SWEEP_SECONDS:
             await sessions.sweep()
-            self._swept = time.monotonic()
+            self._swept[sessions.tenant] = time.monotonic()
         if await sessions.count() >= most:
-            message = f"The server has its limit of {most} open sessions. Close one, or raise --max-sessions."
+            who = "This API key" if len(sessions.tenants) > 1 else "The server"
+            message = f"{who} has its limit of {most} open sessions. Close one, or raise --max-sessions."
             raise refusal(message, status=429, code="too_many_sessions")

@@ -41,7 +41,7 @@ async def front_on(bus):
 
     async with running(beat(bus, "tokenizer", "tokenizer-1", card, Vitals)), running(refuse_all()):
         pipeline = await Pipeline.join(Settings(), bus)
-        app = build_app(dialects(ModelRegistry(pipeline)), Keys(None, None))
+        app = build_app(dialects(ModelRegistry(pipeline)), Keys({}))
         client = httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://gateway")
         async with running(pipeline.run()), client:
             client.app, client.answering, client.pipeline = app, answering, pipeline

@@ -258,7 +258,7 @@ def test_no_header_passes_for_a_key_or_breaks_the_guard(given):
     raw = [(name.encode(), value) for name, value in given.items()]
     for scheme in (b"", b"Basic ", b"Bearer "):
         scope = {"path": "/", "headers": [(name, scheme + value) for name, value in raw]}
-        assert Keys("key " * 8, "root " * 8).check(scope, key="admin").status == 401
+        assert Keys({"key " * 8: "name"}, "root " * 8).check(scope, key="admin").status == 401
     failure = OriginCheck(hosts=frozenset()).check(Headers(raw=raw), admin=False, only_reads=True)
     assert failure is None or failure.status == 403
 

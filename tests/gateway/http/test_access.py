@@ -28,6 +28,8 @@ PATHS = {
     "admin": """
         /pause_generation /continue_generation /flush_cache /server_info /get_server_info
         /load_lora_adapter /unload_lora_adapter /v1/load_lora_adapter /v1/unload_lora_adapter
+    """,
+    "inspector": """
         /ui/api/pipeline /ui/api/requests /ui/api/request
         /ui/v1/chat/completions /ui/v1/streams/{id}/end_thinking
     """,
@@ -39,7 +41,8 @@ REACHED = 299
 def application(**flags):
     """With its own routing and checks. Only what lies behind them is replaced."""
     settings = Settings(**flags)
-    app = build_app(dialects(Mock()), Keys(settings.api_key, settings.admin_key), OriginCheck.of(settings))
+    keys = Keys(dict.fromkeys(settings.api_keys, "name"), settings.admin_key, settings.inspector_key)
+    app = build_app(dialects(Mock()), keys, OriginCheck.of(settings))
     for route in app.routes:
         route.app = Response(status_code=REACHED)
     return app
@@ -67,24 +70,31 @@ def test_every_route_has_been_given_a_class():
 
 
 @pytest.mark.parametrize(
-    ("keys", "sent", "api", "admin"),
+    ("keys", "sent", "api", "admin", "inspector"),
     [
-        ({}, None, REACHED, REACHED),
-        ({"api_key": "user"}, None, 401, 403),
-        ({"api_key": "user"}, "", 401, 403),
-        ({"api_key": "user"}, "user", REACHED, 403),
-        ({"admin_key": "root"}, None, REACHED, 401),
-        ({"admin_key": "root"}, "root", REACHED, REACHED),
-        ({"api_key": "user", "admin_key": "root"}, None, 401, 401),
-        ({"api_key": "user", "admin_key": "root"}, "use", 401, 401),
-        ({"api_key": "user", "admin_key": "root"}, "user", REACHED, 401),
-        ({"api_key": "user", "admin_key": "root"}, "root", REACHED, REACHED),
+        ({}, None, REACHED, REACHED, 403),
+        ({"inspector_key": "look"}, None, REACHED, REACHED, 401),
+        ({"inspector_key": "look"}, "look", REACHED, REACHED, REACHED),
+        ({"api_key": "user"}, None, 401, 403, 403),
+        ({"api_key": "user"}, "", 401, 403, 403),
+        ({"api_key": "user"}, "user", REACHED, 403, 403),
+        ({"api_key": "user\nother"}, "other", REACHED, 403, 403),
+        ({"api_key": "user,other"}, "other", 401, 403, 403),
+        ({"api_key": "user", "inspector_key": "look"}, "user", REACHED, 403, 401),
+        ({"api_key": "user", "inspector_key": "look"}, "look", 401, 403, REACHED),
+        ({"admin_key": "root"}, None, REACHED, 401, 401),
+        ({"admin_key": "root"}, "root", REACHED, REACHED, REACHED),
+        ({"api_key": "user", "admin_key": "root"}, None, 401, 401, 401),
+        ({"api_key": "user", "admin_key": "root"}, "use", 401, 401, 401),
+        ({"api_key": "user", "admin_key": "root"}, "user", REACHED, 401, 401),
+        ({"api_key": "user", "admin_key": "root"}, "root", REACHED, REACHED, REACHED),
     ],
 )
-def test_each_key_opens_its_own_routes(keys, sent, api, admin):
+def test_each_key_opens_its_own_routes(keys, sent, api, admin, inspector):
     forms = [{}] if sent is None else [{"authorization": f"Bearer {sent}"}, {"x-api-key": sent}]
+    expected = {"open": {REACHED}, "api": {api}, "admin": {admin}, "inspector": {inspector}}
     for headers in forms:
-        assert statuses(application(**keys), headers) == {"open": {REACHED}, "api": {api}, "admin": {admin}}
+        assert statuses(application(**keys), headers) == expected
 
 
 @pytest.mark.parametrize(
@@ -96,8 +106,11 @@ def test_another_page_reaches_no_route_of_a_keyless_server(headers):
 
 
 def test_an_invited_page_reaches_no_admin_route():
-    found = statuses(application(allowed_origins=frozenset("*")), {"origin": "https://page.example"})
-    assert found == {"open": {REACHED}, "api": {REACHED}, "admin": {403}}
+    found = statuses(
+        application(allowed_origins=frozenset("*"), inspector_key="look"),
+        {"origin": "https://page.example", "x-api-key": "look"},
+    )
+    assert found == {"open": {REACHED}, "api": {REACHED}, "admin": {403}, "inspector": {403}}
 
 
 @pytest.mark.parametrize("path", ["/flush_cache/", "/flush%5Fcache", "/flush_cache%0A", "/ui/api/request/"])

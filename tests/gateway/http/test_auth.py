@@ -21,7 +21,7 @@ def dialect(name, *routes):
 def client(api_key=None, admin_key=None):
     first = dialect("first", route("/health", key="none"), route("/open"))
     second = dialect("second", route("/admin/{name}", key="admin"))
-    return TestClient(build_app([first, second], Keys(api_key, admin_key)))
+    return TestClient(build_app([first, second], Keys({api_key: "name"} if api_key else {}, admin_key)))
 
 
 @pytest.mark.parametrize(

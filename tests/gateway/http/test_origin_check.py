@@ -27,7 +27,7 @@ def client(**flags):
     settings = parse_settings(flags)
     routes = [route("/read"), route("/write", "POST"), route("/abort-all", "POST", sometimes_admin)]
     routes += [route("/page", key="admin"), route("/flush", "GET POST", key="admin")]
-    keys = Keys(settings.api_key, settings.admin_key)
+    keys = Keys(dict.fromkeys(settings.api_keys, "name"), settings.admin_key)
     app = build_app([Dialect(openai_error_response, routes)], keys, OriginCheck.of(settings))
     return TestClient(app, base_url="http://127.0.0.1:8000")
 

@@ -65,12 +65,14 @@ def server(shared):
 def gateway_beside(server):
     port = free_port()
     flags = ("--served-model-name", "tiny", "--nats-url", server.nats_url, "--port", port)
+    flags += ("--admin-key", ADMIN)
     transport = httpx.HTTPTransport(retries=10)
     with (
         subprocess.Popen([*TOKENBUS, "stage", "gateway", *map(str, flags)], env=environment()) as process,
         httpx.Client(base_url=f"http://127.0.0.1:{port}", transport=transport, timeout=120) as http,
     ):
         try:
+            http.headers["authorization"] = f"Bearer {ADMIN}"
             wait_until(lambda: http.get("/health").status_code == 200)
             yield SimpleNamespace(http=http)
         finally:

@@ -20,7 +20,7 @@ from tests.gateway.api.sglang.native import (
 )
 from tests.gateway.calls import wait_until_idle
 from tests.support.servers import own_bus, wait_until
-from tokenbus.gateway.api.sglang import sessions as store
+from tokenbus.gateway.api.sglang import session_store as store
 from tokenbus.infra.bus.reads import stream_info
 from tokenbus.infra.bus.streams import TABLES
 from tokenbus.schemas.conversations import TurnRecord

@@ -6,9 +6,9 @@ import shutil
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from tests.gateway.observability.inspector.rig import KEYS, PHRASE, REPLIES, gateway
+from tests.gateway.observability.inspector.rig import KEYS, PHRASE, REPLIES
 from tests.support.reciter import TEMPLATE, train_reciter
-from tests.support.servers import Server
+from tests.support.servers import Server, gateway
 
 BROWSERS = ("chromium-headless-shell", "chromium", "chromium-browser", "google-chrome")
 NAMES = "MAP *.example 127.0.0.1, MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
@@ -49,16 +49,21 @@ def keyed(reciter):
 
 
 @pytest.fixture
-def visit(browser):
-    """Opens a page. In the end none may have thrown, broken its policy, or called another origin."""
+def visit(browser, reciter):
+    """Opens a page. In the end none may have thrown, broken its policy, or called another origin.
+
+    The tab has already signed in with `key`. By default that is the one in the reciter's data folder.
+    """
     contexts, faults = [], []
 
-    def visit(url, path="/ui", **options):
+    def visit(url, path="/ui", key=reciter.inspector_key, **options):
         contexts.append(browser.new_context(**{"viewport": {"width": 1400, "height": 900}} | options))
         page = contexts[-1].new_page()
         page.on("pageerror", faults.append)
         page.on("console", lambda line: "Content Security Policy" in line.text and faults.append(line.text))
         page.on("request", lambda request: request.url.startswith(f"{url}/") or faults.append(request.url))
+        if key:
+            page.add_init_script(f"sessionStorage.setItem('tokenbus admin key /ui', '{key}')")
         page.goto(url + path)
         return page
 

@@ -1,15 +1,10 @@
 """What the page's tests share: a model's lines, another gateway, and the page's controls by their names."""
 
 import json
-import subprocess
 from contextlib import closing, contextmanager
 from http.client import HTTPConnection
 
-import httpx
 from playwright.sync_api import expect
-
-from tests.support.servers import PLAIN_HTTP, TOKENBUS, environment, wait_until
-from tokenbus.infra.process.broker import free_port
 
 MARKUP = '<img src=//a.example/x onerror="window.ran=1"><b>b</b>'
 THOUGHT, ANSWER, PHRASE = "Ten threes, and seven more threes.", "It is 51.", " Time is up."
@@ -23,36 +18,6 @@ REPLIES = {
 ENDLESS = {"logit_bias": {"64": 100}, "stop": "aaa", "chat_template_kwargs": {"opened": True}}
 """It starts in a thinking block, every free token is an "a", and the answer stops at its third."""
 KEYS = {"api_key": "user-key", "admin_key": "admin-key"}
-
-
-@contextmanager
-def worker(stage, server, **settings):
-    """One more process on a server's bus."""
-    settings = {"model": server.model, "nats_url": server.nats_url} | settings
-    variables = {f"TOKENBUS_{name.upper()}": str(value) for name, value in settings.items()}
-    with subprocess.Popen([*TOKENBUS, "stage", stage], env=environment(variables)) as process:
-        try:
-            yield process
-        finally:
-            process.kill()
-
-
-@contextmanager
-def gateway(server, port=None, **settings):
-    """Gives its URL, once it answers."""
-    port = port or free_port()
-    url = f"http://127.0.0.1:{port}"
-
-    def answers():
-        assert process.poll() is None, "the gateway exited"
-        try:
-            return httpx.get(f"{url}/health", timeout=60, **PLAIN_HTTP)
-        except httpx.ConnectError:
-            return None
-
-    with worker("gateway", server, port=port, **settings) as process:
-        wait_until(answers)
-        yield url
 
 
 def ask(server, text, label=None, **fields):

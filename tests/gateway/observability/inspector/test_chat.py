@@ -58,7 +58,7 @@ def test_the_slider_sets_where_thinking_is_cut(visit, reciter, budget):
 
 
 def test_thinking_is_stopped_on_a_server_with_both_keys_and_no_address_holds_one(visit, keyed):
-    page = visit(keyed)
+    page = visit(keyed, key=None)
     urls = []
     page.on("request", lambda request: urls.append(request.url))
     sign_in(page, KEYS["admin_key"])

@@ -2,10 +2,10 @@
 
 from playwright.sync_api import expect
 
-from tests.gateway.observability.inspector.rig import MARKUP, button, send, worker
+from tests.gateway.observability.inspector.rig import MARKUP, button, send
 from tests.stages.tokenizer.models import write_model
 from tests.support.pooling import EMBEDDER
-from tests.support.servers import Server
+from tests.support.servers import Server, worker
 
 
 def test_a_model_that_arrives_can_be_chosen_and_without_markers_gets_no_budget(visit, reciter, tmp_path):
@@ -26,7 +26,7 @@ def test_a_model_that_arrives_can_be_chosen_and_without_markers_gets_no_budget(v
 def test_an_embedding_model_has_no_chat_but_its_requests_open(visit):
     with Server("--model", EMBEDDER) as server:
         server.http.post("/v1/embeddings", json={"input": ["One.", "Two."]}).raise_for_status()
-        page = visit(server.url)
+        page = visit(server.url, key=server.inspector_key)
         expect(page.get_by_role("log")).to_contain_text("cannot chat")
         expect(button(page, "Send")).to_be_disabled()
         page.locator(".entry").click()

@@ -7,7 +7,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 from playwright.sync_api import Error
 
-from tests.gateway.observability.inspector.rig import ANSWER, KEYS, gateway
+from tests.gateway.observability.inspector.rig import ANSWER, KEYS
+from tests.support.servers import gateway
 
 BODY = '{"messages": [{"role": "user", "content": "17*3"}]}'
 BLIND_POST = """([url, body]) =>

@@ -21,13 +21,11 @@ from tests.gateway.observability.inspector.rig import (
     button,
     detail_of,
     find,
-    gateway,
     row_of,
     send,
     text_of,
-    worker,
 )
-from tests.support.servers import frozen, listens, wait_until
+from tests.support.servers import frozen, gateway, listens, wait_until, worker
 from tokenbus.gateway.observability.inspector.views import MAX_LISTED
 from tokenbus.infra.process.broker import free_port
 
