@@ -21,7 +21,7 @@ from tokenbus.cli.display import without_image_bytes
 from tokenbus.cli.escape import escaped
 from tokenbus.cli.settings_parser import Target
 from tokenbus.infra.bus import PARTITIONS, TEXT, TOKENS, Bus, Membership, notices
-from tokenbus.infra.bus.identity import WEIGHTS, on_record
+from tokenbus.infra.bus.identity import TENSORS, WEIGHTS, on_record
 from tokenbus.infra.bus.streams import MAX_AGE
 from tokenbus.infra.diagnostics.history import BOUNDARIES, Entry, History, Output, outputs, rows_of
 from tokenbus.infra.diagnostics.history.compare import Check, differing
@@ -38,7 +38,7 @@ from tokenbus.stages.multimodal.processor import BadImage, ImageProcessor
 Job = TokenizedGenerateReqInput
 
 MUST_AGREE = ("tokenizer", "thinking markers")
-MAY_DIFFER = (WEIGHTS, "model configuration")
+MAY_DIFFER = (WEIGHTS, TENSORS, "model configuration")
 INEXACT = (
     "Only a GPU promises equal tokens. On a CPU, rounding depends on the batch and can tip a close draw."
 )

@@ -28,7 +28,7 @@ from tokenbus.cli.requirements import require_torch
 from tokenbus.cli.stage import CHECKPOINT, REPLICA
 from tokenbus.infra.bus import Bus
 from tokenbus.infra.bus.catalog import attach
-from tokenbus.infra.bus.identity import WEIGHTS, differences, has_unfinished_work
+from tokenbus.infra.bus.identity import differences, has_unfinished_work
 from tokenbus.infra.bus.state import change_adapters, pause_warning, read_pause, restore_named
 from tokenbus.infra.errors import StartupError
 from tokenbus.infra.process.broker import EmbeddedBroker, data_folder, running_broker_url
@@ -137,7 +137,7 @@ def _start_broker(supervisor: Supervisor, settings: Settings) -> str:
         if child.exit_code is not None:
             raise StartupError(f"nats-server {child.exit_reason} while starting. See {broker.log}.")
         time.sleep(0.01)
-    child.ready, child.answers = True, broker.answers
+    child.ready, child.answers, child.obstacle = True, broker.answers, broker.disk.obstacle
     return broker.url
 
 
@@ -172,7 +172,7 @@ async def _check_old_work(settings: Settings, folder: Path) -> None:
     vocab = Vocab.load(folder)
     identity = describe_model(folder, vocab, load_card(settings, folder, vocab))
     fetch_weights(settings, folder)
-    identity[WEIGHTS] = describe_weights(settings, folder)
+    identity |= describe_weights(settings, folder)
     async with aclosing(await Bus.connect(settings, "serve")) as bus:
         differing = await differences(bus, identity)
     if differing:
@@ -212,6 +212,11 @@ def _wait_until_ready(supervisor: Supervisor, progress: Progress, is_healthy: Ca
     while not (all(child.ready for child in supervisor.children) and is_healthy()):
         # Look before reading, so that a child's last words are read before its death is reported.
         dead = [child for child in supervisor.children if child.exit_code is not None]
+        for child in supervisor.children:
+            if child.obstacle and (obstacle := child.obstacle(child not in dead)):
+                raise StartupError(
+                    f"Cannot start, since {obstacle}. Free some space, or give another --data-dir."
+                )
         for child, kind, text in supervisor.reports():
             if kind == "failed":
                 raise StartupError(text)

@@ -107,6 +107,11 @@ def parse_settings(flags: dict[str, Any]) -> Settings:
         raise UsageError(
             f"--retention-seconds must be more than --request-timeout, which is {settings.request_timeout:g}."
         )
+    if settings.sync_writes and (settings.nats_url or settings.replicas.get("gateway") == 0):
+        raise UsageError(
+            "--sync-writes is for the server that starts the broker. For a broker of your own, "
+            "put `sync_interval: always` in its `jetstream` block."
+        )
     _check_keys(settings)
     _check_lora(settings)
     return settings

@@ -17,7 +17,7 @@ import uvloop
 
 from tokenbus.cli.requirements import require_torch
 from tokenbus.infra.bus import Bus
-from tokenbus.infra.bus.identity import LORA, WEIGHTS, Identity, join
+from tokenbus.infra.bus.identity import LORA, Identity, join
 from tokenbus.infra.process.broker import data_folder, running_broker_url, wait_for_another_broker
 from tokenbus.infra.process.inspector_key import inspector_link, with_inspector_key
 from tokenbus.infra.process.lifecycle import SIGNALS, drain_on_signal, listeners, report
@@ -96,11 +96,9 @@ def _run_executor(settings: Settings) -> None:
     settings = msgspec.structs.replace(settings, device=take_share(settings.device, index, count))
     check_model(settings, card, folder)  # refuse a model before its weights are downloaded
     fetch_weights(settings, folder, _progress)
-    uvloop.run(
-        _join(
-            settings, identity | {WEIGHTS: describe_weights(settings, folder), LORA: describe_lora(settings)}
-        )
-    )
+    _progress("checking the weights")
+    identity |= describe_weights(settings, folder) | {LORA: describe_lora(settings)}
+    uvloop.run(_join(settings, identity))
     service = ExecutorService(settings, card)
     engine = build_engine(settings, card, folder, vocab, service, _progress)
     service.run(engine, partial(_ready, "executor"))

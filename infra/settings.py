@@ -176,6 +176,9 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     data_dir: Annotated[
         Path | None, "The embedded broker's folder. Default: ~/.local/state/tokenbus/PORT."
     ] = None
+    sync_writes: Annotated[
+        bool, "The embedded broker syncs each message to disk before it acknowledges it."
+    ] = False
     nats_url: Annotated[Text | None, "Use this NATS server, and not an embedded one."] = None
     nats_creds: Annotated[Path | None, "A .creds file, with a NATS user's JWT and seed."] = None
     nats_ca: Annotated[Path | None, "Use TLS, and trust the certificates in this PEM file."] = None

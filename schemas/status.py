@@ -42,6 +42,8 @@ class WorkerStatus(Message, frozen=True, kw_only=True, tag="WorkerStatus"):
     card: ModelCard
     ready: bool = True
     activity: Activity = "idle"
+    disk_full: bool = False
+    """Whether the broker refuses the worker's writes for lack of disk."""
     counters: dict[str, int] = {}
     """Totals since the worker started: "received", "published", "garbage" and "errors"."""
     tables: dict[str, int] = {}

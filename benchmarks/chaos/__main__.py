@@ -14,7 +14,10 @@ import uvloop
 from benchmarks.chaos.faults import KINDS, TWO_OF_EACH, toy_server
 from benchmarks.chaos.pauses import long_streams, pauses
 from benchmarks.chaos.storm import report, storm
+from tests.support.small_disk import small_disk_if_allowed
 
+STORM_DISK = 2 * 2**30
+"""It is in main memory."""
 # One narrow head, so that two cores can attend to tens of thousands of tokens.
 THIN = {"num_attention_heads": 1, "num_key_value_heads": 1, "head_dim": 8}
 
@@ -41,11 +44,15 @@ def main() -> bool:
         shape = THIN | {"max_position_embeddings": room, "max_model_len": room, "dtype": "float32"}
         with toy_server(*TWO_OF_EACH, log=args.log, **shape) as server:
             return uvloop.run(long_streams(server, args.lengths, args.rounds, limit=room - 100))
-    with toy_server(*TWO_OF_EACH, log=args.log) as server:
-        if args.mode == "pauses":
+    if args.mode == "pauses":
+        with toy_server(*TWO_OF_EACH, log=args.log) as server:
             return uvloop.run(pauses(server, args.only, args.rounds))
+    with (
+        small_disk_if_allowed(STORM_DISK) as disk,
+        toy_server(*TWO_OF_EACH, log=args.log, disk=disk) as server,
+    ):
         outcome = uvloop.run(
-            storm(server, args.requests, args.concurrency, args.faults, args.seed, fresh_starts=3)
+            storm(server, args.requests, args.concurrency, args.faults, args.seed, fresh_starts=3, disk=disk)
         )
         print(report(outcome), flush=True)
         return outcome.passed

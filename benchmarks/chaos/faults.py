@@ -1,10 +1,10 @@
-"""Signals the children of one server, and no other process."""
+"""Signals the children of one server, and no other process, or fills a small disk of its own."""
 
 import asyncio
 import os
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stdout, suppress
+from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -15,10 +15,13 @@ import psutil
 from benchmarks.chaos.client import Client
 from benchmarks.chaos.workload import model_flags
 from tests.support.servers import Server, is_running, wait_until
+from tests.support.small_disk import SmallDisk
 from tokenbus.schemas.status import WORKER_STAGES
 
 STAGES = ("gateway", *WORKER_STAGES)
 KINDS = (*STAGES, "broker")
+DISK = "disk"
+"""A kind of fault for a server that has a SmallDisk. Its `freeze` is how long the disk is full."""
 ONE_THREAD = {"OMP_NUM_THREADS": "1"}
 """More are slower on a model of this size."""
 TWO_OF_EACH = ("--replicas", ",".join(f"{stage}=2" for stage in STAGES))
@@ -35,7 +38,7 @@ class Fault:
 
     @property
     def signal(self) -> str:
-        return "SIGKILL" if self.freeze is None else "SIGSTOP"
+        return "ENOSPC" if self.kind == DISK else "SIGKILL" if self.freeze is None else "SIGSTOP"
 
     @property
     def ended(self) -> float:
@@ -52,6 +55,16 @@ async def inject(fault: Fault, server: Server, client: Client, tasks: asyncio.Ta
     else:
         victim.suspend()
         tasks.create_task(_thaw(victim, fault.freeze))
+
+
+async def fill(fault: Fault, disk: SmallDisk, client: Client) -> None:
+    """Fill the disk for a while, once a stream is in flight."""
+    while not client.midstream:  # noqa: ASYNC110
+        await asyncio.sleep(0.01)
+    fault.began, fault.streams = time.monotonic(), len(client.midstream)
+    with ExitStack() as filled:
+        await asyncio.to_thread(filled.enter_context, disk.full())
+        await asyncio.sleep(fault.freeze or 0.0)
 
 
 def _victim(server: Server, kind: str) -> psutil.Process | None:
@@ -90,10 +103,13 @@ def leftovers(server: Server, timeout: float) -> dict[str, float]:
 
 
 @contextmanager
-def toy_server(*flags: object, log: Path | None = None, **model: Any) -> Iterator[Server]:
+def toy_server(
+    *flags: object, log: Path | None = None, disk: SmallDisk | None = None, **model: Any
+) -> Iterator[Server]:
     """`tokenbus serve` with the toy model. Its output goes to `log` at the end."""
     with TemporaryDirectory(prefix="tokenbus-toy-") as folder:
-        server = Server(*model_flags(Path(folder), **model), *flags, env=ONE_THREAD).__enter__()
+        flags = (*model_flags(Path(folder), **model), *flags)
+        server = Server(*flags, env=ONE_THREAD, data_dir=disk and disk.path / "data").__enter__()
         try:
             yield server
         finally:

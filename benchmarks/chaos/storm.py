@@ -14,10 +14,11 @@ from dataclasses import dataclass, field
 from itertools import count
 
 from benchmarks.chaos.client import Client, Reply, difference
-from benchmarks.chaos.faults import KINDS, Fault, inject, leftovers
+from benchmarks.chaos.faults import DISK, KINDS, Fault, fill, inject, leftovers
 from benchmarks.chaos.monitor import Monitor
 from benchmarks.chaos.workload import Request, mixed
 from tests.support.servers import Server, eventually, running
+from tests.support.small_disk import SmallDisk
 from tokenbus.infra.bus import Bus
 from tokenbus.infra.runtime import reaper
 from tokenbus.infra.settings import Settings
@@ -27,6 +28,8 @@ LONG_FREEZE = reaper.LEASE + 5.0
 """Longer than every lease, of which a gateway's is the longest."""
 WEIGHTS = {"gateway": 4, "tokenizer": 2, "executor": 3, "output-processor": 4, "detokenizer": 4, "broker": 2}
 """Lower for those that are slow to start, or that stop everything."""
+FULL_DISK_EVERY = 20
+"""One fault in so many is followed by a full disk."""
 MAX_GAP = 1.0
 CUT_DELAY = 2.0
 """How long after a signal a request may still reach the dying gateway."""
@@ -47,8 +50,8 @@ class Outcome:
         return not any(self.problems.values())
 
 
-def plan(faults: int, seed: int) -> list[Fault]:
-    """The first twelve are a kill and a freeze of each kind, in any order."""
+def plan(faults: int, seed: int, *, full_disks: bool) -> list[Fault]:
+    """The first twelve are a kill and a freeze of each kind, in any order. Full disks come on top."""
     draw = random.Random(seed)
     each = [Fault(kind, freeze) for kind in KINDS for freeze in (None, 4.0)]
     draw.shuffle(each)
@@ -56,13 +59,24 @@ def plan(faults: int, seed: int) -> list[Fault]:
         [kind] = draw.choices(list(WEIGHTS), list(WEIGHTS.values()))
         freezes = [None, draw.uniform(0.2, 1.5), draw.uniform(1.5, 4), LONG_FREEZE]
         each.append(Fault(kind, *draw.choices(freezes, [10, 4, 4, 1.5])))
-    return each[:faults]
+    del each[faults:]
+    for start in reversed(range(0, faults, FULL_DISK_EVERY)) if full_disks else ():
+        at = draw.randrange(start, min(start + FULL_DISK_EVERY, faults))
+        each.insert(at, Fault(DISK, draw.choice([0.0, draw.uniform(0.2, 5)])))
+    return each
 
 
 async def storm(
-    server: Server, requests: int, concurrency: int, faults: int, seed: int, fresh_starts: int = 0
+    server: Server,
+    requests: int,
+    concurrency: int,
+    faults: int,
+    seed: int,
+    fresh_starts: int = 0,
+    disk: SmallDisk | None = None,
 ) -> Outcome:
-    work, outcome = mixed(requests, seed, LIFETIMES), Outcome(plan(faults, seed))
+    """`disk` is the one that the server keeps its data on, if it may be filled."""
+    work, outcome = mixed(requests, seed, LIFETIMES), Outcome(plan(faults, seed, full_disks=disk is not None))
     bus = await Bus.connect(Settings(nats_url=server.nats_url, model=server.model), "chaos")
     monitor = Monitor(bus)
     async with running(monitor.watch()):
@@ -76,7 +90,7 @@ async def storm(
         began = time.monotonic()
         async with Client(server.url, fresh_starts) as client, asyncio.TaskGroup() as tasks:
             striking = tasks.create_task(
-                _strike(outcome.faults, requests, seed, server, client, monitor, tasks)
+                _strike(outcome.faults, requests, seed, server, disk, client, monitor, tasks)
             )
             outcome.replies = await client.fetch_all(_rounds(work, striking), concurrency)
     await bus.close()
@@ -109,6 +123,7 @@ async def _strike(
     requests: int,
     seed: int,
     server: Server,
+    disk: SmallDisk | None,
     client: Client,
     monitor: Monitor,
     tasks: asyncio.TaskGroup,
@@ -118,7 +133,10 @@ async def _strike(
         await asyncio.sleep(draw.uniform(0, MAX_GAP))
         while client.counts["ended"] < index * requests // len(faults):  # noqa: ASYNC110
             await asyncio.sleep(0.01)
-        await inject(fault, server, client, tasks)
+        if disk and fault.kind == DISK:
+            await fill(fault, disk, client)
+        else:
+            await inject(fault, server, client, tasks)
         if index % 20 == 0:
             print(
                 f"fault {index + 1}: {client.counts['ended']} ended, {client.counts['failed']} failed",
@@ -158,6 +176,7 @@ def report(outcome: Outcome) -> str:
         if reply.times
     )
     figures = {"requests": len(outcome.replies), "faults": len(outcome.faults), "streams hit": hit}
+    figures["full disks"] = sum(fault.kind == DISK for fault in outcome.faults)
     lines += [f"{name}: {value:,}" for name, value in (figures | outcome.evidence).items()]
     for name, found in outcome.problems.items():
         lines += [f"{name}: {len(found)}", *(f"  {line}" for line in found[:5])]

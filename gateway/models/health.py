@@ -14,6 +14,8 @@ from tokenbus.gateway.dispatch.state import ReqState
 from tokenbus.gateway.errors import ApiError, refusal
 from tokenbus.gateway.models.broadcast import ACK_TIMEOUT
 from tokenbus.gateway.models.pipeline import Pipeline
+from tokenbus.infra.process.broker import embedded_folder
+from tokenbus.infra.process.disk import is_paused
 from tokenbus.infra.tasks import cancel
 from tokenbus.schemas.base import Failure
 from tokenbus.schemas.ids import new_request_id
@@ -30,9 +32,18 @@ PROMPT = TokenPrompt(token_ids=[0])
 
 def problems_of(pipeline: Pipeline) -> dict[str, str]:
     """By stage. Without the broker every stage is silent, and none is to blame."""
+    if _is_disk_full(pipeline):
+        return {"disk": "full"}
     if not pipeline.bus.connected:
         return {"broker": "unreachable"}
     return {str(stage): problem for stage, problem in pipeline.membership.problems().items()}
+
+
+def _is_disk_full(pipeline: Pipeline) -> bool:
+    if pipeline.bus.connected:
+        return pipeline.bus.link.nc.disk_full or any(one.disk_full for one in pipeline.membership.workers())
+    folder = embedded_folder(pipeline.settings)
+    return folder is not None and is_paused(folder)
 
 
 class Probes:
@@ -104,6 +115,8 @@ def _tokenize_only(pipeline: Pipeline) -> TokenizeReqInput:
 
 
 def _problem_of(pipeline: Pipeline) -> str:
+    if _is_disk_full(pipeline):
+        return "the broker's disk is full"
     if not pipeline.bus.connected:
         return "the broker is unreachable"
     return ", ".join(f"{stage}: {problem}" for stage, problem in pipeline.membership.problems().items())

@@ -19,7 +19,8 @@ from tokenbus.infra.bus.declare import declare, declare_at_start
 from tokenbus.infra.bus.link import TRANSIENT, BusError, Link
 from tokenbus.infra.bus.membership import Membership
 from tokenbus.infra.bus.outbox import Outbox
-from tokenbus.infra.bus.queue import CONSUMER, Puller
+from tokenbus.infra.bus.queue import CONSUMER, CONSUMER_CONFIG, Puller
+from tokenbus.infra.bus.queue_repair import QueueRepair, count_unfinished
 from tokenbus.infra.bus.streams import ALL, QUEUES, Log, Queue, Stream, Streams
 from tokenbus.infra.errors import StartupError
 from tokenbus.infra.settings import Settings
@@ -45,6 +46,10 @@ class Bus:
         self.streams = link.streams
         self.outbox = Outbox(link)
         self._redeclaring: asyncio.Task[None] | None = None
+        for queue in QUEUES:
+            link.nc.before_request[self.streams.subject(queue)] = QueueRepair(
+                link, queue, CONSUMER_CONFIG
+            ).rewind
 
     @classmethod
     async def connect(cls, settings: Settings, name: str, *, refit: bool = False) -> Self:
@@ -131,6 +136,10 @@ class Bus:
         except TRANSIENT as error:
             raise BusError(f"the broker does not answer ({error})") from error
         return Backlog(requests, sum(jobs))
+
+    async def unfinished(self) -> int:
+        """How many requests and jobs wait or run. It is tried once."""
+        return sum([await count_unfinished(self.link, queue, CONSUMER) for queue in QUEUES])
 
     def _log_failure(self, stored: asyncio.Future[int]) -> None:
         if not stored.cancelled() and (error := stored.exception()) is not None:

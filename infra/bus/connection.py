@@ -1,7 +1,9 @@
 """Opens a connection to the broker: credentials, TLS, and reconnecting for ever and promptly."""
 
 import logging
+import math
 import ssl
+import time
 from collections.abc import Awaitable, Callable
 from importlib.util import find_spec
 from typing import Any
@@ -12,6 +14,7 @@ from nats.aio.client import Client
 from nats.aio.msg import Msg
 
 from tokenbus.infra.errors import StartupError
+from tokenbus.infra.process.disk import NO_SPACE
 from tokenbus.infra.redaction import redact
 from tokenbus.infra.settings import Settings
 from tokenbus.infra.tasks import cancellable
@@ -20,9 +23,22 @@ logger = logging.getLogger(__name__)
 
 PING_INTERVAL = 1
 UNANSWERED_PINGS = 3
+DISK_FULL_FOR = 3.0
+"""Seconds after a write has failed for lack of room. Writers try again far more often."""
 
 
 class Connection(Client):
+    def __init__(self) -> None:
+        super().__init__()
+        self.before_request: dict[str, Callable[[], Awaitable[None]]] = {}
+        """By subject: what must succeed before a message is sent there to be stored."""
+        self._no_space_time = -math.inf
+
+    @property
+    def disk_full(self) -> bool:
+        """Whether the broker has just refused a write, because its disk is full."""
+        return time.monotonic() - self._no_space_time < DISK_FULL_FOR
+
     async def open(self, settings: Settings, name: str, on_reconnect: Callable[[], Awaitable[None]]) -> None:
         """Raises StartupError."""
         if (url := settings.nats_url) is None:
@@ -67,10 +83,17 @@ class Connection(Client):
             return "wants a client certificate that it trusts. Check --nats-cert and --nats-key."
         return "cannot be reached. Start it with `nats-server -js`, or check --nats-url."
 
-    # Fixes to nats-py. Each has a test, which fails if its internals move.
+    async def request(self, subject: str, *args: Any, **options: Any) -> Msg:
+        if (check := self.before_request.get(subject)) is not None:
+            await check()
+        reply = await cancellable(super().request(subject, *args, **options))
+        if reply.data.startswith(b'{"error"') and NO_SPACE.search(reply.data):
+            if not self.disk_full:
+                logger.error("the broker's disk is full. Free some space, and then restart the broker")
+            self._no_space_time = time.monotonic()
+        return reply
 
-    async def request(self, *args: Any, **options: Any) -> Msg:
-        return await cancellable(super().request(*args, **options))
+    # Fixes to nats-py, as is `cancellable` above. Each has a test, which fails if its internals move.
 
     async def flush(self, *args: Any, **options: Any) -> None:
         await cancellable(super().flush(*args, **options))

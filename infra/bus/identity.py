@@ -16,7 +16,7 @@ from nats.js.errors import KeyNotFoundError, KeyWrongLastSequenceError
 
 from tokenbus.infra.bus.client import Bus
 from tokenbus.infra.bus.queue import CONSUMER
-from tokenbus.infra.bus.streams import JOBS, PRIORITY_JOBS, QUEUES, SAMPLED, SNAPSHOTS, TOKENS
+from tokenbus.infra.bus.streams import JOBS, PRIORITY_JOBS, SAMPLED, SNAPSHOTS, TOKENS
 from tokenbus.infra.errors import StartupError
 from tokenbus.schemas.base import FORMAT_VERSION
 from tokenbus.schemas.codec import UNREADABLE
@@ -27,6 +27,8 @@ Identity = dict[str, str]
 VERSION = {"message version": str(FORMAT_VERSION)}
 KEY = "identity"
 WEIGHTS, LORA = "weights", "adapters"
+TENSORS = "tensors"
+"""Every byte of the weights. WEIGHTS only samples them, and is all that release 0.1.0's records have."""
 PROMPTING = (
     "chat template",
     "--thinking-token-budget",
@@ -34,7 +36,7 @@ PROMPTING = (
     "--reasoning-effort-budgets",
     "--reasoning-force",
 )
-STAGE_OF = {WEIGHTS: "executor", LORA: "executor"} | dict.fromkeys(PROMPTING, "tokenizer")
+STAGE_OF = dict.fromkeys((WEIGHTS, TENSORS, LORA), "executor") | dict.fromkeys(PROMPTING, "tokenizer")
 """The aspects that matter to one stage alone."""
 THINKING_LAYOUT = "thinking layout"
 REDETECTED = ("tokenizer", "thinking markers", "tool call format")
@@ -86,8 +88,7 @@ async def differences(bus: Bus, mine: Identity) -> list[str]:
 
 
 async def has_unfinished_work(bus: Bus) -> bool:
-    asks = [partial(bus.link.js.stream_info, bus.streams.stream(queue)) for queue in QUEUES]
-    return any([(await bus.link.retry(ask)).state.messages for ask in asks])
+    return await bus.link.retry(bus.unfinished) > 0
 
 
 def _differing(recorded: Identity, mine: Identity) -> list[str]:

@@ -14,7 +14,7 @@ from nats.js import api
 
 from tokenbus.infra.bus.inbox import Inbox, status_code
 from tokenbus.infra.bus.link import RETRY_WAIT, Link
-from tokenbus.infra.bus.queue_repair import repair_after_restarts
+from tokenbus.infra.bus.queue_repair import QueueRepair
 from tokenbus.infra.bus.streams import Queue
 from tokenbus.infra.tasks import cancel
 from tokenbus.schemas.base import Message
@@ -78,8 +78,7 @@ class Puller:
 
     async def deliveries(self, wanted: Callable[[], Awaitable[int]]) -> AsyncGenerator[Delivery, None]:
         """Yield messages as they arrive. Before each pull, `wanted` waits for room and says how many."""
-        stream = self._link.streams.stream(self._queue)
-        clearing = asyncio.create_task(repair_after_restarts(self._link, stream, CONSUMER))
+        clearing = asyncio.create_task(QueueRepair(self._link, self._queue, CONSUMER_CONFIG).run())
         try:
             async with aclosing(self._pull(wanted)) as deliveries:
                 async for delivery in deliveries:

@@ -18,7 +18,7 @@ from nats.js.errors import NotFoundError
 from tokenbus.infra.bus import JOBS, PRIORITY_JOBS, REQUESTS, Bus, Membership, notices
 from tokenbus.infra.bus.membership import HEARTBEAT_INTERVAL
 from tokenbus.infra.bus.reads import fail_fast, find_record, first_after, stream_info
-from tokenbus.infra.bus.streams import PAUSE, QUEUES, SNAPSHOTS, Queue
+from tokenbus.infra.bus.streams import PAUSE, SNAPSHOTS, Queue
 from tokenbus.infra.diagnostics.backlog import Meter
 from tokenbus.schemas.base import Failure
 from tokenbus.schemas.records import Notice, RouteLease
@@ -50,7 +50,7 @@ async def contents(bus: Bus) -> Contents:
     return Contents(
         messages=sum(state.messages for state in states.values()),
         bytes=sum(state.bytes for state in states.values()),
-        unfinished=sum(states[bus.streams.stream(queue)].messages for queue in QUEUES),
+        unfinished=await fail_fast(bus, bus.unfinished),
     )
 
 

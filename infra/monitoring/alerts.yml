@@ -15,7 +15,7 @@ groups:
         for: 1m
         labels: {severity: critical}
         annotations:
-          summary: No gateway of {{ $labels.model_name }} can reach the broker.
+          summary: No gateway of {{ $labels.model_name }} can reach the broker. /health says if its disk is full.
 
       - alert: TokenbusStageDown
         expr: |

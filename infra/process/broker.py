@@ -2,14 +2,17 @@
 
 import fcntl
 import os
+import re
 import secrets
 import shutil
 import socket
+import subprocess
 import sys
 import time
 from pathlib import Path
 
 from tokenbus.infra.errors import StartupError
+from tokenbus.infra.process.disk import STORE, DiskGuard, has_room, mend_streams
 from tokenbus.infra.settings import Settings
 
 URL_FILE = "broker.url"
@@ -22,8 +25,13 @@ CONTENTS = {"jetstream", "broker.conf", "broker.log", URL_FILE, LOCK_FILE, INSPE
 CONFIG = """\
 listen: "127.0.0.1:{port}"
 authorization {{ token: "{token}", timeout: 30 }}
-jetstream {{ store_dir: ".", max_file_store: 1024GB }}
+jetstream {{ store_dir: ".", max_file_store: 1024GB{sync} }}
 """
+SYNC_ALWAYS = ", sync_interval: always"
+SYNCS_FROM = (2, 10)
+ASK_JETSTREAM = (
+    'CONNECT {{"auth_token":"{token}","verbose":false}}\r\nSUB reply 1\r\nPUB $JS.API.INFO reply 0\r\n\r\n'
+)
 
 
 def find_nats_server() -> str | None:
@@ -75,15 +83,21 @@ class EmbeddedBroker:
                 "nats-server is not installed. Get it with `apt install nats-server`, your system's "
                 "equivalent, or from https://nats.io/download. Or give --nats-url."
             )
+        if settings.sync_writes:
+            _require_sync(binary)
         self.folder = data_folder(settings)
         self.log = self.folder / "broker.log"
         self.port = free_port()
         token = secrets.token_hex(24)
         self.url = f"nats://{token}@127.0.0.1:{self.port}"
+        self._question = ASK_JETSTREAM.format(token=token).encode()
+        self.disk = DiskGuard(self.folder, self.log)
+        config = CONFIG.format(port=self.port, token=token, sync=SYNC_ALWAYS if settings.sync_writes else "")
         self.command = [binary, "--config", str(self.folder / "broker.conf")]
         try:
             self.lock = self._take_folder()
-            _write_private(self.folder / "broker.conf", CONFIG.format(port=self.port, token=token))
+            mend_streams(self.folder)
+            _write_private(self.folder / "broker.conf", config)
             _write_private(self.folder / URL_FILE, self.url + "\n")
             _write_private(self.log, "")
         except BlockingIOError:
@@ -95,13 +109,17 @@ class EmbeddedBroker:
 
     def _take_folder(self) -> int:
         self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if not has_room(self.folder):
+            raise StartupError(
+                f"The disk of {self.folder} is full. Free some space, or give another --data-dir."
+            )
         # A folder with other things in it, or a volume that root made, is not ours to close.
         if (
             self.folder.stat().st_uid == os.getuid()
             and {one.name for one in self.folder.iterdir()} <= CONTENTS
         ):
             self.folder.chmod(0o700)
-        streams = self.folder / "jetstream"
+        streams = self.folder / STORE
         streams.mkdir(mode=0o700, exist_ok=True)
         if streams.lstat().st_uid != os.getuid():
             raise StartupError(
@@ -113,12 +131,27 @@ class EmbeddedBroker:
         return lock
 
     def answers(self) -> bool:
-        """Whether the broker greets a new connection. The kernel would accept one for a frozen broker too."""
+        """Whether JetStream answers. A broker that has switched it off still greets a new connection."""
         try:
             with socket.create_connection(("127.0.0.1", self.port), timeout=0.25) as connection:
-                return connection.recv(4) == b"INFO"
+                if not connection.recv(4096).startswith(b"INFO"):
+                    return False
+                connection.sendall(self._question)
+                return connection.recv(4096).startswith(b"MSG")
         except OSError:
             return False
+
+
+def _require_sync(binary: str) -> None:
+    try:
+        said = subprocess.run([binary, "--version"], capture_output=True, text=True, check=False).stdout
+    except OSError as error:
+        raise StartupError(f"Cannot run {binary} ({error.strerror}). Install it again.") from None
+    if (version := re.search(r"(\d+)\.(\d+)\S*", said)) and (int(version[1]), int(version[2])) < SYNCS_FROM:
+        raise StartupError(
+            f"--sync-writes needs nats-server 2.10 or later, and {binary} is {version[0]}. "
+            "Put a newer one on PATH, from https://nats.io/download."
+        )
 
 
 def _write_private(path: Path, text: str) -> None:

@@ -1,12 +1,13 @@
 """Keeps the embedded broker away from a full disk, which is then only an outage like any other.
 
 A broker whose write has failed cannot be trusted to go on: nats-server 2.9.10 deadlocks that stream, and
-still greets its clients. So it is killed as soon as room runs short, and started again once there is room.
+others switch JetStream off. So it is killed as soon as room runs short, and started again once there is room.
 """
 
 import errno
 import fcntl
 import os
+import re
 import shutil
 import tempfile
 import time
@@ -20,6 +21,7 @@ ROOM_TO_RUN = 32 * 2**20
 """The free bytes that the broker needs in order to start."""
 CHECK_INTERVAL = 0.5
 """Seconds between the checks that cost more than a system call."""
+NO_SPACE = re.compile(rb"no space left on device|disk quota exceeded")
 BACKUP = ".idx.backup"
 
 
@@ -49,8 +51,9 @@ def is_paused(folder: Path) -> bool:
 
 
 class DiskGuard:
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+    def __init__(self, folder: Path, log: Path) -> None:
+        self._folder, self._log = folder, log
+        self._log_read = 0
         self._pause_lock: int | None = None
         self._checked = 0.0
         self._lost_indexes: set[Path] = set()
@@ -67,6 +70,7 @@ class DiskGuard:
                 self._pause_lock = None
             if self._pause_lock is None and not running:
                 mend_streams(self._folder)
+                self._read_log()
         return None if self._pause_lock is None else f"the disk of {self._folder} is full"
 
     def _is_full(self, running: bool) -> bool:
@@ -78,7 +82,15 @@ class DiskGuard:
             return False
         # The disk may have been full between two looks. A purge too removes an index, but only for a moment.
         before, self._lost_indexes = self._lost_indexes, _back_up_indexes(self._folder)
-        return bool(before & self._lost_indexes)
+        return bool(before & self._lost_indexes or NO_SPACE.search(self._read_log()))
+
+    def _read_log(self) -> bytes:
+        """What the broker has logged since the last call."""
+        with suppress(OSError), self._log.open("rb") as log:
+            log.seek(self._log_read)
+            news, self._log_read = log.read(), log.tell()
+            return news
+        return b""
 
     def _is_due(self) -> bool:
         now = time.monotonic()
@@ -88,23 +100,24 @@ class DiskGuard:
 
 
 def _back_up_indexes(folder: Path) -> set[Path]:
-    """Give the index of each stream's last block a second name. Returns those that have lost their first.
+    """Give the index of each stream's last block a second name. Returns the indexes that are missing.
 
     nats-server 2.9 deletes the index when a write to the block fails. It says which messages were deleted,
     and is all that an empty stream has of its position. It is written in place, so a hard link stays current.
+    Later versions have no such files.
     """
-    lost = set()
+    missing, indexed = set(), False
     for stream in (folder / STREAMS).glob("*"):
         with suppress(OSError, IndexError):  # the broker adds and removes files meanwhile
             index, backup = _index_and_backup(_blocks(stream)[-1])
             if not index.exists():
-                if backup.exists():
-                    lost.add(index)
-            elif not (backup.exists() and backup.samefile(index)):
-                for stale in stream.glob(f"*{BACKUP}"):
-                    stale.unlink()
+                missing.add(index)
+                continue
+            indexed = True
+            if not (backup.exists() and backup.samefile(index)):
+                _remove_backups(stream)
                 backup.hardlink_to(index)
-    return lost
+    return missing if indexed else set()
 
 
 def mend_streams(folder: Path) -> None:
@@ -114,12 +127,18 @@ def mend_streams(folder: Path) -> None:
             *earlier, last = _blocks(stream)
             index, backup = _index_and_backup(last)
             if backup.exists() and not index.exists():
-                index.hardlink_to(backup)
+                backup.rename(index)
+            _remove_backups(stream)
             # Of a block that was begun and never written, the broker would take the position to be 0.
             begun = not last.stat().st_size and not (index.exists() and index.stat().st_size)
             if begun and earlier and _index_and_backup(earlier[-1])[0].exists():
                 last.unlink()
                 index.unlink(missing_ok=True)
+
+
+def _remove_backups(stream: Path) -> None:
+    for backup in stream.glob(f"*{BACKUP}"):
+        backup.unlink()
 
 
 def _blocks(stream: Path) -> list[Path]:

@@ -19,10 +19,10 @@ from pathlib import Path
 from tokenbus.infra.bus.catalog import attach
 from tokenbus.infra.errors import StartupError
 from tokenbus.infra.process.broker import LOCK_FILE, EmbeddedBroker
+from tokenbus.infra.process.disk import STREAMS
 from tokenbus.infra.process.supervisor import Child, Supervisor
 from tokenbus.infra.settings import Settings
 
-STREAMS = Path("jetstream", "$G", "streams")
 PURGED = "__msgs__"
 """Where the broker moves a purged stream's files, to delete them at its leisure."""
 UNLIMITED = {"max_age": 0, "max_bytes": -1, "max_msgs": -1}

@@ -48,6 +48,10 @@ class Child:
     keep_fds: tuple[int, ...] = ()
     answers: Callable[[], bool] | None = None
     """Asks whether the child is alive, for a program that does not `report`."""
+    obstacle: Callable[[bool], str | None] | None = None
+    """Given whether the child is running, says why it must not, if so."""
+    held: bool = False
+    """Whether it is kept from running, by its `obstacle`."""
     process: subprocess.Popen[bytes] | None = None
     ready: bool = False
     silent_for: float = 0.0
@@ -138,7 +142,7 @@ class Supervisor:
         # A pause of the supervisor, or of the whole machine, is not held against the children.
         elapsed, self._tended = min(now - self._tended, 1.0), now
         for child in self.children:
-            if child.retired:
+            if child.retired or self._hold(child, now):
                 continue
             if child.exit_code is None:
                 self._kill_if_hung(child, elapsed)
@@ -155,6 +159,19 @@ class Supervisor:
         deadline = time.monotonic() + timeout
         while any(child.exit_code is None for child in children) and time.monotonic() < deadline:
             self.tend()
+
+    def _hold(self, child: Child, now: float) -> bool:
+        """Keep a child down while it has an obstacle. It is killed, since a clean exit would write."""
+        obstacle = child.obstacle(child.exit_code is None) if child.obstacle else None
+        if obstacle and not child.held:
+            assert child.process is not None
+            child.process.kill()
+            logger.error("%s, so the %s is paused. Requests go on once that is mended", obstacle, child.name)
+        elif child.held and not obstacle:
+            logger.warning("the %s can run again", child.name)
+            child.restart_at = now
+        child.held = obstacle is not None
+        return child.held
 
     def _kill_if_hung(self, child: Child, elapsed: float) -> None:
         child.silent_for += elapsed

@@ -59,6 +59,7 @@ def status_of(bus: Bus, stage: Stage, worker: str, card: ModelCard, now: Vitals)
         activity="stalled"
         if max(bus.outbox.stuck_for, bus.link.failing_for) > UNSTORED_AFTER
         else now.activity,
+        disk_full=bus.link.nc.disk_full,
         counters=dict(bus.counters),
         tables=now.tables,
         engine=now.engine,

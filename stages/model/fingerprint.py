@@ -6,21 +6,26 @@ would make an upgrade look like another model, whose logs are erased.
 
 import hashlib
 import json
-import struct
+from collections.abc import Callable
 from pathlib import Path
+from typing import TypeVar
 
-from tokenbus.infra.bus.identity import THINKING_LAYOUT
+from tokenbus.infra.bus.identity import TENSORS, THINKING_LAYOUT, WEIGHTS
 from tokenbus.infra.errors import StartupError
 from tokenbus.infra.settings import Settings
 from tokenbus.schemas.model import ModelCard
 from tokenbus.stages.model.checkpoint import CONFIG, weight_paths
 from tokenbus.stages.model.files import chat_templates, named_tokens, read_json
+from tokenbus.stages.model.tensor_digests import read_header, tensor_digests
 from tokenbus.stages.model.vocab import Vocab
+
+T = TypeVar("T")
 
 INCIDENTAL = ("_name_or_path", "transformers_version", "use_cache")
 SAMPLE_BYTES = 4096
 MODULE_FILES = ("modules.json", "*sentence_*.json", "[0-9]*_*/config.json")
 """How a sentence-transformers model pools, and what follows."""
+MODULE_WEIGHTS = "[0-9]*_*/model.safetensors"
 MARKER_FIELDS = ("start", "end", "force", "tool")
 LAYOUT_FIELDS = ("brief", "tool_closer", "call_lead", "channels")
 VISION_FIELDS = ("family", "tile_size", "tile_tokens", "longest_edge", "splits", "resample", "placeholder")
@@ -64,31 +69,40 @@ def describe_prompting(settings: Settings, folder: Path) -> dict[str, str]:
     }
 
 
-def describe_weights(settings: Settings, folder: Path) -> str:
-    """Hashes a little of every tensor. That takes milliseconds, and training leaves little unchanged."""
+def describe_weights(settings: Settings, folder: Path) -> dict[str, str]:
     rounded = settings.quantization == "fp8" and not read_json(folder / CONFIG).get("quantization_config")
     suffix = " in FP8" if rounded else ""
     if settings.load_format == "dummy":
-        return "dummy" + suffix
-    samples: dict[str, bytes] = {}
-    for path in weight_paths(folder):
+        return {WEIGHTS: "dummy" + suffix, TENSORS: "dummy"}
+    paths = weight_paths(folder)
+    samples = _read_all(paths, _sample_tensors)
+    digests = [_read_all(paths, tensor_digests)]
+    digests += [_read_all([path], tensor_digests) for path in sorted(folder.glob(MODULE_WEIGHTS))]
+    return {
+        WEIGHTS: _digest(*(name.encode() + sample for name, sample in sorted(samples.items()))) + suffix,
+        TENSORS: _digest(json.dumps(digests, sort_keys=True).encode()),
+    }
+
+
+def _read_all(paths: list[Path], read: Callable[[Path], dict[str, T]]) -> dict[str, T]:
+    by_tensor: dict[str, T] = {}
+    for path in paths:
         try:
-            samples |= _sample_tensors(path)
-        except (OSError, ValueError, LookupError, TypeError, AttributeError, struct.error):
+            by_tensor |= read(path)
+        except (OSError, ValueError):
             raise StartupError(f"{path} is damaged. Download the model again.") from None
-    return _digest(*(name.encode() + sample for name, sample in sorted(samples.items()))) + suffix
+    return by_tensor
 
 
 def _sample_tensors(path: Path) -> dict[str, bytes]:
     samples: dict[str, bytes] = {}
     with path.open("rb") as file:
-        [length] = struct.unpack("<Q", file.read(8))
-        for name, tensor in json.loads(file.read(min(length, path.stat().st_size))).items():
-            if name != "__metadata__":
-                start, end = tensor["data_offsets"]
-                size = min(end - start, SAMPLE_BYTES)
-                file.seek(8 + length + (start + end - size) // 2)
-                samples[name] = file.read(size)
+        base, tensors = read_header(file)
+        for name, tensor in tensors.items():
+            start, end = tensor.data_offsets
+            size = min(end - start, SAMPLE_BYTES)
+            file.seek(base + (start + end - size) // 2)
+            samples[name] = file.read(size)
     return samples
 
 

@@ -132,6 +132,7 @@ def test_a_worker_gets_its_servers_settings_exactly_and_only_a_gateway_the_keys(
         ("--replicas broker=2", "STAGE is one of gateway"),
         ("--retention-bytes 1M", "--retention-bytes .* >= 268435456"),
         ("--retention-seconds 30m", "--retention-seconds .* whole number"),
+        ("--sync-writes --nats-url nats://127.0.0.1:1", "sync_interval: always"),
         ("--port 8k", "--port .* whole number"),
         ("--retention-seconds 60", "more than --request-timeout"),
         ("--reasoning-effort-budgets low=few", "--reasoning-effort-budgets takes"),

@@ -118,6 +118,17 @@ def test_a_missing_broker_binary_says_how_to_get_it(monkeypatch):
         embedded.EmbeddedBroker(Settings())
 
 
+def test_syncing_is_set_where_the_broker_has_it_and_else_is_one_line(tmp_path):
+    (tmp_path / "probe.conf").write_text("jetstream { sync_interval: always }")
+    check = [embedded.find_nats_server(), "-t", "-c", tmp_path / "probe.conf"]
+    if subprocess.run(check, capture_output=True).returncode:
+        assert "needs nats-server 2.10" in refusal("--sync-writes")
+    else:
+        broker = embedded.EmbeddedBroker(Settings(data_dir=tmp_path / "data", sync_writes=True))
+        assert "sync_interval: always" in (broker.folder / "broker.conf").read_text()
+        subprocess.run([*broker.command, "-t"], check=True)
+
+
 def test_a_stage_without_a_broker_is_one_line(tmp_path):
     command = [*TOKENBUS, "stage", "detokenizer", "--data-dir", tmp_path]
     done = subprocess.run(command, env=environment(), capture_output=True, text=True, timeout=120)

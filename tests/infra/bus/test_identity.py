@@ -1,19 +1,21 @@
 import asyncio
+import os
 
 import msgspec
 import numpy as np
 import pytest
-from safetensors.numpy import save_file
+from safetensors.numpy import save, save_file
 
 from tests.infra.bus.test_client import one
 from tests.stages.decoding.harness import markers_of, sentencepiece, smollm
 from tests.support.messages import CARD, job, new_rid, rows
-from tests.support.servers import running, take
+from tests.support.servers import running, take, wait_until
 from tokenbus.infra.bus import JOBS, SAMPLED, identity
-from tokenbus.infra.bus.identity import WEIGHTS, differences, has_unfinished_work, join
+from tokenbus.infra.bus.identity import TENSORS, WEIGHTS, differences, has_unfinished_work, join
 from tokenbus.infra.errors import StartupError
 from tokenbus.infra.runtime.heartbeat import Vitals, beat
 from tokenbus.infra.settings import Settings
+from tokenbus.stages.model import tensor_digests
 from tokenbus.stages.model.fingerprint import describe_model, describe_prompting, describe_weights
 
 pytestmark = pytest.mark.anyio
@@ -115,3 +117,59 @@ def test_weights_differ_when_one_tensor_does_however_they_are_sharded(tmp_path):
     (tmp_path / "one" / "0.safetensors").write_bytes(b"cut short")
     with pytest.raises(StartupError, match="damaged"):
         describe_weights(Settings(), tmp_path / "one")
+
+
+@pytest.fixture
+def embeddings(tmp_path, monkeypatch):
+    """Writes them to one file, in place, with some rows swapped, and describes its folder."""
+
+    def describe(*swapped, file="model.safetensors"):
+        table = np.arange(400_000, dtype=np.float32).reshape(1000, -1)
+        table[list(swapped)] = table[list(reversed(swapped))]
+        (path := tmp_path / file).parent.mkdir(exist_ok=True)
+        path.write_bytes(save({"embeddings": table}))
+        os.utime(path, (0, 0))
+        return describe_weights(Settings(), tmp_path)
+
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    return describe
+
+
+@pytest.mark.parametrize("file", ["model.safetensors", "2_Dense/model.safetensors"])
+async def test_an_executor_with_two_rows_swapped_is_refused(bus, embeddings, file):
+    embeddings()
+    await join(bus, embeddings(file=file))
+    async with running(beat(bus, "executor", "old", CARD, Vitals)):
+        await join(bus, embeddings(file=file))
+        for swapped in ((0, 1), (998, 999)):
+            with pytest.raises(StartupError, match="differs in its tensors"):
+                await join(bus, embeddings(*swapped, file=file))
+
+
+async def test_work_that_was_begun_under_a_sample_of_the_weights_is_taken_up(bus, embeddings):
+    await join(bus, {WEIGHTS: embeddings()[WEIGHTS]})
+    await bus.send(job())
+    await take(bus.puller(JOBS).deliveries(one), 1)
+    await join(bus, embeddings())
+    with pytest.raises(StartupError, match=r"tensors .* unfinished requests"):
+        await join(bus, embeddings(0, 1))
+
+
+def test_a_file_is_hashed_again_only_when_it_has_changed(embeddings, tmp_path, monkeypatch):
+    def later_than_the_last_write():
+        (tmp_path / "clock").touch()
+        return (tmp_path / "clock").stat().st_ctime_ns > (tmp_path / "model.safetensors").stat().st_ctime_ns
+
+    monkeypatch.setattr(tensor_digests, "SETTLED_AFTER", -1)
+    first = embeddings()
+    with monkeypatch.context() as unread:
+        unread.delattr(os, "pread")
+        assert describe_weights(Settings(), tmp_path) == first
+    wait_until(later_than_the_last_write)
+    swapped = embeddings(0, 1)
+    assert swapped[TENSORS] != first[TENSORS]
+    [cache] = (tmp_path / "cache").glob("*/*/*")
+    os.truncate(cache, 20)
+    assert describe_weights(Settings(), tmp_path) == swapped
+    monkeypatch.setenv("XDG_CACHE_HOME", os.devnull)
+    assert describe_weights(Settings(), tmp_path) == swapped
