@@ -228,6 +228,7 @@ def _jobs_again(job: Job, recorded: defaultdict[str, Output], new: Submission) -
             priority=PRIORITY,
             cache_salt=new.route,  # No prefix cache: a cached prefix might be what was wrong.
             routing_key=None,
+            subqueue=0,
             received_time=time.time(),
         )
 

@@ -123,7 +123,9 @@ async def _run_text_stage(stage: Stage, settings: Settings) -> None:
 
         tokenizer = Tokenizer(settings, folder, vocab, card)
         await _join(settings, identity | describe_prompting(settings, folder))
-        worker = TokenizerWorker(await Bus.connect(settings, stage), card, tokenizer.handle)
+        worker = TokenizerWorker(
+            await Bus.connect(settings, stage), card, tokenizer.handle, tokenizer.is_slow
+        )
     elif stage == "output-processor":
         from tokenbus.stages.output_processor.stage import OutputProcessor
 

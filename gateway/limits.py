@@ -9,7 +9,9 @@ from tokenbus.schemas.params import INT32_MAX
 MAX_HEAD_BYTES = 64 * 2**10
 MAX_BODY_BYTES = 32 * 2**20
 BODY_ROOM_BYTES = 256 * 2**20
-"""The memory for all large bodies that the tokenizer has yet to answer, once decoded."""
+"""The memory for all large bodies that the tokenizer has yet to answer, once decoded. One more
+may go beyond it.
+"""
 MAX_UPLOAD_SECONDS = 120
 MAX_UNREAD_SECONDS = 600
 MAX_DEPTH = 128

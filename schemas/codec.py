@@ -22,6 +22,7 @@ from tokenbus.schemas.records import (
     PromptRecord,
     RequestRecord,
     RouteLease,
+    Withdrawal,
 )
 from tokenbus.schemas.requests import (
     GenerateReqInput,
@@ -79,6 +80,7 @@ _decoder: msgspec.msgpack.Decoder[Message] = msgspec.msgpack.Decoder(
     | TurnRecord
     | RouteLease
     | ClaimsNotice
+    | Withdrawal
     | Ledger
     | WorkerStatus
     | ObjectRef

@@ -50,6 +50,7 @@ class EmbeddingReqInput(BaseReq, frozen=True, kw_only=True, tag="EmbeddingReqInp
     truncation_side: Literal["left", "right"] = "right"
     priority: int = 0
     tenant: str = ""
+    subqueue: int = 0
     received_time: float
 
     n: ClassVar[int] = 1
@@ -74,6 +75,7 @@ class TokenizedEmbeddingReqInput(BaseReq, frozen=True, kw_only=True, tag="Tokeni
     pooling: PoolingParams = PoolingParams()
     priority: int = 0
     tenant: str = ""
+    subqueue: int = 0
     received_time: float = 0.0
 
     @property

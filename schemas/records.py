@@ -122,6 +122,10 @@ class ClaimsNotice(Notice, frozen=True, kw_only=True, tag="ClaimsNotice"):
     """From a partition's owner: `rids` are the samples that are claimed and have no token yet."""
 
 
+class Withdrawal(Notice, frozen=True, kw_only=True, tag="Withdrawal"):
+    """From a gateway, once and ahead of their aborts: nobody can ever read the requests in `rids`."""
+
+
 class Ledger(Message, frozen=True, kw_only=True, tag="Ledger"):
     """From a gateway to one that is starting: the totals of /metrics, those of departed workers included."""
 

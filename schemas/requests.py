@@ -9,6 +9,7 @@ from tokenbus.schemas.params import LogprobParams, SamplingParams, StopParams, T
 
 MAX_EMBED_VALUE = 10_000
 """More could overflow float16, and leave NaN in KV blocks that other requests use later."""
+MAX_SUBQUEUES = 32
 
 
 class TextPrompt(Record, frozen=True, kw_only=True, tag="text", tag_field="kind"):
@@ -137,6 +138,8 @@ class GenerateReqInput(BaseReq, frozen=True, kw_only=True, tag="GenerateReqInput
     """One for each prompt, or none when they are all run alike."""
     tenant: str = ""
     """The name of the caller's API key, and empty without one."""
+    subqueue: int = 0
+    """The part of each queue in which the request and its jobs wait. Each API key has its own."""
     received_time: float
 
     def terms_of(self, prompt: int) -> "Terms | GenerateReqInput":
@@ -153,6 +156,7 @@ class TokenizeReqInput(BaseReq, frozen=True, kw_only=True, tag="TokenizeReqInput
     options: GenerateOptions = GenerateOptions()
     """The options for thinking can change how a chat is rendered."""
     tenant: str = ""
+    subqueue: int = 0
 
 
 class PromptInfo(Record, frozen=True, kw_only=True):
@@ -195,4 +199,5 @@ class TokenizedGenerateReqInput(BaseReq, frozen=True, kw_only=True, tag="Tokeniz
     cache_salt: str | None = None
     routing_key: str | None = None
     tenant: str = ""
+    subqueue: int = 0
     received_time: float = 0.0

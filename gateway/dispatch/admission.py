@@ -70,7 +70,7 @@ class Admission:
         stored.add_done_callback(self._settle)
 
     def exempt(self, stored: asyncio.Future[int]) -> None:
-        """Label writes do not count toward the outbox's limit, since one batch may have thousands."""
+        """This write does not count toward the outbox's limit. One client can cause thousands at once."""
 
         def settle(_: asyncio.Future[int]) -> None:
             self._exempt -= 1

@@ -20,9 +20,11 @@ from msgspec.structs import replace
 from tokenbus.gateway.dispatch import records
 from tokenbus.gateway.dispatch.admission import Admission, ImageBackpressure
 from tokenbus.gateway.dispatch.early_aborts import EarlyAborts
+from tokenbus.gateway.dispatch.key_shares import KeyShares
 from tokenbus.gateway.dispatch.output_reader import OutputReader
 from tokenbus.gateway.dispatch.state import ReqState, Sample
 from tokenbus.gateway.dispatch.watchdog import Watchdog
+from tokenbus.gateway.dispatch.withdrawals import Withdrawals
 from tokenbus.gateway.errors import BROKER_AWAY, ApiError
 from tokenbus.gateway.limits import MAX_OPEN_SAMPLES
 from tokenbus.infra.bus import TEXT, Bus, BusError, Cursor, Membership, notices
@@ -57,7 +59,10 @@ OnSettled = Callable[[ReqState, RequestRecord], None]
 
 @dataclass(slots=True)
 class _Submission:
-    request: AnyRequest | TokenizeReqInput
+    request: AnyRequest | TokenizeReqInput | None
+    """Kept to be sent again. A large one is not, once it is accepted and has left the room for bodies."""
+    has_record: bool
+    subqueue: int
     state: ReqState
     labels: Sequence[LabelRecord]
     on_settled: OnSettled | None
@@ -66,10 +71,6 @@ class _Submission:
     recorded: asyncio.Future[int] | None = None
     """Resolves when the broker has the record of the request's acceptance."""
     resubmits: int = 0
-
-    @property
-    def has_record(self) -> bool:
-        return not isinstance(self.request, TokenizeReqInput)
 
 
 class Dispatcher:
@@ -90,6 +91,7 @@ class Dispatcher:
             bus, lambda: (label for one in self._submissions.values() for label in one.labels)
         )
         self._bus, self._images, self._on_close = bus, images, on_close
+        self.shares, self._withdrawals = KeyShares(settings), Withdrawals(bus)
         self._submissions: dict[str, _Submission] = {}
         self._readers: dict[ReqState, OnSettled | None] = {}
         self._read_lately: set[str] = set()
@@ -145,20 +147,21 @@ class Dispatcher:
         state: ReqState,
         labels: Sequence[LabelRecord] = (),
         on_settled: OnSettled | None = None,
+        *,
+        is_large: bool = False,
     ) -> None:
         """Returns once the tokenizer has accepted the request. `release` the state even if this raises."""
-        if len(self._submissions) + self._images.waiting >= self.settings.max_concurrent_requests:
-            raise ApiError(BUSY)
+        self._check_room(request.subqueue, len(state.samples), self._images.waiting)
         await self._images.enter(state, request)
         await self.admission.wait_for_broker()
         aborts = await self.early_aborts.aborts_for(labels) if labels else ()
-        self._check_capacity(len(self._submissions))
-        if self._samples + len(state.samples) > MAX_OPEN_SAMPLES:
-            raise ApiError(BUSY)
-        submission = self._publish(request, state, labels, on_settled)
+        self._check_room(request.subqueue, len(state.samples))
+        submission = self._publish(request, state, labels, on_settled, is_large)
         for abort in aborts:
             self._bus.post(abort)
         await state.accepted()
+        if is_large:
+            submission.request = None
         # The client may resume as soon as it has the id, and resuming starts from the record.
         if state.outlives_client and submission.recorded is not None:
             await state.until(submission.recorded)
@@ -223,7 +226,7 @@ class Dispatcher:
         submission.resubmits += 1
         if submission.resubmits > MAX_RESUBMITS:
             state.fail(LOST)
-        else:
+        elif submission.request is not None:
             logger.warning("request %s is silent and not queued, so it is sent again", state.rid)
             self._bus.counters["resubmitted"] += 1
             self._bus.post(submission.request)
@@ -247,24 +250,35 @@ class Dispatcher:
         if count >= self.settings.max_concurrent_requests:
             raise ApiError(BUSY)
 
+    def _check_room(self, subqueue: int, samples: int, waiting: int = 0) -> None:
+        is_owed = self.shares.is_owed(subqueue, samples)
+        self._check_capacity(0 if is_owed else len(self._submissions) + waiting)
+        if self._samples + samples > MAX_OPEN_SAMPLES and not is_owed:
+            raise ApiError(BUSY)
+
     def _publish(
         self,
         request: AnyRequest | TokenizeReqInput,
         state: ReqState,
         labels: Sequence[LabelRecord],
         on_settled: OnSettled | None,
+        is_large: bool,
     ) -> _Submission:
         self.admission.check()
-        (stored,) = self._bus.post(request)
+        (stored,) = self._bus.post(request, aside=is_large)
         stored.add_done_callback(partial(_fail_unless_stored, state))
         self.admission.expect(stored)
+        self.admission.exempt(stored)
         for label in labels:
             self.admission.exempt(*self._bus.post(label))
-        submission = self._submissions[state.rid] = _Submission(request, state, labels, on_settled, stored)
+        has_record = not isinstance(request, TokenizeReqInput)
+        submission = _Submission(request, has_record, request.subqueue, state, labels, on_settled, stored)
+        self._submissions[state.rid] = submission
         if submission.has_record:
             state.record = replace(state.record, log_ends=self.admission.log_ends)
         state.position = max(self.output_reader.position, self.admission.log_ends.get(TEXT.name, 0)) + 1
         self._samples += len(state.samples)
+        self.shares.add(request.subqueue, len(state.samples))
         self.output_reader.join(state)
         self.watchdog.add(state, request)
         return submission
@@ -292,8 +306,11 @@ class Dispatcher:
         if (submission := self._submissions.pop(state.rid, None)) is None:
             return
         self._samples -= len(state.samples)
+        self.shares.remove(submission.subqueue, len(state.samples))
         self.output_reader.leave(state)
         self.watchdog.remove(state)
+        if not (state.outlives_client or state.refused) and (state.verdict is None or state.unfinished):
+            self._withdrawals.add(state.rid, submission.stored)
         if submission.has_record:
             self._settle(state, submission.on_settled)
             if not state.refused:
@@ -313,11 +330,11 @@ class Dispatcher:
         """Abort the samples that still run, and store the record with the outcome."""
         state.stop_clock()
         if not state.refused and (rids := state.running_rids()):
-            self._bus.post(
-                AbortReq(rid=state.rid, route=state.record.route, rids=rids, failure=state.failure)
-            )
+            abort = AbortReq(rid=state.rid, route=state.record.route, rids=rids, failure=state.failure)
+            self.admission.exempt(*self._bus.post(abort))
         record = self._unstored[state.rid] = records.ended(state.record, state)
         (stored,) = self._bus.post(record)
+        self.admission.exempt(stored)
         stored.add_done_callback(lambda _: self._unstored.pop(record.rid, None))
         if on_settled is not None:
             on_settled(state, record)
@@ -363,7 +380,10 @@ class Upkeep:
     def _resubmit_lost(self) -> None:
         busy = {worker.stage for worker in self._membership.workers() if _has_work(worker)}
         healthy = self._bus.connected and not self._membership.problems() and not self._membership.paused()
-        for state in self._dispatcher.watchdog.lost(set(WORKER_STAGES) - busy, healthy=healthy):
+        delayed = any(worker.tables.get("delayed") for worker in self._membership.workers())
+        for state in self._dispatcher.watchdog.lost(
+            set(WORKER_STAGES) - busy, healthy=healthy, delayed=delayed
+        ):
             self._dispatcher.resubmit(state)
 
 

@@ -2,13 +2,14 @@
 
 Silence alone proves nothing, since a request may be queued behind others. It is suspect only while
 the workers that should have it are idle, or while one that was sent well after it has got further in
-the same queue. Sending it again is harmless: it has the same ids and seeds, and repeats are dropped.
+the same subqueue. Sending it again is harmless: it has the same ids and seeds, and repeats are dropped.
 """
 
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 
 from tokenbus.gateway.dispatch.state import ReqState
+from tokenbus.infra.runtime.tokenizer_worker import LARGE_BATCH
 from tokenbus.schemas.ids import request_id_of, sample_index_of
 from tokenbus.schemas.pooling import AnyRequest
 from tokenbus.schemas.requests import TokenizeReqInput
@@ -26,8 +27,11 @@ OVERTAKE_ROUNDS = 2
 class _Watch:
     queued: int
     """The round in which the request was last seen to enter a queue."""
+    subqueue: int
     urgent: set[int]
     """The prompts whose jobs go to the priority queue."""
+    delayed: int = 0
+    """The latest round in which a tokenizer may have let other requests pass it."""
     accepted: bool = False
     claimed: set[int] = field(default_factory=set)
     """The request's prompts that an executor has taken."""
@@ -39,8 +43,8 @@ class Watchdog:
     def __init__(self) -> None:
         self._round = 0
         self._watched: dict[str, tuple[ReqState, _Watch]] = {}
-        self._passed: dict[str, int] = {}
-        """For each queue, the latest round in which a request entered it that has since left it."""
+        self._passed: dict[tuple[str, int], int] = {}
+        """For each subqueue, the latest round in which a request entered it that has since left it."""
 
     def add(self, state: ReqState, request: AnyRequest | TokenizeReqInput) -> None:
         urgent: set[int] = set()
@@ -48,7 +52,7 @@ class Watchdog:
             urgent = {
                 prompt for prompt in range(len(request.prompts)) if request.terms_of(prompt).priority > 0
             }
-        self._watched[state.rid] = state, _Watch(self._round, urgent)
+        self._watched[state.rid] = state, _Watch(self._round, request.subqueue, urgent)
 
     def remove(self, state: ReqState) -> None:
         self._observe(*self._watched.pop(state.rid))
@@ -58,11 +62,16 @@ class Watchdog:
             if (found := self._watched.get(request_id_of(rid))) is not None:
                 found[1].claimed.add(sample_index_of(rid) // found[0].n)
 
-    def lost(self, idle: Collection[Stage], *, healthy: bool) -> list[ReqState]:
-        """Call it once a round. `idle` has the stages in which no worker has work."""
+    def lost(self, idle: Collection[Stage], *, healthy: bool, delayed: bool = False) -> list[ReqState]:
+        """Call it once a round. `idle` has the stages in which no worker has work.
+
+        `delayed` says that a tokenizer has long held a costly request, or a batch that it sends in slices.
+        """
         self._round += 1
         for state, watch in self._watched.values():
             self._observe(state, watch)
+            if delayed and (not watch.accepted or state.record.num_prompts > LARGE_BATCH):
+                watch.delayed = self._round
         lost = []
         for state, watch in self._watched.values():
             tokens = sum(sample.tokens for sample in state.samples)
@@ -92,17 +101,22 @@ class Watchdog:
             watch.queued = entered
 
     def _pass(self, queue: str, watch: _Watch) -> None:
-        self._passed[queue] = max(self._passed.get(queue, 0), watch.queued)
+        key = queue, watch.subqueue
+        self._passed[key] = max(self._passed.get(key, 0), watch.queued)
+
+    def _is_overtaken(self, queue: str, watch: _Watch) -> bool:
+        return (
+            self._passed.get((queue, watch.subqueue), 0) >= max(watch.queued, watch.delayed) + OVERTAKE_ROUNDS
+        )
 
     def _is_suspect(self, state: ReqState, watch: _Watch, idle: Collection[Stage]) -> bool:
         if state.ended or state.parked:
             return False
         if not watch.accepted:
-            return "tokenizer" in idle or self._passed.get("requests", 0) >= watch.queued + OVERTAKE_ROUNDS
+            return "tokenizer" in idle or self._is_overtaken("requests", watch)
         unclaimed = {sample.index // state.n for sample in state.samples} - watch.claimed
         return "executor" in idle or any(
-            self._passed.get(queue, 0) >= watch.queued + OVERTAKE_ROUNDS
-            for queue in _job_queues(watch, unclaimed)
+            self._is_overtaken(queue, watch) for queue in _job_queues(watch, unclaimed)
         )
 
 

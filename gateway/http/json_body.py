@@ -9,6 +9,7 @@ import json
 import math
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple, Self, TypeVar
 
 import msgspec
@@ -20,6 +21,7 @@ from starlette.responses import Response
 from tokenbus.gateway.errors import ApiError, invalid, missing, refusal
 from tokenbus.gateway.http.uploads import SHARE, read_body
 from tokenbus.gateway.limits import MAX_CONTAINERS, MAX_DEPTH, MAX_VALUES
+from tokenbus.schemas.codec import UNREADABLE
 from tokenbus.schemas.params import MAX_GRAMMAR_LENGTH
 
 T = TypeVar("T")
@@ -32,6 +34,10 @@ _SUBSCRIPTS = re.compile(r"(\[[^\[\]]*\])+$")
 
 BYTES_PER_VALUE, BYTES_PER_CONTAINER = 64, 256
 """Roughly what each takes in memory, once decoded."""
+NARROW_COPIES, WIDE_COPIES = 4, 10
+"""Text is held as bytes, as a string and as a message, in buffers with room to grow. One emoji gives a whole
+string four bytes a character, and encoding that string takes as much again.
+"""
 EXCERPT = 24
 
 _NOT_MARKS = bytes(set(range(256)) - set(b'"[]{},:'))
@@ -49,12 +55,31 @@ async def read_fields(http: Request) -> dict[str, Any]:
     """The body's JSON object, whatever its content type. A null field counts as absent, and 5.0 as 5."""
     share = SHARE.get()
     body = await read_body(http, share)
-    bound = Size.of(body.translate(None, _NOT_MARKS))
-    await share.grow_to(len(body) + bound.memory)
-    fields = decode(body, may_be_too_large=bound.excess is not None)
+    if share.is_large:  # On a thread, so that the loop waits only for single calls into C.
+        bound, copies = await share.uploads.work_aside(_measure, body)
+        await share.grow_to(copies * len(body) + bound.memory)
+        fields = await share.uploads.work_aside(_decode_large, body, bound)
+    else:
+        bound, copies = _measure(body)
+        await share.grow_to(copies * len(body) + bound.memory)
+        fields = decode(body, may_be_too_large=bound.excess is not None)
     if not isinstance(fields, dict):
         raise refusal("The request body must be a JSON object.")
     return present(fields)
+
+
+def _measure(body: bytearray) -> tuple["Size", int]:
+    """A bound on the body's values, and how many times its length the text takes on its way to the bus."""
+    is_narrow = body.isascii() and b"\\u" not in body
+    return Size.of(body.translate(None, _NOT_MARKS)), NARROW_COPIES if is_narrow else WIDE_COPIES
+
+
+def _decode_large(body: bytearray, bound: "Size") -> object:
+    """msgspec needs no copy of the whole text, but it reads only UTF-8, and explains less."""
+    if bound.excess is None:
+        with suppress(*UNREADABLE):
+            return _sanitized(msgspec.json.decode(body), "", 0)
+    return decode(body, may_be_too_large=bound.excess is not None)
 
 
 def decode(body: bytes | bytearray, *, may_be_too_large: bool = True) -> object:

@@ -1,12 +1,16 @@
 """Takes in request bodies under one cap on memory, however many arrive at once.
 
-A large body has a share of the room from its first bytes until the tokenizer has answered. When the room is
-full, the others are not read, so TCP holds them back at their clients. The oldest share may always grow,
-so somebody can always finish.
+A body has a share of the room from its first bytes until the tokenizer has answered. When the room is full,
+the others are not read, so TCP holds them back at their clients. One share at a time may overdraw, so that
+somebody can always finish, and tenants take turns at that. Huge bodies leave most of the room to the rest.
 """
 
 import asyncio
+import itertools
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextvars import ContextVar
+from typing import TypeVar
 
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Receive, Scope, Send
@@ -14,8 +18,14 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from tokenbus.gateway.errors import ApiError, refusal
 from tokenbus.gateway.limits import BODY_ROOM_BYTES, MAX_BODY_BYTES, MAX_UPLOAD_SECONDS
 
+T = TypeVar("T")
+
 SMALL_BYTES = 2**18
 """A body up to this size never waits for room, since its connection's buffer would hold as much."""
+LARGE_BYTES = 2**20
+"""A longer body is decoded and sent aside, so that no other waits for it."""
+HUGE_BYTES = 2**22
+"""A body that may be longer than this waits once a quarter of the room is in use."""
 
 SHARE: "ContextVar[Share]" = ContextVar("share")
 """The share of the call that this task is serving."""
@@ -26,38 +36,67 @@ class Uploads:
 
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
-        self.sizes: dict[Share, int] = {}
-        """The bytes of each share, oldest share first."""
         self.used = 0
-        self.freed = asyncio.Event()
+        self._thread = ThreadPoolExecutor(1, "bodies")
+        self._overdrawn: Share | None = None
+        self._waiting: dict[Share, tuple[int, asyncio.Future[None]]] = {}
+        self._overdrafts = itertools.count(1)
+        self._last_overdraft: dict[str, int] = {}
+        """By tenant."""
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        SHARE.set(share := Share(self))
+        SHARE.set(share := Share(self, scope.get("state", {}).get("tenant", "")))
         try:
             await self._app(scope, receive, send)
         finally:
             share.give_back()
 
+    async def work_aside(self, work: Callable[..., T], *arguments: object) -> T:
+        return await asyncio.get_running_loop().run_in_executor(self._thread, work, *arguments)
+
+    async def grow(self, share: "Share", size: int) -> None:
+        if not self._grant(share, size):
+            self._waiting[share] = size, (granted := asyncio.get_running_loop().create_future())
+            try:
+                await granted
+            finally:
+                self._waiting.pop(share, None)
+
+    def free(self, share: "Share") -> None:
+        self.used -= share.size
+        share.size = 0
+        if self._overdrawn is share:
+            self._overdrawn = None
+        for waiter in sorted(self._waiting, key=lambda one: self._last_overdraft.get(one.tenant, 0)):
+            size, granted = self._waiting[waiter]
+            if not granted.done() and self._grant(waiter, size):
+                granted.set_result(None)
+
+    def _grant(self, share: "Share", size: int) -> bool:
+        if self._overdrawn is not share and self.used - share.size + size > share.room:
+            if self._overdrawn is not None:
+                return False
+            self._overdrawn, self._last_overdraft[share.tenant] = share, next(self._overdrafts)
+        self.used += size - share.size
+        share.size = size
+        return True
+
 
 class Share:
-    def __init__(self, room: Uploads) -> None:
-        self._room = room
+    def __init__(self, uploads: Uploads, tenant: str) -> None:
+        self.uploads, self.tenant = uploads, tenant
+        self.size = 0
+        self.room = BODY_ROOM_BYTES
+        """How much of the room may be in use for it to grow."""
+        self.is_large = False
 
     async def grow_to(self, size: int) -> None:
-        if size <= SMALL_BYTES:
-            return
-        room = self._room
-        more = size - room.sizes.setdefault(self, 0)
-        while room.used + more > BODY_ROOM_BYTES and next(iter(room.sizes)) is not self:
-            room.freed.clear()
-            await room.freed.wait()
-        room.sizes[self] = size
-        room.used += more
+        if size > SMALL_BYTES:
+            await self.uploads.grow(self, size)
 
     def give_back(self) -> None:
-        if (size := self._room.sizes.pop(self, None)) is not None:
-            self._room.used -= size
-            self._room.freed.set()
+        if self.size:
+            self.uploads.free(self)
 
 
 async def read_body(http: Request, share: Share) -> bytearray:
@@ -67,6 +106,8 @@ async def read_body(http: Request, share: Share) -> bytearray:
     if (coding := http.headers.get("content-encoding", "")).lower() not in ("", "identity", "utf-8"):
         message = f"The request body is compressed with `{coding:.40}`. Send it without Content-Encoding."
         raise refusal(message, status=415)
+    if not 0 < announced <= HUGE_BYTES:
+        share.room //= 4
     body, clock = bytearray(), asyncio.get_running_loop().time
     try:
         async with asyncio.timeout(MAX_UPLOAD_SECONDS) as timeout:
@@ -83,6 +124,7 @@ async def read_body(http: Request, share: Share) -> bytearray:
         raise refusal("The request body was cut short.") from None
     except TimeoutError:
         raise refusal(f"The request body took over {MAX_UPLOAD_SECONDS} s to arrive.", status=408) from None
+    share.is_large = len(body) > LARGE_BYTES
     return body
 
 

@@ -13,6 +13,7 @@ from tokenbus.gateway.models.broadcast import Broadcaster
 from tokenbus.gateway.multimodal import ImageLoader
 from tokenbus.gateway.observability.metrics import MetricsCollector, RequestMetrics
 from tokenbus.infra.bus import TEXT, Bus, BusError, Cursor, Membership
+from tokenbus.infra.bus.subqueues import keep_subqueues_open, open_subqueues
 from tokenbus.infra.runtime.heartbeat import Vitals, beat, status_of
 from tokenbus.infra.settings import Settings
 from tokenbus.infra.tasks import cancel
@@ -75,6 +76,7 @@ class Pipeline:
         pipeline.discovered = discovered
         if card.vision is not None:
             pipeline._backpressure.store_bytes = await bus.object_capacity()
+        await bus.link.retry(lambda: open_subqueues(bus.link, pipeline.dispatcher.shares.subqueues))
         await pipeline.collector.inherit()
         await pipeline.adapters.read()
         with suppress(
@@ -92,6 +94,7 @@ class Pipeline:
             upkeep.run(),
             upkeep.poll_logs(),
             self.collector.run(),
+            keep_subqueues_open(self.bus.link, self.dispatcher.shares.subqueues),
             heart,
         )
         async with asyncio.TaskGroup() as tasks:

@@ -107,7 +107,7 @@ class Call:
     def track(self, request: AnyRequest, record: RequestRecord, metrics: RequestMetrics) -> OnSettled:
         """This call submits `request`. The dispatcher is to call the result when the request has ended."""
         self._identify(record, metrics)
-        return partial(self._settled, request.prompts)
+        return partial(self._settled, request.prompts if self._exporters.max_prompt_length else [])
 
     def read(self, record: RequestRecord, metrics: RequestMetrics) -> None:
         """This call reads an earlier request. A POST has a request of its own to be named after."""

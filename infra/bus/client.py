@@ -12,6 +12,7 @@ import logging
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
+from itertools import product
 from typing import NamedTuple, Self
 
 from tokenbus.infra.bus.cursor import Cursor
@@ -19,13 +20,15 @@ from tokenbus.infra.bus.declare import declare, declare_at_start
 from tokenbus.infra.bus.link import TRANSIENT, BusError, Link
 from tokenbus.infra.bus.membership import Membership
 from tokenbus.infra.bus.outbox import Outbox
-from tokenbus.infra.bus.queue import CONSUMER, CONSUMER_CONFIG, Puller
+from tokenbus.infra.bus.queue import Puller
 from tokenbus.infra.bus.queue_repair import QueueRepair, count_unfinished
 from tokenbus.infra.bus.streams import ALL, QUEUES, Log, Queue, Stream, Streams
+from tokenbus.infra.bus.subqueues import consumers_of
 from tokenbus.infra.errors import StartupError
 from tokenbus.infra.settings import Settings
 from tokenbus.infra.tasks import cancel
 from tokenbus.schemas.base import Message
+from tokenbus.schemas.requests import MAX_SUBQUEUES
 
 logger = logging.getLogger(__name__)
 
@@ -46,10 +49,9 @@ class Bus:
         self.streams = link.streams
         self.outbox = Outbox(link)
         self._redeclaring: asyncio.Task[None] | None = None
-        for queue in QUEUES:
-            link.nc.before_request[self.streams.subject(queue)] = QueueRepair(
-                link, queue, CONSUMER_CONFIG
-            ).rewind
+        for queue, number in product(QUEUES, range(MAX_SUBQUEUES)):
+            subject = self.streams.subqueue(queue, number)
+            link.nc.before_request[subject] = QueueRepair(link, queue, number).rewind
 
     @classmethod
     async def connect(cls, settings: Settings, name: str, *, refit: bool = False) -> Self:
@@ -96,9 +98,14 @@ class Bus:
         parts = [self.outbox.put(subject, part) for subject, part in self.streams.address(message)]
         return max([await stored for stored in parts], default=0)
 
-    def post(self, message: Message, after: Sequence[asyncio.Future[int]] = ()) -> list[asyncio.Future[int]]:
+    def post(
+        self, message: Message, after: Sequence[asyncio.Future[int]] = (), *, aside: bool = False
+    ) -> list[asyncio.Future[int]]:
         """`send` without waiting: a future for each subject. Failures are logged. See `outbox.full`."""
-        parts = [self.outbox.put(subject, part, after) for subject, part in self.streams.address(message)]
+        parts = [
+            self.outbox.put(subject, part, after, aside=aside)
+            for subject, part in self.streams.address(message)
+        ]
         for stored in parts:
             stored.add_done_callback(self._log_failure)
         return parts
@@ -117,8 +124,8 @@ class Bus:
         info = await self.link.retry(lambda: self.link.js.stream_info(f"OBJ_{self.streams.objects}"))
         return info.config.max_bytes or 0
 
-    def puller(self, queue: Queue) -> Puller:
-        return Puller(self.link, queue)
+    def puller(self, queue: Queue, subqueue: int = 0, *, fetches: bool = True) -> Puller:
+        return Puller(self.link, queue, subqueue, fetches=fetches)
 
     async def membership(self) -> Membership:
         """Start to track the workers' heartbeats. Call it once."""
@@ -130,16 +137,17 @@ class Bus:
         """Ask the broker. Raises BusError, within a second, if the broker is away."""
         if not self.connected:
             raise BusError("the broker is away")
-        asks = (self.link.js.consumer_info(self.streams.stream(queue), CONSUMER, 1.0) for queue in QUEUES)
         try:
-            requests, *jobs = (info.num_pending or 0 for info in await asyncio.gather(*asks))
+            async with asyncio.timeout(1.0):
+                queues = await asyncio.gather(*(consumers_of(self.link, queue) for queue in QUEUES))
         except TRANSIENT as error:
             raise BusError(f"the broker does not answer ({error})") from error
+        requests, *jobs = (sum(info.num_pending or 0 for info in consumers) for consumers in queues)
         return Backlog(requests, sum(jobs))
 
     async def unfinished(self) -> int:
         """How many requests and jobs wait or run. It is tried once."""
-        return sum([await count_unfinished(self.link, queue, CONSUMER) for queue in QUEUES])
+        return sum([await count_unfinished(self.link, queue) for queue in QUEUES])
 
     def _log_failure(self, stored: asyncio.Future[int]) -> None:
         if not stored.cancelled() and (error := stored.exception()) is not None:

@@ -13,9 +13,9 @@ from nats.js import api
 from nats.js.errors import APIError, NotFoundError, ServiceUnavailableError
 
 from tokenbus.infra.bus.link import RETRY_WAIT, TRANSIENT, Link
-from tokenbus.infra.bus.queue import CONSUMER, CONSUMER_CONFIG
 from tokenbus.infra.bus.retention import Allotment, least_room, scale_for, scale_for_disk, scales
 from tokenbus.infra.bus.streams import DUPLICATE_WINDOW, MIB, QUEUES, Streams
+from tokenbus.infra.bus.subqueues import CONSUMER, create_consumer
 from tokenbus.infra.errors import StartupError
 from tokenbus.infra.process.broker import embedded_folder
 from tokenbus.infra.process.disk import ROOM_TO_RUN
@@ -69,7 +69,7 @@ async def declare(link: Link, settings: Settings, *, refit: bool = False, starti
         try:
             await link.js.consumer_info(link.streams.stream(queue), CONSUMER)
         except NotFoundError:
-            await link.js.add_consumer(link.streams.stream(queue), CONSUMER_CONFIG)
+            await create_consumer(link, queue, 0)
 
 
 @asynccontextmanager

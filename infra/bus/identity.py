@@ -15,8 +15,8 @@ from nats.aio.msg import Msg
 from nats.js.errors import KeyNotFoundError, KeyWrongLastSequenceError
 
 from tokenbus.infra.bus.client import Bus
-from tokenbus.infra.bus.queue import CONSUMER
 from tokenbus.infra.bus.streams import JOBS, PRIORITY_JOBS, SAMPLED, SNAPSHOTS, TOKENS
+from tokenbus.infra.bus.subqueues import consumers_of
 from tokenbus.infra.errors import StartupError
 from tokenbus.schemas.base import FORMAT_VERSION
 from tokenbus.schemas.codec import UNREADABLE
@@ -105,10 +105,8 @@ async def _obstacle(bus: Bus, stage: str | None) -> str | None:
     if stage == "tokenizer":  # a request is tokenized whole or not at all
         return None
     if stage == "executor":  # a job that no executor has begun suits any weights
-        asks = [
-            partial(bus.link.js.consumer_info, bus.streams.stream(q), CONSUMER) for q in (JOBS, PRIORITY_JOBS)
-        ]
-        unfinished = any([(await bus.link.retry(ask)).num_ack_pending for ask in asks])
+        queues = [await bus.link.retry(partial(consumers_of, bus.link, q)) for q in (JOBS, PRIORITY_JOBS)]
+        unfinished = any(one.num_ack_pending for consumers in queues for one in consumers)
     else:
         unfinished = await has_unfinished_work(bus)
     return "the unfinished requests" if unfinished else None

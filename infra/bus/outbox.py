@@ -43,7 +43,8 @@ class _Lane:
 class Outbox:
     def __init__(self, link: Link) -> None:
         self._link = link
-        self._lanes: dict[str, _Lane] = {}
+        self._lanes: dict[tuple[str, bool], _Lane] = {}
+        self._withdrawn: set[asyncio.Future[int]] = set()
         self._in_flight: dict[str, asyncio.Semaphore] = defaultdict(lambda: asyncio.Semaphore(MAX_IN_FLIGHT))
         self._id_prefix = secrets.token_hex(8)
         self._ids = itertools.count()
@@ -70,20 +71,32 @@ class Outbox:
             await self._freed.wait()
 
     def put(
-        self, subject: str, message: Message, after: Sequence[asyncio.Future[int]] = ()
+        self,
+        subject: str,
+        message: Message,
+        after: Sequence[asyncio.Future[int]] = (),
+        *,
+        aside: bool = False,
     ) -> asyncio.Future[int]:
         """Queue a message, to go out once `after` are stored.
 
-        The future gives its position once it is stored. Cancelling that withdraws nothing.
+        The future gives its position once it is stored. Cancelling that withdraws nothing. Messages that
+        go `aside` keep their order only among themselves, so that a large one holds up no small one.
         """
-        lane = self._lanes.get(subject)
+        lane = self._lanes.get((subject, aside))
         if lane is None:
-            lane = self._lanes[subject] = _Lane()
-            lane.task = asyncio.create_task(self._drain(subject, lane))
+            lane = self._lanes[subject, aside] = _Lane()
+            lane.task = asyncio.create_task(self._drain(subject, aside, lane))
         stored: asyncio.Future[int] = asyncio.get_running_loop().create_future()
         lane.waiting.append(_Entry(message, stored, after))
         self._pending += 1
         return stored
+
+    def withdraw(self, stored: asyncio.Future[int]) -> None:
+        """Skip a message that is no batch, unless it is on its way. Its position is then 0."""
+        if not stored.done():
+            self._withdrawn.add(stored)
+            stored.add_done_callback(self._withdrawn.discard)
 
     async def flush(self) -> None:
         """Wait until all that has been put so far is stored, also what its sender has stopped waiting for."""
@@ -101,7 +114,7 @@ class Outbox:
             lane.settled += len(lane.waiting)
         self._freed.set()
 
-    async def _drain(self, subject: str, lane: _Lane) -> None:
+    async def _drain(self, subject: str, aside: bool, lane: _Lane) -> None:
         in_flight = self._in_flight[subject.rpartition(".")[0]]
         while lane.waiting:
             lane.since = time.monotonic()
@@ -111,7 +124,8 @@ class Outbox:
             async with in_flight:
                 message, count = _merge_front(lane)
                 try:
-                    outcome = await self._publish(subject, message)
+                    is_wanted = lane.waiting[0].stored not in self._withdrawn
+                    outcome = await self._publish(subject, message) if is_wanted else 0
                 except Exception as error:
                     outcome = error
             for _ in range(count):
@@ -125,7 +139,7 @@ class Outbox:
             lane.settled += count
             self._pending -= count
             self._freed.set()
-        del self._lanes[subject]
+        del self._lanes[subject, aside]
 
     async def _publish(self, subject: str, message: Message) -> int:
         link = self._link

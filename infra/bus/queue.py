@@ -7,29 +7,24 @@ import asyncio
 import json
 import time
 from collections.abc import AsyncGenerator, Awaitable, Callable
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from dataclasses import dataclass
-
-from nats.js import api
 
 from tokenbus.infra.bus.inbox import Inbox, status_code
 from tokenbus.infra.bus.link import RETRY_WAIT, Link
 from tokenbus.infra.bus.queue_repair import QueueRepair
 from tokenbus.infra.bus.streams import Queue
+from tokenbus.infra.bus.subqueues import consumer_name
 from tokenbus.infra.tasks import cancel
 from tokenbus.schemas.base import Message
+from tokenbus.schemas.codec import CodecError, ObjectRef, decode
 from tokenbus.schemas.requests import TokenizedGenerateReqInput
 
-CONSUMER = "workers"
-LEASE = 3.0
 RENEW_INTERVAL = 0.75
 PULL_EXPIRY = 1.0
 BRIEF_EXPIRY = 0.005
 EXPIRED = "408"
-
-CONSUMER_CONFIG = api.ConsumerConfig(
-    durable_name=CONSUMER, ack_policy=api.AckPolicy.EXPLICIT, ack_wait=LEASE, max_ack_pending=-1
-)
+MAX_REFERENCE_BYTES = 128
 
 
 class Leftovers(int):
@@ -48,11 +43,13 @@ class Delivery:
     link: Link
     reply: str
     stored_time: float
+    size: int
+    """The bytes that the queue holds of it."""
     disposable: bytes = b""
-    """The payload, if it has images. `ack` deletes its object, or images would crowd out all others."""
+    """The payload, if it has images or was not fetched. `ack` deletes its object, to make room."""
 
     async def renew(self) -> None:
-        """Keep the message for another LEASE seconds."""
+        """Keep the message for another lease."""
         await self.link.tell(self.reply, b"+WPI")
 
     async def give_back(self) -> None:
@@ -70,15 +67,25 @@ def _has_tiles(message: Message) -> bool:
     return isinstance(message, TokenizedGenerateReqInput) and bool(message.tiles)
 
 
+def _reference_in(payload: bytes) -> ObjectRef | None:
+    with suppress(CodecError):
+        if len(payload) <= MAX_REFERENCE_BYTES and isinstance(message := decode(payload), ObjectRef):
+            return message
+    return None
+
+
 class Puller:
-    def __init__(self, link: Link, queue: Queue) -> None:
+    def __init__(self, link: Link, queue: Queue, subqueue: int, *, fetches: bool = True) -> None:
+        """Unless it `fetches`, it delivers a large message as its `ObjectRef`, and none waits behind that."""
         self._link = link
+        self._fetches = fetches
         self._queue = queue
-        self._subject = f"$JS.API.CONSUMER.MSG.NEXT.{link.streams.stream(queue)}.{CONSUMER}"
+        self._subqueue = subqueue
+        self._subject = f"$JS.API.CONSUMER.MSG.NEXT.{link.streams.stream(queue)}.{consumer_name(subqueue)}"
 
     async def deliveries(self, wanted: Callable[[], Awaitable[int]]) -> AsyncGenerator[Delivery, None]:
         """Yield messages as they arrive. Before each pull, `wanted` waits for room and says how many."""
-        clearing = asyncio.create_task(QueueRepair(self._link, self._queue, CONSUMER_CONFIG).run())
+        clearing = asyncio.create_task(QueueRepair(self._link, self._queue, self._subqueue).run())
         try:
             async with aclosing(self._pull(wanted)) as deliveries:
                 async for delivery in deliveries:
@@ -101,15 +108,17 @@ class Puller:
                     due = time.monotonic() + expiry
                     while owed and (msg := await inbox.expect(due)) and not status_code(msg):
                         owed -= 1
-                        message = await link.unpack(msg.data, self._queue.carries)
+                        reference = None if self._fetches else _reference_in(msg.data)
+                        message = reference or await link.unpack(msg.data, self._queue.carries)
                         if message is None:
                             await link.tell(msg.reply)
                         else:
                             link.counters["received"] += 1
                             meta = msg.metadata
                             position, stored = meta.sequence.stream, meta.timestamp.timestamp()
-                            count, own = meta.num_delivered, msg.data if _has_tiles(message) else b""
-                            yield Delivery(message, position, count, link, msg.reply, stored, own)
+                            count, size = meta.num_delivered, len(msg.data)
+                            own = msg.data if reference or _has_tiles(message) else b""
+                            yield Delivery(message, position, count, link, msg.reply, stored, size, own)
                     if msg is None:
                         break  # the pull may still be open, so leave its inbox
                     if status_code(msg) not in (None, EXPIRED):

@@ -13,12 +13,14 @@ import asyncio
 import json
 import logging
 from contextlib import suppress
+from functools import partial
 
 from nats.js import api
 from nats.js.errors import NotFoundError
 
 from tokenbus.infra.bus.link import API_TIMEOUT, TRANSIENT, Link
 from tokenbus.infra.bus.streams import Queue
+from tokenbus.infra.bus.subqueues import consumer_name, consumers_of, create_consumer
 
 logger = logging.getLogger(__name__)
 
@@ -27,9 +29,10 @@ REPAIR_INTERVAL = 2.0
 
 
 class QueueRepair:
-    def __init__(self, link: Link, queue: Queue, consumer: api.ConsumerConfig) -> None:
-        self._link, self._config, self._consumer = link, consumer, consumer.durable_name or ""
-        self._stream, self._subject = link.streams.stream(queue), link.streams.subject(queue)
+    def __init__(self, link: Link, queue: Queue, subqueue: int = 0) -> None:
+        self._link, self._consumer = link, consumer_name(subqueue)
+        self._create = partial(create_consumer, link, queue, subqueue)
+        self._stream, self._subject = link.streams.stream(queue), link.streams.subqueue(queue, subqueue)
         self._rewinding = asyncio.Lock()
         self._rewound_at: int | None = None
         """The connection's count of reconnects when the consumer was last compared with the queue's end."""
@@ -49,7 +52,7 @@ class QueueRepair:
                 if not replicated and _delivered(info) > (await js.stream_info(self._stream)).state.last_seq:
                     logger.warning("the broker has lost the latest messages of %s", self._stream)
                     await js.delete_consumer(self._stream, self._consumer)
-                    await self._link.retry(lambda: js.add_consumer(self._stream, self._config))
+                    await self._link.retry(self._create)
             self._rewound_at = reconnects
 
     async def run(self) -> None:
@@ -65,7 +68,7 @@ class QueueRepair:
         try:
             info = await self._link.js.consumer_info(self._stream, self._consumer)
         except NotFoundError:  # a process died as it rewound
-            info = await self._link.js.add_consumer(self._stream, self._config)
+            info = await self._create()
         if (epoch := (reconnects, info.cluster.leader if info.cluster else None)) != self._epoch:
             await self._clear_leases(info)
             self._epoch, self._doubtful_to = epoch, _delivered(info)
@@ -97,15 +100,18 @@ class QueueRepair:
                 await self._link.nc.request(f"$JS.API.STREAM.MSG.DELETE.{self._stream}", request, API_TIMEOUT)
 
 
-async def count_unfinished(link: Link, queue: Queue, consumer: str) -> int:
+async def count_unfinished(link: Link, queue: Queue) -> int:
     """A queue's messages, without those that a crash has brought back. It changes nothing."""
-    stream = link.streams.stream(queue)
-    state = (await link.js.stream_info(stream)).state
+    state = (await link.js.stream_info(link.streams.stream(queue))).state
     try:
-        info = await link.js.consumer_info(stream, consumer)
+        consumers = await consumers_of(link, queue)
     except NotFoundError:
         return state.messages
-    return min(state.messages, max(state.last_seq - _delivered(info), 0) + (info.num_ack_pending or 0))
+    waiting = sum(
+        (one.num_pending or 0) if one.config.filter_subject else max(state.last_seq - _delivered(one), 0)
+        for one in consumers
+    )
+    return min(state.messages, waiting + sum(one.num_ack_pending or 0 for one in consumers))
 
 
 def _delivered(info: api.ConsumerInfo) -> int:

@@ -17,8 +17,8 @@ from nats.js.errors import NotFoundError
 from tokenbus.infra.bus.client import Bus
 from tokenbus.infra.bus.cursor import Cursor
 from tokenbus.infra.bus.link import TRANSIENT, BusError
-from tokenbus.infra.bus.queue import CONSUMER
 from tokenbus.infra.bus.streams import CONTROL, LABELS, PROMPTS, RECORDS, Log, Queue, Stream
+from tokenbus.infra.bus.subqueues import consumers_of
 from tokenbus.schemas.base import Message
 from tokenbus.schemas.ids import label_key
 from tokenbus.schemas.records import LabelRecord, PromptRecord, RequestRecord
@@ -43,7 +43,7 @@ class QueueState(NamedTuple):
     held: int
     """Delivered, and not acknowledged."""
     delivered: int
-    """The position of the latest message that was delivered."""
+    """The position up to which every message has been delivered."""
     done: int
     """Acknowledged since the queue was made."""
 
@@ -151,13 +151,14 @@ async def position_at(bus: Bus, log: Stream, moment: float) -> int:
 
 
 async def queue_state(bus: Bus, queue: Queue) -> QueueState:
-    info = await fail_fast(bus, lambda: bus.link.js.consumer_info(bus.streams.stream(queue), CONSUMER))
+    consumers = await fail_fast(bus, lambda: consumers_of(bus.link, queue))
     state = (await stream_info(bus, queue)).state
-    waiting = min(info.num_pending or 0, state.messages)
+    waiting = min(sum(one.num_pending or 0 for one in consumers), state.messages)
+    delivered = {one.delivered.stream_seq if one.delivered else 0: one.num_pending for one in consumers}
     return QueueState(
         waiting=waiting,
-        held=min(info.num_ack_pending or 0, state.messages - waiting),
-        delivered=info.delivered.stream_seq if info.delivered else 0,
+        held=min(sum(one.num_ack_pending or 0 for one in consumers), state.messages - waiting),
+        delivered=min((position for position, left in delivered.items() if left), default=max(delivered)),
         done=state.last_seq - state.messages,
     )
 

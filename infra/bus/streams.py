@@ -137,6 +137,13 @@ class Streams:
             return f"$KV.{self.state}.{stream.name}"
         return f"tokenbus.{self.namespace}.{stream.name}.{key}"
 
+    def any_subject(self, stream: Stream) -> str:
+        """A wildcard for all of the stream's keys."""
+        return f"tokenbus.{self.namespace}.{stream.name}.*"
+
+    def subqueue(self, queue: Queue, number: int) -> str:
+        return self.subject(queue, number or ALL)
+
     def address(self, message: Message) -> list[tuple[str, Message]]:
         """Where a message goes. A batch is divided, with its rows kept in order."""
         match message:
@@ -148,9 +155,9 @@ class Streams:
             case Claim() | HolderNote() | AbortReq() | EndThinkingReq():
                 subject = self.subject(SAMPLED, partition_of(message.rid, PARTITIONS))
             case GenerateReqInput() | EmbeddingReqInput() | TokenizeReqInput():
-                subject = self.subject(REQUESTS)
+                subject = self.subqueue(REQUESTS, message.subqueue)
             case TokenizedGenerateReqInput() | TokenizedEmbeddingReqInput():
-                subject = self.subject(PRIORITY_JOBS if message.priority > 0 else JOBS)
+                subject = self.subqueue(PRIORITY_JOBS if message.priority > 0 else JOBS, message.subqueue)
             case TokenizerVerdict():
                 subject = self.subject(TEXT, message.route)
             case StopReq() | ClaimVerdict():

@@ -5,11 +5,10 @@ its samples have finished. They are read in that order, so one that moves on mea
 """
 
 import asyncio
-from contextlib import aclosing
 
 from tokenbus.infra.bus.client import Bus
-from tokenbus.infra.bus.reads import keyed, stream_info
-from tokenbus.infra.bus.streams import ALL, QUEUES, Queue
+from tokenbus.infra.bus.reads import first_after, stream_info
+from tokenbus.infra.bus.streams import QUEUES, Queue
 from tokenbus.schemas.base import BaseReq, Message
 from tokenbus.schemas.control import AbortReq
 from tokenbus.schemas.ids import request_id_of, sample_id
@@ -37,12 +36,10 @@ async def aborts_of_all(bus: Bus) -> list[AbortReq]:
 
 async def _read(bus: Bus, queue: Queue, first: int, last: int) -> list[AbortReq]:
     aborts = []
-    async with aclosing(keyed(bus, queue, ALL, first - 1)) as messages:
-        async for position, message in messages:
-            if position > last:
-                break
-            if isinstance(message, BaseReq) and (rids := _samples_of(message)):
-                aborts.append(AbortReq(rid=request_id_of(message.rid), route=message.route, rids=rids))
+    while (stored := await first_after(bus, queue, first - 1)) is not None and stored.position <= last:
+        first, message = stored.position + 1, await bus.link.unpack(stored.payload, queue.carries)
+        if isinstance(message, BaseReq) and (rids := _samples_of(message)):
+            aborts.append(AbortReq(rid=request_id_of(message.rid), route=message.route, rids=rids))
     return aborts
 
 

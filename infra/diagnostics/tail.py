@@ -33,7 +33,7 @@ async def watch(
     async with AsyncExitStack() as stack:
         heard: dict[Stream, Subscription] = {}
         for queue in (stream for stream in starts if follow and isinstance(stream, Queue)):
-            heard[queue] = await bus.link.nc.subscribe(bus.streams.subject(queue))
+            heard[queue] = await bus.link.nc.subscribe(bus.streams.any_subject(queue))
         ends = {stream: (await stream_info(bus, stream)).state.last_seq for stream in starts}
         if follow is not None:
             follow()

@@ -1,31 +1,40 @@
 """Runs the tokenizer's logic on the queue of requests.
 
-A request is acknowledged only once its outputs are stored. The logic runs on a thread of its own, so
-that heartbeats and lease renewals go on during a slow request.
+A request is acknowledged only once its outputs are stored. The logic runs on other threads, so that
+heartbeats and lease renewals go on. One request of each `Cost` runs at a time, so a plain one waits only for
+other plain ones.
 
-That thread works on one request at a time. Before it begins a suspect (see `schemas.quarantine`), it counts
-the attempt in the broker, so that a crash is blamed on that request and not on those held with it.
+A suspect (see `schemas.quarantine`) runs alone. Before it begins, the worker counts the attempt in the
+broker, so that a crash is blamed on that request and not on those held with it.
 """
 
 import asyncio
 import hashlib
 import logging
+import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import aclosing, suppress
+from contextlib import AsyncExitStack, aclosing, suppress
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from functools import partial
 from typing import Any
 
 from msgspec.structs import replace
 from nats.js.errors import KeyNotFoundError
 
-from tokenbus.infra.bus import REQUESTS, Bus, Delivery
+from tokenbus.infra.bus import JOBS, REQUESTS, Bus, Delivery
 from tokenbus.infra.bus.link import Link
 from tokenbus.infra.bus.queue import RENEW_INTERVAL
+from tokenbus.infra.bus.subqueues import delivered_up_to, subqueues_of
+from tokenbus.infra.runtime.abandoned import Abandoned
 from tokenbus.infra.runtime.heartbeat import Vitals, beat, new_worker_id
+from tokenbus.infra.runtime.turns import Turns
 from tokenbus.infra.tasks import cancel
 from tokenbus.schemas import quarantine
 from tokenbus.schemas.base import BaseReq, Failure, Message
+from tokenbus.schemas.codec import ObjectRef, encode
 from tokenbus.schemas.model import ModelCard
 from tokenbus.schemas.pooling import AnyJob, AnyRequest
 from tokenbus.schemas.records import PromptRecord
@@ -36,9 +45,36 @@ logger = logging.getLogger(__name__)
 Handler = Callable[[Any], list[Message]]
 
 MAX_HELD = 16
+MAX_SLOW = 64
+"""For each subqueue: how many plain requests may be held, and how many others."""
+LARGE_BYTES = 2**16
+SPILLED_BYTES = 2**23
+"""The size that a request is taken to have while it lies in the Object Store."""
+LARGE_BATCH, BATCH_SLICE = 256, 32
+"""A request with more jobs than the first lets them into their queue that many at a time."""
+SLICE_POLL_INTERVAL = 0.02
+DELAYED_AFTER = 1.0
+SWITCH_INTERVAL = 0.0005
+"""How long a thread may wait for the GIL. A plain request needs it dozens of times."""
 DRAIN_TIMEOUT = 10.0
 
 BROKEN = Failure(message="The tokenizer failed on this request. See the server's log.", status=500)
+
+
+class Cost(Enum):
+    PLAIN = auto()
+    SLOW = auto()
+    """Small, but with a grammar to compile or an image to cut."""
+    LARGE = auto()
+
+
+@dataclass(eq=False)
+class _Held:
+    delivery: Delivery
+    subqueue: int
+    cost: Cost
+    since: float = field(default_factory=time.monotonic)
+    busy_since: float | None = None
 
 
 class CrashCounter:
@@ -76,27 +112,33 @@ class CrashCounter:
 
 
 class TokenizerWorker:
-    def __init__(self, bus: Bus, card: ModelCard, handle: Handler) -> None:
+    def __init__(
+        self, bus: Bus, card: ModelCard, handle: Handler, is_slow: Callable[[Message], bool] = lambda _: False
+    ) -> None:
         self._bus = bus
         self._card = card
-        self._handle = handle
-        self._thread = ThreadPoolExecutor(1, "tokenizer")
-        self._held: dict[int, Delivery] = {}
+        self._handle, self._is_slow = handle, is_slow
+        self._turns = {cost: Turns() for cost in Cost}
+        self._threads = ThreadPoolExecutor(len(Cost), "tokenizer")
+        self._abandoned = Abandoned(bus)
+        self._held: dict[int, _Held] = {}
+        self._pulling: list[asyncio.Task[None]] = []
         self._serving: set[asyncio.Task[None]] = set()
         self._freed = asyncio.Event()
         self._draining = asyncio.Event()
-        self._busy_since: float | None = None
 
     async def run(self, on_ready: Callable[[], None]) -> None:
         """Returns once it has drained."""
-        async with asyncio.TaskGroup() as tasks:
+        sys.setswitchinterval(SWITCH_INTERVAL)
+        async with self._abandoned.listening(), asyncio.TaskGroup() as tasks:
             worker = new_worker_id("tokenizer")
             heartbeat = tasks.create_task(beat(self._bus, "tokenizer", worker, self._card, self._vitals))
             renewing = tasks.create_task(self._renew())
-            pulling = tasks.create_task(self._pull(tasks))
+            self._pulling.append(tasks.create_task(self._pull_subqueues(tasks)))
             on_ready()
             await self._draining.wait()
-            cancel(pulling)
+            for task in self._pulling:
+                cancel(task)
             with suppress(TimeoutError):  # what is left is delivered again
                 async with asyncio.timeout(DRAIN_TIMEOUT):
                     while self._held:
@@ -108,77 +150,140 @@ class TokenizerWorker:
     def drain(self) -> None:
         self._draining.set()
 
-    async def _pull(self, tasks: asyncio.TaskGroup) -> None:
-        async with aclosing(self._bus.puller(REQUESTS).deliveries(self._wanted)) as deliveries:
-            async for delivery in deliveries:
-                if delivery.position not in self._held:
-                    self._serving.add(task := tasks.create_task(self._serve(delivery)))
-                    task.add_done_callback(self._serving.discard)
-                self._held[delivery.position] = delivery
+    async def _pull_subqueues(self, tasks: asyncio.TaskGroup) -> None:
+        async for number in subqueues_of(self._bus.link, REQUESTS):
+            self._pulling.append(tasks.create_task(self._pull(number, tasks)))
 
-    async def _wanted(self) -> int:
-        while len(self._held) >= MAX_HELD or self._vitals().activity == "stalled":
+    async def _pull(self, subqueue: int, tasks: asyncio.TaskGroup) -> None:
+        puller = self._bus.puller(REQUESTS, subqueue, fetches=False)
+        async with aclosing(puller.deliveries(partial(self._wanted, subqueue))) as deliveries:
+            async for delivery in deliveries:
+                if held := self._held.get(delivery.position):
+                    held.delivery = delivery
+                else:
+                    held = self._held[delivery.position] = _Held(delivery, subqueue, self._cost_of(delivery))
+                    self._serving.add(task := tasks.create_task(self._serve(held)))
+                    task.add_done_callback(self._serving.discard)
+
+    async def _wanted(self, subqueue: int) -> int:
+        while True:
+            costs = [held.cost for held in self._held.values() if held.subqueue == subqueue]
+            plain = costs.count(Cost.PLAIN)
+            room = min(MAX_HELD - plain, MAX_SLOW - (len(costs) - plain))
+            if room > 0 and self._vitals().activity != "stalled":
+                return room
             await self._next_change()
-        return MAX_HELD - len(self._held)
 
     async def _next_change(self) -> None:
         self._freed.clear()
         await self._freed.wait()
 
-    async def _serve(self, delivery: Delivery) -> None:
-        request, loop = delivery.message, asyncio.get_running_loop()
-        assert isinstance(request, BaseReq)
-        is_suspect = quarantine.TOKENIZER.is_suspect(delivery.count - 1)
-        crashes = CrashCounter(self._bus.link, request.rid) if is_suspect else None
+    def _cost_of(self, delivery: Delivery) -> Cost:
+        if _size_of(delivery) > LARGE_BYTES:
+            return Cost.LARGE
         try:
-            outputs = await loop.run_in_executor(self._thread, self._work, request, delivery, crashes, loop)
-            await asyncio.gather(*(stored for output in outputs for stored in self._bus.post(output)))
-            # The prompt is recorded only now, so that it does not delay the first token.
-            jobs = [_as_recorded(output) for output in outputs if isinstance(output, AnyJob)]
-            if jobs and isinstance(request, AnyRequest):
-                record = PromptRecord(
-                    rid=request.rid, route=request.route, request=request, jobs=jobs, card=self._card
-                )
-                await asyncio.wait(self._bus.post(record))
+            return Cost.SLOW if self._is_slow(delivery.message) else Cost.PLAIN
+        except Exception:  # The handler will meet the same fault, and refuse the request.
+            return Cost.SLOW
+
+    async def _serve(self, held: _Held) -> None:
+        request: BaseReq | None = None
+        is_suspect = quarantine.TOKENIZER.is_suspect(held.delivery.count - 1)
+        size = 0 if held.cost is Cost.PLAIN else _size_of(held.delivery)
+        try:
+            async with AsyncExitStack() as turns:
+                for cost in Cost if is_suspect else [held.cost]:
+                    await turns.enter_async_context(self._turns[cost].take(held.subqueue, size))
+                if request := await self._wanted_request(held.delivery):
+                    outputs = await (self._try_alone if is_suspect else self._work)(request, held)
+            if request:
+                await self._send(request, outputs, held)
         except Exception:
             self._bus.counters["errors"] += 1
-            logger.exception("failed on the request at position %d", delivery.position)
-            await self._bus.send(_refusal(request, BROKEN))
-        await self._held[delivery.position].ack()
-        del self._held[delivery.position]
+            logger.exception("failed on the request at position %d", held.delivery.position)
+            if request:
+                await self._bus.send(_refusal(request, BROKEN))
+        await held.delivery.ack()
+        del self._held[held.delivery.position]
         self._freed.set()
 
-    def _work(
-        self,
-        request: BaseReq,
-        delivery: Delivery,
-        crashes: CrashCounter | None,
-        loop: asyncio.AbstractEventLoop,
-    ) -> list[Message]:
-        self._busy_since = time.monotonic()
+    async def _wanted_request(self, delivery: Delivery) -> BaseReq | None:
+        """None if it is garbage, or if its client has left."""
+        message: Message | None = delivery.message
+        if isinstance(message, ObjectRef):
+            message = await self._bus.link.unpack(encode(message), REQUESTS.carries)
+        return message if isinstance(message, BaseReq) and message.rid not in self._abandoned else None
+
+    async def _work(self, request: BaseReq, held: _Held) -> list[Message]:
+        held.busy_since, stored = time.monotonic(), held.delivery.stored_time
         try:
-            lone_crashes = asyncio.run_coroutine_threadsafe(crashes.begin(), loop).result() if crashes else 0
-            if quarantine.TOKENIZER.is_guilty(lone_crashes):
+            outputs = await asyncio.get_running_loop().run_in_executor(self._threads, self._handle, request)
+        finally:
+            held.busy_since = None
+        return [
+            replace(one, request_time=stored) if isinstance(one, TokenizerVerdict) else one for one in outputs
+        ]
+
+    async def _try_alone(self, request: BaseReq, held: _Held) -> list[Message]:
+        crashes = CrashCounter(self._bus.link, request.rid)
+        try:
+            if quarantine.TOKENIZER.is_guilty(await crashes.begin()):
                 logger.error("request %s has crashed tokenizers, and is refused", request.rid)
                 return [_refusal(request, quarantine.TOKENIZER.failure)]
-            return [
-                replace(one, request_time=delivery.stored_time) if isinstance(one, TokenizerVerdict) else one
-                for one in self._handle(request)
-            ]
+            return await self._work(request, held)
         finally:
-            if crashes:
-                asyncio.run_coroutine_threadsafe(crashes.clear(), loop).result()
-            self._busy_since = None
+            await crashes.clear()
+
+    async def _send(self, request: BaseReq, outputs: list[Message], held: _Held) -> None:
+        jobs = [output for output in outputs if isinstance(output, AnyJob)]
+        later = [job for job in jobs[BATCH_SLICE:] if job.priority <= 0] if len(jobs) > LARGE_BATCH else []
+        kept = set(map(id, later))
+        end = await self._store([output for output in outputs if id(output) not in kept])
+        if jobs and isinstance(request, AnyRequest):  # only now, so that it does not delay the first token
+            recorded = [_as_recorded(job) for job in jobs]
+            record = PromptRecord(
+                rid=request.rid, route=request.route, request=request, jobs=recorded, card=self._card
+            )
+            await asyncio.wait(self._bus.post(record))
+        if later:
+            held.cost = Cost.LARGE
+            self._freed.set()
+            await self._send_slices(later, end)
+
+    async def _send_slices(self, jobs: list[AnyJob], first_end: int) -> None:
+        """Keep two slices of a batch in the queue, so that later requests come between its jobs."""
+        link, first, ends = self._bus.link, jobs[0], [0, first_end]
+        for start in range(0, len(jobs), BATCH_SLICE):
+            while not (self._draining.is_set() or first.rid in self._abandoned):
+                if await link.retry(lambda: delivered_up_to(link, JOBS, first.subqueue)) >= ends[-2]:
+                    break
+                await asyncio.sleep(SLICE_POLL_INTERVAL)
+            if first.rid in self._abandoned:
+                return
+            ends.append(await self._store(jobs[start : start + BATCH_SLICE]))
+
+    async def _store(self, messages: Sequence[Message]) -> int:
+        """Returns the position of the last."""
+        positions = await asyncio.gather(*(stored for one in messages for stored in self._bus.post(one)))
+        return positions[-1] if positions else 0
 
     async def _renew(self) -> None:
         while True:
             await asyncio.sleep(RENEW_INTERVAL)
             if self._vitals().activity != "stalled":
-                for delivery in list(self._held.values()):
-                    await delivery.renew()
+                for held in list(self._held.values()):
+                    await held.delivery.renew()
 
     def _vitals(self) -> Vitals:
-        return Vitals(busy_since=self._busy_since, tables={"requests": len(self._held)})
+        held, lately = self._held.values(), time.monotonic() - DELAYED_AFTER
+        return Vitals(
+            busy_since=min((one.busy_since for one in held if one.busy_since), default=None),
+            tables={"requests": len(held), "delayed": sum(one.since < lately for one in held)},
+        )
+
+
+def _size_of(delivery: Delivery) -> int:
+    return SPILLED_BYTES if isinstance(delivery.message, ObjectRef) else delivery.size
 
 
 def _as_recorded(job: AnyJob) -> AnyJob:

@@ -16,7 +16,7 @@ from tokenbus.schemas.model import Markers
 from tokenbus.schemas.outputs import BatchSampledOutput, Extras, SampleStats
 from tokenbus.schemas.requests import TokenizedGenerateReqInput
 from tokenbus.schemas.status import EngineStatus, SettingValues
-from tokenbus.stages.executor.io.commands import Past
+from tokenbus.stages.executor.io.commands import Past, Source, source_of
 from tokenbus.stages.executor.sampling.grammar import grammar_failure
 from tokenbus.stages.executor.scheduler.plan import StepResult
 from tokenbus.stages.executor.scheduler.scheduler import Scheduler
@@ -53,6 +53,12 @@ class Engine:
         kv = self.scheduler.kv
         compiling = sum(sequence.expected_tokens for sequence in self._compiling)
         return kv.pool.free // len(kv.windows) * kv.block_size - self.scheduler.waiting_tokens - compiling
+
+    @property
+    def waiting(self) -> Counter[Source]:
+        """The samples that wait for their turn. Surplus ones hold back no other job, and do not count."""
+        owed = [sequence for sequence in self.scheduler.waiting if not sequence.place.surplus]
+        return Counter(source_of(sequence.job) for sequence in (*owed, *self._compiling))
 
     def stats(self) -> EngineStatus:
         scheduler = self.scheduler

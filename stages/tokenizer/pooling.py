@@ -65,6 +65,7 @@ class PoolingEncoder:
             pooling=request.pooling,
             priority=request.priority,
             tenant=request.tenant,
+            subqueue=request.subqueue,
             received_time=request.received_time,
         )
 

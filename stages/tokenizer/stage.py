@@ -1,6 +1,7 @@
 """Answers each request with one verdict, and with a job for each prompt if it accepts them all.
 
-It keeps no state between requests, and no request makes it raise.
+It keeps nothing between requests but compiled grammars, and no request makes it raise. Several threads may
+use it at once.
 """
 
 import logging
@@ -25,6 +26,7 @@ from tokenbus.schemas.requests import (
     TokenizedGenerateReqInput,
     TokenizeReqInput,
     TokenizerVerdict,
+    images_of,
 )
 from tokenbus.stages.formats import FORMATS, ToolFormat
 from tokenbus.stages.model.files import chat_templates
@@ -93,6 +95,16 @@ class Tokenizer:
             return [TokenizerVerdict(rid=message.rid, route=message.route, prompts=prompts), *jobs]
         return [TokenizerVerdict(rid=message.rid, route=message.route, failure=failure)]
 
+    def is_slow(self, message: Message) -> bool:
+        """Whether a request may take long however small it is, as it has an image or a new grammar."""
+        if not isinstance(message, GenerateReqInput):
+            return isinstance(message, TokenizeReqInput) and bool(images_of(message.prompt))
+        return any(
+            images_of(prompt)
+            or self._constraints.must_compile(prompt, message.options_of(index).output_format, message.tenant)
+            for index, prompt in enumerate(message.prompts)
+        )
+
     def _tokenize(self, request: TokenizeReqInput) -> PromptInfo:
         self._budgets.budget(request.options)  # Refuses the options for which a chat would be refused.
         limit = max(self._card.max_model_len, MAX_COUNTED_TOKENS)
@@ -116,7 +128,7 @@ class Tokenizer:
                     raise Refusal("The prompt is empty: it encodes to no tokens.", param_of(prompt))
                 shares = index > 0 and options.output_format == request.options_of(index - 1).output_format
                 if not shares or isinstance(prompt, ChatPrompt):
-                    constraint = self._constraints.build(prompt, options.output_format)
+                    constraint = self._constraints.build(prompt, options.output_format, request.tenant)
                 infos.append(self._prompts.describe(encoded, in_full=request.return_prompts))
                 jobs.append(self._job(request, index, encoded, constraint))
         check_reply_size(jobs, self._card, return_prompts=request.return_prompts)
@@ -149,6 +161,7 @@ class Tokenizer:
             adapter=options.adapter,
             priority=terms.priority,
             tenant=request.tenant,
+            subqueue=request.subqueue,
             cache_salt=terms.cache_salt,
             routing_key=terms.routing_key,
             received_time=request.received_time,

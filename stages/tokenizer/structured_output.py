@@ -12,11 +12,13 @@ from llguidance import LLTokenizer, regex_to_lark
 from llguidance.gbnf_to_lark import gbnf_to_lark, is_lark_syntax
 from numpy.typing import NDArray
 
+from tokenbus.schemas.base import Failure
 from tokenbus.schemas.model import ModelCard
 from tokenbus.schemas.requests import ChatPrompt, OutputFormat, Prompt
 from tokenbus.stages.formats import ToolFormat
 from tokenbus.stages.formats.tool_grammar import ToolGrammars
 from tokenbus.stages.model.vocab import Vocab
+from tokenbus.stages.structured_output.cache import GrammarCache, cache_key
 from tokenbus.stages.structured_output.guidance import GrammarError, grammar_tokenizer, start_matcher
 from tokenbus.stages.structured_output.json_schema import Schema, SchemaError, prepare
 from tokenbus.stages.structured_output.lark_builder import JSON_LAYOUT, LarkBuilder
@@ -45,8 +47,28 @@ class ConstraintBuilder:
         self._vocab = vocab
         self._card = card
         self._calls = ToolGrammars(form, vocab.tokenizer.token_to_id, vocab.special_ids) if form else None
+        self._cache = GrammarCache[Constraint | Failure]()
 
-    def build(self, prompt: Prompt, output: OutputFormat | None) -> Constraint:
+    def build(self, prompt: Prompt, output: OutputFormat | None, tenant: str = "") -> Constraint:
+        if (key := _key_of(prompt, output, tenant)) is None:
+            return self._build(prompt, output)
+        if (built := self._cache.get(key)) is None:
+            try:
+                built = self._build(prompt, output)
+            except Refusal as refusal:
+                built = refusal.failure
+            self._cache.put(
+                key, built, len(built.message if isinstance(built, Failure) else built.grammar or "")
+            )
+        if isinstance(built, Failure):
+            raise Refusal(built.message, built.param, built.code)
+        return built
+
+    def must_compile(self, prompt: Prompt, output: OutputFormat | None, tenant: str) -> bool:
+        key = _key_of(prompt, output, tenant)
+        return key is not None and self._cache.get(key) is None
+
+    def _build(self, prompt: Prompt, output: OutputFormat | None) -> Constraint:
         answer, alone = None, None
         if output is not None:
             with _blaming(output.param):
@@ -127,6 +149,16 @@ class ConstraintBuilder:
         """For each token, 1 if a text can begin with it."""
         mask = start_matcher(self._tokenizer, _joined(grammars)).compute_bitmask()
         return np.unpackbits(np.frombuffer(mask, np.uint8), bitorder="little")
+
+
+def _key_of(prompt: Prompt, output: OutputFormat | None, tenant: str) -> bytes | None:
+    """A hash of all that a constraint is built from. None if there is nothing to build."""
+    if not isinstance(prompt, ChatPrompt):
+        return None if output is None else cache_key(tenant, output)
+    if output is None and not prompt.tools:
+        return None
+    choice = prompt.tool_choice, prompt.tool_name, prompt.parallel_tool_calls
+    return cache_key(tenant, output, prompt.tools, choice, prompt.continue_final_message)
 
 
 def _joined(grammars: Sequence[Grammar]) -> str:

@@ -105,11 +105,14 @@ class Stand:
         await http.get("/v1/models")
         return gateway
 
-    async def next_request(self):
+    async def next_request(self, subqueue=0):
         async def one():
             return 1
 
-        async with asyncio.timeout(60), aclosing(self.bus.puller(REQUESTS).deliveries(one)) as deliveries:
+        async with (
+            asyncio.timeout(60),
+            aclosing(self.bus.puller(REQUESTS, subqueue).deliveries(one)) as deliveries,
+        ):
             delivery = await anext(deliveries)
             await delivery.ack()
             return delivery.message

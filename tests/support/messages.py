@@ -43,7 +43,7 @@ def rows(rids, offset=0, token_ids=(7,), kind=BatchSampledOutput, **columns):
     )
 
 
-def job(n=1, priority=0):
+def job(n=1, **fields):
     request = new_request_id()
     return TokenizedGenerateReqInput(
         rid=sample_id(request, 0),
@@ -51,7 +51,7 @@ def job(n=1, priority=0):
         input_ids=[3, 4, 5],
         samples=[Sample(rid=sample_id(request, index), seed=index) for index in range(n)],
         stop=StopParams(max_tokens=5),
-        priority=priority,
+        **fields,
     )
 
 
@@ -64,5 +64,5 @@ def request_record(**fields):
     )
 
 
-def tokenize_request(text, route=ROUTE):
-    return TokenizeReqInput(rid=new_request_id(), route=route, prompt=TextPrompt(text=text))
+def tokenize_request(text, route=ROUTE, **fields):
+    return TokenizeReqInput(rid=new_request_id(), route=route, prompt=TextPrompt(text=text), **fields)

@@ -19,7 +19,7 @@ from tokenbus.gateway.api.common.normalize import Label
 from tokenbus.gateway.dispatch.dispatcher import Dispatcher
 from tokenbus.gateway.dispatch.resume import state_from_log
 from tokenbus.gateway.dispatch.state import ReqState
-from tokenbus.gateway.http.auth import tenant_of
+from tokenbus.gateway.http.auth import all_tenants, tenant_of
 from tokenbus.gateway.http.uploads import SHARE
 from tokenbus.gateway.models.pipeline import Pipeline
 from tokenbus.gateway.observability.calls import CALL
@@ -56,12 +56,12 @@ async def submit(
     labels: Sequence[Label] = (),
 ) -> AsyncIterator[OpenRequest]:
     """`view` has the options that shape the reply. The record keeps them for whoever resumes it."""
-    request = _for_tenant(request, tenant_of(http))
+    request = _for_tenant(request, tenant_of(http), _subqueue(pipeline, http))
     state = pipeline.dispatcher.new_state(request, id_prefix, lifetime, view)
     names = _label_records(state.record, http.headers.get("x-request-id"), labels)
     on_settled = call.track(request, state.record, pipeline.metrics) if (call := CALL.get()) else None
     with _held(pipeline.dispatcher, state, http.receive) as opened:
-        await pipeline.dispatcher.submit(request, state, names, on_settled)
+        await pipeline.dispatcher.submit(request, state, names, on_settled, is_large=_is_large())
         if share := SHARE.get(None):
             share.give_back()
         yield opened
@@ -69,11 +69,16 @@ async def submit(
 
 async def tokenize(pipeline: Pipeline, http: Request, prompt: Prompt, options: GenerateOptions) -> PromptInfo:
     request = TokenizeReqInput(
-        rid=new_request_id(), route=pipeline.route, prompt=prompt, options=options, tenant=tenant_of(http)
+        rid=new_request_id(),
+        route=pipeline.route,
+        prompt=prompt,
+        options=options,
+        tenant=tenant_of(http),
+        subqueue=_subqueue(pipeline, http),
     )
     state = pipeline.dispatcher.new_state(request)
     with _held(pipeline.dispatcher, state, http.receive):
-        await pipeline.dispatcher.submit(request, state)
+        await pipeline.dispatcher.submit(request, state, is_large=_is_large())
     if share := SHARE.get(None):
         share.give_back()
     assert state.verdict is not None
@@ -113,19 +118,27 @@ def _held(dispatcher: Dispatcher, state: ReqState, receive: Receive) -> Iterator
         yield OpenRequest(dispatcher, state, cleanup)
 
 
-def _for_tenant(request: AnyRequest, tenant: str) -> AnyRequest:
+def _for_tenant(request: AnyRequest, tenant: str, subqueue: int) -> AnyRequest:
     """The request as this tenant's. It shares neither cached prefixes nor routing keys with another's."""
     if not tenant:
         return request
     if not isinstance(request, GenerateReqInput):
-        return replace(request, tenant=tenant)
+        return replace(request, tenant=tenant, subqueue=subqueue)
 
     def keys_of(terms: Terms | GenerateReqInput) -> dict[str, str | None]:
         routing_key = terms.routing_key and scoped(tenant, terms.routing_key)
         return {"cache_salt": scoped(tenant, terms.cache_salt), "routing_key": routing_key}
 
     terms = [replace(one, **keys_of(one)) for one in request.terms]
-    return replace(request, tenant=tenant, terms=terms, **keys_of(request))
+    return replace(request, tenant=tenant, subqueue=subqueue, terms=terms, **keys_of(request))
+
+
+def _subqueue(pipeline: Pipeline, http: Request) -> int:
+    return pipeline.dispatcher.shares.subqueue_of(tenant_of(http), all_tenants(http))
+
+
+def _is_large() -> bool:
+    return (share := SHARE.get(None)) is not None and share.is_large
 
 
 def _label_records(request: RequestRecord, header: str | None, labels: Sequence[Label]) -> list[LabelRecord]:

@@ -1,8 +1,11 @@
 """The executor's second thread: it pulls the jobs that the engine has room for, and sends the heartbeat.
 
 Room is both slots and KV cache. A job's size is unknown until it is here, so each pull is sized for jobs like
-the latest. Jobs are renewed while steps advance or are paused. An engine that has stalled takes none, and
-loses the jobs that it has.
+the latest. A full executor still keeps a few jobs of every subqueue waiting, so that the scheduler has each
+API key's next job to choose from.
+
+Jobs are renewed while steps advance or are paused. An engine that has stalled takes none, and loses the jobs
+that it has.
 """
 
 import asyncio
@@ -11,14 +14,15 @@ from contextlib import aclosing, suppress
 from queue import SimpleQueue
 
 from tokenbus.infra.bus import JOBS, PRIORITY_JOBS, Bus, Cursor
-from tokenbus.infra.bus.queue import CONSUMER, RENEW_INTERVAL, Leftovers
+from tokenbus.infra.bus.queue import RENEW_INTERVAL, Leftovers
 from tokenbus.infra.bus.streams import Queue
+from tokenbus.infra.bus.subqueues import consumers_of, subqueues_of
 from tokenbus.infra.runtime.heartbeat import Vitals, beat
 from tokenbus.infra.tasks import cancel
 from tokenbus.schemas.model import ModelCard
 from tokenbus.schemas.status import SettingValues
 from tokenbus.stages.executor.io.adapters import AdapterSync
-from tokenbus.stages.executor.io.commands import Command, Report
+from tokenbus.stages.executor.io.commands import Command, Report, Source
 from tokenbus.stages.executor.io.leases import HeldJobs
 from tokenbus.stages.executor.io.pause import OrderHandler
 
@@ -28,9 +32,11 @@ LOOK_AHEAD = 8
 The rest of the backlog stays on the bus.
 """
 PRIORITY_LOOK_AHEAD = 64
-"""LOOK_AHEAD for jobs with a positive priority. They preempt others, so a full cache does not stop them."""
+"""How many samples may wait for a slot if they have a positive priority, so that the highest is found."""
 POLL_INTERVAL = 0.05
 """How long an executor without room leaves the queue to others, after finding it empty."""
+MAX_POLL_RATE = 200
+"""Polls a second, over all subqueues."""
 DRAIN_TIMEOUT = 3.0
 
 
@@ -46,6 +52,7 @@ class BusThread:
         self._report: Report | None = None
         self._draining = asyncio.Event()
         self._look_ahead_from = 0.0
+        self._pullers: list[asyncio.Task[None]] = []
         self.settings: SettingValues = {}
 
     async def run(self, control: Cursor) -> None:
@@ -53,19 +60,18 @@ class BusThread:
         await self._orders.join()
         await self.adapters.join()
         await self._bus.link.retry(self._reserve_look_ahead)
-        async with asyncio.TaskGroup() as tasks:
+        async with self._held.abandoned.listening(self._held.stop_abandoned), asyncio.TaskGroup() as tasks:
             work = [
                 tasks.create_task(beat(self._bus, "executor", self._name, self._card, self._vitals)),
                 tasks.create_task(self._held.obey(control)),
                 tasks.create_task(self._orders.run(self._held.let_go)),
                 tasks.create_task(self.adapters.run()),
-                tasks.create_task(self._pull(JOBS, tasks)),
-                tasks.create_task(self._pull(PRIORITY_JOBS, tasks)),
+                tasks.create_task(self._take_jobs(tasks)),
                 tasks.create_task(self._held.history_reader.run()),
                 tasks.create_task(self._keep_leases(control)),
             ]
             await self._draining.wait()
-            for task in work:
+            for task in (*work, *self._pullers):
                 cancel(task)
             self._held.halt()
         with suppress(TimeoutError):  # without a broker, the leases run out instead
@@ -84,18 +90,29 @@ class BusThread:
 
     async def _reserve_look_ahead(self) -> None:
         """Jobs may be leased to an executor that has just died. Keep the look-ahead for their return."""
-        info = await self._bus.link.js.consumer_info(self._bus.streams.stream(JOBS), CONSUMER)
-        if info.num_ack_pending and (lease := info.config.ack_wait):
-            self._look_ahead_from = time.monotonic() + lease + RENEW_INTERVAL
+        for info in await consumers_of(self._bus.link, JOBS):
+            if info.num_ack_pending and (lease := info.config.ack_wait):
+                self._look_ahead_from = time.monotonic() + lease + RENEW_INTERVAL
 
-    async def _pull(self, queue: Queue, tasks: asyncio.TaskGroup) -> None:
+    async def _take_jobs(self, tasks: asyncio.TaskGroup) -> None:
+        async def pull_subqueues(queue: Queue) -> None:
+            async for number in subqueues_of(self._bus.link, queue):
+                self._pullers.append(tasks.create_task(self._pull(queue, number, tasks)))
+
+        if await self._bus.link.retry(self._bus.unfinished):
+            await self._held.abandoned.recall()
+        await asyncio.gather(pull_subqueues(JOBS), pull_subqueues(PRIORITY_JOBS))
+
+    async def _pull(self, queue: Queue, subqueue: int, tasks: asyncio.TaskGroup) -> None:
+        source = Source(queue is PRIORITY_JOBS, subqueue)
         unfilled, ahead, redelivered = 0, False, False
 
         async def wanted() -> int:
             nonlocal unfilled, ahead
-            next_poll = time.monotonic() + POLL_INTERVAL if unfilled else 0.0
+            interval = max(POLL_INTERVAL, len(self._pullers) / MAX_POLL_RATE)
+            next_poll = time.monotonic() + interval if unfilled else 0.0
             while True:
-                room, reach = self._room(queue, redelivered=redelivered)
+                room, reach = self._room(source, redelivered=redelivered)
                 if room > 0 or (reach > 0 and time.monotonic() >= next_poll):
                     break
                 self._room_changed.clear()
@@ -105,28 +122,30 @@ class BusThread:
             unfilled = min(max(samples // self._held.samples_per_job, 1), MAX_PULL)
             return Leftovers(unfilled) if ahead else unfilled
 
-        async with aclosing(self._bus.puller(queue).deliveries(wanted)) as deliveries:
+        async with aclosing(self._bus.puller(queue, subqueue).deliveries(wanted)) as deliveries:
             async for delivery in deliveries:
                 unfilled, redelivered = unfilled - 1, delivery.count > 1
                 await self._held.take(delivery, tasks, has_room=not ahead)
 
-    def _room(self, queue: Queue, *, redelivered: bool) -> tuple[int, int]:
+    def _room(self, source: Source, *, redelivered: bool) -> tuple[int, int]:
         """How many more samples could run now, and how many may be taken with the look-ahead."""
         report, held = self._report, self._held
         if report is None or self._stalled or self._orders.paused:
             return 0, 0
-        slots = report.limit - held.taken
+        slots = report.limit - held.taken.total()
         cache = (report.token_limit - held.taken_tokens) // held.tokens_per_sample
         if not held:
             cache = max(cache, 1)  # an empty cache holds any one sample
         room = min(slots, cache)
-        if queue is PRIORITY_JOBS:
-            return room, slots + PRIORITY_LOOK_AHEAD
+        few = min(report.stats.running, LOOK_AHEAD)
+        own = max(few, 1) - (held.taken[source] - report.served.get(source, 0))
+        if source.has_priority:
+            return room, max(min(slots + PRIORITY_LOOK_AHEAD, cache + few), own)
         if redelivered:  # more may follow, and any of them may be an interrupted stream
-            return room, min(room + LOOK_AHEAD, 1)
+            return room, min(max(room + LOOK_AHEAD, own), 1)
         if time.monotonic() < self._look_ahead_from:
             return room, room
-        return room, min(slots + LOOK_AHEAD, cache + min(report.stats.running, LOOK_AHEAD))
+        return room, max(min(slots + LOOK_AHEAD, cache + few), own)
 
     async def _keep_leases(self, control: Cursor) -> None:
         while True:

@@ -24,6 +24,17 @@ def expected_tokens(job: Job) -> int:
     return 0
 
 
+class Source(NamedTuple):
+    """Where a job waits on the bus."""
+
+    has_priority: bool
+    subqueue: int
+
+
+def source_of(job: Job) -> Source:
+    return Source(job.priority > 0, job.subqueue)
+
+
 class Past(NamedTuple):
     """What earlier holders of a sample generated."""
 
@@ -75,3 +86,5 @@ class Report(NamedTuple):
     """The samples that the engine has ended by itself since the last report."""
     token_limit: int = UNLIMITED
     """`limit` for the KV cache: the expected tokens of those samples, plus the engine's free tokens."""
+    served: Mapping[Source, int] = {}
+    """The samples that the engine has been given from each source, less those that wait for their turn."""

@@ -15,6 +15,7 @@ import signal
 import sys
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from contextlib import AbstractContextManager
@@ -40,7 +41,16 @@ from tokenbus.schemas.orders import (
 from tokenbus.schemas.outputs import BatchSampledOutput
 from tokenbus.schemas.status import EngineStatus, SettingValues
 from tokenbus.stages.executor.io.bus_thread import BusThread
-from tokenbus.stages.executor.io.commands import Command, Past, PendingOrder, Report, Start, expected_tokens
+from tokenbus.stages.executor.io.commands import (
+    Command,
+    Past,
+    PendingOrder,
+    Report,
+    Source,
+    Start,
+    expected_tokens,
+    source_of,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -66,6 +76,9 @@ REPORTED_SETTINGS = (
 
 REFUSED = Failure(message="The executor cannot run this request. See the server's log.", status=500)
 
+Limits = tuple[int, int, dict[Source, int]]
+"""A report's `limit`, `token_limit` and `served`."""
+
 
 class AnyEngine(Protocol):
     before_run: Callable[[list[str]], None]
@@ -76,6 +89,8 @@ class AnyEngine(Protocol):
     def room(self) -> int: ...
     @property
     def free_tokens(self) -> int: ...
+    @property
+    def waiting(self) -> Counter[Source]: ...
     def add(self, job: Any, attempt: int, pasts: Mapping[str, Past] | None, /) -> None: ...
     def emptied(self) -> AbstractContextManager[None]: ...
     def take_ended(self) -> list[str]: ...
@@ -95,7 +110,8 @@ class ExecutorService:
         self._commands: SimpleQueue[Command] = SimpleQueue()
         self._unstored = threading.Semaphore(MAX_UNSTORED_STEPS)
         self._ahead: list[asyncio.Future[int]] = []
-        self._given = self._given_tokens = 0
+        self._given: Counter[Source] = Counter()
+        self._given_tokens = 0
         self._unannounced: dict[str, HolderNote] = {}
         """For each sample that was taken over and has yet to run here, its job's note."""
         self._paused = False
@@ -164,7 +180,7 @@ class ExecutorService:
         return True
 
     def _add(self, engine: AnyEngine, start: Start) -> None:
-        self._given += len(start.job.samples)
+        self._given[source_of(start.job)] += len(start.job.samples)
         self._given_tokens += len(start.job.samples) * expected_tokens(start.job)
         if start.pasts is not None and not start.suspect:
             self._unannounced |= dict.fromkeys(start.rids, start.note("running"))
@@ -201,18 +217,19 @@ class ExecutorService:
         for stored in [asyncio.run_coroutine_threadsafe(self._bus.send(note), self._loop) for note in notes]:
             stored.result()
 
-    def _limits(self, engine: AnyEngine) -> tuple[int, int]:
-        """A report's `limit` and `token_limit`."""
-        return self._given + engine.room, self._given_tokens + engine.free_tokens
+    def _limits(self, engine: AnyEngine) -> Limits:
+        waiting = engine.waiting
+        served = {source: given - waiting[source] for source, given in self._given.items()}
+        return self._given.total() + engine.room, self._given_tokens + engine.free_tokens, served
 
     def _hand_over(
-        self, engine: AnyEngine, rows: BatchSampledOutput | None, limits: tuple[int, int] | None = None
+        self, engine: AnyEngine, rows: BatchSampledOutput | None, limits: Limits | None = None
     ) -> None:
         if rows:
             self._unstored.acquire()
-        limit, token_limit = limits or self._limits(engine)
+        limit, token_limit, served = limits or self._limits(engine)
         busy_since = time.monotonic() if engine.busy and not self._paused else None
-        report = Report(limit, busy_since, engine.stats(), engine.take_ended(), token_limit)
+        report = Report(limit, busy_since, engine.stats(), engine.take_ended(), token_limit, served)
         self._loop.call_soon_threadsafe(self._receive, rows, report)
 
     # The rest runs on the bus thread.

@@ -1,7 +1,7 @@
 """The jobs that an executor holds, each from its claim until it is done or goes back. On the bus thread.
 
 A job is claimed in its partition before the engine sees it, and acknowledged only when the output
-processor has stopped every one of its samples.
+processor has stopped every one of its samples. One that was abandoned while it waited is acknowledged unrun.
 
 A first delivery is claimed optimistically, and starts at once. Should it be a second copy of work that
 was begun, the output processor refuses the claim, and the job goes back to the queue. A redelivery
@@ -13,6 +13,7 @@ A job without tokens lets interrupted streams reach the engine first, unless it 
 import asyncio
 import logging
 import time
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -22,6 +23,7 @@ from msgspec.structs import replace
 
 from tokenbus.infra.bus import Bus, Cursor, Delivery
 from tokenbus.infra.bus.queue import RENEW_INTERVAL
+from tokenbus.infra.runtime.abandoned import Abandoned
 from tokenbus.infra.tasks import cancel
 from tokenbus.schemas.base import Failure
 from tokenbus.schemas.control import Claim, ClaimVerdict, EndThinkingReq, StopReq, output_spec
@@ -30,7 +32,7 @@ from tokenbus.schemas.pooling import AnyJob as Job
 from tokenbus.schemas.requests import TokenizedGenerateReqInput
 from tokenbus.schemas.validation import suits
 from tokenbus.stages.executor.io.adapters import AdapterSync
-from tokenbus.stages.executor.io.commands import Command, Past, Start, expected_tokens
+from tokenbus.stages.executor.io.commands import Command, Past, Source, Start, expected_tokens, source_of
 from tokenbus.stages.executor.io.pause import OrderHandler
 from tokenbus.stages.executor.io.takeover import HistoryReader
 
@@ -82,7 +84,8 @@ class HeldJobs:
         self.history_reader = HistoryReader(bus)
         self._jobs: dict[str, HeldJob] = {}
         self._job_of: dict[str, HeldJob] = {}
-        self.taken = 0
+        self.abandoned = Abandoned(bus)
+        self.taken: Counter[Source] = Counter()
         """The samples that the engine has been given so far, and those that are on their way to it."""
         self.taken_tokens = 0
         """The expected tokens of those samples."""
@@ -104,7 +107,7 @@ class HeldJobs:
         assert isinstance(job, Job)
         if held := self._jobs.get(job.rid):
             held.deliveries[delivery.position] = delivery
-        elif (claim := self._claim_for(job, delivery)) is None:
+        elif self._is_abandoned(job) or (claim := self._claim_for(job, delivery)) is None:
             await delivery.ack()
         else:
             # The job is held before it is claimed, since answers can overtake the claim's ack.
@@ -121,6 +124,12 @@ class HeldJobs:
         for rid in rids:
             if (held := self._job_of.get(rid)) and held.started:  # else the report is of a job that went back
                 held.ended.add(rid)
+
+    def stop_abandoned(self) -> None:
+        """Stop them ahead of their aborts, or those that wait would get the slots of the first to end."""
+        started = (held for held in self._jobs.values() if held.started and held.job.rid in self.abandoned)
+        if rids := [rid for held in started for rid in held.live if rid in self.abandoned]:
+            self._commands.put(StopReq(rids=rids))
 
     async def let_go(self, rids: Sequence[str]) -> None:
         for rid in rids:
@@ -141,6 +150,9 @@ class HeldJobs:
         """Claim and start no more. The jobs are still held."""
         for held in self._jobs.values():
             cancel(held.task)
+
+    def _is_abandoned(self, job: Job) -> bool:
+        return all(sample.rid in self.abandoned for sample in job.samples)
 
     def _claim_for(self, job: Job, delivery: Delivery) -> Claim | None:
         rids = [sample.rid for sample in job.samples]
@@ -225,6 +237,8 @@ class HeldJobs:
         if len(held.live) < len(job.samples):
             job = replace(job, samples=[sample for sample in job.samples if sample.rid in held.live])
         self._commands.put(start._replace(job=job))
+        if self._is_abandoned(job):  # since it was claimed
+            self._commands.put(StopReq(rids=sorted(held.live)))
         if held.end_thinking:
             self._commands.put(EndThinkingReq(rid=job.rid, route=job.route, rids=list(held.end_thinking)))
 
@@ -235,6 +249,8 @@ class HeldJobs:
                     held.verdicts.put_nowait(order)
                 continue
             assert isinstance(order, StopReq | EndThinkingReq)
+            if isinstance(order, StopReq):
+                self.abandoned.add(rid for rid in order.rids if rid not in self._job_of)
             mine = [rid for rid in dict.fromkeys(order.rids) if rid in self._job_of]
             if running := [rid for rid in mine if self._job_of[rid].started]:
                 self._commands.put(replace(order, rids=running))
@@ -251,7 +267,7 @@ class HeldJobs:
                 await delivery.ack()
 
     def _count(self, job: Job, samples: int) -> None:
-        self.taken += samples
+        self.taken[source_of(job)] += samples
         self.taken_tokens += samples * expected_tokens(job)
 
     def _forget(self, held: HeldJob, rids: set[str]) -> None:

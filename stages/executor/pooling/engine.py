@@ -16,7 +16,7 @@ from tokenbus.schemas.outputs import BatchSampledOutput, Extras, SampleStats
 from tokenbus.schemas.pooling import BatchEmbeddingOutput
 from tokenbus.schemas.pooling import TokenizedEmbeddingReqInput as Job
 from tokenbus.schemas.status import EngineStatus, SettingValues
-from tokenbus.stages.executor.io.commands import UNLIMITED, Past
+from tokenbus.stages.executor.io.commands import UNLIMITED, Past, Source, source_of
 from tokenbus.stages.executor.pooling.batcher import Batcher, Item
 
 logger = logging.getLogger(__name__)
@@ -73,6 +73,10 @@ class PoolingEngine:
         """How many more jobs like the latest the engine wants. The rest is left to other executors."""
         wanted = STEPS_AHEAD * self._batcher.step_tokens - self._batcher.tokens
         return min(self._slots - len(self._work), -(-wanted // self._job_tokens))
+
+    @property
+    def waiting(self) -> Counter[Source]:
+        return Counter(source_of(work.job) for work in self._work.values() if not work.running)
 
     def stats(self) -> EngineStatus:
         running = sum(work.running for work in self._work.values())

@@ -29,28 +29,42 @@ from tokenbus.stages.executor.sampling.processor import LogitsProcessor
 from tokenbus.stages.executor.worker.device import upload
 from tokenbus.stages.executor.worker.inputs import SlotState, StepRows
 from tokenbus.stages.model.vocab import Vocab
+from tokenbus.stages.structured_output.cache import GrammarCache, cache_key
 from tokenbus.stages.structured_output.guidance import GrammarError, check, grammar_tokenizer, start_matcher
+
+LONG_GRAMMAR = 2**14
+"""In characters."""
 
 Mask = NDArray[np.uint32]
 """Token t is allowed when bit t % 32 of word t // 32 is set."""
 
 
 class Grammars:
-    """Compiles jobs' grammars off the engine's thread. Construct it before the weights load."""
+    """Compiles jobs' grammars off the engine's thread. Construct it before the weights load.
+
+    Cached grammars, short ones and long ones each have a thread, so none waits for a costlier kind.
+    """
 
     def __init__(self, vocab: Vocab, card: ModelCard) -> None:
         self._card = card
         self._pieces = vocab.pieces
-        self._workers = ThreadPoolExecutor(2, thread_name_prefix="grammar")
-        self._tokenizer = self._workers.submit(grammar_tokenizer, vocab, card)
+        self._cache = GrammarCache[LLMatcher]()
+        self._cached, self._short, self._long = (ThreadPoolExecutor(1, "grammar") for _ in range(3))
+        self._tokenizer = self._long.submit(grammar_tokenizer, vocab, card)
 
     def compile(self, job: TokenizedGenerateReqInput) -> Future["Constraint"]:
         """The future raises GrammarError if the grammar does not compile."""
-        return self._workers.submit(self._compile, job)
+        grammar = job.sampling.grammar
+        assert grammar is not None
+        key = cache_key(job.tenant, grammar)
+        thread = self._long if len(grammar) > LONG_GRAMMAR else self._short
+        return (self._cached if self._cache.get(key) else thread).submit(self._compile, job, grammar, key)
 
-    def _compile(self, job: TokenizedGenerateReqInput) -> "Constraint":
-        assert job.sampling.grammar is not None
-        matcher = start_matcher(self._tokenizer.result(), job.sampling.grammar)
+    def _compile(self, job: TokenizedGenerateReqInput, grammar: str, key: bytes) -> "Constraint":
+        if (compiled := self._cache.get(key)) is None:
+            compiled = start_matcher(self._tokenizer.result(), grammar)
+            self._cache.put(key, compiled, len(grammar))
+        matcher = compiled.deep_copy()
         constraint = Constraint(self._card, self._pieces, matcher, job.sampling.call_starts)
         if (params := job.thinking) is not None and (markers := self._card.markers) is not None:
             rule = Rule(markers, self._pieces)

@@ -7,7 +7,7 @@ So the device has work while the host reads, and grammars and penalties still se
 
 from concurrent.futures import Future
 from dataclasses import dataclass
-from weakref import WeakValueDictionary
+from weakref import WeakValueDictionary, finalize
 
 from tokenbus.schemas.requests import TokenizedGenerateReqInput
 from tokenbus.schemas.status import SettingValues
@@ -57,6 +57,8 @@ class Worker:
         if job.adapter and adapter is None:
             raise LookupError("its adapter has not been fetched")
         prepared = Prepared(None if job.sampling.grammar is None else self._grammars.compile(job), adapter)
+        if prepared.grammar:  # A job that is stopped meanwhile is not compiled.
+            finalize(prepared, prepared.grammar.cancel)
         self._prepared |= {sample.rid: prepared for sample in job.samples}
         return prepared
 

@@ -13,7 +13,7 @@ from benchmarks.chaos.workload import steady
 from tests.e2e.recovery.harness import check_undisturbed_by, midstream
 from tests.support.servers import eventually, frozen, is_running
 from tests.support.small_disk import small_disk_if_allowed
-from tokenbus.infra.bus.queue import LEASE
+from tokenbus.infra.bus.subqueues import LEASE
 
 pytestmark = pytest.mark.anyio
 

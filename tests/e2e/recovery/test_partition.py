@@ -10,7 +10,7 @@ from benchmarks.chaos.workload import model_flags
 from tests.e2e.recovery.harness import check_undisturbed_by, served_again
 from tests.e2e.recovery.network import HUB, Network
 from tests.support.servers import PLAIN_HTTP, listens, wait_until
-from tokenbus.infra.bus.queue import LEASE
+from tokenbus.infra.bus.subqueues import LEASE
 from tokenbus.infra.process.broker import find_nats_server
 
 HOSTS = {stage: stage for stage in STAGES} | {

@@ -7,11 +7,12 @@ from tests.gateway.stand import STOP, events_of, state_for, text_of
 from tokenbus.gateway.dispatch.watchdog import OVERTAKE_ROUNDS, SUSPECT_ROUNDS, Watchdog
 from tokenbus.infra.bus import PARTITIONS
 from tokenbus.infra.runtime.heartbeat import Vitals
+from tokenbus.infra.runtime.tokenizer_worker import LARGE_BATCH
 from tokenbus.schemas.ids import new_request_id
 from tokenbus.schemas.requests import GenerateOptions, GenerateReqInput, TokenizerVerdict, TokenPrompt
 
 
-def submit(watchdog, accepted=True, priority=0, prompts=1):
+def submit(watchdog, accepted=True, priority=0, prompts=1, subqueue=0):
     request = GenerateReqInput(
         rid=new_request_id(),
         route="route",
@@ -19,6 +20,7 @@ def submit(watchdog, accepted=True, priority=0, prompts=1):
         seed=0,
         options=GenerateOptions(),
         priority=priority,
+        subqueue=subqueue,
         received_time=0.0,
     )
     state = state_for(request)
@@ -28,8 +30,8 @@ def submit(watchdog, accepted=True, priority=0, prompts=1):
     return state
 
 
-def rounds(watchdog, count=5 * SUSPECT_ROUNDS, idle=(), healthy=True):
-    return [state for _ in range(count) for state in watchdog.lost(idle, healthy=healthy)]
+def rounds(watchdog, count=5 * SUSPECT_ROUNDS, idle=(), healthy=True, delayed=False):
+    return [state for _ in range(count) for state in watchdog.lost(idle, healthy=healthy, delayed=delayed)]
 
 
 def test_waiting_behind_earlier_or_more_urgent_work_is_not_a_loss():
@@ -45,6 +47,18 @@ def test_waiting_behind_earlier_or_more_urgent_work_is_not_a_loss():
     rounds(watchdog, OVERTAKE_ROUNDS + 1)
     watchdog.on_claims([submit(watchdog, priority=1).samples[0].rid])
     assert rounds(watchdog) == []
+
+
+def test_being_passed_by_another_key_or_while_a_tokenizer_delays_requests_is_not_a_loss():
+    watchdog = Watchdog()
+    costly, batch = submit(watchdog, accepted=False), submit(watchdog, prompts=LARGE_BATCH + 1)
+    rounds(watchdog, OVERTAKE_ROUNDS + 1)
+    watchdog.on_claims([submit(watchdog, subqueue=1).samples[0].rid])
+    assert rounds(watchdog) == []
+    watchdog.on_claims([submit(watchdog).samples[0].rid])
+    assert rounds(watchdog, delayed=True) + rounds(watchdog) == []
+    watchdog.on_claims([submit(watchdog).samples[0].rid])
+    assert rounds(watchdog) == [costly, batch]
 
 
 def test_an_unclaimed_job_is_sent_again_once_for_being_overtaken():

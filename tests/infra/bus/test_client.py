@@ -215,3 +215,10 @@ async def test_a_flush_waits_for_a_message_whose_sender_was_cancelled(bus):
     sending.cancel()
     await bus.outbox.flush()
     assert (len(bus.outbox), bus.counters["published"]) == (0, 1)
+
+
+async def test_a_withdrawn_message_is_not_stored_and_one_that_goes_aside_is_passed(bus):
+    [large] = bus.post(tokenize_request("a" * 2**22), aside=True)
+    [first], [withdrawn], [last] = (bus.post(tokenize_request("small")) for _ in range(3))
+    bus.outbox.withdraw(withdrawn)
+    assert await asyncio.gather(first, withdrawn, last, large) == [1, 0, 2, 3]

@@ -8,7 +8,8 @@ import pytest
 from tests.support.messages import job
 from tests.support.servers import Broker, eventually, frozen, own_bus, running, take
 from tokenbus.infra.bus import JOBS, inbox, queue
-from tokenbus.infra.bus.queue import LEASE, Leftovers
+from tokenbus.infra.bus.queue import Leftovers
+from tokenbus.infra.bus.subqueues import LEASE
 
 pytestmark = pytest.mark.anyio
 

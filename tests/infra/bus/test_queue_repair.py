@@ -11,7 +11,7 @@ from tests.support.messages import job
 from tests.support.servers import Broker, eventually, own_bus, running, take
 from tokenbus.infra.bus import JOBS, queue_repair
 from tokenbus.infra.bus.identity import has_unfinished_work, join
-from tokenbus.infra.bus.queue import CONSUMER_CONFIG
+from tokenbus.infra.bus.subqueues import open_subqueues
 from tokenbus.infra.diagnostics.purge import purge_stopped
 
 pytestmark = pytest.mark.anyio
@@ -44,8 +44,8 @@ async def crash(anyio_backend, tmp_path, monkeypatch):
             )
 
 
-async def deliver(bus, count):
-    async with aclosing(bus.puller(JOBS).deliveries(one)) as deliveries:
+async def deliver(bus, count, subqueue=0):
+    async with aclosing(bus.puller(JOBS, subqueue).deliveries(one)) as deliveries:
         return await take(deliveries, count)
 
 
@@ -67,7 +67,7 @@ async def test_finished_jobs_that_come_back_are_deleted_and_the_others_stay(cras
     first, second, long, fourth = await deliver(bus, 4)
     await finish(first, second, fourth)
     await crash.revert()
-    async with running(queue_repair.QueueRepair(bus.link, JOBS, CONSUMER_CONFIG).run()):
+    async with running(queue_repair.QueueRepair(bus.link, JOBS).run()):
         await eventually(lambda: holds(bus, [3, 4, 5, 6]))
         await finish(long)
         await eventually(lambda: holds(bus, [5, 6]))
@@ -87,19 +87,36 @@ async def test_finished_jobs_that_come_back_block_neither_other_flags_nor_a_purg
     await purge_stopped(bus, force=False)
 
 
-async def test_no_job_is_skipped_after_a_queue_has_lost_its_end(crash):
+@pytest.mark.parametrize("subqueue", [0, 1])
+async def test_the_repair_of_one_subqueue_spares_the_jobs_of_another(crash, subqueue):
     bus = crash.bus
-    await finish_one(bus)
+    await open_subqueues(bus.link, 2)
+    for index in range(6):
+        await bus.send(job(subqueue=(subqueue + 1 + index) % 2))
+    await crash.save()
+    await finish(*await deliver(bus, 3, subqueue))
+    await crash.revert()
+    assert await bus.unfinished() == 3
+    async with running(queue_repair.QueueRepair(bus.link, JOBS, subqueue).run()):
+        await eventually(lambda: holds(bus, [1, 3, 5]))
+    assert [delivery.position for delivery in await deliver(bus, 3, 1 - subqueue)] == [1, 3, 5]
+
+
+@pytest.mark.parametrize(("subqueues", "subqueue"), [(1, 0), (2, 0), (2, 1)])
+async def test_no_job_is_skipped_after_a_queue_has_lost_its_end(crash, subqueues, subqueue):
+    bus = crash.bus
+    await open_subqueues(bus.link, subqueues)
+    await finish_one(bus, subqueue)
     await crash.save()
     for _ in range(2):
-        await finish_one(bus)
+        await finish_one(bus, subqueue)
     await crash.revert()
-    sent = [job() for _ in range(4)]
+    sent = [job(subqueue=subqueue) for _ in range(4)]
     for message in sent:
         await bus.send(message)
-    assert [delivery.message for delivery in await deliver(bus, 4)] == sent
+    assert [delivery.message for delivery in await deliver(bus, 4, subqueue)] == sent
 
 
-async def finish_one(bus):
-    await bus.send(job())
-    await finish(*await deliver(bus, 1))
+async def finish_one(bus, subqueue):
+    await bus.send(job(subqueue=subqueue))
+    await finish(*await deliver(bus, 1, subqueue))

@@ -2,17 +2,26 @@ import asyncio
 import os
 import sys
 import threading
+from contextlib import aclosing
 from functools import partial
 
 import pytest
 
-from tests.support.messages import CARD, ROUTE, tokenize_request
+from tests.infra.bus.test_queue import one
+from tests.support.messages import CARD, ROUTE, job, tokenize_request
 from tests.support.servers import eventually, running, take
-from tokenbus.infra.bus import REQUESTS, TEXT, Bus
-from tokenbus.infra.bus.queue import CONSUMER_CONFIG
+from tokenbus.infra.bus import JOBS, REQUESTS, TEXT, Bus, notices
+from tokenbus.infra.bus.subqueues import CONSUMER_CONFIG, open_subqueues
 from tokenbus.infra.runtime import heartbeat
-from tokenbus.infra.runtime.tokenizer_worker import TokenizerWorker
+from tokenbus.infra.runtime.tokenizer_worker import (
+    BATCH_SLICE,
+    LARGE_BATCH,
+    LARGE_BYTES,
+    MAX_HELD,
+    TokenizerWorker,
+)
 from tokenbus.infra.settings import Settings
+from tokenbus.schemas.records import Withdrawal
 from tokenbus.schemas.requests import TokenizerVerdict
 
 pytestmark = pytest.mark.anyio
@@ -143,3 +152,86 @@ async def test_a_draining_tokenizer_finishes_what_it_holds_and_takes_no_more(bus
     release.set()
     await task
     assert (await bus.end_of(TEXT), (await bus.backlog()).requests) == (1, 1)
+
+
+class Gate:
+    """A handler that notes each request, and keeps those that begin with "wait" until it is opened."""
+
+    def __init__(self):
+        self.begun, self.opened = [], threading.Event()
+
+    def __call__(self, request):
+        self.begun.append(request.rid)
+        assert not request.prompt.text.startswith("wait") or self.opened.wait(60)
+        return accept(request)
+
+
+@pytest.mark.parametrize("padding", [0, LARGE_BYTES, 2**20], ids=["slow", "large", "spilled"])
+async def test_a_plain_request_passes_costly_ones(bus, padding):
+    gate, replies, plain = Gate(), aiter(await bus.follow(TEXT, ROUTE)), tokenize_request("plain")
+    for _ in range(MAX_HELD + 2):
+        await bus.send(tokenize_request("wait" + " " * padding))
+    await bus.send(plain)
+    async with run(TokenizerWorker(bus, CARD, gate, lambda request: request.prompt.text == "wait")):
+        [(_, first)] = await take(replies, 1)
+        gate.opened.set()
+        assert first.rid == plain.rid
+        assert not any(verdict.failure for _, verdict in await take(replies, MAX_HELD + 2))
+
+        async def objects_are_deleted():
+            return (await bus.link.js.stream_info(f"OBJ_{bus.streams.objects}")).state.bytes < 2**20
+
+        await eventually(objects_are_deleted)
+
+
+async def test_a_key_does_not_wait_for_the_requests_of_another(bus):
+    gate, other, membership = Gate(), tokenize_request("other", subqueue=1), await bus.membership()
+    await open_subqueues(bus.link, 2)
+    for _ in range(100):
+        await bus.send(tokenize_request("wait"))
+    async with run(TokenizerWorker(bus, CARD, gate)):
+        await eventually(lambda: gate.begun)
+        await bus.send(other)
+        await eventually(lambda: any(it.tables["requests"] > MAX_HELD for it in membership.workers()))
+        gate.opened.set()
+        await eventually(partial(is_empty, bus, REQUESTS))
+    assert gate.begun.index(other.rid) == 1
+
+
+async def test_a_request_whose_client_has_left_is_not_tokenized(bus):
+    gate, requests = Gate(), [tokenize_request("wait") for _ in range(MAX_HELD + 4)]
+    worker = TokenizerWorker(bus, CARD, gate)
+    async with run(worker):
+        for request in requests:
+            await bus.send(request)
+        await eventually(lambda: gate.begun)
+        await notices.announce(bus, Withdrawal(rids=[request.rid for request in requests[1:-1]]))
+        await eventually(lambda: requests[1].rid in worker._abandoned)
+        gate.opened.set()
+        await eventually(partial(is_empty, bus, REQUESTS))
+    assert gate.begun == [requests[0].rid, requests[-1].rid]
+
+
+@pytest.mark.parametrize("ending", ["executors take it", "the tokenizer drains"])
+async def test_a_later_job_comes_between_those_of_a_large_batch(bus, ending):
+    batch, later = [job() for _ in range(LARGE_BATCH + 1)], job()
+    worker = TokenizerWorker(bus, CARD, lambda request: [*accept(request), *batch])
+
+    async def has_jobs(count):
+        return await bus.end_of(JOBS) >= count
+
+    async with run(worker), aclosing(bus.puller(JOBS).deliveries(one)) as deliveries:
+        await bus.send(tokenize_request("a batch"))
+        await eventually(partial(has_jobs, 2 * BATCH_SLICE))
+        await bus.send(later)
+        assert not await is_empty(bus, REQUESTS)
+        if ending == "the tokenizer drains":
+            worker.drain()
+            await eventually(partial(has_jobs, len(batch) + 1))
+        taken = []
+        while len(taken) <= len(batch):
+            [delivery] = await take(deliveries, 1)
+            await delivery.ack()
+            taken.append(delivery.message)
+        await eventually(partial(is_empty, bus, REQUESTS))
+    assert taken == [*batch[: 2 * BATCH_SLICE], later, *batch[2 * BATCH_SLICE :]]

@@ -13,7 +13,7 @@ from tests.stages.decoding.harness import Reply, Stages
 from tests.stages.executor.harness import VOCAB, make_engine
 from tests.support.servers import eventually, running
 from tokenbus.infra.bus import JOBS, PARTITIONS, SAMPLED, Bus
-from tokenbus.infra.bus.queue import CONSUMER_CONFIG
+from tokenbus.infra.bus.subqueues import CONSUMER_CONFIG
 from tokenbus.infra.runtime import heartbeat
 from tokenbus.infra.settings import Settings
 from tokenbus.schemas.control import Claim, HolderNote

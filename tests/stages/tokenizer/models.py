@@ -118,8 +118,11 @@ class Served:
         self.folder, self.vocab, self.card = folder, load_vocab(folder), card_of(folder, **flags)
         self.stage = stage.Tokenizer(Settings(**flags), folder, self.vocab, self.card)
 
-    def handle(self, *prompts, n=1, return_prompts=False, **options):
-        request = GenerateReqInput(
+    def handle(self, *prompts, **options):
+        return self.stage.handle(self.request(*prompts, **options))
+
+    def request(self, *prompts, n=1, return_prompts=False, tenant="", **options):
+        return GenerateReqInput(
             rid=RID,
             route="route",
             prompts=list(prompts),
@@ -127,9 +130,9 @@ class Served:
             seed=7,
             options=GenerateOptions(**options),
             return_prompts=return_prompts,
+            tenant=tenant,
             received_time=0.0,
         )
-        return self.stage.handle(request)
 
     def job(self, prompt, **options):
         verdict, *jobs = self.handle(prompt, **options)

@@ -1,11 +1,14 @@
 import json
+from unittest.mock import Mock
 
 import pytest
 
 from tests.stages.tokenizer import models as m
 from tests.stages.tokenizer.models import chat, tool
 from tokenbus.schemas.requests import OutputFormat
+from tokenbus.stages.structured_output import cache
 from tokenbus.stages.structured_output.guidance import grammar_tokenizer, start_matcher
+from tokenbus.stages.tokenizer import structured_output
 
 FLAG = {"type": "object", "properties": {"ok": {"type": "boolean"}}, "required": ["ok"]}
 TOOLS = [tool("check", FLAG), tool("ping")]
@@ -191,3 +194,25 @@ def test_tools_in_an_unknown_format_are_refused(small):
 @pytest.mark.parametrize("choice", ["auto", "none", "required"])
 def test_only_a_forced_call_rules_out_content(small, choice):
     assert small().job(chat("Hi", tools=TOOLS, tool_choice=choice)).text.calls_only == (choice == "required")
+
+
+@pytest.mark.parametrize(
+    "form", [output("json_schema", FLAG), output("regex", "(")], ids=["valid", "invalid"]
+)
+def test_a_format_is_compiled_once_for_each_tenant_and_is_slow_only_then(small, monkeypatch, form):
+    monkeypatch.setattr(structured_output, "start_matcher", compiles := Mock(wraps=start_matcher))
+    served = small()
+    assert not served.stage.is_slow(served.request(chat("Hi")))
+    for count, tenant in enumerate("ab", 1):
+        request = served.request(chat("Hi"), chat("Ho"), output_format=form, tenant=tenant)
+        assert served.stage.is_slow(request)
+        assert served.stage.handle(request) == served.stage.handle(request)
+        assert (compiles.call_count, served.stage.is_slow(request)) == (count, False)
+
+
+def test_the_least_recently_used_grammars_are_forgotten():
+    grammars = cache.GrammarCache()
+    for key in (b"a", b"b", b"c"):
+        grammars.put(key, key, cache.MAX_CHARACTERS // 2)
+        grammars.get(b"a")
+    assert [grammars.get(key) for key in (b"a", b"b", b"c")] == [b"a", None, b"c"]

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from tests.support.messages import CARD, ROUTE, job, rows
 from tests.support.servers import eventually, running, take
 from tokenbus.infra.bus import CONTROL, JOBS, PARTITIONS, SAMPLED
-from tokenbus.infra.bus.queue import LEASE
+from tokenbus.infra.bus.subqueues import LEASE
 from tokenbus.schemas.control import Claim, ClaimVerdict, EndThinkingReq, Progress, StopReq, output_spec
 from tokenbus.schemas.ids import new_request_id, partition_of, request_id_of, sample_id
 from tokenbus.schemas.status import EngineStatus

@@ -9,8 +9,11 @@ from tests.stages.executor.fleet import LEASE, fleet_of
 from tests.stages.executor.harness import random_tokens, save_model
 from tests.stages.executor.io.test_takeover import job
 from tests.support.servers import eventually
-from tokenbus.infra.bus import JOBS
-from tokenbus.infra.bus.queue import CONSUMER_CONFIG
+from tokenbus.infra.bus import JOBS, notices
+from tokenbus.infra.bus.subqueues import CONSUMER_CONFIG, open_subqueues
+from tokenbus.schemas.control import AbortReq
+from tokenbus.schemas.ids import request_id_of
+from tokenbus.schemas.records import Withdrawal
 
 pytestmark = pytest.mark.anyio
 
@@ -31,8 +34,10 @@ async def fleet(broker, folder):
         yield running
 
 
-def long_jobs(count, max_tokens=40):
-    return [job(max_tokens, prompt=random_tokens(140 - max_tokens, seed, 190)) for seed in range(count)]
+def long_jobs(count, max_tokens=40, **fields):
+    return [
+        job(max_tokens, prompt=random_tokens(140 - max_tokens, seed, 190), **fields) for seed in range(count)
+    ]
 
 
 async def send(fleet, jobs):
@@ -47,8 +52,9 @@ async def advance(fleet, streams):
     )
 
 
-async def test_an_executor_that_joins_gets_its_share_of_what_the_first_cannot_hold(fleet):
-    jobs = long_jobs(48)
+@pytest.mark.parametrize("priority", [0, 1])
+async def test_an_executor_that_joins_gets_its_share_of_what_the_first_cannot_hold(fleet, priority):
+    jobs = long_jobs(48, priority=priority)
     await fleet.join(pace=0.005, **CACHE_FOR_TWO)
     await send(fleet, jobs)
     await eventually(lambda: any(reply.tokens for reply in fleet.of(*jobs)))
@@ -118,3 +124,54 @@ async def test_jobs_that_only_waited_through_crashes_are_no_suspects(fleet):
     await fleet.join()
     await fleet.finish(*jobs)
     assert innocent and not innocent & {note.rid for note in fleet.notes if note.event == "alone"}
+
+
+@pytest.mark.parametrize(("sizes", "priority"), [({"slots": 2}, 0), ({"slots": 2}, 9), (CACHE_FOR_TWO, 0)])
+async def test_a_key_does_not_wait_for_the_jobs_of_another(fleet, sizes, priority):
+    await open_subqueues(fleet.bus.link, 2)
+    flood = long_jobs(100, max_tokens=100, priority=priority, tenant="a")
+    others = [job(2, tenant="b", subqueue=1) for _ in range(3)]
+    await send(fleet, flood)
+    await fleet.join(pace=0.05, **sizes)
+    await advance(fleet, flood[:2])
+    await send(fleet, others)
+    await eventually(lambda: all(reply.finish for reply in fleet.of(*others)))
+    assert not any(reply.finish for reply in fleet.of(*flood))
+
+
+async def test_a_job_does_not_wait_for_all_the_samples_of_another(fleet):
+    wide, small = job(200, n=100), job(2)
+    await fleet.join(slots=4, pace=0.05)
+    await fleet.bus.send(wide)
+    await eventually(lambda: any(reply.tokens for reply in fleet.of(wide)))
+    await fleet.bus.send(small)
+    await eventually(lambda: fleet.replies[small.rid].finish)
+    assert not any(reply.finish for reply in fleet.of(wide))
+
+
+@pytest.mark.parametrize("how", ["aborted before the executor began", "aborted", "withdrawn"])
+async def test_nothing_abandoned_is_prefilled(fleet, how):
+    first, *abandoned, last = [job(240), *long_jobs(30), job(2)]
+
+    async def abort(jobs):
+        for one in jobs:
+            await fleet.bus.send(AbortReq(rid=request_id_of(one.rid), route=one.route, rids=[one.rid]))
+        await eventually(lambda: all(reply.finish for reply in fleet.of(*jobs)))
+
+    await send(fleet, [first, *abandoned, last])
+    if how == "aborted before the executor began":
+        await abort(abandoned)
+    _, name = await fleet.join(slots=1, pace=0.05)
+    await advance(fleet, [first])
+    if how == "withdrawn":
+        await notices.announce(fleet.bus, Withdrawal(rids=[request_id_of(one.rid) for one in abandoned]))
+    else:
+        await abort(abandoned)
+    await advance(fleet, [first])
+    await abort([first])
+    await eventually(lambda: fleet.replies[last.rid].finish)
+    await fleet.membership.refresh(0.2)
+    await eventually(lambda: not fleet.status(name).engine.running)
+    assert fleet.status(name).engine.prompt_tokens == len(first.input_ids) + len(last.input_ids)
+    assert len(fleet.claims) < len(abandoned)
+    await abort(abandoned)

@@ -1,6 +1,7 @@
 """Masks against a plain rule: the grammar is a list of choices, and every token is one character."""
 
 import json
+import threading
 
 import numpy as np
 import pytest
@@ -11,10 +12,11 @@ from hypothesis import strategies as st
 from tests.stages.tokenizer import models as m
 from tests.support.properties import tried
 from tokenbus.schemas.requests import OutputFormat, TextPrompt
-from tokenbus.stages.executor.sampling.grammar import GrammarMask, Grammars
+from tokenbus.stages.executor.sampling import grammar as grammar_module
+from tokenbus.stages.executor.sampling.grammar import LONG_GRAMMAR, GrammarMask, Grammars
 from tokenbus.stages.executor.scheduler.plan import Chunk
 from tokenbus.stages.executor.worker.inputs import SlotState, StepRows
-from tokenbus.stages.structured_output.guidance import GrammarError
+from tokenbus.stages.structured_output.guidance import GrammarError, start_matcher
 
 EOS = {257, 258}
 
@@ -244,3 +246,23 @@ def test_any_walk_through_the_masks_of_a_real_vocabulary_is_a_valid_call(name):
             output.append(int(random.choice(allowed[allowed != 128002])))  # 128002 would open a block.
         call = served.text(output[:-1]).strip().removeprefix("<tool_call>").removesuffix("</tool_call>")
         assert json.loads(call) in [{"name": "find", "arguments": {"q": q}} for q in ("é🦊", "b")]
+
+
+def test_a_long_grammar_is_compiled_once_and_holds_up_no_short_one(folder, monkeypatch):
+    model, compiled, release = Model(folder), [], threading.Event()
+
+    def held_up(tokenizer, grammar):
+        compiled.append(len(grammar) > LONG_GRAMMAR)
+        assert len(grammar) <= LONG_GRAMMAR or release.wait(30)
+        return start_matcher(tokenizer, grammar)
+
+    monkeypatch.setattr(grammar_module, "start_matcher", held_up)
+    choices = json.dumps([f"ab{number}" for number in range(LONG_GRAMMAR // 8)])
+    job = model.served.job(TextPrompt(text="Q"), output_format=OutputFormat(kind="choice", source=choices))
+    long = [model.grammars.compile(job) for _ in range(3)]
+    assert model.after(model.constraint("regex", "z"), "") == set(model.ids("z"))
+    assert not any(future.done() for future in long)
+    release.set()
+    assert model.allowed(long[0].result(), model.ids("a")) == [set(model.ids("b"))]
+    assert model.after(long[2].result(), "") == set(model.ids("a"))
+    assert sorted(compiled) == [False, True]
