@@ -18,7 +18,7 @@ from tokenbus.schemas.requests import TokenizedGenerateReqInput
 from tokenbus.schemas.status import EngineStatus, SettingValues
 from tokenbus.stages.executor.io.commands import Past, Source, source_of
 from tokenbus.stages.executor.sampling.grammar import grammar_failure
-from tokenbus.stages.executor.scheduler.plan import StepResult
+from tokenbus.stages.executor.scheduler.plan import StepPlan, StepResult
 from tokenbus.stages.executor.scheduler.scheduler import Scheduler
 from tokenbus.stages.executor.scheduler.sequence import NO_SLOT, Sequence
 from tokenbus.stages.executor.worker.worker import Worker
@@ -147,6 +147,7 @@ class Engine:
             self.before_run([admission.rid for admission in plan.admitted])
             for admission in plan.admitted:
                 self._note_admitted(self.scheduler.by_epoch[admission.epoch])
+            self._report_long_prefills(out, plan)
         self._counts["steps"] += bool(plan.decodes or plan.prefills)
         self._take_result(out, self.worker.execute(plan))
         return out
@@ -175,6 +176,17 @@ class Engine:
             scheduled_time=sequence.scheduled_time,
         )
         self._attach(sequence, stats=stats)
+
+    def _report_long_prefills(self, out: BatchSampledOutput, plan: StepPlan) -> None:
+        """A row without tokens ends the wait in the timeline of a sample whose first token is steps away."""
+        admitted = {admission.epoch for admission in plan.admitted}
+        for chunk in plan.prefills:
+            if chunk.epoch in admitted and not chunk.samples:
+                sequence = self.scheduler.by_epoch[chunk.epoch]
+                # Such a row would finish a sample that asks for no tokens.
+                if sequence.job.stop.max_tokens and not sequence.output:
+                    extras = Extras(stats=self._extras[sequence]["stats"])
+                    out.append(sequence.rid, sequence.job.route, sequence.attempt, 0, [], extras)
 
     def _take_result(self, out: BatchSampledOutput, result: StepResult | None) -> None:
         if result is None:

@@ -1,8 +1,8 @@
 """A request's timeline, with what only its logs can tell: the cost of takeovers, and an unfinished prefill.
 
-An executor reports when a sample got its slot only with the sample's first row. Until then the timeline
-counts the sample as waiting, though it may be in prefill. The timeline also counts a takeover as part of the
-stage that it interrupted.
+An executor reports when a sample got its slot with the sample's first row, which follows the first step of
+its prefill. Until then the timeline counts the sample as waiting, though that step may be running. The
+timeline also counts a takeover as part of the stage that it interrupted.
 """
 
 import math
@@ -44,7 +44,7 @@ def waterfall(history: History, timeline: Timeline) -> list[Bar]:
         bars[:] = _overlaid(bars, Bar(stage, start - origin, end - origin), over)
 
     if early := [claim for claim in claims if not rows or claim.position <= rows[0].attempt]:
-        overlay(TAKEOVER, early[0].time, early[-1].time, WAITS)
+        overlay(TAKEOVER, early[0].time, early[-1].time, (*WAITS, RequestStage.PREFILL))
         if RequestStage.PREFILL not in timeline.durations():
             overlay(QUEUE_OR_PREFILL, early[-1].time, math.inf, WAITS)
     for before, after in pairwise(rows):

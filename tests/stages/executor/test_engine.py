@@ -196,3 +196,15 @@ def test_a_grammar_that_cannot_be_compiled_fails_alone(folder):
     broken, sound = make_job([9], sampling={"grammar": "start: ("}), make_job([9], 5)
     failed, served = run(engine, [broken, sound])
     assert (failed.tokens, failed.extras[-1].failure.code, len(served.tokens)) == ([], "grammar_error", 5)
+
+
+@pytest.mark.parametrize(("length", "max_tokens", "rows"), [(32, 1, [1]), (100, 1, [0, 1]), (100, 0, [0])])
+def test_only_a_prefill_of_several_steps_is_reported_before_its_end(folder, length, max_tokens, rows):
+    engine = make_engine(folder, max_num_batched_tokens=32)
+    engine.add(make_job(random_tokens(length, seed=1), max_tokens), attempt=1)
+    batches = []
+    while engine.busy:
+        batches.append(engine.step())
+    assert [len(tokens) for batch in batches for tokens in batch.token_ids] == rows
+    assert all(extras.stats for batch in batches for extras in batch.extras)
+    assert bool(batches[0]) == (len(rows) == 2)

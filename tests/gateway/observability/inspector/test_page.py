@@ -158,21 +158,31 @@ def is_taken(server, name):
     return any(sample["attempts"] for sample in detail_of(server, name).get("samples", ()))
 
 
-def test_a_prefill_is_not_shown_as_a_wait_even_if_its_client_leaves(visit, reciter):
+def stages_of(server, name):
+    return [one["stage"] for one in detail_of(server, name).get("slices", ())]
+
+
+def test_a_prefill_is_shown_as_one_even_if_its_client_leaves(visit, reciter):
     page = visit(reciter.url, "/ui#prefill")
     with ExitStack() as client:
         client.enter_context(asking(reciter, "p" * 32_000, "prefill"))
-        wait_until(lambda: is_taken(reciter, "prefill"))
+        wait_until(lambda: "prefill" in stages_of(reciter, "prefill"))
         with frozen(reciter.pids()["executor"]):
             page.reload()
-            expect(page.locator(".waterfall th")).to_have_text(["Tokenize", "Dispatch", "Queue or prefill"])
+            expect(page.locator(".waterfall th")).to_have_text(["Tokenize", "Dispatch", "Queue", "Prefill"])
             running = detail_of(reciter, "prefill")
             client.close()
             expect(page.locator("#request-state")).to_have_text("aborted")
-    expect(row_of(page, "Queue or prefill")).not_to_have_class("waiting")
-    expect(page.locator(".waterfall .waiting th")).to_have_text(["Dispatch"])
+    expect(page.locator(".waterfall th")).to_have_text(["Tokenize", "Dispatch", "Queue", "Prefill"])
     ended = detail_of(reciter, "prefill")
     assert ended["queue_time"] == pytest.approx(running["queue_time"], abs=0.001), "the wait was over by then"
+
+
+def test_a_sample_that_an_executor_holds_without_a_step_is_not_said_to_be_in_prefill(reciter):
+    more_than_fit = reciter.http.get("/server_info").json()["max_num_seqs"] + 1
+    with asking(reciter, "Many.", "many", n=more_than_fit, **ENDLESS):
+        wait_until(lambda: any(one["tokens"] for one in detail_of(reciter, "many").get("samples", ())))
+        assert stages_of(reciter, "many") == ["tokenize", "dispatch", "queue_or_prefill"]
 
 
 def test_a_takeover_before_the_first_token_is_not_shown_as_a_wait(visit, reciter):
