@@ -89,7 +89,7 @@ class Connection(Client):
         reply = await cancellable(super().request(subject, *args, **options))
         if reply.data.startswith(b'{"error"') and NO_SPACE.search(reply.data):
             if not self.disk_full:
-                logger.error("the broker's disk is full. Free some space, and then restart the broker")
+                logger.error("the broker's disk is full. Free some space, and restart a broker of your own")
             self._no_space_time = time.monotonic()
         return reply
 
