@@ -5,6 +5,8 @@ from typing import Literal
 from tokenbus.schemas.base import Record
 
 INT32_MAX = 2**31 - 1
+PROBE_PRIORITY = -INT32_MAX - 1
+"""Below any caller's. Such a job preempts nothing, whatever the tenants' shares."""
 MAX_GRAMMAR_LENGTH = 2**19
 """In characters, of a schema, a pattern or a grammar."""
 

@@ -1,7 +1,7 @@
 """A model's health: what /health reads from the heartbeats, and the probe of /health_generate.
 
-The probe is one token through every stage, and a confirmation from every executor's engine. It takes no
-priority, which would preempt a user's request. Where it would have to queue, it is aborted, and the abort's
+The probe is one token through every stage, and a confirmation from every executor's engine. It never
+preempts a user's request. Where it would have to queue, it is aborted, and the abort's
 way back through the output stages stands in for the token. Being busy is healthy.
 """
 
@@ -20,6 +20,7 @@ from tokenbus.infra.tasks import cancel
 from tokenbus.schemas.base import Failure
 from tokenbus.schemas.ids import new_request_id
 from tokenbus.schemas.orders import CheckReqInput
+from tokenbus.schemas.params import PROBE_PRIORITY
 from tokenbus.schemas.pooling import AnyRequest, EmbeddingReqInput, InputGroup
 from tokenbus.schemas.requests import GenerateOptions, GenerateReqInput, TokenizeReqInput, TokenPrompt
 
@@ -106,7 +107,13 @@ def _one_token(pipeline: Pipeline) -> AnyRequest:
         return EmbeddingReqInput(rid=rid, route=route, prompts=[group], received_time=now)
     options = GenerateOptions(max_tokens=1, temperature=0.0)
     return GenerateReqInput(
-        rid=rid, route=route, prompts=[PROMPT], seed=0, options=options, received_time=now
+        rid=rid,
+        route=route,
+        prompts=[PROMPT],
+        seed=0,
+        priority=PROBE_PRIORITY,
+        options=options,
+        received_time=now,
     )
 
 

@@ -94,7 +94,7 @@ async def _declare(bus: Bus) -> None:
     config = api.StreamConfig(
         name=STREAM,
         subjects=[SUBJECT],
-        max_bytes=4 * MIB,
+        max_bytes=MIB,
         max_msgs_per_subject=1,
         num_replicas=state.config.num_replicas,
     )

@@ -11,6 +11,7 @@ other job of their priority waits. When one of its share ends, a surplus sample 
 from collections import Counter
 from operator import attrgetter
 
+from tokenbus.schemas.params import PROBE_PRIORITY
 from tokenbus.stages.executor.scheduler.sequence import Place, Sequence
 
 GROUP = 32
@@ -28,6 +29,8 @@ _by_place = attrgetter("place")
 
 def displaces(waiting: Sequence, running: Sequence) -> bool:
     """Whether to preempt the running sequence for the waiting one."""
+    if waiting.job.priority == PROBE_PRIORITY:
+        return False
     if waiting.job.tenant != running.job.tenant:
         return waiting.rank[0] < running.rank[0]
     if waiting.job.priority != running.job.priority:

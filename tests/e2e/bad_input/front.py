@@ -41,8 +41,9 @@ async def front_on(bus):
 
     async with running(beat(bus, "tokenizer", "tokenizer-1", card, Vitals)), running(refuse_all()):
         pipeline = await Pipeline.join(Settings(), bus)
-        app = build_app(dialects(ModelRegistry(pipeline)), Keys({}))
+        app = build_app(dialects(ModelRegistry(pipeline)), Keys({}, inspector_key="look"))
         client = httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://gateway")
+        client.headers["x-api-key"] = "look"
         async with running(pipeline.run()), client:
             client.app, client.answering, client.pipeline = app, answering, pipeline
             yield client

@@ -45,6 +45,6 @@ async def test_gateways_that_start_together_agree_and_another_broker_has_other_n
     assert names == again and len({*names.values()}) == 3
     stored = (await bus.link.last_of(STREAM, SUBJECT)).data.decode()
     assert not any(key in stored for key in keys)
-    with Broker() as elsewhere:
+    with Broker('jetstream { store_dir: ".", max_file_store: 1GB }', jetstream=False) as elsewhere:
         async with own_bus(elsewhere.url) as other:
             assert {*names.values()}.isdisjoint((await name_keys(other, keys)).values())

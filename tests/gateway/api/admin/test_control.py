@@ -300,14 +300,17 @@ def test_a_flush_empties_every_cache_and_is_refused_while_busy(server, other, be
 
 
 def test_the_probe_generates_a_token_and_does_not_queue_or_preempt(server, begin):
-    before = load(server, "generation_tokens"), load(server, "preemptions")
+    before = load(server, "generation_tokens")
     assert server.http.get("/health_generate").json() == {"status": "ok"}
-    assert load(server, "generation_tokens") == before[0] + 1
+    assert load(server, "generation_tokens") == before + 1
     for _ in range(4):
         begin(server, ENDLESS | {"n": 8})
     wait_until(lambda: all(executor["waiting"] for executor in executors(server)))
+    steps = [executor["steps"] for executor in executors(server)]
+    wait_until(lambda: all(one["steps"] > old + 2 for one, old in zip(executors(server), steps, strict=True)))
+    before = load(server, "preemptions")  # By now those four have shared out the slots.
     assert server.http.get("/health_generate").json() == {"status": "busy"}
-    assert load(server, "preemptions") == before[1]
+    assert load(server, "preemptions") == before
 
 
 def test_the_probe_names_a_stage_that_is_down(server):
