@@ -68,7 +68,9 @@ async def scene(tiny):
     """The server's bus, a client, and the last real message of each type and subject from a day's work."""
     async with (
         own_bus(tiny.nats_url, model="tiny") as bus,
-        httpx.AsyncClient(base_url=tiny.url, timeout=60, trust_env=False) as http,
+        httpx.AsyncClient(
+            base_url=tiny.url, headers={"x-api-key": tiny.inspector_key}, timeout=60, trust_env=False
+        ) as http,
     ):
         real, name = {}, secrets.token_hex(4)
 

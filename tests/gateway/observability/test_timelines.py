@@ -112,9 +112,9 @@ async def test_time_that_a_stage_holds_a_request_is_put_down_to_it(skewed, bus, 
 
 
 async def test_a_wait_for_a_slot_is_queue_time(skewed, bus, http):
-    async with streaming(http, n=2, max_tokens=8000):
+    async with streaming(http, max_tokens=8000), streaming(http, max_tokens=8000):
         call = asyncio.create_task(http.post(COMPLETIONS, json=completion(max_tokens=2)))
-        await eventually(lambda: skewed.metrics(stage="executor", table="jobs")["table_size"] == 2)
+        await eventually(lambda: skewed.metrics(stage="executor", table="jobs")["table_size"] == 3)
         await asyncio.sleep(HOLD + SLACK)
     seconds = (await ended(bus, (await call).json()["id"])).durations()
     assert seconds["queue"] > HOLD and seconds["prefill"] < seconds["queue"]
