@@ -15,8 +15,8 @@ import regex
 
 from tokenbus.stages.formats.json_arguments import CallReader, JsonArguments
 from tokenbus.stages.formats.partial_json import escape
-from tokenbus.stages.structured_output.json_schema import Schema
 from tokenbus.stages.structured_output.lark_builder import LarkBuilder, quoted
+from tokenbus.stages.structured_output.schema import Schema
 
 Call = tuple[str, Any]
 """A function's name, and its arguments."""

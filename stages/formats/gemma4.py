@@ -10,8 +10,8 @@ from tokenbus.stages.formats.base import NAME, Spell, Thinking, ToolFormat
 from tokenbus.stages.formats.json_arguments import JsonArguments
 from tokenbus.stages.formats.partial_json import MAX_HELD, SPACE, escape, is_json
 from tokenbus.stages.formats.xml_arguments import PYTHON_LITERALS
-from tokenbus.stages.structured_output.json_schema import Schema
 from tokenbus.stages.structured_output.lark_builder import LarkBuilder, Syntax, quoted
+from tokenbus.stages.structured_output.schema import Schema
 
 QUOTE = '<|"|>'
 _KEY_PART = r"""[^\s:,{}\[\]<"']+"""

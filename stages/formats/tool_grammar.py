@@ -3,8 +3,9 @@
 from collections.abc import Callable, Sequence
 
 from tokenbus.stages.formats.base import Function, Spell, ToolFormat
-from tokenbus.stages.structured_output.json_schema import SchemaError, prepare_arguments
+from tokenbus.stages.structured_output.json_schema import prepare_arguments
 from tokenbus.stages.structured_output.lark_builder import LarkBuilder, quoted
+from tokenbus.stages.structured_output.schema import SchemaError
 
 _ANY_ARGUMENTS = {"parameters": {"type": "object"}}
 _NO_FORCING = '%llguidance {"no_forcing": true}'

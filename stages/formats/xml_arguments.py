@@ -15,8 +15,9 @@ import regex
 from tokenbus.stages.formats.base import MAX_TAGS_LENGTH, Function, Spell, ToolFormat
 from tokenbus.stages.formats.json_arguments import CallReader, JsonArguments
 from tokenbus.stages.formats.partial_json import MAX_HELD, SPACE, JsonStream, escape, is_json
-from tokenbus.stages.structured_output.json_schema import Schema, SchemaError, Shape, prepare_arguments
+from tokenbus.stages.structured_output.json_schema import prepare_arguments
 from tokenbus.stages.structured_output.lark_builder import LarkBuilder, Syntax
+from tokenbus.stages.structured_output.schema import Schema, SchemaError, Shape
 
 
 class Type(enum.IntFlag):

@@ -33,7 +33,7 @@ from typing import Any, NamedTuple
 
 from llguidance import regex_to_lark
 
-from tokenbus.stages.structured_output.json_schema import NOTHING, Node, Schema, SchemaError, Shape, union_tag
+from tokenbus.stages.structured_output.schema import NOTHING, Node, Schema, SchemaError, Shape, union_tag
 
 Member = Callable[[str, Schema], str]
 """Writes one member in Lark, given a Lark expression for its key and the schema of its value."""

@@ -20,8 +20,9 @@ from tokenbus.stages.formats.tool_grammar import ToolGrammars
 from tokenbus.stages.model.vocab import Vocab
 from tokenbus.stages.structured_output.cache import GrammarCache, cache_key
 from tokenbus.stages.structured_output.guidance import GrammarError, grammar_tokenizer, start_matcher
-from tokenbus.stages.structured_output.json_schema import Schema, SchemaError, prepare
+from tokenbus.stages.structured_output.json_schema import prepare
 from tokenbus.stages.structured_output.lark_builder import JSON_LAYOUT, LarkBuilder
+from tokenbus.stages.structured_output.schema import Schema, SchemaError
 from tokenbus.stages.tokenizer.validation import Refusal
 
 Grammar = dict[str, Any]

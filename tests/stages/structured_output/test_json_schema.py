@@ -11,7 +11,8 @@ import pytest
 from pydantic import AnyUrl, BaseModel, Field
 
 from tests.stages.structured_output.test_lark_builder import INTEGER, STRING, SYNTAXES, Grammar, record
-from tokenbus.stages.structured_output.json_schema import SchemaError, prepare, prepare_arguments
+from tokenbus.stages.structured_output.json_schema import prepare, prepare_arguments
+from tokenbus.stages.structured_output.schema import SchemaError
 
 LOOK_AHEAD = r"^(?!\.)[a-z.]+@x$"
 DRAFT_4 = "http://json-schema.org/draft-04/schema#"

@@ -13,8 +13,9 @@ from hypothesis import strategies as st
 from llguidance import LLTokenizer, TokenizerWrapper
 
 from tokenbus.stages.structured_output.guidance import GrammarError, check, start_matcher
-from tokenbus.stages.structured_output.json_schema import SchemaError, prepare
+from tokenbus.stages.structured_output.json_schema import prepare
 from tokenbus.stages.structured_output.lark_builder import STRING_FORMATS, LarkBuilder, Syntax
+from tokenbus.stages.structured_output.schema import SchemaError
 
 TAGS = ["<q>", "</v>"]
 EOS = 256 + len(TAGS)
