@@ -52,6 +52,7 @@ SPILLED_BYTES = 2**23
 """The size that a request is taken to have while it lies in the Object Store."""
 LARGE_BATCH, BATCH_SLICE = 256, 32
 """A request with more jobs than the first lets them into their queue that many at a time."""
+MAX_HELD_TOKENS = 2**23
 SLICE_POLL_INTERVAL = 0.02
 DELAYED_AFTER = 1.0
 SWITCH_INTERVAL = 0.0005
@@ -75,6 +76,8 @@ class _Held:
     cost: Cost
     since: float = field(default_factory=time.monotonic)
     busy_since: float | None = None
+    tokens: int = 0
+    """The tokens of a batch that is sent in slices."""
 
 
 class CrashCounter:
@@ -236,7 +239,7 @@ class TokenizerWorker:
 
     async def _send(self, request: BaseReq, outputs: list[Message], held: _Held) -> None:
         jobs = [output for output in outputs if isinstance(output, AnyJob)]
-        later = [job for job in jobs[BATCH_SLICE:] if job.priority <= 0] if len(jobs) > LARGE_BATCH else []
+        later = self._hold_back(jobs, held)
         kept = set(map(id, later))
         end = await self._store([output for output in outputs if id(output) not in kept])
         if jobs and isinstance(request, AnyRequest):  # only now, so that it does not delay the first token
@@ -249,6 +252,19 @@ class TokenizerWorker:
             held.cost = Cost.LARGE
             self._freed.set()
             await self._send_slices(later, end)
+
+    def _hold_back(self, jobs: list[AnyJob], held: _Held) -> list[AnyJob]:
+        """The jobs to send in slices, if there is memory for them to wait in."""
+        if len(jobs) <= LARGE_BATCH or any(map(_has_tensors, jobs)):
+            return []
+        tokens = sum(
+            len(job.input_ids) if isinstance(job, TokenizedGenerateReqInput) else job.num_tokens
+            for job in jobs
+        )
+        if tokens + sum(one.tokens for one in self._held.values()) > MAX_HELD_TOKENS:
+            return []
+        held.tokens = tokens
+        return [job for job in jobs[BATCH_SLICE:] if job.priority <= 0]
 
     async def _send_slices(self, jobs: list[AnyJob], first_end: int) -> None:
         """Keep two slices of a batch in the queue, so that later requests come between its jobs."""
@@ -284,6 +300,10 @@ class TokenizerWorker:
 
 def _size_of(delivery: Delivery) -> int:
     return SPILLED_BYTES if isinstance(delivery.message, ObjectRef) else delivery.size
+
+
+def _has_tensors(job: AnyJob) -> bool:
+    return isinstance(job, TokenizedGenerateReqInput) and bool(job.tiles or job.input_embeds)
 
 
 def _as_recorded(job: AnyJob) -> AnyJob:
