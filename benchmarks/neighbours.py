@@ -77,14 +77,14 @@ async def batch(url, begin):
 
 
 async def bodies(url, begin):
-    """Forty bodies of 30 MB, which the tokenizer refuses for their length."""
-    body = json.dumps(SMALL | {"prompt": "word " * 6_000_000}).encode()
+    """Forty bodies of 30 MB, which the tokenizer refuses. One emoji makes every fourth far larger in memory."""
+    plain, wide = (json.dumps(SMALL | {"prompt": "word " * 6_000_000 + end}).encode() for end in ".🙂")
 
-    async def chunks():
+    async def chunks(body):
         for start in range(0, len(body), MIB):
             yield body[start : start + MIB]
 
-    return await post_all(url, KEY, [chunks() for _ in range(40)], begin)
+    return await post_all(url, KEY, [chunks(plain if number % 4 else wide) for number in range(40)], begin)
 
 
 async def hang_ups(url, begin):
