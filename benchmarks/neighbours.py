@@ -5,7 +5,7 @@
 
 It serves a tiny model on the CPU, so that the times are the server's own. While a neighbour is at work, small
 requests go one after another. The slowest may take ten times the usual latency, or half a second, and the
-gateway may grow by its room for bodies and one body more. It exits 1 on a miss. Other flags go to `serve`.
+gateway may grow by its room for bodies and 32 MiB more. It exits 1 on a miss. Other flags go to `serve`.
 """
 
 import argparse
@@ -77,7 +77,7 @@ async def batch(url, begin):
 
 
 async def bodies(url, begin):
-    """Forty bodies of 30 MB, which the tokenizer refuses. One emoji makes every fourth far larger in memory."""
+    """Forty bodies of 30 MB, which the tokenizer refuses. An emoji makes every fourth larger in memory."""
     plain, wide = (json.dumps(SMALL | {"prompt": "word " * 6_000_000 + end}).encode() for end in ".🙂")
 
     async def chunks(body):

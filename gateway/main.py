@@ -19,6 +19,7 @@ from tokenbus.gateway.http.app import build_app
 from tokenbus.gateway.http.auth import Keys
 from tokenbus.gateway.http.origin_check import OriginCheck
 from tokenbus.gateway.http.server import FLUSH_TIMEOUT, HttpServer
+from tokenbus.gateway.http.uploads import unmap_freed_bodies
 from tokenbus.gateway.models.discovery import Discovery
 from tokenbus.gateway.models.pipeline import Pipeline
 from tokenbus.gateway.models.registry import ModelRegistry
@@ -34,6 +35,7 @@ logger = logging.getLogger(__name__)
 
 def run(settings: Settings, listener: socket.socket, on_ready: Callable[[], None]) -> None:
     """Serve until told to stop. Raises StartupError."""
+    unmap_freed_bodies()
     with listener, closing(Exporters(settings)) as exporters, suppress(asyncio.CancelledError):
         uvloop.run(_serve(settings, listener, exporters, on_ready))
 

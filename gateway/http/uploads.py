@@ -6,6 +6,7 @@ somebody can always finish, and tenants take turns at that. Huge bodies leave mo
 """
 
 import asyncio
+import ctypes
 import itertools
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -24,11 +25,19 @@ SMALL_BYTES = 2**18
 """A body up to this size never waits for room, since its connection's buffer would hold as much."""
 LARGE_BYTES = 2**20
 """A longer body is decoded and sent aside, so that no other waits for it."""
-HUGE_BYTES = 2**22
-"""A body that may be longer than this waits once a quarter of the room is in use."""
+HUGE_BYTES = 2**23
+"""A body that may be longer than this waits once an eighth of the room is in use."""
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
 
 SHARE: "ContextVar[Share]" = ContextVar("share")
 """The share of the call that this task is serving."""
+
+
+def unmap_freed_bodies() -> None:
+    """By default glibc learns to put blocks of up to 32 MiB on its heap, where freed ones stay in memory."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(M_MMAP_THRESHOLD, LARGE_BYTES)
+        mallopt(M_TRIM_THRESHOLD, 8 * LARGE_BYTES)
 
 
 class Uploads:
@@ -107,7 +116,7 @@ async def read_body(http: Request, share: Share) -> bytearray:
         message = f"The request body is compressed with `{coding:.40}`. Send it without Content-Encoding."
         raise refusal(message, status=415)
     if not 0 < announced <= HUGE_BYTES:
-        share.room //= 4
+        share.room //= 8
     body, clock = bytearray(), asyncio.get_running_loop().time
     try:
         async with asyncio.timeout(MAX_UPLOAD_SECONDS) as timeout:
