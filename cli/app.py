@@ -153,6 +153,9 @@ def tail(
 @app.command()
 @with_target
 def purge(
+    name: Annotated[
+        str | None, typer.Argument(metavar="[ID]", help="Erase only this request, and end it if it runs.")
+    ] = None,
     yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")] = False,
     wait: Annotated[
         int, typer.Option(min=0, metavar="SECONDS", help="How long to wait for unfinished requests.")
@@ -163,9 +166,12 @@ def purge(
     target: Target,
 ) -> None:
     """Erase the stored traffic: prompts, outputs, records and sessions. The server may go on running."""
-    from tokenbus.cli.purge import run_purge
+    from tokenbus.cli.purge import purge_request, run_purge
 
-    run_purge(target, wait, yes=yes, force=force, as_json=as_json)
+    if name is None:
+        run_purge(target, wait, yes=yes, force=force, as_json=as_json)
+    else:
+        purge_request(name, target, wait, as_json=as_json)
 
 
 @app.command()

@@ -21,6 +21,10 @@ from tokenbus.schemas.records import RequestRecord
 LISTED = 20
 
 
+class AmbiguousError(StartupError):
+    pass
+
+
 def history_of(name: str, target: Target, *, as_json: bool) -> History:
     """Raises StartupError."""
     is_path = name.startswith(("/", "./", "../"))
@@ -38,21 +42,31 @@ def history_of(name: str, target: Target, *, as_json: bool) -> History:
 
     async def work(source: Source) -> History:
         nonlocal file_error
-        buses = await source.buses()
-        found = await find(buses, name)
-        if not found:
-            raise StartupError(f"{no_request(name, target.model)} {await _reach(buses)} {WHY_NOT_FOUND}")
+        try:
+            found = await find_one(name, source, as_json=as_json)
+        except AmbiguousError:
+            file_error = None
+            raise
         file_error = None
-        if len(found) > 1:
-            _list(found[: -LISTED - 1 : -1], as_json=as_json)
-            raise StartupError(f"{len(found)} requests have this name. Give the id of one.")
-        history = await gather(*found[0])
+        history = await gather(*found)
         return history if source.live else replace(history, read_time=_last_sign_of_life(history))
 
     try:
         return run_on(target, work)
     except StartupError as error:
         raise file_error or error from None
+
+
+async def find_one(name: str, source: Source, *, as_json: bool) -> Found:
+    """Raises StartupError, after listing the requests if several have this name."""
+    buses = await source.buses()
+    found = await find(buses, name)
+    if not found:
+        raise StartupError(f"{no_request(name, source.wanted)} {await _reach(buses)} {WHY_NOT_FOUND}")
+    if len(found) > 1:
+        _list(found[: -LISTED - 1 : -1], as_json=as_json)
+        raise AmbiguousError(f"{len(found)} requests have this name. Give the id of one.")
+    return found[0]
 
 
 def list_recent(target: Target, *, as_json: bool) -> None:

@@ -1,5 +1,6 @@
-"""`tokenbus purge`: says what is stored, asks, and erases it."""
+"""`tokenbus purge`: says what is stored, asks, and erases it. Or it erases one request."""
 
+import asyncio
 import sys
 
 from rich.filesize import decimal
@@ -7,10 +8,20 @@ from rich.filesize import decimal
 from tokenbus.cli.connect import Source, run_on
 from tokenbus.cli.display import print_json
 from tokenbus.cli.escape import escaped
+from tokenbus.cli.lookup import find_one
 from tokenbus.cli.settings_parser import Target
-from tokenbus.infra.diagnostics.purge import Contents, UnfinishedError, contents, purge_running, purge_stopped
+from tokenbus.infra.bus.declare import declare_at_start
+from tokenbus.infra.diagnostics.purge import (
+    POLL,
+    Contents,
+    UnfinishedError,
+    contents,
+    purge_running,
+    purge_stopped,
+)
 from tokenbus.infra.errors import StartupError
 from tokenbus.infra.process.offline_broker import changing
+from tokenbus.infra.storage.erasure import ask_to_erase, erase_unaided, is_erased
 
 
 def run_purge(target: Target, timeout: float, *, yes: bool, force: bool, as_json: bool) -> None:
@@ -42,6 +53,38 @@ def run_purge(target: Target, timeout: float, *, yes: bool, force: bool, as_json
             raise StartupError(_refusal(busy, f"Give a --wait of more than {timeout:g} s"))
 
     run_on(target, erase, changing)
+
+
+def purge_request(name: str, target: Target, timeout: float, *, as_json: bool) -> None:
+    async def look(source: Source) -> tuple[str, str]:
+        bus, record = await find_one(name, source, as_json=as_json)
+        return bus.streams.model, record.response_id
+
+    # Looking comes first, and apart: a stopped server's folder is not touched for a wrong id.
+    model, response_id = run_on(target, look)
+
+    async def erase(source: Source) -> None:
+        bus, record = await find_one(response_id, source, as_json=as_json)
+        if not source.live:  # The folder may be an earlier release's, which has no archive.
+            await declare_at_start(bus.link, source.settings, refit=False)
+        await ask_to_erase(bus, record)
+        try:
+            async with asyncio.timeout(timeout):
+                if not source.live:
+                    await erase_unaided(bus)
+                while not await is_erased(bus, record.rid):  # noqa: ASYNC110 (the broker has no event for it)
+                    await asyncio.sleep(POLL)
+        except TimeoutError:
+            when = "goes on, if all of its stages run" if source.live else "does that when it next runs"
+            raise StartupError(
+                f"{escaped(response_id)} is not wholly erased yet. The server {when}."
+            ) from None
+
+    run_on(Target(target.settings, model), erase, changing)
+    if as_json:
+        print_json({"model": model, "id": response_id})
+    else:
+        print(f"Erased the prompt and output of {escaped(response_id)}. Its times and counts stay.")
 
 
 async def _contents(source: Source) -> tuple[bool, dict[str, Contents]]:

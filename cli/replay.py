@@ -73,6 +73,8 @@ def run_replay(
 
 def rerun(history: History, tokenizer: str | None) -> list[Check]:
     """Raises StartupError if the model's tokenizer is not to be had."""
+    if history.record.erased:
+        raise StartupError("This request's prompt and output have been erased, so it cannot be replayed.")
     logging.getLogger("tokenbus.stages").setLevel(logging.CRITICAL)  # a bad row's finish says as much
     checks, model = [], None
     for stage in OUTPUT_STAGES:

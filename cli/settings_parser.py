@@ -103,10 +103,6 @@ def parse_settings(flags: dict[str, Any]) -> Settings:
     texts = {name: values[name] for name in PARSERS if name in values}
     values |= {name: PARSERS[name](text) for name, text in texts.items()}
     settings = Settings(**values, flag_texts=texts)
-    if settings.retention_seconds is not None and settings.retention_seconds <= settings.request_timeout:
-        raise UsageError(
-            f"--retention-seconds must be more than --request-timeout, which is {settings.request_timeout:g}."
-        )
     if settings.sync_writes and (settings.nats_url or settings.replicas.get("gateway") == 0):
         raise UsageError(
             "--sync-writes is for the server that starts the broker. For a broker of your own, "

@@ -26,6 +26,7 @@ from tokenbus.infra.runtime.output_stage import OutputStageRunner
 from tokenbus.infra.runtime.reaper import Reaper
 from tokenbus.infra.runtime.tokenizer_worker import TokenizerWorker
 from tokenbus.infra.settings import Settings
+from tokenbus.infra.storage import look_after_storage
 from tokenbus.schemas.status import Stage
 from tokenbus.stages.model.checkpoint import fetch, fetch_weights
 
@@ -139,6 +140,7 @@ async def _run_text_stage(stage: Stage, settings: Settings) -> None:
         worker = OutputStageRunner(
             await Bus.connect(settings, stage), stage, card, lambda: Detokenizer(vocab, card)
         )
+        worker.sole_duties.append(partial(look_after_storage, settings))
     drain_on_signal(worker.drain)
     await worker.run(partial(_ready, stage))
 

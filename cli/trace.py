@@ -107,6 +107,12 @@ def _heading(history: History, timeline: Timeline) -> Iterator[Text]:
             count = job.num_tokens if isinstance(job, TokenizedEmbeddingReqInput) else len(job.input_ids)
             yield from _prompt_lines(f"prompt {index}, {counted(count, 'token')}", prompt)
             yield from (plain(f"  {image.name}") for image in images_of(prompt))
+    elif record.erased:
+        counts = (record.prompt_tokens, record.outcome.completion_tokens if record.outcome else None)
+        prompt_size, output_size = (
+            "" if count is None else f" of {counted(count, 'token')}" for count in counts
+        )
+        yield plain(f"Its prompt{prompt_size} and its output{output_size} have been erased.", "yellow")
     elif status_of(record) != "refused":
         yield plain("The prompts log does not have this request's prompt.", "yellow")
 

@@ -6,7 +6,9 @@ ABORTED = Failure(message="The request was aborted.", status=499, code="aborted"
 """For an aborted reply that has no finish reason to say so, and would pass for a whole one."""
 
 BROKER_AWAY = Failure(
-    message="The message bus does not answer. Try again.", status=503, code="bus_unavailable"
+    message="The message bus is away, or its disk is full. /health says which. Try again.",
+    status=503,
+    code="bus_unavailable",
 )
 
 

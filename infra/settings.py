@@ -188,11 +188,12 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         Annotated[int, Meta(ge=1, le=5)] | None, "Keep each stream on this many nodes of a cluster."
     ] = None
     retention_seconds: Annotated[
-        Positive | None, "How long the broker keeps a message. Default: six hours, for new streams."
+        Count | None,
+        "How long prompts and replies are kept. 0 keeps none. Default: six hours, for new streams.",
     ] = None
     retention_bytes: Annotated[
         Annotated[int, Meta(ge=MIN_RETENTION_BYTES)] | None,
-        "The most disk that the broker uses, such as 20G. Default: 11G, or what fits.",
+        "The most disk that the broker uses, such as 20G. Default: 13G, or what fits.",
     ] = None
 
     flag_texts: dict[str, str] = {}

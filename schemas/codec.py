@@ -3,6 +3,7 @@
 import msgspec
 
 from tokenbus.schemas.adapters import AdapterOrder, AdapterSet
+from tokenbus.schemas.archive import ArchiveEntry, EraseReq, Part, Transcript
 from tokenbus.schemas.base import FORMAT_VERSION, Message
 from tokenbus.schemas.control import AbortReq, Claim, ClaimVerdict, EndThinkingReq, HolderNote, StopReq
 from tokenbus.schemas.conversations import (
@@ -30,6 +31,7 @@ from tokenbus.schemas.requests import (
     TokenizeReqInput,
     TokenizerVerdict,
 )
+from tokenbus.schemas.sealed import Sealed
 from tokenbus.schemas.status import WorkerStatus
 from tokenbus.schemas.validation import flaw_of
 
@@ -78,6 +80,11 @@ _decoder: msgspec.msgpack.Decoder[Message] = msgspec.msgpack.Decoder(
     | ResponseResult
     | SessionRecord
     | TurnRecord
+    | ArchiveEntry
+    | Transcript
+    | EraseReq
+    | Part
+    | Sealed
     | RouteLease
     | ClaimsNotice
     | Withdrawal

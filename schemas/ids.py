@@ -2,6 +2,9 @@
 
 A request is one HTTP call. It has a sample for each of its prompts and each of its `n` choices,
 numbered prompt * n + choice. A sample's id is its request's id followed by that number.
+
+A private request is one whose prompt and output must not stay on disk. Its id says so, and names the key
+that its messages are sealed with.
 """
 
 import hashlib
@@ -10,10 +13,28 @@ import zlib
 
 REQUEST_ID_LENGTH = 24
 SAMPLE_ID_SPACE = 0x10000
+PRIVATE = "x"
+"""The first character of a private request's id. The name of its key follows."""
+KEY_NAME_LENGTH = 11
+REQUEST_ID = f"[0-9a-f{PRIVATE}][0-9a-f]{{{REQUEST_ID_LENGTH - 1}}}"
+"""A regular expression."""
 
 
 def new_request_id() -> str:
     return secrets.token_hex(REQUEST_ID_LENGTH // 2)
+
+
+def new_key_name() -> str:
+    return new_request_id()[:KEY_NAME_LENGTH]
+
+
+def new_private_id(key_name: str) -> str:
+    return (PRIVATE + key_name + new_request_id())[:REQUEST_ID_LENGTH]
+
+
+def key_name_of(rid: str) -> str | None:
+    """None unless the request or sample is private."""
+    return rid[1 : 1 + KEY_NAME_LENGTH] if rid.startswith(PRIVATE) else None
 
 
 def sample_id(request_id: str, index: int) -> str:

@@ -103,6 +103,8 @@ class Extras(Record, frozen=True, kw_only=True, omit_defaults=True):
     """From the detokenizer: the bytes of those tokens whose text decided what is thinking, by id."""
     stamps: Stamps | None = None
     """From the output stages, up to a sample's first token and on its last row: the stamps known so far."""
+    sealed: bytes = b""
+    """Only in a stored row of a private request: its tokens, text and true extras, encrypted."""
 
 
 class BatchOutput(BaseBatchReq, frozen=True, kw_only=True):

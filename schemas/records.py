@@ -16,6 +16,7 @@ Lifetime = Literal["plain", "resumable", "background"]
 TIMED_OUT = Failure(
     message="The request ran past the server's deadline.", status=504, code="deadline_exceeded"
 )
+LOST = Failure(message="The server has lost this request. Try again.", status=500, code="request_lost")
 
 
 class Outcome(Record, frozen=True, kw_only=True, omit_defaults=True):
@@ -55,6 +56,7 @@ class RequestRecord(BaseReq, frozen=True, kw_only=True, tag="RequestRecord"):
     grace: float
     received_time: float
     deadline: float
+    """`received_time` plus the time that it is allowed. A background request uses that only as it runs."""
     accepted_time: float | None = None
     tokenized_time: float = 0.0
     """When the broker stored the tokenizer's verdict, on the broker's clock."""
@@ -65,7 +67,14 @@ class RequestRecord(BaseReq, frozen=True, kw_only=True, tag="RequestRecord"):
     first_position: int = 0
     """The position of the request's first message in the text log."""
     verdict_position: int = 0
+    prompt_tokens: int | None = None
     outcome: Outcome | None = None
+    erased: bool = False
+    """The request's prompt and output are gone, and with them most of `options`."""
+
+    @property
+    def timeout(self) -> float:
+        return self.deadline - self.received_time
 
     @property
     def response_id(self) -> str:
@@ -109,7 +118,7 @@ class Notice(Message, frozen=True, kw_only=True):
 
     rids: list[str] = []
     oldest: dict[str, int] = {}
-    """The least `log_ends` of the unfinished requests that the sender answers for."""
+    """For each log that the sender is reading, the position up to which all of its readers have come."""
 
 
 class RouteLease(Notice, frozen=True, kw_only=True, tag="RouteLease"):

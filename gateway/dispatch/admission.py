@@ -1,4 +1,7 @@
-"""Whether the bus can take new work, and backpressure on images. Neither costs a running request anything."""
+"""Watches how full the streams are: whether they can take new work, and which requests they will soon forget.
+
+Images have backpressure of their own. None of it costs a running request anything.
+"""
 
 import asyncio
 import math
@@ -11,25 +14,49 @@ from tokenbus.gateway.errors import BROKER_AWAY, ApiError
 from tokenbus.infra.bus import Bus, notices
 from tokenbus.infra.bus.outbox import MAX_PENDING
 from tokenbus.infra.bus.reads import share_of_limit, stream_info
-from tokenbus.infra.bus.streams import QUEUES, RECORDS, SAMPLED, TEXT, TOKENS
+from tokenbus.infra.bus.snapshots import INPUTS
+from tokenbus.infra.bus.streams import (
+    CHECKPOINTS,
+    LABELS,
+    ONGOING,
+    QUEUES,
+    RECORDS,
+    RESPONSES,
+    RESULTS,
+    SAMPLED,
+    TEXT,
+    TOKENS,
+    Stream,
+)
+from tokenbus.schemas.archive import CHECKPOINT_SHARE
 from tokenbus.schemas.base import Failure
 from tokenbus.schemas.images import Vision
 from tokenbus.schemas.pooling import AnyRequest
+from tokenbus.schemas.records import Lifetime
 from tokenbus.schemas.requests import GenerateReqInput, TokenizeReqInput, images_of
+from tokenbus.schemas.status import WorkerStatus
 
-KEPT_LOGS = (SAMPLED, TOKENS, TEXT, RECORDS)
-"""The logs that a live request may need to read back."""
+READ_BACK = (TEXT, RECORDS, LABELS, RESPONSES)
+"""The logs that a request depends on until it is archived."""
+WATCHED = (SAMPLED, TOKENS, *READ_BACK, *QUEUES, ONGOING, CHECKPOINTS, RESULTS)
 LOG_SHARE = 0.75
-"""How much of a log may lie after the oldest live request's start. The rest is for finishing in."""
-AGE_SHARE = 0.9
+"""How much of a log may be unread, and how full a shelf may be. The rest is for finishing in."""
 QUEUE_SHARE = 0.9
+LAG_SECONDS = 2.0
+"""A stage is behind only if it has not read what was there this long ago. Its heartbeats lag too."""
+FAST_POLL = 0.2
 STORE_ROUNDS = 3
 MAX_EXEMPT = 2**14
 BROKER_RESTART_TIMEOUT = 3.0
-NOTICE_SECONDS = 3 * notices.INTERVAL
 
 BUS_FULL = Failure(
     message="The message bus has no room for new requests. Try again.", status=503, code="bus_full"
+)
+
+ARCHIVE_FULL = Failure(
+    message="The server has no room to keep the result of another such request. Try again later.",
+    status=503,
+    code="bus_full",
 )
 
 STORE_SHARE = 0.75
@@ -42,9 +69,15 @@ class Admission:
         self.log_ends: dict[str, int] = {}
         """Each log's last position at the latest poll. Records share the dict, so it is never changed."""
         self.text_start = 0
-        self.longest_life = math.inf
+        self.poll_interval = notices.INTERVAL
         self._full = False
-        self._oldest: deque[tuple[float, dict[str, int]]] = deque(maxlen=1024)
+        self._full_shelves: set[Stream] = set()
+        self._read_to: dict[tuple[Stream, int], int] = {}
+        """By log and partition, where its stage was last heard to be."""
+        self._polls: deque[tuple[float, dict[str, int]]] = deque()
+        """The logs' ends, back to the last poll that is LAG_SECONDS old."""
+        self._aging_before: dict[str, float] = {}
+        self._aging_after = math.inf
         self._unstored = self._exempt = 0
         self._stuck_rounds = 0
 
@@ -59,11 +92,13 @@ class Admission:
         while not self._bus.connected and time.monotonic() < deadline:  # noqa: ASYNC110 (nats-py has no event)
             await asyncio.sleep(0.02)
 
-    def check(self) -> None:
+    def check(self, lifetime: Lifetime) -> None:
         if self.stuck or not self._bus.connected:
             raise ApiError(BROKER_AWAY)
         if self._full or len(self._bus.outbox) - min(self._exempt, MAX_EXEMPT) >= MAX_PENDING:
             raise ApiError(BUS_FULL)
+        if lifetime != "plain" and self._full_shelves - ({RESULTS} if lifetime == "resumable" else set()):
+            raise ApiError(ARCHIVE_FULL)
 
     def expect(self, stored: asyncio.Future[int]) -> None:
         self._unstored += 1
@@ -81,25 +116,48 @@ class Admission:
     def count_round(self) -> None:
         self._stuck_rounds += self._unstored > 0
 
-    def hear(self, oldest: dict[str, int]) -> None:
-        if oldest:
-            self._oldest.append((time.monotonic(), oldest))
+    def hear(self, status: WorkerStatus) -> None:
+        if log := INPUTS.get(status.stage):
+            self._read_to |= {
+                (log, number): position for number, position in status.partitions.items() if position
+            }
+
+    def is_aging(self, state: ReqState) -> bool:
+        """Whether the logs have moved on so far since the request came that it should be archived."""
+        return time.monotonic() - state.opened_time > self._aging_after or any(
+            position < self._aging_before.get(name, 0) for name, position in state.record.log_ends.items()
+        )
 
     async def poll_logs(self) -> None:
         """Look at how full the streams are. Raises BusError."""
-        infos = await asyncio.gather(*(stream_info(self._bus, stream) for stream in (*KEPT_LOGS, *QUEUES)))
-        logs = {log.name: info for log, info in zip(KEPT_LOGS, infos, strict=False)}
-        self.log_ends = {name: info.state.last_seq for name, info in logs.items()}
-        self.text_start = logs[TEXT.name].state.first_seq
-        self.longest_life = AGE_SHARE * min(info.config.max_age or math.inf for info in logs.values())
-        while self._oldest and self._oldest[0][0] < time.monotonic() - NOTICE_SECONDS:
-            self._oldest.popleft()
-        oldest = notices.least(positions for _, positions in self._oldest)
-        self._full = any(
-            share_of_limit(info, info.state.last_seq - oldest[name]) > LOG_SHARE
-            for name, info in logs.items()
-            if name in oldest
-        ) or any(share_of_limit(info, info.state.messages) > QUEUE_SHARE for info in infos[len(logs) :])
+        found = await asyncio.gather(*(stream_info(self._bus, stream) for stream in WATCHED))
+        infos, before = dict(zip(WATCHED, found, strict=True)), self.log_ends
+        self.log_ends = {log.name: infos[log].state.last_seq for log in (SAMPLED, TOKENS, *READ_BACK)}
+        self.text_start = infos[TEXT].state.first_seq
+
+        def share_after(stream: Stream, position: int) -> float:
+            return share_of_limit(infos[stream], infos[stream].state.last_seq - position)
+
+        self._aging_after = CHECKPOINT_SHARE * min(infos[log].config.max_age or math.inf for log in READ_BACK)
+        self._aging_before = {
+            log.name: infos[log].state.last_seq - CHECKPOINT_SHARE / share
+            for log in READ_BACK
+            if (share := share_of_limit(infos[log], 1))
+        }
+        moved = share_after(TEXT, before.get(TEXT.name, self.log_ends[TEXT.name]))
+        self.poll_interval = (
+            FAST_POLL if moved > CHECKPOINT_SHARE * self.poll_interval / 8 else notices.INTERVAL
+        )
+
+        held = {stream: share_of_limit(info, info.state.messages) for stream, info in infos.items()}
+        self._full_shelves = {shelf for shelf in (ONGOING, CHECKPOINTS, RESULTS) if held[shelf] > LOG_SHARE}
+        self._polls.append((now := time.monotonic(), self.log_ends))
+        while len(self._polls) > 1 and self._polls[1][0] < now - LAG_SECONDS:
+            self._polls.popleft()
+        self._full = any(held[queue] > QUEUE_SHARE for queue in QUEUES) or any(
+            position < self._polls[0][1][log.name] and share_after(log, position) > LOG_SHARE
+            for (log, _), position in self._read_to.items()
+        )
 
     def _settle(self, _: asyncio.Future[int]) -> None:
         self._unstored -= 1

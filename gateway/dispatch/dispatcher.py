@@ -3,36 +3,47 @@
 A request that this gateway submitted is in the table until it ends, with or without a client, and whatever
 is unfinished then is aborted. A reader that is attached to an earlier request only reads: its leaving ends
 nothing.
+
+A request that may outlive its client is archived as it is accepted. Any other is archived only if it lasts
+until the logs have moved on.
 """
 
 import asyncio
+import itertools
 import logging
 import math
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
 from msgspec import Struct, to_builtins
 from msgspec.structs import replace
 
 from tokenbus.gateway.dispatch import records
-from tokenbus.gateway.dispatch.admission import Admission, ImageBackpressure
+from tokenbus.gateway.dispatch.admission import ARCHIVE_FULL, Admission, ImageBackpressure
 from tokenbus.gateway.dispatch.early_aborts import EarlyAborts
 from tokenbus.gateway.dispatch.key_shares import KeyShares
 from tokenbus.gateway.dispatch.output_reader import OutputReader
+from tokenbus.gateway.dispatch.private_ids import PrivateIds
 from tokenbus.gateway.dispatch.state import ReqState, Sample
 from tokenbus.gateway.dispatch.watchdog import Watchdog
 from tokenbus.gateway.dispatch.withdrawals import Withdrawals
 from tokenbus.gateway.errors import BROKER_AWAY, ApiError
 from tokenbus.gateway.limits import MAX_OPEN_SAMPLES
 from tokenbus.infra.bus import TEXT, Bus, BusError, Cursor, Membership, notices
+from tokenbus.infra.bus.archive import shelve
+from tokenbus.infra.bus.outbox import ShelfFullError
+from tokenbus.infra.bus.streams import CHECKPOINTS, ONGOING, Shelf
 from tokenbus.infra.settings import Settings
-from tokenbus.schemas.base import Failure
+from tokenbus.schemas.archive import ArchiveEntry
+from tokenbus.schemas.base import BaseReq, Failure
 from tokenbus.schemas.control import AbortReq
+from tokenbus.schemas.conversations import ResponseInput
 from tokenbus.schemas.pooling import AnyRequest
 from tokenbus.schemas.records import (
+    LOST,
     TIMED_OUT,
     ClaimsNotice,
     LabelRecord,
@@ -41,16 +52,16 @@ from tokenbus.schemas.records import (
     RequestRecord,
     RouteLease,
 )
-from tokenbus.schemas.requests import TokenizeReqInput, TokenizerVerdict
+from tokenbus.schemas.requests import GenerateReqInput, TokenizeReqInput, TokenizerVerdict
 from tokenbus.schemas.status import WORKER_STAGES, WorkerStatus
 
 logger = logging.getLogger(__name__)
 
 MAX_RESUBMITS = 3
 CATCH_UP_SECONDS = 3.0
+RECHECK_ROUNDS = 15
 
 BUSY = Failure(message="The server has too many open requests. Try again.", status=429, code="overloaded")
-LOST = Failure(message="The server has lost this request. Try again.", status=500, code="request_lost")
 SHUTTING_DOWN = Failure(message="The server is shutting down. Try again.", status=503, code="shutting_down")
 
 OnSettled = Callable[[ReqState, RequestRecord], None]
@@ -61,16 +72,35 @@ OnSettled = Callable[[ReqState, RequestRecord], None]
 class _Submission:
     request: AnyRequest | TokenizeReqInput | None
     """Kept to be sent again. A large one is not, once it is accepted and has left the room for bodies."""
-    has_record: bool
+    kind: type[AnyRequest | TokenizeReqInput]
     subqueue: int
     state: ReqState
     labels: Sequence[LabelRecord]
     on_settled: OnSettled | None
     stored: asyncio.Future[int]
     """Resolves when the broker has the request."""
-    recorded: asyncio.Future[int] | None = None
-    """Resolves when the broker has the record of the request's acceptance."""
+    recorded: list[asyncio.Future[int]] = field(default_factory=list)
+    """They resolve when the broker has all that another gateway would need to carry the request on."""
+    entered: asyncio.Future[int] | None = None
+    """Resolves when the archive has the request's entry. None until the request is archived."""
+    given: ResponseInput | None = None
+    """A stored response's input, until it is archived."""
     resubmits: int = 0
+    tokens: int = 0
+    running: float = 0.0
+    """The seconds in which a background request has gained tokens."""
+
+    @property
+    def has_record(self) -> bool:
+        return self.kind is not TokenizeReqInput
+
+    def time_used(self, now: float, elapsed: float) -> float:
+        """Call it at each sweep. Background work is charged only for running, however long it has to wait."""
+        if self.state.record.lifetime != "background":
+            return now - self.state.opened_time
+        if (tokens := sum(sample.tokens for sample in self.state.samples)) > self.tokens:
+            self.tokens, self.running = tokens, self.running + elapsed
+        return self.running
 
 
 class Dispatcher:
@@ -90,6 +120,7 @@ class Dispatcher:
         self.early_aborts = EarlyAborts(
             bus, lambda: (label for one in self._submissions.values() for label in one.labels)
         )
+        self.private_ids = PrivateIds(bus)
         self._bus, self._images, self._on_close = bus, images, on_close
         self.shares, self._withdrawals = KeyShares(settings), Withdrawals(bus)
         self._submissions: dict[str, _Submission] = {}
@@ -100,11 +131,6 @@ class Dispatcher:
         self._samples = 0
         self._closing = False
         self._swept, self._woke = time.monotonic(), -math.inf
-
-    @property
-    def timeout(self) -> float:
-        """A request must end before the logs forget its beginning."""
-        return min(self.settings.request_timeout, self.admission.longest_life)
 
     @property
     def idle(self) -> bool:
@@ -127,6 +153,11 @@ class Dispatcher:
         submission = self._submissions.get(request_id)
         return submission.state.record if submission else self._unstored.get(request_id)
 
+    async def new_private_id(self, *, outlives_client: bool = False) -> str:
+        """Raises BusError."""
+        await self.admission.wait_for_broker()
+        return await self.private_ids.new(outlives_client=outlives_client)
+
     def new_state(
         self,
         request: AnyRequest | TokenizeReqInput,
@@ -138,8 +169,8 @@ class Dispatcher:
         if isinstance(request, TokenizeReqInput):
             return ReqState(records.for_tokenizing(request))
         kept = {} if view is None or lifetime == "plain" else to_builtins(view)
-        grace = self.settings.resume_grace
-        return ReqState(records.opened(request, lifetime, id_prefix, kept, grace=grace, timeout=self.timeout))
+        grace, timeout = self.settings.resume_grace, self.settings.request_timeout
+        return ReqState(records.opened(request, lifetime, id_prefix, kept, grace=grace, timeout=timeout))
 
     async def submit(
         self,
@@ -163,8 +194,27 @@ class Dispatcher:
         if is_large:
             submission.request = None
         # The client may resume as soon as it has the id, and resuming starts from the record.
-        if state.outlives_client and submission.recorded is not None:
-            await state.until(submission.recorded)
+        if state.outlives_client:
+            await _all_stored(state, submission.recorded)
+
+    async def keep_input(self, state: ReqState, given: ResponseInput) -> None:
+        """Have a stored response's input archived with its request, now or when that is."""
+        if (submission := self._submissions.get(state.rid)) is None:
+            return
+        submission.given = given
+        if submission.entered is not None or submission.request is None:  # A large one may not wait here.
+            stored = self._archive(submission)
+            if state.outlives_client:
+                await _all_stored(state, stored)
+
+    def archive_aging(self) -> None:
+        for submission in self._submissions.values():
+            state = submission.state
+            if submission.entered is None and submission.kind is GenerateReqInput:
+                if not self.admission.is_aging(state):
+                    return  # nor is any later one
+                if state.verdict is not None and not state.ended:
+                    self._archive(submission)
 
     async def attach(self, state: ReqState, on_settled: OnSettled | None = None) -> None:
         """Start reading an earlier request's rows into `state`. `release` the state even if this raises."""
@@ -195,34 +245,46 @@ class Dispatcher:
             for state in (*own, *self._readers)
             if state.client_connected or state.record.lifetime == "background"
         )
-        # A parked request is left out, or one slow client could close the server to all others.
-        oldest = notices.least(state.record.log_ends for state in own if not state.parked)
-        return RouteLease(route=self.route, rids=list(held), oldest=oldest)
+        return RouteLease(route=self.route, rids=list(held), oldest={TEXT.name: self.output_reader.oldest})
 
     def sweep(self) -> None:
         """End what is overdue, and close what has ended while nobody was reading."""
         now = time.monotonic()
         if now - self._swept > CATCH_UP_SECONDS:
             self._woke = now
-        self._swept = now
+        elapsed, self._swept = min(now - self._swept, CATCH_UP_SECONDS), now
         # After a freeze, the log may hold the end of what looks overdue, so it is read first.
-        horizon = now - self.timeout if now - self._woke > CATCH_UP_SECONDS else -math.inf
+        timeout = self.settings.request_timeout if now - self._woke > CATCH_UP_SECONDS else math.inf
         for submission in list(self._submissions.values()):
             state = submission.state
             if self.admission.stuck and state.verdict is None and not submission.stored.done():
                 state.fail(BROKER_AWAY)
-            elif state.opened_time < horizon and not state.ended:
+            elif submission.time_used(now, elapsed) > timeout and not state.ended:
                 state.fail(TIMED_OUT)
             if state.ended:
                 self._close(state)
         for state in list(self._readers):
-            if state.opened_time < horizon and not state.ended:
+            if (
+                state.record.lifetime != "background"
+                and now - state.opened_time > timeout
+                and not state.ended
+            ):
                 state.fail(TIMED_OUT)
             if state.ended:
                 self._close_reader(state)
 
-    def resubmit(self, state: ReqState) -> None:
-        submission = self._submissions[state.rid]
+    async def recheck_readers(self) -> None:
+        """No watchdog looks after a reader, and a request's last rows leave no gap when they are lost."""
+        for state in [state for state in self._readers if not state.ended]:
+            await self.output_reader.recheck(state)
+
+    async def resubmit(self, state: ReqState) -> None:
+        """Raises BusError."""
+        if (
+            await self.output_reader.recheck(state)
+            or (submission := self._submissions.get(state.rid)) is None
+        ):
+            return
         submission.resubmits += 1
         if submission.resubmits > MAX_RESUBMITS:
             state.fail(LOST)
@@ -264,22 +326,21 @@ class Dispatcher:
         on_settled: OnSettled | None,
         is_large: bool,
     ) -> _Submission:
-        self.admission.check()
+        self.admission.check(state.record.lifetime)
         (stored,) = self._bus.post(request, aside=is_large)
         stored.add_done_callback(partial(_fail_unless_stored, state))
         self.admission.expect(stored)
         self.admission.exempt(stored)
         for label in labels:
             self.admission.exempt(*self._bus.post(label))
-        has_record = not isinstance(request, TokenizeReqInput)
-        submission = _Submission(request, has_record, request.subqueue, state, labels, on_settled, stored)
+        submission = _Submission(request, type(request), request.subqueue, state, labels, on_settled, stored)
         self._submissions[state.rid] = submission
         if submission.has_record:
             state.record = replace(state.record, log_ends=self.admission.log_ends)
         state.position = max(self.output_reader.position, self.admission.log_ends.get(TEXT.name, 0)) + 1
         self._samples += len(state.samples)
         self.shares.add(request.subqueue, len(state.samples))
-        self.output_reader.join(state)
+        self.output_reader.add(state)
         self.watchdog.add(state, request)
         return submission
 
@@ -297,9 +358,37 @@ class Dispatcher:
         state.record = records.timed(state.record, verdict, stored)
         if verdict.failure is None:
             state.record = records.accepted(state.record, state, position)
-            (submission.recorded,) = self._bus.post(
-                state.record
-            )  # It is stored while the prompt is prefilled.
+            submission.recorded = self._bus.post(state.record)  # It is stored while the prompt is prefilled.
+            if state.outlives_client:
+                submission.recorded += self._archive(submission)
+
+    def _archive(self, submission: _Submission) -> list[asyncio.Future[int]]:
+        """Shelve whatever the archive does not have yet."""
+        state, contents = submission.state, list[BaseReq]()
+        if submission.entered is None:
+            entry = ArchiveEntry(
+                rid=state.rid,
+                route=self.route,
+                record=state.record,
+                verdict=state.verdict,
+                labels=list(submission.labels),
+            )
+            submission.entered = self._shelve(ONGOING, entry)
+            if state.outlives_client and submission.request is not None:  # for whoever must send it again
+                contents.append(submission.request)
+        if submission.given is not None:
+            contents.append(submission.given)
+            submission.given = None
+        entered = [submission.entered]
+        return entered + [self._shelve(CHECKPOINTS, message, entered) for message in contents]
+
+    def _shelve(
+        self, shelf: Shelf, message: BaseReq, after: Sequence[asyncio.Future[int]] = ()
+    ) -> asyncio.Future[int]:
+        stored = shelve(self._bus, shelf, message, after)
+        stored.add_done_callback(self._bus.log_failure)
+        self.admission.exempt(stored)
+        return stored
 
     def _close(self, state: ReqState) -> None:
         self._images.leave(state)
@@ -340,6 +429,14 @@ class Dispatcher:
             on_settled(state, record)
 
 
+async def _all_stored(state: ReqState, messages: Sequence[asyncio.Future[int]]) -> None:
+    for stored in messages:
+        await state.until(stored)
+        if not stored.cancelled() and isinstance(stored.exception(), ShelfFullError):
+            state.fail(ARCHIVE_FULL)
+            raise ApiError(ARCHIVE_FULL)
+
+
 def _fail_unless_stored(state: ReqState, stored: asyncio.Future[int]) -> None:
     if stored.cancelled() or stored.exception() is not None:
         state.fail(BROKER_AWAY)
@@ -354,13 +451,15 @@ class Upkeep:
 
     def __init__(self, bus: Bus, membership: Membership, dispatcher: Dispatcher) -> None:
         self._bus, self._membership, self._dispatcher = bus, membership, dispatcher
+        self._lost: list[ReqState] = []
+        membership.on_status.add(dispatcher.admission.hear)
 
     async def run(self) -> None:
         async with notices.listening(self._bus, self._hear):
             while True:
                 self._dispatcher.admission.count_round()
                 self._dispatcher.sweep()
-                self._resubmit_lost()
+                self._lost += self._find_lost()
                 await notices.announce(self._bus, self._dispatcher.lease())
                 await asyncio.sleep(notices.INTERVAL)
 
@@ -369,22 +468,28 @@ class Upkeep:
         while True:
             with suppress(BusError):
                 await self._dispatcher.admission.poll_logs()
-                self._dispatcher.output_reader.fail_discarded(self._dispatcher.admission.text_start)
+                self._dispatcher.output_reader.note_log_start(self._dispatcher.admission.text_start)
+                self._dispatcher.archive_aging()
+            await asyncio.sleep(self._dispatcher.admission.poll_interval)
+
+    async def look_for_lost(self) -> None:
+        for rounds in itertools.count(1):
             await asyncio.sleep(notices.INTERVAL)
+            with suppress(BusError):
+                while self._lost:
+                    await self._dispatcher.resubmit(self._lost.pop(0))
+                if rounds % RECHECK_ROUNDS == 0:
+                    await self._dispatcher.recheck_readers()
 
     def _hear(self, notice: Notice) -> None:
-        self._dispatcher.admission.hear(notice.oldest)
         if isinstance(notice, ClaimsNotice):
             self._dispatcher.watchdog.on_claims(notice.rids)
 
-    def _resubmit_lost(self) -> None:
+    def _find_lost(self) -> list[ReqState]:
         busy = {worker.stage for worker in self._membership.workers() if _has_work(worker)}
         healthy = self._bus.connected and not self._membership.problems() and not self._membership.paused()
         delayed = any(worker.tables.get("delayed") for worker in self._membership.workers())
-        for state in self._dispatcher.watchdog.lost(
-            set(WORKER_STAGES) - busy, healthy=healthy, delayed=delayed
-        ):
-            self._dispatcher.resubmit(state)
+        return self._dispatcher.watchdog.lost(set(WORKER_STAGES) - busy, healthy=healthy, delayed=delayed)
 
 
 def _has_work(worker: WorkerStatus) -> bool:

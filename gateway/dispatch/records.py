@@ -81,7 +81,13 @@ def timed(record: RequestRecord, verdict: TokenizerVerdict, stored: float) -> Re
 
 def accepted(record: RequestRecord, state: ReqState, verdict_position: int) -> RequestRecord:
     first = min(verdict_position, state.unsent_from() or verdict_position)
-    return replace(record, accepted_time=time.time(), first_position=first, verdict_position=verdict_position)
+    return replace(
+        record,
+        accepted_time=time.time(),
+        first_position=first,
+        verdict_position=verdict_position,
+        prompt_tokens=state.usage(state.samples).prompt_tokens,
+    )
 
 
 def ended(record: RequestRecord, state: ReqState) -> RequestRecord:

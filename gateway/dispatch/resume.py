@@ -7,7 +7,6 @@ signed with its request's secret, so one that is altered or from another stream 
 
 import hashlib
 import hmac
-import time
 from base64 import urlsafe_b64decode, urlsafe_b64encode
 from typing import NamedTuple
 
@@ -16,10 +15,9 @@ import msgspec
 from tokenbus.gateway.dispatch.output_reader import DISCARDED
 from tokenbus.gateway.dispatch.state import Mark, ReqState
 from tokenbus.gateway.errors import ApiError, invalid
-from tokenbus.infra.bus import TEXT, Bus
-from tokenbus.infra.bus.reads import message_at
-from tokenbus.schemas.records import TIMED_OUT, RequestRecord
-from tokenbus.schemas.requests import TokenizerVerdict
+from tokenbus.infra.bus import Bus
+from tokenbus.infra.bus.archive import find_verdict
+from tokenbus.schemas.records import RequestRecord
 
 VERSION = b"\x01"
 SIGNATURE_BYTES = 8
@@ -38,11 +36,8 @@ class ResumePoint(NamedTuple):
 
 async def state_from_log(bus: Bus, record: RequestRecord) -> ReqState:
     """The state of a request that was submitted earlier, for `Dispatcher.attach` to fill from its start."""
-    verdict = await message_at(bus, TEXT, record.verdict_position)
-    if not isinstance(verdict, TokenizerVerdict) or verdict.rid != record.rid:
+    if record.erased or (verdict := await find_verdict(bus, record)) is None:
         raise ApiError(DISCARDED)
-    if record.outcome is None and time.time() > record.deadline:
-        bus.post(record.abort(TIMED_OUT))  # Nobody else watches a dead gateway's queued request.
     state = ReqState(record, reads_back=True)
     state.position = record.first_position
     state.on_verdict(verdict)

@@ -1,7 +1,7 @@
 """A request's output, as far as one reader has received it. No I/O.
 
 Rows come at least once, and are delivered exactly once: a row behind its sample's offset is dropped, and a
-row ahead of it fails the request. Whatever arrives between two calls of `take` is merged, so a reply that
+row ahead of it is a gap. Whatever arrives between two calls of `take` is merged, so a reply that
 takes only at the end gets the stream, joined. A reply that takes as it goes has a bounded buffer.
 """
 
@@ -9,6 +9,7 @@ import asyncio
 import logging
 import sys
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
@@ -149,6 +150,8 @@ class ReqState:
         self.client_connected = True
         self.announced = False
         """The client has been told the request's id."""
+        self.on_gap: Callable[[ReqState, Failure], None] = ReqState.fail
+        """Is called when rows are missing, with the failure that is due unless they can be found."""
 
         self._pending: dict[int, Delta] = {}
         self._held: dict[int, int] = {}
@@ -370,6 +373,5 @@ class ReqState:
         return True
 
     def _lost(self, sample: Sample, gap: GapError) -> None:
-        message = f"The stream is broken: {gap}."
-        logger.error("%s: %s", sample.rid, message)
-        self.fail(Failure(message=message, status=500, code="stream_gap"))
+        logger.info("%s: %s", sample.rid, gap)
+        self.on_gap(self, Failure(message=f"The stream is broken: {gap}.", status=500, code="stream_gap"))

@@ -65,7 +65,11 @@ async def read_fields(http: Request) -> dict[str, Any]:
         fields = decode(body, may_be_too_large=bound.excess is not None)
     if not isinstance(fields, dict):
         raise refusal("The request body must be a JSON object.")
-    return present(fields)
+    fields = present(fields)
+    if not isinstance(store := fields.get("store", True), bool):
+        raise invalid("store", "expected `true` or `false`")
+    http.state.may_store = store  # Every API takes it, and `submit` acts on it.
+    return fields
 
 
 def _measure(body: bytearray) -> tuple["Size", int]:

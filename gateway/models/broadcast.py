@@ -1,15 +1,19 @@
 """Sends an order to all executors of a model, and waits until each has confirmed it or is gone."""
 
 import asyncio
+import math
 import time
 from collections.abc import Callable, Mapping
 from contextlib import aclosing, suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
+from tokenbus.gateway.dispatch.early_aborts import EARLY_ABORT_TTL
 from tokenbus.infra.bus import Bus, BusError, Membership
 from tokenbus.infra.bus.membership import HEARTBEAT_INTERVAL
-from tokenbus.infra.bus.reads import fail_fast
+from tokenbus.infra.bus.reads import broker_offset, fail_fast
 from tokenbus.infra.bus.streams import ORDERS, TO_GATEWAYS
 from tokenbus.schemas.adapters import AdapterOrder
 from tokenbus.schemas.orders import (
@@ -23,6 +27,7 @@ from tokenbus.schemas.orders import (
 ACK_TIMEOUT = 20.0
 """How long to wait for a confirmation. An executor gives one between two steps."""
 POLL_INTERVAL = 0.1
+OFFSET_SECONDS = 5.0
 READ_BACK = 4096
 """How many messages a gateway reads back when it starts, to learn of recent early aborts."""
 
@@ -75,13 +80,16 @@ class Broadcaster:
     ) -> None:
         self._bus, self._membership, self._on_early_abort = bus, membership, on_early_abort
         self._pending: set[_PendingOrder] = set()
+        self._offset, self._offset_time = 0.0, -math.inf
 
     async def run(self) -> None:
         after = max(await self._bus.end_of(ORDERS) - READ_BACK, 0)
-        async with aclosing(aiter(await self._bus.follow(ORDERS, TO_GATEWAYS, after=after))) as messages:
+        cursor = await self._bus.follow(ORDERS, TO_GATEWAYS, after=after)
+        async with aclosing(aiter(cursor)) as messages:
             async for _, message in messages:
                 if isinstance(message, EarlyAbort):
-                    self._on_early_abort(message)
+                    sent = await self._on_own_clock(cursor.stored_time)  # The sender's may be wrong.
+                    self._on_early_abort(replace(message, expires=sent + EARLY_ABORT_TTL))
                 elif isinstance(message, OrderConfirmation):
                     for pending in self._pending:
                         pending.hear(message)
@@ -106,6 +114,12 @@ class Broadcaster:
             raise BusError("the broker is away")
         refused = [name for name, obeyed in pending.answers.items() if not obeyed]
         return Acks(sorted(refused), sorted(missing & alive), sorted(missing - alive), pending.details)
+
+    async def _on_own_clock(self, broker_time: float) -> float:
+        if time.monotonic() - self._offset_time > OFFSET_SECONDS:
+            with suppress(BusError):
+                self._offset, self._offset_time = await broker_offset(self._bus), time.monotonic()
+        return broker_time - self._offset
 
     def _alive(self) -> set[str]:
         return {status.worker for status in self._membership.executors()}

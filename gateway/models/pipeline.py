@@ -13,6 +13,7 @@ from tokenbus.gateway.models.broadcast import Broadcaster
 from tokenbus.gateway.multimodal import ImageLoader
 from tokenbus.gateway.observability.metrics import MetricsCollector, RequestMetrics
 from tokenbus.infra.bus import TEXT, Bus, BusError, Cursor, Membership
+from tokenbus.infra.bus.link import TRANSIENT
 from tokenbus.infra.bus.subqueues import keep_subqueues_open, open_subqueues
 from tokenbus.infra.runtime.heartbeat import Vitals, beat, status_of
 from tokenbus.infra.settings import Settings
@@ -79,9 +80,7 @@ class Pipeline:
         await bus.link.retry(lambda: open_subqueues(bus.link, pipeline.dispatcher.shares.subqueues))
         await pipeline.collector.inherit()
         await pipeline.adapters.read()
-        with suppress(
-            BusError
-        ):  # Without a poll, nothing would keep room in the logs for the first requests.
+        with suppress(BusError):  # A request's record says where the logs ended when it came.
             await pipeline.dispatcher.admission.poll_logs()
         return pipeline
 
@@ -93,6 +92,7 @@ class Pipeline:
             self.dispatcher.output_reader.run(),
             upkeep.run(),
             upkeep.poll_logs(),
+            upkeep.look_for_lost(),
             self.collector.run(),
             keep_subqueues_open(self.bus.link, self.dispatcher.shares.subqueues),
             heart,
@@ -111,6 +111,8 @@ class Pipeline:
         """Report the last totals, and wait for the last aborts and records to be stored."""
         await self.bus.link.tell(self.bus.streams.status, encode(self._status()))
         await self.bus.outbox.flush()
+        with suppress(*TRANSIENT):
+            await self.dispatcher.private_ids.erase_own_keys()
 
     def _vitals(self) -> Vitals:
         position = self.dispatcher.output_reader.position

@@ -5,14 +5,14 @@ from collections.abc import Iterator, Mapping
 
 from tokenbus.gateway.errors import invalid, refusal
 from tokenbus.gateway.models.pipeline import Pipeline
-from tokenbus.infra.bus.reads import find_record
+from tokenbus.infra.bus.archive import find_record
 from tokenbus.schemas.adapters import Adapter
-from tokenbus.schemas.ids import REQUEST_ID_LENGTH
+from tokenbus.schemas.ids import REQUEST_ID
 from tokenbus.schemas.model import ModelCard, Task
 from tokenbus.schemas.records import RequestRecord
 from tokenbus.schemas.tenants import may_see
 
-_RESPONSE_ID = re.compile(rf"(.*)([0-9a-f]{{{REQUEST_ID_LENGTH}}})")
+_RESPONSE_ID = re.compile(rf"(.*)({REQUEST_ID})")
 _DOING: dict[Task, str] = {
     "generate": "generate text",
     "embed": "embed text",

@@ -33,7 +33,7 @@ from tokenbus.infra.bus.membership import SILENT_AFTER
 from tokenbus.infra.errors import StartupError
 from tokenbus.infra.settings import Settings
 from tokenbus.schemas.base import Failure
-from tokenbus.schemas.ids import new_request_id
+from tokenbus.schemas.ids import key_name_of, new_request_id
 from tokenbus.schemas.pooling import AnyRequest
 from tokenbus.schemas.records import RequestRecord
 from tokenbus.schemas.timeline import Timeline
@@ -57,6 +57,8 @@ class Exporters:
         logs = settings.enable_log_requests or settings.request_log is not None
         if settings.log_prompts and not logs:
             raise StartupError("--log-prompts needs --enable-log-requests or --request-log.")
+        if settings.log_prompts and settings.retention_seconds == 0:
+            raise StartupError("--log-prompts would keep what --retention-seconds 0 erases. Give only one.")
         self.max_prompt_length = settings.max_log_len if settings.log_prompts else 0
         self._traces = _traces(settings.otlp_traces_endpoint) if settings.otlp_traces_endpoint else None
         self._log = RequestLog(settings.request_log) if logs else None
@@ -98,6 +100,12 @@ class Call:
         self._reported = False
         self.tenant = ""
         """The caller's, once its key has been checked."""
+        self._scope, self._private = scope, False
+
+    @property
+    def private(self) -> bool:
+        """Whether the log must not quote the call."""
+        return self._private or not self._scope.get("state", {}).get("may_store", True)
 
     def name(self) -> str | None:
         """The value for `x-request-id`: the caller's own if a header can hold it, else the response's id."""
@@ -138,6 +146,7 @@ class Call:
     def _identify(self, record: RequestRecord, metrics: RequestMetrics) -> None:
         self._id = self._id or record.response_id
         self._metrics, self._model = metrics, metrics.model
+        self._private = key_name_of(record.rid) is not None
 
     def _settled(self, prompts: object, state: ReqState, record: RequestRecord) -> None:
         self._reported = True
@@ -161,7 +170,7 @@ class Call:
         assert outcome is not None and outcome.timeline is not None
         entry = new_entry(record.response_id, self._path, outcome.kind, outcome.timeline)
         add_work(entry, record, state)
-        if self._exporters.max_prompt_length:
+        if self._exporters.max_prompt_length and not self.private:
             entry.prompts = Excerpt(self._exporters.max_prompt_length).of(prompts)
         self._export(entry, outcome.failure, outcome.timeline)
 
@@ -169,7 +178,8 @@ class Call:
         if given := self._headers.get("x-request-id"):
             entry.request_id = given.encode("latin-1").decode(errors="replace")[:MAX_NAME]
         entry.model = self._model
-        entry.error = error_of(failure, self._exporters.max_prompt_length) if failure else None
+        quoted = 0 if self.private else self._exporters.max_prompt_length
+        entry.error = error_of(failure, quoted) if failure else None
         self._exporters.export(entry, timeline, self._headers)
 
 

@@ -11,7 +11,6 @@ import asyncio
 import logging
 from collections import Counter
 from collections.abc import Sequence
-from contextlib import suppress
 from itertools import product
 from typing import NamedTuple, Self
 
@@ -74,8 +73,7 @@ class Bus:
         self.outbox.close()
         if self._redeclaring is not None:
             cancel(self._redeclaring)
-        with suppress(*TRANSIENT):
-            await self.link.nc.close()
+        await self.link.close()
 
     aclose = close
 
@@ -107,7 +105,7 @@ class Bus:
             for subject, part in self.streams.address(message)
         ]
         for stored in parts:
-            stored.add_done_callback(self._log_failure)
+            stored.add_done_callback(self.log_failure)
         return parts
 
     async def follow(self, log: Log, key: int | str = ALL, *, after: int | None = None) -> Cursor:
@@ -149,7 +147,7 @@ class Bus:
         """How many requests and jobs wait or run. It is tried once."""
         return sum([await count_unfinished(self.link, queue) for queue in QUEUES])
 
-    def _log_failure(self, stored: asyncio.Future[int]) -> None:
+    def log_failure(self, stored: asyncio.Future[int]) -> None:
         if not stored.cancelled() and (error := stored.exception()) is not None:
             self.counters["errors"] += 1
             logger.error("a message was not stored: %s", error)

@@ -16,7 +16,7 @@ from nats.js import api
 
 from tokenbus.infra.bus.inbox import Inbox, status_code
 from tokenbus.infra.bus.link import Link
-from tokenbus.infra.bus.streams import Log
+from tokenbus.infra.bus.streams import Stream
 from tokenbus.schemas.base import Message
 
 logger = logging.getLogger(__name__)
@@ -30,7 +30,7 @@ FAR_BEHIND = 16
 class Cursor:
     """`async for position, message in cursor`. It ends only by raising BusError, once the bus is closed."""
 
-    def __init__(self, link: Link, log: Log, key: int | str | None, after: int) -> None:
+    def __init__(self, link: Link, log: Stream, key: int | str | None, after: int) -> None:
         """Without a key, it reads all of the log's subjects."""
         self._link = link
         self._log = log

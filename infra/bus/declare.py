@@ -199,7 +199,9 @@ async def _apply(link: Link, settings: Settings, limits: list[tuple[Allotment, i
 
 
 def _with_flags(config: api.StreamConfig, default: api.StreamConfig, settings: Settings) -> api.StreamConfig:
-    if settings.retention_seconds is not None and default.max_age:
+    if not default.max_age:  # An earlier release let the queues and snapshots expire.
+        config = config.evolve(max_age=0)
+    elif settings.retention_seconds:  # With 0, requests are sealed, and their times and counts stay.
         age = float(settings.retention_seconds)
         config = config.evolve(max_age=age, duplicate_window=min(age, DUPLICATE_WINDOW))
     if settings.nats_replicas is not None:

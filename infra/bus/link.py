@@ -23,8 +23,11 @@ from nats.js.errors import (
 from nats.js.object_store import ObjectStore
 
 from tokenbus.infra.bus.connection import Connection
-from tokenbus.infra.bus.streams import Streams
+from tokenbus.infra.bus.eraser import Eraser
+from tokenbus.infra.bus.keyring import Keyring
+from tokenbus.infra.bus.streams import OBJECTS, Streams
 from tokenbus.infra.settings import Settings
+from tokenbus.infra.tasks import end
 from tokenbus.schemas.base import Message
 from tokenbus.schemas.codec import CodecError, ObjectRef, decode, encode
 
@@ -41,6 +44,8 @@ WRONG_REVISION = 10071
 OBJECT_TIMEOUT = 30.0
 HEADER_ROOM = 256
 """The server counts headers toward its payload limit, and hangs up for good on a client that exceeds it."""
+_OBJECT_NAME = re.compile(r"[0-9a-f]{24}")
+MAX_REFERENCE_BYTES = 128
 
 
 class BusError(Exception):
@@ -55,10 +60,24 @@ class Link:
         self.counters = Counter(received=0, published=0, garbage=0, errors=0)
         self.on_reconnect: set[Callable[[], None]] = set()
         self._failing_since: dict[object, float] = {}
-        self._deleting: set[asyncio.Task[None]] = set()
+        self._erasing: set[asyncio.Task[None]] = set()
+        self.keyring = Keyring(self)
 
     async def connect(self, settings: Settings, name: str) -> None:
+        self.eraser = Eraser(settings, name)
         await self.nc.open(settings, name, self._reconnected)
+
+    async def close(self) -> None:
+        await end(self._erasing.copy())
+        await self.eraser.close()
+        with suppress(*TRANSIENT):
+            await self.nc.close()
+
+    async def flush(self) -> None:
+        """Wait until the broker has had all that was told or begun so far."""
+        if self._erasing:
+            await asyncio.wait(self._erasing)
+        await self.retry(self.nc.flush)
 
     @property
     def failing_for(self) -> float:
@@ -138,25 +157,56 @@ class Link:
         await self.retry(put)
         return encode(ObjectRef(name=name))
 
-    def unspill(self, payload: bytes) -> None:
-        """Begin to delete the object that a payload stands for, if any. Should that fail, it ages out."""
+    async def erase_subject(self, stream: str, subject: str) -> None:
+        """Overwrite and delete a subject's messages. Like `erase_object`, it is tried once."""
+        after = 0
+        while stored := await self.next_of(stream, subject, after):
+            await self.eraser.erase(stream, after := stored.seq or after + 1)
 
-        async def delete(name: str) -> None:
+    async def erase_object(self, payload: bytes) -> None:
+        """Erase the object that a payload stands for, if any."""
+        if (reference := reference_in(payload)) is not None:
+            store = await self.js.object_store(self.streams.objects)
+            with suppress(NotFoundError, *_DAMAGED):
+                chunks = f"$O.{self.streams.objects}.C.{(await store.get_info(reference.name)).nuid}"
+                await self.erase_subject(self.streams.stream(OBJECTS), chunks)
+                await store.delete(reference.name)
+
+    async def resolve(self, payload: bytes) -> bytes:
+        """The payload, or the object that it stands for, undecoded. Empty if that object is gone."""
+        if (reference := reference_in(payload)) is None:
+            return payload
+        try:
+            return await self.retry(lambda: self._get_object(reference.name))
+        except CodecError:
+            return b""
+
+    def erase_soon(self, erasure: Callable[[], Awaitable[None]]) -> None:
+        async def erase() -> None:
             with suppress(*TRANSIENT):
-                await (await self.js.object_store(self.streams.objects)).delete(name)
+                await erasure()
 
-        if isinstance(message := decode(payload), ObjectRef):
-            self._deleting.add(task := asyncio.create_task(delete(message.name)))
-            task.add_done_callback(self._deleting.discard)
+        self._erasing.add(task := asyncio.create_task(erase()))
+        task.add_done_callback(self._erasing.discard)
+
+    @property
+    def erasures(self) -> int:
+        """How many calls of `erase_soon` are under way."""
+        return len(self._erasing)
+
+    async def pack(self, message: Message) -> bytes:
+        """A message as it is to be stored, whatever its size. Raises CodecError."""
+        return encode(await self.keyring.seal(message))
 
     async def unpack(self, payload: bytes, expected: tuple[type[Message], ...]) -> Message | None:
-        """The message that a payload holds or stands for. Garbage is counted, and gives None."""
+        """The message that a payload holds or stands for. None if it is garbage, or its key is erased."""
         try:
-            message = decode(payload)
-            if isinstance(message, ObjectRef):
-                name = message.name
-                message = decode(await self.retry(lambda: self._get_object(name)))
-            if not isinstance(message, expected):
+            stored = decode(payload)
+            if isinstance(stored, ObjectRef):
+                name = stored.name
+                stored = decode(await self.retry(lambda: self._get_object(name)))
+            message = await self.keyring.unseal(stored)
+            if message is not None and not isinstance(message, expected):
                 raise CodecError(f"a {type(message).__name__} does not belong on this subject")
         except CodecError as error:
             self.count_garbage(error)
@@ -169,7 +219,7 @@ class Link:
             logger.warning("skipped unreadable message %d: %.200r", self.counters["garbage"], str(why))
 
     async def _get_object(self, name: str) -> bytes:
-        if not re.fullmatch(r"[0-9a-f]{24}", name):
+        if not _OBJECT_NAME.fullmatch(name):
             raise CodecError("not the name of an object")
         store = await self.js.object_store(self.streams.objects)
         try:
@@ -183,8 +233,16 @@ class Link:
         info = await store.get_info(name)
         # The oldest object loses its chunks before its description, and `get` would wait for them.
         chunks = f"$O.{self.streams.objects}.C.{info.nuid}"
-        stream = await self.js.stream_info(f"OBJ_{self.streams.objects}", subjects_filter=chunks)
+        stream = await self.js.stream_info(self.streams.stream(OBJECTS), subjects_filter=chunks)
         if (stream.state.subjects or {}).get(chunks) != info.chunks:
             raise CodecError(f"object {name} has been partly discarded")
         async with asyncio.timeout(OBJECT_TIMEOUT):
             return (await store.get(name)).data or b""
+
+
+def reference_in(payload: bytes) -> ObjectRef | None:
+    """The reference that a payload is, if it is one. Longer payloads are not even decoded."""
+    with suppress(CodecError):
+        if len(payload) <= MAX_REFERENCE_BYTES and isinstance(message := decode(payload), ObjectRef):
+            return message if _OBJECT_NAME.fullmatch(message.name) else None
+    return None

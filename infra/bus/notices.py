@@ -1,6 +1,8 @@
 """Broadcasts between gateways and the partitions' owners. Any one may be lost, since all are repeated."""
 
-from collections.abc import AsyncIterator, Callable, Iterable, Mapping
+import time
+from collections import deque
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 
 from msgspec.structs import replace
@@ -8,10 +10,12 @@ from nats.aio.msg import Msg
 
 from tokenbus.infra.bus.client import Bus
 from tokenbus.infra.bus.link import TRANSIENT
+from tokenbus.infra.bus.streams import Log
 from tokenbus.schemas.codec import encode
-from tokenbus.schemas.records import Ledger, Notice
+from tokenbus.schemas.records import Ledger, Notice, RouteLease
 
 INTERVAL = 1.0
+HEARD_SECONDS = 2.5 * INTERVAL
 LEDGER_TIMEOUT = 0.5
 BYTES_PER_ID = 40
 """What a notice takes for each request id, with room to spare for its other fields."""
@@ -57,10 +61,30 @@ async def offer_ledger(bus: Bus, ledger: Callable[[], Ledger]) -> None:
     await bus.link.nc.subscribe(bus.streams.ledger, cb=answer)
 
 
-def least(positions: Iterable[Mapping[str, int]]) -> dict[str, int]:
-    """The earliest position in each log."""
-    found: dict[str, int] = {}
-    for by_log in positions:
-        for log, position in by_log.items():
-            found[log] = min(position, found.get(log, position))
-    return found
+class HeardLeases:
+    """The gateways' leases of the last few seconds."""
+
+    def __init__(self) -> None:
+        self._heard: deque[tuple[float, RouteLease]] = deque()
+
+    def hear(self, notice: Notice) -> None:
+        if isinstance(notice, RouteLease):
+            self._recent().append((time.monotonic(), notice))
+
+    def wanted(self) -> set[str]:
+        """The requests that any gateway has open."""
+        return {rid for _, lease in self._recent() for rid in lease.rids}
+
+    def held(self) -> set[tuple[str, str]]:
+        """Those requests, each with the route of a gateway that has it open."""
+        return {(rid, lease.route) for _, lease in self._recent() for rid in lease.rids}
+
+    def is_reading(self, log: Log, position: int) -> bool:
+        """Whether a gateway has a reader that is still before that position."""
+        latest = {lease.route: lease for _, lease in self._recent()}
+        return any(lease.oldest.get(log.name, position) < position for lease in latest.values())
+
+    def _recent(self) -> deque[tuple[float, RouteLease]]:
+        while self._heard and self._heard[0][0] < time.monotonic() - HEARD_SECONDS:
+            self._heard.popleft()
+        return self._heard

@@ -13,8 +13,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from nats.js.errors import APIError
+
 from tokenbus.infra.bus.link import Link
+from tokenbus.infra.bus.streams import Shelf
 from tokenbus.infra.tasks import cancel
+from tokenbus.schemas.archive import Part
 from tokenbus.schemas.base import BaseBatchReq, Message
 from tokenbus.schemas.codec import encode
 
@@ -23,6 +27,15 @@ MAX_MERGED_ROWS = 4096
 PUBLISH_TIMEOUT = 1.0
 MAX_IN_FLIGHT = 128
 """Publishes in flight for each stream. Thousands could all time out on a busy host, and at every retry."""
+PART_FRAME_BYTES = 128
+OVER_LIMIT = "maximum bytes exceeded"
+
+
+class ShelfFullError(Exception):
+    """A full queue soon has room again, and is waited for. A full shelf may have none for hours."""
+
+    def __init__(self, shelf: Shelf) -> None:
+        super().__init__(f"the {shelf.name} stream is full. Raise --retention-bytes")
 
 
 class _Entry(NamedTuple):
@@ -143,17 +156,44 @@ class Outbox:
 
     async def _publish(self, subject: str, message: Message) -> int:
         link = self._link
-        payload = encode(message)
+        payload = await link.pack(message)
         if len(payload) > link.max_payload:
             if isinstance(message, BaseBatchReq) and len(message) > 1:
                 half = len(message) // 2
                 await self._publish(subject, message.select(range(half)))
                 return await self._publish(subject, message.select(range(half, len(message))))
+            if shelf := link.streams.shelf_of(subject):
+                return await self._store_in_parts(shelf, subject, payload)
             payload = await link.spill(payload)
-        headers = {"Nats-Msg-Id": f"{self._id_prefix}-{next(self._ids)}"}
-        ack = await link.retry(lambda: link.js.publish(subject, payload, PUBLISH_TIMEOUT, headers=headers))
+        return await self._store(subject, payload)
+
+    async def _store(self, subject: str, payload: bytes) -> int:
+        link, headers = self._link, {"Nats-Msg-Id": f"{self._id_prefix}-{next(self._ids)}"}
+
+        async def attempt() -> int:
+            try:
+                return (await link.js.publish(subject, payload, PUBLISH_TIMEOUT, headers=headers)).seq
+            except APIError as error:
+                if error.description == OVER_LIMIT and (shelf := link.streams.shelf_of(subject)):
+                    raise ShelfFullError(shelf) from None
+                raise
+
+        position = await link.retry(attempt)
         link.counters["published"] += 1
-        return ack.seq
+        return position
+
+    async def _store_in_parts(self, shelf: Shelf, subject: str, payload: bytes) -> int:
+        """The Object Store might discard an object long before the shelf would."""
+        link = self._link
+        info = await link.retry(lambda: link.js.stream_info(link.streams.stream(shelf)))
+        if 0 < (info.config.max_bytes or 0) < len(payload) + (0 if shelf.discards else info.state.bytes):
+            raise ShelfFullError(shelf)
+        size, whole, position = link.max_payload - PART_FRAME_BYTES, secrets.token_hex(8), 0
+        starts = range(0, len(payload), size)
+        for start in starts:
+            part = Part(whole=whole, count=len(starts), data=payload[start : start + size])
+            position = await self._store(subject, encode(part))
+        return position
 
 
 def _merge_front(lane: _Lane) -> tuple[Message, int]:

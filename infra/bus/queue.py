@@ -7,24 +7,26 @@ import asyncio
 import json
 import time
 from collections.abc import AsyncGenerator, Awaitable, Callable
-from contextlib import aclosing, suppress
+from contextlib import aclosing
 from dataclasses import dataclass
+from functools import partial
 
 from tokenbus.infra.bus.inbox import Inbox, status_code
-from tokenbus.infra.bus.link import RETRY_WAIT, Link
+from tokenbus.infra.bus.link import RETRY_WAIT, Link, reference_in
 from tokenbus.infra.bus.queue_repair import QueueRepair
 from tokenbus.infra.bus.streams import Queue
 from tokenbus.infra.bus.subqueues import consumer_name
 from tokenbus.infra.tasks import cancel
-from tokenbus.schemas.base import Message
-from tokenbus.schemas.codec import CodecError, ObjectRef, decode
+from tokenbus.schemas.base import BaseReq, Message
+from tokenbus.schemas.ids import key_name_of
 from tokenbus.schemas.requests import TokenizedGenerateReqInput
 
 RENEW_INTERVAL = 0.75
 PULL_EXPIRY = 1.0
 BRIEF_EXPIRY = 0.005
 EXPIRED = "408"
-MAX_REFERENCE_BYTES = 128
+MAX_ERASURES = 256
+"""More messages than this may not wait to be overwritten, or their leases would run out."""
 
 
 class Leftovers(int):
@@ -43,10 +45,11 @@ class Delivery:
     link: Link
     reply: str
     stored_time: float
+    stream: str
     size: int
     """The bytes that the queue holds of it."""
     disposable: bytes = b""
-    """The payload, if it has images or was not fetched. `ack` deletes its object, to make room."""
+    """The payload, if it has images or was not fetched. `ack` erases its object, to make room."""
 
     async def renew(self) -> None:
         """Keep the message for another lease."""
@@ -56,22 +59,30 @@ class Delivery:
         """Have the message delivered again now."""
         await self.link.tell(self.reply, b"-NAK")
 
-    async def ack(self) -> None:
-        """Delete the message, even if another worker holds it by now. A lost ack means another delivery."""
-        await self.link.tell(self.reply)
+    async def ack(self, *, overwrite: bool = False) -> None:
+        """Delete the message, even if another worker holds it by now. A lost ack means another delivery.
+
+        Its bytes stay in their file, out of reach of any later erasure, until all messages beside it are
+        done. Where that may take long, `overwrite` it. That costs the broker a sync.
+        """
+        link = self.link
+        is_sealed = isinstance(self.message, BaseReq) and key_name_of(self.message.rid) is not None
+        if overwrite and not is_sealed and link.erasures < MAX_ERASURES:
+            link.erase_soon(self._erase)
+        else:
+            await link.tell(self.reply)
         if self.disposable:
-            self.link.unspill(self.disposable)
+            link.erase_soon(partial(link.erase_object, self.disposable))
+
+    async def _erase(self) -> None:
+        try:
+            await self.link.eraser.erase(self.stream, self.position)
+        finally:
+            await self.link.tell(self.reply)
 
 
 def _has_tiles(message: Message) -> bool:
     return isinstance(message, TokenizedGenerateReqInput) and bool(message.tiles)
-
-
-def _reference_in(payload: bytes) -> ObjectRef | None:
-    with suppress(CodecError):
-        if len(payload) <= MAX_REFERENCE_BYTES and isinstance(message := decode(payload), ObjectRef):
-            return message
-    return None
 
 
 class Puller:
@@ -108,7 +119,7 @@ class Puller:
                     due = time.monotonic() + expiry
                     while owed and (msg := await inbox.expect(due)) and not status_code(msg):
                         owed -= 1
-                        reference = None if self._fetches else _reference_in(msg.data)
+                        reference = None if self._fetches else reference_in(msg.data)
                         message = reference or await link.unpack(msg.data, self._queue.carries)
                         if message is None:
                             await link.tell(msg.reply)
@@ -118,7 +129,9 @@ class Puller:
                             position, stored = meta.sequence.stream, meta.timestamp.timestamp()
                             count, size = meta.num_delivered, len(msg.data)
                             own = msg.data if reference or _has_tiles(message) else b""
-                            yield Delivery(message, position, count, link, msg.reply, stored, size, own)
+                            yield Delivery(
+                                message, position, count, link, msg.reply, stored, meta.stream, size, own
+                            )
                     if msg is None:
                         break  # the pull may still be open, so leave its inbox
                     if status_code(msg) not in (None, EXPIRED):

@@ -17,11 +17,11 @@ from nats.js.errors import NotFoundError
 from tokenbus.infra.bus.client import Bus
 from tokenbus.infra.bus.cursor import Cursor
 from tokenbus.infra.bus.link import TRANSIENT, BusError
-from tokenbus.infra.bus.streams import CONTROL, LABELS, PROMPTS, RECORDS, Log, Queue, Stream
+from tokenbus.infra.bus.streams import CONTROL, LABELS, PROMPTS, Log, Queue, Stream
 from tokenbus.infra.bus.subqueues import consumers_of
 from tokenbus.schemas.base import Message
 from tokenbus.schemas.ids import label_key
-from tokenbus.schemas.records import LabelRecord, PromptRecord, RequestRecord
+from tokenbus.schemas.records import LabelRecord, PromptRecord
 from tokenbus.schemas.timeline import clock_offset
 
 T = TypeVar("T")
@@ -46,11 +46,6 @@ class QueueState(NamedTuple):
     """The position up to which every message has been delivered."""
     done: int
     """Acknowledged since the queue was made."""
-
-
-async def find_record(bus: Bus, request_id: str) -> RequestRecord | None:
-    record = await latest(bus, RECORDS, request_id)
-    return record if isinstance(record, RequestRecord) and record.rid == request_id else None
 
 
 async def find_prompts(bus: Bus, request_id: str) -> PromptRecord | None:
@@ -170,7 +165,7 @@ async def broker_offset(bus: Bus) -> float:
     return clock_offset(asked, created, created, time.time())
 
 
-async def read_on(bus: Bus, log: Log, after: int) -> AsyncGenerator[Stored, None]:
+async def read_on(bus: Bus, log: Stream, after: int) -> AsyncGenerator[Stored, None]:
     """The messages of all keys, for ever. Unlike the other reads, it waits for a broker that is away."""
     cursor = Cursor(bus.link, log, None, after)
     async with aclosing(cursor.deliveries()) as deliveries:
@@ -179,19 +174,23 @@ async def read_on(bus: Bus, log: Log, after: int) -> AsyncGenerator[Stored, None
             yield Stored(cursor.position, metadata.timestamp.timestamp(), cursor.stored_subject, payload)
 
 
-async def read_up_to(bus: Bus, log: Log, after: int, last: int) -> AsyncGenerator[Stored, None]:
-    """The messages of all keys up to `last`, which must be the position of one."""
-    if (first := await first_after(bus, log, after)) is None:
+async def read_up_to(bus: Bus, log: Stream, after: int, last: int) -> AsyncGenerator[Stored, None]:
+    """The messages of all keys up to the position `last`."""
+    if after >= last or (first := await first_after(bus, log, after)) is None:
         return
-    async with aclosing(read_on(bus, log, after := first.position - 1)) as messages:
-        while after < last:
+    cursor = Cursor(bus.link, log, None, first.position - 1)
+    async with aclosing(cursor.deliveries()) as deliveries:
+        while cursor.position < last:
             try:
                 async with asyncio.timeout(READ_TIMEOUT):
-                    stored = await anext(messages)
+                    payload, metadata = await anext(deliveries)
             except TimeoutError:
                 raise BusError(f"the broker stopped sending the {log.name} log") from None
-            if (after := stored.position) <= last:
-                yield stored
+            cursor.position = metadata.sequence.stream
+            if cursor.position <= last:
+                yield Stored(cursor.position, metadata.timestamp.timestamp(), cursor.stored_subject, payload)
+            if not metadata.num_pending:  # the message at `last` has been erased
+                return
 
 
 async def _consumer_info(bus: Bus, log: Log, after: int, subject: str | None) -> api.ConsumerInfo:

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from nats.js import api
 
 from tokenbus.schemas.adapters import AdapterSet, ReadAdapterReqInput, SyncAdaptersReqInput
+from tokenbus.schemas.archive import ArchiveEntry, EraseReq, Transcript
 from tokenbus.schemas.base import BaseBatchReq, Message
 from tokenbus.schemas.control import AbortReq, Claim, ClaimVerdict, EndThinkingReq, HolderNote, StopReq
 from tokenbus.schemas.conversations import (
@@ -60,6 +61,8 @@ class Stream:
     carries: tuple[type[Message], ...]
     max_bytes: int
     """The default limit. --retention-bytes is divided in the same proportions."""
+    expires: bool = True
+    """False if its messages stay for as long as they are needed, whatever --retention-seconds says."""
 
 
 class Queue(Stream):
@@ -74,9 +77,19 @@ class Table(Stream):
     """It keeps the latest message of each GROUP.KEY. When full, it discards the oldest. See `tables`."""
 
 
-REQUESTS = Queue("requests", (GenerateReqInput, EmbeddingReqInput, TokenizeReqInput), 256 * MIB)
-JOBS = Queue("jobs", (TokenizedGenerateReqInput, TokenizedEmbeddingReqInput), 512 * MIB)
-PRIORITY_JOBS = Queue("priority-jobs", JOBS.carries, 256 * MIB)
+@dataclass(frozen=True, eq=False)
+class Shelf(Stream):
+    """Part of the archive, which keeps each request under keys of its own. See `archive`."""
+
+    discards: bool = False
+    """When full, it discards the oldest messages. Otherwise it refuses new ones."""
+
+
+REQUESTS = Queue(
+    "requests", (GenerateReqInput, EmbeddingReqInput, TokenizeReqInput), 256 * MIB, expires=False
+)
+JOBS = Queue("jobs", (TokenizedGenerateReqInput, TokenizedEmbeddingReqInput), 512 * MIB, expires=False)
+PRIORITY_JOBS = Queue("priority-jobs", JOBS.carries, 256 * MIB, expires=False)
 SAMPLED = Log("sampled", (BatchSampledOutput, Claim, HolderNote, AbortReq, EndThinkingReq), 2048 * MIB)
 TOKENS = Log("tokens", (BatchTokenIDOutput,), 2048 * MIB)
 TEXT = Log("text", (BatchStrOutput, BatchEmbeddingOutput, TokenizerVerdict), 2048 * MIB)
@@ -97,14 +110,21 @@ PAUSE = Log("pause", (PauseGenerationReqInput, ContinueGenerationReqInput), 0)
 """No stream of its own, but a key of the bucket: a log that keeps its latest message, for ever."""
 ADAPTERS = Log("adapters", (AdapterSet,), 0)
 """Like PAUSE, a key of the bucket."""
-SNAPSHOTS = Stream("snapshots", (), 512 * MIB)
+OBJECTS = Stream("objects", (), 1024 * MIB)
+"""The Object Store, for messages that are too large for the broker."""
+SNAPSHOTS = Stream("snapshots", (), 512 * MIB, expires=False)
 RECORDS = Log("records", (RequestRecord,), 256 * MIB)
 PROMPTS = Log("prompts", (PromptRecord,), 1024 * MIB)
 LABELS = Log("labels", (LabelRecord,), 64 * MIB)
 RESPONSES = Log("responses", (ResponseInput, ResponseDeletion, ResponseResult), 512 * MIB)
 SESSIONS = Table("sessions", (SessionRecord,), 16 * MIB)
 TURNS = Table("turns", (TurnRecord,), 512 * MIB)
+ONGOING = Shelf("ongoing", (ArchiveEntry, EraseReq), 256 * MIB, expires=False)
+CHECKPOINTS = Shelf("checkpoints", (Transcript, GenerateReqInput, ResponseInput), 512 * MIB, expires=False)
+RESULTS = Shelf("results", (ArchiveEntry, Transcript, ResponseInput), 1024 * MIB)
+TRANSCRIPTS = Shelf("transcripts", RESULTS.carries, 256 * MIB, discards=True)
 
+SHELVES = (ONGOING, CHECKPOINTS, RESULTS, TRANSCRIPTS)
 TABLES = (SESSIONS, TURNS)
 QUEUES = (REQUESTS, JOBS, PRIORITY_JOBS)
 LOGS = (SAMPLED, TOKENS, TEXT, CONTROL, ORDERS, RECORDS, PROMPTS, LABELS, RESPONSES)
@@ -126,6 +146,8 @@ class Streams:
         self.state = f"tokenbus_{self.namespace}_state"
 
     def stream(self, stream: Stream) -> str:
+        if stream is OBJECTS:
+            return f"OBJ_{self.objects}"
         return (
             f"KV_{self.state}" if stream in (PAUSE, ADAPTERS) else f"tokenbus_{self.namespace}_{stream.name}"
         )
@@ -143,6 +165,10 @@ class Streams:
 
     def subqueue(self, queue: Queue, number: int) -> str:
         return self.subject(queue, number or ALL)
+
+    def shelf_of(self, subject: str) -> Shelf | None:
+        name = subject.split(".")[2]
+        return next((shelf for shelf in SHELVES if shelf.name == name), None)
 
     def address(self, message: Message) -> list[tuple[str, Message]]:
         """Where a message goes. A batch is divided, with its rows kept in order."""
@@ -202,14 +228,20 @@ class Streams:
             max_age=MAX_AGE,
             duplicate_window=DUPLICATE_WINDOW,
         )
-        queue = base.evolve(retention=api.RetentionPolicy.WORK_QUEUE, discard=api.DiscardPolicy.NEW)
+        refusing = base.evolve(discard=api.DiscardPolicy.NEW)
+        bases: dict[Stream, api.StreamConfig] = {
+            **dict.fromkeys(QUEUES, refusing.evolve(retention=api.RetentionPolicy.WORK_QUEUE)),
+            **dict.fromkeys((*LOGS, SNAPSHOTS), base),
+            **{shelf: base if shelf.discards else refusing for shelf in SHELVES},
+        }
         configs = [
-            (queue if isinstance(stream, Queue) else base).evolve(
+            config.evolve(
                 name=self.stream(stream),
                 subjects=[f"tokenbus.{self.namespace}.{stream.name}.*"],
                 max_bytes=stream.max_bytes,
+                max_age=MAX_AGE if stream.expires else 0,
             )
-            for stream in (*QUEUES, *LOGS, SNAPSHOTS)
+            for stream, config in bases.items()
         ]
         configs += [
             base.evolve(
@@ -222,9 +254,9 @@ class Streams:
         ]
         # The client's own Object Store would refuse new objects when full. This one ages like a log.
         objects = base.evolve(
-            name=f"OBJ_{self.objects}",
+            name=self.stream(OBJECTS),
             subjects=[f"$O.{self.objects}.C.>", f"$O.{self.objects}.M.>"],
-            max_bytes=1024 * MIB,
+            max_bytes=OBJECTS.max_bytes,
             allow_rollup_hdrs=True,
             allow_direct=True,
         )

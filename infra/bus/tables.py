@@ -54,9 +54,19 @@ class Entries(Generic[M]):
         """Erase an entry, unless its key has been written again."""
         await self._purge(entry.key, before=entry.revision + 1)
 
-    async def clear(self, key: str = "*", *, keep: int = 0) -> None:
-        """Erase one key or all, but for the latest `keep`."""
-        await self._purge(key, keep=keep)
+    async def clear(self, key: str) -> None:
+        await self._purge(key)
+
+    async def overwrite(self, key: str = "*", *, keep: int = 0) -> None:
+        """Erase one key or all, but for the latest `keep`. Their bytes leave the disk, at a sync each."""
+        link, subject = self._link, self._prefix + key
+        for _ in range(await self.count() - keep):
+            if (
+                oldest := await fail_fast(self._bus, partial(link.next_of, self._stream, subject, 0))
+            ) is None:
+                return
+            await fail_fast(self._bus, partial(link.erase_object, oldest.data or b""))
+            await fail_fast(self._bus, partial(link.eraser.erase, self._stream, oldest.seq or 0))
 
     async def __aiter__(self) -> AsyncIterator[Entry[M]]:
         """Oldest first, at a round trip each."""
@@ -79,7 +89,7 @@ class Entries(Generic[M]):
             if isinstance(value := await self._link.unpack(stored.data or b"", (self._kind,)), self._kind):
                 return Entry((stored.subject or "").removeprefix(self._prefix), after, value)
 
-    async def _purge(self, key: str, before: int = 0, keep: int = 0) -> None:
+    async def _purge(self, key: str, before: int = 0) -> None:
         await fail_fast(
-            self._bus, partial(self._link.js.purge_stream, self._stream, before, self._prefix + key, keep)
+            self._bus, partial(self._link.js.purge_stream, self._stream, before, self._prefix + key)
         )

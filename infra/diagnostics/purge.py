@@ -16,9 +16,10 @@ from nats.js import api
 from nats.js.errors import NotFoundError
 
 from tokenbus.infra.bus import JOBS, PRIORITY_JOBS, REQUESTS, Bus, Membership, notices
+from tokenbus.infra.bus.archive import find_record
 from tokenbus.infra.bus.membership import HEARTBEAT_INTERVAL
-from tokenbus.infra.bus.reads import fail_fast, find_record, first_after, stream_info
-from tokenbus.infra.bus.streams import PAUSE, SNAPSHOTS, Queue
+from tokenbus.infra.bus.reads import fail_fast, first_after, stream_info
+from tokenbus.infra.bus.streams import ONGOING, PAUSE, SNAPSHOTS, Stream
 from tokenbus.infra.diagnostics.backlog import Meter
 from tokenbus.schemas.base import Failure
 from tokenbus.schemas.records import Notice, RouteLease
@@ -96,7 +97,8 @@ async def purge_running(bus: Bus, max_wait: float, *, force: bool) -> int:
 async def _is_idle(bus: Bus, membership: Membership) -> bool:
     await membership.refresh()
     busy = any(any(worker.tables.values()) for worker in membership.workers())
-    return not busy and not (await contents(bus)).unfinished
+    archiving = await first_after(bus, ONGOING, 0)
+    return not busy and not archiving and not (await contents(bus)).unfinished
 
 
 async def _abort(bus: Bus, request_ids: list[str]) -> None:
@@ -109,7 +111,7 @@ async def _abort(bus: Bus, request_ids: list[str]) -> None:
 async def _drained(bus: Bus, membership: Membership, ends: Ends) -> None:
     """Follows the work down the pipeline, since a request without a client is named by no gateway."""
 
-    async def has_passed(queue: Queue, end: int) -> bool:
+    async def has_passed(queue: Stream, end: int) -> bool:
         return (first := await first_after(bus, queue, 0)) is None or first.position > end
 
     await _until(partial(has_passed, REQUESTS, ends[bus.streams.stream(REQUESTS)]))
@@ -123,6 +125,7 @@ async def _drained(bus: Bus, membership: Membership, ends: Ends) -> None:
         return all(load.oldest <= elapsed for load in report.stages if load.stage == "detokenizer")
 
     await _until(is_decoded)
+    await _until(partial(has_passed, ONGOING, ends[bus.streams.stream(ONGOING)]))
 
 
 async def _until(condition: Callable[[], Awaitable[bool]]) -> None:

@@ -42,6 +42,8 @@ class OutputStageRunner:
         self._draining = False
         self.duties: list[Callable[[], Coroutine[Any, Any, None]]] = []
         """Tasks to run beside the partitions, for as long as the stage runs."""
+        self.sole_duties: list[Callable[[], Coroutine[Any, Any, None]]] = []
+        """Tasks that need only one of the stage's workers. They go with the first partition."""
 
     async def run(self, on_ready: Callable[[], None]) -> None:
         """Returns once it has been drained."""
@@ -91,6 +93,7 @@ class OutputStageRunner:
         for number in wanted - self._owned.keys():
             partition = Partition(self._bus, self._stage, number, self._new_logic())
             work = [partition.read(), partition.keep_snapshots()]
+            work += [duty() for duty in self.sole_duties if number == 0]
             self._owned[number] = _Owned(partition, [asyncio.create_task(one) for one in work])
         await asyncio.gather(*map(self._give_up, self._owned.keys() - wanted))
         logger.debug("owns partitions %s", sorted(self._owned))
@@ -100,7 +103,7 @@ class OutputStageRunner:
         owned = self._owned[number]
         await end(owned.tasks)
         if not self._leases.overtaken(number, owned.partition.position):
-            owned.tasks = [asyncio.create_task(owned.partition.save())]
+            owned.tasks = [asyncio.create_task(owned.partition.hand_over())]
             await asyncio.wait(owned.tasks, timeout=HANDOVER_TIMEOUT)
             await end(owned.tasks)
         del self._owned[number]

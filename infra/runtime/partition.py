@@ -18,9 +18,8 @@ from typing import Any, ClassVar, Protocol
 
 import msgspec
 
-from tokenbus.infra.bus import CONTROL, PARTITIONS, SAMPLED, TOKENS, Bus, Cursor
-from tokenbus.infra.bus.snapshots import Snapshot, Snapshots
-from tokenbus.infra.bus.streams import Log
+from tokenbus.infra.bus import CONTROL, PARTITIONS, Bus, Cursor
+from tokenbus.infra.bus.snapshots import INPUTS, Snapshot, Snapshots
 from tokenbus.infra.runtime.leases import LEASE
 from tokenbus.schemas.base import Failure, Message
 from tokenbus.schemas.control import Claim
@@ -29,7 +28,6 @@ from tokenbus.schemas.status import Stage
 
 logger = logging.getLogger(__name__)
 
-INPUTS: dict[Stage, Log] = {"output-processor": SAMPLED, "detokenizer": TOKENS}
 SNAPSHOT_INTERVAL = 1.0
 SNAPSHOT_SHARE = 0.02
 """The most of its time that a partition spends on encoding snapshots."""
@@ -63,6 +61,7 @@ class Partition:
         self._snapshots = Snapshots(bus.link, stage, number)
         self._cursor: Cursor | None = None
         self._changes = self._saved = self._rebuilding_to = 0
+        self._saved_position = 0
         self._encoding_time = 0.0
         self._latest_rows: list[asyncio.Future[int]] = []
 
@@ -109,13 +108,23 @@ class Partition:
         """Store a snapshot, unless nothing has changed since the last."""
         if self._cursor is not None and self._cursor.truncated:
             self._fail_live_samples(self._cursor)
-        if (changes := self._changes) != self._saved and self.position >= self._rebuilding_to:
+        # A sample may be silent for long. Its snapshot must keep ahead of what the log discards meanwhile.
+        moved = len(self.logic) and self.position != self._saved_position
+        changes = self._changes
+        if (
+            changes != self._saved or moved or self._snapshots.is_due
+        ) and self.position >= self._rebuilding_to:
             began = time.thread_time()
             snapshot = Snapshot(self.position, self.logic.snapshot(), layout_of(self.logic.STATE))
             self._encoding_time = time.thread_time() - began
             await self._bus.outbox.flush()
             await self._snapshots.save(snapshot)
-            self._saved = changes
+            self._saved, self._saved_position = changes, snapshot.position
+
+    async def hand_over(self) -> None:
+        """Store a last snapshot, and leave no key to any earlier one."""
+        self._snapshots.retire_key()
+        await self.save()
 
     def _is_own(self, rid: str) -> bool:
         return partition_of(rid, PARTITIONS) == self._number
@@ -125,14 +134,12 @@ class Partition:
         if snapshot is None or snapshot.position <= cursor.position:
             return
         if snapshot.layout != layout_of(self.logic.STATE):
-            logger.info(
-                "rebuilding partition %d from its log: its snapshot is another release's", self._number
-            )
+            logger.info("rebuilding partition %d from its log: its snapshot cannot be read", self._number)
             self._rebuilding_to = min(snapshot.position, await self._bus.end_of(self._log))
         else:
             try:
                 self.logic.restore(snapshot.state)
-                cursor.position = snapshot.position
+                cursor.position = self._saved_position = snapshot.position
             except Exception:
                 self._bus.counters["errors"] += 1
                 logger.exception("cannot use the snapshot of partition %d; reading its log", self._number)

@@ -3,12 +3,13 @@
 Gateways name the requests that they hold in a lease, every second. A time-out is an `AbortReq` in the
 request's partition, so stage logic reads no clock and a second reaper is harmless. Silence is counted
 in rounds in which the broker answered, so neither its absence nor this process's own pause counts.
+So is a request's time, which no host's clock can then cut short.
 """
 
 import asyncio
 import logging
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -16,7 +17,9 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from tokenbus.infra.bus import Bus, BusError, notices
-from tokenbus.infra.bus.reads import find_record, stream_info
+from tokenbus.infra.bus.archive import enter, find_record
+from tokenbus.infra.bus.outbox import ShelfFullError
+from tokenbus.infra.bus.reads import stream_info
 from tokenbus.infra.bus.streams import RECORDS
 from tokenbus.schemas.base import Failure
 from tokenbus.schemas.control import AbortReq
@@ -34,8 +37,8 @@ ABANDONED = Failure(
     message="The request was ended, since no client was reading it.", status=408, code="abandoned"
 )
 
-Live = Callable[[], Iterable[tuple[str, str, bool]]]
-"""The live samples of the partitions that this process owns: id, route, and whether it has a token."""
+Live = Callable[[], Iterable[tuple[str, str, int]]]
+"""The live samples of the partitions that this process owns: id, route, and number of tokens."""
 
 
 @dataclass(slots=True)
@@ -48,7 +51,11 @@ class _Tracked:
     """The last round in which any gateway's lease named it."""
     held_by_origin: int
     """The last round in which the lease of `route` did."""
+    since: int
     record: RequestRecord | None = None
+    tokens: int = 0
+    running: int = 0
+    """The rounds in which it has gained tokens."""
 
 
 class Reaper:
@@ -82,32 +89,45 @@ class Reaper:
         self._heard = {route: heard for route, heard in self._heard.items() if now - heard < OVERDUE}
         known, self._tracked = self._tracked, {}
         samples: defaultdict[str, list[str]] = defaultdict(list)
+        tokens: Counter[str] = Counter()
         starting = []
-        for rid, route, has_token in self._live():
+        for rid, route, count in self._live():
             request_id = request_id_of(rid)
             if request_id not in self._tracked:
-                self._tracked[request_id] = known.get(request_id) or _Tracked(route, route, now, now)
+                self._tracked[request_id] = known.get(request_id) or _Tracked(route, route, now, now, now)
             samples[request_id].append(rid)
-            if not has_token:
+            tokens[request_id] += count
+            if not count:
                 starting.append(rid)
+        for request_id, tracked in self._tracked.items():
+            tracked.running += tokens[request_id] > tracked.tokens
+            tracked.tokens = tokens[request_id]
 
         orphans = {
             key: tracked for key, tracked in self._tracked.items() if now - tracked.held_by_origin >= OVERDUE
         }
-        oldest = notices.least(tracked.record.log_ends for tracked in orphans.values() if tracked.record)
-        if starting or oldest:
-            await notices.announce(self._bus, ClaimsNotice(rids=starting, oldest=oldest))
+        if starting:
+            await notices.announce(self._bus, ClaimsNotice(rids=starting))
         for request_id, tracked in orphans.items():
-            tracked.record = tracked.record or await find_record(self._bus, request_id)
+            tracked.record = tracked.record or await self._adopt(request_id)
             if (failure := self._time_out(tracked)) is not None:
                 self._end(
                     AbortReq(rid=request_id, route=tracked.route, rids=samples[request_id], failure=failure)
                 )
 
+    async def _adopt(self, request_id: str) -> RequestRecord | None:
+        """An orphan's record. Its gateway may have gone without archiving it."""
+        record = await find_record(self._bus, request_id)
+        if record is not None and record.lifetime != "plain" and record.outcome is None:
+            with suppress(ShelfFullError):
+                await enter(self._bus, record)
+        return record
+
     def _time_out(self, tracked: _Tracked) -> Failure | None:
         record, allowed = tracked.record, float(LEASE)
         if record is not None:
-            if time.time() > record.deadline:
+            rounds = tracked.running if record.lifetime == "background" else self._round - tracked.since
+            if rounds * self._interval > record.timeout:
                 return TIMED_OUT
             if record.lifetime == "background":
                 return None

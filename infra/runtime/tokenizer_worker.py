@@ -146,7 +146,7 @@ class TokenizerWorker:
                 async with asyncio.timeout(DRAIN_TIMEOUT):
                     while self._held:
                         await self._next_change()
-                    await self._bus.link.retry(self._bus.link.nc.flush)
+                    await self._bus.link.flush()
             for task in (heartbeat, renewing, *self._serving):
                 cancel(task)
 
@@ -206,7 +206,7 @@ class TokenizerWorker:
             logger.exception("failed on the request at position %d", held.delivery.position)
             if request:
                 await self._bus.send(_refusal(request, BROKEN))
-        await held.delivery.ack()
+        await held.delivery.ack(overwrite=self._delayed() > 0)
         del self._held[held.delivery.position]
         self._freed.set()
 
@@ -290,11 +290,15 @@ class TokenizerWorker:
                 for held in list(self._held.values()):
                     await held.delivery.renew()
 
+    def _delayed(self) -> int:
+        lately = time.monotonic() - DELAYED_AFTER
+        return sum(one.since < lately for one in self._held.values())
+
     def _vitals(self) -> Vitals:
-        held, lately = self._held.values(), time.monotonic() - DELAYED_AFTER
+        held = self._held.values()
         return Vitals(
             busy_since=min((one.busy_since for one in held if one.busy_since), default=None),
-            tables={"requests": len(held), "delayed": sum(one.since < lately for one in held)},
+            tables={"requests": len(held), "delayed": self._delayed()},
         )
 
 

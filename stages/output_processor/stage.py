@@ -69,9 +69,9 @@ class OutputProcessor:
     def __len__(self) -> int:
         return len(self._live)
 
-    def live(self) -> Iterator[tuple[str, str, bool]]:
-        """Each live sample's id and route, and whether it has a token yet."""
-        return ((rid, sample.route, sample.offsets.offset > 0) for rid, sample in self._live.items())
+    def live(self) -> Iterator[tuple[str, str, int]]:
+        """Each live sample's id, route and number of tokens."""
+        return ((rid, sample.route, sample.offsets.offset) for rid, sample in self._live.items())
 
     def handle(self, message: Message, position: int, stored: float = 0.0) -> list[Message]:
         """`stored` is when the broker stored the message. Without it, no row is stamped."""

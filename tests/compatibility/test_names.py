@@ -21,7 +21,7 @@ def test_the_code_has_exactly_the_listed_names(name):
 
 
 def test_the_changelog_names_each_retired_default():
-    flags = {line.split()[1] for line in listed("retired.txt")}
+    flags = {line.split()[1].rpartition("_")[2] for line in listed("retired.txt")}  # or streams
     changelog = (DOCS.parent / "CHANGELOG.md").read_text()
     assert [flag for flag in flags if f"`{flag}" not in changelog] == []
 

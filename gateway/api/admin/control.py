@@ -21,7 +21,8 @@ from tokenbus.gateway.http.json_body import JsonResponse, parse, read_fields
 from tokenbus.gateway.models.broadcast import ACK_TIMEOUT, Acks
 from tokenbus.gateway.models.pipeline import Pipeline
 from tokenbus.gateway.models.registry import ModelRegistry
-from tokenbus.infra.bus.reads import fail_fast, find_labelled, find_record
+from tokenbus.infra.bus.archive import find_record
+from tokenbus.infra.bus.reads import fail_fast, find_labelled
 from tokenbus.infra.bus.unfinished import aborts_of_all
 from tokenbus.schemas.control import AbortReq
 from tokenbus.schemas.ids import label_key, new_request_id

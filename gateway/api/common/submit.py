@@ -44,6 +44,11 @@ class OpenRequest(NamedTuple):
     """Closing it releases the request."""
 
 
+def is_private(pipeline: Pipeline, http: Request) -> bool:
+    """Whether the call's prompt and output must not stay on disk. Its body must have been read."""
+    return pipeline.settings.retention_seconds == 0 or not getattr(http.state, "may_store", True)
+
+
 @asynccontextmanager
 async def submit(
     pipeline: Pipeline,
@@ -57,6 +62,9 @@ async def submit(
 ) -> AsyncIterator[OpenRequest]:
     """`view` has the options that shape the reply. The record keeps them for whoever resumes it."""
     request = _for_tenant(request, tenant_of(http), _subqueue(pipeline, http))
+    if is_private(pipeline, http):
+        rid = await pipeline.dispatcher.new_private_id(outlives_client=lifetime != "plain")
+        request = replace(request, rid=rid)
     state = pipeline.dispatcher.new_state(request, id_prefix, lifetime, view)
     names = _label_records(state.record, http.headers.get("x-request-id"), labels)
     on_settled = call.track(request, state.record, pipeline.metrics) if (call := CALL.get()) else None
@@ -69,7 +77,7 @@ async def submit(
 
 async def tokenize(pipeline: Pipeline, http: Request, prompt: Prompt, options: GenerateOptions) -> PromptInfo:
     request = TokenizeReqInput(
-        rid=new_request_id(),
+        rid=await pipeline.dispatcher.new_private_id() if is_private(pipeline, http) else new_request_id(),
         route=pipeline.route,
         prompt=prompt,
         options=options,

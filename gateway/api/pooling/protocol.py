@@ -203,7 +203,7 @@ async def pool(
         raise ApiError(MISSING)
     counts = [count for _, group in rows for count in group]
     vectors = np.frombuffer(b"".join(vectors for vectors, _ in rows), "<f4").reshape(len(counts), -1)
-    return Pooled(id_prefix + request.rid, pipeline.card.name, vectors, counts, request.received_time)
+    return Pooled(id_prefix + state.rid, pipeline.card.name, vectors, counts, request.received_time)
 
 
 async def run_to_end(

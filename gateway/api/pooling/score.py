@@ -127,7 +127,7 @@ async def _label_logprobs(
     total = state.usage(state.samples).prompt_tokens
     logprobs = np.array([[one.logprob for one in delta.logprobs[0].chosen] for delta in deltas], np.float64)
     usage = {"prompt_tokens": total, "completion_tokens": 0, "total_tokens": total}
-    return ID_PREFIX + request.rid, usage, logprobs
+    return ID_PREFIX + state.rid, usage, logprobs
 
 
 def _softmax(logits: npt.NDArray[np.float64]) -> npt.NDArray[np.float64]:

@@ -12,7 +12,7 @@ from tokenbus.gateway.api.common.content_blocks import block_reply, resume_block
 from tokenbus.gateway.api.common.errors import openai_error_response
 from tokenbus.gateway.api.common.options import refuse_unsupported
 from tokenbus.gateway.api.common.streams import Resumer
-from tokenbus.gateway.api.common.submit import submit, tokenize
+from tokenbus.gateway.api.common.submit import is_private, submit, tokenize
 from tokenbus.gateway.api.responses.items import Toolbox
 from tokenbus.gateway.api.responses.protocol import UNSUPPORTED, ResponsesBody
 from tokenbus.gateway.api.responses.render import ID_PREFIX, ResponseRenderer
@@ -69,16 +69,18 @@ class ResponsesRoutes:
         items = await Context(self._store, http).items(body)
         tools = Toolbox(body.tools, items)
         prompt = await pipeline.images.load(body.prompt(items, tools))
+        # Even where nothing is kept, a response that outlives its client must be found while it runs.
+        stores = body.lifetime != "plain" or not is_private(pipeline, http)
         request, view = (
             with_adapter(body.translate(pipeline.route, prompt), adapter),
-            body.view(fields, tools),
+            body.view(fields if stores else fields | {"store": False}, tools),
         )
         labels = body.labels(request)
         async with submit(
             pipeline, http, request, ID_PREFIX, lifetime=body.lifetime, labels=labels
         ) as opened:
             state = opened.state
-            keep = await store_input(pipeline.bus, state.record, view, items) if body.store else None
+            keep = await store_input(pipeline, state, view, items) if stores else None
             renderer = ResponseRenderer(view, state, model_name(state.record, pipeline.card), keep)
             return block_reply(opened, renderer, stream=body.stream)
 

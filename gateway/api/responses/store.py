@@ -31,8 +31,10 @@ from tokenbus.gateway.models.adapters import model_name
 from tokenbus.gateway.models.pipeline import Pipeline
 from tokenbus.gateway.models.registry import ModelRegistry
 from tokenbus.infra.bus import TEXT, Bus
+from tokenbus.infra.bus.archive import find_input
 from tokenbus.infra.bus.reads import fail_fast, last_position, latest
 from tokenbus.infra.bus.streams import RESPONSES
+from tokenbus.infra.storage.erasure import ask_to_erase
 from tokenbus.schemas.base import BaseReq
 from tokenbus.schemas.conversations import ResponseDeletion, ResponseInput, ResponseResult, result_key
 from tokenbus.schemas.ids import REQUEST_ID_LENGTH
@@ -77,6 +79,7 @@ class Stored:
 
     async def delete(self) -> None:
         await self.abort()
+        await ask_to_erase(self.pipeline.bus, self.record)
         await _send(self.pipeline.bus, ResponseDeletion(rid=self.record.rid, route=self.record.route))
 
     def shown(self, result: Json) -> Json:
@@ -97,7 +100,7 @@ class Store:
         if found is None or not response_id.startswith(ID_PREFIX):
             raise _not_found(response_id, _UNKNOWN, param)
         pipeline, record = found
-        match await latest(pipeline.bus, RESPONSES, record.rid):
+        match await latest(pipeline.bus, RESPONSES, record.rid) or await find_input(pipeline.bus, record.rid):
             case ResponseInput() as given:
                 return Stored(pipeline, record, convert(given.view, View), given.items, param)
             case ResponseDeletion():
@@ -120,11 +123,13 @@ class Store:
 
 
 async def store_input(
-    bus: Bus, record: RequestRecord, view: View, items: list[Json]
+    pipeline: Pipeline, state: ReqState, view: View, items: list[Json]
 ) -> Callable[[Json], object]:
     """Stores a new response's input. Returns the function that stores its result."""
-    await _send(bus, ResponseInput(rid=record.rid, route=record.route, view=to_builtins(view), items=items))
-    return _keeper(bus, record)
+    given = ResponseInput(rid=state.rid, route=state.record.route, view=to_builtins(view), items=items)
+    await _send(pipeline.bus, given)
+    await pipeline.dispatcher.keep_input(state, given)
+    return _keeper(pipeline.bus, state.record)
 
 
 async def _read(http: Request, stored: Stored) -> Json:

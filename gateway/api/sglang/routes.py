@@ -8,11 +8,12 @@ from starlette.responses import Response
 from tokenbus.gateway.api.common.errors import sglang_error_response
 from tokenbus.gateway.api.common.reply import WholeReply, reply_to
 from tokenbus.gateway.api.common.streams import Resumer, resumer_by_event_id
-from tokenbus.gateway.api.common.submit import submit
+from tokenbus.gateway.api.common.submit import is_private, submit
 from tokenbus.gateway.api.sglang.protocol import UNSUPPORTED, GenerateBody, SamplingField, refuse_unsupported
 from tokenbus.gateway.api.sglang.render import GenerateRenderer, View
 from tokenbus.gateway.api.sglang.sessions import SessionRoutes, TurnsReply
 from tokenbus.gateway.dispatch.state import ReqState
+from tokenbus.gateway.errors import invalid
 from tokenbus.gateway.http.app import ApiRoute, Dialect
 from tokenbus.gateway.http.json_body import parse, read_fields
 from tokenbus.gateway.models.registry import ModelRegistry
@@ -49,6 +50,10 @@ class GenerateRoutes:
         request = replace(request, prompts=await pipeline.images.load_all(request.prompts))
         turns = self._sessions.turns(pipeline, http) if any(sessions) else None
         if turns:
+            if is_private(pipeline, http):
+                raise invalid(
+                    "session_params", "a session stores its turns, and this request may not be stored"
+                )
             request = await turns.join(request, sessions, http.receive)
         prefix, labels = GenerateRenderer.ID_PREFIX, view.labels(request.n)
         async with submit(

@@ -14,8 +14,9 @@ from msgspec.structs import replace
 from tokenbus.gateway.errors import ApiError, invalid, refusal
 from tokenbus.gateway.limits import MAX_TURNS
 from tokenbus.infra.bus import Bus
-from tokenbus.infra.bus.reads import find_record, stream_info
-from tokenbus.infra.bus.streams import ALL, SESSIONS, TURNS
+from tokenbus.infra.bus.archive import find_record
+from tokenbus.infra.bus.reads import broker_offset, first_after, stream_info
+from tokenbus.infra.bus.streams import ALL, ONGOING, SESSIONS, TURNS
 from tokenbus.infra.bus.tables import Entries, Entry
 from tokenbus.schemas.conversations import SessionRecord, TurnRecord
 from tokenbus.schemas.ids import label_key
@@ -45,7 +46,7 @@ class Sessions:
             key=secrets.token_hex(12),
             capacity=capacity,
             timeout=timeout,
-            used_time=time.time(),
+            used_time=await self._now(timeout),
             tenant=self.tenant,
         )
         table = self._table(self.tenant)
@@ -73,7 +74,7 @@ class Sessions:
 
     async def close(self, session: Session) -> None:
         await self._table(session.value.tenant).clear(session.key)
-        await self.turns_of(session).clear()
+        await self.turns_of(session).overwrite()
 
     async def sweep(self) -> None:
         async for session in self._table(self.tenant):
@@ -95,7 +96,7 @@ class Sessions:
         excess = -sum(size for size, _, _ in largest) - (1 - OPEN_SHARE) * limit / len(self.tenants)
         while excess > 0:
             _, count, session = heapq.heappop(largest)
-            await self.turns_of(session).clear(keep=(kept := count // 2))
+            await self.turns_of(session).overwrite(keep=(kept := count // 2))
             excess -= (count - kept) * _turn_bytes(session)
             heapq.heappush(largest, (-kept * _turn_bytes(session), kept, session))
 
@@ -107,14 +108,14 @@ class Sessions:
         while (now := await table.get(session.key)) and now.value.key == session.value.key:
             record = replace(
                 now.value,
-                used_time=time.time(),
+                used_time=await self._now(now.value.timeout),
                 request=request or now.value.request,
                 turns=now.value.turns + turns,
                 longest=max(now.value.longest, longest),
             )
             if await table.put(session.key, record, replacing=now.revision):
                 if turns and record.turns > MAX_TURNS:
-                    await self.turns_of(session).clear(keep=MAX_TURNS - turns)
+                    await self.turns_of(session).overwrite(keep=MAX_TURNS - turns)
                 return True
         return False
 
@@ -136,15 +137,24 @@ class Sessions:
         await table.erase(session)
         now = await table.get(session.key)  # It may have been renewed, or opened again, meanwhile.
         if now is None or now.value.key != session.value.key:
-            await self.turns_of(session).clear()
+            await self.turns_of(session).overwrite()
         return now
 
     async def _has_expired(self, session: SessionRecord) -> bool:
-        if session.timeout is None or session.used_time > (horizon := time.time() - session.timeout):
+        if session.timeout is None:
+            return False
+        if session.used_time > (horizon := await self._now(session.timeout) - session.timeout):
             return False
         if session.request is None or (record := await find_record(self._bus, session.request)) is None:
             return True
-        return (record.outcome.finished_time if record.outcome else record.deadline) <= horizon
+        if record.outcome is not None:
+            return record.outcome.finished_time <= horizon
+        is_archived = await first_after(self._bus, ONGOING, 0, record.rid) is not None
+        return not is_archived and record.deadline + record.clock_offset <= horizon
+
+    async def _now(self, idle_limit: float | None) -> float:
+        """Gateways' clocks may differ, so a session that can time out goes by the broker's."""
+        return time.time() + (0 if idle_limit is None else await broker_offset(self._bus))
 
 
 def _turn_bytes(session: Session) -> int:

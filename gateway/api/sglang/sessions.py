@@ -19,7 +19,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
-from tokenbus.gateway.api.common.submit import follow, read_back
+from tokenbus.gateway.api.common.submit import follow, is_private, read_back
 from tokenbus.gateway.api.sglang.protocol import Name, SessionParams, refuse_unsupported
 from tokenbus.gateway.api.sglang.render import GenerateRenderer
 from tokenbus.gateway.api.sglang.session_store import Session, Sessions, unknown_session
@@ -32,7 +32,7 @@ from tokenbus.gateway.limits import MAX_TURNS_AT_ONCE, TokenCount
 from tokenbus.gateway.models.pipeline import Pipeline
 from tokenbus.gateway.models.registry import ModelRegistry
 from tokenbus.infra.bus import BusError
-from tokenbus.infra.bus.reads import find_record
+from tokenbus.infra.bus.archive import find_record
 from tokenbus.infra.bus.tables import Entry
 from tokenbus.schemas.control import AbortReq
 from tokenbus.schemas.conversations import TurnRecord
@@ -154,7 +154,7 @@ class Turns:
         dropped = children.pop(link.parent, [])
         for entry in dropped:
             dropped += children.pop(entry.value.rid, [])
-            await turns.clear(entry.key)
+            await turns.overwrite(entry.key)
             if not entry.value.input_ids:
                 self._stop(entry.value)
 
@@ -268,6 +268,10 @@ class SessionRoutes:
         fields = await read_fields(http)
         pipeline = self._models.named(fields.get("model"), "generate")
         refuse_unsupported(fields, {"streaming"})
+        if is_private(pipeline, http):
+            raise refusal(
+                "A session stores its turns, which `store: false` and --retention-seconds 0 forbid."
+            )
         body, sessions = parse(fields, OpenSessionBody), sessions_of(pipeline, http)
         name = body.session_id or secrets.token_hex(16)
         await sessions.count()  # Without a broker, fail now and not after a wait for the lock.

@@ -9,13 +9,14 @@ from msgspec.structs import asdict
 
 from tokenbus.gateway.observability.inspector.waterfall import QUEUE_OR_PREFILL, WAITS, Bar, waterfall
 from tokenbus.infra.bus import SAMPLED, TEXT, Bus, BusError, Membership
-from tokenbus.infra.bus.reads import find_prompts, find_record, first_after, stream_info
+from tokenbus.infra.bus.archive import find_record
+from tokenbus.infra.bus.reads import find_prompts, first_after, stream_info
 from tokenbus.infra.bus.streams import JOBS, PRIORITY_JOBS, RECORDS, Queue
 from tokenbus.infra.diagnostics.backlog import Meter
 from tokenbus.infra.diagnostics.history import History, Output, outputs, recent, tokens_of
 from tokenbus.schemas.base import BaseReq
 from tokenbus.schemas.control import Claim
-from tokenbus.schemas.ids import request_id_of
+from tokenbus.schemas.ids import key_name_of, request_id_of
 from tokenbus.schemas.images import named_texts
 from tokenbus.schemas.model import ModelCard
 from tokenbus.schemas.params import INT32_MAX
@@ -122,6 +123,8 @@ class Listing:
     async def _read_previews(self, bus: Bus, records: list[RequestRecord]) -> None:
         known, self._previews, tokens = self._previews, {}, 0
         for record in records:
+            if record.erased or key_name_of(record.rid):  # A preview would outlast a private request's key.
+                continue
             if record.rid in known:
                 self._previews[record.rid] = known[record.rid]
             elif (
@@ -206,6 +209,8 @@ def _budget(history: History) -> int | None:
 
 def _caveats(history: History, bars: list[Bar]) -> list[str]:
     caveats, record = [], history.record
+    if record.erased:
+        caveats.append("This request's prompt and output have been erased. Its times and counts stay.")
     if history.discarded:
         logs = ", ".join(history.discarded)
         caveats.append(f"Part of this request has expired from the logs ({logs}), so this is incomplete.")

@@ -15,7 +15,7 @@ from typing import NamedTuple, cast
 
 from tokenbus.infra.bus import JOBS, PARTITIONS, PRIORITY_JOBS, REQUESTS, TEXT, Bus, Membership
 from tokenbus.infra.bus.reads import broker_offset, count_after, fail_fast, first_after, queue_state
-from tokenbus.infra.bus.snapshots import Snapshots
+from tokenbus.infra.bus.snapshots import INPUTS, Snapshots
 from tokenbus.infra.bus.streams import Log
 from tokenbus.infra.diagnostics.backlog.report import (
     FLOW,
@@ -29,7 +29,6 @@ from tokenbus.infra.diagnostics.backlog.report import (
     find_bottleneck,
     stage_load,
 )
-from tokenbus.infra.runtime.partition import INPUTS
 from tokenbus.schemas.status import Stage, WorkerStatus
 
 WINDOW = 5.0

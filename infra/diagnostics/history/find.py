@@ -6,9 +6,10 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from tokenbus.infra.bus import Bus
-from tokenbus.infra.bus.reads import find_record, keyed, message_at, stream_info
+from tokenbus.infra.bus.archive import find_record
+from tokenbus.infra.bus.reads import keyed, message_at, stream_info
 from tokenbus.infra.bus.streams import LABELS, RECORDS
-from tokenbus.schemas.ids import REQUEST_ID_LENGTH, label_key
+from tokenbus.schemas.ids import REQUEST_ID, REQUEST_ID_LENGTH, label_key
 from tokenbus.schemas.records import LabelRecord, RequestRecord
 
 MAX_LABELLED = 1000
@@ -19,7 +20,7 @@ WHY_NOT_FOUND = (
     "itself, as for a wrong key or field or for overload, is only in the request log (--request-log)."
 )
 
-_ID = re.compile(rf"(?:\w+[-_])?([0-9a-f]{{{REQUEST_ID_LENGTH}}})(?:[0-9a-f]{{4}}|_\d+)?")
+_ID = re.compile(rf"(?:\w+[-_])?({REQUEST_ID})(?:[0-9a-f]{{4}}|_\d+)?")
 """A dialect's prefix, the id on the bus, and the number of a sample."""
 
 

@@ -1,29 +1,30 @@
 """Gathers one request's history. It reads each log from the request's arrival to its end, and no further.
 
 The logs are read against the flow. So even for a request that is running, whatever a stage is seen to
-have written comes with all of the input that it was made from.
+have written comes with all of the input that it was made from. What the text log has lost is taken
+from the archive.
 """
 
 import asyncio
 import math
 from collections.abc import Callable, Container
 from contextlib import aclosing
+from itertools import groupby
 from time import time as wall_clock
 
 from msgspec.structs import replace
 
 from tokenbus.infra.bus import SAMPLED, TEXT, TOKENS, Bus, BusError, Cursor
+from tokenbus.infra.bus.archive import find_shelved, transcripts
 from tokenbus.infra.bus.identity import on_record
 from tokenbus.infra.bus.reads import fail_fast, find_prompts, last_position, stream_info
-from tokenbus.infra.bus.snapshots import Snapshots
+from tokenbus.infra.bus.snapshots import INPUTS, Snapshots
 from tokenbus.infra.bus.streams import Log
-from tokenbus.infra.diagnostics.history.request import BOUNDARIES, Entry, History, outputs
-from tokenbus.infra.runtime.partition import INPUTS
+from tokenbus.infra.diagnostics.history.request import BOUNDARIES, Entry, History, outputs, rows_of
 from tokenbus.schemas.base import BaseBatchReq, BaseReq, Message
-from tokenbus.schemas.codec import ObjectRef
 from tokenbus.schemas.control import AbortReq, Claim
 from tokenbus.schemas.ids import request_id_of
-from tokenbus.schemas.outputs import BatchOutput
+from tokenbus.schemas.outputs import BatchOutput, BatchStrOutput
 from tokenbus.schemas.records import RequestRecord
 
 OVERRUN = 0.05
@@ -33,7 +34,6 @@ SKEW = 30.0
 SCAN_TIMEOUT = 15.0
 YIELD_EVERY = 64
 """Messages after which other tasks get a turn, since a gateway's live streams may share the loop."""
-_OBJECT_REF = str(ObjectRef.__struct_config__.tag).encode()
 Done = Callable[[Entry | None, int, float], bool]
 """Given a message's part for the request, if any, and its position and time: whether to stop there."""
 
@@ -94,7 +94,7 @@ async def gather(bus: Bus, record: RequestRecord) -> History:
         logs=logs,
     )
     outcome = record.outcome
-    if outcome is not None and outcome.kind == "refused":
+    if record.erased or (outcome is not None and outcome.kind == "refused"):
         return history
 
     handled = {}
@@ -108,6 +108,10 @@ async def gather(bus: Bus, record: RequestRecord) -> History:
 
     text = _Finishes(record, last=last or math.inf)
     logs[TEXT.name] = await _scan(bus, TEXT, record.route, record.rid, after[TEXT], text)
+    if archived := await _archived(bus, record, {entry.position for entry in logs[TEXT.name]}):
+        logs[TEXT.name] = sorted(logs[TEXT.name] + archived, key=lambda entry: entry.position)
+        for entry in archived:
+            text(entry, entry.position, entry.time)
     # A finish that the detokenizer gave is followed by the output processor's, not preceded by it.
     processed = _Finishes(record, latest=text.time + SKEW)
     logs[TOKENS.name] = await _scan(bus, TOKENS, record.partition, record.rid, after[TOKENS], processed)
@@ -120,6 +124,9 @@ async def gather(bus: Bus, record: RequestRecord) -> History:
     discarded = []
     for log in BOUNDARIES:
         begun = _has_beginning(record, log, logs[log.name])
+        if _has_holes(logs[log.name], logs[TEXT.name]):
+            discarded.append(log.name)
+            continue
         if begun and ended[log]:
             continue
         state = (await stream_info(bus, log)).state
@@ -127,6 +134,32 @@ async def gather(bus: Bus, record: RequestRecord) -> History:
         if shortened or (not begun and state.first_seq > after[log] + 1):
             discarded.append(log.name)
     return replace(history, prompts=await find_prompts(bus, record.rid), discarded=discarded, handled=handled)
+
+
+async def _archived(bus: Bus, record: RequestRecord, known: Container[int]) -> list[Entry]:
+    """The request's messages in the archive, but for those at the known positions of the text log."""
+    if (shelved := await find_shelved(bus, record.rid)) is None:
+        return []
+    found: dict[int, Entry] = {}
+    if shelved.entry.verdict is not None and (position := record.verdict_position) not in known:
+        found[position] = Entry(position=position, time=record.tokenized_time, message=shelved.entry.verdict)
+    async for transcript in transcripts(bus, shelved):
+        for position, rows in groupby(transcript.rows, key=lambda row: row.position):
+            if position not in known:
+                batch = BatchStrOutput()
+                for row in rows:
+                    head = record.rid + row.sample, record.route, row.attempt, row.offset, row.token_ids
+                    batch.append(*head, row.extras, row.reasoning_tokens, row.text, row.reasoning)
+                found[position] = Entry(position=position, time=row.time, message=batch)
+    return list(found.values())
+
+
+def _has_holes(entries: list[Entry], sent: list[Entry]) -> bool:
+    """Whether a log lacks tokens that reached the gateway, as when a neighbour was erased from it."""
+    have = {(row.rid, offset) for row in rows_of(entries) for offset in range(row.offset, row.end)}
+    return any(
+        (row.rid, offset) not in have for row in rows_of(sent) for offset in range(row.offset, row.end)
+    )
 
 
 def _has_beginning(record: RequestRecord, log: Log, entries: list[Entry]) -> bool:
@@ -158,7 +191,7 @@ async def _scan(bus: Bus, log: Log, key: int | str, request_id: str, after: int,
         async with asyncio.timeout(SCAN_TIMEOUT) as limit, aclosing(cursor.deliveries()) as deliveries:
             async for payload, metadata in deliveries:
                 position, time, entry = metadata.sequence.stream, metadata.timestamp.timestamp(), None
-                if needle in payload or _OBJECT_REF in payload[:32]:
+                if needle in await bus.link.resolve(payload):
                     message = await bus.link.unpack(payload, log.carries)
                     if message is not None and (own := part_about(message, {request_id})) is not None:
                         entries.append(entry := Entry(position=position, time=time, message=own))

@@ -77,7 +77,7 @@ class BusThread:
         with suppress(TimeoutError):  # without a broker, the leases run out instead
             async with asyncio.timeout(DRAIN_TIMEOUT):
                 await self._held.give_all_back()
-                await self._bus.link.retry(self._bus.link.nc.flush)
+                await self._bus.link.flush()
 
     def drain(self) -> None:
         self._draining.set()

@@ -108,7 +108,7 @@ class HeldJobs:
         if held := self._jobs.get(job.rid):
             held.deliveries[delivery.position] = delivery
         elif self._is_abandoned(job) or (claim := self._claim_for(job, delivery)) is None:
-            await delivery.ack()
+            await _finish(delivery)
         else:
             # The job is held before it is claimed, since answers can overtake the claim's ack.
             held = self._jobs[job.rid] = HeldJob(job, set(claim.rids), {delivery.position: delivery})
@@ -194,7 +194,7 @@ class HeldJobs:
                 # Two copies would take the job from each other for ever, so the later one goes.
                 for position, delivery in held.deliveries.items():
                     if position > verdict.job_position:
-                        await delivery.ack()
+                        await _finish(delivery)
             if not held.live:
                 return
 
@@ -264,7 +264,7 @@ class HeldJobs:
                 if not held.live:
                     done += held.deliveries.values()
             for delivery in done:
-                await delivery.ack()
+                await _finish(delivery)
 
     def _count(self, job: Job, samples: int) -> None:
         self.taken[source_of(job)] += samples
@@ -300,6 +300,11 @@ class HeldJobs:
         for held in jobs:
             for delivery in held.deliveries.values():
                 await delivery.give_back()
+
+
+async def _finish(delivery: Delivery) -> None:
+    """A job that generates may share its file with one that takes hours."""
+    await delivery.ack(overwrite=isinstance(delivery.message, TokenizedGenerateReqInput))
 
 
 def _unanswered(held: HeldJob) -> bool:

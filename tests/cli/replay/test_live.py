@@ -17,8 +17,8 @@ from tests.stages.tokenizer.models import write_model
 from tests.support.reciter import train_reciter
 from tests.support.servers import TOKENBUS, Server, environment, wait_until
 from tokenbus.cli.replay import rerun
+from tokenbus.infra.bus.archive import find_record
 from tokenbus.infra.bus.catalog import attach
-from tokenbus.infra.bus.reads import find_record
 from tokenbus.infra.bus.streams import LOGS, QUEUES, SAMPLED
 from tokenbus.infra.diagnostics.history import find, gather
 from tokenbus.infra.settings import Settings

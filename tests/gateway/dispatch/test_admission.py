@@ -9,12 +9,18 @@ import pytest
 
 from tests.gateway.calls import COMPLETIONS, completion
 from tests.gateway.stand import STOP, events_of, stand_on, text_of
+from tests.support.messages import new_rid, rows
 from tests.support.servers import Broker, eventually, freeze
 from tokenbus.gateway.models.pipeline import Pipeline
-from tokenbus.infra.bus import JOBS, TEXT, notices
+from tokenbus.infra.bus import JOBS, TEXT, TOKENS, notices
+from tokenbus.infra.bus.archive import shelve
 from tokenbus.infra.bus.reads import stream_info
+from tokenbus.infra.bus.streams import CHECKPOINTS, RESULTS
+from tokenbus.infra.runtime.heartbeat import Vitals
 from tokenbus.infra.settings import Settings
+from tokenbus.schemas.archive import Transcript
 from tokenbus.schemas.control import AbortReq
+from tokenbus.schemas.outputs import BatchTokenIDOutput
 from tokenbus.schemas.requests import TokenizerVerdict
 
 pytestmark = pytest.mark.anyio
@@ -55,15 +61,20 @@ async def test_a_full_gateway_says_429_until_a_deadline_frees_it_but_still_resum
     assert await finishes(stand, *await stand.begin(gateway, STREAM))
 
 
-async def test_a_log_near_its_limit_or_a_full_queue_refuses_new_work(stand):
-    await limit(stand, TEXT, max_msgs=40)
+async def test_a_stage_far_behind_or_a_full_queue_refuses_new_work(stand):
+    await limit(stand, TOKENS, max_msgs=40)
+    positions = {0: 1}
+    await stand.play("detokenizer", lambda: Vitals(partitions=positions))
     gateway = await stand.gateway()
     request, response = await stand.begin(gateway, STREAM)
     for offset in range(33):
         await stand.say(request, (0, offset, "a"))
+        last = await stand.bus.send(rows([new_rid()], kind=BatchTokenIDOutput, reasoning_tokens=[0]))
+    await polled(stand)
     await polled(stand)
     assert await refusal(gateway) == (503, "bus_full")
     assert await finishes(stand, request, response, 33)
+    positions[0] = last
 
     async def is_taken():
         call = asyncio.create_task(gateway.http.post(COMPLETIONS, json=STREAM))
@@ -125,3 +136,17 @@ async def test_a_slow_reader_is_left_to_the_log_and_holds_back_nobody(stand):
         text = await asyncio.to_thread(lambda: slow.getresponse().read().decode())
     assert text_of(events_of(text)) == "".join(pieces)
     await gateway.has("scans", 0)
+
+
+async def test_work_whose_result_could_not_be_kept_is_refused_and_other_work_is_not(stand):
+    await limit(stand, RESULTS, max_msgs=1)
+    await shelve(stand.bus, RESULTS, Transcript(rid=new_rid(), route="gone", end=1, rows=[]))
+    gateway = await stand.gateway()
+    refused = await gateway.http.post(COMPLETIONS, json=completion(background=True))
+    assert (refused.status_code, refused.json()["error"]["code"]) == (503, "bus_full")
+    assert await finishes(stand, *await stand.begin(gateway, STREAM | {"resumable": True}))
+
+    await limit(stand, CHECKPOINTS, max_bytes=2**16)
+    request, response = await stand.begin(gateway, completion(prompt="a" * 2**17, resumable=True))
+    assert response.status_code == 503
+    assert (await stand.order(request, AbortReq)).failure.code == "bus_full"

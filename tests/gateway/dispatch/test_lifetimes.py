@@ -10,7 +10,8 @@ from tests.gateway.stand import STOP, arriving, events_of, text_of
 from tests.support.servers import eventually, frozen, take
 from tokenbus.gateway.dispatch.dispatcher import CATCH_UP_SECONDS
 from tokenbus.infra.bus import PARTITIONS, TEXT, notices
-from tokenbus.infra.bus.reads import find_record, message_at
+from tokenbus.infra.bus.archive import find_record
+from tokenbus.infra.bus.reads import message_at
 from tokenbus.schemas.control import AbortReq, EndThinkingReq
 from tokenbus.schemas.ids import partition_of, sample_id
 

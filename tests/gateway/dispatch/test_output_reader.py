@@ -19,7 +19,7 @@ async def test_only_requests_that_were_open_across_a_gap_fail(bus):
     def join():
         state = new_state()
         state.position = reader.position + 1
-        reader.join(state)
+        reader.add(state)
         return state
 
     reader = OutputReader(bus, ROUTE, await bus.follow(TEXT, ROUTE), lambda *_: None, lambda *_: None)
@@ -33,5 +33,6 @@ async def test_only_requests_that_were_open_across_a_gap_fail(bus):
         await send()
         last = await send()
         await eventually(lambda: reader.position == last)
-        reader.fail_discarded(last)  # The later one's start has gone too, but only after it was read.
+        reader.note_log_start(last)  # The later one's start has gone too, but only after it was read.
+        await eventually(lambda: across.ended)
     assert (across.failure, later.failure) == (DISCARDED, None)

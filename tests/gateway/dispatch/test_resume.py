@@ -18,8 +18,8 @@ from tokenbus.gateway.dispatch.resume import parse_event_id
 from tokenbus.gateway.dispatch.state import ReqState
 from tokenbus.gateway.http.sse import NumberedEvents
 from tokenbus.infra.bus import TEXT
-from tokenbus.infra.bus.reads import find_record
-from tokenbus.infra.bus.streams import RECORDS
+from tokenbus.infra.bus.archive import find_record
+from tokenbus.infra.bus.streams import ONGOING, RECORDS
 from tokenbus.schemas.outputs import (
     BatchStrOutput,
     Extras,
@@ -207,6 +207,7 @@ async def test_bad_ids_failures_and_the_end_of_retention_are_explicit(stand):
     for unknown in (plain[0][1]["id"], "cmpl-" + "0" * 24, "cmpl-*", "x", name.replace("cmpl", "chatcmpl")):
         assert (await gateway.resume(unknown)).status_code == 404
 
+    await stand.bus.link.js.purge_stream(stand.bus.streams.stream(ONGOING))
     for log, status in ((TEXT, 410), (RECORDS, 404)):
         await stand.bus.link.js.purge_stream(stand.bus.streams.stream(log))
         assert [(await gateway.resume(name, last)).status_code for last in (None, good)] == [status] * 2

@@ -7,6 +7,7 @@ import pytest
 from tests.gateway.dispatch.test_watchdog import submit
 from tests.gateway.stand import CARD
 from tests.support.servers import eventually, running
+from tokenbus.gateway.dispatch.admission import Admission
 from tokenbus.gateway.dispatch.dispatcher import Upkeep
 from tokenbus.gateway.dispatch.early_aborts import EarlyAborts
 from tokenbus.gateway.dispatch.watchdog import SUSPECT_ROUNDS, Watchdog
@@ -23,7 +24,7 @@ from tokenbus.schemas.status import WORKER_STAGES
 @pytest.mark.parametrize("paused", [None, "abort"])
 async def test_a_request_that_waits_for_a_paused_executor_is_not_lost(bus, paused):
     membership, again = await bus.membership(), []
-    dispatcher = SimpleNamespace(watchdog=Watchdog(), resubmit=again.append)
+    dispatcher = SimpleNamespace(watchdog=Watchdog(), admission=Admission(bus))
     vitals = Vitals(paused=paused, partitions=dict.fromkeys(range(PARTITIONS), 0))
     async with AsyncExitStack() as stack:
         for stage in WORKER_STAGES:
@@ -31,7 +32,7 @@ async def test_a_request_that_waits_for_a_paused_executor_is_not_lost(bus, pause
         await eventually(lambda: not membership.problems())
         state, upkeep = submit(dispatcher.watchdog), Upkeep(bus, membership, dispatcher)
         for _ in range(SUSPECT_ROUNDS + 1):
-            upkeep._resubmit_lost()
+            again += upkeep._find_lost()
     assert again == ([] if paused else [state])
 
 

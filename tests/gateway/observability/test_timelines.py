@@ -15,7 +15,7 @@ from tests.gateway.observability.lines import SKEWS, STAGES
 from tests.gateway.stand import arriving
 from tests.support.servers import eventually, freeze, own_bus, thaw
 from tokenbus.infra.bus import JOBS, REQUESTS, SAMPLED, TEXT, TOKENS
-from tokenbus.infra.bus.reads import find_record
+from tokenbus.infra.bus.archive import find_record
 from tokenbus.infra.diagnostics.history import gather
 from tokenbus.schemas.ids import REQUEST_ID_LENGTH
 

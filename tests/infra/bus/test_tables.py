@@ -36,9 +36,9 @@ async def test_a_group_is_cleared_alone_and_leaves_nothing(bus):
     for number, key in enumerate("abca"):
         await mine.put(key, turn(number))
         await other.put(key, turn(number))
-    await mine.clear(keep=2)
+    await mine.overwrite(keep=2)
     assert await contents(mine) == [("c", [2]), ("a", [3])]
-    await mine.clear()
+    await mine.overwrite()
     assert (await contents(mine), await contents(other)) == ([], [("b", [1]), ("c", [2]), ("a", [3])])
     assert (await bus.link.js.stream_info(bus.streams.stream(TURNS))).state.messages == 3
 

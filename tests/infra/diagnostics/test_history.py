@@ -45,7 +45,7 @@ async def test_it_cuts_out_other_rows_reads_objects_and_stops_at_the_finish(bus,
     assert [(entry.message.rids, entry.message.texts) for entry in entries] == [
         ([own], [part]) for part in ("a", huge, "a")
     ]
-    assert (entries[-1].position, len(decoded)) == (end, 4)
+    assert (entries[-1].position, len(decoded)) == (end, 3)
 
 
 async def test_a_log_that_lost_only_what_came_before_has_discarded_nothing(bus):

@@ -13,7 +13,7 @@ from tests.support.messages import CARD, ROUTE, job, new_rid, rows
 from tests.support.servers import APPLE, eventually, running, take
 from tokenbus.infra.bus import CONTROL, PARTITIONS, SAMPLED, TEXT, TOKENS, Bus, membership
 from tokenbus.infra.bus.reads import message_at
-from tokenbus.infra.bus.snapshots import Snapshots
+from tokenbus.infra.bus.snapshots import INPUTS, Snapshots
 from tokenbus.infra.bus.streams import SNAPSHOTS
 from tokenbus.infra.runtime import partition
 from tokenbus.infra.runtime.heartbeat import Vitals, beat
@@ -171,6 +171,10 @@ async def test_partitions_move_as_workers_join_drain_and_crash_under_load(bus, t
         await traffic.finish_intact()
 
 
+async def is_at(snapshots, position):
+    return await snapshots.position() == position
+
+
 async def test_a_new_owner_reads_only_what_follows_the_snapshot_and_an_idle_one_writes_none(
     bus, traffic, worker
 ):
@@ -182,12 +186,19 @@ async def test_a_new_owner_reads_only_what_follows_the_snapshot_and_an_idle_one_
         await eventually(traffic.delivered)
         for stage in OUTPUT_STAGES:
             await eventually(lambda stage=stage: snapshotted(bus, stage))
-    written = await bus.end_of(SNAPSHOTS)
     async with worker("output-processor") as (_, own), worker("detokenizer"):
         heard = await bus.membership()
         await eventually(
             lambda: sum(one.tables["samples"] for one in heard.workers()) == 2 * len(traffic.attempts)
         )
+        # Partitions with live samples first catch up with the others' messages, which the log may discard.
+        for stage, log in INPUTS.items():
+            for number in range(PARTITIONS):
+                snapshots, end = Snapshots(bus.link, stage, number), await bus.end_of(log)
+                await eventually(lambda snapshots=snapshots, end=end: is_at(snapshots, end))
+        await asyncio.sleep(partition.SNAPSHOT_INTERVAL)
+        written = await bus.end_of(SNAPSHOTS)
+        await asyncio.sleep(2 * partition.SNAPSHOT_INTERVAL)
         assert await bus.end_of(SNAPSHOTS) == written
         await traffic.finish_intact()
         assert own.counters["received"] == PARTITIONS

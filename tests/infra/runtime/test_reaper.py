@@ -8,7 +8,7 @@ import pytest
 
 from tests.support.servers import Broker, eventually, own_bus, running
 from tokenbus.infra.bus import PARTITIONS, SAMPLED, notices
-from tokenbus.infra.bus.reads import find_record
+from tokenbus.infra.bus.archive import find_record, find_shelved
 from tokenbus.infra.runtime.reaper import LEASE, Reaper
 from tokenbus.schemas.ids import new_request_id, partition_of, sample_id
 from tokenbus.schemas.records import ClaimsNotice, RequestRecord, RouteLease
@@ -26,13 +26,13 @@ class Owner:
         self.bus, self.live, self.aborts, self.leases, self.rounds = bus, {}, {}, {}, 0
         self.reaper = Reaper(bus, self.live.values, ROUND)
 
-    async def add(self, lifetime, route="dead", grace=0, allowed=1000):
+    async def add(self, lifetime, route="dead", grace=0, allowed=1000, clock=0):
         rid = new_request_id()
         while partition_of(rid, PARTITIONS) != 0:
             rid = new_request_id()
         if lifetime is not None:
-            await self.bus.send(record_of(rid, lifetime, route, grace * ROUND, allowed))
-        self.live[rid] = sample_id(rid, 0), route, False
+            await self.bus.send(record_of(rid, lifetime, route, grace * ROUND, allowed, clock))
+        self.live[rid] = sample_id(rid, 0), route, 0
         return rid
 
     async def run(self):
@@ -49,14 +49,13 @@ class Owner:
     def _hear(self, notice):
         if isinstance(notice, ClaimsNotice):
             self.rounds += 1
-            self.notice = notice
             leases = [RouteLease(route=route, rids=rids) for route, rids in self.leases.items()]
             self._sending = asyncio.gather(*(notices.announce(self.bus, lease) for lease in leases))
 
 
-def record_of(rid, lifetime="plain", route="dead", grace=0, allowed=1000):
+def record_of(rid, lifetime="plain", route="dead", grace=0, allowed=1000, clock=0):
     fields = {"partition": 0, "num_prompts": 2, "n": 1, "seed": 0, "priority": 0, "id_prefix": "cmpl-"}
-    times = {"grace": grace, "received_time": time.time(), "deadline": time.time() + allowed}
+    times = {"grace": grace, "received_time": (now := time.time() + clock), "deadline": now + allowed}
     return RequestRecord(
         rid=rid,
         route=route,
@@ -70,9 +69,11 @@ def record_of(rid, lifetime="plain", route="dead", grace=0, allowed=1000):
 
 async def test_each_kind_of_request_lasts_as_long_as_it_should(bus):
     owner = Owner(bus)
-    served, read_elsewhere = await owner.add("plain", "alive"), await owner.add("resumable")
+    served, read_elsewhere = await owner.add("plain", "alive"), await owner.add("resumable", clock=-3600)
     owner.leases = {"alive": [served, read_elsewhere]}
-    background, overdue = await owner.add("background"), await owner.add("background", allowed=0)
+    # Neither is charged for waiting, nor for its gateway's clock being an hour slow.
+    background, overdue = [await owner.add("background", allowed=ROUND / 2, clock=-3600) for _ in range(2)]
+    owner.live[overdue] = *owner.live[overdue][:2], 1
     plain, unrecorded = await owner.add("plain"), await owner.add(None)
     let_go, orphan = await owner.add("resumable", "alive"), await owner.add("resumable")
     patient = await owner.add("resumable", grace=4 * LEASE)
@@ -82,7 +83,8 @@ async def test_each_kind_of_request_lasts_as_long_as_it_should(bus):
         await eventually(lambda: owner.aborts.keys() == {overdue, let_go, plain, unrecorded, orphan})
         await eventually(lambda: patient in owner.aborts)
         assert owner.rounds >= 4 * LEASE
-        assert (owner.live.keys(), owner.notice.oldest) == ({served, read_elsewhere, background}, {"text": 5})
+        assert owner.live.keys() == {served, read_elsewhere, background}
+        assert await find_shelved(bus, background), "its gateway had not archived it"
         owner.leases = {"alive": [served]}
         await eventually(lambda: read_elsewhere in owner.aborts)
     assert [owner.aborts[rid].failure.code for rid in (overdue, plain)] == ["deadline_exceeded", "abandoned"]
