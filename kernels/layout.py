@@ -26,6 +26,19 @@ class KVCache(NamedTuple):
     """int32 [slots, blocks a sequence]. Columns that have left the layer's window name any block."""
 
 
+class Scans(NamedTuple):
+    """A step as recurrent layers see it: a scan for each sequence. `place_scans` fills in the last two."""
+
+    sequences: torch.Tensor
+    """[scans, 2]: a first row and a number of rows, the longest first. Padding has no rows."""
+    of_rows: torch.Tensor
+    """[rows]: each row's scan, or -1."""
+    table: torch.Tensor
+    """[scans, fields of `Scan`]"""
+    chunks: torch.Tensor
+    """For each chunk of each scan in turn, that scan. Then -1."""
+
+
 @dataclass(frozen=True)
 class Layout:
     """All tensors are int32 unless they say otherwise."""
@@ -44,6 +57,8 @@ class Layout:
     """Scratch, float32 [spans, heads, head size + 4]: a span's weighted values, maximum and weight."""
     arrivals: torch.Tensor
     """Scratch, [decode rows, KV heads]: spans done so far. All zero between kernels."""
+    scans: Scans | None = None
+    """None without recurrent layers."""
     _derived: dict[Hashable, Any] = field(default_factory=dict)
 
     def once(self, derive: Callable[..., T], *arguments: Hashable) -> T:

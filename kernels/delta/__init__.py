@@ -1,0 +1,1 @@
+"""The gated delta rule: a recurrent layer's kernels, their reference, and where its state is kept."""
