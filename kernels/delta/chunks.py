@@ -164,9 +164,15 @@ def walk(
         follow_previous(CHAINED)
         return
     record = find_record(blocks, table, slot, first + head // R.group, TABLE_WIDTH, BLOCK_BYTES, R)
-    stored = part_of(record, 0, decays) + (head % R.group * R.value_size + column[:, None]) * R.key_size
-    stored += tl.arange(0, R.key_size)[None, :]
+    first_column = head % R.group * R.value_size + tl.program_id(0) * COLUMNS
+    SIZE: tl.constexpr = R.key_size
+    line, lane = tl.arange(0, SIZE // 8)[:, None], tl.arange(0, COLUMNS * 8)[None, :]
+    stored = part_of(record, 0, decays) + first_column * SIZE + (lane // 128 * (SIZE // 8) + line) * 128
+    stored += lane % 128
+    # Each 16 columns are stored in the order in which a warp's threads hold them, so this moves no data.
     matrix = tl.load(stored, tl.full([1, 1], origin, tl.int32) > 0, 0.0)
+    matrix = matrix.reshape(SIZE // 16, 2, COLUMNS // 16, 8, 4, 2, 2).permute(2, 1, 3, 0, 5, 4, 6)
+    matrix = matrix.reshape(COLUMNS, SIZE)
     follow_previous(CHAINED)
 
     if origin < settled:
@@ -175,9 +181,13 @@ def walk(
                 matrix, out, mixed, squares, decays, record, head, column,
                 chunk + (at - origin) // CHUNK, at, shift, start, end, R,
             )  # fmt: skip
-        tl.store(stored, matrix)
-    for at in tl.range(settled, end, CHUNK, num_stages=1):
-        matrix = _advance(
-            matrix, out, mixed, squares, decays, record, head, column,
-            chunk + (at - origin) // CHUNK, at, shift, start, end, R,
-        )  # fmt: skip
+        threaded = matrix.reshape(COLUMNS // 16, 2, 8, SIZE // 16, 2, 4, 2).permute(3, 1, 0, 2, 5, 4, 6)
+        tl.store(stored, threaded.reshape(SIZE // 8, COLUMNS * 8))
+    # Only drafts reach beyond the open chunk. Without them, the compiler drops that chunk's new matrix.
+    OPEN: tl.constexpr = (R.ring + CHUNK - 1) // CHUNK
+    for index in tl.static_range(OPEN):
+        if settled + index * CHUNK < end:
+            matrix = _advance(
+                matrix, out, mixed, squares, decays, record, head, column,
+                chunk + (settled - origin) // CHUNK + index, settled + index * CHUNK, shift, start, end, R,
+            )  # fmt: skip

@@ -16,6 +16,7 @@ class Walk(NamedTuple):
     columns: int
     warps: int
     stages: int
+    registers: int | None = None
 
 
 DECODE, PREFILL = Walk(64, 4, 1), Walk(64, 4, 3)
@@ -62,6 +63,7 @@ def gated_delta_rule(
         columns,
         tiles.stages,
         num_warps=min(tiles.warps, columns // 16),
+        maxnreg=tiles.registers,
         **chained,
     )
     gate_and_keep[row_grid](
