@@ -31,8 +31,8 @@ from tokenbus.stages.executor.models.registry import define_decoder
 
 def write_adapter(shape, rank, folder):
     tensors = {}
-    for layer in range(len(shape.layers)):
-        for site in sites_of(shape).values():
+    for site, _, layers in sites_of(shape).values():
+        for layer in layers:
             for name, outputs in site.outputs.items():
                 module = f"base_model.model.model.layers.{layer}.{name}"
                 tensors[f"{module}.lora_A.weight"] = torch.randn(rank, site.inputs) * site.inputs**-0.5

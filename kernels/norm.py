@@ -33,6 +33,8 @@ def _constants(width: int, eps: float, dtype: torch.dtype) -> tuple[torch.Tensor
 
 
 def _rms_norm_ref(x: torch.Tensor, weight: torch.Tensor, eps: float) -> torch.Tensor:
+    if weight.dtype != x.dtype:
+        return _rms_norm_ref(x.type_as(weight), weight, eps).type_as(x)
     if x.itemsize < 4 or not x.is_cpu:
         return functional.rms_norm(x, weight.shape, weight, eps)
     # The same in a third of the operations, whose number is what a CPU's decode step costs.
@@ -43,6 +45,7 @@ def _rms_norm_ref(x: torch.Tensor, weight: torch.Tensor, eps: float) -> torch.Te
 
 @with_reference(_rms_norm_ref)
 def rms_norm(x: torch.Tensor, weight: torch.Tensor, eps: float) -> torch.Tensor:
+    """`weight` may be of a wider type than `x`."""
     out = torch.empty_like(x)
     block = triton.next_power_of_2(len(weight))
     warps = min(max(block // 512, 1), 8)

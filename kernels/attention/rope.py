@@ -1,7 +1,7 @@
 """All that happens between the QKV projection and attention, in one pass.
 
 Queries and keys are normalized by head and rotated, where the model does so. Queries are rewritten in
-place, and keys and values go to their rows' places in the cache.
+place, or parted from their gates, and keys and values go to their rows' places in the cache.
 """
 
 from typing import NamedTuple
@@ -48,8 +48,37 @@ def _prepare_heads(
 
 
 @triton.jit
+def _prepare_gated_heads(
+    source: tl.tensor,
+    target: tl.tensor,
+    inside: tl.tensor,
+    weight: tl.tensor,
+    angles: tl.tensor,
+    position: tl.tensor,
+    eps: tl.tensor,
+    SIZE: tl.constexpr,
+    ROTARY: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Rotates only the first ROTARY lanes. It reads those twice, so it cannot work in place."""
+    HALF: tl.constexpr = ROTARY // 2
+    lane = tl.arange(0, BLOCK)[None, :]
+    partner, turns = lane % HALF + (1 - lane // HALF) * HALF, lane < ROTARY
+    own = tl.load(source + lane, inside & (lane < SIZE), 0.0).to(tl.float32)
+    other = tl.load(source + partner, inside & turns, 0.0).to(tl.float32)
+    if weight is not None:
+        scale = tl.rsqrt(tl.sum(own * own, 1) / SIZE + eps)[:, None]
+        own *= scale * tl.load(weight + lane, lane < SIZE).to(tl.float32)
+        other *= scale * tl.load(weight + partner, turns, 0.0).to(tl.float32)
+    cos = tl.load(angles + position * ROTARY + lane % HALF, turns, 1.0)
+    sin = tl.load(angles + position * ROTARY + HALF + lane % HALF, turns, 0.0)
+    tl.store(target + lane, own * cos + tl.where(lane < HALF, -other, other) * sin, inside & (lane < SIZE))
+
+
+@triton.jit
 def _rope_and_store(
     qkv: tl.tensor,
+    gated: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
     block_table: tl.tensor,
@@ -63,6 +92,7 @@ def _rope_and_store(
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     SIZE: tl.constexpr,
+    ROTARY: tl.constexpr,
     PAGE: tl.constexpr,
     HEAD_BLOCK: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -78,14 +108,27 @@ def _rope_and_store(
     head = tl.arange(0, HEAD_BLOCK)[:, None]
     inside = head < KV_HEADS
     source = qkv + (row.to(tl.int64) * (HEADS + 2 * KV_HEADS) + part * KV_HEADS + head) * SIZE
+    if gated is not None:
+        index, target = part * KV_HEADS + head, source
+        source = gated + (row.to(tl.int64) * 2 * (HEADS + KV_HEADS) + index + tl.minimum(index, HEADS)) * SIZE
     if part < HEADS // KV_HEADS:
-        _prepare_heads(source, source, inside, query_weight, angles, position, eps, SIZE // 2, BLOCK // 2)
+        if gated is None:
+            _prepare_heads(source, source, inside, query_weight, angles, position, eps, SIZE // 2, BLOCK // 2)
+        else:
+            _prepare_gated_heads(
+                source, target, inside, query_weight, angles, position, eps, SIZE, ROTARY, BLOCK
+            )
     else:
         at = ((block.to(tl.int64) * KV_HEADS + head) * PAGE + position % PAGE) * SIZE
         if part == HEADS // KV_HEADS:
-            _prepare_heads(
-                source, keys + at, inside, key_weight, angles, position, eps, SIZE // 2, BLOCK // 2
-            )
+            if gated is None:
+                _prepare_heads(
+                    source, keys + at, inside, key_weight, angles, position, eps, SIZE // 2, BLOCK // 2
+                )
+            else:
+                _prepare_gated_heads(
+                    source, keys + at, inside, key_weight, angles, position, eps, SIZE, ROTARY, BLOCK
+                )
         else:
             # Attention multiplies masked values by zero, so an overflow here would outlive its request.
             lane = tl.arange(0, BLOCK)[None, :]
@@ -110,18 +153,26 @@ def _places(layout: Layout, table: torch.Tensor, kv_heads: int, page: int) -> to
 
 
 def _rope_and_store_ref(
-    qkv: torch.Tensor, cache: KVCache, layout: Layout, angles: torch.Tensor | None, norm: HeadNorm | None
+    qkv: torch.Tensor,
+    cache: KVCache,
+    layout: Layout,
+    angles: torch.Tensor | None,
+    norm: HeadNorm | None,
+    gated: torch.Tensor | None = None,
 ) -> None:
     _, kv_heads, page, size = cache.keys.shape
     heads = qkv.view(qkv.shape[0], -1, size)
+    if gated is not None:
+        given = gated.view(qkv.shape[0], -1, size)
+        torch.cat([given[:, : -2 * kv_heads : 2], given[:, -2 * kv_heads :]], 1, out=heads)
     queries, keys, values = heads.split_with_sizes([heads.shape[1] - 2 * kv_heads, kv_heads, kv_heads], 1)
     if norm is not None:
-        queries.copy_(functional.rms_norm(queries, [size], norm.query, norm.eps))
-        keys.copy_(functional.rms_norm(keys, [size], norm.key, norm.eps))
+        queries.copy_(functional.rms_norm(queries.type_as(norm.query), [size], norm.query, norm.eps))
+        keys.copy_(functional.rms_norm(keys.type_as(norm.key), [size], norm.key, norm.eps))
     if angles is not None:
         straight, crossed = layout.once(_turns, angles)
-        rotated = heads[:, :-kv_heads]
-        rotated.copy_((rotated * straight).addcmul_(rotated.roll(size // 2, -1), crossed))
+        rotated = heads[:, :-kv_heads, : angles.shape[1]]
+        rotated.copy_((rotated * straight).addcmul_(rotated.roll(angles.shape[1] // 2, -1), crossed))
     places = layout.once(_places, cache.block_table, kv_heads, page)
     for part, new in ((cache.keys, keys), (cache.values, values)):
         rows = new.nan_to_num(0, 0, 0).view(-1, size)
@@ -131,14 +182,24 @@ def _rope_and_store_ref(
 
 @with_reference(_rope_and_store_ref)
 def rope_and_store(
-    qkv: torch.Tensor, cache: KVCache, layout: Layout, angles: torch.Tensor | None, norm: HeadNorm | None
+    qkv: torch.Tensor,
+    cache: KVCache,
+    layout: Layout,
+    angles: torch.Tensor | None,
+    norm: HeadNorm | None,
+    gated: torch.Tensor | None = None,
 ) -> None:
-    """`angles` is [positions, head size]: the cosines, then the sines. None rotates nothing."""
+    """`angles` is [positions, head size]: the cosines, then the sines. None rotates nothing.
+
+    `gated` is a projection in which each query is followed by its gate. The heads are then read from there,
+    and `qkv` gets the queries. Its `angles` may be narrower, and rotate only the start of each head.
+    """
     _, kv_heads, page, size = cache.keys.shape
     parts = qkv.shape[1] // (kv_heads * size)
     head_block, block = triton.next_power_of_2(kv_heads), triton.next_power_of_2(size)
     _rope_and_store[(len(qkv), parts)](
         qkv,
+        gated,
         *cache,
         cache.block_table.stride(0),
         layout.slots,
@@ -148,6 +209,7 @@ def rope_and_store(
         HEADS=(parts - 2) * kv_heads,
         KV_HEADS=kv_heads,
         SIZE=size,
+        ROTARY=0 if angles is None else angles.shape[1],
         PAGE=page,
         HEAD_BLOCK=head_block,
         BLOCK=block,

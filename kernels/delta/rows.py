@@ -11,13 +11,16 @@ from tokenbus.kernels.delta.state import find_record, part_of
 
 @triton.jit
 def _channels(head: tl.tensor, R: tl.constexpr, LINES: tl.constexpr, LANES: tl.constexpr) -> tl.tensor:
-    """Each element's line, its column in the projection, its column among the head's own, and if it exists."""
+    """Each element's line, its column in the projection and among the head's own, and if it exists."""
     line, lane = tl.arange(0, LINES)[:, None], tl.arange(0, LANES)[None, :]
     values = 2 * R.key_heads * R.key_size + (head * R.group + line - 2) * R.value_size
     column = tl.where(line < 2, (line * R.key_heads + head) * R.key_size, values) + lane
     own = tl.where(line < 2, line * R.key_size, 2 * R.key_size + (line - 2) * R.value_size) + lane
-    return line, column, own, ((line < 2) & (lane < R.key_size)) | (
-        (line >= 2) & (line < 2 + R.group) & (lane < R.value_size)
+    return (
+        line,
+        column,
+        own,
+        ((line < 2) & (lane < R.key_size)) | ((line >= 2) & (line < 2 + R.group) & (lane < R.value_size)),
     )
 
 
@@ -123,7 +126,10 @@ def gate_and_keep(
     source = projected + row * (CHANNELS + VALUES)
     z = tl.load(source + CHANNELS + value, is_value, 0.0).to(tl.float32)
     scale = tl.load(norm + lane, lane < R.value_size, 0.0).to(tl.float32) * z * tl.sigmoid(z)
-    keeps_raw, keeps_mixed = exists & (position >= end - R.raw_ring), exists & (line > 0) & (position >= settled)
+    keeps_raw, keeps_mixed = (
+        exists & (position >= end - R.raw_ring),
+        exists & (line > 0) & (position >= settled),
+    )
     raw = tl.load(source + column, keeps_raw)
     heads = tl.load(mixed + (row * R.key_heads + head) * R.width + own, keeps_mixed)
     gate = tl.arange(0, 2 * LINES)[None, :]

@@ -48,7 +48,9 @@ def gated_delta_rule(
     tiles = DECODE if layout.tiles is None else PREFILL
     columns = min(tiles.columns, record.value_size)
 
-    convolve[row_grid](projected, strengths, *weights[:3], mixed, gates, *by_row, num_warps=row_warps, **chained)
+    convolve[row_grid](
+        projected, strengths, *weights[:3], mixed, gates, *by_row, num_warps=row_warps, **chained
+    )
     precision = "ieee" if projected.itemsize == 4 else "tf32"
     solve[(chunks * heads,)](
         mixed, gates, squares, decays, scans.chunks, *state, *state_sizes, precision, num_warps=1, **chained

@@ -138,7 +138,9 @@ def _walk(mixed: torch.Tensor, gates: torch.Tensor, cache: StateCache, batch: Ba
     matrices[(batch.walked[:, 0] == 0).nonzero()[:, 0]] = 0
     out = torch.empty_like(v)
     for chunk in range(len(k)):
-        recalled, read = (torch.cat([k[chunk], q[chunk]], -2) @ matrices.mT * since[chunk].tile(2, 1)).chunk(2, -2)
+        recalled, read = (torch.cat([k[chunk], q[chunk]], -2) @ matrices.mT * since[chunk].tile(2, 1)).chunk(
+            2, -2
+        )
         update = inverse[chunk] @ (v[chunk] - recalled)
         out[chunk] = read + scores[chunk] @ update
         settles = (batch.walked[:, chunk * CHUNK] + CHUNK == batch.settled).nonzero()[:, 0]

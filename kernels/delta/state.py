@@ -56,7 +56,13 @@ class Record:
 
     @staticmethod
     def of(
-        key_heads: int, value_heads: int, key_size: int, value_size: int, taps: int, drafts: int, itemsize: int
+        key_heads: int,
+        value_heads: int,
+        key_size: int,
+        value_size: int,
+        taps: int,
+        drafts: int,
+        itemsize: int,
     ) -> "Record":
         group, wide = value_heads // key_heads, max(itemsize, 4)
         width, ring, raw_ring = 2 * key_size + group * value_size, CHUNK + drafts, max(taps - 1 + drafts, 1)

@@ -52,7 +52,14 @@ class Engine:
         """How many tokens the KV cache has room for, beyond what the waiting samples are expected to need."""
         kv = self.scheduler.kv
         compiling = sum(sequence.expected_tokens for sequence in self._compiling)
-        return kv.pool.free // len(kv.windows) * kv.block_size - self.scheduler.waiting_tokens - compiling
+        states = (len(self._sequences) - len(self.scheduler.running)) * kv.state_tokens
+        wanted = self.scheduler.waiting_tokens + compiling + states
+        return kv.pool.free // len(kv.windows) * kv.block_size - wanted
+
+    @property
+    def state_tokens(self) -> int:
+        """What each sample takes of `free_tokens` for its recurrent state."""
+        return self.scheduler.kv.state_tokens
 
     @property
     def waiting(self) -> Counter[Source]:

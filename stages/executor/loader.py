@@ -16,6 +16,7 @@ from tokenbus.schemas.requests import Sample, TokenizedGenerateReqInput
 from tokenbus.stages.executor.engine import Engine
 from tokenbus.stages.executor.io.engine_thread import AnyEngine, ExecutorService
 from tokenbus.stages.executor.kv_cache.block_pool import BlockPool
+from tokenbus.stages.executor.kv_cache.hybrid import HybridCacheManager
 from tokenbus.stages.executor.kv_cache.manager import KVCacheManager
 from tokenbus.stages.executor.lora.cache import AdapterCache
 from tokenbus.stages.executor.lora.layers import LoraLayers
@@ -94,7 +95,7 @@ def load_engine(
 
         def new_engine(*, prefix_caching: bool) -> Engine:
             pool = BlockPool(blocks, memory.reserved_blocks(blocks, runner, settings))
-            kv = KVCacheManager(pool, runner.groups.windows, limits.block_size, prefix_caching=prefix_caching)
+            kv = _cache_manager(pool, runner, card, prefix_caching=prefix_caching)
             loras = LoraSlots(runner.loras.slots) if runner.loras else None
             tiles = TileBudget(runner.images.tiles_per_step) if runner.images else None
             return Engine(name, Scheduler(kv, limits, loras, tiles), worker, card.markers)
@@ -109,8 +110,21 @@ def load_engine(
             "Too little memory. Lower --max-num-seqs, --max-num-batched-tokens or --max-model-len."
         ) from error
     tokens = blocks * limits.block_size // len(runner.groups)
-    progress(f"the KV cache holds {tokens:,} tokens ({device}, {worker.settings()['dtype']})")
-    return new_engine(prefix_caching=settings.enable_prefix_caching)
+    engine = new_engine(prefix_caching=settings.enable_prefix_caching)
+    states = f", less {engine.state_tokens:,} for each sequence's state" if engine.state_tokens else ""
+    progress(f"the KV cache holds {tokens:,} tokens{states} ({device}, {worker.settings()['dtype']})")
+    return engine
+
+
+def _cache_manager(
+    pool: BlockPool, runner: Runner, card: ModelCard, *, prefix_caching: bool
+) -> KVCacheManager:
+    block_size = runner.limits.block_size
+    if runner.states:
+        return HybridCacheManager(
+            pool, runner.states.state_blocks, block_size, card.markers, prefix_caching=prefix_caching
+        )
+    return KVCacheManager(pool, runner.groups.windows, block_size, prefix_caching=prefix_caching)
 
 
 def _load_runner(

@@ -100,7 +100,9 @@ class DummyWeights:
     def get(self, name: str, *shape: int) -> torch.Tensor:
         generator = torch.Generator(self.device).manual_seed(zlib.crc32(name.encode()))
         values = torch.randn(shape, generator=generator, device=self.device)
-        if len(shape) == 1:
+        if name.endswith("A_log"):  # from heads that forget at once to heads that hardly do
+            values = values * 2 - 3
+        elif len(shape) == 1:
             values = values * 0.1 + ("norm" in name)
         else:
             values *= (2 if "embed_tokens" in name or "lm_head" in name else 1) * shape[1] ** -0.5

@@ -62,7 +62,9 @@ class Rig:
 
     def run(self, steps):
         """The outputs by slot and position. A decode's fourth number is how many of its drafts are wrong."""
-        outputs = torch.zeros(*self.projected.shape[:2], self.heads * self.record.value_size, device=self.device)
+        outputs = torch.zeros(
+            *self.projected.shape[:2], self.heads * self.record.value_size, device=self.device
+        )
         for decodes, prefills in steps:
             projected, strengths, *others = self.stage([one[:3] for one in decodes], prefills, padding=2)
             end = 0

@@ -132,8 +132,9 @@ class BusThread:
         report, held = self._report, self._held
         if report is None or self._stalled or self._orders.paused:
             return 0, 0
-        slots = report.limit - held.taken.total()
-        cache = (report.token_limit - held.taken_tokens) // held.tokens_per_sample
+        slots = report.limit - (taken := held.taken.total())
+        free_tokens = report.token_limit - held.taken_tokens - taken * report.state_tokens
+        cache = free_tokens // (held.tokens_per_sample + report.state_tokens)
         if not held:
             cache = max(cache, 1)  # an empty cache holds any one sample
         room = min(slots, cache)

@@ -88,3 +88,5 @@ class Report(NamedTuple):
     """`limit` for the KV cache: the expected tokens of those samples, plus the engine's free tokens."""
     served: Mapping[Source, int] = {}
     """The samples that the engine has been given from each source, less those that wait for their turn."""
+    state_tokens: int = 0
+    """What each sample needs besides its expected tokens. `token_limit` counts it too."""

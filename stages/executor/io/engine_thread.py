@@ -90,6 +90,8 @@ class AnyEngine(Protocol):
     @property
     def free_tokens(self) -> int: ...
     @property
+    def state_tokens(self) -> int: ...
+    @property
     def waiting(self) -> Counter[Source]: ...
     def add(self, job: Any, attempt: int, pasts: Mapping[str, Past] | None, /) -> None: ...
     def emptied(self) -> AbstractContextManager[None]: ...
@@ -220,7 +222,8 @@ class ExecutorService:
     def _limits(self, engine: AnyEngine) -> Limits:
         waiting = engine.waiting
         served = {source: given - waiting[source] for source, given in self._given.items()}
-        return self._given.total() + engine.room, self._given_tokens + engine.free_tokens, served
+        given_tokens = self._given_tokens + self._given.total() * engine.state_tokens
+        return self._given.total() + engine.room, given_tokens + engine.free_tokens, served
 
     def _hand_over(
         self, engine: AnyEngine, rows: BatchSampledOutput | None, limits: Limits | None = None
@@ -229,7 +232,9 @@ class ExecutorService:
             self._unstored.acquire()
         limit, token_limit, served = limits or self._limits(engine)
         busy_since = time.monotonic() if engine.busy and not self._paused else None
-        report = Report(limit, busy_since, engine.stats(), engine.take_ended(), token_limit, served)
+        report = Report(
+            limit, busy_since, engine.stats(), engine.take_ended(), token_limit, served, engine.state_tokens
+        )
         self._loop.call_soon_threadsafe(self._receive, rows, report)
 
     # The rest runs on the bus thread.

@@ -1,1 +1,1 @@
-"""The host's bookkeeping for the KV cache: its blocks, the prefix cache and sliding windows."""
+"""The host's bookkeeping for the KV cache: its blocks, the prefix cache, windows and recurrent states."""

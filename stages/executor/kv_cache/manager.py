@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from tokenbus.schemas.params import INT32_MAX
 from tokenbus.stages.executor.kv_cache.block_pool import BlockPool
-from tokenbus.stages.executor.scheduler.plan import BlockEntry
+from tokenbus.stages.executor.scheduler.plan import BlockCopy, BlockEntry
 from tokenbus.stages.executor.vision.tiles import embeds_within, tile_keys
 
 if TYPE_CHECKING:
@@ -41,9 +41,18 @@ class BlockTable:
     cached: int = 0
     """How many columns the prefix cache has been offered."""
     hashes: list[bytes] = field(default_factory=list)
+    state: list[int] = field(default_factory=list)
+    """The blocks of its recurrent state."""
+    next_snapshot: int = INT32_MAX
+    """Its prefill must stop at this position for `take_snapshot`."""
 
 
 class KVCacheManager:
+    """For models without recurrent layers. `HybridCacheManager` adds what those need."""
+
+    state_tokens = 0
+    """How many tokens' KV would fill the blocks of a sequence's state."""
+
     def __init__(
         self, pool: BlockPool, windows: list[int], block_size: int, *, prefix_caching: bool = True
     ) -> None:
@@ -52,6 +61,19 @@ class KVCacheManager:
         self.windows = windows
         self.block_size = block_size
         self._prefix_caching = prefix_caching
+        self._copies: list[BlockCopy] = []
+
+    def take_copies(self) -> list[BlockCopy]:
+        """Those that the device must make before the next forward pass."""
+        copies, self._copies = self._copies, []
+        return copies
+
+    def take_snapshot(self, sequence: "Sequence") -> None:
+        """Put the sequence's state in the prefix cache."""
+
+    def expects_longer(self, sequence: "Sequence", prefix: list[Run]) -> bool:
+        """Whether a prefill in progress is about to cache more of this sequence than `prefix`."""
+        return False
 
     def match_prefix(self, sequence: "Sequence", most_tokens: int) -> list[Run]:
         """The cached blocks of the longest prefix that every group can go on from. They are not yet held."""

@@ -23,8 +23,22 @@ class CacheSpec(NamedTuple):
         return 2 * self.kv_heads * self.head_size
 
 
+class StateSpec(NamedTuple):
+    """A recurrent layer, which keeps as much for any length."""
+
+    key_heads: int
+    value_heads: int
+    key_size: int
+    value_size: int
+    taps: int
+    """Of its convolution."""
+
+
 class CacheGroups:
-    def __init__(self, specs: Sequence[CacheSpec]) -> None:
+    def __init__(self, layers: Sequence[CacheSpec | StateSpec]) -> None:
+        """Only attention layers are grouped."""
+        self.states = [spec for spec in layers if isinstance(spec, StateSpec)]
+        specs = [spec for spec in layers if isinstance(spec, CacheSpec)]
         counts = Counter(spec.window for spec in specs)
 
         def padding(size: int) -> int:
@@ -37,7 +51,7 @@ class CacheGroups:
         self.windows = [window for window in sorted(counts) for _ in range(-(-counts[window] // size))]
         """Of each group. Full attention comes first."""
         self.places: list[tuple[int, int]] = []
-        """Of each layer: its group, and its index in the group."""
+        """Of each of `specs`: its group, and its index in the group."""
         seen: Counter[int] = Counter()
         for spec in specs:
             group, index = divmod(seen[spec.window], size)

@@ -7,9 +7,11 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from tokenbus.kernels.attention.paged import attention
 from tokenbus.kernels.attention.rope import HeadNorm, rope_and_store
+from tokenbus.kernels.gates import gate_heads
 from tokenbus.kernels.layout import KVCache, Layout
 from tokenbus.stages.executor.kv_cache.specs import CacheSpec
 from tokenbus.stages.executor.layers.linear import Linear
+from tokenbus.stages.executor.layers.norm import read_norm
 from tokenbus.stages.executor.layers.quantization import WeightLoader
 
 ROPE_TYPES = ("default", "linear", "llama3", "yarn", "dynamic")
@@ -26,8 +28,9 @@ def window_of(config: Any, index: int) -> int:
 
 
 def rope_angles(config: Any, max_len: int) -> torch.Tensor:
-    """[positions, head size]: the cosines, then the sines."""
-    rope, size = config.rope_parameters, head_size_of(config)
+    """[positions, the rotated part of a head]: the cosines, then the sines."""
+    rope = config.rope_parameters
+    size = int(head_size_of(config) * (rope.get("partial_rotary_factor") or 1))
     if rope["rope_type"] == "default":
         frequencies, scale = 1.0 / rope["rope_theta"] ** (torch.arange(0, size, 2) / size), 1.0
     else:
@@ -44,30 +47,46 @@ class Attention:
         window: int = 0,
         rotary: bool = True,
         qk_norm: bool = False,
+        zero_centered: bool = False,
+        gated: bool = False,
         qkv_bias: bool = False,
         out_bias: bool = False,
     ) -> None:
+        """With `gated`, the query projection also gives each head a sigmoid gate on its output."""
         hidden, size = config.hidden_size, head_size_of(config)
         queries, keys = config.num_attention_heads * size, config.num_key_value_heads * size
-        projections = {"self_attn.q_proj": queries, "self_attn.k_proj": keys, "self_attn.v_proj": keys}
+        projections = {
+            "self_attn.q_proj": queries * (1 + gated),
+            "self_attn.k_proj": keys,
+            "self_attn.v_proj": keys,
+        }
         self.qkv = Linear(hidden, projections, qkv_bias)
         self.out = Linear(queries, {"self_attn.o_proj": hidden}, out_bias)
         self.cache_spec = CacheSpec(config.num_key_value_heads, size, window)
         self.parameters = self.qkv.parameters + self.out.parameters
         self._rotary, self._qk_norm, self._eps = rotary, qk_norm, config.rms_norm_eps
+        self.activations = self.qkv.width * gated
+        self._zero_centered, self._gated = zero_centered, gated
         self._head_norm: HeadNorm | None = None
 
     def load(self, loader: WeightLoader, prefix: str) -> None:
         self.qkv.load(loader, prefix)
         self.out.load(loader, prefix)
         if self._qk_norm:
-            names = (f"{prefix}.self_attn.{part}_norm.weight" for part in "qk")
-            query, key = (loader.weights.get(name, self.cache_spec.head_size) for name in names)
+            names, size = (f"{prefix}.self_attn.{part}_norm" for part in "qk"), self.cache_spec.head_size
+            query, key = (
+                read_norm(loader.weights, name, size, zero_centered=self._zero_centered) for name in names
+            )
             self._head_norm = HeadNorm(query, key, self._eps)
 
     def add_to(
         self, residual: torch.Tensor, x: torch.Tensor, cache: KVCache, layout: Layout, angles: torch.Tensor
     ) -> None:
-        qkv = self.qkv(x)
-        rope_and_store(qkv, cache, layout, angles if self._rotary else None, self._head_norm)
-        self.out.add_to(residual, attention(qkv, cache, layout, self.cache_spec.window))
+        qkv, gated = self.qkv(x), None
+        if self._gated:
+            qkv, gated = qkv.new_empty(len(qkv), self.qkv.width - self.out.inputs), qkv
+        rope_and_store(qkv, cache, layout, angles if self._rotary else None, self._head_norm, gated)
+        heads = attention(qkv, cache, layout, self.cache_spec.window)
+        if gated is not None:
+            gate_heads(heads, gated, self.cache_spec.head_size)
+        self.out.add_to(residual, heads)

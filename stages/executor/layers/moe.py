@@ -2,21 +2,56 @@
 
 import torch
 
+from tokenbus.kernels.gates import gate_rows
 from tokenbus.kernels.gemm.matmul import Epilogue, matmul
 from tokenbus.kernels.moe.routing import combine, group, route
+from tokenbus.stages.executor.layers.linear import Linear
 from tokenbus.stages.executor.layers.quantization import WeightLoader
 
 
+class SharedExpert:
+    """An MLP that every token passes through, scaled by a sigmoid gate of its own."""
+
+    def __init__(self, hidden: int, width: int) -> None:
+        halves = {f"mlp.shared_expert.{half}_proj": width for half in ("gate", "up")}
+        self.gate_up = Linear(hidden, halves, interleaved=True)
+        self.down = Linear(width, {"mlp.shared_expert.down_proj": hidden})
+        self.width, self.parameters = width, self.gate_up.parameters + self.down.parameters
+
+    def load(self, loader: WeightLoader, prefix: str) -> None:
+        self.gate_up.load(loader, prefix)
+        self.down.load(loader, prefix)
+        self._gate = loader.weights.get(f"{prefix}.mlp.shared_expert_gate.weight", 1, self.gate_up.inputs)
+
+    def add_to(self, residual: torch.Tensor, x: torch.Tensor) -> None:
+        """The last projection is linear, so the gate can come before it, and it can add as it stores."""
+        inner = self.gate_up.swiglu(x)
+        gate_rows(inner, x, self._gate)
+        self.down.add_to(residual, inner)
+
+
 class Experts:
-    def __init__(self, hidden: int, width: int, *, count: int, top_k: int, renormalize: bool) -> None:
+    def __init__(
+        self,
+        hidden: int,
+        width: int,
+        *,
+        count: int,
+        top_k: int,
+        renormalize: bool,
+        shared: SharedExpert | None = None,
+    ) -> None:
         """With `renormalize`, the shares of a token's `top_k` experts add up to 1."""
         self.hidden, self.width = hidden, width
         self.count, self.top_k, self.renormalize = count, top_k, renormalize
-        self.parameters = 3 * count * hidden * width
+        self.shared = shared
+        self.parameters = 3 * count * hidden * width + (shared.parameters if shared else 0)
         # What each chosen expert makes of a row, and 4 bytes an expert for its logit and for its group.
-        self.activations = top_k * (width + hidden) + 4 * count
+        self.activations = top_k * (width + hidden) + 4 * count + (shared.width if shared else 0)
 
     def load(self, loader: WeightLoader, prefix: str) -> None:
+        if self.shared:
+            self.shared.load(loader, prefix)
         self.router = loader.weights.get(f"{prefix}.mlp.gate.weight", self.count, self.hidden)
         self.gate_up, self.down = loader.read_experts(
             f"{prefix}.mlp.experts", self.count, self.hidden, self.width
@@ -33,3 +68,5 @@ class Experts:
         groups = group(routes.experts, self.counts)
         inner = self.gate_up.multiply_groups(x, groups, Epilogue.SWIGLU)
         combine(residual, self.down.multiply_groups(inner, groups, Epilogue.STORE), routes)
+        if self.shared:
+            self.shared.add_to(residual, x)

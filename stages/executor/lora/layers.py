@@ -44,16 +44,14 @@ class LoraLayers:
         most = max(math.prod(tile_shape(rows, slots)) for rows in range(1, limits.step_tokens + 1))
         self._tiles = zeros([most], torch.int32, model.device).fill_(BASE)
         self._sites: dict[str, Factors] = {}
-        rank, layers = padded_rank(max_rank), len(model.layers)
-        for key, site in sites_of(model).items():
-            sizes = tuple(site.outputs.values())
+        rank = padded_rank(max_rank)
+        for key, (site, name, owners) in sites_of(model).items():
+            sizes, layers = tuple(site.outputs.values()), len(owners)
             a = zeros((slots, layers, len(sizes), rank, site.inputs), model.dtype, model.device)
             b = zeros((slots, layers, sum(sizes), rank), model.dtype, model.device)
             self._sites[key] = Factors(a, b)
-            for index, layer in enumerate(model.layers):
+            for index, owner in enumerate(owners.values()):
                 update = Update(a[:, index], b[:, index], sizes)
-                part, name = key.split(".")
-                owner = getattr(layer, part)
                 setattr(owner, name, AdaptedLinear(getattr(owner, name), update, self))
 
     def admit(self, slot: int, lora_slot: int, adapter: AdapterWeights | None) -> None:

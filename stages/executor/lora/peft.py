@@ -11,7 +11,8 @@ import safetensors.torch
 import torch
 from safetensors import SafetensorError
 
-from tokenbus.stages.executor.layers.linear import GatedMlp, Linear
+from tokenbus.stages.executor.layers.linear import Linear
+from tokenbus.stages.executor.layers.moe import Experts
 from tokenbus.stages.executor.lora.files import CONFIG, WEIGHTS, AdapterError
 from tokenbus.stages.executor.models.decoder import Decoder
 
@@ -28,7 +29,7 @@ _PLAIN_INITS = (True, False, "gaussian", "eva", "orthogonal")
 """The others, such as PiSSA, change the base model's weights too."""
 _ROOT, _LAYERS = r"base_model\.model\.", r"model\.(?:text_model\.|language_model\.)?layers\."
 _TENSOR = re.compile(
-    rf"{_ROOT}(?P<module>{_LAYERS}(?P<layer>\d{{1,6}})\.(?P<projection>.+_proj))"
+    rf"{_ROOT}(?P<module>{_LAYERS}(?P<layer>\d{{1,6}})\.(?P<projection>.+))"
     r"\.lora_(?P<factor>[AB])\.weight"
 )
 _Rank = Annotated[int, msgspec.Meta(ge=1)]
@@ -63,7 +64,7 @@ class Config(msgspec.Struct):
 
 
 class Factors(NamedTuple):
-    """A site's update in every layer is `b @ a`, part by part. It is zero where the adapter has none."""
+    """A site's update in each of its layers is `b @ a`, by part. It is zero where the adapter has none."""
 
     a: torch.Tensor
     """[layers, parts, rank, inputs]"""
@@ -77,18 +78,35 @@ class AdapterWeights:
     sites: dict[str, Factors]
 
 
-def sites_of(model: Decoder) -> dict[str, Linear]:
-    """The linears that take an adapter, by their path in a layer. With experts, only attention does."""
-    attention, mlp = model.layers[0].attention, model.layers[0].mlp
-    sites = {"attention.qkv": attention.qkv, "attention.out": attention.out}
-    if isinstance(mlp, GatedMlp) and all(isinstance(layer.mlp, GatedMlp) for layer in model.layers):
-        sites |= {"mlp.gate_up": mlp.gate_up, "mlp.down": mlp.down}
+class Site(NamedTuple):
+    """A linear that takes an adapter, in all the layers that have it."""
+
+    linear: Linear
+    attribute: str
+    owners: dict[int, object]
+    """By the layer's index, the part that has the linear as that attribute."""
+
+
+def sites_of(model: Decoder) -> dict[str, Site]:
+    """By the name of the first projection. Routed experts take no adapter, nor do MLPs among them."""
+    sites: dict[str, Site] = {}
+    is_sparse = any(isinstance(layer.mlp, Experts) for layer in model.layers)
+    for index, layer in enumerate(model.layers):
+        mlp = getattr(layer.mlp, "shared", None) if is_sparse else layer.mlp
+        for owner in filter(None, (layer.attention, mlp)):
+            for attribute, linear in vars(owner).items():
+                if isinstance(linear, Linear):
+                    site = sites.setdefault(next(iter(linear.outputs)), Site(linear, attribute, {}))
+                    site.owners[index] = owner
     return sites
 
 
 def count_values(model: Decoder, rank: int) -> int:
-    widths = (site.inputs + size for site in sites_of(model).values() for size in site.outputs.values())
-    return len(model.layers) * rank * sum(widths)
+    return rank * sum(
+        len(owners) * (linear.inputs + size)
+        for linear, _, owners in sites_of(model).values()
+        for size in linear.outputs.values()
+    )
 
 
 def read_config(text: bytes, max_rank: int) -> Config:
@@ -108,7 +126,9 @@ def read_config(text: bytes, max_rank: int) -> Config:
 
 def read_factors(config: Config, data: bytes, model: Decoder, dtype: torch.dtype) -> dict[str, Factors]:
     sites, layers = sites_of(model), len(model.layers)
-    parts = {name: (key, part) for key, site in sites.items() for part, name in enumerate(site.outputs)}
+    parts = {
+        name: (key, part) for key, site in sites.items() for part, name in enumerate(site.linear.outputs)
+    }
     modules: dict[tuple[str, int, str], dict[str, torch.Tensor]] = {}
     for name, tensor in sorted(_tensors(data).items()):
         found = _TENSOR.fullmatch(name)
@@ -119,28 +139,32 @@ def read_factors(config: Config, data: bytes, model: Decoder, dtype: torch.dtype
     if not modules:
         raise AdapterError(f"its {WEIGHTS} is empty")
     depth = 1 + max(layer for _, layer, _ in modules)
-    if depth > layers or (depth < layers and config.targets_every_layer):
+    reach = 1 + max(max(sites[parts[projection][0]].owners) for _, _, projection in modules)
+    if depth > layers or (depth < reach and config.targets_every_layer):
         raise AdapterError(f"it is for another model, with {depth} layers and not {layers}")
 
     most = max(config.rank_and_scale(module)[0] for module, _, _ in modules)
     factors = {
         key: Factors(
-            torch.zeros(layers, len(site.outputs), most, site.inputs, dtype=dtype),
-            torch.zeros(layers, sum(site.outputs.values()), most, dtype=dtype),
+            torch.zeros(len(owners), len(linear.outputs), most, linear.inputs, dtype=dtype),
+            torch.zeros(len(owners), linear.width, most, dtype=dtype),
         )
-        for key, site in sites.items()
+        for key, (linear, _, owners) in sites.items()
     }
     for (module, layer, projection), pair in modules.items():
         (rank, scale), (path, part) = config.rank_and_scale(module), parts[projection]
-        site = sites[path]
+        site, _, owners = sites[path]
+        if layer not in owners:
+            raise AdapterError(f"it is for another model, as this one has no {module}")
         a = _factor(pair, "A", module, rank, site.inputs)
         b = _factor(pair, "B", module, site.outputs[projection], rank) * scale
         # The square of the norm of b @ a, without that product. A NaN fails the comparison.
         sane = ((b.T @ b) * (a @ a.T)).sum() <= MAX_UPDATE_NORM**2
         if not (sane and max(a.abs().max(), b.abs().max()) <= MAX_UPDATE_NORM):
             raise AdapterError(f"its weights for {module} are huge, or not numbers")
-        factors[path].a[layer, part, :rank] = a
-        factors[path].b[layer, site.columns(part), :rank] = b
+        index = list(owners).index(layer)
+        factors[path].a[index, part, :rank] = a
+        factors[path].b[index, site.columns(part), :rank] = b
     return factors
 
 

@@ -3,7 +3,7 @@
 A decoder is built from its config alone, so its sizes are known before any weight is read.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
@@ -11,11 +11,14 @@ from typing import Any
 import torch
 
 from tokenbus.kernels.gemm.matmul import Epilogue
-from tokenbus.kernels.layout import KVCache, Layout
+from tokenbus.kernels.layout import Layout
 from tokenbus.kernels.norm import rms_norm
+from tokenbus.stages.executor.kv_cache.specs import CacheSpec, StateSpec
 from tokenbus.stages.executor.layers.attention import Attention, head_size_of, rope_angles
+from tokenbus.stages.executor.layers.delta import GatedDeltaNet
 from tokenbus.stages.executor.layers.linear import GatedMlp
 from tokenbus.stages.executor.layers.moe import Experts
+from tokenbus.stages.executor.layers.norm import read_norm
 from tokenbus.stages.executor.layers.quantization import DenseWeight, Quantization, WeightLoader
 from tokenbus.stages.executor.models.model import Shape
 from tokenbus.stages.executor.weights import Weights, read_tables
@@ -25,17 +28,28 @@ _PACKING_THREADS = 3
 
 
 class DecoderLayer:
-    def __init__(self, config: Any, attention: Attention, mlp: GatedMlp | Experts) -> None:
-        self.attention, self.mlp = attention, mlp
+    def __init__(
+        self,
+        config: Any,
+        attention: Attention | GatedDeltaNet,
+        mlp: GatedMlp | Experts,
+        *,
+        zero_centered: bool = False,
+    ) -> None:
+        """With `zero_centered`, its norms scale by 1 + weight."""
+        self.attention, self.mlp, self.zero_centered = attention, mlp, zero_centered
         self._hidden, self._eps = config.hidden_size, config.rms_norm_eps
 
     def load(self, loader: WeightLoader, prefix: str) -> None:
-        self._attention_norm = loader.weights.get(f"{prefix}.input_layernorm.weight", self._hidden)
+        self._attention_norm, self._mlp_norm = (
+            read_norm(loader.weights, f"{prefix}.{name}", self._hidden, zero_centered=self.zero_centered)
+            for name in ("input_layernorm", "post_attention_layernorm")
+        )
         self.attention.load(loader, prefix)
-        self._mlp_norm = loader.weights.get(f"{prefix}.post_attention_layernorm.weight", self._hidden)
         self.mlp.load(loader, prefix)
 
-    def __call__(self, hidden: torch.Tensor, cache: KVCache, layout: Layout, angles: torch.Tensor) -> None:
+    def __call__(self, hidden: torch.Tensor, cache: Any, layout: Layout, angles: torch.Tensor) -> None:
+        """`cache` is of the kind that the attention's `cache_spec` asks for."""
         self.attention.add_to(
             hidden, rms_norm(hidden, self._attention_norm, self._eps), cache, layout, angles
         )
@@ -46,8 +60,8 @@ class DecoderLayer:
 class Storage:
     """How a checkpoint holds its decoder."""
 
-    prefix: str
-    """Of its tensors' names, the head's aside."""
+    prefixes: tuple[str, ...]
+    """Of its tensors' names, the head's aside. The first is the usual one."""
     tied: bool
     dtype: torch.dtype | None
     quantization: Quantization | None
@@ -56,14 +70,14 @@ class Storage:
 class Decoder:
     def __init__(self, config: Any, layers: list[DecoderLayer], storage: Storage) -> None:
         self.layers, self.storage, self.stored_dtype = layers, storage, storage.dtype
-        self.cache_specs = [layer.attention.cache_spec for layer in layers]
+        self.cache_specs: Sequence[CacheSpec | StateSpec] = [layer.attention.cache_spec for layer in layers]
         self.shape = Shape(
             vocab_size=config.vocab_size,
             hidden_size=config.hidden_size,
             heads=config.num_attention_heads,
             kv_heads=config.num_key_value_heads,
             head_size=head_size_of(config),
-            activations=max(layer.mlp.activations for layer in layers),
+            activations=max(part.activations for layer in layers for part in (layer.attention, layer.mlp)),
         )
         self.projection_parameters = sum(
             layer.attention.parameters + layer.mlp.parameters for layer in layers
@@ -77,11 +91,15 @@ class Decoder:
     def load(self, weights: Weights, max_len: int, progress: Callable[[str], None]) -> None:
         self.device, self.dtype = weights.device, weights.dtype
         self.logits_dtype = torch.promote_types(self.dtype, torch.float32)
-        prefix, table = self.storage.prefix, (self.shape.vocab_size, self.shape.hidden_size)
+        prefixes = self.storage.prefixes
+        prefix = next((one for one in prefixes if weights.has(f"{one}.norm.weight")), prefixes[0])
+        table = (self.shape.vocab_size, self.shape.hidden_size)
         self._embedding, head = read_tables(
             weights, f"{prefix}.embed_tokens.weight", *table, tied=self.storage.tied
         )
-        self._norm = weights.get(f"{prefix}.norm.weight", self.shape.hidden_size)
+        self._norm = read_norm(
+            weights, f"{prefix}.norm", self.shape.hidden_size, zero_centered=self.layers[-1].zero_centered
+        )
         self._angles = rope_angles(self._config, max_len).to(self.device)
         loader = WeightLoader(weights, self.storage.quantization)
 
@@ -100,7 +118,7 @@ class Decoder:
     def embed(self, token_ids: torch.Tensor, hidden: torch.Tensor) -> None:
         torch.index_select(self._embedding, 0, token_ids, out=hidden)
 
-    def run_layers(self, caches: list[KVCache], layout: Layout, hidden: torch.Tensor) -> None:
+    def run_layers(self, caches: list[Any], layout: Layout, hidden: torch.Tensor) -> None:
         """`hidden` begins as the embeddings, and is the residual stream throughout."""
         for layer, cache in zip(self.layers, caches, strict=True):
             layer(hidden, cache, layout, self._angles)

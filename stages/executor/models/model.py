@@ -1,12 +1,13 @@
 """What the executor knows of a model, whoever defines it: before its weights are loaded, and after."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 import torch
 
-from tokenbus.kernels.layout import KVCache, Layout
-from tokenbus.stages.executor.kv_cache.specs import CacheSpec
+from tokenbus.kernels.layout import Layout
+from tokenbus.stages.executor.kv_cache.specs import CacheSpec, StateSpec
 
 
 @dataclass(frozen=True)
@@ -37,12 +38,13 @@ class Model(Protocol):
     """A step calls `embed`, then `run_layers` on the same rows, and then `project` on some of them."""
 
     shape: Shape
-    cache_specs: list[CacheSpec]
     device: torch.device
     dtype: torch.dtype
     logits_dtype: torch.dtype
 
+    @property
+    def cache_specs(self) -> Sequence[CacheSpec | StateSpec]: ...
     def embed(self, token_ids: torch.Tensor, hidden: torch.Tensor) -> None: ...
-    def run_layers(self, caches: list[KVCache], layout: Layout, hidden: torch.Tensor) -> None: ...
+    def run_layers(self, caches: list[Any], layout: Layout, hidden: torch.Tensor) -> None: ...
     def last_states(self, hidden: torch.Tensor) -> torch.Tensor: ...
     def project(self, hidden: torch.Tensor, logits: torch.Tensor) -> None: ...

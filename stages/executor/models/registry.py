@@ -7,8 +7,9 @@ from typing import Any
 from tokenbus.infra.errors import StartupError
 from tokenbus.infra.settings import Settings
 from tokenbus.stages.executor.layers.attention import ROPE_TYPES
+from tokenbus.stages.executor.layers.delta import GATE_PROJECTIONS
 from tokenbus.stages.executor.layers.quantization import Quantization, read_quantization
-from tokenbus.stages.executor.models import llama, mistral, qwen
+from tokenbus.stages.executor.models import llama, mistral, qwen, qwen3_5
 from tokenbus.stages.executor.models.decoder import Decoder, DecoderLayer, Storage
 from tokenbus.stages.executor.models.model import HfDefinition
 from tokenbus.stages.executor.weights import read_hf_config
@@ -21,11 +22,16 @@ FAMILIES: dict[str, Callable[[Any, int], DecoderLayer]] = {
     "Qwen2ForCausalLM": qwen.qwen2,
     "Qwen3ForCausalLM": qwen.qwen3,
     "Qwen3MoeForCausalLM": qwen.qwen3_moe,
+    "Qwen3_5ForCausalLM": qwen3_5.qwen3_5,
+    "Qwen3_5MoeForCausalLM": qwen3_5.qwen3_5_moe,
     "SmolLM3ForCausalLM": llama.smollm3,
 }
 """For each architecture, what makes a layer from transformers' config and the layer's index."""
 TEXT_MODELS = {"Idefics3ForConditionalGeneration": "model.text_model"}
 """Vision models, and where in their checkpoints the decoder is."""
+TEXT_ONLY = ("Qwen3_5ForConditionalGeneration", "Qwen3_5MoeForConditionalGeneration")
+"""Vision models of which only the decoder is read."""
+_PARTLY_ROTARY = (qwen3_5.qwen3_5, qwen3_5.qwen3_5_moe)
 
 
 class NotDefinedHere(StartupError):
@@ -60,21 +66,27 @@ def define_decoder(folder: Path, max_model_len: int, *, fp8: bool = False) -> De
     """With `fp8`, weights that are stored wider will be rounded as they load."""
     raw = read_json(folder / "config.json")
     family = next(iter(raw.get("architectures") or []), None) or raw.get("model_type", "unnamed")
-    if family not in FAMILIES | TEXT_MODELS:
-        raise NotDefinedHere(f"tokenbus does not define {family}, only {', '.join(FAMILIES | TEXT_MODELS)}.")
-    quantization = read_quantization(raw) or (Quantization(published=False) if fp8 else None)
+    if family not in (defined := [*FAMILIES, *TEXT_MODELS, *TEXT_ONLY]):
+        raise NotDefinedHere(f"tokenbus does not define {family}, only {', '.join(defined)}.")
+    rounding = Quantization(published=False, skipped=GATE_PROJECTIONS) if fp8 else None
+    quantization = read_quantization(raw) or rounding
     config = read_hf_config(folder)
-    whole, prefix = config, TEXT_MODELS.get(family, "model")
+    whole = config
+    prefixes: tuple[str, ...] = ("model", "model.language_model")
     if family in TEXT_MODELS:
+        prefixes = (TEXT_MODELS[family],)
         family, config = _text_model(family, whole)
-    elif (family := _family_of(config)) not in FAMILIES:
+    elif (family := _family_of(config := whole.get_text_config())) not in FAMILIES:
         raise NotDefinedHere(f"tokenbus does not define {family}, which config.json's model_type names.")
+    elif config is not whole:
+        prefixes = prefixes[::-1]
     rope = config.rope_parameters
+    rotated = 1 if FAMILIES[family] in _PARTLY_ROTARY else rope.get("partial_rotary_factor") or 1
     for setting, value, known in [
         ("hidden_act", config.hidden_act, ("silu", "swish")),
         ("is_causal", getattr(config, "is_causal", True), (True,)),
         ("rope_type", rope.get("rope_type"), ROPE_TYPES),
-        ("partial_rotary_factor", rope.get("partial_rotary_factor") or 1, (1,)),
+        ("partial_rotary_factor", rotated, (1,)),
     ]:
         if value not in known:
             raise NotDefinedHere(f"tokenbus does not define {family} with {setting} {value!r}.")
@@ -85,12 +97,13 @@ def define_decoder(folder: Path, max_model_len: int, *, fp8: bool = False) -> De
         )
 
     layers = [FAMILIES[family](config, index) for index in range(config.num_hidden_layers)]
-    return Decoder(config, layers, Storage(prefix, whole.tie_word_embeddings, whole.dtype, quantization))
+    storage = Storage(prefixes, whole.tie_word_embeddings, whole.dtype or config.dtype, quantization)
+    return Decoder(config, layers, storage)
 
 
 def _family_of(config: Any) -> str:
     """transformers goes by the config's class, which is Ministral's for a Mistral with `layer_types`."""
-    return type(config).__name__.replace("Config", "ForCausalLM")
+    return type(config).__name__.removesuffix("Config").removesuffix("Text") + "ForCausalLM"
 
 
 def _text_model(family: str, whole: Any) -> tuple[str, Any]:

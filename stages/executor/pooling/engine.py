@@ -44,6 +44,7 @@ class _Work:
 
 class PoolingEngine:
     free_tokens = UNLIMITED
+    state_tokens = 0
     """A pooling model has no cache to fill."""
 
     def __init__(

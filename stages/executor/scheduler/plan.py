@@ -51,6 +51,7 @@ class Admission(NamedTuple):
     close_thinking_at: int
     next_prompt_logprob: int
     lora_slot: int
+    state_blocks: list[int]
 
 
 class Chunk(NamedTuple):
@@ -75,6 +76,13 @@ class BlockEntry(NamedTuple):
     block: int
 
 
+class BlockCopy(NamedTuple):
+    """Whole blocks. Without sources, the targets are filled with zeros."""
+
+    sources: list[int]
+    targets: list[int]
+
+
 class StepPlan(NamedTuple):
     """A worker applies the fields in this order."""
 
@@ -84,13 +92,14 @@ class StepPlan(NamedTuple):
     close_thinking: list[tuple[int, int]]
     """A slot, and the position at which `end_thinking` takes effect."""
     new_blocks: list[BlockEntry]
+    copies: list[BlockCopy]
     decodes: list[Chunk]
     """Each is a sequence's latest token, and its drafts."""
     prefills: list[Chunk]
 
     @classmethod
     def empty(cls) -> "StepPlan":
-        return cls([], [], [], [], [], [])
+        return cls([], [], [], [], [], [], [])
 
 
 class PromptLogprobs(NamedTuple):

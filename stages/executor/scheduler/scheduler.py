@@ -98,6 +98,7 @@ class Scheduler:
             budget -= self._prefill(sequence, budget)
         while budget > 0 and self.waiting and not short_of_blocks and (admitted := self._admit()):
             budget -= self._prefill(admitted, budget)
+        self._plan.copies.extend(self.kv.take_copies())
         plan, self._plan = self._plan, StepPlan.empty()
         return plan
 
@@ -122,6 +123,8 @@ class Scheduler:
                 kind, through = prefilling, self._prefill_end(sequence, sequence.computed)
             if sequence.computed >= sequence.blocks.next_slide:
                 self.kv.slide(sequence)
+            if sequence.computed == sequence.blocks.next_snapshot:
+                self.kv.take_snapshot(sequence)
             if through > sequence.blocks.capacity:
                 while sequence.slot != NO_SLOT and not self.kv.can_extend(sequence, through):
                     self._preempt(self.running[-1])
@@ -164,7 +167,7 @@ class Scheduler:
     def _prefill(self, sequence: Sequence, budget: int) -> int:
         """Returns how much of the budget it takes."""
         owed = sequence.length - sequence.computed
-        rows = taken = min(owed, budget)
+        rows = taken = min(owed, budget, sequence.blocks.next_snapshot - sequence.computed)
         if self._tiles and (rows := self._tiles.fit(sequence.job.tiles, sequence.computed, rows)) < taken:
             taken = budget  # Those behind it wait, as for any long prompt, and may then share its blocks.
         if rows > 0:
@@ -194,10 +197,7 @@ class Scheduler:
     def _prefix_if_admissible(self, sequence: Sequence) -> list[Run] | None:
         if not self._free_slots:
             return None
-        # Logits are needed before the next token, and before each prompt token that is to be reported.
-        reports = sequence.next_prompt_logprob < sequence.prompt_len
-        needs_logits_for = sequence.next_prompt_logprob if reports else sequence.length
-        prefix = self.kv.match_prefix(sequence, max(needs_logits_for - 1, 0))
+        prefix = self.kv.match_prefix(sequence, sequence.reusable_tokens)
         through = self._prefill_end(sequence, prefix[0].end * self.kv.block_size)
         return prefix if self.kv.can_admit(sequence, prefix, through) else None
 
@@ -211,6 +211,8 @@ class Scheduler:
             return None
         cached = prefix[0].end * self.kv.block_size
         if max_prefill is not None and self.waiting[turn].length - cached > max_prefill:
+            return None
+        if self.kv.expects_longer(self.waiting[turn], prefix):
             return None
         sequence = self._dequeue(turn)
         if self._loras:
@@ -233,6 +235,7 @@ class Scheduler:
                 close_thinking_at=sequence.close_thinking_at,
                 next_prompt_logprob=sequence.next_prompt_logprob,
                 lora_slot=sequence.lora_slot,
+                state_blocks=sequence.blocks.state,
             )
         )
         return sequence

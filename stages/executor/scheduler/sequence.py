@@ -105,6 +105,15 @@ class Sequence:
         return min(expected_tokens(self.job) + len(self.output), self.max_len)
 
     @property
+    def reusable_tokens(self) -> int:
+        """The longest prefix that may come from the cache.
+
+        Logits are needed before the next token, and before each prompt token that is to be reported.
+        """
+        reports = self.next_prompt_logprob < self.prompt_len
+        return max((self.next_prompt_logprob if reports else self.length) - 1, 0)
+
+    @property
     def longest(self) -> int:
         """Its length on the device, if every draft in flight is accepted."""
         return self.prompt_len + len(self.output) + self.in_flight + self.drafts_in_flight

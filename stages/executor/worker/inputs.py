@@ -64,13 +64,20 @@ class StepRows(NamedTuple):
 
 class StepInputs:
     def __init__(
-        self, shape: Shape, groups: int, limits: Limits, device: torch.device, dtype: torch.dtype
+        self,
+        shape: Shape,
+        groups: int,
+        limits: Limits,
+        device: torch.device,
+        dtype: torch.dtype,
+        block_pages: int = 1,
     ) -> None:
+        """The block tables hold each block's number times `block_pages`."""
         self.tokens = zeros((limits.slots, limits.max_model_len + 1 + limits.drafts), torch.int32, device)
         self.lengths = zeros([limits.slots], torch.int32, device)
         """How many of each slot's `tokens` are accepted. Drafts follow them."""
         self.block_tables = zeros((groups, limits.slots, limits.blocks_per_sequence), torch.int32, device)
-        self._limits = limits
+        self._limits, self._block_pages = limits, block_pages
         self._tile_tokens = tokens_per_tile(shape.heads // shape.kv_heads, shape.head_size, dtype)
         spans = limits.sample_rows + limits.decode_context // SEGMENT
         self._spans = zeros((spans, 2), torch.int32, device)
@@ -152,7 +159,7 @@ class StepInputs:
             tokens = np.array(state.job.input_ids + state.output, np.int32)
             upload_into(self.tokens[state.slot, : len(tokens)], tokens)
         _scatter(self.lengths, [(state.slot, state.prompt_len + len(state.output)) for state in admitted])
-        _scatter(self.block_tables, plan.new_blocks)
+        _scatter(self.block_tables, plan.new_blocks, self._block_pages)
 
     def _cut_tiles(self, first_rows: Ints, lengths: Ints, positions: Ints) -> Ints:
         _, chunk_of, index = _expand(-(-lengths // self._tile_tokens))
@@ -177,8 +184,10 @@ def _expand(counts: Ints) -> tuple[Ints, Ints, Ints]:
     return firsts, groups, np.arange(len(groups), dtype=np.int32) - firsts[groups]
 
 
-def _scatter(table: torch.Tensor, changes: Sequence[tuple[int, ...]]) -> None:
+def _scatter(table: torch.Tensor, changes: Sequence[tuple[int, ...]], scale: int = 1) -> None:
     """Each change is an index, and then its value."""
     if changes:
-        *index, values = upload(changes, table.device).T
+        entries = np.array(changes, np.int32)
+        entries[:, -1] *= scale
+        *index, values = upload(entries, table.device).T
         table[tuple(index)] = values

@@ -60,6 +60,8 @@ def cache_blocks(runner: Runner, settings: Settings) -> int:
     spare = available_bytes(device, settings.gpu_memory_utilization) - _step_bytes(runner, settings)
     block_bytes, least = _block_bytes(runner), _blocks_for(runner, limits.max_model_len)
     fitting = max(spare // block_bytes, 0)
+    if runner.states:
+        fitting = min(fitting, runner.states.most_blocks)
     if (given := settings.num_gpu_blocks_override) is not None:  # Each of its blocks holds every layer.
         if not least <= given * groups <= fitting:
             raise StartupError(
@@ -90,10 +92,14 @@ def reserved_blocks(blocks: int, runner: Runner, settings: Settings) -> int:
 
 
 def _blocks_for(runner: Runner, length: int) -> int:
-    return runner.groups.most_blocks(length, runner.limits.block_size, runner.limits.step_tokens)
+    """A state counts twice: a sequence that starts from a snapshot needs room for that and for its copy."""
+    states = 2 * runner.states.state_blocks if runner.states else 0
+    return runner.groups.most_blocks(length, runner.limits.block_size, runner.limits.step_tokens) + states
 
 
 def _block_bytes(runner: Runner) -> int:
+    if runner.states:
+        return runner.states.block_bytes
     return runner.groups.values_per_token * runner.limits.block_size * runner.model.dtype.itemsize
 
 

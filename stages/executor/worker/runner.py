@@ -1,15 +1,17 @@
 """The model runner: it launches a step's forward pass. It never waits for the device."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
+from tokenbus.kernels.delta.state import StateCache
 from tokenbus.kernels.layout import KVCache
 from tokenbus.kernels.lengths import place_rows
-from tokenbus.stages.executor.kv_cache.specs import CacheGroups
+from tokenbus.stages.executor.kv_cache.specs import CacheGroups, StateSpec
 from tokenbus.stages.executor.lora.layers import LoraLayers
 from tokenbus.stages.executor.models.model import Model
 from tokenbus.stages.executor.scheduler.plan import Limits, StepPlan
@@ -18,6 +20,7 @@ from tokenbus.stages.executor.vision.tiles import embeds_within
 from tokenbus.stages.executor.worker.device import upload, zeros
 from tokenbus.stages.executor.worker.graphs import Graphs
 from tokenbus.stages.executor.worker.inputs import SlotState, StepInputs, StepRows
+from tokenbus.stages.executor.worker.states import RecurrentStates
 
 Embeds = list[tuple[int, torch.Tensor]]
 """A row of the forward pass, and the vectors that replace its tokens' embeddings from there on."""
@@ -46,8 +49,12 @@ class Runner:
         shape, device = model.shape, model.device
         self.model, self.limits, self.loras, self.images = model, limits, loras, images
         self.groups = CacheGroups(model.cache_specs)
-        self.caches: list[KVCache] = []
-        self.inputs = StepInputs(shape, len(self.groups), limits, device, model.dtype)
+        self.states = (
+            RecurrentStates(self.groups, limits, device, model.dtype) if self.groups.states else None
+        )
+        self.caches: list[KVCache | StateCache] = []
+        block_pages = self.states.block_pages if self.states else 1
+        self.inputs = StepInputs(shape, len(self.groups), limits, device, model.dtype, block_pages)
         self.logits = zeros((limits.sample_rows, shape.vocab_size), model.logits_dtype, device)
         self.sample_ladder = graphs.ladder(limits.sample_rows)
         self._step_ladder = graphs.ladder(limits.step_tokens)
@@ -60,6 +67,12 @@ class Runner:
     def allocate_cache(self, blocks: int) -> None:
         """The layers that have the same index in their groups share one tensor of blocks."""
         model, groups, [spec, *_] = self.model, self.groups, self.groups.specs
+        if self.states:
+            paged, recurrent = self.states.allocate(blocks, self.inputs.block_tables[0])
+            self.caches = [
+                (recurrent if isinstance(one, StateSpec) else paged).pop(0) for one in model.cache_specs
+            ]
+            return
         size = (2, blocks, spec.kv_heads, self.limits.block_size, spec.head_size)
         pools = [zeros(size, model.dtype, model.device) for _ in range(groups.layers_per_group)]
         tables = list(self.inputs.block_tables)
@@ -77,6 +90,8 @@ class Runner:
 
     def forward(self, plan: StepPlan, admitted: list[SlotState], states: Mapping[int, SlotState]) -> Forward:
         staged, prefill = self.inputs.stage(plan, admitted, states), bool(plan.prefills)
+        if self.states:
+            self.states.stage(plan, staged)
         for state in admitted:
             self._has_embeds[state.slot] = bool(state.job.input_embeds or state.job.tiles)
         rows = (self._step_ladder if prefill else self.sample_ladder).fit(staged.row_count)
@@ -117,6 +132,8 @@ class Runner:
     def _body(self, rows: int, prefill: bool, embeds: Embeds | None = None) -> None:
         layout = self.inputs.layout(rows, prefill=prefill)
         place_rows(self.inputs.lengths, self._sample_rows, layout)
+        if self.states:
+            layout = replace(layout, scans=self.states.scans(layout))
         token_ids = self.inputs.tokens[layout.slots, layout.positions]
         hidden = self._hidden[:rows]
         self.model.embed(token_ids, hidden)

@@ -67,6 +67,8 @@ class Worker:
         for slot in plan.freed:
             del self._slots[slot]
         admitted = [self._admit(admission) for admission in plan.admitted]
+        if self.runner.states:
+            self.runner.states.copy(plan.copies)
         forward = self.runner.forward(plan, admitted, self._slots) if plan.decodes or plan.prefills else None
         self.sampler.admit(admitted)
         for slot, position in plan.close_thinking:

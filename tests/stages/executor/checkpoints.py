@@ -41,7 +41,7 @@ def tensors_of(model, *, stacked=False):
     """Views of its weights by their names in a checkpoint, with the experts apart or stacked."""
     tensors = {}
     for name, parameter in model.named_parameters():
-        if parameter.dim() < 3 or stacked:
+        if ".experts." not in name or stacked:
             tensors[name] = parameter.data
             continue
         prefix, _, whole = name.rpartition(".")

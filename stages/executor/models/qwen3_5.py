@@ -1,0 +1,35 @@
+"""Qwen3.5, which 3.6 and 3.8 share: gated delta layers between layers of gated attention, dense or sparse."""
+
+from typing import Any
+
+from tokenbus.infra.errors import StartupError
+from tokenbus.stages.executor.layers.attention import Attention
+from tokenbus.stages.executor.layers.delta import GatedDeltaNet
+from tokenbus.stages.executor.layers.linear import GatedMlp
+from tokenbus.stages.executor.layers.moe import Experts, SharedExpert
+from tokenbus.stages.executor.models.decoder import DecoderLayer
+
+
+def qwen3_5(config: Any, index: int) -> DecoderLayer:
+    mlp = GatedMlp(config.hidden_size, config.intermediate_size)
+    return DecoderLayer(config, _mixer(config, index), mlp, zero_centered=True)
+
+
+def qwen3_5_moe(config: Any, index: int) -> DecoderLayer:
+    hidden, count, top_k = config.hidden_size, config.num_experts, config.num_experts_per_tok
+    if not 0 < top_k <= count:
+        raise StartupError(f"config.json picks {top_k} of {count} experts. Correct it.")
+    shared = SharedExpert(hidden, config.shared_expert_intermediate_size)
+    experts = Experts(
+        hidden, config.moe_intermediate_size, count=count, top_k=top_k, renormalize=True, shared=shared
+    )
+    return DecoderLayer(config, _mixer(config, index), experts, zero_centered=True)
+
+
+def _mixer(config: Any, index: int) -> Attention | GatedDeltaNet:
+    if "full_attention" not in config.layer_types:
+        raise StartupError("config.json's layer_types has no full_attention. Choose another model.")
+    if config.layer_types[index] == "linear_attention":
+        return GatedDeltaNet(config)
+    bias = config.attention_bias
+    return Attention(config, qk_norm=True, zero_centered=True, gated=True, qkv_bias=bias, out_bias=bias)
