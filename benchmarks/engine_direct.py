@@ -53,33 +53,38 @@ def job_of(body):
 def drive(engine, card, workload):
     """A closed loop, as the HTTP client's is. Returns the seconds, and each request's to its first token."""
     opening = list(card.markers.start) if workload.thinks else []
-    jobs = iter([job_of(body) for body in workload.bodies(opening, {})])
+    jobs, turns = [job_of(body) for body in workload.bodies(opening, {})], workload.turns
+    firsts = iter(jobs[::turns])
+    next_turn = {job.rid: jobs[at] for at, job in enumerate(jobs, 1) if at % turns}
     started, waits = {}, []
 
-    def start(count):
-        for job in itertools.islice(jobs, count):
+    def start(after=None):
+        if job := next_turn.get(after) or next(firsts, None):
             started[job.rid] = time.perf_counter()
             engine.add(job, attempt=0)
 
     begun = time.perf_counter()
-    start(workload.streams)
+    for _ in range(workload.streams):
+        start()
     while engine.busy:
         batch = engine.step()
         if 0 in batch.offsets:
-            firsts = (rid for rid, offset in zip(batch.rids, batch.offsets, strict=True) if offset == 0)
-            waits += [time.perf_counter() - started[rid] for rid in firsts]
-        start(batch.offsets.count(workload.output_tokens - 1))
+            new = (rid for rid, offset in zip(batch.rids, batch.offsets, strict=True) if offset == 0)
+            waits += [time.perf_counter() - started[rid] for rid in new]
+        for rid in engine.take_ended():
+            start(after=rid)
     return time.perf_counter() - begun, waits
 
 
 def report_speed(engine, card, name):
     workload = WORKLOADS[name]
-    seconds, waits = drive(engine, card, workload)
-    output, prompt = (
-        workload.requests * size / seconds for size in (workload.output_tokens, workload.prompt_tokens)
+    before, (seconds, waits), after = engine.stats(), drive(engine, card, workload), engine.stats()
+    output, prompt, cached = (
+        (getattr(after, count) - getattr(before, count)) / seconds
+        for count in ("generation_tokens", "prompt_tokens", "prefix_cache_hits")
     )
     print(
-        f"{name}: {output:.1f} output and {prompt:.0f} prompt tokens a second, "
+        f"{name}: {output:.1f} output and {prompt:.0f} prompt tokens a second, {cached / prompt:.1%} cached, "
         f"the first after {1e3 * statistics.median(waits):.2f} ms"
     )
 
@@ -89,7 +94,9 @@ def report_profile(engine, card, name):
         drive(engine, card, replace(WORKLOADS[name], requests=WORKLOADS[name].streams))
     kernels = sorted(trace.key_averages(), key=lambda kernel: -kernel.device_time_total)
     total = sum(kernel.device_time_total for kernel in kernels)
-    print(f"{name}:", ", ".join(f"{one.key[:24]} {one.device_time_total / total:.1%}" for one in kernels[:8]))
+    print(
+        f"{name}:", ", ".join(f"{one.key[:24]} {one.device_time_total / total:.1%}" for one in kernels[:12])
+    )
 
 
 def report_scaling(engine, card):

@@ -60,7 +60,7 @@ def measure(endpoint, workload, models):
         # The load's processes take every second, third or fourth body, and each should get every model.
         bodies = load.bodies([], {})
         bodies = [body | {"model": models[(at + at // 4) % len(models)]} for at, body in enumerate(bodies)]
-        return figures_of(run_load(endpoint, load.streams, bodies))
+        return figures_of(run_load(endpoint, load.streams, bodies, load.turns))
 
     run(replace(workload, requests=workload.streams, output_tokens=16))
     return run(workload)

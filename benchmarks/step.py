@@ -18,7 +18,10 @@ from torch.profiler import ProfilerActivity, profile
 
 from tokenbus.cli.bench.workloads import WORKLOADS
 from tokenbus.infra.settings import Settings
+from tokenbus.kernels.delta.state import CHUNK
+from tokenbus.kernels.layout import KVCache
 from tokenbus.schemas.params import SamplingParams
+from tokenbus.stages.executor.layers.attention import Attention
 from tokenbus.stages.executor.layers.linear import GatedMlp
 from tokenbus.stages.executor.models.registry import choose_definition
 from tokenbus.stages.executor.sampling.sampler import Draw
@@ -28,7 +31,9 @@ from tokenbus.stages.executor.worker.graphs import Graphs
 from tokenbus.stages.executor.worker.runner import Runner
 
 LIMITS = Limits(slots=256, step_tokens=256, max_model_len=2048, block_size=64)
-DECODING = [name for name, workload in WORKLOADS.items() if workload.prompt_tokens < LIMITS.max_model_len]
+DECODING = [
+    name for name, one in WORKLOADS.items() if one.shared_tokens + one.prompt_tokens < LIMITS.max_model_len
+]
 
 
 def context_of(workload):
@@ -45,8 +50,9 @@ def make_runner(model, device, workloads):
     model.load(DummyWeights(device, torch.bfloat16), LIMITS.max_model_len, lambda _: None)
     runner = Runner(model, LIMITS, Graphs(device, enabled=False))
     blocks = (sum(length // LIMITS.block_size + 1 for length in lengths_of(one)) for one in workloads)
-    runner.allocate_cache(max(blocks))
-    for part in (part for cache in runner.caches for part in cache[:2]):
+    states = runner.states.state_blocks * max(one.streams for one in workloads) if runner.states else 0
+    runner.allocate_cache(max(blocks) + states)
+    for part in (part for cache in runner.caches if isinstance(cache, KVCache) for part in cache[:2]):
         part.normal_()  # zeros would draw less power, and so run faster
     runner.inputs.tokens.random_(model.shape.vocab_size)
     return runner
@@ -64,6 +70,8 @@ def stage_step(runner, workload):
     plan = StepPlan.empty()._replace(new_blocks=table, decodes=chunks)
     staged = runner.inputs.stage(plan, [], lengths)
     runner.inputs.lengths[: len(lengths)] = torch.tensor(lengths) + 1
+    if runner.states:
+        stage_states(runner.states, lengths, blocks, staged)
     options = {name: value for name, value in workload.options.items() if hasattr(SamplingParams, name)}
     job, draw = (
         SimpleNamespace(sampling=SamplingParams(**options)),
@@ -78,6 +86,16 @@ def stage_step(runner, workload):
         draw.apply(runner.logits[:rows], out[:rows], filtered=draw.used_in(staged))
 
     return launch
+
+
+def stage_states(states, lengths, blocks, staged):
+    """Each state stands where it would, at the start of its open chunk."""
+    admitted = [
+        SimpleNamespace(slot=slot, state_blocks=list(itertools.islice(blocks, states.state_blocks)))
+        for slot in range(len(lengths))
+    ]
+    states.stage(StepPlan.empty()._replace(admitted=admitted), staged)
+    states._settled_at[: len(lengths)] = torch.tensor(lengths) // CHUNK * CHUNK
 
 
 def kernel_times(launch, rounds=5):
@@ -113,12 +131,13 @@ def parts_of(model, workload):
 
 
 def report(name, model, workload, launch):
-    floors = (
-        parts_of(model, workload) if all(isinstance(layer.mlp, GatedMlp) for layer in model.layers) else {}
+    plain = all(
+        isinstance(one.attention, Attention) and isinstance(one.mlp, GatedMlp) for one in model.layers
     )
+    floors = parts_of(model, workload) if plain else {}
     products, times = iter([*list(floors)[:4] * len(model.layers), "head"]), Counter()
     for kernel, microseconds in kernel_times(launch):
-        part = kernel.removeprefix("_") if kernel.startswith("_") else "PyTorch"
+        part = kernel.removeprefix("_") if kernel.isidentifier() else "PyTorch"
         times[next(products) if floors and part.endswith("matmul") else part] += microseconds
     print(f"{name}: {times.total():.0f} us" + f", floor {sum(floors.values()):.0f}" * bool(floors))
     for part, microseconds in times.most_common():

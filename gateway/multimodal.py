@@ -226,7 +226,7 @@ class ImageLoader:
         return prompt
 
     def _no_vision(self, param: str) -> ApiError:
-        why = "--limit-mm-per-prompt allows none" if self._card.vision else "it is a model without vision"
+        why = "--limit-mm-per-prompt allows none" if self._card.vision else "it is served without vision"
         message = f"`{param}` has an image, and {self._card.name} does not support images: {why}."
         return refusal(message, param=param, code="unsupported_parameter")
 

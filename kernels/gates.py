@@ -25,8 +25,8 @@ def _gate_heads(
 
 
 def _gate_heads_ref(heads: torch.Tensor, projected: torch.Tensor, size: int) -> None:
-    gates = projected[:, : 2 * heads.shape[1]].unflatten(1, (-1, 2, size))[:, :, 1]
-    heads.unflatten(1, (-1, size)).mul_(gates.sigmoid())
+    gates = projected[:, : 2 * heads.shape[1]].view(len(heads), -1, 2, size)[:, :, 1]
+    heads.view(len(heads), -1, size).mul_(gates.sigmoid())
 
 
 @with_reference(_gate_heads_ref)

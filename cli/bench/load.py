@@ -10,6 +10,7 @@ import os
 import signal
 import threading
 from concurrent.futures import ProcessPoolExecutor
+from itertools import chain
 from multiprocessing.synchronize import Barrier
 
 import msgspec
@@ -27,15 +28,17 @@ Request = tuple[bytes, int]
 """A body and its max_tokens."""
 
 
-def run_load(endpoint: Endpoint, streams: int, bodies: list[Json]) -> list[Timing]:
+def run_load(endpoint: Endpoint, streams: int, bodies: list[Json], turns: int = 1) -> list[Timing]:
+    """Every `turns` bodies are a conversation, which one stream sends in order."""
     requests = [(msgspec.json.encode(body), body["max_tokens"]) for body in bodies]
+    conversations = [requests[start : start + turns] for start in range(0, len(requests), turns)]
     count = min(streams // STREAMS_WORTH_A_PROCESS, MAX_PROCESSES)
     if count <= 1:
-        return _run_share(endpoint, streams, requests)
+        return _run_share(endpoint, streams, conversations)
     context = multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(count, context, _init_process, (context.Barrier(count),)) as pool:
         shares = [
-            pool.submit(_run_share, endpoint, len(range(index, streams, count)), requests[index::count])
+            pool.submit(_run_share, endpoint, len(range(index, streams, count)), conversations[index::count])
             for index in range(count)
         ]
         return [timing for share in shares for timing in share.result()]
@@ -55,11 +58,11 @@ def _end_with_parent() -> None:
     os._exit(1)
 
 
-def _run_share(endpoint: Endpoint, streams: int, requests: list[Request]) -> list[Timing]:
-    pending, timings = iter(requests), []
+def _run_share(endpoint: Endpoint, streams: int, conversations: list[list[Request]]) -> list[Timing]:
+    pending, timings = iter(conversations), []
 
     async def stream() -> None:
-        for body, max_tokens in pending:
+        for body, max_tokens in chain.from_iterable(pending):
             stopwatch = Stopwatch()
             await endpoint.send("/v1/completions", body, stopwatch.receive)
             timings.append(stopwatch.stop(max_tokens))

@@ -60,10 +60,11 @@ class Bench:
         prompt_end = self._start_marker() if workload.thinks else []
 
         def run(load: Workload, fields: Json) -> Figures:
-            return figures_of(run_load(self._endpoint, load.streams, load.bodies(prompt_end, fields)))
+            bodies = load.bodies(prompt_end, fields)
+            return figures_of(run_load(self._endpoint, load.streams, bodies, load.turns))
 
         brief = min(self._fields.get("max_tokens", workload.output_tokens), WARM_UP_TOKENS)
-        run(replace(workload, requests=workload.streams), self._fields | {"max_tokens": brief})
+        run(replace(workload, requests=workload.streams, turns=1), self._fields | {"max_tokens": brief})
         return median_of([run(workload, self._fields) for _ in range(runs)])
 
     def _start_marker(self) -> list[int]:

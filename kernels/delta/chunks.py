@@ -154,7 +154,6 @@ def walk(
     BLOCK_BYTES: tl.constexpr,
     R: tl.constexpr,
     COLUMNS: tl.constexpr,
-    STAGES: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
     """A program takes some value columns of one head's matrix through one scan."""
@@ -176,7 +175,7 @@ def walk(
     follow_previous(CHAINED)
 
     if origin < settled:
-        for at in tl.range(origin, settled, CHUNK, num_stages=STAGES):
+        for at in tl.range(origin, settled, CHUNK, num_stages=3):
             matrix = _advance(
                 matrix, out, mixed, squares, decays, record, head, column,
                 chunk + (at - origin) // CHUNK, at, shift, start, end, R,

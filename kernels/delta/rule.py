@@ -1,7 +1,5 @@
 """All that a gated delta layer does between its projections, as four kernels."""
 
-from typing import NamedTuple
-
 import torch
 
 from tokenbus.kernels.backend import gpu_of, triton, with_reference
@@ -11,15 +9,10 @@ from tokenbus.kernels.delta.rows import convolve, gate_and_keep
 from tokenbus.kernels.delta.state import CHUNK, DeltaWeights, StateCache
 from tokenbus.kernels.layout import Layout
 
-
-class Walk(NamedTuple):
-    columns: int
-    warps: int
-    stages: int
-    registers: int | None = None
-
-
-DECODE, PREFILL = Walk(64, 4, 1), Walk(64, 4, 3)
+_COLUMNS = 64
+"""Of a head's matrix, that one program of the walk holds. Each warp has 16."""
+_LONG_STEP = 1024
+"""A chained kernel's programs crowd onto the first multiprocessors to fall free, which slows long walks."""
 
 
 @with_reference(rule_ref.gated_delta_rule)
@@ -45,8 +38,7 @@ def gated_delta_rule(
     lines, lanes = triton.next_power_of_2(2 + record.group), max(record.key_size, record.value_size)
     by_row = (scans.of_rows, *state, *state_sizes, lines, lanes)
     row_grid, row_warps = (rows * record.key_heads,), min(max(lines * lanes // 512, 1), 8)
-    tiles = DECODE if layout.tiles is None else PREFILL
-    columns = min(tiles.columns, record.value_size)
+    columns = min(_COLUMNS, record.value_size)
 
     convolve[row_grid](
         projected, strengths, *weights[:3], mixed, gates, *by_row, num_warps=row_warps, **chained
@@ -63,10 +55,8 @@ def gated_delta_rule(
         *state,
         *state_sizes,
         columns,
-        tiles.stages,
-        num_warps=min(tiles.warps, columns // 16),
-        maxnreg=tiles.registers,
-        **chained,
+        num_warps=columns // 16,
+        **(chained if rows < _LONG_STEP else {"CHAINED": False}),
     )
     gate_and_keep[row_grid](
         out, projected, mixed, gates, weights.norm, weights.eps, *by_row, num_warps=row_warps, **chained

@@ -46,9 +46,9 @@ class Part:
 
     def __init__(self, cache: StateCache, batch: Batch, offset: int, dtype: torch.dtype, *shape: int) -> None:
         record, each = cache.record, cache.blocks.shape[1] // cache.record.size
-        records = cache.blocks[:, : each * record.size].unflatten(1, (each, record.size))
+        records = cache.blocks[:, : each * record.size].view(-1, each, record.size)
         size = torch.Size(shape).numel() * dtype.itemsize
-        self.all = records[:, :, offset : offset + size].view(dtype).unflatten(2, shape)
+        self.all = records[:, :, offset : offset + size].view(dtype).view(-1, each, *shape)
         index = cache.first + torch.arange(record.key_heads, device=batch.slots.device)
         self.blocks, self.within = cache.table[batch.slots, index // each].long(), index % each
 
@@ -78,7 +78,7 @@ def gated_delta_rule(
     gates = torch.stack([weights.rate * functional.softplus(a + weights.bias), b.sigmoid()], 2)
     gates = gates.view(len(gates), record.key_heads, -1)
     raw, taps = _by_key_head(projected[:, :channels], record), _by_key_head(weights.convolution, record)
-    z = projected[:, channels:].to(wide).unflatten(1, (-1, record.value_size))
+    z = projected[:, channels:].to(wide).view(len(projected), -1, record.value_size)
     out = torch.zeros_like(z)
     for batch in layout.once(_batches):
         mixed = _convolve(raw[batch.rows], taps.to(wide), cache, batch)
@@ -91,7 +91,7 @@ def _by_key_head(channels: torch.Tensor, record: Record) -> torch.Tensor:
     """[rows, key heads, width]"""
     keys = record.key_heads * record.key_size
     parts = channels.split_with_sizes([keys, keys, channels.shape[1] - 2 * keys], 1)
-    return torch.cat([part.unflatten(1, (record.key_heads, -1)) for part in parts], 2)
+    return torch.cat([part.view(len(part), record.key_heads, -1) for part in parts], 2)
 
 
 def _convolve(raw: torch.Tensor, taps: torch.Tensor, cache: StateCache, batch: Batch) -> torch.Tensor:
@@ -103,7 +103,7 @@ def _convolve(raw: torch.Tensor, taps: torch.Tensor, cache: StateCache, batch: B
     for index in range(1, record.taps):
         total.addcmul_(inputs[:, index : index + rows], taps[index])
     functional.silu(total, inplace=True)
-    both = total[..., : 2 * record.key_size].unflatten(3, (2, record.key_size))
+    both = total[..., : 2 * record.key_size].view(*total.shape[:3], 2, record.key_size)
     both *= both.square().sum(-1, keepdim=True).add_(1e-6).rsqrt_()
     both[..., 0, :] *= record.key_size**-0.5
     return total.to(raw.dtype)
@@ -122,7 +122,9 @@ def _walk(mixed: torch.Tensor, gates: torch.Tensor, cache: StateCache, batch: Ba
 
     def by_chunk(rows: torch.Tensor, width: int) -> torch.Tensor:
         """[chunks, scans, key heads, 1 or the group, positions, width]"""
-        return rows.unflatten(3, (-1, width)).unflatten(1, (-1, CHUNK)).permute(1, 0, 3, 4, 2, 5)
+        return rows.view(len(rows), -1, CHUNK, record.key_heads, rows.shape[3] // width, width).permute(
+            1, 0, 3, 4, 2, 5
+        )
 
     q, k, v = by_chunk(queries, size), by_chunk(kept[..., :size], size), kept[..., size:]
     v, (log_decay, beta) = by_chunk(v, record.value_size), by_chunk(gates, 2).chunk(2, -1)

@@ -33,7 +33,7 @@ class Record:
 
     Its parts, each with its offset in bytes, are:
 
-    - `matrices`, [group, value size, key size], in float32 or wider;
+    - the matrices, at 0: [group, value size, key size] in float32 or wider, which the kernel shuffles;
     - `gates`, [ring, group, 2], of that type too: the log decay and the strength of each write;
     - `mixed`, [ring, key size + group * value size]: K and V after the convolution;
     - `raw`, [raw ring, width]: Q, K and V before it.

@@ -89,6 +89,17 @@ def test_processes_share_the_requests_of_many_streams(tiny):
     assert added_since(before, tiny)["prompt_tokens_total"] == (33 + 35) * 4
 
 
+def test_a_conversation_s_turns_follow_one_another_and_share_their_prefixes(tiny):
+    sizes = {"streams": 2, "requests": 3, "prompt_tokens": 32, "output_tokens": 1, "shared_tokens": 48}
+    before = wait_until_idle(tiny)
+    Bench(Endpoint(tiny.url, KEY), None, {}, "<think>").measure(
+        replace(WORKLOADS["agent"], turns=2, **sizes), 1
+    )
+    added = added_since(before, tiny)
+    assert added["prompt_tokens_total"] == 2 * 80 + 3 * (80 + 112)
+    assert added["prefix_cache_hits_total"] == 48 + 2 * 48 + 3 * 80
+
+
 def test_several_runs_make_one_row_of_a_table(tiny):
     before = wait_until_idle(tiny)["generation_tokens_total"]
     *_, heading, row = bench(tiny, "cpu-solo", "--runs", "3", max_tokens=1).stdout.splitlines()

@@ -78,6 +78,21 @@ def test_rope_and_the_cache_write_match_their_reference(size, rotates, normalize
     assert rig.cache.values.isfinite().all()
 
 
+def test_gated_heads_are_parted_from_their_gates_and_partly_rotated(device, dtype):
+    rig = Rig(6, 3, 64, 16, device, dtype)
+    layout, qkv = rig.layout([(2, 1500)], [(0, 14, 5)], padding=2), rig.qkv(8)
+    gated = torch.randn(8, (2 * 6 + 2 * 3) * 64, device=device, dtype=dtype)
+    angles, scales = torch.rand(LONGEST, 16, device=device), torch.rand(2, 64, device=device)
+    exact_qkv, exact_cache = qkv.double(), rig.exact_cache()
+    rope_and_store.kernel(qkv, rig.cache, layout, angles, HeadNorm(*scales, 1e-6), gated)
+    rope_and_store.reference(
+        exact_qkv, exact_cache, layout, angles, HeadNorm(*scales.double(), 1e-6), gated.double()
+    )
+    assert_close(qkv[:6, : 6 * 64], exact_qkv[:6, : 6 * 64])
+    assert_close(rig.cache.keys, exact_cache.keys)
+    assert_close(rig.cache.values, exact_cache.values)
+
+
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "size", "page", "window"),
     [(4, 1, 128, 64, 0), (6, 2, 24, 128, 0), (1, 1, 32, 16, 100)],

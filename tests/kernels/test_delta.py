@@ -121,7 +121,10 @@ def mixed_steps(length):
 
 @pytest.mark.parametrize("side", ["kernel", "reference"])
 def test_any_steps_give_what_the_recurrence_gives(side, device, dtype):
-    sizes = (2, 6, 32, 64, 4) if device.type == "cuda" or side == "reference" else (1, 2, 16, 32, 4)
+    is_interpreted = side == "kernel" and device.type == "cpu"
+    if is_interpreted and dtype != torch.float32:
+        pytest.skip("the interpreter takes as long again, and rounds as no GPU does")
+    sizes = (1, 2, 16, 32, 4) if is_interpreted else (2, 6, 32, 64, 4)
     rig = Rig(sizes, device, dtype, length=52, side=side)
     outputs = rig.run(mixed_steps(52))
     expected = torch.stack([rig.recur(slot) for slot in range(3)])
@@ -131,6 +134,6 @@ def test_any_steps_give_what_the_recurrence_gives(side, device, dtype):
 
 @pytest.mark.parametrize("sizes", [(16, 48, 128, 128, 4), (2, 4, 16, 32, 4)])
 def test_decode_drafts_and_any_prefill_give_the_same_bits(sizes, gpu):
-    rig = Rig(sizes, gpu, torch.bfloat16, length=200)
-    whole = rig.run([([], [(slot, 0, 200) for slot in range(3)])])
-    assert torch.equal(rig.run(mixed_steps(200)), whole)
+    rig = Rig(sizes, gpu, torch.bfloat16, length=400)
+    whole = rig.run([([], [(slot, 0, 400) for slot in range(3)])])
+    assert torch.equal(rig.run(mixed_steps(400)), whole)

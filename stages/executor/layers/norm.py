@@ -7,5 +7,9 @@ from tokenbus.stages.executor.weights import Weights
 
 def read_norm(weights: Weights, module: str, size: int, *, zero_centered: bool) -> torch.Tensor:
     """A zero-centered norm scales by 1 + weight, a sum that 16 bits would round coarsely."""
-    weight = weights.get(f"{module}.weight", size)
-    return 1 + weight.to(torch.promote_types(weight.dtype, torch.float32)) if zero_centered else weight
+    name = f"{module}.weight"
+    weight = weights.get(name, size)
+    if not zero_centered:
+        return weight
+    scale = weight.to(torch.promote_types(weight.dtype, torch.float32))
+    return 1 + scale if weights.has(name) else scale  # Random weights are drawn around 1 already.

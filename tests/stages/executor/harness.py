@@ -48,6 +48,9 @@ def save_network(folder, model):
     weights = DummyWeights(torch.device("cpu"), torch.float32)
     for name, parameter in model.named_parameters():
         parameter.data.copy_(weights.get(name, *parameter.shape or [1]).view(parameter.shape))
+    for module in model.modules():
+        if type(module).__name__ in ("Qwen3_5RMSNorm", "Qwen3_5MoeRMSNorm"):  # These scale by 1 + weight.
+            module.weight.data -= 1
     model.save_pretrained(folder)
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     tokenizer = Tokenizer(models.BPE({piece: index for index, piece in enumerate(alphabet)}, []))

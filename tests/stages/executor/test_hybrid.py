@@ -53,7 +53,9 @@ def test_a_sample_is_the_same_however_it_was_scheduled(settings, evidence, folde
 
 def test_scoring_a_reply_gives_the_bits_that_sampling_it_gave(engine, alone):
     prompt, reply = varied_jobs()[0].input_ids, alone[0]
-    [scored] = run(engine, [make_job(prompt + reply.tokens, 0, logprobs=LogprobParams(prompt_from=len(prompt)))])
+    [scored] = run(
+        engine, [make_job(prompt + reply.tokens, 0, logprobs=LogprobParams(prompt_from=len(prompt)))]
+    )
     assert [at.token.logprob for at in scored.prompt_logprobs] == same_bits(
         [at.token.logprob for at in reply.logprobs]
     )

@@ -68,6 +68,7 @@ class Simulation:
         self.settle()
         self.in_flight = launched
         held = {block for one in self.scheduler.running for run in one.blocks.runs for block in run.blocks}
+        held |= {block for one in self.scheduler.running for block in one.blocks.state}
         assert len(held) + self.pool.free == self.pool.count
         assert self.scheduler.waiting_tokens == sum(one.expected_tokens for one in self.scheduler.waiting)
         return plan
@@ -152,6 +153,10 @@ REQUEST = st.tuples(
     st.lists(REQUEST | st.just("step") | st.integers(0, 9), min_size=8, max_size=40),
 )
 def test_every_sequence_gets_the_output_that_it_would_get_alone(simulation, events):
+    assert_each_as_alone(simulation, events)
+
+
+def assert_each_as_alone(simulation, events):
     scheduler, expected = simulation.scheduler, []
     for event in events:
         live = scheduler.running + scheduler.waiting
