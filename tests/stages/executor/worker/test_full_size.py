@@ -1,4 +1,4 @@
-"""On a GPU: a model of Qwen3-0.6B's width in bfloat16, under graphs, against transformers and itself."""
+"""On a GPU: models of Qwen3-0.6B's width in bfloat16, under graphs, against transformers and themselves."""
 
 import pytest
 import torch
@@ -11,13 +11,15 @@ VOCAB = 151_936
 SIZES = {"max_model_len": 4096, "block_size": 64, "max_num_seqs": 256, "num_gpu_blocks_override": 4096}
 
 
-@pytest.fixture(scope="module")
-def model(tmp_path_factory):
+@pytest.fixture(scope="module", params=["Qwen3", "Qwen3_5Text"])
+def model(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("model")
     widths = {"vocab_size": VOCAB, "hidden_size": 1024, "intermediate_size": 3072, "head_dim": 128}
     heads = {"num_attention_heads": 16, "num_key_value_heads": 8}
     more = {"num_hidden_layers": 4, "max_position_embeddings": 4096, "tie_word_embeddings": True}
-    return folder, save_model(folder, **widths, **heads, **more).to(DEVICE)
+    if request.param != "Qwen3":
+        widths["head_dim"], heads["linear_num_key_heads"], heads["linear_num_value_heads"] = 256, 4, 12
+    return folder, save_model(folder, request.param, **widths, **heads, **more).to(DEVICE)
 
 
 def test_logprobs_are_as_close_to_float32_as_transformers_own_bfloat16(model):
