@@ -20,6 +20,8 @@ from tokenbus.stages.model.files import for_transformers
 logger = logging.getLogger(__name__)
 
 HEAD = "lm_head.weight"
+_MOST_MAPPED = 64 * 2**20
+"""An open file keeps what was read from it in memory, but opening one of thousands of tensors takes 10 ms."""
 
 
 class Weights(Protocol):
@@ -54,6 +56,8 @@ class CheckpointWeights:
         self._folder = folder
         if (folder / ADAPTER_CONFIG).exists():  # transformers would apply it, but it may be merged already
             logger.warning("The adapter in %s is not part of the model. --lora-modules serves one.", folder)
+        self._files: dict[Path, safe_open] = {}
+        self._mapped_bytes = 0
         self._paths: dict[str, Path] = {}
         for path in sorted(weight_paths(folder)):
             try:
@@ -80,9 +84,13 @@ class CheckpointWeights:
     def _mapped(self, name: str, shape: tuple[int, ...]) -> torch.Tensor:
         if name not in self._paths:
             raise _lacks(self._folder, name)
-        # A mapping lasts as long as a tensor from it, so each tensor has its own.
-        with safe_open(self._paths[name], "pt") as file:
-            tensor: torch.Tensor = file.get_tensor(name)
+        path, files = self._paths[name], self._files
+        if path not in files:
+            files[path] = safe_open(path, "pt")
+        tensor: torch.Tensor = files[path].get_tensor(name)
+        self._mapped_bytes += tensor.nbytes
+        if self._mapped_bytes > _MOST_MAPPED:
+            self._files, self._mapped_bytes = {}, 0
         if tensor.shape != shape:
             raise _mismatch(self._folder, name, tensor.shape, shape)
         return tensor

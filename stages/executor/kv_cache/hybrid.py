@@ -75,6 +75,7 @@ class HybridCacheManager(KVCacheManager):
         self.pool.release(source)
 
     def extend(self, sequence: "Sequence", through: int, changes: list[BlockEntry]) -> None:
+        self._refresh(sequence)
         known = len(changes)
         super().extend(sequence, through, changes)
         if dirty := [entry.block for entry in changes[known:] if entry.block in self._dirty]:
@@ -102,7 +103,12 @@ class HybridCacheManager(KVCacheManager):
         self.pool.release(sequence.blocks.state)
         self._stops.pop(sequence, None)
         super().free(sequence)
-        for position in self._taken.pop(sequence, ()):  # They are now as recently used as their KV.
+        self._refresh(sequence)
+        self._taken.pop(sequence, None)
+
+    def _refresh(self, sequence: "Sequence") -> None:
+        """Mark its snapshots as just used, or a long reply would outlast what its next turn needs."""
+        for position in self._taken.get(sequence, ()):
             snapshot = self._snapshot(sequence, position)
             self.pool.hold(snapshot)
             self.pool.release(snapshot)

@@ -86,6 +86,18 @@ def test_a_prefix_that_two_prompts_have_shared_serves_the_third():
     assert cached_in_turn(*([1] * 9 + [user] * 9 for user in (2, 3, 4))) == [0, 0, 8]
 
 
+def test_a_snapshot_outlasts_the_traffic_that_passes_during_a_long_reply():
+    simulation, chat = HybridSimulation(blocks=40), sequence_of([1] * 9, 60)
+    simulation.scheduler.add(chat)
+    for other in range(18):
+        simulation.scheduler.add(sequence_of([10 + other] * 5, 1))
+        for _ in range(3):
+            simulation.step()
+    simulation.drain()
+    simulation.drain(next_turn := sequence_of([1] * 12))
+    assert next_turn.cached_tokens == 8
+
+
 def test_waiting_for_a_snapshot_preempts_nobody():
     simulation = HybridSimulation()
     simulation.scheduler.add(sequence_of([2], 9))
