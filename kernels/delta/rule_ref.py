@@ -112,41 +112,42 @@ def _convolve(raw: torch.Tensor, taps: torch.Tensor, cache: StateCache, batch: B
 def _walk(mixed: torch.Tensor, gates: torch.Tensor, cache: StateCache, batch: Batch) -> torch.Tensor:
     """Returns [scans, rows, value heads, value size]."""
     record, wide, size = cache.record, gates.dtype, cache.record.key_size
-    scan = torch.arange(len(mixed), device=mixed.device)[:, None]
-    new_rows = batch.positions - batch.walked[:, :1]
     ring = Part(cache, batch, record.mixed, mixed.dtype, record.ring, record.width - size)
     kept = ring.join(mixed[..., size:], batch.positions, batch.walked).to(wide)
-    queries = torch.zeros_like(kept[..., :size]).index_put_((scan, new_rows), mixed[..., :size].to(wide))
     ring = Part(cache, batch, record.gates, wide, record.ring, 2 * record.group)
     gates = ring.join(gates, batch.positions, batch.walked)
 
-    def by_chunk(rows: torch.Tensor, width: int) -> torch.Tensor:
-        """[chunks, scans, key heads, 1 or the group, positions, width]"""
-        return rows.view(len(rows), -1, CHUNK, record.key_heads, rows.shape[3] // width, width).permute(
-            1, 0, 3, 4, 2, 5
-        )
+    def by_head(rows: torch.Tensor, width: int) -> torch.Tensor:
+        """[scans, key heads, 1 or the group, positions, width]"""
+        return rows.view(*rows.shape[:3], -1, width).permute(0, 2, 3, 1, 4)
 
-    q, k, v = by_chunk(queries, size), by_chunk(kept[..., :size], size), kept[..., size:]
-    v, (log_decay, beta) = by_chunk(v, record.value_size), by_chunk(gates, 2).chunk(2, -1)
-    decay = log_decay.expand(*log_decay.shape[:-1], CHUNK).tril(-1).cumsum(-2).exp_().tril_()
-    since, until = log_decay.cumsum(-2).exp_(), decay[..., -1, :, None]
-    identity = torch.eye(CHUNK, dtype=wide, device=k.device)
-    a = (k @ k.mT) * decay * beta
-    inverse = torch.linalg.solve_triangular(a, identity, upper=False, unitriangular=True) * beta.mT
-    scores = (q @ k.mT) * decay
-
+    keys, values = by_head(kept[..., :size], size), by_head(kept[..., size:], record.value_size)
+    queries, gates = by_head(mixed[..., :size].to(wide), size), by_head(gates, 2)
     stored = Part(cache, batch, 0, wide, record.group, record.value_size, size)
     matrices = stored.all[stored.blocks, stored.within]
     matrices[(batch.walked[:, 0] == 0).nonzero()[:, 0]] = 0
-    out = torch.empty_like(v)
-    for chunk in range(len(k)):
-        recalled, read = (torch.cat([k[chunk], q[chunk]], -2) @ matrices.mT * since[chunk].tile(2, 1)).chunk(
-            2, -2
-        )
-        update = inverse[chunk] @ (v[chunk] - recalled)
-        out[chunk] = read + scores[chunk] @ update
-        settles = (batch.walked[:, chunk * CHUNK] + CHUNK == batch.settled).nonzero()[:, 0]
-        if len(settles) or chunk + 1 < len(k):
-            matrices = matrices.mul_(since[chunk, ..., -1:, :]).add_((update * until[chunk]).mT @ k[chunk])
+    identity = torch.eye(CHUNK, dtype=wide, device=mixed.device)
+    out = values.new_zeros(*values.shape[:3], mixed.shape[1], record.value_size)
+    for first in range(0, keys.shape[3], CHUNK):
+        k, v = (part[:, :, :, first : first + CHUNK].contiguous() for part in (keys, values))
+        log_decay, beta = gates[:, :, :, first : first + CHUNK].chunk(2, -1)
+        decay = log_decay.expand(-1, -1, -1, -1, CHUNK).tril(-1).cumsum(-2).exp_().tril_()
+        since, a = log_decay.cumsum(-2).exp_(), (k @ k.mT) * decay * beta
+        inverse = torch.linalg.solve_triangular(a, identity, upper=False, unitriangular=True) * beta.mT
+
+        # With U put into O, only the step's own rows meet the matrices. `picks` finds them in the chunk.
+        matches = batch.positions[:, :, None] == batch.walked[:, None, first : first + CHUNK]
+        rows = matches.any(2).any(0).nonzero()[:, 0]
+        q, picks = queries.index_select(3, rows), matches[:, None, None, rows].to(wide)
+        shares = ((q @ k.mT) * (picks @ decay)) @ inverse
+        read = (q * (picks @ since) - (shares * since.mT) @ k) @ matrices.mT
+        out.index_add_(3, rows, read.add_(shares @ v))
+
+        settles = (batch.walked[:, first] + CHUNK == batch.settled).nonzero()[:, 0]
+        if (goes_on := first + CHUNK < keys.shape[3]) or len(settles):
+            at = slice(None) if goes_on else settles
+            update = inverse[at] @ (v[at] - k[at] @ matrices[at].mT * since[at])
+            written = (update * decay[at][..., -1, :, None]).mT @ k[at]
+            matrices[at] = written.addcmul_(matrices[at], since[at][..., -1:, :])
             stored.all[stored.blocks[settles], stored.within] = matrices[settles]
-    return out.permute(1, 0, 4, 2, 3, 5).flatten(3, 4).flatten(1, 2)[scan, new_rows]
+    return out.permute(0, 3, 1, 2, 4).flatten(2, 3)
