@@ -122,7 +122,7 @@ def _cache_manager(
     block_size = runner.limits.block_size
     if runner.states:
         return HybridCacheManager(
-            pool, runner.states.state_blocks, block_size, card.markers, prefix_caching=prefix_caching
+            pool, runner.states.state_blocks, block_size, card, prefix_caching=prefix_caching
         )
     return KVCacheManager(pool, runner.groups.windows, block_size, prefix_caching=prefix_caching)
 

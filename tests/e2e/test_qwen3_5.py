@@ -11,7 +11,7 @@ from tests.stages.executor.hybrids import save_published
 from tests.stages.tokenizer.models import THINK_TOKENS, write_model
 from tests.support.servers import Server
 
-BLOCK, TURN_END = 16, 257
+BLOCK, TURN_END = 16, 259
 # Qwen3.5 writes these turns so. Its history has no thinking.
 TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content | trim }}<|im_end|>\n{% endfor %}"
@@ -27,6 +27,8 @@ def server(tmp_path_factory):
     save_published(folder, "sparse", vocab_size=300, max_position_embeddings=1024, eos_token_id=256)
     config = json.loads((folder / "config.json").read_text())
     write_model(folder, TEMPLATE, THINK_TOKENS, ["<|im_start|>", "<|im_end|>"])
+    usage = {"eos_token": "<|im_end|>", "chat_template": TEMPLATE}
+    (folder / "tokenizer_config.json").write_text(json.dumps(usage))
     (folder / "config.json").write_text(json.dumps(config))
     with Server("--model", folder, "--dtype", "float64", "--block-size", BLOCK) as running:
         yield running
@@ -59,8 +61,8 @@ def test_each_turn_is_cached_to_within_a_block_of_where_the_last_history_ended(s
 
 def test_a_shared_system_prompt_is_cached(server):
     system = {"role": "system", "content": "You are a lighthouse keeper. " * 4}
-    *_, reply = (chat(server, [system, user(name * 40)], 1) for name in "ABC")
-    assert reply.usage.prompt_tokens_details.cached_tokens >= len(system["content"])
+    _, reply = (chat(server, [system, user(name * 40)], 1) for name in "AB")
+    assert reply.usage.prompt_tokens_details.cached_tokens > len(system["content"]) - BLOCK
 
 
 def test_the_tokenizer_s_end_of_turn_stops_a_reply_although_the_config_names_another(server):

@@ -4,15 +4,16 @@ A running sequence holds the blocks of one state. A prefix can be reused only up
 state at the end of a block, which lies in the prefix cache like any free block. A prefill stops for one
 where others are likely to go on from:
 
+- at the end of its first message, which is a system prompt if others follow;
 - at the end of the prompt's history, before any thinking that it opens, since the next turn drops that;
 - at the end of a prefix whose KV was cached and whose state was not, since two prompts have now shared it.
 """
 
 from collections.abc import Hashable
-from itertools import chain
+from itertools import chain, compress, count
 from typing import TYPE_CHECKING
 
-from tokenbus.schemas.model import Markers
+from tokenbus.schemas.model import ModelCard
 from tokenbus.schemas.params import INT32_MAX
 from tokenbus.stages.executor.kv_cache.block_pool import BlockPool
 from tokenbus.stages.executor.kv_cache.manager import KVCacheManager, Run
@@ -31,13 +32,14 @@ class HybridCacheManager(KVCacheManager):
         pool: BlockPool,
         state_blocks: int,
         block_size: int,
-        markers: Markers | None,
+        card: ModelCard,
         *,
         prefix_caching: bool = True,
     ) -> None:
         super().__init__(pool, [0], block_size, prefix_caching=prefix_caching)
         self.state_tokens = state_blocks * block_size
-        self._state_blocks, self._markers = state_blocks, markers
+        self._state_blocks, self._markers = state_blocks, card.markers
+        self._turn_ends = frozenset(card.eos_token_ids)
         self._stops: dict[Sequence, list[int]] = {}
         """Where running sequences have yet to take snapshots, in rising order."""
         self._taken: dict[Sequence, list[int]] = {}
@@ -117,9 +119,18 @@ class HybridCacheManager(KVCacheManager):
         if not self._prefix_caching:
             return []
         [shared] = super().match_prefix(sequence, sequence.length - 1)
-        columns = {shared.end, self._history_end(sequence.job.input_ids) // self.block_size}
+        prompt = sequence.job.input_ids
+        columns = {
+            shared.end,
+            *(end // self.block_size for end in (self._system_end(prompt), self._history_end(prompt))),
+        }
         stops = sorted(column * self.block_size for column in columns)
         return [stop for stop in stops if stop > sequence.computed and not self._snapshot(sequence, stop)]
+
+    def _system_end(self, prompt: list[int]) -> int:
+        ends = compress(count(), map(self._turn_ends.__contains__, prompt))
+        first, second = next(ends, 0), next(ends, None)
+        return 0 if second is None else first
 
     def _history_end(self, prompt: list[int]) -> int:
         """The last token is never reused, since its logits are needed."""

@@ -15,14 +15,23 @@ from tests.stages.executor.scheduler.test_scheduler import (
 )
 from tests.support.properties import tried
 from tokenbus.cli.bench.workloads import WORKLOADS
-from tokenbus.schemas.model import Markers
+from tokenbus.schemas.model import Markers, ModelCard
 from tokenbus.stages.executor.kv_cache.block_pool import BlockPool
 from tokenbus.stages.executor.kv_cache.hybrid import HybridCacheManager
 from tokenbus.stages.executor.scheduler.plan import Limits
 from tokenbus.stages.executor.scheduler.scheduler import Scheduler
 from tokenbus.stages.executor.scheduler.sequence import Sequence
 
-STATE, MARKERS = 2, Markers(start=(8,), end=(9,), force=(9,))
+STATE = 2
+CARD = ModelCard(
+    name="",
+    source="",
+    vocab_size=99,
+    max_model_len=512,
+    eos_token_ids=(7,),
+    markers=Markers(start=(8,), end=(9,), force=(9,)),
+    tool_format=None,
+)
 
 
 class HybridSimulation(Simulation):
@@ -30,7 +39,7 @@ class HybridSimulation(Simulation):
 
     def __init__(self, blocks=64, **sizes):
         super().__init__(max(blocks, (MAX_PROMPT + MAX_OUTPUT) // BLOCK + 2 * STATE), **sizes)
-        self.scheduler = Scheduler(HybridCacheManager(self.pool, STATE, BLOCK, MARKERS), self.limits)
+        self.scheduler = Scheduler(HybridCacheManager(self.pool, STATE, BLOCK, CARD), self.limits)
         self.states, self.dirty = {}, set()
 
     def forward(self, plan):
@@ -82,6 +91,10 @@ def test_the_next_turn_hits_when_a_block_ends_inside_the_thinking_that_it_drops(
     assert cached_in_turn([1] * 7 + [8, 2, 9, 2], [1] * 7 + [3] * 9) == [0, 4]
 
 
+def test_a_system_prompt_serves_the_second_request():
+    assert cached_in_turn(*([1] * 9 + [7] + [user] * 9 + [7, 8] for user in (2, 3))) == [0, 8]
+
+
 def test_a_prefix_that_two_prompts_have_shared_serves_the_third():
     assert cached_in_turn(*([1] * 9 + [user] * 9 for user in (2, 3, 4))) == [0, 0, 8]
 
@@ -109,7 +122,7 @@ def test_waiting_for_a_snapshot_preempts_nobody():
 
 def test_most_of_the_agent_workload_comes_from_the_cache():
     """With the sizes of Qwen3.5-27B in 36 GiB."""
-    workload, kv = WORKLOADS["agent"], HybridCacheManager(BlockPool(9216), 41, 64, MARKERS)
+    workload, kv = WORKLOADS["agent"], HybridCacheManager(BlockPool(9216), 41, 64, CARD)
     scheduler = Scheduler(kv, Limits(256, 8192, 16384, 64))
     jobs = [make_job(body["prompt"], workload.output_tokens) for body in workload.bodies([], {})]
     sequences = [Sequence(job.rid, job, seed=0) for job in jobs]
