@@ -1,4 +1,4 @@
-"""Sigmoid gates, applied in place: on attention's output, and on a shared expert."""
+"""Sigmoid gates: on attention's output, and on a shared expert."""
 
 import torch
 
@@ -38,30 +38,32 @@ def gate_heads(heads: torch.Tensor, projected: torch.Tensor, size: int) -> None:
 
 
 @triton.jit
-def _gate_rows(
+def _add_gated(
+    residual: tl.tensor,
     values: tl.tensor,
     x: tl.tensor,
     weight: tl.tensor,
     WIDTH: tl.constexpr,
-    DEPTH: tl.constexpr,
     BLOCK: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
-    row, lane = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
-    factors = tl.load(weight + lane, lane < DEPTH, 0.0).to(tl.float32)
+    lane = tl.arange(0, BLOCK)
+    at, inside = tl.program_id(0).to(tl.int64) * WIDTH + lane, lane < WIDTH
+    factors = tl.load(weight + lane, inside, 0.0).to(tl.float32)
     follow_previous(CHAINED)
-    gate = tl.sigmoid(tl.sum(tl.load(x + row * DEPTH + lane, lane < DEPTH, 0.0).to(tl.float32) * factors))
-    at = values + row * WIDTH + lane
-    tl.store(at, tl.load(at, lane < WIDTH).to(tl.float32) * gate, lane < WIDTH)
+    gate = tl.sigmoid(tl.sum(tl.load(x + at, inside, 0.0).to(tl.float32) * factors))
+    gated = tl.load(values + at, inside).to(tl.float32) * gate
+    tl.store(residual + at, tl.load(residual + at, inside).to(tl.float32) + gated, inside)
 
 
-def _gate_rows_ref(values: torch.Tensor, x: torch.Tensor, weight: torch.Tensor) -> None:
-    values *= (x @ weight.T).sigmoid_()
+def _add_gated_ref(
+    residual: torch.Tensor, values: torch.Tensor, x: torch.Tensor, weight: torch.Tensor
+) -> None:
+    residual.addcmul_(values, (x @ weight.T).sigmoid_())
 
 
-@with_reference(_gate_rows_ref)
-def gate_rows(values: torch.Tensor, x: torch.Tensor, weight: torch.Tensor) -> None:
-    """Multiply each row of `values` by sigmoid(x @ weight.T). `weight` has one row."""
-    width, depth = values.shape[1], x.shape[1]
-    block = triton.next_power_of_2(max(width, depth))
-    _gate_rows[(len(x),)](values, x, weight, width, depth, block, **gpu_of(x.device).chained)
+@with_reference(_add_gated_ref)
+def add_gated(residual: torch.Tensor, values: torch.Tensor, x: torch.Tensor, weight: torch.Tensor) -> None:
+    """residual += values * sigmoid(x @ weight.T). `weight` has one row."""
+    (rows, width), chained = x.shape, gpu_of(x.device).chained
+    _add_gated[(rows,)](residual, values, x, weight, width, triton.next_power_of_2(width), **chained)

@@ -56,7 +56,7 @@ class CheckpointWeights:
         self._folder = folder
         if (folder / ADAPTER_CONFIG).exists():  # transformers would apply it, but it may be merged already
             logger.warning("The adapter in %s is not part of the model. --lora-modules serves one.", folder)
-        self._files: dict[Path, safe_open] = {}
+        self._files: dict[Path, Any] = {}
         self._mapped_bytes = 0
         self._paths: dict[str, Path] = {}
         for path in sorted(weight_paths(folder)):

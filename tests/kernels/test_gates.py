@@ -3,7 +3,7 @@
 import torch
 
 from tests.kernels.test_layers import assert_close
-from tokenbus.kernels.gates import gate_heads, gate_rows
+from tokenbus.kernels.gates import add_gated, gate_heads
 
 
 def test_each_head_is_scaled_by_its_own_gate(device, dtype):
@@ -14,11 +14,9 @@ def test_each_head_is_scaled_by_its_own_gate(device, dtype):
     assert_close(heads, exact)
 
 
-def test_each_row_is_scaled_by_its_own_gate(device, dtype):
-    values, x, weight = (
-        torch.randn(size, device=device, dtype=dtype) for size in [(3, 72), (3, 40), (1, 40)]
-    )
-    exact = values.double()
-    gate_rows.kernel(values, x, weight)
-    gate_rows.reference(exact, x.double(), weight.double())
-    assert_close(values, exact)
+def test_each_row_is_added_by_its_own_gate(device, dtype):
+    residual, *others = (torch.randn(rows, 40, device=device, dtype=dtype) for rows in (3, 3, 3, 1))
+    exact = residual.double()
+    add_gated.kernel(residual, *others)
+    add_gated.reference(exact, *(one.double() for one in others))
+    assert_close(residual, exact)

@@ -1,5 +1,6 @@
 """Gated DeltaNet, in the place of a layer's attention. It keeps a state of fixed size, and no KV."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -7,13 +8,26 @@ import torch
 from tokenbus.infra.errors import StartupError
 from tokenbus.kernels.delta.rule import gated_delta_rule
 from tokenbus.kernels.delta.state import DeltaWeights, StateCache
+from tokenbus.kernels.gemm.matmul import Epilogue
+from tokenbus.kernels.gemm.narrow import narrow_matmul, new_arrivals
 from tokenbus.kernels.layout import Layout
 from tokenbus.stages.executor.kv_cache.specs import StateSpec
 from tokenbus.stages.executor.layers.linear import Linear
-from tokenbus.stages.executor.layers.quantization import WeightLoader
+from tokenbus.stages.executor.layers.quantization import DenseWeight, WeightLoader
 
 GATE_PROJECTIONS = ("in_proj_b", "in_proj_a")
 """They are tiny, and an error in a decay compounds, so FP8 checkpoints leave them alone."""
+
+
+@dataclass(frozen=True)
+class NarrowWeight(DenseWeight):
+    """For a product that is only stored, with no bias."""
+
+    matrix: torch.Tensor
+    arrivals: torch.Tensor
+
+    def multiply(self, x: torch.Tensor, out: torch.Tensor, bias: torch.Tensor | None, end: Epilogue) -> None:
+        narrow_matmul(x, self.matrix, out, self.arrivals)
 
 
 class GatedDeltaNet:
@@ -47,6 +61,9 @@ class GatedDeltaNet:
             )
         for linear in (self.qkvz, self.gates, self.out):
             linear.load(loader, prefix)
+        match self.gates.weight:
+            case DenseWeight(torch.Tensor() as matrix) if matrix.is_cuda and matrix.itemsize == 2:
+                self.gates.weight = NarrowWeight(matrix, new_arrivals(matrix))
         prefix, wide = f"{prefix}.linear_attn", torch.promote_types(weights.dtype, torch.float32)
         self._weights = DeltaWeights(
             convolution=weights.get(f"{prefix}.conv1d.weight", self._channels, 1, spec.taps)[

@@ -2,7 +2,7 @@
 
 import torch
 
-from tokenbus.kernels.gates import gate_rows
+from tokenbus.kernels.gates import add_gated
 from tokenbus.kernels.gemm.matmul import Epilogue, matmul
 from tokenbus.kernels.moe.routing import combine, group, route
 from tokenbus.stages.executor.layers.linear import Linear
@@ -24,10 +24,7 @@ class SharedExpert:
         self._gate = loader.weights.get(f"{prefix}.mlp.shared_expert_gate.weight", 1, self.gate_up.inputs)
 
     def add_to(self, residual: torch.Tensor, x: torch.Tensor) -> None:
-        """The last projection is linear, so the gate can come before it, and it can add as it stores."""
-        inner = self.gate_up.swiglu(x)
-        gate_rows(inner, x, self._gate)
-        self.down.add_to(residual, inner)
+        add_gated(residual, self.down(self.gate_up.swiglu(x)), x, self._gate)
 
 
 class Experts:
@@ -47,7 +44,7 @@ class Experts:
         self.shared = shared
         self.parameters = 3 * count * hidden * width + (shared.parameters if shared else 0)
         # What each chosen expert makes of a row, and 4 bytes an expert for its logit and for its group.
-        self.activations = top_k * (width + hidden) + 4 * count + (shared.width if shared else 0)
+        self.activations = top_k * (width + hidden) + 4 * count + (shared.width + hidden if shared else 0)
 
     def load(self, loader: WeightLoader, prefix: str) -> None:
         if self.shared:

@@ -23,10 +23,10 @@ pytestmark = pytest.mark.anyio
 
 
 @asynccontextmanager
-async def executor(bus, room, tokens=UNLIMITED):
+async def executor(bus, room, tokens=UNLIMITED, state_tokens=0):
     commands = SimpleQueue()
     bus_thread = BusThread(bus, CARD, "executor-1", commands)
-    bus_thread.update(Report(room, None, EngineStatus(), token_limit=tokens))
+    bus_thread.update(Report(room, None, EngineStatus(), token_limit=tokens, state_tokens=state_tokens))
 
     async def next_command():
         await eventually(lambda: not commands.empty())
@@ -66,6 +66,18 @@ async def test_the_cache_is_filled_without_a_step_and_a_full_one_still_takes_pri
         bus_thread.update(Report(64, None, EngineStatus(), token_limit=tokens))
         assert (await next_command()).job == urgent
         assert (await bus.backlog()).jobs == 10
+
+
+async def test_each_sample_counts_with_its_recurrent_state(bus):
+    jobs, urgent = [job() for _ in range(8)], job(priority=1)
+    for one in jobs:
+        await bus.send(one)
+    tokens = 5 * (expected_tokens(urgent) + 2000)
+    async with executor(bus, room=64, tokens=tokens, state_tokens=2000) as (_, next_command):
+        assert {(await next_command()).job.rid for _ in range(5)} == {one.rid for one in jobs[:5]}
+        await bus.send(urgent)
+        assert (await next_command()).job == urgent
+        assert (await bus.backlog()).jobs == 3
 
 
 async def test_a_stream_that_is_redelivered_behind_waiting_jobs_starts_before_them(bus, monkeypatch):
