@@ -44,8 +44,6 @@ class HybridCacheManager(KVCacheManager):
         """Where running sequences have yet to take snapshots, in rising order."""
         self._taken: dict[Sequence, list[int]] = {}
         """Where they have taken them."""
-        self._dirty: set[int] = set()
-        """Blocks that last held a state. Read as KV, they need not be finite."""
 
     def match_prefix(self, sequence: "Sequence", most_tokens: int) -> list[Run]:
         [run] = super().match_prefix(sequence, most_tokens)
@@ -71,18 +69,17 @@ class HybridCacheManager(KVCacheManager):
         self.pool.hold(source)
         super().admit(sequence, prefix, through, changes)
         sequence.blocks.state = state = [self.pool.take() for _ in range(self._state_blocks)]
-        self._dirty.update(state)
         if source:  # Otherwise it starts at position 0, where the kernels read no state.
             self._copies.append(BlockCopy(source, state))
         self.pool.release(source)
 
     def extend(self, sequence: "Sequence", through: int, changes: list[BlockEntry]) -> None:
+        """New blocks are zeroed. Attention needs finite values, and a state's bytes need not read so."""
         self._refresh(sequence)
         known = len(changes)
         super().extend(sequence, through, changes)
-        if dirty := [entry.block for entry in changes[known:] if entry.block in self._dirty]:
-            self._dirty.difference_update(dirty)
-            self._copies.append(BlockCopy([], dirty))
+        if new := [entry.block for entry in changes[known:]]:
+            self._copies.append(BlockCopy([], new))
 
     def take_snapshot(self, sequence: "Sequence") -> None:
         """It takes only free blocks, and leaves them free. So it never costs a running sequence its place."""
@@ -97,7 +94,6 @@ class HybridCacheManager(KVCacheManager):
         for key, block in zip(keys, blocks, strict=True):
             self.pool.cache(key, block)
         self.pool.release(blocks)
-        self._dirty.update(blocks)
         self._copies.append(BlockCopy(sequence.blocks.state, blocks))
         self._taken.setdefault(sequence, []).append(position)
 

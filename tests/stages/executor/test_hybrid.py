@@ -69,15 +69,10 @@ def test_another_executor_goes_on_from_the_tokens_alone(engine, alone):
     assert recorder.finish()[job.rid].tokens == expected
 
 
-def test_what_a_state_leaves_in_a_block_never_reaches_attention(folder, alone):
+def test_what_a_block_held_before_never_reaches_attention(folder, alone):
     """Attention multiplies a page's unwritten values by zero, which does not remove a NaN."""
     engine = make_engine(folder, MARKERS, **TIGHT)
-    recorder = Recorder(engine, [make_job(random_tokens(9, seed=0))])
-    recorder.step()
-    [sequence] = engine.scheduler.running
-    blocks = sequence.blocks.state
-    recorder.finish()
-    engine.worker.runner.caches[0].blocks[blocks] = 255
+    engine.worker.runner.caches[0].blocks.fill_(255)
     assert run(engine, varied_jobs()[:1])[0].tokens == alone[0].tokens
 
 

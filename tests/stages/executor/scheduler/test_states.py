@@ -40,7 +40,7 @@ class HybridSimulation(Simulation):
     def __init__(self, blocks=64, **sizes):
         super().__init__(max(blocks, (MAX_PROMPT + MAX_OUTPUT) // BLOCK + 2 * STATE), **sizes)
         self.scheduler = Scheduler(HybridCacheManager(self.pool, STATE, BLOCK, CARD), self.limits)
-        self.states, self.dirty = {}, set()
+        self.states, self.dirty = {}, set(range(self.pool.count))
 
     def forward(self, plan):
         for sources, targets in plan.copies:
