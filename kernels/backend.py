@@ -10,6 +10,7 @@ import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Generic, ParamSpec, TypeVar
+from unittest.mock import MagicMock
 
 import torch
 
@@ -21,18 +22,33 @@ try:
     from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
     from triton.tools.tensor_descriptor import TensorDescriptor
 except ImportError as error:  # Triton is built for Linux only. Elsewhere the references must still import.
-    from unittest.mock import MagicMock
-
     TRITON_ERROR = str(error).partition("\n")[0]
     triton = tl = TensorDescriptor = MagicMock()
 
+GLUON_RELEASES = ("3.6.", "3.7.", "3.8.", "3.9.")
+"""Gluon's interface still changes. Under any other release of Triton, the portable kernels run."""
+HAS_GLUON = TRITON_ERROR is None and triton.__version__.startswith(GLUON_RELEASES)
+if HAS_GLUON:
+    from triton.experimental import gluon
+    from triton.experimental.gluon import language as gl
+    from triton.experimental.gluon.language.nvidia import hopper
+    from triton.experimental.gluon.nvidia.hopper import TensorDescriptor as GluonDescriptor
+else:
+    gluon = gl = hopper = GluonDescriptor = MagicMock()
+
 __all__ = [
+    "HAS_GLUON",
     "INTERPRETED",
     "TRITON_ERROR",
+    "GluonDescriptor",
     "Gpu",
     "TensorDescriptor",
+    "admit_next",
     "follow_previous",
+    "gl",
+    "gluon",
     "gpu_of",
+    "hopper",
     "tl",
     "triton",
     "with_reference",
@@ -65,6 +81,8 @@ class Gpu:
     multiprocessors: int
     shared_memory: int
     chains_launches: bool
+    runs_gluon: bool = False
+    """Whether the kernels in Gluon, which are written for Hopper's instructions, can run."""
 
     @property
     def chained(self) -> dict[str, bool]:
@@ -81,7 +99,8 @@ def gpu_of(device: torch.device) -> Gpu:
     if device.type != "cuda":  # Triton's interpreter
         return Gpu(multiprocessors=4, shared_memory=227 * 1024, chains_launches=False)
     card: Any = torch.cuda.get_device_properties(device)
-    return Gpu(card.multi_processor_count, card.shared_memory_per_block_optin, card.major >= 9)
+    runs_gluon = HAS_GLUON and card.major == 9
+    return Gpu(card.multi_processor_count, card.shared_memory_per_block_optin, card.major >= 9, runs_gluon)
 
 
 @triton.jit
@@ -93,4 +112,14 @@ def follow_previous(CHAINED: tl.constexpr) -> None:
     """
     if CHAINED:
         gdc_wait()
+        gdc_launch_dependents()
+
+
+@triton.jit
+def admit_next(CHAINED: tl.constexpr) -> None:
+    """Let the next kernel be scheduled even before the previous one has ended.
+
+    Until its `follow_previous`, that kernel may then read only what no kernel writes, such as weights.
+    """
+    if CHAINED:
         gdc_launch_dependents()

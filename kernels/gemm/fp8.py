@@ -1,7 +1,7 @@
 """Weights of one byte each (E4M3), with a scale for every 128 inputs, and how a kernel reads them.
 
-Only weights are quantized. A tile is widened to the activations' type in registers, with integer
-operations and one multiplication, so no FP8 instruction is needed.
+This is the portable form, for any GPU and shape. A tile is widened to the activations' type in registers,
+with integer operations and one multiplication, so no FP8 instruction is needed.
 """
 
 from typing import Any, NamedTuple
@@ -12,6 +12,7 @@ from torch.nn import functional
 from tokenbus.kernels.backend import INTERPRETED, TensorDescriptor, tl, triton
 
 BLOCK = 128
+LARGEST = torch.finfo(torch.float8_e4m3fn).max
 MAX_SCALE = 255.0
 """Kernels multiply a scale by 2**120, and the result must be finite."""
 
@@ -34,6 +35,21 @@ mov.b32 {$2, $3}, high;
 }""")
 # Two products at once. Ampere multiplies pairs only with an addend, so this adds minus zero.
 _TIMES = tl.constexpr("{ .reg .b32 zero; mov.b32 zero, 0x80008000; fma.rn.bf16x2 $0, $1, $2, zero; }")
+
+# Both of those for four adjacent codes, with _REBIAS as the factor.
+_WIDEN = tl.constexpr("""{
+.reg .b32 low, high, rebias, zero;
+mov.b32 rebias, 0x7B807B80;
+mov.b32 zero, 0x80008000;
+prmt.b32 low, $2, 0, 0x9180;
+prmt.b32 high, $2, 0, 0xB3A2;
+shl.b32 low, low, 4;
+shl.b32 high, high, 4;
+and.b32 low, low, 0x87F087F0;
+and.b32 high, high, 0x87F087F0;
+fma.rn.bf16x2 $0, low, rebias, zero;
+fma.rn.bf16x2 $1, high, rebias, zero;
+}""")
 
 
 class Fp8(NamedTuple):
@@ -70,6 +86,11 @@ class Fp8(NamedTuple):
 Matrix = torch.Tensor | Fp8
 
 
+def saturate(values: torch.Tensor) -> torch.Tensor:
+    """The nearest E4M3, as a GPU rounds. PyTorch alone may turn what is too large into NaN."""
+    return values.clamp(-LARGEST, LARGEST).to(torch.float8_e4m3fn)
+
+
 def dequantize(codes: torch.Tensor, scales: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     values = codes.view(torch.float8_e4m3fn).to(torch.promote_types(dtype, torch.float32))
     return values.mul_(scales.repeat_interleave(BLOCK, 1)[:, : codes.shape[1]]).to(dtype)
@@ -81,6 +102,16 @@ def describe(weight: Matrix, n: int, k: int) -> tuple[Any, Any]:
         scales = TensorDescriptor.from_tensor(weight.scales, [max(k // BLOCK, 1), n])
         return TensorDescriptor.from_tensor(weight.words, [n, k // 4]), scales
     return TensorDescriptor.from_tensor(weight, [n, k]), None
+
+
+@triton.jit
+def widen_tile(tile: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """`tile.to(dtype)`, which from E4M3 to bfloat16 would take a slow instruction for each value."""
+    if tile.dtype == tl.float8e4nv and dtype == tl.bfloat16:
+        tile = tl.inline_asm_elementwise(
+            _WIDEN, "=r,=r,r", [tile.to(tl.int8, bitcast=True)], tl.bfloat16, True, 4
+        )
+    return tile.to(dtype)
 
 
 @triton.jit

@@ -2,17 +2,28 @@
 
 Programs work out from the groups' counts which tiles exist, so the launch never depends on the routing,
 and an expert that nobody picked is not read. As in `fp8_matmul`, and for the same reasons, the weight is
-the left operand, and an element is one pass over K whatever the tile.
+the left operand, and an element is one pass over K whatever the tile. A `BlockFp8` weight takes rounded
+activations, with the arithmetic of `scaled_matmul`.
 """
 
 import functools
 
 import torch
 
-from tokenbus.kernels.backend import Gpu, follow_previous, gpu_of, tl, triton, with_reference
+from tokenbus.kernels.backend import (
+    Gpu,
+    TensorDescriptor,
+    follow_previous,
+    gpu_of,
+    tl,
+    triton,
+    with_reference,
+)
 from tokenbus.kernels.gemm.epilogue import store_tile
-from tokenbus.kernels.gemm.fp8 import Fp8, Matrix, add_product, describe
+from tokenbus.kernels.gemm.fp8 import BLOCK, Matrix, add_product, describe
 from tokenbus.kernels.gemm.matmul import Epilogue, Tiles, matmul
+from tokenbus.kernels.gemm.rounding import as_rounded, round_rows
+from tokenbus.kernels.gemm.scaled_matmul import BlockFp8
 from tokenbus.kernels.moe.routing import Groups
 
 _MOST_RESIDENT = 3
@@ -31,13 +42,45 @@ def choose_tiles(mean_count: int, in_size: int, weight_size: int, gpu: Gpu) -> T
     if mean_count <= 32:
         tiles = Tiles(16 if mean_count <= 8 else 32 if mean_count <= 16 else 64, 64, 128, 4, 5)
     else:
-        tiles = Tiles(128, 128, 64, 8, 4)
+        tiles = Tiles(128, 128, BLOCK // in_size, 8, 4)
     return tiles._replace(stages=gpu.stages(tiles.stages, _stage_bytes(tiles, in_size, weight_size)))
+
+
+@triton.jit
+def _scaled_sums(
+    x: tl.tensor,
+    real: tl.tensor,
+    x_scales: tl.tensor,
+    x_stride: tl.tensor,
+    weight: tl.tensor,
+    scales: tl.tensor,
+    first_row: tl.tensor,
+    WEIGHT_ROWS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    STAGES: tl.constexpr,
+) -> tl.tensor:
+    """A tile of FP8 by FP8. For equal bits the first operand needs 64 rows, so it may be the weight."""
+    M: tl.constexpr = x.shape[0]
+    N: tl.constexpr = weight.block_shape[0]
+    K: tl.constexpr = x.shape[1]
+    total = tl.zeros([N, M] if M < 64 else [M, N], tl.float32)
+    for block in tl.range(DEPTH // K, num_stages=STAGES):
+        tokens, weights = tl.load(x + block * K, real[:, None], 0.0), weight.load([first_row, block * K])
+        even = scales + (block * (WEIGHT_ROWS // K) + first_row // K) * 4
+        of_weights = tl.where(tl.arange(0, N) % 2 == 0, tl.load(even), tl.load(even + 1))
+        of_tokens = tl.load(x_scales + block * x_stride)
+        if M < 64:
+            total = tl.fma(tl.dot(weights, tokens.T), of_weights[:, None] * of_tokens[None, :], total)
+        else:
+            total = tl.fma(tl.dot(tokens, weights.T), of_tokens[:, None] * of_weights[None, :], total)
+    return total.T if M < 64 else total
 
 
 @triton.jit(do_not_specialize=["rows"])
 def _grouped_matmul(
     x: tl.tensor,
+    x_scales: tl.tensor,
+    x_stride: tl.tensor,
     weight: tl.tensor,
     scales: tl.tensor,
     out: tl.tensor,
@@ -53,6 +96,7 @@ def _grouped_matmul(
     M: tl.constexpr,
     N: tl.constexpr,
     K: tl.constexpr,
+    STAGES: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
     follow_previous(CHAINED)
@@ -72,24 +116,36 @@ def _grouped_matmul(
         source = x + (pair // PAIRS_A_ROW).to(tl.int64)[:, None] * DEPTH + lane
 
         # A tile may reach into the next expert's rows, but those columns are not stored.
-        total = tl.zeros([N, M], tl.float32)
-        for first in range(0, DEPTH, K):
-            right = tl.load(source + first, real[:, None] & (first + lane < DEPTH), 0.0)
-            total = add_product(total, weight, scales, expert * COLUMNS + first_column, first, right)
-        store_tile(total.T, out, None, pair, real, first_column, COLUMNS, False, SWIGLU)
+        first_row = expert * COLUMNS + first_column
+        if x_scales is None:
+            total = tl.zeros([N, M], tl.float32)
+            for first in range(0, DEPTH, K):
+                right = tl.load(source + first, real[:, None] & (first + lane < DEPTH), 0.0)
+                total = add_product(total, weight, scales, first_row, first, right)
+            sums = total.T
+        else:
+            own = x_scales + pair // PAIRS_A_ROW
+            sums = _scaled_sums(
+                source, real, own, x_stride, weight, scales, first_row, EXPERTS * COLUMNS, DEPTH, STAGES
+            )
+        store_tile(sums, out, None, pair, real, first_column, COLUMNS, False, SWIGLU)
 
 
-def _output(x: torch.Tensor, weight: Matrix, groups: Groups, epilogue: Epilogue) -> torch.Tensor:
+def _output(x: torch.Tensor, weight: Matrix | BlockFp8, groups: Groups, epilogue: Epilogue) -> torch.Tensor:
     experts, rows = groups.pairs.shape
     return x.new_empty(rows * groups.picks, weight.shape[0] // experts // (1 + (epilogue is Epilogue.SWIGLU)))
 
 
-def _grouped_matmul_ref(x: torch.Tensor, weight: Matrix, groups: Groups, epilogue: Epilogue) -> torch.Tensor:
+def _grouped_matmul_ref(
+    x: torch.Tensor, weight: Matrix | BlockFp8, groups: Groups, epilogue: Epilogue
+) -> torch.Tensor:
     out, columns = _output(x, weight, groups, epilogue), weight.shape[0] // len(groups.counts)
+    if isinstance(weight, BlockFp8):
+        x = round_rows.reference(x).widen(x.dtype)
     for expert, count in enumerate(groups.counts.tolist()):
         if count:
             pairs, rows = groups.pairs[expert, :count].long(), slice(expert * columns, (expert + 1) * columns)
-            matrix = weight.widen(x.dtype, rows) if isinstance(weight, Fp8) else weight[rows]
+            matrix = weight[rows] if isinstance(weight, torch.Tensor) else weight.widen(x.dtype, rows)
             product = out.new_empty(count, out.shape[1])
             matmul.reference(x[pairs // (len(out) // len(x))], matrix, product, None, epilogue)
             out[pairs] = product
@@ -97,20 +153,28 @@ def _grouped_matmul_ref(x: torch.Tensor, weight: Matrix, groups: Groups, epilogu
 
 
 @with_reference(_grouped_matmul_ref)
-def grouped_matmul(x: torch.Tensor, weight: Matrix, groups: Groups, epilogue: Epilogue) -> torch.Tensor:
+def grouped_matmul(
+    x: torch.Tensor, weight: Matrix | BlockFp8, groups: Groups, epilogue: Epilogue
+) -> torch.Tensor:
     """One row for each pair, left unwritten for padding. `epilogue` is STORE or SWIGLU.
 
     `x` has a row for each token, or for each pair. `weight` has the experts' rows one expert after another.
     """
     out, gpu = _output(x, weight, groups, epilogue), gpu_of(x.device)
     experts, rows = groups.pairs.shape
-    sizes = x.itemsize, 1 if isinstance(weight, Fp8) else x.itemsize
+    scaled = isinstance(weight, BlockFp8)
+    sizes = 1 if scaled else x.itemsize, x.itemsize if isinstance(weight, torch.Tensor) else 1
     tiles = choose_tiles(triton.cdiv(len(out), experts), *sizes, gpu)
     resident = gpu.shared_memory // (tiles.stages * _stage_bytes(tiles, *sizes) + 2048)
     most = 1 if tiles.warps == 8 else _MOST_RESIDENT
+    operands: tuple[object, ...]
+    if isinstance(weight, BlockFp8):
+        rounded, codes = as_rounded(x), TensorDescriptor.from_tensor(weight.codes, [tiles.n, BLOCK])
+        operands = *rounded, rounded.scales.stride(0), codes, weight.scales
+    else:
+        operands = x, None, None, *describe(weight, tiles.n, tiles.k)
     _grouped_matmul[(gpu.multiprocessors * min(max(resident, 1), most),)](
-        x,
-        *describe(weight, tiles.n, tiles.k),
+        *operands,
         out,
         groups.counts,
         groups.pairs,
@@ -124,6 +188,7 @@ def grouped_matmul(x: torch.Tensor, weight: Matrix, groups: Groups, epilogue: Ep
         M=tiles.m,
         N=tiles.n,
         K=tiles.k,
+        STAGES=tiles.stages if scaled else None,
         num_warps=tiles.warps,
         num_stages=tiles.stages,
         **gpu.chained,

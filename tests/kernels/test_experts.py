@@ -5,6 +5,7 @@ import torch
 
 from tests.kernels.test_fp8 import random_fp8
 from tests.kernels.test_layers import assert_close
+from tests.kernels.test_scaled_matmul import random_blocks
 from tokenbus.kernels.gemm.matmul import Epilogue
 from tokenbus.kernels.moe.grouped_matmul import grouped_matmul
 from tokenbus.kernels.moe.routing import combine, group, route
@@ -22,6 +23,8 @@ def random_routes(rows, experts, picks, device):
 
 
 def random_weight(fp8, rows, depth, device, dtype):
+    if fp8 == "blocks":
+        return random_blocks(rows, depth, device)
     if fp8:
         return random_fp8(rows, depth, device, dtype)
     return torch.randn(rows, depth, device=device, dtype=dtype) / depth**0.5
@@ -72,6 +75,20 @@ def test_the_grouped_matmul_matches_its_reference(rows, epilogue, fp8, device, d
     assert_close(grouped_matmul.kernel(x, weight, groups, epilogue)[:real], exact[:real])
 
 
+@pytest.mark.parametrize(
+    ("rows", "epilogue"), [(3, Epilogue.STORE), (20, Epilogue.SWIGLU), (140, Epilogue.STORE)]
+)
+@pytest.mark.usefixtures("fp8_device")
+def test_with_rounded_activations_it_matches_its_reference(rows, epilogue, device, half):
+    experts, picks, columns, depth = 5, 2, 256, 384
+    routes = random_routes(rows, experts, picks, device)
+    groups, real = group.reference(routes.experts, routes.experts.new_empty(experts)), (rows - 2) * picks
+    x = torch.randn(rows * (picks if epilogue is Epilogue.STORE else 1), depth, device=device, dtype=half)
+    weight = random_blocks(experts * columns, depth, device)
+    exact = grouped_matmul.reference(x.double(), weight, groups, epilogue)
+    assert_close(grouped_matmul.kernel(x, weight, groups, epilogue)[:real], exact[:real])
+
+
 def test_combining_matches_its_reference_and_leaves_padding_alone(device, dtype):
     routes = random_routes(5, 6, 3, device)
     residual, outputs = (torch.randn(rows, 1096, device=device, dtype=dtype) for rows in (5, 15))
@@ -82,8 +99,10 @@ def test_combining_matches_its_reference_and_leaves_padding_alone(device, dtype)
     assert_close(residual, exact)
 
 
-@pytest.mark.parametrize("fp8", [False, True])
-def test_a_row_has_the_same_bits_in_any_batch(fp8, gpu):
+@pytest.mark.parametrize("fp8", [False, True, "blocks"])
+def test_a_row_has_the_same_bits_in_any_batch(fp8, gpu, request):
+    if fp8 == "blocks":
+        request.getfixturevalue("fp8_device")
     x, logits = torch.randn(4096, 1024, device=gpu, dtype=torch.bfloat16), torch.randn(4096, 32, device=gpu)
     gate_up, down = (random_weight(fp8, 32 * n, k, gpu, x.dtype) for n, k in [(768, 1024), (1024, 384)])
 

@@ -8,15 +8,18 @@ import torch
 from torch.nn import functional
 
 from tokenbus.infra.errors import StartupError
+from tokenbus.kernels.backend import gpu_of
 from tokenbus.kernels.gemm.cpu import Dense, pack
-from tokenbus.kernels.gemm.fp8 import BLOCK, MAX_SCALE, Fp8, dequantize
+from tokenbus.kernels.gemm.fp8 import BLOCK, LARGEST, MAX_SCALE, Fp8, dequantize, saturate
 from tokenbus.kernels.gemm.fp8_matmul import fp8_matmul
 from tokenbus.kernels.gemm.matmul import Epilogue, matmul
+from tokenbus.kernels.gemm.rounding import as_rounded, norm_and_round
+from tokenbus.kernels.gemm.scaled_matmul import BlockFp8, scaled_matmul
 from tokenbus.kernels.moe.grouped_matmul import grouped_matmul
 from tokenbus.kernels.moe.routing import Groups
+from tokenbus.kernels.norm import rms_norm
 from tokenbus.stages.executor.weights import Weights
 
-_LARGEST = torch.finfo(torch.float8_e4m3fn).max
 # Each setting of a `quantization_config`: the value that is served, and what its absence means.
 _SETTINGS: dict[str, tuple[Any, Any]] = {
     "quant_method": ("fp8", None),
@@ -60,6 +63,8 @@ class DenseWeight:
 
 @dataclass(frozen=True)
 class Fp8Weight:
+    """Widened as it is read."""
+
     matrix: Fp8
 
     def packed(self) -> Weight:
@@ -67,6 +72,22 @@ class Fp8Weight:
 
     def multiply(self, x: torch.Tensor, out: torch.Tensor, bias: torch.Tensor | None, end: Epilogue) -> None:
         fp8_matmul(x, self.matrix, out, bias, end)
+
+    def multiply_groups(self, x: torch.Tensor, groups: Groups, end: Epilogue) -> torch.Tensor:
+        return grouped_matmul(x, self.matrix, groups, end)
+
+
+@dataclass(frozen=True)
+class BlockFp8Weight:
+    """Multiplied as it is, by activations that are rounded to FP8."""
+
+    matrix: BlockFp8
+
+    def packed(self) -> Weight:
+        return self
+
+    def multiply(self, x: torch.Tensor, out: torch.Tensor, bias: torch.Tensor | None, end: Epilogue) -> None:
+        scaled_matmul(as_rounded(x), self.matrix, out, bias, end)
 
     def multiply_groups(self, x: torch.Tensor, groups: Groups, end: Epilogue) -> torch.Tensor:
         return grouped_matmul(x, self.matrix, groups, end)
@@ -117,8 +138,8 @@ def quantize(weight: torch.Tensor) -> Scaled:
     padded = functional.pad(weight.float(), (0, -inputs % BLOCK, 0, -rows % BLOCK))
     blocks = padded.reshape(len(padded) // BLOCK, BLOCK, -1, BLOCK)
     # A kernel may hold scales in bfloat16. If they are rounded first, that loses nothing.
-    scales = (blocks.abs().amax((1, 3)) / _LARGEST).clamp(min=2.0**-100).bfloat16().float()
-    values = (blocks / scales[:, None, :, None]).clamp_(-_LARGEST, _LARGEST).to(torch.float8_e4m3fn)
+    scales = (blocks.abs().amax((1, 3)) / LARGEST).clamp(min=2.0**-100).bfloat16().float()
+    values = saturate(blocks / scales[:, None, :, None])
     return Scaled.from_blocks(values.view(padded.shape)[:rows, :inputs], scales)
 
 
@@ -129,6 +150,11 @@ Join = Callable[[list[torch.Tensor]], torch.Tensor]
 def keeps_fp8(device: torch.device) -> bool:
     """A CPU would spend longer widening weights than multiplying by them, so it does that once."""
     return device.type == "cuda"
+
+
+def rounds_activations(device: torch.device, dtype: torch.dtype) -> bool:
+    """Float32 is for checking results, so it stays unrounded."""
+    return gpu_of(device).runs_gluon and dtype.itemsize == 2
 
 
 def interleave(parts: list[torch.Tensor]) -> torch.Tensor:
@@ -143,6 +169,11 @@ class WeightLoader:
 
     def __init__(self, weights: Weights, quantization: Quantization | None) -> None:
         self.weights, self._quantization = weights, quantization
+
+    def norm_for(self, width: int) -> Callable[[torch.Tensor, torch.Tensor, float], torch.Tensor]:
+        """The RMS norm to put before projections. It also rounds to FP8, if they will want that."""
+        rounds = self._quantization and rounds_activations(self.weights.device, self.weights.dtype)
+        return norm_and_round if rounds and width % BLOCK == 0 else rms_norm
 
     def read(self, outputs: dict[str, int], inputs: int, join: Join) -> Weight:
         """`outputs` has each module's name and width."""
@@ -168,7 +199,7 @@ class WeightLoader:
                 self._join([part(expert, index) for index in range(len(kinds))], interleave)
                 for expert in range(count)
             ]
-            return self._finish(self._join(experts, torch.cat), prefix)
+            return self._finish(self._join(experts, torch.cat), prefix, count)
 
         gate_up = gather("gate_up_proj", ["gate_proj", "up_proj"], wide, hidden)
         return gate_up, gather("down_proj", ["down_proj"], hidden, wide)
@@ -205,13 +236,14 @@ class WeightLoader:
         dtype = self.weights.dtype
         return join([dequantize(*part, dtype) if isinstance(part, Scaled) else part for part in parts])
 
-    def _finish(self, part: Part, name: str) -> Weight:
+    def _finish(self, part: Part, name: str, experts: int = 1) -> Weight:
         if not isinstance(part, Scaled):
             return DenseWeight(part)
         if not (part.scales.abs() <= MAX_SCALE).all():
             raise StartupError(
                 f"The weights of {name} are too large or not finite. Download the model again."
             )
-        if keeps_fp8(self.weights.device):
-            return Fp8Weight(Fp8.of(*part, self.weights.dtype))
-        return DenseWeight(dequantize(*part, self.weights.dtype))
+        device, dtype = self.weights.device, self.weights.dtype
+        if rounds_activations(device, dtype) and (blocks := BlockFp8.of(*part, experts)):
+            return BlockFp8Weight(blocks)
+        return Fp8Weight(Fp8.of(*part, dtype)) if keeps_fp8(device) else DenseWeight(dequantize(*part, dtype))

@@ -34,12 +34,13 @@ class DecoderLayer:
         self.attention.load(loader, prefix)
         self._mlp_norm = loader.weights.get(f"{prefix}.post_attention_layernorm.weight", self._hidden)
         self.mlp.load(loader, prefix)
+        self._norm = loader.norm_for(self._hidden)
 
     def __call__(self, hidden: torch.Tensor, cache: KVCache, layout: Layout, angles: torch.Tensor) -> None:
         self.attention.add_to(
-            hidden, rms_norm(hidden, self._attention_norm, self._eps), cache, layout, angles
+            hidden, self._norm(hidden, self._attention_norm, self._eps), cache, layout, angles
         )
-        self.mlp.add_to(hidden, rms_norm(hidden, self._mlp_norm, self._eps), layout.slots)
+        self.mlp.add_to(hidden, self._norm(hidden, self._mlp_norm, self._eps), layout.slots)
 
 
 @dataclass(frozen=True)

@@ -83,6 +83,16 @@ def test_an_adapter_matches_peft_over_fp8_weights(tmp_path, monkeypatch):
     zoo.check(quantization="fp8")
 
 
+@pytest.mark.usefixtures("rounded_activations")
+def test_with_rounded_activations_adapters_apply_and_the_base_model_keeps_its_bits(tmp_path):
+    zoo = Zoo(tmp_path, configs={"plain": {}}, hidden_size=128, intermediate_size=128, head_dim=64)
+    settings = {"quantization": "fp8", "enable_prefix_caching": False}
+    wanted = {"logprobs": LogprobParams(top=3)}
+    beside = run(zoo.engine(**settings), zoo.jobs([None, "plain"], **wanted))
+    without = run(make_engine(zoo.folder, **settings), zoo.jobs([None] * 2, **wanted))
+    assert beside[0].logprobs == without[0].logprobs != beside[1].logprobs
+
+
 def test_an_adapter_matches_peft_over_biases(tmp_path):
     Zoo(tmp_path, "Llama", {"plain": {}}, attention_bias=True, mlp_bias=True).check()
 
