@@ -14,6 +14,8 @@ T = TypeVar("T")
 
 SEGMENT = 1024
 """Attention's softmax restarts at every multiple of this position. Changing it changes results' bits."""
+TILE_ROWS = 128
+"""A piece of a prefill chunk has at most this many tokens times query heads of one KV head."""
 
 
 class KVCache(NamedTuple):
@@ -21,7 +23,7 @@ class KVCache(NamedTuple):
 
     keys: torch.Tensor
     values: torch.Tensor
-    """Each is [blocks, KV heads, block size, head size], and always finite."""
+    """Each is [blocks, KV heads, block size, head size], and always finite. They may be unscaled E4M3."""
     block_table: torch.Tensor
     """int32 [slots, blocks a sequence]. Columns that have left the layer's window name any block."""
 

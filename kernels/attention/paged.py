@@ -1,7 +1,7 @@
 """Causal attention over the paged cache, with grouped queries and an optional sliding window.
 
 A token gets the same bits from the decode kernel and from the prefill kernel, in any chunk:
-`softmax` has the reasons.
+`softmax` has the reasons. These are the portable kernels. Hopper has its own for the usual shapes.
 """
 
 import math
@@ -9,6 +9,8 @@ import math
 import torch
 
 from tokenbus.kernels.attention import paged_ref
+from tokenbus.kernels.attention.hopper_decode import attend_spans, suits
+from tokenbus.kernels.attention.hopper_prefill import attend_tiles
 from tokenbus.kernels.attention.softmax import (
     attend_pages,
     describe_pages,
@@ -18,19 +20,19 @@ from tokenbus.kernels.attention.softmax import (
     merge_softmax,
 )
 from tokenbus.kernels.backend import follow_previous, gpu_of, tl, triton, with_reference
-from tokenbus.kernels.layout import SEGMENT, KVCache, Layout
+from tokenbus.kernels.layout import SEGMENT, TILE_ROWS, KVCache, Layout
 
 _DECODE_STAGES, _PREFILL_STAGES = 3, 4
 
 
 def _prefill_rows(head_size: int, dtype: torch.dtype) -> int:
     """More rows read each page less often, but must fit in shared memory: 99 KiB on the smallest GPUs."""
-    return 128 if head_size <= 128 and dtype.itemsize == 2 else 64
+    return TILE_ROWS if head_size <= 128 and dtype.itemsize == 2 else TILE_ROWS // 2
 
 
-def tokens_per_tile(group: int, head_size: int, dtype: torch.dtype) -> int:
+def tokens_per_tile(group: int) -> int:
     """The most tokens in one of `Layout.tiles`, for `group` query heads a KV head."""
-    return max(_prefill_rows(head_size, dtype) // group, 1)
+    return max(TILE_ROWS // group, 1)
 
 
 @triton.jit
@@ -128,14 +130,14 @@ def _prefill(
     WINDOW: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
-    """A program attends one tile for one KV head."""
+    """A program attends ROWS of one tile for one KV head."""
     follow_previous(CHAINED)
     kv_head, tile = tl.program_id(0), tl.program_id(1)
-    if tile < tl.load(sizes + 2):
-        first_row, length = tl.load(tiles + 2 * tile), tl.load(tiles + 2 * tile + 1)
+    first_row, length = tl.load(tiles + 2 * tile), tl.load(tiles + 2 * tile + 1)
+    if (tile < tl.load(sizes + 2)) & (tl.program_id(2) * ROWS < length * GROUP):
         first = tl.load(positions + first_row)
         blocks = block_table + tl.load(slots + first_row) * table_width
-        member, lane = tl.arange(0, ROWS), tl.arange(0, BLOCK)[None, :]
+        member, lane = tl.program_id(2) * ROWS + tl.arange(0, ROWS), tl.arange(0, BLOCK)[None, :]
         token = tl.minimum(member // GROUP, length - 1)
         row, head = (first_row + token).to(tl.int64)[:, None], (kv_head * GROUP + member % GROUP)[:, None]
         query = tl.load(qkv + (row * (GROUP + 2) * KV_HEADS + head) * SIZE + lane, lane < SIZE, 0.0)
@@ -171,6 +173,8 @@ def attention(qkv: torch.Tensor, cache: KVCache, layout: Layout, window: int) ->
     group, block = qkv.shape[1] // (kv_heads * size) - 2, triton.next_power_of_2(size)
     out = qkv.new_empty(len(qkv), group * kv_heads * size)
     scale, table = math.log2(math.e) / math.sqrt(size), cache.block_table
+    widens = cache.keys.dtype != qkv.dtype
+    on_hopper = gpu.runs_gluon and qkv.itemsize == 2 and not window and suits(cache, group)
 
     def common(*, trimmed: bool) -> tuple[object, ...]:
         pages = (describe_pages(part, trimmed=trimmed) for part in (cache.keys, cache.values))
@@ -178,16 +182,29 @@ def attention(qkv: torch.Tensor, cache: KVCache, layout: Layout, window: int) ->
 
     def options(least_rows: int, most_stages: int) -> dict[str, int]:
         rows = max(least_rows, triton.next_power_of_2(group))
-        stages = gpu.stages(most_stages, 2 * page * block * qkv.itemsize, rows * block * qkv.itemsize)
+        rows = 64 if rows == 32 else rows  # Triton would give each of two warps half of every row.
+        others = (rows + 2 * page * widens) * block * qkv.itemsize
+        stages = gpu.stages(most_stages, 2 * page * block * cache.keys.itemsize, others)
         sizes = {"GROUP": group, "KV_HEADS": kv_heads, "SIZE": size, "BLOCK": block, "PAGE": page}
         launch = {"num_warps": rows // 16, "num_stages": stages, **gpu.chained}
         return {"ROWS": rows, "SEGMENT": SEGMENT, "WINDOW": window, **sizes, **launch}
 
-    # The number of spans is known only on the device, so programs take more than one if they must.
-    programs = 2 * min(len(qkv), len(layout.arrivals)) + triton.cdiv(2 * gpu.multiprocessors, kv_heads)
-    scratch = (layout.spans, layout.partials, layout.arrivals)
-    _decode[(kv_heads, programs)](*common(trimmed=True), *scratch, **options(16, _DECODE_STAGES))
-    if layout.tiles is not None:
+    if on_hopper:
+        attend_spans(qkv, out, cache, layout, scale)
+    else:
+        # The number of spans is known only on the device, so programs take more than one if they must.
+        programs = 2 * min(len(qkv), len(layout.arrivals)) + triton.cdiv(2 * gpu.multiprocessors, kv_heads)
+        # Fewer rows take another instruction, for which Triton may order an FP8 page's lanes differently.
+        launch = options(64 if widens else 16, _DECODE_STAGES)
+        _decode[(kv_heads, programs)](
+            *common(trimmed=True), layout.spans, layout.partials, layout.arrivals, **launch
+        )
+    if layout.tiles is None:
+        return out
+    if on_hopper and not widens:
+        attend_tiles(qkv, out, cache, layout, scale)
+    else:
         launch = options(_prefill_rows(size, qkv.dtype), _PREFILL_STAGES)
-        _prefill[(kv_heads, len(layout.tiles))](*common(trimmed=False), layout.tiles, **launch)
+        grid = kv_heads, len(layout.tiles), triton.cdiv(TILE_ROWS, launch["ROWS"])
+        _prefill[grid](*common(trimmed=False), layout.tiles, **launch)
     return out

@@ -10,6 +10,7 @@ import torch
 from torch.nn import functional
 
 from tokenbus.kernels.backend import follow_previous, gpu_of, tl, triton, with_reference
+from tokenbus.kernels.gemm.fp8 import saturate
 from tokenbus.kernels.layout import KVCache, Layout
 
 
@@ -126,6 +127,8 @@ def _rope_and_store_ref(
     for part, new in ((cache.keys, keys), (cache.values, values)):
         rows = new.nan_to_num(0, 0, 0).view(-1, size)
         real = rows if rows.shape[0] == places.shape[0] else rows[: places.shape[0]]
+        if part.dtype != real.dtype:  # PyTorch cannot index into FP8
+            part, real = part.view(torch.int8), saturate(real).view(torch.int8)
         part.view(-1, size).index_copy_(0, places, real)
 
 

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from tokenbus.kernels.backend import INTERPRETED, TensorDescriptor, tl, triton
+from tokenbus.kernels.gemm.fp8 import widen_tile
 
 
 @triton.jit
@@ -90,7 +91,9 @@ def attend_pages(
         for page in range(first_page, end_page):
             at = (_block_at(blocks + tl.minimum(page, end_page - 1)) * KV_HEADS + kv_head) * PAGE
             unwanted = None if newest is None else tl.maximum(page * PAGE + PAGE - 1 - newest, 0)
-            scores = tl.dot(query, _load_page(keys, at, unwanted).T, input_precision="ieee")
+            scores = tl.dot(
+                query, widen_tile(_load_page(keys, at, unwanted), query.dtype).T, input_precision="ieee"
+            )
             if MASKED:
                 behind = query_positions[:, None] - (page * PAGE + tl.arange(0, PAGE))[None, :]
                 visible = behind >= 0
@@ -101,9 +104,8 @@ def attend_pages(
             shares = tl.exp2(tl.fma(scores, scale, -new_top[:, None]))
             decay = tl.exp2(top - new_top)
             weight = tl.fma(weight, decay, tl.sum(shares, 1))
-            total = tl.dot(
-                shares.to(query.dtype), _load_page(values, at, unwanted), total * decay[:, None], "ieee"
-            )
+            weighed = widen_tile(_load_page(values, at, unwanted), query.dtype)
+            total = tl.dot(shares.to(query.dtype), weighed, total * decay[:, None], "ieee")
             top = new_top
     return top, weight, total
 

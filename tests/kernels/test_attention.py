@@ -6,6 +6,8 @@ import torch
 from tests.kernels.test_layers import assert_close
 from tokenbus.kernels.attention.paged import attention, tokens_per_tile
 from tokenbus.kernels.attention.rope import HeadNorm, rope_and_store
+from tokenbus.kernels.attention.teams import form_teams
+from tokenbus.kernels.gemm.fp8 import saturate
 from tokenbus.kernels.layout import SEGMENT, KVCache, Layout
 
 SLOTS, LONGEST = 3, 2304
@@ -14,14 +16,15 @@ SLOTS, LONGEST = 3, 2304
 class Rig:
     """A cache of random keys and values, in shuffled blocks."""
 
-    def __init__(self, heads, kv_heads, size, page, device, dtype):
+    def __init__(
+        self, heads, kv_heads, size, page, device, dtype, cache_dtype=None, slots=SLOTS, longest=LONGEST
+    ):
         self.heads, self.kv_heads, self.size, self.page = heads, kv_heads, size, page
         self.device, self.dtype = device, dtype
-        blocks = SLOTS * LONGEST // page
-        self.table = torch.randperm(blocks, device=device).int().view(SLOTS, -1)
-        self.cache = KVCache(
-            *torch.randn(2, blocks, kv_heads, page, size, device=device, dtype=dtype), self.table
-        )
+        blocks = slots * longest // page
+        self.table = torch.randperm(blocks, device=device).int().view(slots, -1)
+        pages = torch.randn(2, blocks, kv_heads, page, size, device=device, dtype=dtype)
+        self.cache = KVCache(*pages.to(cache_dtype or dtype), self.table)
 
     def qkv(self, rows):
         return torch.randn(
@@ -36,7 +39,7 @@ class Rig:
         rows, tiles, most = (
             list(decodes),
             [],
-            tokens_per_tile(self.heads // self.kv_heads, self.size, self.dtype),
+            tokens_per_tile(self.heads // self.kv_heads),
         )
         spans = [(row, part) for row, (_, at) in enumerate(decodes) for part in range(at // SEGMENT + 1)]
         for slot, start, length in chunks:
@@ -80,7 +83,7 @@ def test_rope_and_the_cache_write_match_their_reference(size, rotates, normalize
 
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "size", "page", "window"),
-    [(4, 1, 128, 64, 0), (6, 2, 24, 128, 0), (1, 1, 32, 16, 100)],
+    [(4, 1, 128, 64, 0), (3, 1, 256, 64, 0), (6, 2, 24, 128, 0), (1, 1, 32, 16, 100)],
 )
 def test_attention_matches_its_reference_on_a_mixed_step(heads, kv_heads, size, page, window, device, dtype):
     rig = Rig(heads, kv_heads, size, page, device, dtype)
@@ -91,12 +94,79 @@ def test_attention_matches_its_reference_on_a_mixed_step(heads, kv_heads, size, 
     assert not layout.arrivals.any()
 
 
+def test_an_fp8_cache_saturates_and_is_read_as_its_reference_reads_it(fp8_device, half):
+    rig = Rig(4, 2, 32, 64, fp8_device, half, torch.float8_e4m3fn)
+    layout, qkv = rig.layout([(0, 1100)], [(1, 60, 9)]), rig.qkv(10)
+    qkv.copy_(saturate(qkv))  # the interpreter's rounding errs
+    qkv[0, -3:] = (
+        torch.tensor([1000, -1000, torch.inf]) if qkv.is_cuda else torch.tensor([448, -448, torch.inf])
+    )
+    exact = KVCache(rig.cache.keys.clone(), rig.cache.values.clone(), rig.table)
+    rope_and_store.kernel(qkv, rig.cache, layout, None, None)
+    rope_and_store.reference(qkv, exact, layout, None, None)
+    assert all(torch.equal(ours.float(), one.float()) for ours, one in zip(rig.cache, exact, strict=True))
+    ours = attention.kernel(qkv, rig.cache, layout, 0)
+    assert_close(ours, attention.reference(qkv.double(), exact, layout, 0))
+
+
+SHARING = [(0, 1023), (0, 1500), (1, 2100), (2, 2200), (2, 2201), (0, 1024)]
+
+
+def sharing_rig(heads, kv_heads, size, device, dtype):
+    """All three sequences share the first segment, and two also the second."""
+    rig = Rig(heads, kv_heads, size, 64, device, dtype)
+    rig.table[1:, :16], rig.table[2, 16:32] = rig.table[0, :16], rig.table[1, 16:32]
+    return rig
+
+
+def test_whole_segments_that_end_in_one_block_form_teams(device, half):
+    rig = sharing_rig(8, 2, 32, device, half)
+    layout = rig.layout(SHARING, padding=2)
+    teams, found = form_teams(layout, rig.table, 64, 8, 4), []
+    for (segment, size), first, *members in teams.table[: teams.length].tolist():
+        rows = [row for row, _ in members[:size]]
+        assert [layout.spans[span].tolist() for _, span in members[:size]] == [[row, segment] for row in rows]
+        assert tuple(first) == SHARING[rows[0]]
+        found.append((segment, rows))
+    lasts = [(at // SEGMENT, [row]) for row, (_, at) in enumerate(SHARING)]
+    assert sorted(found) == sorted([(0, [1, 2, 3, 4]), (0, [5]), (1, [2, 3, 4]), *lasts])
+
+
+@pytest.mark.parametrize(("heads", "kv_heads", "size"), [(32, 8, 128), (24, 4, 256), (24, 1, 64)])
+def test_a_row_has_the_same_bits_in_a_team_as_alone(heads, kv_heads, size, hopper, half):
+    rig = sharing_rig(heads, kv_heads, size, hopper, half)
+    layout, qkv = rig.layout(SHARING, padding=2), rig.qkv(8)
+    together, again = (attention(qkv, rig.cache, layout, 0)[:6] for _ in range(2))
+    assert_close(together, attention.reference(qkv.double(), rig.exact_cache(), layout, 0)[:6])
+    alone = [
+        attention(qkv[row : row + 1], rig.cache, rig.layout([one]), 0) for row, one in enumerate(SHARING)
+    ]
+    assert torch.equal(together, torch.cat(alone))
+    assert torch.equal(together, again)
+
+
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "size", "page", "window"),
-    [(32, 8, 128, 64, 0), (16, 8, 128, 128, 0), (9, 3, 64, 16, 0), (28, 4, 128, 64, 1100)],
+    [
+        (32, 8, 128, 64, 0),
+        (24, 4, 256, 64, 0),
+        (24, 4, 256, 32, 0),
+        (24, 1, 64, 64, 0),
+        (16, 8, 128, 128, 0),
+        (9, 3, 64, 16, 0),
+        (28, 4, 128, 64, 1100),
+    ],
 )
 def test_a_token_gets_the_same_bits_by_decode_and_in_any_chunk(heads, kv_heads, size, page, window, gpu):
-    rig = Rig(heads, kv_heads, size, page, gpu, torch.bfloat16)
+    assert_the_same_bits(Rig(heads, kv_heads, size, page, gpu, torch.bfloat16), window)
+
+
+@pytest.mark.parametrize(("heads", "kv_heads", "size"), [(32, 8, 128), (24, 4, 256)])
+def test_so_it_does_from_an_fp8_cache(heads, kv_heads, size, hopper):
+    assert_the_same_bits(Rig(heads, kv_heads, size, 64, hopper, torch.bfloat16, torch.float8_e4m3fn), 0)
+
+
+def assert_the_same_bits(rig, window):
     qkv = rig.qkv(LONGEST)
     whole = attention(qkv, rig.cache, rig.layout(chunks=[(1, 0, LONGEST)]), window)
     decoded = attention(qkv, rig.cache, rig.layout([(1, at) for at in range(LONGEST)]), window)

@@ -63,15 +63,13 @@ class StepRows(NamedTuple):
 
 
 class StepInputs:
-    def __init__(
-        self, shape: Shape, groups: int, limits: Limits, device: torch.device, dtype: torch.dtype
-    ) -> None:
+    def __init__(self, shape: Shape, groups: int, limits: Limits, device: torch.device) -> None:
         self.tokens = zeros((limits.slots, limits.max_model_len + 1 + limits.drafts), torch.int32, device)
         self.lengths = zeros([limits.slots], torch.int32, device)
         """How many of each slot's `tokens` are accepted. Drafts follow them."""
         self.block_tables = zeros((groups, limits.slots, limits.blocks_per_sequence), torch.int32, device)
         self._limits = limits
-        self._tile_tokens = tokens_per_tile(shape.heads // shape.kv_heads, shape.head_size, dtype)
+        self._tile_tokens = tokens_per_tile(shape.heads // shape.kv_heads)
         spans = limits.sample_rows + limits.decode_context // SEGMENT
         self._spans = zeros((spans, 2), torch.int32, device)
         self._partials = zeros((spans, shape.heads, shape.head_size + 4), torch.float32, device)

@@ -42,12 +42,14 @@ class Runner:
         graphs: Graphs,
         loras: LoraLayers | None = None,
         images: TileEncoder | None = None,
+        cache_dtype: torch.dtype | None = None,
     ) -> None:
         shape, device = model.shape, model.device
         self.model, self.limits, self.loras, self.images = model, limits, loras, images
+        self.cache_dtype = cache_dtype or model.dtype
         self.groups = CacheGroups(model.cache_specs)
         self.caches: list[KVCache] = []
-        self.inputs = StepInputs(shape, len(self.groups), limits, device, model.dtype)
+        self.inputs = StepInputs(shape, len(self.groups), limits, device)
         self.logits = zeros((limits.sample_rows, shape.vocab_size), model.logits_dtype, device)
         self.sample_ladder = graphs.ladder(limits.sample_rows)
         self._step_ladder = graphs.ladder(limits.step_tokens)
@@ -61,7 +63,7 @@ class Runner:
         """The layers that have the same index in their groups share one tensor of blocks."""
         model, groups, [spec, *_] = self.model, self.groups, self.groups.specs
         size = (2, blocks, spec.kv_heads, self.limits.block_size, spec.head_size)
-        pools = [zeros(size, model.dtype, model.device) for _ in range(groups.layers_per_group)]
+        pools = [zeros(size, self.cache_dtype, model.device) for _ in range(groups.layers_per_group)]
         tables = list(self.inputs.block_tables)
         self.caches = [
             KVCache(pools[index][0], pools[index][1], tables[group]) for group, index in groups.places

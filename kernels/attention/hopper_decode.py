@@ -1,0 +1,272 @@
+"""Decode attention for Hopper. A program attends one team's spans for one KV head.
+
+Its 64 rows are the team's members times their query heads. The last of a row's spans to finish merges them.
+"""
+
+from typing import Any
+
+import torch
+
+from tokenbus.kernels.attention.hopper_softmax import attend_segment, empty_softmax, rows_of
+from tokenbus.kernels.attention.softmax import finish_softmax, merge_softmax
+from tokenbus.kernels.attention.teams import form_teams
+from tokenbus.kernels.backend import GluonDescriptor, follow_previous, gl, gluon, gpu_of, hopper, triton
+from tokenbus.kernels.gemm.fp8 import widen_tile
+from tokenbus.kernels.layout import SEGMENT, KVCache, Layout
+from tokenbus.kernels.pipeline import (
+    barrier,
+    claim,
+    copy_tile,
+    indices,
+    new_ring,
+    product_layout,
+    publish,
+    receive,
+    release,
+    row_layout,
+    wait_until_free,
+)
+
+_SEGMENT = gl.constexpr(SEGMENT)
+# By head size and bytes a value. Where registers are limited, two programs share a multiprocessor.
+_BUDGETS = {
+    (64, 2): {"STAGES": 10, "CODE_STAGES": 0, "maxnreg": 128},
+    (128, 2): {"STAGES": 6, "CODE_STAGES": 0, "maxnreg": 128},
+    (256, 2): {"STAGES": 6, "CODE_STAGES": 0},
+    (128, 1): {"STAGES": 6, "CODE_STAGES": 12},
+    (256, 1): {"STAGES": 4, "CODE_STAGES": 4},
+}
+
+
+@gluon.jit
+def _team(teams: gl.tensor, index: gl.tensor, PAGE: gl.constexpr, GROUP: gl.constexpr) -> gl.tensor:
+    """Its entry, its segment, how far its position lies beyond the segment's first, and its number of pages.
+
+    The table is read from its end, so that the longest spans start first.
+    """
+    count, table = teams
+    team = table + (count - 1 - index) * 2 * (2 + 64 // GROUP)
+    segment = gl.load(team)
+    reach = gl.load(team + 3) - segment * _SEGMENT
+    return team, segment, reach, gl.minimum(reach, _SEGMENT - 1) // PAGE + 1
+
+
+@gluon.jit
+def _copy_pages(
+    ring: gl.tensor,
+    pages: gl.tensor,
+    teams: gl.tensor,
+    cache: gl.tensor,
+    block_table: gl.tensor,
+    table_width: gl.tensor,
+    GROUP: gl.constexpr,
+    KV_HEADS: gl.constexpr,
+    CHAINED: gl.constexpr,
+) -> None:
+    """What lies beyond the position is not read, as in `softmax._load_page`."""
+    PAGE: gl.constexpr = pages.shape[1]
+    turn = 0
+    for index in range(gl.program_id(1), teams[0], gl.num_programs(1)):
+        team, segment, reach, count = _team(teams, index, PAGE, GROUP)
+        blocks = block_table + gl.load(team + 2) * table_width + segment * (_SEGMENT // PAGE)
+        block = gl.load(blocks)
+        follow_previous(CHAINED)
+        for page in range(count):
+            at = (block * KV_HEADS + gl.program_id(0)) * PAGE
+            block = gl.load(blocks + gl.minimum(page + 1, count - 1))
+            shift = gl.minimum(gl.maximum(page * PAGE + PAGE - 1 - reach, 0), at)
+            for part in gl.static_range(2):
+                stage = claim(ring, turn + part, cache[part].block_type.nbytes)
+                buffer = pages.index(stage).reshape(cache[part].block_shape)
+                copy_tile(ring, stage, cache[part], (at - shift, shift, 0), buffer)
+            turn += 2
+
+
+@gluon.jit
+def _widen_pages(
+    ring: gl.tensor,
+    pages: gl.tensor,
+    code_ring: gl.tensor,
+    codes: gl.tensor,
+    teams: gl.tensor,
+    GROUP: gl.constexpr,
+) -> None:
+    """With an FP8 cache, a group of its own moves each page from the ring of codes to the usual one."""
+    PAGE: gl.constexpr = pages.shape[1]
+    turn = 0
+    for index in range(gl.program_id(1), teams[0], gl.num_programs(1)):
+        for _ in range(2 * _team(teams, index, PAGE, GROUP)[3]):
+            source = receive(code_ring, turn)
+            page = codes.index(source).load(row_layout(pages.shape[2]))
+            target = wait_until_free(ring, turn)
+            pages.index(target).store(widen_tile(page, pages.dtype))
+            publish(ring, target)
+            release(code_ring, source)
+            turn += 1
+
+
+@gluon.jit
+def _merge(
+    part: gl.tensor, segments: gl.tensor, lane: gl.tensor, STRIDE: gl.constexpr, SIZE: gl.constexpr
+) -> gl.tensor:
+    """Each row's result, from what its `segments` spans left from `part` on."""
+    top, weight, total = empty_softmax(SIZE, SIZE)
+    for segment in range(gl.max(segments, 0)):
+        at, left = part + segment * STRIDE, segment < segments
+        top, weight, total = merge_softmax(
+            top,
+            weight,
+            total,
+            gl.load(at + SIZE, left, -1e30, cache_modifier=".cg"),
+            gl.load(at + SIZE + 1, left, 0.0, cache_modifier=".cg"),
+            gl.load(at[:, None] + lane, left[:, None], 0.0, cache_modifier=".cg"),
+        )
+    return finish_softmax(weight, total)
+
+
+@gluon.jit
+def _attend_teams(
+    ring: gl.tensor,
+    pages: gl.tensor,
+    teams: gl.tensor,
+    buffers: gl.tensor,
+    positions: gl.tensor,
+    scale: gl.tensor,
+    GROUP: gl.constexpr,
+    KV_HEADS: gl.constexpr,
+    CHAINED: gl.constexpr,
+) -> None:
+    PAGE: gl.constexpr = pages.shape[1]
+    SIZE: gl.constexpr = pages.shape[2]
+    HEADS: gl.constexpr = GROUP * KV_HEADS
+    STRIDE: gl.constexpr = HEADS * (SIZE + 4)
+    qkv, out, partials, arrivals = buffers
+    query = gl.allocate_shared_memory(pages.dtype, [64, SIZE], pages.layout)
+    first_head, turn = gl.program_id(0) * GROUP, 0
+    for index in range(gl.program_id(1), teams[0], gl.num_programs(1)):
+        team, segment, reach, count = _team(teams, index, PAGE, GROUP)
+        filled = gl.load(team + 1) * GROUP
+        member, column = indices(64, SIZE, row_layout(SIZE))
+        heads = gl.load(team + 4 + member // GROUP * 2, member < filled, 0) * (HEADS + 2 * KV_HEADS)
+        follow_previous(CHAINED)
+        query.store(
+            gl.load(qkv + (heads + first_head + member % GROUP) * SIZE + column, member < filled, 0.0)
+        )
+        hopper.fence_async_shared()
+        # A team of several sees the whole of its segment, so its first member's position serves for all.
+        reaches = gl.zeros([64], gl.int32, rows_of(PAGE)) + reach
+        top, weight, total = attend_segment(ring, pages, turn, query, reaches, reach // PAGE, count, scale)
+        turn += 2 * count
+
+        place = gl.arange(0, 64, rows_of(SIZE))
+        lane = gl.arange(0, SIZE, gl.SliceLayout(0, product_layout(SIZE)))[None, :]
+        real, entry, head = place < filled, team + 4 + place // GROUP * 2, first_head + place % GROUP
+        row = gl.load(entry, real, 0)
+        target = out + (row * HEADS + head)[:, None] * SIZE + lane
+        if segment * _SEGMENT + reach < _SEGMENT:
+            gl.store(target, finish_softmax(weight, total), real[:, None])
+        else:
+            segments = gl.load(positions + row) // _SEGMENT + 1
+            part = partials + gl.load(entry + 1, real, 0).to(gl.int64) * STRIDE + head * (SIZE + 4)
+            gl.store(part[:, None] + lane, total, real[:, None])
+            gl.store(part + SIZE, top, real)
+            gl.store(part + SIZE + 1, weight, real)
+            barrier()
+            arrived = arrivals + row * HEADS + head
+            last = real & (gl.atomic_add(arrived, real.to(gl.int32), real) == segments - 1)
+            if gl.max(last.to(gl.int32), 0) > 0:
+                gl.store(arrived, 0, last)
+                merged = _merge(part - segment * STRIDE, gl.where(last, segments, 0), lane, STRIDE, SIZE)
+                gl.store(target, merged, last[:, None])
+
+
+@gluon.jit
+def _buffers(pages: gl.tensor, dtype: gl.constexpr, COUNT: gl.constexpr) -> gl.tensor:
+    shape: gl.constexpr = [COUNT, pages.block_shape[1], pages.block_shape[2]]
+    return gl.allocate_shared_memory(dtype, shape, gl.NVMMASharedLayout(128, dtype.primitive_bitwidth))
+
+
+@gluon.jit
+def _hopper_decode(
+    buffers: gl.tensor,
+    keys: gl.tensor,
+    values: gl.tensor,
+    block_table: gl.tensor,
+    table_width: gl.tensor,
+    positions: gl.tensor,
+    team_count: gl.tensor,
+    team_table: gl.tensor,
+    scale: gl.tensor,
+    GROUP: gl.constexpr,
+    KV_HEADS: gl.constexpr,
+    STAGES: gl.constexpr,
+    CODE_STAGES: gl.constexpr,
+    CHAINED: gl.constexpr,
+) -> None:
+    count = gl.load(team_count)
+    if gl.program_id(1) >= count:
+        follow_previous(CHAINED)  # with no team at all, this kernel must still end after the previous one
+        return
+    teams, cache = (count, team_table), (keys, values)
+    ring, pages = new_ring(STAGES, 1), _buffers(keys, buffers[0].dtype.element_ty, STAGES)
+    if CODE_STAGES == 0:
+        gl.warp_specialize(
+            [
+                (_attend_teams, (ring, pages, teams, buffers, positions, scale, GROUP, KV_HEADS, CHAINED)),
+                (
+                    _copy_pages,
+                    (ring, pages, teams, cache, block_table, table_width, GROUP, KV_HEADS, CHAINED),
+                ),
+            ],
+            worker_num_warps=[1],
+            worker_num_regs=[24],
+        )
+    else:
+        code_ring, codes = new_ring(CODE_STAGES, 1), _buffers(keys, keys.dtype, CODE_STAGES)
+        gl.warp_specialize(
+            [
+                (_attend_teams, (ring, pages, teams, buffers, positions, scale, GROUP, KV_HEADS, CHAINED)),
+                (_widen_pages, (ring, pages, code_ring, codes, teams, GROUP)),
+                (
+                    _copy_pages,
+                    (code_ring, codes, teams, cache, block_table, table_width, GROUP, KV_HEADS, CHAINED),
+                ),
+            ],
+            worker_num_warps=[4, 1],
+            worker_num_regs=[160, 24],
+        )
+
+
+def _describe(part: torch.Tensor) -> Any:
+    """[i, j] is row i + j."""
+    _, _, page, size = part.shape
+    shape, layout = [part.numel() // size, page, size], gl.NVMMASharedLayout(128, 8 * part.itemsize, rank=3)
+    return GluonDescriptor(part, shape, [size, size, 1], [1, page, size], layout)
+
+
+def suits(cache: KVCache, group: int) -> bool:
+    _, _, page, size = cache.keys.shape
+    return page == 64 and (size, cache.keys.itemsize) in _BUDGETS and group <= 64
+
+
+def attend_spans(qkv: torch.Tensor, out: torch.Tensor, cache: KVCache, layout: Layout, scale: float) -> None:
+    gpu, table, (_, kv_heads, page, size) = gpu_of(qkv.device), cache.block_table, cache.keys.shape
+    heads = out.shape[1] // size
+    teams = layout.once(form_teams, table, page, heads, 64 // (heads // kv_heads))
+    # The number of teams is known only on the device, so programs take more than one if they must.
+    programs = 2 * min(len(qkv), len(layout.arrivals)) + triton.cdiv(2 * gpu.multiprocessors, kv_heads)
+    _hopper_decode[(kv_heads, programs)](
+        (qkv, out, layout.partials, teams.arrivals),
+        _describe(cache.keys),
+        _describe(cache.values),
+        table,
+        table.stride(0),
+        layout.positions,
+        teams.length,
+        teams.table,
+        scale,
+        GROUP=heads // kv_heads,
+        KV_HEADS=kv_heads,
+        **_BUDGETS[size, cache.keys.itemsize],
+        **gpu.chained,
+    )
