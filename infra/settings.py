@@ -82,6 +82,10 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     quantization: Annotated[
         Literal["auto", "fp8"], "fp8 rounds weights to 8 bits as they load. auto follows the checkpoint."
     ] = "auto"
+    kv_cache_dtype: Annotated[
+        Literal["auto", "fp8"],
+        "fp8 keeps keys and values in 8 bits, at a cost in accuracy. auto follows --dtype.",
+    ] = "auto"
     max_num_seqs: Annotated[Positive | None, "The most samples that run at once. Default: by device."] = None
     max_num_batched_tokens: Annotated[Positive | None, "The most tokens in a step. Default: by device."] = (
         None

@@ -51,6 +51,8 @@ def check_model(settings: Settings, card: ModelCard, folder: Path) -> None:
         choose_definition(settings, folder, card.max_model_len)
     elif settings.quantization != "auto":
         raise StartupError("FP8 is supported only for models that generate. Leave out --quantization.")
+    elif settings.kv_cache_dtype != "auto":
+        raise StartupError("Only models that generate have a KV cache. Leave out --kv-cache-dtype.")
     elif settings.enable_lora:
         raise StartupError("Adapters are supported only for models that generate. Leave out --enable-lora.")
     else:
@@ -133,6 +135,7 @@ def _load_runner(
         graphs = Graphs(device, enabled=False)
         return Runner(network, limits, graphs), graphs
 
+    cache_dtype = _choose_cache_dtype(settings.kv_cache_dtype, model, dtype, device)
     adapters = AdapterCache(settings, model, dtype, device) if settings.enable_lora else None
     weights, graphs = (
         _weights(settings, folder, device, dtype),
@@ -143,7 +146,7 @@ def _load_runner(
         LoraLayers(model, limits, adapters, settings.max_loras, settings.max_lora_rank) if adapters else None
     )
     images = load_encoder(card.vision, folder, weights, graphs) if card.vision else None
-    return Runner(model, limits, graphs, loras, images), graphs
+    return Runner(model, limits, graphs, loras, images, cache_dtype), graphs
 
 
 def _weights(settings: Settings, folder: Path, device: torch.device, dtype: torch.dtype) -> Weights:
@@ -164,6 +167,19 @@ def _choose_dtype(name: str, model: Decoder | HfDefinition, device: torch.device
         return torch.float16 if model.stored_dtype == torch.float16 else torch.bfloat16
     # Where the processor must emulate bfloat16, float32 is several times faster.
     return torch.bfloat16 if model.stored_dtype == torch.bfloat16 and cpu_has_bfloat16() else torch.float32
+
+
+def _choose_cache_dtype(name: str, model: Decoder, dtype: torch.dtype, device: torch.device) -> torch.dtype:
+    if name == "auto":
+        return dtype
+    if device.type == "cuda" and (
+        torch.cuda.get_device_capability(device) < (8, 9) or model.shape.head_size % 16
+    ):
+        raise StartupError(
+            "An FP8 cache needs an Ada GPU or later, and a head size that is a multiple of 16. "
+            "Leave out --kv-cache-dtype."
+        )
+    return torch.float8_e4m3fn
 
 
 def _widths(model: Decoder) -> list[int]:

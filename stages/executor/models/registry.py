@@ -50,6 +50,7 @@ def choose_definition(settings: Settings, folder: Path, max_len: int) -> Decoder
     for flag, given in [
         ("--enable-lora", settings.enable_lora),
         ("--quantization", settings.quantization != "auto"),
+        ("--kv-cache-dtype", settings.kv_cache_dtype != "auto"),
     ]:
         if given:
             raise StartupError(f"{definition.name} runs from its transformers definition. Leave out {flag}.")

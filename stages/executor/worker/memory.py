@@ -94,7 +94,7 @@ def _blocks_for(runner: Runner, length: int) -> int:
 
 
 def _block_bytes(runner: Runner) -> int:
-    return runner.groups.values_per_token * runner.limits.block_size * runner.model.dtype.itemsize
+    return runner.groups.values_per_token * runner.limits.block_size * runner.cache_dtype.itemsize
 
 
 def _step_bytes(runner: Runner, settings: Settings) -> int:
@@ -102,6 +102,8 @@ def _step_bytes(runner: Runner, settings: Settings) -> int:
     model, limits, shape = runner.model, runner.limits, runner.model.shape
     heads = 2 * (shape.heads + shape.kv_heads) * shape.head_size
     row = (shape.hidden_size + shape.activations + heads) * model.dtype.itemsize
+    if isinstance(model, Decoder) and model.storage.quantization:  # copies that are rounded to FP8
+        row += shape.hidden_size + shape.activations
     if settings.enable_lora:  # gate and up in float32, and rows of the adapters' rank
         row += (2 * shape.activations + 16 * settings.max_lora_rank) * 4
     logits = (limits.sample_rows + 2 * PROMPT_ROWS_AT_ONCE) * shape.vocab_size * 4

@@ -4,6 +4,7 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from tests.stages.executor.checkpoints import (
     FP8,
@@ -57,7 +58,58 @@ def test_a_checkpoint_matches_transformers(name, either_form, tmp_path):
 def test_in_bfloat16_and_under_graphs_it_errs_by_rounding_only(name, tmp_path):
     family, changes = CHECKPOINTS[name]
     reference = save_checkpoint(tmp_path, family, fp8=True, **changes)
-    assert logprob_errors(tmp_path, reference, dtype="bfloat16", enforce_eager=False).median() < 0.05
+    bound = 0.15 if quantization.rounds_activations(torch.device(DEVICE), torch.bfloat16) else 0.05
+    assert logprob_errors(tmp_path, reference, dtype="bfloat16", enforce_eager=False).median() < bound
+
+
+def round_inputs(_, inputs):
+    blocks = inputs[0].unflatten(-1, (-1, 128))
+    scales = blocks.abs().amax(-1, keepdim=True) / 448
+    return ((blocks / scales).to(torch.float8_e4m3fn).float() * scales).flatten(-2)
+
+
+@pytest.mark.usefixtures("rounded_activations")
+def test_with_rounded_activations_it_matches_transformers_that_rounds_them(tmp_path):
+    """A last bit can tip a value to the next code, which later positions see. So this takes few."""
+    reference = save_checkpoint(tmp_path, "Llama", fp8=True, attention_bias=True, **WHOLE)
+    assert logprob_errors(tmp_path, reference, 4, 2).median() > 1e-2
+    for name, module in reference.named_modules():
+        if name.endswith("_proj"):
+            module.register_forward_pre_hook(round_inputs)
+    assert logprob_errors(tmp_path, reference, 4, 2).median() < 2e-4
+
+
+@pytest.mark.usefixtures("rounded_activations")
+@pytest.mark.parametrize(
+    ("name", "least", "most"),
+    [("ragged, with biases", 0, 2e-4), ("experts", 1e-2, 0.15), ("some modules skipped", 1e-2, 0.15)],
+)
+def test_activations_are_rounded_only_for_matrices_of_whole_blocks(name, least, most, tmp_path):
+    family, changes = CHECKPOINTS[name]
+    median = logprob_errors(tmp_path, save_checkpoint(tmp_path, family, fp8=True, **changes)).median()
+    assert least <= median < most
+
+
+def test_an_fp8_cache_matches_transformers_that_rounds_its_own(tmp_path):
+    def attend(module, query, key, value, *rest, **options):
+        rounded = (part.to(torch.float8_e4m3fn).float() for part in (key, value))
+        return sdpa_attention_forward(module, query, *rounded, *rest, **options)
+
+    reference = save_checkpoint(tmp_path, "Qwen3")
+    assert logprob_errors(tmp_path, reference, kv_cache_dtype="fp8").median() > 1e-2
+    transformers.AttentionInterface.register("fp8_cache", attend)
+    reference.set_attn_implementation("fp8_cache")
+    assert logprob_errors(tmp_path, reference, kv_cache_dtype="fp8").median() < 2e-4
+
+
+def test_an_fp8_cache_holds_twice_the_tokens(monkeypatch, tmp_path):
+    save_checkpoint(tmp_path, "Qwen3")
+    monkeypatch.setattr(memory, "available_bytes", lambda *_: 2**24)
+    monkeypatch.setattr(memory, "_step_bytes", lambda *_: 0)
+    settings = {"dtype": "bfloat16", "num_gpu_blocks_override": None, "enforce_eager": True}
+    engines = (make_engine(tmp_path, kv_cache_dtype=name, **settings) for name in ("auto", "fp8"))
+    wide, narrow = (engine.worker.runner.caches[0].keys for engine in engines)
+    assert (len(narrow), narrow.nbytes) == (2 * len(wide), wide.nbytes)
 
 
 @pytest.mark.parametrize("name", ["qwen3", "experts"])
@@ -99,7 +151,7 @@ def test_random_weights_follow_the_config(monkeypatch, tmp_path):
         sparse.attention.qkv.weight,
         sparse.mlp.down,
     ]
-    assert [isinstance(weight, quantization.Fp8Weight) for weight in weights] == [False, True, True, True]
+    assert [isinstance(weight, quantization.DenseWeight) for weight in weights] == [True, False, False, False]
 
 
 def test_only_the_rounded_model_must_fit_where_it_is_kept(either_form, monkeypatch, tmp_path):
