@@ -255,6 +255,8 @@ def attend_spans(qkv: torch.Tensor, out: torch.Tensor, cache: KVCache, layout: L
     teams = layout.once(form_teams, table, page, heads, 64 // (heads // kv_heads))
     # The number of teams is known only on the device, so programs take more than one if they must.
     programs = 2 * min(len(qkv), len(layout.arrivals)) + triton.cdiv(2 * gpu.multiprocessors, kv_heads)
+    if cache.keys.itemsize == 1:  # A program that widens is slow to start, so each takes many teams.
+        programs = max(gpu.multiprocessors // kv_heads, 1)
     _hopper_decode[(kv_heads, programs)](
         (qkv, out, layout.partials, teams.arrivals),
         _describe(cache.keys),

@@ -49,9 +49,8 @@ class BlockFp8(NamedTuple):
         pairs = scales.reshape(-1, BLOCK // 2, 2, scales.shape[1])
         if not (pairs == pairs[:, :1]).all():
             return None
-        return BlockFp8(
-            codes.contiguous().view(torch.float8_e4m3fn), pairs[:, :2].flatten(0, 2).T.contiguous()
-        )
+        kept = pairs[:, :2].flatten(0, 2).T.clone(memory_format=torch.contiguous_format)
+        return BlockFp8(codes.contiguous().view(torch.float8_e4m3fn), kept)
 
     @property
     def shape(self) -> tuple[int, ...]:

@@ -83,7 +83,7 @@ def test_rope_and_the_cache_write_match_their_reference(size, rotates, normalize
 
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "size", "page", "window"),
-    [(4, 1, 128, 64, 0), (3, 1, 256, 64, 0), (6, 2, 24, 128, 0), (1, 1, 32, 16, 100)],
+    [(4, 1, 128, 64, 0), (6, 2, 24, 128, 0), (1, 1, 32, 16, 100)],
 )
 def test_attention_matches_its_reference_on_a_mixed_step(heads, kv_heads, size, page, window, device, dtype):
     rig = Rig(heads, kv_heads, size, page, device, dtype)

@@ -64,6 +64,7 @@ def test_only_whole_blocks_with_shared_scales_take_this_form():
     assert torch.equal(
         BlockFp8.of(codes, scales).widen(torch.float32), dequantize(codes, scales, torch.float32)
     )
+    assert BlockFp8.of(codes[:, :128], scales[:, :1]).scales.stride() == (12, 1)  # as a descriptor needs
     assert BlockFp8.of(codes[:320], scales[:320]) is None
     assert BlockFp8.of(codes[:, :192], scales) is None
     assert BlockFp8.of(codes, scales, experts=2) is None

@@ -70,7 +70,9 @@ def round_inputs(_, inputs):
 
 @pytest.mark.usefixtures("rounded_activations")
 def test_with_rounded_activations_it_matches_transformers_that_rounds_them(tmp_path):
-    """A last bit can tip a value to the next code, which later positions see. So this takes few."""
+    """A small error can tip a value to the next code, and that tips more. So this takes few positions."""
+    if DEVICE == "cuda":
+        pytest.skip("tensor cores add FP8 products with too few bits to tip the same values")
     reference = save_checkpoint(tmp_path, "Llama", fp8=True, attention_bias=True, **WHOLE)
     assert logprob_errors(tmp_path, reference, 4, 2).median() > 1e-2
     for name, module in reference.named_modules():
