@@ -64,13 +64,7 @@ class StepRows(NamedTuple):
 
 class StepInputs:
     def __init__(
-        self,
-        shape: Shape,
-        groups: int,
-        limits: Limits,
-        device: torch.device,
-        dtype: torch.dtype,
-        block_pages: int = 1,
+        self, shape: Shape, groups: int, limits: Limits, device: torch.device, block_pages: int = 1
     ) -> None:
         """The block tables hold each block's number times `block_pages`."""
         self.tokens = zeros((limits.slots, limits.max_model_len + 1 + limits.drafts), torch.int32, device)
@@ -78,7 +72,7 @@ class StepInputs:
         """How many of each slot's `tokens` are accepted. Drafts follow them."""
         self.block_tables = zeros((groups, limits.slots, limits.blocks_per_sequence), torch.int32, device)
         self._limits, self._block_pages = limits, block_pages
-        self._tile_tokens = tokens_per_tile(shape.heads // shape.kv_heads, shape.head_size, dtype)
+        self._tile_tokens = tokens_per_tile(shape.heads // shape.kv_heads)
         spans = limits.sample_rows + limits.decode_context // SEGMENT
         self._spans = zeros((spans, 2), torch.int32, device)
         self._partials = zeros((spans, shape.heads, shape.head_size + 4), torch.float32, device)

@@ -45,16 +45,20 @@ class Runner:
         graphs: Graphs,
         loras: LoraLayers | None = None,
         images: TileEncoder | None = None,
+        cache_dtype: torch.dtype | None = None,
     ) -> None:
         shape, device = model.shape, model.device
         self.model, self.limits, self.loras, self.images = model, limits, loras, images
+        self.cache_dtype = cache_dtype or model.dtype
         self.groups = CacheGroups(model.cache_specs)
         self.states = (
-            RecurrentStates(self.groups, limits, device, model.dtype) if self.groups.states else None
+            RecurrentStates(self.groups, limits, device, model.dtype, self.cache_dtype)
+            if self.groups.states
+            else None
         )
         self.caches: list[KVCache | StateCache] = []
         block_pages = self.states.block_pages if self.states else 1
-        self.inputs = StepInputs(shape, len(self.groups), limits, device, model.dtype, block_pages)
+        self.inputs = StepInputs(shape, len(self.groups), limits, device, block_pages)
         self.logits = zeros((limits.sample_rows, shape.vocab_size), model.logits_dtype, device)
         self.sample_ladder = graphs.ladder(limits.sample_rows)
         self._step_ladder = graphs.ladder(limits.step_tokens)
@@ -74,7 +78,7 @@ class Runner:
             ]
             return
         size = (2, blocks, spec.kv_heads, self.limits.block_size, spec.head_size)
-        pools = [zeros(size, model.dtype, model.device) for _ in range(groups.layers_per_group)]
+        pools = [zeros(size, self.cache_dtype, model.device) for _ in range(groups.layers_per_group)]
         tables = list(self.inputs.block_tables)
         self.caches = [
             KVCache(pools[index][0], pools[index][1], tables[group]) for group, index in groups.places

@@ -18,12 +18,19 @@ from tokenbus.stages.executor.worker.inputs import StepRows
 
 
 class RecurrentStates:
-    def __init__(self, groups: CacheGroups, limits: Limits, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(
+        self,
+        groups: CacheGroups,
+        limits: Limits,
+        device: torch.device,
+        dtype: torch.dtype,
+        cache_dtype: torch.dtype,
+    ) -> None:
         [spec], [kv] = set(groups.states), set(groups.specs)
-        self._groups, self._limits, self._dtype = groups, limits, dtype
+        self._groups, self._limits, self._cache_dtype = groups, limits, cache_dtype
         self._record = record = Record.of(*spec, limits.drafts, dtype.itemsize)
         self._page = (kv.kv_heads, limits.block_size, kv.head_size)
-        page_bytes = int(np.prod(self._page)) * dtype.itemsize
+        page_bytes = int(np.prod(self._page)) * cache_dtype.itemsize
         self.block_pages = max(2 * len(groups.specs), -(-record.size // page_bytes))
         self.block_bytes = self.block_pages * page_bytes
         self.state_blocks = -(-len(groups.states) * record.key_heads // (self.block_bytes // record.size))
@@ -44,7 +51,7 @@ class RecurrentStates:
     def allocate(self, blocks: int, block_table: torch.Tensor) -> tuple[list[KVCache], list[StateCache]]:
         """The views of the attention layers, and of the recurrent ones."""
         self._blocks = zeros((blocks, self.block_bytes), torch.uint8, block_table.device)
-        pages, record = self._blocks.view(self._dtype).view(-1, *self._page), self._record
+        pages, record = self._blocks.view(self._cache_dtype).view(-1, *self._page), self._record
         starts = range(0, 2 * len(self._groups.specs), 2)
         firsts = range(0, len(self._groups.states) * record.key_heads, record.key_heads)
         # Each view leaves out the same number of pages, so that keys and values have one shape.

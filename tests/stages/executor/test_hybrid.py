@@ -51,6 +51,14 @@ def test_a_sample_is_the_same_however_it_was_scheduled(settings, evidence, folde
     assert all(getattr(engine.stats(), counter) > 0 for counter in evidence)
 
 
+def test_an_fp8_cache_shares_its_blocks_with_states_too(folder, alone):
+    roomy = run(make_engine(folder, MARKERS, kv_cache_dtype="fp8"), varied_jobs()[:4])
+    chunked = make_engine(folder, MARKERS, kv_cache_dtype="fp8", max_num_batched_tokens=23)
+    for result, expected, unrounded in zip(run(chunked, varied_jobs()[:4]), roomy, alone, strict=False):
+        assert logprobs_of(result) == same_bits(logprobs_of(expected))
+        assert 0 < abs(logprobs_of(result)[0] - logprobs_of(unrounded)[0]) < 1
+
+
 def test_scoring_a_reply_gives_the_bits_that_sampling_it_gave(engine, alone):
     prompt, reply = varied_jobs()[0].input_ids, alone[0]
     [scored] = run(
