@@ -5,7 +5,9 @@ not looked at, since that would cost time for each token: a bad row fails its ow
 """
 
 import re
+from functools import cache
 from itertools import chain
+from typing import get_args
 
 import msgspec
 
@@ -24,6 +26,7 @@ KEY = re.compile(r"[0-9A-Za-z_-]{1,64}")
 """The strings that are safe as part of a subject."""
 LATEST_TIME = 1e11
 
+_NUMBERS = (int, float)
 _LARGE = 1e30
 """Large, but finite as a float32."""
 _RANGES: dict[str, tuple[float, float]] = {
@@ -81,23 +84,36 @@ def _are_below(ids: list[int], size: int) -> bool:
 
 
 def _flaw_within(record: msgspec.Struct) -> str | None:
-    for name in record.__struct_fields__:
+    ranged, nested = _fields_to_check(type(record))
+    for name, low, high in ranged:
+        if isinstance(value := getattr(record, name), _NUMBERS) and not low <= value <= high:
+            return f"its `{name}` is {value}"
+    for name in nested:
         value = getattr(record, name)
-        if isinstance(value, int | float):
-            if (bounds := _RANGES.get(name)) and not bounds[0] <= value <= bounds[1]:
-                return f"its `{name}` is {value}"
-        elif isinstance(value, msgspec.Struct):
-            if flaw := _flaw_within(value):
+        for one in value if isinstance(value, list) else (value,):
+            if isinstance(one, msgspec.Struct) and (flaw := _flaw_within(one)):
                 return flaw
-        elif value and isinstance(value, list) and isinstance(value[0], msgspec.Struct):
-            records = (one for one in value if isinstance(one, msgspec.Struct))
-            if flaw := next(filter(None, map(_flaw_within, records)), None):
-                return flaw
-    if isinstance(record, BaseReq | TurnRecord) and not all(map(KEY.fullmatch, (record.rid, record.route))):
+    if isinstance(record, (BaseReq, TurnRecord)) and not all(map(KEY.fullmatch, (record.rid, record.route))):
         return "its id or route is no key"
     if (tenant := getattr(record, "tenant", "")) and not KEY.fullmatch(tenant):
         return "its tenant is no key"
     return None if _agrees(record) else f"the fields of a {type(record).__name__} disagree"
+
+
+@cache
+def _fields_to_check(kind: type[msgspec.Struct]) -> tuple[list[tuple[str, float, float]], list[str]]:
+    """A type's fields that have a range, and those that may hold a record or a list of records."""
+    fields = msgspec.structs.fields(kind)
+    return (
+        [(field.name, *_RANGES[field.name]) for field in fields if field.name in _RANGES],
+        [field.name for field in fields if _holds_records(field.type)],
+    )
+
+
+def _holds_records(annotation: object) -> bool:
+    if isinstance(annotation, type) and issubclass(annotation, msgspec.Struct):
+        return True
+    return any(map(_holds_records, get_args(annotation)))
 
 
 def _agrees(record: msgspec.Struct) -> bool:

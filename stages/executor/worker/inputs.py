@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -115,7 +116,7 @@ class StepInputs:
         """The positions of sampled rows, and decode attention's spans, are left to `place_rows`."""
         self._update_tables(plan, admitted)
         chunks = plan.decodes + plan.prefills
-        slots, starts, lengths, samples, _ = np.array(chunks, np.int32).reshape(-1, len(Chunk._fields)).T
+        slots, starts, lengths, samples, _ = _columns(chunks, len(Chunk._fields))
         first_rows, chunk_of, within = _expand(lengths)
         row_slots, positions = slots[chunk_of], starts[chunk_of] + within
         self._put("slots", row_slots, -1)
@@ -151,7 +152,7 @@ class StepInputs:
         for state in admitted:
             tokens = np.array(state.job.input_ids + state.output, np.int32)
             upload_into(self.tokens[state.slot, : len(tokens)], tokens)
-        _scatter(self.lengths, [(state.slot, state.prompt_len + len(state.output)) for state in admitted])
+            self.lengths[state.slot].fill_(len(tokens))
         _scatter(self.block_tables, plan.new_blocks)
 
     def _cut_tiles(self, first_rows: Ints, lengths: Ints, positions: Ints) -> Ints:
@@ -177,8 +178,13 @@ def _expand(counts: Ints) -> tuple[Ints, Ints, Ints]:
     return firsts, groups, np.arange(len(groups), dtype=np.int32) - firsts[groups]
 
 
+def _columns(rows: Sequence[tuple[int, ...]], width: int) -> Ints:
+    """`np.array` is many times slower on named tuples."""
+    return np.fromiter(chain.from_iterable(rows), np.int32, len(rows) * width).reshape(-1, width).T
+
+
 def _scatter(table: torch.Tensor, changes: Sequence[tuple[int, ...]]) -> None:
     """Each change is an index, and then its value."""
     if changes:
-        *index, values = upload(changes, table.device).T
+        *index, values = upload(_columns(changes, len(changes[0])), table.device)
         table[tuple(index)] = values
