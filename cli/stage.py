@@ -56,10 +56,11 @@ def run_stage(stage: Stage, settings: Settings) -> None:
         uvloop.run(_join(settings, {}))
         listener = gateway_listener(settings)
         # With API keys it is likely one replica of many, whose log others read. Its inspector stays closed.
+        notes = []
         if REPLICA not in os.environ and not settings.api_key:
             settings = with_inspector_key(settings)
-            print(f"Watch it: {inspector_link(settings)}", flush=True)
-        run(settings, listener, partial(_ready, stage))
+            notes.append(f"Watch it: {inspector_link(settings)}")
+        run(settings, listener, partial(_ready, stage, *notes))
     elif stage == "executor":
         _run_executor(settings)
     else:
@@ -160,9 +161,9 @@ def _progress(text: str) -> None:
         print(text, flush=True)
 
 
-def _ready(stage: Stage) -> None:
+def _ready(stage: Stage, *notes: str) -> None:
     # A full collection would otherwise walk all that start-up made, and stall every stream meanwhile.
     gc.collect()
     gc.freeze()
     if not report("ready"):
-        print(f"The {stage} is ready.", flush=True)
+        print(f"The {stage} is ready.", *notes, sep="\n", flush=True)

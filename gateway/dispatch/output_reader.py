@@ -212,6 +212,8 @@ class OutputReader:
                 state.position = max(state.position, transcript.end + 1)
         if shelved.has_ended and not state.ended:
             state.fail(DISCARDED)
+        elif (outcome := state.record.outcome) and (outcome.last_position or log_start) < log_start:
+            catch_up.gap = DISCARDED  # Its end has left the log, and has not reached the archive.
         # The archiver would have saved any row that the log has discarded. If not, a gap will show.
         state.position = max(state.position, log_start)
 

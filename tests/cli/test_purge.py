@@ -71,7 +71,8 @@ def test_tail_follows_one_request_by_its_label_even_before_it_comes(tiny):
 def test_a_prompt_is_gone_from_the_disk_and_the_server_goes_on(tiny):
     secret = secrets.token_hex(8)
     reply = complete(tiny, secret, stop=secret, echo=True, resumable=True).json()
-    assert complete(tiny, secret * 80_000).status_code == 400  # too large for a message, so an object
+    large = {"input": "Hi", "max_output_tokens": 16, "chat_template_kwargs": {"unused": secret * 80_000}}
+    tiny.http.post("/v1/responses", json=large).raise_for_status()  # too large for a message, so an object
     session = tiny.http.post("/open_session", json={"capacity_of_str_len": 100}).json()
     turn = {"text": secret, "session_params": {"id": session}, "sampling_params": {"max_new_tokens": 2}}
     tiny.http.post("/generate", json=turn).raise_for_status()

@@ -123,6 +123,11 @@ async def test_garbage_on_each_subject_of_a_running_server_is_counted(tiny, scen
         "sessions": (real["sessions", "SessionRecord"][0], partial(http.post, "/generate", json=turn)),
         "labels": (f"labels.{label_key('lost')}", partial(http.post, "/abort_request", json={"rid": "lost"})),
         "responses": (f"responses.{rid}", partial(http.get, f"/v1/responses/resp_{rid}")),
+        "checkpoints": (f"checkpoints.{rid}-input", partial(http.get, f"/v1/responses/resp_{rid}")),
+        **{
+            shelf: (f"{shelf}.{'0' * 24}", partial(http.get, f"/v1/streams/resp_{'0' * 24}"))
+            for shelf in ("ongoing", "results", "transcripts")
+        },
         "prompts": (f"prompts.{prompts_of}", partial(http.get, f"/ui/api/request?id={prompts_of}")),
         "records": (f"records.{rid}", partial(http.get, f"/v1/streams/resp_{rid}")),
     }

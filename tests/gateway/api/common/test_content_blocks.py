@@ -12,6 +12,7 @@ from tests.gateway.stand import CRASH, STOP
 from tests.support.servers import eventually
 from tokenbus.gateway.dispatch.state import STREAM_BUFFER_TOKENS
 from tokenbus.infra.bus import TEXT
+from tokenbus.infra.bus.streams import ONGOING
 from tokenbus.schemas.control import AbortReq
 from tokenbus.schemas.outputs import Extras, Finish, ToolCallDelta
 
@@ -132,6 +133,9 @@ async def test_how_a_stored_response_can_end(stand):
     await stand.say(request, (0, 0, "A", STOP))
     await gateway.has("requests", 0)
     await stand.bus.link.js.purge_stream(stand.bus.streams.stream(TEXT))
+    with pytest.raises(openai.NotFoundError, match="has expired"):  # No archiver has saved its rows.
+        await responses.retrieve(receipt.id)
+    await stand.bus.link.js.purge_stream(stand.bus.streams.stream(ONGOING))
     for stream in (False, True):
         with pytest.raises(openai.NotFoundError, match="has expired"):
             await responses.retrieve(receipt.id, stream=stream)

@@ -132,7 +132,7 @@ async def test_a_key_does_not_wait_for_the_jobs_of_another(fleet, sizes, priorit
     flood = long_jobs(100, max_tokens=100, priority=priority, tenant="a")
     others = [job(2, tenant="b", subqueue=1) for _ in range(3)]
     await send(fleet, flood)
-    await fleet.join(pace=0.05, **sizes)
+    await fleet.join(pace=0.2, **sizes)
     await advance(fleet, flood[:2])
     await send(fleet, others)
     await eventually(lambda: all(reply.finish for reply in fleet.of(*others)))
