@@ -26,7 +26,9 @@ except ImportError as error:  # Triton is built for Linux only. Elsewhere the re
     triton = tl = TensorDescriptor = MagicMock()
 
 GLUON_RELEASES = ("3.6.", "3.7.", "3.8.", "3.9.")
-"""Gluon's interface still changes. Under any other release of Triton, the portable kernels run."""
+"""The releases of Triton whose Gluon compiles our kernels. Its interface still changes."""
+PROVEN_RELEASES = ("3.6.",)
+"""Those under which Gluon's kernels have passed their tests on a GPU. Compiling proves too little."""
 HAS_GLUON = TRITON_ERROR is None and triton.__version__.startswith(GLUON_RELEASES)
 if HAS_GLUON:
     from triton.experimental import gluon
@@ -99,7 +101,7 @@ def gpu_of(device: torch.device) -> Gpu:
     if device.type != "cuda":  # Triton's interpreter
         return Gpu(multiprocessors=4, shared_memory=227 * 1024, chains_launches=False)
     card: Any = torch.cuda.get_device_properties(device)
-    runs_gluon = HAS_GLUON and card.major == 9
+    runs_gluon = card.major == 9 and triton.__version__.startswith(PROVEN_RELEASES)
     return Gpu(card.multi_processor_count, card.shared_memory_per_block_optin, card.major >= 9, runs_gluon)
 
 
