@@ -17,7 +17,7 @@ from tokenbus.infra.errors import StartupError
 from tokenbus.infra.settings import Settings
 
 TIMEOUT = 5.0
-GONE = ("not found", "no message found", "eof")
+GONE = ("not found", "no message found", "deleted message", "eof")
 """How the broker's versions say that there is no such message."""
 
 

@@ -75,9 +75,16 @@ class QueueRepair:
         if self._doubtful_to:
             # The broker does not say which messages have a lease, but none before the oldest does.
             settled = _ack_floor(info) if info.num_ack_pending else _delivered(info)
-            await self._delete_up_to(min(settled, self._doubtful_to))
+            await self._delete_up_to(min(settled, self._doubtful_to), self._subject)
             if settled >= self._doubtful_to:
+                # 2.9.10 can lose track of a subject's first message, when a later one is deleted before it.
+                if await self._count() > (info.num_pending or 0) + (info.num_ack_pending or 0):
+                    await self._delete_up_to(self._doubtful_to, ">")
                 self._doubtful_to = 0
+
+    async def _count(self) -> int:
+        info = await self._link.js.stream_info(self._stream, subjects_filter=self._subject)
+        return (info.state.subjects or {}).get(self._subject, 0)
 
     async def _clear_leases(self, info: api.ConsumerInfo) -> None:
         """Acknowledging a deleted message again clears its lease, and harms nothing."""
@@ -89,12 +96,11 @@ class QueueRepair:
             if _ack_floor(info) < position <= _delivered(info):
                 await self._link.tell(f"$JS.ACK.{self._stream}.{self._consumer}.1.{position}.0.0.0")
 
-    async def _delete_up_to(self, last: int) -> None:
+    async def _delete_up_to(self, last: int, among: str) -> None:
+        """Delete the subqueue's messages. They are looked for `among` a subject or a wildcard."""
         position = 0
-        while position < last and (
-            message := await self._link.next_of(self._stream, self._subject, position)
-        ):
-            if (position := message.seq or last + 1) <= last:
+        while position < last and (message := await self._link.next_of(self._stream, among, position)):
+            if (position := message.seq or last + 1) <= last and message.subject == self._subject:
                 # The reply is an error if another process was quicker.
                 request = json.dumps({"seq": position, "no_erase": True}).encode()
                 await self._link.nc.request(f"$JS.API.STREAM.MSG.DELETE.{self._stream}", request, API_TIMEOUT)

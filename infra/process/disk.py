@@ -14,6 +14,8 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+from tokenbus.infra.process.block_index import note_erasures
+
 STORE = "jetstream"
 STREAMS = Path(STORE, "$G", "streams")
 STOP_BELOW = 8 * 2**20
@@ -121,7 +123,7 @@ def _back_up_indexes(folder: Path) -> set[Path]:
 
 
 def mend_streams(folder: Path) -> None:
-    """Undo what failed writes have done to the files of a broker that is not running."""
+    """Undo what crashes and failed writes have done to the files of a broker that is not running."""
     for stream in (folder / STREAMS).glob("*"):
         with suppress(OSError, IndexError):
             *earlier, last = _blocks(stream)
@@ -134,6 +136,9 @@ def mend_streams(folder: Path) -> None:
             if begun and earlier and _index_and_backup(earlier[-1])[0].exists():
                 last.unlink()
                 index.unlink(missing_ok=True)
+        for block in _blocks(stream):
+            with suppress(OSError, ValueError):  # The broker builds an index that it cannot read anew.
+                note_erasures(block)
 
 
 def _remove_backups(stream: Path) -> None:

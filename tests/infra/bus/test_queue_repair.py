@@ -120,3 +120,19 @@ async def test_no_job_is_skipped_after_a_queue_has_lost_its_end(crash, subqueues
 async def finish_one(bus, subqueue):
     await bus.send(job(subqueue=subqueue))
     await finish(*await deliver(bus, 1, subqueue))
+
+
+async def test_a_finished_job_is_deleted_even_if_the_broker_no_longer_finds_it_by_its_subject(crash):
+    bus = crash.bus
+    await open_subqueues(bus.link, 2)
+    for subqueue in (0, 0, 0, 1):
+        await bus.send(job(subqueue=subqueue))
+    await crash.save()
+    first, second, third = await deliver(bus, 3)
+    await finish(second)
+    await crash.revert()
+    for delivery, left in ((third, [1, 2, 4]), (first, [2, 4])):
+        await finish(delivery)
+        await eventually(lambda left=left: holds(bus, left))
+    async with running(queue_repair.QueueRepair(bus.link, JOBS).run()):
+        await eventually(lambda: holds(bus, [4]), 10)
