@@ -46,6 +46,13 @@ class Transcript(BaseReq, frozen=True, kw_only=True, tag="Transcript"):
 class EraseReq(BaseReq, frozen=True, kw_only=True, tag="EraseReq"):
     """Asks the archiver to erase a request's prompt and output. It is deleted once that is done."""
 
+    record: RequestRecord
+    """Without its content. Its log may have discarded the record by the time that the order is read."""
+
+
+class ErasureNote(BaseReq, frozen=True, kw_only=True, tag="ErasureNote"):
+    """Follows an `EraseReq` for half a minute, in which the archiver erases whatever is written late."""
+
 
 class Part(Message, frozen=True, kw_only=True, tag="Part"):
     """A slice of an archived message that is too large for the broker. All are on its subject, in order."""

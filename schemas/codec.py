@@ -3,7 +3,7 @@
 import msgspec
 
 from tokenbus.schemas.adapters import AdapterOrder, AdapterSet
-from tokenbus.schemas.archive import ArchiveEntry, EraseReq, Part, Transcript
+from tokenbus.schemas.archive import ArchiveEntry, EraseReq, ErasureNote, Part, Transcript
 from tokenbus.schemas.base import FORMAT_VERSION, Message
 from tokenbus.schemas.control import AbortReq, Claim, ClaimVerdict, EndThinkingReq, HolderNote, StopReq
 from tokenbus.schemas.conversations import (
@@ -83,6 +83,7 @@ _decoder: msgspec.msgpack.Decoder[Message] = msgspec.msgpack.Decoder(
     | ArchiveEntry
     | Transcript
     | EraseReq
+    | ErasureNote
     | Part
     | Sealed
     | RouteLease

@@ -6,14 +6,22 @@ gets only that.
 
 from msgspec.structs import replace
 
-from tokenbus.schemas.archive import EraseReq
+from tokenbus.schemas.archive import EraseReq, ErasureNote
 from tokenbus.schemas.base import BaseReq, Failure
 from tokenbus.schemas.control import AbortReq, ClaimVerdict, EndThinkingReq, HolderNote
 from tokenbus.schemas.conversations import ResponseDeletion
 from tokenbus.schemas.records import LabelRecord, RequestRecord
 from tokenbus.schemas.requests import GenerateOptions
 
-WITHOUT_CONTENT = (ClaimVerdict, EndThinkingReq, EraseReq, HolderNote, LabelRecord, ResponseDeletion)
+WITHOUT_CONTENT = (
+    ClaimVerdict,
+    EndThinkingReq,
+    EraseReq,
+    ErasureNote,
+    HolderNote,
+    LabelRecord,
+    ResponseDeletion,
+)
 """The messages about a request that say nothing of its prompt or output."""
 
 ERASED = Failure(message="The request's prompt and output have been erased.", status=410, code="erased")

@@ -1,5 +1,8 @@
 """Watches how full the streams are: whether they can take new work, and which requests they will soon forget.
 
+Among several API keys, the first two thirds of a queue or shelf go to whoever comes. Beyond that, a key is
+refused once it holds more than an equal share of the last third, so there is room left for every other.
+
 Images have backpressure of their own. None of it costs a running request anything.
 """
 
@@ -8,10 +11,13 @@ import math
 import time
 from collections import deque
 from collections.abc import Callable
+from typing import NamedTuple
 
+from tokenbus.gateway.dispatch import holdings
 from tokenbus.gateway.dispatch.state import ReqState
 from tokenbus.gateway.errors import BROKER_AWAY, ApiError
 from tokenbus.infra.bus import Bus, notices
+from tokenbus.infra.bus.archive import saved_up_to
 from tokenbus.infra.bus.outbox import MAX_PENDING
 from tokenbus.infra.bus.reads import share_of_limit, stream_info
 from tokenbus.infra.bus.snapshots import INPUTS
@@ -26,6 +32,7 @@ from tokenbus.infra.bus.streams import (
     SAMPLED,
     TEXT,
     TOKENS,
+    Queue,
     Stream,
 )
 from tokenbus.schemas.archive import CHECKPOINT_SHARE
@@ -42,6 +49,19 @@ WATCHED = (SAMPLED, TOKENS, *READ_BACK, *QUEUES, ONGOING, CHECKPOINTS, RESULTS)
 LOG_SHARE = 0.75
 """How much of a log may be unread, and how full a shelf may be. The rest is for finishing in."""
 QUEUE_SHARE = 0.9
+FULL_AT: dict[Stream, float] = {
+    **dict.fromkeys(QUEUES, QUEUE_SHARE),
+    **dict.fromkeys((ONGOING, CHECKPOINTS, RESULTS), LOG_SHARE),
+}
+NEEDS: dict[Lifetime, tuple[Stream, ...]] = {
+    "plain": (),
+    "resumable": (ONGOING, CHECKPOINTS),
+    "background": (ONGOING, CHECKPOINTS, RESULTS),
+}
+"""The shelves that must have room for a request."""
+OPEN_SHARE = 2 / 3
+REMEASURE_SECONDS, REMEASURE_CHANGE = 30.0, 0.01
+"""The keys' parts of a stream are estimated again after this long, or this change in how full it is."""
 LAG_SECONDS = 2.0
 """A stage is behind only if it has not read what was there this long ago. Its heartbeats lag too."""
 FAST_POLL = 0.2
@@ -63,17 +83,28 @@ STORE_SHARE = 0.75
 """The share of the Object Store for tiles. The rest is for what is too large for a message."""
 
 
+class _Heavy(NamedTuple):
+    """Who is over their share of a stream, and when and at what filling that was measured."""
+
+    holders: set[int | str]
+    """Subqueues of a queue, or tenants of a shelf."""
+    time: float
+    held: float
+
+
 class Admission:
-    def __init__(self, bus: Bus) -> None:
-        self._bus = bus
+    def __init__(self, bus: Bus, subqueues: int) -> None:
+        self._bus, self._subqueues = bus, subqueues
         self.log_ends: dict[str, int] = {}
         """Each log's last position at the latest poll. Records share the dict, so it is never changed."""
         self.text_start = 0
         self.poll_interval = notices.INTERVAL
-        self._full = False
-        self._full_shelves: set[Stream] = set()
+        self._behind = False
+        self._held: dict[Stream, float] = dict.fromkeys(FULL_AT, 0.0)
+        """How full each queue and shelf is."""
+        self._heavy: dict[Stream, _Heavy] = {}
         self._read_to: dict[tuple[Stream, int], int] = {}
-        """By log and partition, where its stage was last heard to be."""
+        """By log and partition, where its stage was last heard to be. The text log's is the archiver."""
         self._polls: deque[tuple[float, dict[str, int]]] = deque()
         """The logs' ends, back to the last poll that is LAG_SECONDS old."""
         self._aging_before: dict[str, float] = {}
@@ -92,12 +123,14 @@ class Admission:
         while not self._bus.connected and time.monotonic() < deadline:  # noqa: ASYNC110 (nats-py has no event)
             await asyncio.sleep(0.02)
 
-    def check(self, lifetime: Lifetime) -> None:
+    def check(self, lifetime: Lifetime, subqueue: int, tenant: str) -> None:
         if self.stuck or not self._bus.connected:
             raise ApiError(BROKER_AWAY)
-        if self._full or len(self._bus.outbox) - min(self._exempt, MAX_EXEMPT) >= MAX_PENDING:
+        if self._behind or len(self._bus.outbox) - min(self._exempt, MAX_EXEMPT) >= MAX_PENDING:
             raise ApiError(BUS_FULL)
-        if lifetime != "plain" and self._full_shelves - ({RESULTS} if lifetime == "resumable" else set()):
+        if any(self._is_full(queue, subqueue) for queue in QUEUES):
+            raise ApiError(BUS_FULL)
+        if any(self._is_full(shelf, tenant) for shelf in NEEDS[lifetime]):
             raise ApiError(ARCHIVE_FULL)
 
     def expect(self, stored: asyncio.Future[int]) -> None:
@@ -130,6 +163,8 @@ class Admission:
 
     async def poll_logs(self) -> None:
         """Look at how full the streams are. Raises BusError."""
+        if (archived := await saved_up_to(self._bus)) is not None:
+            self._read_to[TEXT, 0] = archived
         found = await asyncio.gather(*(stream_info(self._bus, stream) for stream in WATCHED))
         infos, before = dict(zip(WATCHED, found, strict=True)), self.log_ends
         self.log_ends = {log.name: infos[log].state.last_seq for log in (SAMPLED, TOKENS, *READ_BACK)}
@@ -149,15 +184,35 @@ class Admission:
             FAST_POLL if moved > CHECKPOINT_SHARE * self.poll_interval / 8 else notices.INTERVAL
         )
 
-        held = {stream: share_of_limit(info, info.state.messages) for stream, info in infos.items()}
-        self._full_shelves = {shelf for shelf in (ONGOING, CHECKPOINTS, RESULTS) if held[shelf] > LOG_SHARE}
+        self._held = {one: share_of_limit(infos[one], infos[one].state.messages) for one in FULL_AT}
         self._polls.append((now := time.monotonic(), self.log_ends))
         while len(self._polls) > 1 and self._polls[1][0] < now - LAG_SECONDS:
             self._polls.popleft()
-        self._full = any(held[queue] > QUEUE_SHARE for queue in QUEUES) or any(
+        self._behind = any(
             position < self._polls[0][1][log.name] and share_after(log, position) > LOG_SHARE
             for (log, _), position in self._read_to.items()
         )
+
+    async def measure_shares(self) -> None:
+        """Find the keys that are over their share of any stream that is filling up. Raises BusError."""
+        for stream, full in FULL_AT.items():
+            held, last, now = self._held[stream], self._heavy.get(stream), time.monotonic()
+            if self._subqueues == 1 or held <= OPEN_SHARE * full:
+                self._heavy.pop(stream, None)
+            elif not last or now - last.time > REMEASURE_SECONDS or abs(held - last.held) > REMEASURE_CHANGE:
+                parts = await (
+                    holdings.by_subqueue(self._bus, stream, self._subqueues)
+                    if isinstance(stream, Queue)
+                    else holdings.by_tenant(self._bus, stream)
+                )
+                share = (1 - OPEN_SHARE) * full / self._subqueues
+                self._heavy[stream] = _Heavy(
+                    {who for who, part in parts.items() if part * held > share}, now, held
+                )
+
+    def _is_full(self, stream: Stream, holder: int | str) -> bool:
+        heavy = self._heavy.get(stream)
+        return self._held[stream] > FULL_AT[stream] or (heavy is not None and holder in heavy.holders)
 
     def _settle(self, _: asyncio.Future[int]) -> None:
         self._unstored -= 1
@@ -180,6 +235,9 @@ class ImageBackpressure:
     @property
     def waiting(self) -> int:
         return len(self._line)
+
+    def waiting_ids(self) -> list[str]:
+        return [state.rid for state in self._line]
 
     async def enter(self, state: ReqState, request: AnyRequest | TokenizeReqInput) -> None:
         """Wait for room, in order of arrival. Always call `leave` afterwards."""

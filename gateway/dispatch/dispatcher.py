@@ -22,7 +22,7 @@ from msgspec import Struct, to_builtins
 from msgspec.structs import replace
 
 from tokenbus.gateway.dispatch import records
-from tokenbus.gateway.dispatch.admission import ARCHIVE_FULL, Admission, ImageBackpressure
+from tokenbus.gateway.dispatch.admission import ARCHIVE_FULL, FAST_POLL, Admission, ImageBackpressure
 from tokenbus.gateway.dispatch.early_aborts import EarlyAborts
 from tokenbus.gateway.dispatch.key_shares import KeyShares
 from tokenbus.gateway.dispatch.output_reader import OutputReader
@@ -115,14 +115,14 @@ class Dispatcher:
         on_close: Callable[[ReqState], None],
     ) -> None:
         self.route, self.settings = route, settings
-        self.admission, self.watchdog = Admission(bus), Watchdog()
+        self.shares, self._withdrawals = KeyShares(settings), Withdrawals(bus)
+        self.admission, self.watchdog = Admission(bus, self.shares.subqueues), Watchdog()
         self.output_reader = OutputReader(bus, route, replies, self._on_verdict, on_tokens)
         self.early_aborts = EarlyAborts(
             bus, lambda: (label for one in self._submissions.values() for label in one.labels)
         )
         self.private_ids = PrivateIds(bus)
         self._bus, self._images, self._on_close = bus, images, on_close
-        self.shares, self._withdrawals = KeyShares(settings), Withdrawals(bus)
         self._submissions: dict[str, _Submission] = {}
         self._readers: dict[ReqState, OnSettled | None] = {}
         self._read_lately: set[str] = set()
@@ -245,6 +245,7 @@ class Dispatcher:
             for state in (*own, *self._readers)
             if state.client_connected or state.record.lifetime == "background"
         )
+        held.update(self._images.waiting_ids())  # A private request has its key already, and must keep it.
         return RouteLease(route=self.route, rids=list(held), oldest={TEXT.name: self.output_reader.oldest})
 
     def sweep(self) -> None:
@@ -273,9 +274,9 @@ class Dispatcher:
             if state.ended:
                 self._close_reader(state)
 
-    async def recheck_readers(self) -> None:
-        """No watchdog looks after a reader, and a request's last rows leave no gap when they are lost."""
-        for state in [state for state in self._readers if not state.ended]:
+    async def recheck(self) -> None:
+        """A request's last rows leave no gap when they are erased or discarded before they are read."""
+        for state in [state for state in (*self._readers, *self.watchdog.stalled()) if not state.ended]:
             await self.output_reader.recheck(state)
 
     async def resubmit(self, state: ReqState) -> None:
@@ -326,7 +327,7 @@ class Dispatcher:
         on_settled: OnSettled | None,
         is_large: bool,
     ) -> _Submission:
-        self.admission.check(state.record.lifetime)
+        self.admission.check(state.record.lifetime, request.subqueue, request.tenant)
         (stored,) = self._bus.post(request, aside=is_large)
         stored.add_done_callback(partial(_fail_unless_stored, state))
         self.admission.expect(stored)
@@ -472,6 +473,13 @@ class Upkeep:
                 self._dispatcher.archive_aging()
             await asyncio.sleep(self._dispatcher.admission.poll_interval)
 
+    async def measure_shares(self) -> None:
+        """A task apart from `poll_logs`, because it may read for seconds."""
+        while True:
+            with suppress(BusError):
+                await self._dispatcher.admission.measure_shares()
+            await asyncio.sleep(FAST_POLL)
+
     async def look_for_lost(self) -> None:
         for rounds in itertools.count(1):
             await asyncio.sleep(notices.INTERVAL)
@@ -479,7 +487,7 @@ class Upkeep:
                 while self._lost:
                     await self._dispatcher.resubmit(self._lost.pop(0))
                 if rounds % RECHECK_ROUNDS == 0:
-                    await self._dispatcher.recheck_readers()
+                    await self._dispatcher.recheck()
 
     def _hear(self, notice: Notice) -> None:
         if isinstance(notice, ClaimsNotice):

@@ -36,6 +36,7 @@ class _Watch:
     claimed: set[int] = field(default_factory=set)
     """The request's prompts that an executor has taken."""
     progress: tuple[int, ...] = ()
+    silent: int = 0
     suspect: int = 0
 
 
@@ -77,12 +78,18 @@ class Watchdog:
             tokens = sum(sample.tokens for sample in state.samples)
             progress = (watch.accepted, len(watch.claimed), tokens, state.unfinished)
             silent, watch.progress = progress == watch.progress, progress
+            watch.silent = watch.silent + 1 if silent else 0
             suspect = healthy and silent and self._is_suspect(state, watch, idle)
             watch.suspect = watch.suspect + 1 if suspect else 0
             if watch.suspect >= SUSPECT_ROUNDS:
                 watch.suspect, watch.queued = 0, self._round
                 lost.append(state)
         return lost
+
+    def stalled(self) -> list[ReqState]:
+        """The requests that have begun, and been silent since. While executors are busy, none is suspect."""
+        watched = self._watched.values()
+        return [state for state, watch in watched if watch.claimed and watch.silent >= SUSPECT_ROUNDS]
 
     def _observe(self, state: ReqState, watch: _Watch) -> None:
         if state.verdict is not None and not watch.accepted:

@@ -92,6 +92,7 @@ class Pipeline:
             self.dispatcher.output_reader.run(),
             upkeep.run(),
             upkeep.poll_logs(),
+            upkeep.measure_shares(),
             upkeep.look_for_lost(),
             self.collector.run(),
             keep_subqueues_open(self.bus.link, self.dispatcher.shares.subqueues),

@@ -11,12 +11,13 @@ import asyncio
 from collections import defaultdict
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import aclosing
+from time import monotonic
 from typing import NamedTuple, TypeVar
 
 from tokenbus.infra.bus.client import Bus
-from tokenbus.infra.bus.reads import first_after, latest, message_at, read_up_to
-from tokenbus.infra.bus.streams import CHECKPOINTS, ONGOING, RECORDS, RESULTS, TEXT, TRANSCRIPTS, Shelf
-from tokenbus.schemas.archive import ArchiveEntry, EraseReq, Part, TextRow, Transcript
+from tokenbus.infra.bus.reads import fail_fast, first_after, latest, message_at, read_up_to
+from tokenbus.infra.bus.streams import CHECKPOINTS, ONGOING, PAUSE, RECORDS, RESULTS, TEXT, TRANSCRIPTS, Shelf
+from tokenbus.schemas.archive import ArchiveEntry, EraseReq, ErasureNote, Part, TextRow, Transcript
 from tokenbus.schemas.base import BaseReq, Message
 from tokenbus.schemas.conversations import ResponseInput
 from tokenbus.schemas.ids import REQUEST_ID_LENGTH
@@ -29,11 +30,13 @@ M = TypeVar("M", bound=BaseReq)
 SUFFIXES: dict[type[Message], str] = {
     ArchiveEntry: "",
     EraseReq: "-erase",
+    ErasureNote: "-erased",
     GenerateReqInput: "-request",
     ResponseInput: "-input",
     Transcript: "-rows",
 }
 """What follows the request's id in the key of each kind of message."""
+MAX_SCAN_SLICE = 0.002
 
 
 class Shelved(NamedTuple):
@@ -61,6 +64,16 @@ async def erase_from(bus: Bus, shelf: Shelf, request_id: str, kinds: Sequence[ty
     for kind in kinds:
         subject = bus.streams.subject(shelf, request_id + SUFFIXES[kind])
         await bus.link.erase_subject(bus.streams.stream(shelf), subject)
+
+
+async def saved_up_to(bus: Bus) -> int | None:
+    """The position in the text log before which the archiver needs nothing. None until it has said."""
+    stored = await fail_fast(bus, lambda: bus.link.last_of(bus.streams.stream(PAUSE), bus.streams.archived))
+    return int(stored.data) if stored and stored.data and stored.data.isdigit() else None
+
+
+async def note_saved(bus: Bus, position: int) -> None:
+    await fail_fast(bus, lambda: bus.link.js.publish(bus.streams.archived, b"%d" % position))
 
 
 async def all_of(bus: Bus, shelf: Shelf, request_id: str, kind: type[M]) -> AsyncGenerator[M, None]:
@@ -142,13 +155,18 @@ async def rows_in_log(
     bus: Bus, read_to: Mapping[str, int], last: int
 ) -> AsyncGenerator[tuple[str, TextRow], None]:
     """Each request's rows after its own position in the text log, with its id, in one scan up to `last`."""
+    turn_ends = 0.0
     async with aclosing(read_up_to(bus, TEXT, min(read_to.values(), default=last), last)) as messages:
         async for position, time, _, payload in messages:
             if isinstance(batch := await bus.link.unpack(payload, TEXT.carries), BatchStrOutput):
                 for index, rid in enumerate(batch.rids):
                     if read_to.get(request_id := rid[:REQUEST_ID_LENGTH], position) < position:
                         yield request_id, _row_of(batch, index, position, time)
-            await asyncio.sleep(0)  # Live rows share the loop.
+            if (
+                monotonic() > turn_ends
+            ):  # Live rows share the loop, but a turn for each message would starve this.
+                await asyncio.sleep(0)
+                turn_ends = monotonic() + MAX_SCAN_SLICE
 
 
 def _row_of(batch: BatchStrOutput, index: int, position: int, time: float) -> TextRow:

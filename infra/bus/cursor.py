@@ -45,14 +45,16 @@ class Cursor:
         """Whether the log has discarded messages that the cursor had not passed."""
         self.skipped_to = 0
         """The position at which reading went on after the last such loss."""
-        self.before_loss: Callable[[], Awaitable[None]] | None = None
-        """Called when the log no longer reaches `position`. It may avert the loss by moving that on."""
+        self.last_message = 0
+        """The position of the latest message that was read, even if it was unreadable."""
+        self.before_reading: Callable[[], Awaitable[object]] | None = None
+        """Called at the start, and after any break in the deliveries. It may move `position` on."""
 
     async def __aiter__(self) -> AsyncGenerator[tuple[int, Message], None]:
         async with aclosing(self.deliveries()) as deliveries:
             async for payload, metadata in deliveries:
                 message = await self._link.unpack(payload, self._log.carries)
-                self.position = metadata.sequence.stream
+                self.position = self.last_message = metadata.sequence.stream
                 if message is not None:
                     self._link.counters["received"] += 1
                     self.stored_time = metadata.timestamp.timestamp()
@@ -95,13 +97,15 @@ class Cursor:
 
     async def _start_consumer(self, inbox: Inbox) -> None:
         stream = self._link.streams.stream(self._log)
+        if self.before_reading is not None:
+            await self.before_reading()
         # The broker would silently clamp a start that is out of range.
         state = await self._bounds()
         if self.position > state.last_seq:  # a cluster's new leader may be about to catch up
             await asyncio.sleep(SILENCE)
             state = await self._bounds()
-        if self.position < state.first_seq - 1 and self.before_loss is not None:
-            await self.before_loss()
+        if self.position < state.first_seq - 1 and self.before_reading is not None:
+            await self.before_reading()  # The process may have been frozen since the call above.
             state = await self._bounds()
         if not state.first_seq - 1 <= self.position <= state.last_seq:
             logger.info("%s no longer reaches position %d; reading what is left", stream, self.position)

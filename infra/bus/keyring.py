@@ -45,6 +45,9 @@ class Key:
         self._cipher = AESGCM(secret) if secret and len(secret) == KEY_BYTES else None
         self.read_at = time.monotonic()
 
+    def __bool__(self) -> bool:
+        return self._cipher is not None
+
     def seal(self, data: bytes) -> bytes:
         nonce = os.urandom(NONCE_BYTES)
         return b"" if self._cipher is None else nonce + self._cipher.encrypt(nonce, data, None)

@@ -76,6 +76,11 @@ class Snapshots:
         self._key_time = -math.inf
 
     async def save(self, snapshot: Snapshot) -> None:
+        """Another writer may erase this one's key at any moment, and then the snapshot is stored again."""
+        while not await self._try_to_save(snapshot):
+            self.retire_key()
+
+    async def _try_to_save(self, snapshot: Snapshot) -> bool:
         link, name = self._link, secrets.token_hex(8)
         if self._key is None or time.monotonic() - self._key_time > KEY_SECONDS:
             self._key = await link.retry(partial(link.keyring.make, self._name))
@@ -92,29 +97,36 @@ class Snapshots:
             )
             publish = partial(link.js.publish, self._subject, msgspec.msgpack.encode(chunk))
             positions.append((await link.retry(publish)).seq)
+        if not await link.keyring.read(self._name, key_name):
+            return False
         if positions[0] > 1:  # the broker takes 1 to mean everything
             await link.retry(partial(link.js.purge_stream, self._stream, positions[0], self._subject))
         if not self._saves:
             await link.retry(partial(self._erase_keys_before, key_name))
+            # A later snapshot may be under one of those keys, and be about to replace this one.
+            last = await link.retry(self._last_chunk)
+            if last and not await link.keyring.read(self._name, last.key):
+                return False
         self._saves += 1
+        return True
 
     async def load(self) -> Snapshot | None:
         """Its owner may replace a snapshot, and erase its key, between the reading of the two."""
         tried = None
-        while (found := await self._latest()) is not None:
-            last, sealed = found
-            state = (await self._link.keyring.read(self._name, last.key)).open(sealed)
-            if state is not None:
-                return Snapshot(last.position, state, last.layout)
-            if last.snapshot == tried:
-                return Snapshot(last.position, b"")
-            tried = last.snapshot
+        while found := await self._whole():
+            for last, sealed in found:
+                state = (await self._link.keyring.read(self._name, last.key)).open(sealed)
+                if state is not None:
+                    return Snapshot(last.position, state, last.layout)
+            if (best := found[0][0]).snapshot == tried:
+                return Snapshot(best.position, b"")
+            tried = best.snapshot
         return None
 
-    async def _latest(self) -> tuple[_Chunk, bytes] | None:
-        """The last chunk and the data of the whole snapshot that has come furthest."""
+    async def _whole(self) -> list[tuple[_Chunk, bytes]]:
+        """The last chunk and the data of each whole snapshot. The one that has come furthest is first."""
         runs: defaultdict[str, dict[int, bytes]] = defaultdict(dict)
-        best, after = None, 0
+        found, after = [], 0
         while stored := await self._link.retry(
             partial(self._link.next_of, self._stream, self._subject, after)
         ):
@@ -123,9 +135,9 @@ class Snapshots:
                 continue
             run = runs[chunk.snapshot]
             run[chunk.index] = chunk.data
-            if len(run) == chunk.count and (best is None or chunk.position >= best[0].position):
-                best = chunk, b"".join(run[index] for index in sorted(run))
-        return best
+            if len(run) == chunk.count:
+                found.append((chunk, b"".join(run[index] for index in sorted(run))))
+        return sorted(found, key=lambda whole: whole[0].position)[::-1]
 
     async def _erase_keys_before(self, own: str) -> None:
         names = [name async for _, name in self._link.keyring.stored(self._name)]
@@ -134,9 +146,12 @@ class Snapshots:
 
     async def position(self) -> int:
         """The latest snapshot's position, or 0, without reading all of its state."""
-        stored = await self._link.last_of(self._stream, self._subject)
-        chunk = stored and self._chunk_in(stored)
+        chunk = await self._last_chunk()
         return chunk.position if chunk else 0
+
+    async def _last_chunk(self) -> _Chunk | None:
+        stored = await self._link.last_of(self._stream, self._subject)
+        return self._chunk_in(stored) if stored else None
 
     def _chunk_in(self, stored: api.RawStreamMsg) -> _Chunk | None:
         with suppress(*UNREADABLE):

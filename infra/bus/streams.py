@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from nats.js import api
 
 from tokenbus.schemas.adapters import AdapterSet, ReadAdapterReqInput, SyncAdaptersReqInput
-from tokenbus.schemas.archive import ArchiveEntry, EraseReq, Transcript
+from tokenbus.schemas.archive import ArchiveEntry, EraseReq, ErasureNote, Transcript
 from tokenbus.schemas.base import BaseBatchReq, Message
 from tokenbus.schemas.control import AbortReq, Claim, ClaimVerdict, EndThinkingReq, HolderNote, StopReq
 from tokenbus.schemas.conversations import (
@@ -119,7 +119,7 @@ LABELS = Log("labels", (LabelRecord,), 64 * MIB)
 RESPONSES = Log("responses", (ResponseInput, ResponseDeletion, ResponseResult), 512 * MIB)
 SESSIONS = Table("sessions", (SessionRecord,), 16 * MIB)
 TURNS = Table("turns", (TurnRecord,), 512 * MIB)
-ONGOING = Shelf("ongoing", (ArchiveEntry, EraseReq), 256 * MIB, expires=False)
+ONGOING = Shelf("ongoing", (ArchiveEntry, EraseReq, ErasureNote), 256 * MIB, expires=False)
 CHECKPOINTS = Shelf("checkpoints", (Transcript, GenerateReqInput, ResponseInput), 512 * MIB, expires=False)
 RESULTS = Shelf("results", (ArchiveEntry, Transcript, ResponseInput), 1024 * MIB)
 TRANSCRIPTS = Shelf("transcripts", RESULTS.carries, 256 * MIB, discards=True)
@@ -144,6 +144,7 @@ class Streams:
         self.ledger = f"tokenbus.{self.namespace}.ledger"
         self.objects = f"tokenbus_{self.namespace}_objects"
         self.state = f"tokenbus_{self.namespace}_state"
+        self.archived = f"$KV.{self.state}.archived"
 
     def stream(self, stream: Stream) -> str:
         if stream is OBJECTS:

@@ -16,11 +16,12 @@ from nats.js import api
 from nats.js.errors import NotFoundError
 
 from tokenbus.infra.bus import JOBS, PRIORITY_JOBS, REQUESTS, Bus, Membership, notices
-from tokenbus.infra.bus.archive import find_record
+from tokenbus.infra.bus.archive import SUFFIXES, find_record
 from tokenbus.infra.bus.membership import HEARTBEAT_INTERVAL
-from tokenbus.infra.bus.reads import fail_fast, first_after, stream_info
+from tokenbus.infra.bus.reads import Stored, fail_fast, first_after, stream_info
 from tokenbus.infra.bus.streams import ONGOING, PAUSE, SNAPSHOTS, Stream
 from tokenbus.infra.diagnostics.backlog import Meter
+from tokenbus.schemas.archive import ErasureNote
 from tokenbus.schemas.base import Failure
 from tokenbus.schemas.records import Notice, RouteLease
 
@@ -97,8 +98,18 @@ async def purge_running(bus: Bus, max_wait: float, *, force: bool) -> int:
 async def _is_idle(bus: Bus, membership: Membership) -> bool:
     await membership.refresh()
     busy = any(any(worker.tables.values()) for worker in membership.workers())
-    archiving = await first_after(bus, ONGOING, 0)
+    archiving = await _first_unfinished(bus, ONGOING)
     return not busy and not archiving and not (await contents(bus)).unfinished
+
+
+async def _first_unfinished(bus: Bus, stream: Stream) -> Stored | None:
+    """The notes of erasures that are done are not worth waiting for."""
+    after = 0
+    while (stored := await first_after(bus, stream, after)) and stored.subject.endswith(
+        SUFFIXES[ErasureNote]
+    ):
+        after = stored.position
+    return stored
 
 
 async def _abort(bus: Bus, request_ids: list[str]) -> None:
@@ -112,7 +123,7 @@ async def _drained(bus: Bus, membership: Membership, ends: Ends) -> None:
     """Follows the work down the pipeline, since a request without a client is named by no gateway."""
 
     async def has_passed(queue: Stream, end: int) -> bool:
-        return (first := await first_after(bus, queue, 0)) is None or first.position > end
+        return (first := await _first_unfinished(bus, queue)) is None or first.position > end
 
     await _until(partial(has_passed, REQUESTS, ends[bus.streams.stream(REQUESTS)]))
     job_ends = {queue: (await stream_info(bus, queue)).state.last_seq for queue in (JOBS, PRIORITY_JOBS)}

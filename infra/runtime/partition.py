@@ -9,7 +9,9 @@ is rebuilt from the log, and nothing is published until the snapshot's position.
 
 import asyncio
 import hashlib
+import itertools
 import logging
+import math
 import random
 import time
 from contextlib import aclosing
@@ -31,6 +33,9 @@ logger = logging.getLogger(__name__)
 SNAPSHOT_INTERVAL = 1.0
 SNAPSHOT_SHARE = 0.02
 """The most of its time that a partition spends on encoding snapshots."""
+CHECK_EVERY = 5
+"""After so many turns, an owner makes sure that a stale one has not replaced its snapshot."""
+UNSAVED = -1
 DISCARDED = Failure(
     message="The log discarded part of this stream before it was read.", status=500, code="log_truncated"
 )
@@ -61,7 +66,10 @@ class Partition:
         self._snapshots = Snapshots(bus.link, stage, number)
         self._cursor: Cursor | None = None
         self._changes = self._saved = self._rebuilding_to = 0
-        self._saved_position = 0
+        self._saved_position = self._handled_to = 0
+        self._awake_by = math.inf
+        """If `keep_snapshots` has not had its turn by then, the process was frozen."""
+        self._was_frozen = False
         self._encoding_time = 0.0
         self._latest_rows: list[asyncio.Future[int]] = []
 
@@ -75,11 +83,16 @@ class Partition:
 
     async def read(self) -> None:
         cursor = self._cursor = await self._bus.follow(self._log, self._number, after=0)
-        # An owner that wakes far behind must not fail samples that another has carried on.
-        cursor.before_loss = partial(self._restore, cursor)
-        await self._restore(cursor)
+        # An owner that was away must not fail samples that another has carried on. What that one has
+        # handled may have been discarded or erased since.
+        cursor.before_reading = partial(self._restore, cursor)
         async with aclosing(aiter(cursor)) as messages:
             async for position, message in messages:
+                if self._was_frozen or time.monotonic() > self._awake_by:
+                    self._was_frozen, self._awake_by = False, math.inf
+                    if await self._restore(cursor) >= position:
+                        continue
+                self._handled_to = position
                 if cursor.truncated:
                     self._fail_live_samples(cursor)
                 if isinstance(message, Claim) and not all(map(self._is_own, message.rids)):
@@ -98,11 +111,19 @@ class Partition:
 
     async def keep_snapshots(self) -> None:
         await asyncio.sleep(random.random() * SNAPSHOT_INTERVAL)  # so that partitions take turns
-        while True:
-            wait, began = max(SNAPSHOT_INTERVAL, self._encoding_time / SNAPSHOT_SHARE), time.monotonic()
+        for turn in itertools.count(1):
+            wait = max(SNAPSHOT_INTERVAL, self._encoding_time / SNAPSHOT_SHARE)
+            self._was_frozen |= time.monotonic() > self._awake_by
+            awake_by = self._awake_by = time.monotonic() + wait + LEASE
             await asyncio.sleep(wait)
-            if time.monotonic() - began < wait + LEASE:  # or it was frozen, and a peer's snapshot is newer
-                await self.save()
+            if time.monotonic() > awake_by:  # It was frozen, and a peer's snapshot is newer.
+                continue
+            if (
+                turn % CHECK_EVERY == 0
+                and await self._bus.link.retry(self._snapshots.position) < self._saved_position
+            ):
+                self._saved = UNSAVED
+            await self.save()
 
     async def save(self) -> None:
         """Store a snapshot, unless nothing has changed since the last."""
@@ -110,9 +131,11 @@ class Partition:
             self._fail_live_samples(self._cursor)
         # A sample may be silent for long. Its snapshot must keep ahead of what the log discards meanwhile.
         moved = len(self.logic) and self.position != self._saved_position
+        # An erasure waits for a snapshot past the last message, even if that message was skipped.
+        skipped = self._cursor is not None and self._cursor.last_message > self._saved_position
         changes = self._changes
         if (
-            changes != self._saved or moved or self._snapshots.is_due
+            changes != self._saved or moved or skipped or self._snapshots.is_due
         ) and self.position >= self._rebuilding_to:
             began = time.thread_time()
             snapshot = Snapshot(self.position, self.logic.snapshot(), layout_of(self.logic.STATE))
@@ -129,20 +152,24 @@ class Partition:
     def _is_own(self, rid: str) -> bool:
         return partition_of(rid, PARTITIONS) == self._number
 
-    async def _restore(self, cursor: Cursor) -> None:
+    async def _restore(self, cursor: Cursor) -> int:
+        """Go on from the stored snapshot, if that is ahead. Returns its position then, and otherwise 0."""
         snapshot = await self._snapshots.load()
-        if snapshot is None or snapshot.position <= cursor.position:
-            return
+        if snapshot is None or snapshot.position <= max(self._handled_to, self._saved_position):
+            return 0
         if snapshot.layout != layout_of(self.logic.STATE):
             logger.info("rebuilding partition %d from its log: its snapshot cannot be read", self._number)
             self._rebuilding_to = min(snapshot.position, await self._bus.end_of(self._log))
-        else:
-            try:
-                self.logic.restore(snapshot.state)
-                cursor.position = self._saved_position = snapshot.position
-            except Exception:
-                self._bus.counters["errors"] += 1
-                logger.exception("cannot use the snapshot of partition %d; reading its log", self._number)
+            return 0
+        try:
+            self.logic.restore(snapshot.state)
+        except Exception:
+            self._bus.counters["errors"] += 1
+            logger.exception("cannot use the snapshot of partition %d; reading its log", self._number)
+            return 0
+        cursor.position, self._saved_position = max(cursor.position, snapshot.position), snapshot.position
+        self._saved = UNSAVED  # Saving erases the last owner's key, which opens its earlier snapshots too.
+        return snapshot.position
 
     def _fail_live_samples(self, cursor: Cursor) -> None:
         """Any live sample may have lost its finish. One that lost its beginning fails on its next row."""

@@ -28,9 +28,11 @@ async def look_after_storage(settings: Settings) -> None:
     """Runs until cancelled. It has a connection of its own, so that no row waits behind its reads."""
     async with aclosing(await _connect(settings)) as bus:
         archiver, leases = Archiver(bus), HeardLeases()
+        erasures = Erasures(bus, archiver, leases)
         async with notices.listening(bus, leases.hear), asyncio.TaskGroup() as tasks:
             tasks.create_task(_repeat(archiver.round, ROUND))
-            tasks.create_task(_repeat(Erasures(bus, archiver, leases).round, ROUND))
+            tasks.create_task(_repeat(erasures.begin, ROUND))
+            tasks.create_task(_repeat(erasures.round, ROUND))
             tasks.create_task(_repeat(KeySweeper(bus, archiver, leases).round, notices.INTERVAL))
             tasks.create_task(_repeat(LostRequests(bus, archiver, leases).round, CHECK_INTERVAL))
 
@@ -50,9 +52,10 @@ async def _repeat(step: Callable[[], Awaitable[None]], interval: float) -> None:
         try:
             await step()
             failures = 0
-        except (BusError, *TRANSIENT):
+        except* (BusError, *TRANSIENT):
             pass
-        except Exception as error:  # Streams must not stop for it.
+        except* Exception as errors:  # Streams must not stop for it.
+            error = errors.exceptions[0]
             if (failures := failures + 1).bit_count() == 1:
                 logger.error(
                     "cannot look after storage: %s", error, exc_info=not isinstance(error, ShelfFullError)

@@ -22,26 +22,37 @@ from tokenbus.infra.bus.archive import (
     find_record,
     find_shelved,
     first_of,
+    note_saved,
     rows_in_log,
     shelve,
 )
 from tokenbus.infra.bus.outbox import ShelfFullError
 from tokenbus.infra.bus.reads import Stored, first_after, latest, share_of_limit, stream_info
-from tokenbus.infra.bus.streams import CHECKPOINTS, LABELS, ONGOING, RESPONSES, RESULTS, TRANSCRIPTS
-from tokenbus.schemas.archive import CHECKPOINT_SHARE, ArchiveEntry, EraseReq, TextRow, Transcript
+from tokenbus.infra.bus.streams import CHECKPOINTS, LABELS, ONGOING, RESPONSES, RESULTS, TRANSCRIPTS, Stream
+from tokenbus.schemas.archive import (
+    CHECKPOINT_SHARE,
+    ArchiveEntry,
+    EraseReq,
+    ErasureNote,
+    TextRow,
+    Transcript,
+)
 from tokenbus.schemas.conversations import ResponseInput
 from tokenbus.schemas.ids import REQUEST_ID_LENGTH, request_id_of
+from tokenbus.schemas.records import RequestRecord
 
 logger = logging.getLogger(__name__)
 
 ROUND = 0.25
 MAX_UNSAVED_ROWS = 1024
-SHELVED_AT_ONCE = 32
+READ_AT_ONCE, SHELVED_AT_ONCE = 128, 32
 SETTLE_SECONDS = 1.0
 """An ended request is shelved after this long, by when its gateway has stored its last record."""
 LABEL_INTERVAL = 5.0
 """Seconds between two copies of a request's labels, so that they cannot keep a small log turning."""
 FULL_WAIT = 30.0
+MAX_HELD_ROWS = 2**20
+"""The rows, of all requests, that may wait in memory for room among the checkpoints."""
 
 
 @dataclass(eq=False)
@@ -54,6 +65,8 @@ class Ongoing:
     labels_after: int
     """Its labels lie after this position of their log."""
     unsaved: list[TextRow] = field(default_factory=list)
+    save_at: float = 0.0
+    """No save is tried before then, since the last one found no room."""
     shelve_at: float | None = None
 
     def note(self, row: TextRow) -> None:
@@ -67,19 +80,22 @@ class Archiver:
     def __init__(self, bus: Bus) -> None:
         self._bus = bus
         self.ongoing: dict[str, Ongoing] = {}
-        self.to_erase: set[str] = set()
+        self.to_erase: dict[str, RequestRecord] = {}
         """The requests that have an `EraseReq`."""
+        self.erased: set[str] = set()
+        """Those that have an `ErasureNote`."""
         self._turn = asyncio.Lock()
-        self._entries_read = self._strays_to = self._saved_at = 0
+        self._entries_read = self._reconnects = 0
+        self._saved_at = -1
+        self._swept: dict[Stream, tuple[int, int]] = {}
+        """For a shelf, the position up to which it has no strays, and where it ended at the last look."""
         self._saved_time = self._labelled_time = time.monotonic()
 
     async def round(self) -> None:
         async with self._turn:
             await self._read_entries()
-            if self.ongoing:
-                log = await self._read_log()
-                await self._shelve_ended(time.monotonic())
-                await self._save_due(log)
+            await self._save_due(await self._read_log())
+            await self._shelve_ended(time.monotonic())
             if time.monotonic() - self._labelled_time > LABEL_INTERVAL:
                 self._labelled_time = time.monotonic()
                 await self._renew_labels()
@@ -104,20 +120,35 @@ class Archiver:
         async with self._turn:
             self.ongoing.pop(request_id, None)
             for shelf in (ONGOING, CHECKPOINTS, RESULTS, TRANSCRIPTS):
-                kinds = [kind for kind in SUFFIXES if kind in shelf.carries and kind is not EraseReq]
+                kinds = [kind for kind in shelf.carries if kind not in (EraseReq, ErasureNote)]
                 await erase_from(self._bus, shelf, request_id, kinds)
 
     async def _read_entries(self) -> None:
         bus = self._bus
-        if (last := (await stream_info(bus, ONGOING)).state.last_seq) < self._entries_read:
-            self._entries_read = 0  # The broker has lost messages, and gives out their positions again.
-        while self._entries_read < last and (stored := await first_after(bus, ONGOING, self._entries_read)):
-            key = stored.subject.rpartition(".")[2]
-            if key.endswith(SUFFIXES[EraseReq]):
-                self.to_erase.add(request_id_of(key))
-            elif key not in self.ongoing and (entry := await first_of(bus, ONGOING, key, ArchiveEntry)):
-                await self._take(entry)
-            self._entries_read = stored.position
+        last, reconnects = (await stream_info(bus, ONGOING)).state.last_seq, bus.link.nc.stats["reconnects"]
+        if last < self._entries_read or reconnects != self._reconnects:
+            # A broker that has lost messages gives out their positions again, perhaps at once.
+            self._entries_read, self._swept, self._reconnects = 0, {}, reconnects
+        while (start := self._entries_read) < last:
+            # One at a time, a busy broker's answers would come more slowly than new entries.
+            window = range(start, min(start + READ_AT_ONCE, last))
+            found = [
+                *filter(None, await asyncio.gather(*(first_after(bus, ONGOING, after) for after in window)))
+            ]
+            keys = {stored.subject.rpartition(".")[2] for stored in found}
+            for outcome in await asyncio.gather(*map(self._read_key, keys), return_exceptions=True):
+                if outcome is not None:  # raised only now, so that no reading goes on outside the turn
+                    raise outcome
+            self._entries_read = min(max((stored.position for stored in found), default=last), last)
+
+    async def _read_key(self, key: str) -> None:
+        if key.endswith(SUFFIXES[EraseReq]):
+            if order := await first_of(self._bus, ONGOING, request_id_of(key), EraseReq):
+                self.to_erase[order.rid] = order.record
+        elif key.endswith(SUFFIXES[ErasureNote]):
+            self.erased.add(request_id_of(key))
+        elif key not in self.ongoing and (entry := await first_of(self._bus, ONGOING, key, ArchiveEntry)):
+            await self._take(entry)
 
     async def _take(self, entry: ArchiveEntry) -> None:
         record = entry.record
@@ -152,8 +183,9 @@ class Archiver:
         """Store every request's rows well before the log can discard them, for their size or their age."""
         last, now = log.state.last_seq, time.monotonic()
         aged = 0 < (log.config.max_age or 0) * CHECKPOINT_SHARE < now - self._saved_time
-        if aged or share_of_limit(log, abs(last - self._saved_at)) > CHECKPOINT_SHARE:
+        if aged or self._saved_at < 0 or share_of_limit(log, abs(last - self._saved_at)) > CHECKPOINT_SHARE:
             await asyncio.gather(*(self._save_if_room(one) for one in self.ongoing.values() if one.unsaved))
+            await note_saved(self._bus, last)
             self._saved_at, self._saved_time = last, now
 
     async def _save(self, one: Ongoing) -> None:
@@ -162,13 +194,17 @@ class Archiver:
             one.unsaved = []
 
     async def _save_if_room(self, one: Ongoing) -> None:
-        """Without room, the request depends on the log again, and fails if it has to read back too far."""
+        """Without room, its rows wait in memory, and until it ends its readers depend on the log again."""
+        if time.monotonic() < one.save_at:
+            return
         try:
             await self._save(one)
         except ShelfFullError as error:
             self._bus.counters["errors"] += 1
             logger.error("request %s has no checkpoint: %s", one.entry.rid, error)
-            one.unsaved = []
+            one.save_at = time.monotonic() + FULL_WAIT
+            if sum(len(other.unsaved) for other in self.ongoing.values()) > MAX_HELD_ROWS:
+                one.unsaved = []
 
     async def _shelve_ended(self, now: float) -> None:
         due = []
@@ -187,7 +223,8 @@ class Archiver:
     async def _shelve(self, one: Ongoing) -> None:
         """The entry is stored last, so a request that has one on its last shelf is whole there."""
         bus, entry = self._bus, one.entry
-        if await first_after(bus, ONGOING, 0, entry.rid) is None:  # It has been purged.
+        if await first_after(bus, ONGOING, 0, entry.rid) is None:  # It is purged, erased or shelved.
+            await self._release(entry.rid)
             del self.ongoing[entry.rid]
             return
         shelf = RESULTS if entry.record.lifetime == "background" else TRANSCRIPTS
@@ -227,17 +264,26 @@ class Archiver:
                         self._bus.post(label)
 
     async def _erase_strays(self) -> None:
-        """These shelves never expire. A crash can leave half an entry there, or checkpoints without one."""
-        bus, read_before = self._bus, self._strays_to
-        self._strays_to = self._entries_read
-        while (oldest := await first_after(bus, ONGOING, 0)) and oldest.position <= read_before:
-            if (request_id := _request_of(oldest)) in self.ongoing or request_id in self.to_erase:
-                break
-            await bus.link.erase_subject(bus.streams.stream(ONGOING), oldest.subject)
-        while oldest := await first_after(bus, CHECKPOINTS, 0):
-            if await first_after(bus, ONGOING, 0, _request_of(oldest)):
-                break
-            await bus.link.erase_subject(bus.streams.stream(CHECKPOINTS), oldest.subject)
+        """These shelves never expire. A crash can leave half an entry there, or checkpoints without one.
+
+        Each message is looked at once, a turn after it was stored. An entry is whole by then.
+        """
+        bus, deadline = self._bus, time.monotonic() + ROUND
+        for shelf in (ONGOING, CHECKPOINTS):
+            after, due = self._swept.get(shelf, (0, 0))
+            while after < due and time.monotonic() < deadline:  # The log must be read again soon.
+                if (stored := await first_after(bus, shelf, after)) is None or stored.position > due:
+                    break
+                if await self._is_stray(stored):
+                    await bus.link.erase_subject(bus.streams.stream(shelf), stored.subject)
+                after = stored.position
+            self._swept[shelf] = after, (await stream_info(bus, shelf)).state.last_seq
+
+    async def _is_stray(self, stored: Stored) -> bool:
+        is_order = stored.subject.endswith((SUFFIXES[EraseReq], SUFFIXES[ErasureNote]))
+        if is_order or (request_id := _request_of(stored)) in self.ongoing:
+            return False
+        return await first_of(self._bus, ONGOING, request_id, ArchiveEntry) is None
 
 
 def _request_of(stored: Stored) -> str:

@@ -2,12 +2,12 @@
 
 import json
 import re
-import secrets
 
 import msgpack
 import pytest
 
 from tests.e2e.storage.harness import Stream, command, kill, kill_everything, on_bus, on_disk, packed, restart
+from tests.support.archive import planted
 from tests.support.servers import Server, wait_until
 from tokenbus.infra.bus.streams import PAUSE
 
@@ -19,10 +19,6 @@ MINUTE = 60
 def server(tiny):
     with Server(*tiny) as running:
         yield running
-
-
-def planted():
-    return f"zq{secrets.token_hex(6)}"
 
 
 def traces_of(server, words, prompt_ids, output_ids):

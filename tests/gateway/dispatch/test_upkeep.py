@@ -24,7 +24,7 @@ from tokenbus.schemas.status import WORKER_STAGES
 @pytest.mark.parametrize("paused", [None, "abort"])
 async def test_a_request_that_waits_for_a_paused_executor_is_not_lost(bus, paused):
     membership, again = await bus.membership(), []
-    dispatcher = SimpleNamespace(watchdog=Watchdog(), admission=Admission(bus))
+    dispatcher = SimpleNamespace(watchdog=Watchdog(), admission=Admission(bus, subqueues=1))
     vitals = Vitals(paused=paused, partitions=dict.fromkeys(range(PARTITIONS), 0))
     async with AsyncExitStack() as stack:
         for stage in WORKER_STAGES:

@@ -49,6 +49,17 @@ def test_waiting_behind_earlier_or_more_urgent_work_is_not_a_loss():
     assert rounds(watchdog) == []
 
 
+def test_only_a_request_that_has_begun_and_gone_silent_is_stalled():
+    watchdog = Watchdog()
+    _, silent, running = (submit(watchdog) for _ in range(3))
+    watchdog.on_claims([silent.samples[0].rid])
+    for offset in range(SUSPECT_ROUNDS + 1):
+        assert watchdog.stalled() == []
+        running.on_row(running.samples[0], 1, offset, [1], "a", "", 0, None)
+        rounds(watchdog, 1)
+    assert watchdog.stalled() == [silent]
+
+
 def test_being_passed_by_another_key_or_while_a_tokenizer_delays_requests_is_not_a_loss():
     watchdog = Watchdog()
     costly, batch = submit(watchdog, accepted=False), submit(watchdog, prompts=LARGE_BATCH + 1)

@@ -4,6 +4,7 @@ import os
 import pytest
 
 from tests.support.servers import Broker, own_bus
+from tokenbus.infra.bus.reads import first_after
 from tokenbus.infra.bus.snapshots import Snapshot, Snapshots
 from tokenbus.infra.bus.streams import SNAPSHOTS
 
@@ -46,3 +47,32 @@ async def test_writers_that_overlap_or_die_leave_a_whole_snapshot(bus, monkeypat
         await store.save(Snapshot(4, bytes(1_000_000)))
     assert await stored_bytes(bus) > before
     assert await store.load() in snapshots
+
+
+async def keys_of(bus):
+    return [name async for _, name in bus.link.keyring.stored("detokenizer-0")]
+
+
+async def test_a_state_is_sealed_and_only_the_latest_key_is_kept(bus):
+    store = Snapshots(bus.link, "detokenizer", 0)
+    await store.save(Snapshot(1, b"a secret"))
+    assert b"a secret" not in (await first_after(bus, SNAPSHOTS, 0)).payload
+    first = await keys_of(bus)
+    store.retire_key()
+    await store.save(Snapshot(2, b"another"))
+    (second,) = await keys_of(bus)
+    assert [second] != first and await store.load() == Snapshot(2, b"another")
+    await bus.link.keyring.erase("detokenizer-0", second)
+    assert await store.load() == Snapshot(2, b"")
+
+
+async def test_a_writer_whose_key_a_peer_has_erased_leaves_a_snapshot_that_opens(bus):
+    woken, peer = (Snapshots(bus.link, "detokenizer", 0) for _ in range(2))
+    await woken.save(Snapshot(1, b"first"))
+    await peer.save(Snapshot(2, b"second"))
+    await woken.save(Snapshot(3, b"third"))
+    assert await peer.load() == Snapshot(3, b"third")
+    for position in range(4, 24):
+        peer.retire_key()
+        await asyncio.gather(*(one.save(Snapshot(position, b"state")) for one in (woken, peer)))
+        assert await peer.load() == Snapshot(position, b"state")

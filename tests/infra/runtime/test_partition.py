@@ -12,8 +12,8 @@ from tests.stages.decoding.harness import EOS, smollm
 from tests.support.messages import CARD, ROUTE, job, new_rid, rows
 from tests.support.servers import APPLE, eventually, running, take
 from tokenbus.infra.bus import CONTROL, PARTITIONS, SAMPLED, TEXT, TOKENS, Bus, membership
-from tokenbus.infra.bus.reads import message_at
-from tokenbus.infra.bus.snapshots import INPUTS, Snapshots
+from tokenbus.infra.bus.reads import last_position, message_at
+from tokenbus.infra.bus.snapshots import INPUTS, Snapshot, Snapshots, wait_until_handled
 from tokenbus.infra.bus.streams import SNAPSHOTS
 from tokenbus.infra.runtime import partition
 from tokenbus.infra.runtime.heartbeat import Vitals, beat
@@ -262,6 +262,62 @@ async def test_a_stale_owner_is_harmless(bus, traffic, worker, discarded):
             async with worker("output-processor") as (_, own):
                 await traffic.finish_intact()
                 assert own.counters["received"] == 21 * PARTITIONS
+
+
+async def test_an_owner_that_wakes_goes_on_from_its_peers_snapshot_past_what_was_erased(bus, traffic, worker):
+    rid = next(iter(traffic.attempts))
+    number, logic = partition_of(rid, PARTITIONS), OutputProcessor(smollm(), MODEL)
+    stale, thawed = Partition(bus, "output-processor", number, logic), asyncio.Event()
+    async with running(stale.read()), worker("detokenizer"):
+        await eventually(lambda: len(logic))
+        cursor, answer = stale._cursor, stale._cursor._answer_control
+
+        async def frozen(*arguments):
+            """It stands still, and its consumer is gone by the time that it wakes."""
+            cursor._answer_control = answer
+            await thawed.wait()
+            return False
+
+        cursor._answer_control = frozen
+        await eventually(lambda: cursor._answer_control is not frozen)
+        async with worker("output-processor"):
+            for _ in range(3):
+                await traffic.step()
+            await eventually(lambda: snapshotted(bus, "output-processor"))
+            last = await last_position(bus, SAMPLED, number)
+            await bus.link.eraser.erase(bus.streams.stream(SAMPLED), last)
+            await traffic.step()
+            thawed.set()
+            await eventually(lambda: stale.position > last)
+            await bus.outbox.flush()
+            assert len(logic) > 0 and not traffic.finishes
+            await traffic.finish_intact()
+
+
+async def test_an_idle_partition_is_seen_to_be_past_all_of_its_log(bus, worker):
+    """Or an erasure would wait for its next request."""
+    snapshots = Snapshots(bus.link, "output-processor", 0)
+    async with worker("output-processor"), asyncio.timeout(30):
+        await bus.link.js.publish(bus.streams.subject(SAMPLED, 0), b"unreadable")
+        await wait_until_handled(bus, SAMPLED)
+        await snapshots.save(Snapshot(0, b"of a stale owner"))
+        await wait_until_handled(bus, SAMPLED)
+
+
+async def test_a_new_owner_with_nothing_to_do_still_erases_the_key_of_the_last(bus, worker):
+    async def keys():
+        return {name async for _, name in bus.link.keyring.stored("output-processor-0")}
+
+    async def replaced():
+        return not old & await keys()
+
+    async with worker("output-processor"):
+        await bus.link.js.publish(bus.streams.subject(SAMPLED, 0), b"unreadable")
+        await wait_until_handled(bus, SAMPLED)
+    old = await keys()
+    assert old
+    async with worker("output-processor"):
+        await eventually(replaced)
 
 
 def skip_once(load):
