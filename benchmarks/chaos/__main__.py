@@ -1,6 +1,6 @@
 """Run it from the repository's root. It exits with 1 if the server falls short.
 
-python -m benchmarks.chaos storm          overlapping faults; each reply must equal its fault-free run
+python -m benchmarks.chaos storm          overlapping faults; no reply may change, and no erased word stay
 python -m benchmarks.chaos pauses         one fault at a time; the longest pause that a client sees
 python -m benchmarks.chaos long-streams   an output stage's recovery with long streams, against short ones
 """
@@ -15,9 +15,13 @@ from benchmarks.chaos.faults import KINDS, TWO_OF_EACH, toy_server
 from benchmarks.chaos.pauses import long_streams, pauses
 from benchmarks.chaos.storm import report, storm
 from tests.support.small_disk import small_disk_if_allowed
+from tokenbus.infra.settings import MIN_RETENTION_BYTES
 
 STORM_DISK = 2 * 2**30
 """It is in main memory."""
+KEYS = ("first-key", "second-key", "third-key")
+BYTES_PER_REQUEST = 100_000
+"""Beyond the smallest retention, this leaves room for every background result."""
 # One narrow head, so that two cores can attend to tens of thousands of tokens.
 THIN = {"num_attention_heads": 1, "num_key_value_heads": 1, "head_dim": 8}
 
@@ -47,12 +51,22 @@ def main() -> bool:
     if args.mode == "pauses":
         with toy_server(*TWO_OF_EACH, log=args.log) as server:
             return uvloop.run(pauses(server, args.only, args.rounds))
+    retention = "--retention-bytes", max(MIN_RETENTION_BYTES, args.requests * BYTES_PER_REQUEST)
     with (
         small_disk_if_allowed(STORM_DISK) as disk,
-        toy_server(*TWO_OF_EACH, log=args.log, disk=disk) as server,
+        toy_server(*TWO_OF_EACH, *retention, log=args.log, disk=disk, keys=KEYS) as server,
     ):
         outcome = uvloop.run(
-            storm(server, args.requests, args.concurrency, args.faults, args.seed, fresh_starts=3, disk=disk)
+            storm(
+                server,
+                args.requests,
+                args.concurrency,
+                args.faults,
+                args.seed,
+                fresh_starts=3,
+                disk=disk,
+                keys=KEYS,
+            )
         )
         print(report(outcome), flush=True)
         return outcome.passed

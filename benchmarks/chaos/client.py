@@ -127,19 +127,31 @@ class Client:
             reply.error = f"stuck: nothing for {STUCK_AFTER:.0f} s, after {reply.tokens} tokens"
         finally:
             self.open.remove(reply)
-        self.counts.update(ended=1, failed=reply.error is not None)
+        self.counts.update(ended=1, failed=int(reply.error is not None))
         return reply
+
+    async def call(
+        self, method: str, path: str, key: str, body: Json | None = None
+    ) -> tuple[int | None, Json]:
+        """One try, for its status and its JSON. The status is None if it was cut off or told to try again."""
+        with suppress(aiohttp.ClientError):
+            async with self.http.request(method, path, json=body, headers=_signed(key)) as response:
+                if "Retry-After" not in response.headers:
+                    is_json = response.content_type == "application/json"
+                    return response.status, await response.json() if is_json else {}
+        return None, {}
 
     async def _attempt(self, reply: Reply, limit: asyncio.Timeout) -> bool:
         """Whether the request has ended."""
         began, request = time.monotonic(), reply.request
+        headers = _signed(request.key)
         try:
             if request.resumable and reply.id:
                 reply.resumes += 1
-                headers = {"Last-Event-ID": reply.last_event} if reply.last_event else {}
+                headers |= {"Last-Event-ID": reply.last_event} if reply.last_event else {}
                 asking = self.http.get(f"/v1/streams/{reply.id}", headers=headers)
             else:
-                asking = self.http.post(request.path, json=request.body)
+                asking = self.http.post(request.path, json=request.body, headers=headers)
             async with asking as response:
                 await self._read(response, reply, limit)
         except Refused:
@@ -178,6 +190,10 @@ class Client:
                 _renew(limit)
             if any(_take(event, reply) for event in events):
                 return
+
+
+def _signed(key: str | None) -> dict[str, str]:
+    return {"Authorization": f"Bearer {key}"} if key else {}
 
 
 def _renew(limit: asyncio.Timeout) -> None:

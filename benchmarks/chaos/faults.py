@@ -3,7 +3,7 @@
 import asyncio
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -104,12 +104,18 @@ def leftovers(server: Server, timeout: float) -> dict[str, float]:
 
 @contextmanager
 def toy_server(
-    *flags: object, log: Path | None = None, disk: SmallDisk | None = None, **model: Any
+    *flags: object,
+    log: Path | None = None,
+    disk: SmallDisk | None = None,
+    keys: Sequence[str] = (),
+    **model: Any,
 ) -> Iterator[Server]:
     """`tokenbus serve` with the toy model. Its output goes to `log` at the end."""
     with TemporaryDirectory(prefix="tokenbus-toy-") as folder:
-        flags = (*model_flags(Path(folder), **model), *flags)
+        flags = (*model_flags(Path(folder), **model), *flags, *(("--api-key", *keys) if keys else ()))
         server = Server(*flags, env=ONE_THREAD, data_dir=disk and disk.path / "data").__enter__()
+        if keys:
+            server.http.headers["Authorization"] = f"Bearer {keys[0]}"
         try:
             yield server
         finally:

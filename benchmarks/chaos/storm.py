@@ -8,15 +8,16 @@ import asyncio
 import random
 import time
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import suppress
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
+from contextlib import aclosing, suppress
+from dataclasses import dataclass, field, replace
 from itertools import count
 
 from benchmarks.chaos.client import Client, Reply, difference
 from benchmarks.chaos.faults import DISK, KINDS, Fault, fill, inject, leftovers
 from benchmarks.chaos.monitor import Monitor
-from benchmarks.chaos.workload import Request, mixed
+from benchmarks.chaos.storage import StorageTrial
+from benchmarks.chaos.workload import MODEL, Request, marked, mixed
 from tests.support.servers import Server, eventually, running
 from tests.support.small_disk import SmallDisk
 from tokenbus.infra.bus import Bus
@@ -36,13 +37,16 @@ CUT_DELAY = 2.0
 ORPHAN_TIMEOUT = 120.0
 MORE_KILLS = 5
 TAKEOVER_TIMEOUT_S = 20.0
+TURNING_SHARE = 0.75
+"""The logs are turned until this share of the faults has struck."""
+PROBLEMS = ("lost", "stuck", "corrupt", "leaked")
 
 
 @dataclass
 class Outcome:
     faults: list[Fault]
     replies: list[Reply] = field(default_factory=list)
-    problems: dict[str, list[str]] = field(default_factory=lambda: {"lost": [], "stuck": [], "corrupt": []})
+    problems: dict[str, list[str]] = field(default_factory=lambda: {kind: [] for kind in PROBLEMS})
     evidence: dict[str, int] = field(default_factory=dict)
 
     @property
@@ -74,17 +78,24 @@ async def storm(
     seed: int,
     fresh_starts: int = 0,
     disk: SmallDisk | None = None,
+    keys: Sequence[str] = (),
 ) -> Outcome:
-    """`disk` is the one that the server keeps its data on, if it may be filled."""
+    """`disk` is the one that the server keeps its data on, if it may be filled.
+
+    With the server's several API `keys`, its storage is tried too. That takes minutes.
+    """
     work, outcome = mixed(requests, seed, LIFETIMES), Outcome(plan(faults, seed, full_disks=disk is not None))
-    bus = await Bus.connect(Settings(nats_url=server.nats_url, model=server.model), "chaos")
-    monitor = Monitor(bus)
-    async with running(monitor.watch()):
+    bus = await Bus.connect(Settings(nats_url=server.nats_url, model=MODEL), "chaos")
+    monitor, trial = Monitor(bus), StorageTrial(server, bus, keys, seed) if keys else None
+    if trial:
+        work = marked(work, seed, keys)
+
+    def is_late() -> bool:
+        return outcome.faults[int(TURNING_SHARE * faults)].began > 0
+
+    async with aclosing(bus), running(monitor.watch()):
         began = time.monotonic()
-        async with Client(server.url) as client:
-            calm = await client.fetch_all((Request(one.path, one.body) for one in work), concurrency)
-        if failed := [reply.error or reply.cuts for reply in calm if reply.error or reply.cuts]:
-            raise RuntimeError(f"{len(failed)} requests failed without any fault. The first: {failed[0]}")
+        calm = await _undisturbed(server, [*(trial.long_requests if trial else ()), *work], concurrency)
         outcome.evidence["seconds without faults"] = round(time.monotonic() - began)
         monitor.reset()
         began = time.monotonic()
@@ -92,23 +103,38 @@ async def storm(
             striking = tasks.create_task(
                 _strike(outcome.faults, requests, seed, server, disk, client, monitor, tasks)
             )
+            if trial:
+                tasks.create_task(trial.run(client, is_late, striking.done))
             outcome.replies = await client.fetch_all(_rounds(work, striking), concurrency)
-    await bus.close()
-    outcome.evidence |= {
-        "seconds with faults": round(time.monotonic() - began),
-        "tokens": sum(reply.tokens for reply in outcome.replies),
-        "resumes": sum(reply.resumes for reply in outcome.replies),
-        "samples taken over midway": monitor.takeovers,
-        "partitions moved": monitor.partition_moves,
-        "requests sent again": sum(len(reply.cuts) for reply in outcome.replies),
-        "refusals with Retry-After": client.counts["refused"],
-    }
-    for index, reply in enumerate(outcome.replies):
-        if problem := _judge(reply, calm[index % requests], outcome.faults):
-            outcome.problems[problem[0]].append(f"request {index} ({reply.id}): {problem[1]}")
-    if held := await asyncio.to_thread(leftovers, server, ORPHAN_TIMEOUT):
-        outcome.problems["stuck"].append(f"the idle server still holds {held}")
+        outcome.replies += trial.long_replies if trial else []
+        outcome.evidence |= {
+            "seconds with faults": round(time.monotonic() - began),
+            "tokens": sum(reply.tokens for reply in outcome.replies),
+            "resumes": sum(reply.resumes for reply in outcome.replies),
+            "samples taken over midway": monitor.takeovers,
+            "partitions moved": monitor.partition_moves,
+            "requests sent again": sum(len(reply.cuts) for reply in outcome.replies),
+            "refusals with Retry-After": client.counts["refused"],
+        }
+        for index, reply in enumerate(outcome.replies):
+            if problem := _judge(reply, calm[id(reply.request)], outcome.faults):
+                outcome.problems[problem[0]].append(f"request {index} ({reply.id}): {problem[1]}")
+        if held := await asyncio.to_thread(leftovers, server, ORPHAN_TIMEOUT):
+            outcome.problems["stuck"].append(f"the idle server still holds {held}")
+        if trial:
+            outcome.evidence |= await trial.audit(outcome.replies)
+            for kind, what in trial.problems:
+                outcome.problems[kind].append(what)
     return outcome
+
+
+async def _undisturbed(server: Server, work: list[Request], concurrency: int) -> dict[int, Reply]:
+    """Each request's reply, by the request's `id`."""
+    async with Client(server.url) as client:
+        calm = await client.fetch_all((replace(one, timeout=None) for one in work), concurrency)
+    if failed := [reply.error or reply.cuts for reply in calm if reply.error or reply.cuts]:
+        raise RuntimeError(f"{len(failed)} requests failed without any fault. The first: {failed[0]}")
+    return dict(zip(map(id, work), calm, strict=True))
 
 
 def _rounds(work: list[Request], striking: asyncio.Task[None]) -> Iterator[Request]:

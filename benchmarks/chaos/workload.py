@@ -5,7 +5,8 @@ one wrong would show. Half of its tokens are single bytes, so characters are oft
 """
 
 import random
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +27,11 @@ SHAPE["tie_word_embeddings"] = False  # or it would mostly repeat its last token
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 TIMEOUT = 1.5
 """Seconds of silence after which an impatient client reconnects."""
+MODEL = "toy"
+LONG_TOKENS = 1900
+PLANTED = "zq"
+"""How a planted word begins. Twelve hexadecimal digits follow."""
+PRIVATE_SHARE = 0.2
 
 WORDS = ["river", "stone", "why", "count", "the", "blue", "naïve", "seven", "한글", "🦊", "of", "light"]
 SCHEMA = {
@@ -48,6 +54,13 @@ class Request:
     path: str
     body: Json
     timeout: float | None = None
+    key: str | None = None
+    word: str | None = None
+    """The word that is planted in its prompt."""
+
+    @property
+    def private(self) -> bool:
+        return self.body.get("store") is False
 
     @property
     def resumable(self) -> bool:
@@ -58,7 +71,7 @@ def model_flags(folder: Path, max_model_len: int = 2048, dtype: str = "float64",
     """Write the model, and return the flags that serve it. In float64, no token depends on its batch."""
     write_model("qwen3-tiny", folder, **SHAPE | shape)
     return [
-        *("--model", str(folder), "--served-model-name", "toy", "--load-format", "dummy"),
+        *("--model", str(folder), "--served-model-name", MODEL, "--load-format", "dummy"),
         *("--device", "cpu", "--dtype", dtype, "--max-model-len", str(max_model_len)),
         *("--reasoning-start", "<think>", "--reasoning-end", "</think>"),
         *("--reasoning-force", " Time is up.\n</think>"),
@@ -75,6 +88,36 @@ def steady(tokens: int, seed: int, timeout: float | None = None, **fields: objec
     """A stream of exactly that many tokens."""
     body = {"prompt": f"Stream {seed}", "max_tokens": tokens, "ignore_eos": True, "seed": seed}
     return Request(COMPLETIONS, body | {"stream": True, "return_token_ids": True} | fields, timeout)
+
+
+def marked(requests: list[Request], seed: int, keys: Sequence[str]) -> list[Request]:
+    """The same, each with an API key and a planted word, and some of them private."""
+    draw = random.Random(f"marks {seed}")
+    return [_mark(one, draw, keys, private=draw.random() < PRIVATE_SHARE) for one in requests]
+
+
+def long_requests(seed: int, keys: Sequence[str]) -> list[Request]:
+    """A stream of each lifetime, both ordinary and private. Their stop string is often begun in vain."""
+    draw, requests = random.Random(f"long {seed}"), []
+    for lifetime in ({}, {"resumable": True}, {"background": True}):
+        for private in (False, True):
+            fields = {"stream_options": {"include_usage": True}, "stop": " bab!", "logprobs": 1} | lifetime
+            request = steady(LONG_TOKENS, draw.getrandbits(32), TIMEOUT if lifetime else None, **fields)
+            requests.append(_mark(request, draw, keys, private=private))
+    return requests
+
+
+def _mark(request: Request, draw: random.Random, keys: Sequence[str], *, private: bool) -> Request:
+    word, body = f"{PLANTED}{draw.getrandbits(48):012x}", dict(request.body)
+    if "messages" in body:
+        body["messages"] = [{"role": "system", "content": word}, *body["messages"]]
+    elif isinstance(prompt := body["prompt"], str):
+        body["prompt"] = f"{word} {prompt}"
+    else:
+        body["prompt"] = [f"{word} {one}" for one in prompt]
+    if private:
+        body["store"] = False
+    return replace(request, body=body, key=draw.choice(keys), word=word)
 
 
 def _request(draw: random.Random, lifetime: str) -> Request:
