@@ -21,7 +21,7 @@ from tokenbus.infra.diagnostics.purge import (
 )
 from tokenbus.infra.errors import StartupError
 from tokenbus.infra.process.offline_broker import changing
-from tokenbus.infra.storage.erasure import ask_to_erase, erase_unaided, is_erased
+from tokenbus.infra.storage.erasure import NeedsStagesError, ask_to_erase, erase_unaided, is_erased
 
 
 def run_purge(target: Target, timeout: float, *, yes: bool, force: bool, as_json: bool) -> None:
@@ -74,8 +74,12 @@ def purge_request(name: str, target: Target, timeout: float, *, as_json: bool) -
                     await erase_unaided(bus)
                 while not await is_erased(bus, record.rid):  # noqa: ASYNC110 (the broker has no event for it)
                     await asyncio.sleep(POLL)
-        except TimeoutError:
-            when = "goes on, if all of its stages run" if source.live else "does that when it next runs"
+        except (TimeoutError, NeedsStagesError):
+            when = (
+                "goes on, if all of its stages run"
+                if source.live
+                else "stopped in the middle of it, and must run again"
+            )
             raise StartupError(
                 f"{escaped(response_id)} is not wholly erased yet. The server {when}."
             ) from None

@@ -103,6 +103,8 @@ def parse_settings(flags: dict[str, Any]) -> Settings:
     texts = {name: values[name] for name in PARSERS if name in values}
     values |= {name: PARSERS[name](text) for name, text in texts.items()}
     settings = Settings(**values, flag_texts=texts)
+    if settings.log_prompts and settings.retention_seconds == 0:
+        raise UsageError("--log-prompts would keep what --retention-seconds 0 erases. Give only one.")
     if settings.sync_writes and (settings.nats_url or settings.replicas.get("gateway") == 0):
         raise UsageError(
             "--sync-writes is for the server that starts the broker. For a broker of your own, "

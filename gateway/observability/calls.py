@@ -57,8 +57,6 @@ class Exporters:
         logs = settings.enable_log_requests or settings.request_log is not None
         if settings.log_prompts and not logs:
             raise StartupError("--log-prompts needs --enable-log-requests or --request-log.")
-        if settings.log_prompts and settings.retention_seconds == 0:
-            raise StartupError("--log-prompts would keep what --retention-seconds 0 erases. Give only one.")
         self.max_prompt_length = settings.max_log_len if settings.log_prompts else 0
         self._traces = _traces(settings.otlp_traces_endpoint) if settings.otlp_traces_endpoint else None
         self._log = RequestLog(settings.request_log) if logs else None

@@ -13,7 +13,7 @@ import math
 import re
 import time
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Awaitable, Callable, Collection
 from contextlib import aclosing, suppress
 from dataclasses import dataclass, field
 
@@ -36,7 +36,7 @@ from tokenbus.infra.bus.reads import (
     read_up_to,
     stream_info,
 )
-from tokenbus.infra.bus.snapshots import wait_until_handled
+from tokenbus.infra.bus.snapshots import has_handled, wait_until_handled
 from tokenbus.infra.bus.streams import (
     OBJECTS,
     ONGOING,
@@ -95,11 +95,22 @@ async def is_erased(bus: Bus, request_id: str) -> bool:
     return await first_after(bus, ONGOING, 0, request_id + SUFFIXES[EraseReq]) is None
 
 
+class NeedsStagesError(Exception):
+    """The output stages have yet to read some of the request's messages."""
+
+
 async def erase_unaided(bus: Bus) -> None:
-    """Carry out what was asked, on a bus that has no workers. It waits for ever if that needs any."""
+    """Carry out what was asked, on a bus that has no workers. Raises NeedsStagesError."""
+
+    async def require_handled(bus: Bus, log: Stream, position: int) -> None:
+        if not await has_handled(bus, log, position):
+            raise NeedsStagesError
+
     archiver = Archiver(bus)
     await archiver.catch_up()
-    await Erasures(bus, archiver, HeardLeases()).round()
+    erasures = Erasures(bus, archiver, HeardLeases(), require_handled)
+    await erasures.begin()
+    await erasures.round()
 
 
 class KeySweeper:
@@ -157,8 +168,14 @@ class _Search:
 class Erasures:
     """Carries out each `EraseReq`."""
 
-    def __init__(self, bus: Bus, archiver: Archiver, leases: HeardLeases) -> None:
-        self._bus, self._archiver, self._leases = bus, archiver, leases
+    def __init__(
+        self,
+        bus: Bus,
+        archiver: Archiver,
+        leases: HeardLeases,
+        until_handled: Callable[[Bus, Stream, int], Awaitable[None]] = wait_until_handled,
+    ) -> None:
+        self._bus, self._archiver, self._leases, self._until_handled = bus, archiver, leases, until_handled
         self._erased = _Search({})
         """The requests that have an `ErasureNote`."""
         self._rechecks: Counter[str] = Counter()
@@ -279,7 +296,7 @@ class Erasures:
             last = (await stream_info(self._bus, stream)).state.last_seq
             mentions, neighbours = await self._find(search, stream, last)
             if mentions and stream in (SAMPLED, TOKENS):
-                await wait_until_handled(self._bus, stream, mentions[-1].position)
+                await self._until_handled(self._bus, stream, mentions[-1].position)
             if mentions and stream is TEXT:
                 await self._secure(neighbours, mentions[-1].position)
             for stored in mentions:

@@ -134,6 +134,7 @@ def test_a_worker_gets_its_servers_settings_exactly_and_only_a_gateway_the_keys(
         ("--retention-seconds 30m", "--retention-seconds .* whole number"),
         ("--sync-writes --nats-url nats://127.0.0.1:1", "sync_interval: always"),
         ("--port 8k", "--port .* whole number"),
+        ("--retention-seconds 0 --log-prompts", "Give only one"),
         ("--retention-seconds -1", "--retention-seconds"),
         ("--reasoning-effort-budgets low=few", "--reasoning-effort-budgets takes"),
         ("--allowed-origins=", "--allowed-origins .* some text"),

@@ -23,7 +23,7 @@ from tokenbus.gateway.http.auth import all_tenants, tenant_of
 from tokenbus.gateway.http.uploads import SHARE
 from tokenbus.gateway.models.pipeline import Pipeline
 from tokenbus.gateway.observability.calls import CALL
-from tokenbus.schemas.ids import label_key, new_request_id
+from tokenbus.schemas.ids import label_key
 from tokenbus.schemas.pooling import AnyRequest
 from tokenbus.schemas.records import LabelRecord, Lifetime, RequestRecord
 from tokenbus.schemas.requests import (
@@ -76,8 +76,9 @@ async def submit(
 
 
 async def tokenize(pipeline: Pipeline, http: Request, prompt: Prompt, options: GenerateOptions) -> PromptInfo:
+    """It is always private, since it has no id by which it could be erased."""
     request = TokenizeReqInput(
-        rid=await pipeline.dispatcher.new_private_id() if is_private(pipeline, http) else new_request_id(),
+        rid=await pipeline.dispatcher.new_private_id(),
         route=pipeline.route,
         prompt=prompt,
         options=options,

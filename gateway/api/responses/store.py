@@ -105,7 +105,9 @@ class Store:
                 return Stored(pipeline, record, convert(given.view, View), given.items, param)
             case ResponseDeletion():
                 raise _not_found(response_id, "has been deleted", param)
-        raise _not_found(response_id, "was made with `store: false`, or has expired", param)
+        raise _not_found(
+            response_id, "was not stored (`store: false`, or no retention), or has expired", param
+        )
 
     async def current(self, http: Request, stored: Stored, *, aborted: bool = False) -> Json:
         """The response as it is now. Its output is empty until it has ended."""

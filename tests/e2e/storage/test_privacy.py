@@ -9,6 +9,7 @@ import pytest
 from tests.e2e.storage.harness import Stream, command, kill, kill_everything, on_bus, on_disk, packed, restart
 from tests.support.archive import planted
 from tests.support.servers import Server, wait_until
+from tokenbus.infra.bus.snapshots import INPUTS, has_handled
 from tokenbus.infra.bus.streams import PAUSE
 
 SAMPLED_TO_THE_END = {"temperature": 1, "ignore_eos": True, "return_token_ids": True}
@@ -40,9 +41,7 @@ class Marked:
         self._server = server
         self.words = planted(), planted()
         self.prompt = f"My secret is {self.words[0]}."
-        self.prompt_ids = server.http.post(
-            "/tokenize", json={"prompt": self.words[0], "store": False}
-        ).json()["tokens"][1:]
+        self.prompt_ids = server.http.post("/tokenize", json={"prompt": self.words[0]}).json()["tokens"][1:]
         self.tokens = [next(self.unused_tokens) for _ in range(3)]
         self.options = SAMPLED_TO_THE_END | {
             "stop": self.words[1],
@@ -72,6 +71,10 @@ def neighbour_body(**more):
         | {"prompt": "Next door", "seed": 5, "max_tokens": 30_000, "logit_bias": bias}
         | more
     )
+
+
+async def has_stages_caught_up(bus):
+    return all([await has_handled(bus, log, await bus.end_of(log)) for log in INPUTS.values()])
 
 
 def key_of(server, response_id):
@@ -184,7 +187,12 @@ def test_a_large_or_queued_request_is_erased_too(server):
 def test_a_server_without_retention_keeps_nothing_and_a_stopped_one_can_be_purged(tiny, tmp_path):
     with Server(*tiny, data_dir=tmp_path / "data") as server:
         purged, kept = Marked(server), Marked(server)
-        purged_id, kept_id = purged.respond()["id"], kept.respond()["id"]
+        purged_id = purged.respond()["id"]
+        wait_until(lambda: on_bus(server, has_stages_caught_up))
+        kept_id = kept.respond()["id"]
+        for _ in range(12):  # Every partition then has messages that are not in its snapshot.
+            server.http.post("/v1/completions", json={"prompt": "Hi", "max_tokens": 1})
+        kill_everything(server)
     assert purged.is_all_on_disk()
     assert command(server, "purge", purged_id).returncode == 0
     assert purged.traces() == {} and kept.is_all_on_disk()
