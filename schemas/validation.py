@@ -21,7 +21,6 @@ from tokenbus.schemas.pooling import AnyJob, TokenizedEmbeddingReqInput
 from tokenbus.schemas.records import LabelRecord, Ledger, Notice, RequestRecord
 from tokenbus.schemas.requests import (
     MAX_SUBQUEUES,
-    ChatPrompt,
     GenerateReqInput,
     Sample,
     TokenizedGenerateReqInput,
@@ -128,8 +127,6 @@ def _agrees(record: msgspec.Struct) -> bool:
             return bool(KEY.fullmatch(rid)) and 0 <= seed < 2**63
         case GenerateReqInput(prompts=prompts):
             return len(prompts) * record.n <= SAMPLE_ID_SPACE and len(record.terms) in (0, len(prompts))
-        case ChatPrompt(messages=messages):
-            return all(isinstance(message.get("role"), str) for message in messages)
         case TokenizedGenerateReqInput():
             rids = [sample.rid for sample in record.samples]
             biases = all(abs(bias) <= _LARGE for _, bias in record.sampling.logit_bias)

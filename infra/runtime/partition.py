@@ -90,8 +90,10 @@ class Partition:
             async for position, message in messages:
                 if self._was_frozen or time.monotonic() > self._awake_by:
                     self._was_frozen, self._awake_by = False, math.inf
+                    cursor.position = position - 1  # A snapshot may be taken meanwhile, without this message.
                     if await self._restore(cursor) >= position:
                         continue
+                    cursor.position = position
                 self._handled_to = position
                 if cursor.truncated:
                     self._fail_live_samples(cursor)

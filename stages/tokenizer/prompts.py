@@ -99,6 +99,8 @@ class PromptEncoder:
         return EncodedPrompt(history + ids[repeated:])
 
     def _encode_chat(self, chat: ChatPrompt, limit: int) -> EncodedPrompt:
+        if not all(isinstance(message.get("role"), str) for message in chat.messages):
+            raise Refusal("Every message needs a role.", chat.param)
         chat = self._images.marked(chat) if self._images else chat
         chat = self._control.escape(self._chats.unwrapped(chat))
         rendered, placeholders = self._chats.render(chat), None

@@ -23,7 +23,7 @@ from tokenbus.infra.runtime.partition import Partition
 from tokenbus.infra.settings import Settings
 from tokenbus.schemas.control import Claim, EndThinkingReq, StopReq, output_spec
 from tokenbus.schemas.ids import partition_of
-from tokenbus.schemas.outputs import BatchTokenIDOutput
+from tokenbus.schemas.outputs import BatchSampledOutput, BatchTokenIDOutput
 from tokenbus.schemas.params import StopParams
 from tokenbus.schemas.status import OUTPUT_STAGES, WorkerStatus
 from tokenbus.stages.detokenizer.stage import Detokenizer
@@ -425,3 +425,47 @@ async def test_executors_are_told_to_stop_only_once_the_finish_is_stored(bus):
         order = EndThinkingReq(rid=rid, route=ROUTE, rids=[rid])
         await bus.send(order)
         assert await take(control, 1) == [(2, order)]
+
+
+class Positions:
+    """A logic whose state is the positions that it has handled."""
+
+    STATE = list[int]
+
+    def __init__(self):
+        self.handled = []
+
+    def handle(self, _, position, __):
+        self.handled.append(position)
+        return []
+
+    def snapshot(self):
+        return msgspec.msgpack.encode(self.handled)
+
+    def restore(self, data):
+        self.handled = msgspec.msgpack.decode(data)
+
+    def __len__(self):
+        return 1
+
+
+async def test_a_snapshot_taken_while_a_woken_owner_looks_for_a_newer_one_skips_no_message(bus, monkeypatch):
+    owner = partition.Partition(bus, "output-processor", 0, logic := Positions())
+    snapshots, load, taken = owner._snapshots, owner._snapshots.load, []
+
+    async def save_and_load():
+        await owner.save()
+        taken.append(await load())
+        return taken[-1]
+
+    async def log():
+        return await bus.outbox.put(bus.streams.subject(SAMPLED, 0), BatchSampledOutput())
+
+    async with running(owner.read()):
+        first = await log()
+        await eventually(lambda: logic.handled)
+        monkeypatch.setattr(snapshots, "load", save_and_load)
+        owner._was_frozen = True
+        second = await log()
+        await eventually(lambda: logic.handled == [first, second])
+    assert (taken[0].position, msgspec.msgpack.decode(taken[0].state)) == (first, [first])
