@@ -10,19 +10,21 @@ import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
+from itertools import product
 from typing import NamedTuple
 
 from nats.js import api
 from nats.js.errors import NotFoundError
 
 from tokenbus.infra.bus import JOBS, PRIORITY_JOBS, REQUESTS, Bus, Membership, notices
-from tokenbus.infra.bus.archive import SUFFIXES, find_record
+from tokenbus.infra.bus.archive import SUFFIXES, erase_from, find_record
 from tokenbus.infra.bus.membership import HEARTBEAT_INTERVAL
 from tokenbus.infra.bus.reads import Stored, fail_fast, first_after, stream_info
-from tokenbus.infra.bus.streams import ONGOING, PAUSE, SNAPSHOTS, Stream
+from tokenbus.infra.bus.streams import ONGOING, PAUSE, RESULTS, SNAPSHOTS, TRANSCRIPTS, Stream
 from tokenbus.infra.diagnostics.backlog import Meter
 from tokenbus.schemas.archive import ErasureNote
 from tokenbus.schemas.base import Failure
+from tokenbus.schemas.ids import request_id_of
 from tokenbus.schemas.records import Notice, RouteLease
 
 POLL = 0.1
@@ -67,8 +69,9 @@ async def purge_running(bus: Bus, max_wait: float, *, force: bool) -> int:
     """`purge_stopped` for a running server. With `force`, it aborts unfinished requests and does not wait."""
     membership = await bus.membership()
     await asyncio.sleep(HEARTBEAT_INTERVAL)
-    ends = await _ends(bus)
+    archiving, ends = await _being_archived(bus), await _ends(bus)
     if await _is_idle(bus, membership):
+        await _unshelve(bus, archiving)
         return await _erase(bus, ends)
 
     named: dict[str, float] = {}
@@ -90,6 +93,7 @@ async def purge_running(bus: Bus, max_wait: float, *, force: bool) -> int:
         except TimeoutError:
             if not force:
                 raise UnfinishedError from None
+    await _unshelve(bus, archiving)
     erased = await _erase(bus, ends)
     ends = await _ends(bus)
     return erased + (await _erase(bus, ends) if await _is_idle(bus, membership) else 0)
@@ -100,6 +104,20 @@ async def _is_idle(bus: Bus, membership: Membership) -> bool:
     busy = any(any(worker.tables.values()) for worker in membership.workers())
     archiving = await _first_unfinished(bus, ONGOING)
     return not busy and not archiving and not (await contents(bus)).unfinished
+
+
+async def _being_archived(bus: Bus) -> set[str]:
+    request_ids, after = set(), 0
+    while stored := await first_after(bus, ONGOING, after):
+        request_ids.add(request_id_of(stored.subject.rpartition(".")[2]))
+        after = stored.position
+    return request_ids
+
+
+async def _unshelve(bus: Bus, request_ids: set[str]) -> None:
+    """The archiver shelves a request after it has ended, which may be beyond the ends that were noted."""
+    for request_id, shelf in product(request_ids, (RESULTS, TRANSCRIPTS)):
+        await fail_fast(bus, partial(erase_from, bus, shelf, request_id, shelf.carries))
 
 
 async def _first_unfinished(bus: Bus, stream: Stream) -> Stored | None:
