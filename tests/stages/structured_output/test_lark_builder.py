@@ -4,6 +4,7 @@ import itertools
 import json
 import random
 import re
+import sys
 
 import jsonschema_rs
 import numpy as np
@@ -287,10 +288,15 @@ def test_a_strict_grammar_accepts_exactly_the_valid_values(schema, values, seed)
         return
     rng = random.Random(seed)
     for text in filter(None, (grammar.sample(rng) for _ in range(5))):
-        assert is_valid(json.loads(text)), text
+        assert is_valid(json.loads(text, parse_float=finite)), text
         if re.fullmatch(r'("[abc]+"|\d(?![\d.eE])|[^"\d])*', text):  # Both syntaxes can write it.
             values.append(json.loads(text))
     for value in values:
         shuffled = list(itertools.islice(orders(value), 200))
         assert any(grammar.accepts(json.dumps(each)) for each in shuffled) == is_valid(value), value
         assert all(bare_grammar.accepts(bare(each)) == is_valid(value) for each in shuffled[:6]), value
+
+
+def finite(number):
+    """JSON has no largest number, but the validator refuses the infinity that Python makes of a huge one."""
+    return max(-sys.float_info.max, min(float(number), sys.float_info.max))
