@@ -313,7 +313,7 @@ SHAPES = {
     ]
     for name, shape in shapes.items()
 }
-"""Lists with an entry for each layer are left to transformers, which derives them for any number of layers."""
+"""Lists with an entry for each layer are left to transformers, which derives them for any depth."""
 VISION_MODELS = {"qwen3_5_text": "Qwen3_5", "qwen3_5_moe_text": "Qwen3_5Moe", "gemma4_text": "Gemma4"}
 """The decoders that are published inside a vision model."""
 
