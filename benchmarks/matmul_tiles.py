@@ -18,7 +18,7 @@ from timing import microseconds
 from tokenbus.kernels.backend import gpu_of
 from tokenbus.kernels.gemm.matmul import Epilogue, Tiles, choose_tiles, launch_matmul
 
-STORE, ADD, SWIGLU = Epilogue
+STORE, ADD, SWIGLU = Epilogue.STORE, Epilogue.ADD, Epilogue.SWIGLU
 SHAPES = [  # columns, depth, epilogue
     *[
         (6144, 4096, STORE),

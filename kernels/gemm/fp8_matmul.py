@@ -56,7 +56,7 @@ def _fp8_matmul(
     columns: tl.tensor,
     DEPTH: tl.constexpr,
     ADD: tl.constexpr,
-    SWIGLU: tl.constexpr,
+    GATE: tl.constexpr,
     M: tl.constexpr,
     N: tl.constexpr,
     K: tl.constexpr,
@@ -69,7 +69,7 @@ def _fp8_matmul(
     for first in range(0, DEPTH, K):
         total = add_product(total, weight, scales, first_column, first, x.load([first_row, first]))
     row = first_row + tl.arange(0, M)
-    store_tile(total.T, out, bias, row, row < rows, first_column, columns, ADD, SWIGLU)
+    store_tile(total.T, out, bias, row, row < rows, first_column, columns, ADD, GATE)
 
 
 def launch_fp8_matmul(
@@ -88,7 +88,7 @@ def launch_fp8_matmul(
         len(x),
         *weight.shape,
         ADD=epilogue is Epilogue.ADD,
-        SWIGLU=epilogue is Epilogue.SWIGLU,
+        GATE=epilogue.gate,
         M=tiles.m,
         N=tiles.n,
         K=tiles.k,

@@ -15,6 +15,7 @@ import torch
 from torch.nn import functional
 
 from tokenbus.kernels.backend import follow_previous, gpu_of, tl, triton, with_reference
+from tokenbus.kernels.gemm.epilogue import Epilogue, activate, activate_ref
 
 BASE = -1
 """The place of a row without an adapter. In a tile it also stands for no row."""
@@ -121,22 +122,22 @@ def _expand(
     PARTS: tl.constexpr,
     RANK: tl.constexpr,
     SPLITS: tl.constexpr,
-    SWIGLU: tl.constexpr,
+    GATE: tl.constexpr,
     M: tl.constexpr,
     N: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
-    """SECOND and THIRD are the first columns of those parts. With SWIGLU, two parts alternate."""
+    """SECOND and THIRD are the first columns of those parts. With a GATE, two parts alternate."""
     follow_previous(CHAINED)
     tile = tiles + tl.program_id(1) * (1 + M)
     place = tl.load(tile).to(tl.int64)
-    if (tl.load(tile + 1) if SWIGLU else place) >= 0:
+    if (tl.load(tile + 1) if GATE is not None else place) >= 0:
         row = tl.load(tile + 1 + tl.arange(0, M)).to(tl.int64)[:, None]
         column = tl.program_id(0) * N + tl.arange(0, N)
         inside = (row >= 0) & (column < COLUMNS)[None, :]
         total = tl.load(product + row * COLUMNS + column[None, :], inside, 0.0).to(tl.float32)
         if place >= 0:
-            part_of = column % 2 if SWIGLU else (column >= SECOND).to(tl.int32) + (column >= THIRD)
+            part_of = column % 2 if GATE is not None else (column >= SECOND).to(tl.int32) + (column >= THIRD)
             update = tl.zeros([M, N], tl.float32)
             for first in range(0, RANK, 16):
                 r = first + tl.arange(0, 16)[None, :]
@@ -150,17 +151,22 @@ def _expand(
                     own = tl.where((part_of == part)[:, None], right, 0.0).to(right.dtype)
                     update = tl.dot(left.to(right.dtype), own.T, update, input_precision="ieee")
             total += update
-        if SWIGLU:
+        if GATE is not None:
             gate, up = tl.split(tl.reshape(total, [M, N // 2, 2]))
             half = tl.program_id(0) * (N // 2) + tl.arange(0, N // 2)[None, :]
             target = out + row * (COLUMNS // 2) + half
-            tl.store(target, gate * tl.sigmoid(gate) * up, (row >= 0) & (half < COLUMNS // 2))
+            tl.store(target, activate(gate, up, GATE), (row >= 0) & (half < COLUMNS // 2))
         else:
             tl.store(out + row * COLUMNS + column[None, :], total, inside)
 
 
 def _launch(
-    x: torch.Tensor, update: Update, groups: Groups, product: torch.Tensor, out: torch.Tensor
+    x: torch.Tensor,
+    update: Update,
+    groups: Groups,
+    product: torch.Tensor,
+    out: torch.Tensor,
+    gate: str | None,
 ) -> None:
     (rows, depth), (_, parts, rank, _), columns = x.shape, update.a.shape, product.shape[1]
     count, height, chained = len(groups.tiles), groups.tiles.shape[1] - 1, gpu_of(x.device).chained
@@ -201,7 +207,7 @@ def _launch(
         PARTS=parts,
         RANK=rank,
         SPLITS=splits,
-        SWIGLU=out is not product,
+        GATE=gate,
         M=height,
         N=across,
         num_warps=4 if height == 16 else 8,
@@ -232,19 +238,21 @@ def _add_update_ref(x: torch.Tensor, update: Update, groups: Groups, out: torch.
 @with_reference(_add_update_ref)
 def add_update(x: torch.Tensor, update: Update, groups: Groups, out: torch.Tensor) -> None:
     """In place, with the parts side by side. Rows without an adapter are not touched."""
-    _launch(x, update, groups, out, out)
+    _launch(x, update, groups, out, out, None)
 
 
-def _swiglu_update_ref(
-    x: torch.Tensor, update: Update, groups: Groups, product: torch.Tensor
+def _gated_update_ref(
+    x: torch.Tensor, update: Update, groups: Groups, product: torch.Tensor, epilogue: Epilogue
 ) -> torch.Tensor:
     _add_parts(x, update, groups, product, [slice(0, None, 2), slice(1, None, 2)])
-    return (functional.silu(product)[:, 0::2] * product[:, 1::2]).to(x.dtype)
+    return activate_ref(product, epilogue).to(x.dtype)
 
 
-@with_reference(_swiglu_update_ref)
-def swiglu_update(x: torch.Tensor, update: Update, groups: Groups, product: torch.Tensor) -> torch.Tensor:
-    """silu(gate) * up for every row, after the update. They alternate in `product`, which is used up."""
+@with_reference(_gated_update_ref)
+def gated_update(
+    x: torch.Tensor, update: Update, groups: Groups, product: torch.Tensor, epilogue: Epilogue
+) -> torch.Tensor:
+    """Every row's activation, after the update. Gate and up alternate in `product`, which is used up."""
     out = x.new_empty(len(x), product.shape[1] // 2)
-    _launch(x, update, groups, product, out)
+    _launch(x, update, groups, product, out, epilogue.gate)
     return out

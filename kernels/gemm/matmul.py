@@ -4,12 +4,10 @@ Each element is one pass over K into a float32 accumulator, never split. So its 
 the tile shape, and tiles can be chosen freely for speed.
 """
 
-import enum
 import functools
 from typing import NamedTuple
 
 import torch
-from torch.nn import functional
 
 from tokenbus.kernels.backend import (
     Gpu,
@@ -21,15 +19,8 @@ from tokenbus.kernels.backend import (
     with_reference,
 )
 from tokenbus.kernels.gemm.cpu import Dense, linear
-from tokenbus.kernels.gemm.epilogue import store_tile
-
-
-class Epilogue(enum.Enum):
-    STORE = enum.auto()
-    ADD = enum.auto()
-    """Add to what `out` holds."""
-    SWIGLU = enum.auto()
-    """The weight's rows alternate gate and up, and `out` gets silu(gate) * up."""
+from tokenbus.kernels.gemm.epilogue import Epilogue as Epilogue
+from tokenbus.kernels.gemm.epilogue import activate_ref, store_tile
 
 
 class Tiles(NamedTuple):
@@ -105,7 +96,7 @@ def _matmul(
     columns: tl.tensor,
     depth: tl.tensor,
     ADD: tl.constexpr,
-    SWIGLU: tl.constexpr,
+    GATE: tl.constexpr,
     M: tl.constexpr,
     N: tl.constexpr,
     K: tl.constexpr,
@@ -121,7 +112,7 @@ def _matmul(
             left, right = x.load([first_row, step * K]), weight.load([first_column, step * K])
             total = tl.dot(left, right.T, total, input_precision="ieee")
         row = first_row + tl.arange(0, M)
-        store_tile(total, out, bias, row, row < rows, first_column, columns, ADD, SWIGLU)
+        store_tile(total, out, bias, row, row < rows, first_column, columns, ADD, GATE)
 
 
 def launch_matmul(
@@ -144,7 +135,7 @@ def launch_matmul(
         columns,
         depth,
         ADD=epilogue is Epilogue.ADD,
-        SWIGLU=epilogue is Epilogue.SWIGLU,
+        GATE=epilogue.gate,
         M=tiles.m,
         N=tiles.n,
         K=tiles.k,
@@ -159,9 +150,8 @@ def _matmul_ref(
     x: torch.Tensor, weight: Dense, out: torch.Tensor, bias: torch.Tensor | None, epilogue: Epilogue
 ) -> None:
     product = linear(x, weight, bias)
-    if epilogue is Epilogue.SWIGLU:  # silu of every other column would not be vectorised
-        gate, up = product.view(*out.shape, 2).unbind(2)
-        torch.mul(functional.silu(gate.contiguous(), inplace=True), up, out=out)
+    if epilogue.gate:
+        activate_ref(product, epilogue, out)
     elif epilogue is Epilogue.ADD:
         out += product
     else:

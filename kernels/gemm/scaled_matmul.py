@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 from tokenbus.kernels.backend import Gpu, follow_previous, gl, gluon, gpu_of, hopper, triton, with_reference
+from tokenbus.kernels.gemm.epilogue import activate
 from tokenbus.kernels.gemm.fp8 import BLOCK, dequantize
 from tokenbus.kernels.gemm.matmul import Epilogue, matmul, tile_origin
 from tokenbus.kernels.gemm.rounding import Rounded
@@ -213,7 +214,7 @@ def _multiply_tiles(
     GROUP: gl.constexpr,
     COLUMNS: gl.constexpr,
     ADD: gl.constexpr,
-    SWIGLU: gl.constexpr,
+    GATE: gl.constexpr,
     CHAINED: gl.constexpr,
 ) -> None:
     """A group takes 64 of each tile's rows. It ends as `store_tile` does, with the same bits."""
@@ -236,17 +237,9 @@ def _multiply_tiles(
         if bias is not None:
             lane = gl.arange(0, N, gl.SliceLayout(0, sums.type.layout))
             sums += gl.load(bias + column + lane).to(gl.float32)[None, :]
-        if SWIGLU:
+        if GATE is not None:
             gate, up = gl.split(gl.reshape(sums, [sums.shape[0], N // 2, 2]))
-            _store(
-                gate * (1 / (1 + gl.exp(-gate))) * up,
-                out,
-                row + 64 * GROUP,
-                column // 2,
-                rows,
-                COLUMNS // 2,
-                ADD,
-            )
+            _store(activate(gate, up, GATE), out, row + 64 * GROUP, column // 2, rows, COLUMNS // 2, ADD)
         else:
             _store(sums, out, row + 64 * GROUP, column, rows, COLUMNS, ADD)
 
@@ -263,7 +256,7 @@ def _scaled_matmul(
     steps: gl.tensor,
     COLUMNS: gl.constexpr,
     ADD: gl.constexpr,
-    SWIGLU: gl.constexpr,
+    GATE: gl.constexpr,
     STAGES: gl.constexpr,
     CHAINED: gl.constexpr,
 ) -> None:
@@ -276,7 +269,7 @@ def _scaled_matmul(
     if GROUPS == 1:
         gl.warp_specialize(
             [
-                (_multiply_tiles, (work, out, bias, 0, COLUMNS, ADD, SWIGLU, CHAINED)),
+                (_multiply_tiles, (work, out, bias, 0, COLUMNS, ADD, GATE, CHAINED)),
                 (_copy_tiles, (work, x, weight, COLUMNS, CHAINED)),
             ],
             worker_num_warps=[1],
@@ -285,8 +278,8 @@ def _scaled_matmul(
     else:
         gl.warp_specialize(
             [
-                (_multiply_tiles, (work, out, bias, 0, COLUMNS, ADD, SWIGLU, CHAINED)),
-                (_multiply_tiles, (work, out, bias, 1, COLUMNS, ADD, SWIGLU, CHAINED)),
+                (_multiply_tiles, (work, out, bias, 0, COLUMNS, ADD, GATE, CHAINED)),
+                (_multiply_tiles, (work, out, bias, 1, COLUMNS, ADD, GATE, CHAINED)),
                 (_copy_tiles, (work, x, weight, COLUMNS, CHAINED)),
             ],
             worker_num_warps=[4, 1],
@@ -316,7 +309,7 @@ def launch_scaled_matmul(
         triton.cdiv(depth, tiles.blocks * BLOCK),
         COLUMNS=columns,
         ADD=epilogue is Epilogue.ADD,
-        SWIGLU=epilogue is Epilogue.SWIGLU,
+        GATE=epilogue.gate,
         STAGES=tiles.stages,
         **gpu.chained,
     )

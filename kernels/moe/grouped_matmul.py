@@ -84,6 +84,7 @@ def _grouped_matmul(
     weight: tl.tensor,
     scales: tl.tensor,
     out: tl.tensor,
+    bias: tl.tensor,
     counts: tl.tensor,
     pairs: tl.tensor,
     rows: tl.tensor,
@@ -92,7 +93,7 @@ def _grouped_matmul(
     EXPERTS: tl.constexpr,
     BLOCK: tl.constexpr,
     PAIRS_A_ROW: tl.constexpr,
-    SWIGLU: tl.constexpr,
+    GATE: tl.constexpr,
     M: tl.constexpr,
     N: tl.constexpr,
     K: tl.constexpr,
@@ -128,16 +129,21 @@ def _grouped_matmul(
             sums = _scaled_sums(
                 source, real, own, x_stride, weight, scales, first_row, EXPERTS * COLUMNS, DEPTH, STAGES
             )
-        store_tile(sums, out, None, pair, real, first_column, COLUMNS, False, SWIGLU)
+        own_bias = None if bias is None else bias + expert * COLUMNS
+        store_tile(sums, out, own_bias, pair, real, first_column, COLUMNS, False, GATE)
 
 
 def _output(x: torch.Tensor, weight: Matrix | BlockFp8, groups: Groups, epilogue: Epilogue) -> torch.Tensor:
     experts, rows = groups.pairs.shape
-    return x.new_empty(rows * groups.picks, weight.shape[0] // experts // (1 + (epilogue is Epilogue.SWIGLU)))
+    return x.new_empty(rows * groups.picks, epilogue.columns(weight.shape[0] // experts))
 
 
 def _grouped_matmul_ref(
-    x: torch.Tensor, weight: Matrix | BlockFp8, groups: Groups, epilogue: Epilogue
+    x: torch.Tensor,
+    weight: Matrix | BlockFp8,
+    groups: Groups,
+    epilogue: Epilogue,
+    bias: torch.Tensor | None = None,
 ) -> torch.Tensor:
     out, columns = _output(x, weight, groups, epilogue), weight.shape[0] // len(groups.counts)
     if isinstance(weight, BlockFp8):
@@ -147,18 +153,23 @@ def _grouped_matmul_ref(
             pairs, rows = groups.pairs[expert, :count].long(), slice(expert * columns, (expert + 1) * columns)
             matrix = weight[rows] if isinstance(weight, torch.Tensor) else weight.widen(x.dtype, rows)
             product = out.new_empty(count, out.shape[1])
-            matmul.reference(x[pairs // (len(out) // len(x))], matrix, product, None, epilogue)
+            own_bias = None if bias is None else bias[rows]
+            matmul.reference(x[pairs // (len(out) // len(x))], matrix, product, own_bias, epilogue)
             out[pairs] = product
     return out
 
 
 @with_reference(_grouped_matmul_ref)
 def grouped_matmul(
-    x: torch.Tensor, weight: Matrix | BlockFp8, groups: Groups, epilogue: Epilogue
+    x: torch.Tensor,
+    weight: Matrix | BlockFp8,
+    groups: Groups,
+    epilogue: Epilogue,
+    bias: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """One row for each pair, left unwritten for padding. `epilogue` is STORE or SWIGLU.
+    """One row for each pair, left unwritten for padding. `epilogue` is not ADD.
 
-    `x` has a row for each token, or for each pair. `weight` has the experts' rows one expert after another.
+    `x` has a row for each token, or for each pair. `weight` and `bias` have one expert after another.
     """
     out, gpu = _output(x, weight, groups, epilogue), gpu_of(x.device)
     experts, rows = groups.pairs.shape
@@ -176,6 +187,7 @@ def grouped_matmul(
     _grouped_matmul[(gpu.multiprocessors * min(max(resident, 1), most),)](
         *operands,
         out,
+        bias,
         groups.counts,
         groups.pairs,
         rows,
@@ -184,7 +196,7 @@ def grouped_matmul(
         EXPERTS=experts,
         BLOCK=triton.next_power_of_2(experts),
         PAIRS_A_ROW=len(out) // len(x),
-        SWIGLU=epilogue is Epilogue.SWIGLU,
+        GATE=epilogue.gate,
         M=tiles.m,
         N=tiles.n,
         K=tiles.k,

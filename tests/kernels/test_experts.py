@@ -62,6 +62,7 @@ def test_grouping_lists_each_experts_pairs_in_order(way, rows, device):
         (3, Epilogue.STORE, True),
         (20, Epilogue.SWIGLU, True),
         (20, Epilogue.STORE, False),
+        (20, Epilogue.CLAMPED_SWIGLU, False),
         (140, Epilogue.SWIGLU, False),
     ],
 )
@@ -71,8 +72,13 @@ def test_the_grouped_matmul_matches_its_reference(rows, epilogue, fp8, device, d
     groups, real = group.reference(routes.experts, routes.experts.new_empty(experts)), (rows - 2) * picks
     x = torch.randn(rows * (picks if epilogue is Epilogue.STORE else 1), depth, device=device, dtype=dtype)
     weight = random_weight(fp8, experts * columns, depth, device, dtype)
-    exact = grouped_matmul.reference(x.double(), weight if fp8 else weight.double(), groups, epilogue)
-    assert_close(grouped_matmul.kernel(x, weight, groups, epilogue)[:real], exact[:real])
+    bias = exact_bias = None
+    if epilogue is Epilogue.CLAMPED_SWIGLU:  # large enough to reach the clamps
+        bias = 6 * torch.randn(experts * columns, device=device, dtype=dtype)
+        exact_bias = bias.double()
+    exact_weight = weight if fp8 else weight.double()
+    exact = grouped_matmul.reference(x.double(), exact_weight, groups, epilogue, exact_bias)
+    assert_close(grouped_matmul.kernel(x, weight, groups, epilogue, bias)[:real], exact[:real])
 
 
 @pytest.mark.parametrize(

@@ -39,7 +39,7 @@ def test_it_matches_its_reference_on_ragged_shapes(rows, has_bias, epilogue, dev
         random_fp8(columns, depth, device, dtype),
     )
     bias = torch.randn(columns, device=device, dtype=dtype) if has_bias else None
-    out = torch.randn(rows, columns // (1 + (epilogue is Epilogue.SWIGLU)), device=device, dtype=dtype)
+    out = torch.randn(rows, epilogue.columns(columns), device=device, dtype=dtype)
     exact = out.to(torch.float64, copy=True)
     fp8_matmul.kernel(x, weight, out, bias, epilogue)
     fp8_matmul.reference(x.double(), weight, exact, bias.double() if has_bias else None, epilogue)
@@ -59,7 +59,7 @@ def test_a_row_has_the_same_bits_in_any_batch(columns, epilogue, gpu):
     x = torch.randn(4096, 1024, device=gpu, dtype=torch.bfloat16)
     weight = random_fp8(columns, 1024, gpu, x.dtype)
     batches = [x[-rows:] for rows in (4096, 1, 16, 32, 64, 128, 256, 1024, 2048)]
-    outs = [x.new_ones(len(batch), columns // (1 + (epilogue is Epilogue.SWIGLU))) for batch in batches]
+    outs = [x.new_ones(len(batch), epilogue.columns(columns)) for batch in batches]
     for batch, out in zip(batches, outs, strict=True):
         fp8_matmul(batch, weight, out, None, epilogue)
         assert torch.equal(out, outs[0][-len(out) :]), len(out)

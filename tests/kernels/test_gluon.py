@@ -33,7 +33,7 @@ def launch_each():
     from tokenbus.kernels.gemm.rounding import Rounded
     from tokenbus.kernels.gemm.scaled_matmul import scaled_matmul
 
-    for rows, epilogue in [(16, Epilogue.SWIGLU), (8192, Epilogue.ADD)]:
+    for rows, epilogue in [(16, Epilogue.GEGLU), (8192, Epilogue.ADD)]:
         out = torch.empty(rows, 1024, dtype=torch.bfloat16)
         scaled_matmul.kernel(
             Rounded.empty(rows, 512, "cpu"), random_blocks(1024, 512, "cpu"), out, None, epilogue

@@ -22,7 +22,7 @@ def test_matmul_matches_its_reference_on_ragged_shapes(rows, has_bias, epilogue,
     x = torch.randn(rows, depth, device=device, dtype=dtype)
     weight = torch.randn(columns, depth, device=device, dtype=dtype) / depth**0.5
     bias = torch.randn(columns, device=device, dtype=dtype) if has_bias else None
-    out = torch.randn(rows, columns // (1 + (epilogue is Epilogue.SWIGLU)), device=device, dtype=dtype)
+    out = torch.randn(rows, epilogue.columns(columns), device=device, dtype=dtype)
     exact = out.to(torch.float64, copy=True)
     matmul.kernel(x, weight, out, bias, epilogue)
     matmul.reference(x.double(), weight.double(), exact, bias.double() if has_bias else None, epilogue)
@@ -36,7 +36,7 @@ def test_a_matmul_row_has_the_same_bits_in_any_batch(columns, epilogue, gpu):
     weight = torch.randn(columns, 1024, device=gpu, dtype=torch.bfloat16) / 32
 
     def product(rows):
-        out = x.new_ones(rows, columns // (1 + (epilogue is Epilogue.SWIGLU)))
+        out = x.new_ones(rows, epilogue.columns(columns))
         matmul(x[-rows:], weight, out, None, epilogue)
         return out
 
@@ -51,7 +51,7 @@ def test_a_matmul_row_has_the_same_bits_in_any_batch(columns, epilogue, gpu):
 def test_a_weight_packed_for_the_cpu_gives_the_same_product(kind, rows, epilogue):
     x, bias = torch.randn(rows, 328, dtype=kind), torch.randn(272, dtype=kind)
     weight = (torch.randn(272, 328) / 32).bfloat16().to(kind)
-    out = x.new_ones(rows, 272 // (1 + (epilogue is Epilogue.SWIGLU)))
+    out = x.new_ones(rows, epilogue.columns(272))
     exact = out.double()
     matmul(x, pack(weight), out, bias, epilogue)
     matmul(x.double(), weight.double(), exact, bias.double(), epilogue)

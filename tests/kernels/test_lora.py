@@ -5,11 +5,11 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from torch.nn import functional
+from transformers.activations import ACT2FN
 
 from tests.kernels.test_layers import assert_close
 from tokenbus.kernels.gemm import lora
-from tokenbus.kernels.gemm.lora import BASE, Groups, Update, add_update, group_rows, swiglu_update
+from tokenbus.kernels.gemm.lora import BASE, Groups, Update, add_update, gated_update, group_rows
 from tokenbus.kernels.gemm.matmul import Epilogue, matmul
 
 PLACES = 3
@@ -63,18 +63,21 @@ def test_each_row_gets_its_own_update(rows, sizes, rank, depth, device, dtype, m
 
 
 @pytest.mark.parametrize("rows", [37, 270])
-def test_gate_and_up_are_updated_before_the_activation(rows, device, dtype):
+@pytest.mark.parametrize(
+    ("end", "function"), [(Epilogue.SWIGLU, "silu"), (Epilogue.GEGLU, "gelu_pytorch_tanh")]
+)
+def test_gate_and_up_are_updated_before_the_activation(rows, end, function, device, dtype):
     wide, depth = 136, 72
     update, places = make_update((wide, wide), 16, depth, device, dtype), make_places(rows)
     x = torch.randn(rows, depth, device=device, dtype=dtype)
     weight = torch.randn(2 * wide, depth, device=device, dtype=dtype) / depth**0.5
     product, fused = x.new_empty(rows, 2 * wide, dtype=torch.float32), x.new_empty(rows, wide)
     matmul.kernel(x, weight, product, None, Epilogue.STORE)
-    matmul.kernel(x, weight, fused, None, Epilogue.SWIGLU)
+    matmul.kernel(x, weight, fused, None, end)
     exact = product + exact_update(x, update, places, np.arange(2 * wide) % 2)
-    exact = functional.silu(exact[:, 0::2]) * exact[:, 1::2]
-    assert_close(swiglu_update.reference(x, update, groups_of(places, device), product.clone()), exact)
-    out = swiglu_update.kernel(x, update, groups_of(places, device), product)
+    exact = ACT2FN[function](exact[:, 0::2]) * exact[:, 1::2]
+    assert_close(gated_update.reference(x, update, groups_of(places, device), product.clone(), end), exact)
+    out = gated_update.kernel(x, update, groups_of(places, device), product, end)
     assert_close(out, exact)
     assert torch.equal(out[places == BASE], fused[places == BASE])
 
@@ -88,7 +91,7 @@ def test_a_row_has_the_same_bits_in_any_batch(sizes, gpu):
     def result(rows):
         groups = groups_of(places[-rows:], gpu)
         if len(sizes) == 2:
-            return swiglu_update(x[-rows:], update, groups, before[-rows:].clone())
+            return gated_update(x[-rows:], update, groups, before[-rows:].clone(), Epilogue.SWIGLU)
         add_update(x[-rows:], update, groups, out := before[-rows:].bfloat16())
         return out
 

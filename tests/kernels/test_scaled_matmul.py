@@ -77,7 +77,7 @@ def test_it_matches_its_reference(rows, has_bias, epilogue, hopper, half):
     columns, depth = 1024, 640
     x, weight = round_rows(uneven(rows, depth, hopper, half)), random_blocks(columns, depth, hopper)
     bias = torch.randn(columns, device=hopper, dtype=half) if has_bias else None
-    out = torch.randn(rows + 1, columns // (1 + (epilogue is Epilogue.SWIGLU)), device=hopper, dtype=half)
+    out = torch.randn(rows + 1, epilogue.columns(columns), device=hopper, dtype=half)
     exact = out.double()
     scaled_matmul.kernel(x, weight, out[:rows], bias, epilogue)
     scaled_matmul.reference(x, weight, exact[:rows], bias, epilogue)
@@ -89,7 +89,7 @@ def test_it_matches_its_reference(rows, has_bias, epilogue, hopper, half):
 def test_a_row_has_the_same_bits_in_any_batch(columns, epilogue, hopper, half):
     x, weight = uneven(4096, 2304, hopper, half), random_blocks(columns, 2304, hopper)
     batches = [x[-rows:] for rows in (4096, 1, 16, 32, 64, 128, 192, 256, 1024, 2048)]
-    outs = [x.new_ones(len(batch), columns // (1 + (epilogue is Epilogue.SWIGLU))) for batch in batches]
+    outs = [x.new_ones(len(batch), epilogue.columns(columns)) for batch in batches]
     for batch, out in zip(batches, outs, strict=True):
         scaled_matmul(round_rows(batch), weight, out, None, epilogue)
         assert torch.equal(out, outs[0][-len(out) :]), len(out)

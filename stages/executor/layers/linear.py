@@ -17,7 +17,7 @@ class Linear:
     """Each projection's name within its layer, and its width."""
     has_bias: bool = False
     interleaved: bool = False
-    """Whether the projections' rows alternate, as `swiglu` needs. If not, they follow one another."""
+    """Whether the projections' rows alternate, as `gated` needs. If not, they follow one another."""
     weight: Weight = field(init=False, repr=False)
     bias: torch.Tensor | None = field(init=False, repr=False)
 
@@ -51,15 +51,18 @@ class Linear:
     def __call__(self, x: torch.Tensor) -> torch.Tensor:
         return self.multiply(x, x.new_empty(x.shape[0], self.width), Epilogue.STORE)
 
-    def swiglu(self, x: torch.Tensor) -> torch.Tensor:
-        return self.multiply(x, x.new_empty(x.shape[0], self.width // 2), Epilogue.SWIGLU)
+    def gated(self, x: torch.Tensor, end: Epilogue) -> torch.Tensor:
+        return self.multiply(x, x.new_empty(x.shape[0], self.width // 2), end)
 
     def add_to(self, residual: torch.Tensor, x: torch.Tensor) -> None:
         self.multiply(x, residual, Epilogue.ADD)
 
 
 class GatedMlp:
-    def __init__(self, hidden: int, width: int, *, bias: bool = False) -> None:
+    def __init__(
+        self, hidden: int, width: int, *, bias: bool = False, activation: Epilogue = Epilogue.SWIGLU
+    ) -> None:
+        self.activation = activation
         self.gate_up = Linear(hidden, {"mlp.gate_proj": width, "mlp.up_proj": width}, bias, interleaved=True)
         self.down = Linear(width, {"mlp.down_proj": hidden}, bias)
         self.width = self.activations = width
@@ -69,5 +72,8 @@ class GatedMlp:
         self.gate_up.load(loader, prefix)
         self.down.load(loader, prefix)
 
+    def __call__(self, x: torch.Tensor) -> torch.Tensor:
+        return self.down(self.gate_up.gated(x, self.activation))
+
     def add_to(self, residual: torch.Tensor, x: torch.Tensor, _slots: torch.Tensor) -> None:
-        self.down.add_to(residual, self.gate_up.swiglu(x))
+        self.down.add_to(residual, self.gate_up.gated(x, self.activation))

@@ -24,7 +24,7 @@ class SharedExpert:
         self._gate = loader.weights.get(f"{prefix}.mlp.shared_expert_gate.weight", 1, self.gate_up.inputs)
 
     def add_to(self, residual: torch.Tensor, x: torch.Tensor) -> None:
-        add_gated(residual, self.down(self.gate_up.swiglu(x)), x, self._gate)
+        add_gated(residual, self.down(self.gate_up.gated(x, Epilogue.SWIGLU)), x, self._gate)
 
 
 class Experts:

@@ -42,7 +42,9 @@ class Weight(Protocol):
         self, x: torch.Tensor, out: torch.Tensor, bias: torch.Tensor | None, end: Epilogue
     ) -> None: ...
 
-    def multiply_groups(self, x: torch.Tensor, groups: Groups, end: Epilogue) -> torch.Tensor:
+    def multiply_groups(
+        self, x: torch.Tensor, groups: Groups, end: Epilogue, bias: torch.Tensor | None = None
+    ) -> torch.Tensor:
         """For a matrix that has one expert's rows after another's."""
 
 
@@ -56,9 +58,11 @@ class DenseWeight:
     def multiply(self, x: torch.Tensor, out: torch.Tensor, bias: torch.Tensor | None, end: Epilogue) -> None:
         matmul(x, self.matrix, out, bias, end)
 
-    def multiply_groups(self, x: torch.Tensor, groups: Groups, end: Epilogue) -> torch.Tensor:
+    def multiply_groups(
+        self, x: torch.Tensor, groups: Groups, end: Epilogue, bias: torch.Tensor | None = None
+    ) -> torch.Tensor:
         assert isinstance(self.matrix, torch.Tensor)
-        return grouped_matmul(x, self.matrix, groups, end)
+        return grouped_matmul(x, self.matrix, groups, end, bias)
 
 
 @dataclass(frozen=True)
@@ -73,8 +77,10 @@ class Fp8Weight:
     def multiply(self, x: torch.Tensor, out: torch.Tensor, bias: torch.Tensor | None, end: Epilogue) -> None:
         fp8_matmul(x, self.matrix, out, bias, end)
 
-    def multiply_groups(self, x: torch.Tensor, groups: Groups, end: Epilogue) -> torch.Tensor:
-        return grouped_matmul(x, self.matrix, groups, end)
+    def multiply_groups(
+        self, x: torch.Tensor, groups: Groups, end: Epilogue, bias: torch.Tensor | None = None
+    ) -> torch.Tensor:
+        return grouped_matmul(x, self.matrix, groups, end, bias)
 
 
 @dataclass(frozen=True)
@@ -89,8 +95,10 @@ class BlockFp8Weight:
     def multiply(self, x: torch.Tensor, out: torch.Tensor, bias: torch.Tensor | None, end: Epilogue) -> None:
         scaled_matmul(as_rounded(x), self.matrix, out, bias, end)
 
-    def multiply_groups(self, x: torch.Tensor, groups: Groups, end: Epilogue) -> torch.Tensor:
-        return grouped_matmul(x, self.matrix, groups, end)
+    def multiply_groups(
+        self, x: torch.Tensor, groups: Groups, end: Epilogue, bias: torch.Tensor | None = None
+    ) -> torch.Tensor:
+        return grouped_matmul(x, self.matrix, groups, end, bias)
 
 
 @dataclass(frozen=True)
@@ -180,8 +188,16 @@ class WeightLoader:
         parts = [self._module(module, size, inputs) for module, size in outputs.items()]
         return self._finish(self._join(parts, join), next(iter(outputs)))
 
-    def read_experts(self, prefix: str, count: int, hidden: int, wide: int) -> tuple[Weight, Weight]:
-        """Gate and up, interleaved, and down: each with one expert's rows after another's."""
+    def read_experts(
+        self, prefix: str, count: int, hidden: int, wide: int, *, transposed: bool = False
+    ) -> tuple[Weight, Weight]:
+        """Gate and up, interleaved, and down: each with one expert's rows after another's.
+
+        `transposed` is gpt-oss's form: a stack of [inputs, outputs], with gate and up interleaved already.
+        """
+        if transposed:
+            gate_up = self._transposed_experts(f"{prefix}.gate_up_proj", count, 2 * wide, hidden)
+            return gate_up, self._transposed_experts(f"{prefix}.down_proj", count, hidden, wide)
         stacked = self.weights.has(f"{prefix}.gate_up_proj")
 
         def gather(whole: str, kinds: list[str], rows: int, inputs: int) -> Weight:
@@ -203,6 +219,11 @@ class WeightLoader:
 
         gate_up = gather("gate_up_proj", ["gate_proj", "up_proj"], wide, hidden)
         return gate_up, gather("down_proj", ["down_proj"], hidden, wide)
+
+    def _transposed_experts(self, name: str, count: int, rows: int, inputs: int) -> Weight:
+        stack, is_stored = self.weights.get(name, count, inputs, rows), self.weights.has(name)
+        experts = [self._quantized(matrix.T.contiguous(), name, is_stored) for matrix in stack]
+        return self._finish(self._join(experts, torch.cat), name, count)
 
     def _module(self, module: str, rows: int, inputs: int) -> Part:
         name = f"{module}.weight"

@@ -16,9 +16,9 @@ from tokenbus.kernels.gemm.lora import (
     Groups,
     Update,
     add_update,
+    gated_update,
     group_rows,
     padded_rank,
-    swiglu_update,
     tile_shape,
 )
 from tokenbus.kernels.gemm.matmul import Epilogue
@@ -102,12 +102,12 @@ class AdaptedLinear(Linear):
             add_update(x, self._update, groups, out)
         return out
 
-    def swiglu(self, x: torch.Tensor) -> torch.Tensor:
+    def gated(self, x: torch.Tensor, end: Epilogue) -> torch.Tensor:
         if not (groups := self._loras.groups):
-            return super().swiglu(x)
+            return super().gated(x, end)
         # The fused kernel activates its accumulator, which is not rounded. Its reference has no wider type.
         product = x.new_empty(len(x), self.width, dtype=torch.float32 if x.is_cuda else x.dtype)
-        return swiglu_update(x, self._update, groups, self.multiply(x, product, Epilogue.STORE))
+        return gated_update(x, self._update, groups, self.multiply(x, product, Epilogue.STORE), end)
 
     def add_to(self, residual: torch.Tensor, x: torch.Tensor) -> None:
         super().add_to(residual, x)
