@@ -1,4 +1,4 @@
-"""Sigmoid gates: on attention's output, and on a shared expert."""
+"""Sigmoid gates: on attention's output, on a shared expert, and as a soft cap on logits."""
 
 import torch
 
@@ -67,3 +67,24 @@ def add_gated(residual: torch.Tensor, values: torch.Tensor, x: torch.Tensor, wei
     """residual += values * sigmoid(x @ weight.T). `weight` has one row."""
     (rows, width), chained = x.shape, gpu_of(x.device).chained
     _add_gated[(rows,)](residual, values, x, weight, width, triton.next_power_of_2(width), **chained)
+
+
+@triton.jit
+def _cap_logits(
+    logits: tl.tensor, cap: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr
+) -> None:
+    column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    at = logits + tl.program_id(0).to(tl.int64) * WIDTH + column
+    follow_previous(CHAINED)
+    tl.store(at, (2 * tl.sigmoid(tl.load(at, column < WIDTH) * (2 / cap)) - 1) * cap, column < WIDTH)
+
+
+def _cap_logits_ref(logits: torch.Tensor, cap: float) -> None:
+    logits.div_(cap).tanh_().mul_(cap)
+
+
+@with_reference(_cap_logits_ref)
+def cap_logits(logits: torch.Tensor, cap: float) -> None:
+    """logits = tanh(logits / cap) * cap"""
+    (rows, width), block = logits.shape, 4 * _BLOCK
+    _cap_logits[rows, triton.cdiv(width, block)](logits, cap, width, block, **gpu_of(logits.device).chained)

@@ -58,10 +58,14 @@ class Layout:
     partials: torch.Tensor
     """Scratch, float32 [spans, heads, head size + 4]: a span's weighted values, maximum and weight."""
     arrivals: torch.Tensor
-    """Scratch, [decode rows, KV heads]: spans done so far. All zero between kernels."""
+    """Scratch, [decode rows, 2, the most KV heads of any layer]: spans done so far. Zero between kernels."""
     scans: Scans | None = None
     """None without recurrent layers."""
     _derived: dict[Hashable, Any] = field(default_factory=dict)
+
+    @property
+    def most_kv_heads(self) -> int:
+        return self.arrivals.shape[-1]
 
     def once(self, derive: Callable[..., T], *arguments: Hashable) -> T:
         """`derive(self, *arguments)`, for indices that a reference would else work out in every layer."""

@@ -1,4 +1,4 @@
-"""Root-mean-square normalization of each row, scaled by a weight."""
+"""Root-mean-square normalization of each row, scaled by a weight: before a sublayer, or after one."""
 
 import functools
 import math
@@ -51,3 +51,39 @@ def rms_norm(x: torch.Tensor, weight: torch.Tensor, eps: float) -> torch.Tensor:
     warps = min(max(block // 512, 1), 8)
     _rms_norm[(len(x),)](x, weight, out, eps, len(weight), block, num_warps=warps, **gpu_of(x.device).chained)
     return out
+
+
+@triton.jit
+def _add_normed(
+    residual: tl.tensor,
+    x: tl.tensor,
+    weight: tl.tensor,
+    eps: tl.tensor,
+    factor: tl.tensor,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:
+    column = tl.arange(0, BLOCK)
+    at, inside = tl.program_id(0).to(tl.int64) * WIDTH + column, column < WIDTH
+    scale = tl.load(weight + column, inside).to(tl.float32)
+    follow_previous(CHAINED)
+    values, total = tl.load(x + at, inside, 0.0).to(tl.float32), tl.load(residual + at, inside).to(tl.float32)
+    total += values * tl.rsqrt(tl.sum(values * values) / WIDTH + eps) * scale
+    tl.store(residual + at, total * factor, inside)
+
+
+def _add_normed_ref(
+    residual: torch.Tensor, x: torch.Tensor, weight: torch.Tensor, eps: float, factor: float = 1.0
+) -> None:
+    residual.add_(rms_norm.reference(x, weight, eps)).mul_(factor)
+
+
+@with_reference(_add_normed_ref)
+def add_normed(
+    residual: torch.Tensor, x: torch.Tensor, weight: torch.Tensor, eps: float, factor: float = 1.0
+) -> None:
+    """residual = (residual + rms_norm(x)) * factor"""
+    block, chained = triton.next_power_of_2(len(weight)), gpu_of(x.device).chained
+    warps = min(max(block // 512, 1), 8)
+    _add_normed[(len(x),)](residual, x, weight, eps, factor, len(weight), block, num_warps=warps, **chained)

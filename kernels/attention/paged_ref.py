@@ -10,7 +10,7 @@ from torch.nn import functional
 from tokenbus.kernels.layout import KVCache, Layout
 
 KEYS_AT_ONCE = 32768
-CAPPED_QUERIES_AT_ONCE = 128
+PLAIN_QUERIES_AT_ONCE = 128
 
 
 class Batch(NamedTuple):
@@ -24,7 +24,11 @@ class Batch(NamedTuple):
     """[sequences, 1, tokens, keys]: 0 where a key is visible, and minus infinity elsewhere."""
 
 
-def attention(qkv: torch.Tensor, cache: KVCache, layout: Layout, window: int) -> torch.Tensor:
+def attention(
+    qkv: torch.Tensor, cache: KVCache, layout: Layout, window: int, sinks: torch.Tensor | None = None
+) -> torch.Tensor:
+    if sinks is not None:
+        return plain_attention(qkv, cache, layout, window, sinks=sinks)
     _, kv_heads, page, size = cache.keys.shape
     queries = qkv[:, : -2 * kv_heads * size]
     batches = layout.once(_batches, cache.block_table, kv_heads, page, window, qkv.dtype)
@@ -50,20 +54,28 @@ def _attend(queries: torch.Tensor, cache: KVCache, batch: Batch) -> torch.Tensor
     return mixed.reshape(queries.shape).type_as(queries)
 
 
-def capped_attention(
-    qkv: torch.Tensor, cache: KVCache, layout: Layout, window: int, cap: float
+def plain_attention(
+    qkv: torch.Tensor,
+    cache: KVCache,
+    layout: Layout,
+    window: int,
+    cap: float = 0,
+    sinks: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """With scores squashed to within `cap`, as in Gemma 2. It has no kernel, and serves a GPU too."""
+    """For what PyTorch does not fuse. `cap` squashes scores as Gemma 2 does, and has no kernel on a GPU."""
     _, kv_heads, page, size = cache.keys.shape
     queries = qkv[:, : -2 * kv_heads * size]
     out = qkv.new_zeros(queries.shape)
     for batch in layout.once(_batches, cache.block_table, kv_heads, page, window, qkv.dtype):
         keys, values = _gather(cache.keys, batch), _gather(cache.values, batch)
-        all_rows = torch.split(batch.rows.view(batch.sequences, -1), CAPPED_QUERIES_AT_ONCE, 1)
-        for rows, mask in zip(all_rows, torch.split(batch.mask, CAPPED_QUERIES_AT_ONCE, 2), strict=True):
+        all_rows = torch.split(batch.rows.view(batch.sequences, -1), PLAIN_QUERIES_AT_ONCE, 1)
+        for rows, mask in zip(all_rows, torch.split(batch.mask, PLAIN_QUERIES_AT_ONCE, 2), strict=True):
             query = queries[rows].to(keys.dtype).view(*rows.shape, kv_heads, -1, size)
-            scores = torch.einsum("sthgd,shkd->shgtk", query, keys).div_(math.sqrt(size) * cap)
-            shares = scores.tanh_().mul_(cap).add_(mask[:, None]).softmax(-1)
+            scores = torch.einsum("sthgd,shkd->shgtk", query, keys).div_(math.sqrt(size) * (cap or 1))
+            scores = (scores.tanh_().mul_(cap) if cap else scores).add_(mask[:, None])
+            if sinks is not None:
+                scores = torch.cat([scores, sinks.view(kv_heads, -1, 1, 1).expand_as(scores[..., :1])], -1)
+            shares = scores.softmax(-1)[..., : keys.shape[2]]
             out[rows] = torch.einsum("shgtk,shkd->sthgd", shares, values).flatten(2).to(out.dtype)
     return out
 

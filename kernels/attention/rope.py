@@ -1,7 +1,7 @@
 """All that happens between the QKV projection and attention, in one pass.
 
 Queries and keys are normalized by head and rotated, where the model does so. Queries are rewritten in
-place, or parted from their gates, and keys and values go to their rows' places in the cache.
+place, or taken from another tensor, and keys and values go to their rows' places in the cache.
 """
 
 from typing import NamedTuple
@@ -18,6 +18,8 @@ class HeadNorm(NamedTuple):
     query: torch.Tensor
     key: torch.Tensor
     eps: float
+    values: bool = False
+    """Whether values are normalized too. They have no weight."""
 
 
 @triton.jit
@@ -30,8 +32,10 @@ def _prepare_heads(
     position: tl.tensor,
     eps: tl.tensor,
     HALF: tl.constexpr,
+    TURNS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    """Rotates the first TURNS lanes of each half."""
     lane = tl.arange(0, BLOCK)[None, :]
     inside = inside & (lane < HALF)
     low = tl.load(source + lane, inside, 0.0).to(tl.float32)
@@ -41,8 +45,8 @@ def _prepare_heads(
         low *= scale * tl.load(weight + lane, lane < HALF).to(tl.float32)
         high *= scale * tl.load(weight + HALF + lane, lane < HALF).to(tl.float32)
     if angles is not None:
-        cos = tl.load(angles + position * 2 * HALF + lane, lane < HALF)
-        sin = tl.load(angles + position * 2 * HALF + HALF + lane, lane < HALF)
+        cos = tl.load(angles + position * 2 * TURNS + lane, lane < TURNS, 1.0)
+        sin = tl.load(angles + position * 2 * TURNS + TURNS + lane, lane < TURNS, 0.0)
         low, high = low * cos - high * sin, high * cos + low * sin
     tl.store(target + lane, low, inside)
     tl.store(target + HALF + lane, high, inside)
@@ -79,7 +83,7 @@ def _prepare_gated_heads(
 @triton.jit
 def _rope_and_store(
     qkv: tl.tensor,
-    gated: tl.tensor,
+    projected: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
     block_table: tl.tensor,
@@ -90,6 +94,8 @@ def _rope_and_store(
     query_weight: tl.tensor,
     key_weight: tl.tensor,
     eps: tl.tensor,
+    NORM_VALUES: tl.constexpr,
+    GATED: tl.constexpr,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     SIZE: tl.constexpr,
@@ -109,12 +115,27 @@ def _rope_and_store(
     head = tl.arange(0, HEAD_BLOCK)[:, None]
     inside = head < KV_HEADS
     source = qkv + (row.to(tl.int64) * (HEADS + 2 * KV_HEADS) + part * KV_HEADS + head) * SIZE
-    if gated is not None:
-        index, target = part * KV_HEADS + head, source
-        source = gated + (row.to(tl.int64) * 2 * (HEADS + KV_HEADS) + index + tl.minimum(index, HEADS)) * SIZE
+    index, target = part * KV_HEADS + head, source
+    if GATED:
+        index += tl.minimum(index, HEADS)
+        source = projected + (row.to(tl.int64) * 2 * (HEADS + KV_HEADS) + index) * SIZE
+    elif projected is not None:
+        index = tl.minimum(index, HEADS + head)
+        source = projected + (row.to(tl.int64) * (HEADS + KV_HEADS) + index) * SIZE
     if part < HEADS // KV_HEADS:
-        if gated is None:
-            _prepare_heads(source, source, inside, query_weight, angles, position, eps, SIZE // 2, BLOCK // 2)
+        if not GATED:
+            _prepare_heads(
+                source,
+                target,
+                inside,
+                query_weight,
+                angles,
+                position,
+                eps,
+                SIZE // 2,
+                ROTARY // 2,
+                BLOCK // 2,
+            )
         else:
             _prepare_gated_heads(
                 source, target, inside, query_weight, angles, position, eps, SIZE, ROTARY, BLOCK
@@ -122,9 +143,18 @@ def _rope_and_store(
     else:
         at = ((block.to(tl.int64) * KV_HEADS + head) * PAGE + position % PAGE) * SIZE
         if part == HEADS // KV_HEADS:
-            if gated is None:
+            if not GATED:
                 _prepare_heads(
-                    source, keys + at, inside, key_weight, angles, position, eps, SIZE // 2, BLOCK // 2
+                    source,
+                    keys + at,
+                    inside,
+                    key_weight,
+                    angles,
+                    position,
+                    eps,
+                    SIZE // 2,
+                    ROTARY // 2,
+                    BLOCK // 2,
                 )
             else:
                 _prepare_gated_heads(
@@ -133,14 +163,19 @@ def _rope_and_store(
         else:
             # Attention multiplies masked values by zero, so an overflow here would outlive its request.
             lane = tl.arange(0, BLOCK)[None, :]
-            value = tl.load(source + lane, inside & (lane < SIZE))
+            value = tl.load(source + lane, inside & (lane < SIZE), 0.0)
+            if NORM_VALUES:
+                value = value.to(tl.float32)
+                value *= tl.rsqrt(tl.sum(value * value, 1) / SIZE + eps)[:, None]
             finite = tl.abs(value.to(tl.float32)) < float("inf")
             tl.store(values + at + lane, tl.where(finite, value, 0.0), inside & (lane < SIZE))
 
 
-def _turns(layout: Layout, angles: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+def _turns(layout: Layout, angles: torch.Tensor, width: int) -> tuple[torch.Tensor, torch.Tensor]:
     """What to multiply a head by, and what to multiply it by with its halves swapped."""
     cos, sin = angles[layout.positions, None].chunk(2, -1)
+    still = (0, (width - angles.shape[1]) // 2)
+    cos, sin = functional.pad(cos, still, value=1), functional.pad(sin, still)
     return torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
 
 
@@ -153,27 +188,40 @@ def _places(layout: Layout, table: torch.Tensor, kv_heads: int, page: int) -> to
     return ((blocks * kv_heads + heads) * page + positions % page).flatten()
 
 
+def _has_gates(projected: torch.Tensor | None, qkv: torch.Tensor) -> bool:
+    return projected is not None and projected.shape[1] > qkv.shape[1]
+
+
 def _rope_and_store_ref(
     qkv: torch.Tensor,
     cache: KVCache,
     layout: Layout,
     angles: torch.Tensor | None,
     norm: HeadNorm | None,
-    gated: torch.Tensor | None = None,
+    projected: torch.Tensor | None = None,
 ) -> None:
     _, kv_heads, page, size = cache.keys.shape
     heads = qkv.view(qkv.shape[0], -1, size)
-    if gated is not None:
-        given = gated.view(qkv.shape[0], -1, size)
-        torch.cat([given[:, : -2 * kv_heads : 2], given[:, -2 * kv_heads :]], 1, out=heads)
+    gated = _has_gates(projected, qkv)
+    if projected is not None:
+        given = projected.view(qkv.shape[0], -1, size)
+        parts = (
+            [given[:, : -2 * kv_heads : 2], given[:, -2 * kv_heads :]]
+            if gated
+            else [given, given[:, -kv_heads:]]
+        )
+        torch.cat(parts, 1, out=heads)
     queries, keys, values = heads.split_with_sizes([heads.shape[1] - 2 * kv_heads, kv_heads, kv_heads], 1)
     if norm is not None:
         queries.copy_(functional.rms_norm(queries.type_as(norm.query), [size], norm.query, norm.eps))
         keys.copy_(functional.rms_norm(keys.type_as(norm.key), [size], norm.key, norm.eps))
+        if norm.values:
+            values.copy_(functional.rms_norm(values, [size], None, norm.eps))
     if angles is not None:
-        straight, crossed = layout.once(_turns, angles)
-        rotated = heads[:, :-kv_heads, : angles.shape[1]]
-        rotated.copy_((rotated * straight).addcmul_(rotated.roll(angles.shape[1] // 2, -1), crossed))
+        width = angles.shape[1] if gated else size
+        straight, crossed = layout.once(_turns, angles, width)
+        rotated = heads[:, :-kv_heads, :width]
+        rotated.copy_((rotated * straight).addcmul_(rotated.roll(width // 2, -1), crossed))
     places = layout.once(_places, cache.block_table, kv_heads, page)
     for part, new in ((cache.keys, keys), (cache.values, values)):
         rows = new.nan_to_num(0, 0, 0).view(-1, size)
@@ -190,25 +238,28 @@ def rope_and_store(
     layout: Layout,
     angles: torch.Tensor | None,
     norm: HeadNorm | None,
-    gated: torch.Tensor | None = None,
+    projected: torch.Tensor | None = None,
 ) -> None:
-    """`angles` is [positions, head size]: the cosines, then the sines. None rotates nothing.
+    """`angles` is [positions, lanes that turn]: the cosines, then the sines. None rotates nothing.
 
-    `gated` is a projection in which each query is followed by its gate. The heads are then read from there,
-    and `qkv` gets the queries. Its `angles` may be narrower, and rotate only the start of each head.
+    Given `projected`, the heads are read from there, and `qkv` gets the queries. If it is the narrower, it
+    has no values, and its keys stand in for them. If it is the wider, each query is followed by its gate.
+
+    A lane turns with the one half a head on. With gates, the lanes that turn are all at the head's start.
     """
     _, kv_heads, page, size = cache.keys.shape
     parts = qkv.shape[1] // (kv_heads * size)
     head_block, block = triton.next_power_of_2(kv_heads), triton.next_power_of_2(size)
     _rope_and_store[(len(qkv), parts)](
         qkv,
-        gated,
+        projected,
         *cache,
         cache.block_table.stride(0),
         layout.slots,
         layout.positions,
         angles,
-        *(norm or (None, None, 0.0)),
+        *(norm or (None, None, 0.0, False)),
+        GATED=_has_gates(projected, qkv),
         HEADS=(parts - 2) * kv_heads,
         KV_HEADS=kv_heads,
         SIZE=size,

@@ -118,6 +118,7 @@ def _combine(
     outputs: tl.tensor,
     experts: tl.tensor,
     shares: tl.tensor,
+    scales: tl.tensor,
     WIDTH: tl.constexpr,
     PICKS: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -131,18 +132,26 @@ def _combine(
         total = tl.load(residual + row * WIDTH + column, inside).to(tl.float32)
         for rank in tl.static_range(PICKS):
             pair = row * PICKS + rank
-            total += tl.load(outputs + pair * WIDTH + column, inside).to(tl.float32) * tl.load(shares + pair)
+            share = tl.load(shares + pair)
+            if scales is not None:
+                share *= tl.load(scales + tl.load(experts + pair)).to(tl.float32)
+            total += tl.load(outputs + pair * WIDTH + column, inside).to(tl.float32) * share
         tl.store(residual + row * WIDTH + column, total, inside)
 
 
-def _combine_ref(residual: torch.Tensor, outputs: torch.Tensor, routes: Routes) -> None:
-    weighted = outputs.view(*routes.shares.shape, -1) * routes.shares[:, :, None]
+def _combine_ref(
+    residual: torch.Tensor, outputs: torch.Tensor, routes: Routes, scales: torch.Tensor | None = None
+) -> None:
+    shares = routes.shares if scales is None else routes.shares * scales[routes.experts]
+    weighted = outputs.view(*shares.shape, -1) * shares[:, :, None]
     residual += weighted.sum(1).masked_fill(routes.experts[:, :1] < 0, 0)
 
 
 @with_reference(_combine_ref)
-def combine(residual: torch.Tensor, outputs: torch.Tensor, routes: Routes) -> None:
-    """Add each pair's row of `outputs`, times its share, to its row of `residual`."""
+def combine(
+    residual: torch.Tensor, outputs: torch.Tensor, routes: Routes, scales: torch.Tensor | None = None
+) -> None:
+    """Add each pair's row of `outputs`, times its share and its expert's scale, to its row of `residual`."""
     (rows, width), picks, block = residual.shape, routes.experts.shape[1], 1024
     grid, chained = (rows, triton.cdiv(width, block)), gpu_of(residual.device).chained
-    _combine[grid](residual, outputs, *routes, width, picks, block, **chained)
+    _combine[grid](residual, outputs, *routes, scales, width, picks, block, **chained)

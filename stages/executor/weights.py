@@ -110,8 +110,10 @@ class DummyWeights:
         values = torch.randn(shape, generator=generator, device=self.device)
         if name.endswith("A_log"):  # from heads that forget at once to heads that hardly do
             values = values * 2 - 3
+        elif name.endswith("layer_scalar"):  # so that a tied head does not just find the input token again
+            values = values * 0.1 + 0.7
         elif len(shape) == 1:
-            values = values * 0.1 + ("norm" in name)
+            values = values * 0.1 + ("norm" in name or ("router" in name and name.endswith("scale")))
         else:
             values *= (2 if "embed_tokens" in name or "lm_head" in name else 1) * shape[1] ** -0.5
         return values.to(self.dtype)

@@ -100,7 +100,8 @@ def _eos_token_ids(
     folder: Path, config: dict[str, Any], vocab: Vocab, tool_format: str | None
 ) -> tuple[int, ...]:
     found: list[int | None] = []
-    for source in (read_json(folder / "generation_config.json"), config):
+    # A vision model's own config may name more than its decoder's does.
+    for source in (read_json(folder / "generation_config.json"), config, read_json(folder / "config.json")):
         ids = source.get("eos_token_id")
         found += ids if isinstance(ids, list) else [ids]
     if text := named_tokens(folder).get("eos_token"):

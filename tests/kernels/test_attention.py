@@ -21,6 +21,8 @@ class Rig:
     ):
         self.heads, self.kv_heads, self.size, self.page = heads, kv_heads, size, page
         self.device, self.dtype = device, dtype
+        self.most_kv_heads = kv_heads
+        """Of any layer in the model, for which tiles are cut."""
         blocks = slots * longest // page
         self.table = torch.randperm(blocks, device=device).int().view(slots, -1)
         pages = torch.randn(2, blocks, kv_heads, page, size, device=device, dtype=dtype)
@@ -39,7 +41,7 @@ class Rig:
         rows, tiles, most = (
             list(decodes),
             [],
-            tokens_per_tile(self.heads // self.kv_heads),
+            tokens_per_tile(self.heads // self.most_kv_heads),
         )
         spans = [(row, part) for row, (_, at) in enumerate(decodes) for part in range(at // SEGMENT + 1)]
         for slot, start, length in chunks:
@@ -57,7 +59,7 @@ class Rig:
             spans=ints([*spans, (0, 0)]),
             tiles=ints([*tiles, (0, 0)]) if tiles else None,
             partials=torch.full((len(spans) + 1, self.heads, self.size + 4), torch.nan, device=self.device),
-            arrivals=ints([[0] * self.kv_heads] * (len(decodes) + 1)),
+            arrivals=ints([[[0] * self.most_kv_heads] * 2] * (len(decodes) + 1)),
         )
 
 
@@ -94,6 +96,45 @@ def test_gated_heads_are_parted_from_their_gates_and_partly_rotated(device, dtyp
     assert_close(qkv[:6, : 6 * 64], exact_qkv[:6, : 6 * 64])
     assert_close(rig.cache.keys, exact_cache.keys)
     assert_close(rig.cache.values, exact_cache.values)
+
+
+@pytest.mark.parametrize("keys_as_values", [False, True])
+def test_values_are_normalized_and_only_some_pairs_of_lanes_turn(keys_as_values, device, dtype):
+    rig = Rig(6, 3, 64, 16, device, dtype)
+    layout, qkv = rig.layout([(2, 1500)], [(0, 14, 5)], padding=2), rig.qkv(8)
+    projected = torch.randn(8, (6 + 3) * 64, device=device, dtype=dtype) if keys_as_values else None
+    angles, scales = torch.rand(LONGEST, 16, device=device), torch.rand(2, 64, device=device)
+    exact_qkv, exact_cache = qkv.double(), rig.exact_cache()
+    rope_and_store.kernel(qkv, rig.cache, layout, angles, HeadNorm(*scales, 1e-6, True), projected)
+    exact_norm = HeadNorm(*scales.double(), 1e-6, True)
+    rope_and_store.reference(
+        exact_qkv, exact_cache, layout, angles, exact_norm, projected.double() if keys_as_values else None
+    )
+    assert_close(qkv[:6, : 6 * 64], exact_qkv[:6, : 6 * 64])
+    assert_close(rig.cache.keys, exact_cache.keys)
+    assert_close(rig.cache.values, exact_cache.values)
+
+
+@pytest.mark.filterwarnings("ignore:overflow")
+@pytest.mark.parametrize("window", [0, 128])
+def test_a_sink_takes_its_share_once(window, device, dtype):
+    rig = Rig(6, 2, 32, 64, device, dtype)
+    layout = rig.layout([(0, 0), (0, 1030), (0, 2100), (0, 2250)], [(1, 0, 5), (2, 1020, 9)])
+    qkv, sinks = rig.qkv(18), torch.tensor([-200, 0, 3, 6, 9, 200], device=device, dtype=dtype)
+    exact = attention.reference(qkv.double(), rig.exact_cache(), layout, window, sinks.double())
+    assert_close(attention.kernel(qkv, rig.cache, layout, window, sinks), exact)
+    assert not layout.arrivals.any()
+
+
+@pytest.mark.parametrize(("size", "page"), [(512, 64), (320, 16), (64, 64)])
+def test_wide_heads_attend_in_tiles_that_were_cut_for_a_layer_with_more_kv_heads(size, page, device, half):
+    rig = Rig(8, 2, size, page, device, half)
+    rig.most_kv_heads = 4
+    layout = rig.layout([(0, 40), (0, 1030)], [(1, 30, 70)])
+    qkv = rig.qkv(72)
+    exact = attention.reference(qkv.double(), rig.exact_cache(), layout, 0)
+    assert_close(attention.kernel(qkv, rig.cache, layout, 0), exact)
+    assert not layout.arrivals.any()
 
 
 @pytest.mark.parametrize(
@@ -170,6 +211,8 @@ def test_a_row_has_the_same_bits_in_a_team_as_alone(heads, kv_heads, size, hoppe
         (16, 8, 128, 128, 0),
         (9, 3, 64, 16, 0),
         (28, 4, 128, 64, 1100),
+        (16, 8, 256, 64, 1024),
+        (16, 2, 512, 64, 0),
     ],
 )
 def test_a_token_gets_the_same_bits_by_decode_and_in_any_chunk(heads, kv_heads, size, page, window, gpu):
@@ -181,13 +224,24 @@ def test_so_it_does_from_an_fp8_cache(heads, kv_heads, size, hopper):
     assert_the_same_bits(Rig(heads, kv_heads, size, 64, hopper, torch.bfloat16, torch.float8_e4m3fn), 0)
 
 
-def assert_the_same_bits(rig, window):
+@pytest.mark.parametrize(("heads", "kv_heads", "size", "window"), [(16, 8, 256, 1024), (16, 2, 512, 0)])
+def test_so_it_does_from_an_fp8_cache_of_gemmas_shapes(heads, kv_heads, size, window, hopper):
+    assert_the_same_bits(Rig(heads, kv_heads, size, 64, hopper, torch.bfloat16, torch.float8_e4m3fn), window)
+
+
+@pytest.mark.parametrize("window", [0, 128])
+def test_so_it_does_with_sinks(window, gpu):
+    rig = Rig(64, 8, 64, 64, gpu, torch.bfloat16)
+    assert_the_same_bits(rig, window, 4 * torch.randn(64, device=gpu, dtype=rig.dtype))
+
+
+def assert_the_same_bits(rig, window, sinks=None):
     qkv = rig.qkv(LONGEST)
-    whole = attention(qkv, rig.cache, rig.layout(chunks=[(1, 0, LONGEST)]), window)
-    decoded = attention(qkv, rig.cache, rig.layout([(1, at) for at in range(LONGEST)]), window)
+    whole = attention(qkv, rig.cache, rig.layout(chunks=[(1, 0, LONGEST)]), window, sinks)
+    decoded = attention(qkv, rig.cache, rig.layout([(1, at) for at in range(LONGEST)]), window, sinks)
     assert torch.equal(decoded, whole)
     for start, length in [(7, 1500), (1019, 9), (2047, 200)]:
         chunk = attention(
-            qkv[start : start + length], rig.cache, rig.layout(chunks=[(1, start, length)]), window
+            qkv[start : start + length], rig.cache, rig.layout(chunks=[(1, start, length)]), window, sinks
         )
         assert torch.equal(chunk, whole[start : start + length])

@@ -95,13 +95,15 @@ def test_with_rounded_activations_it_matches_its_reference(rows, epilogue, devic
     assert_close(grouped_matmul.kernel(x, weight, groups, epilogue)[:real], exact[:real])
 
 
-def test_combining_matches_its_reference_and_leaves_padding_alone(device, dtype):
+@pytest.mark.parametrize("scaled", [False, True])
+def test_combining_matches_its_reference_and_leaves_padding_alone(scaled, device, dtype):
+    scales = torch.randn(6, device=device, dtype=dtype) if scaled else None
     routes = random_routes(5, 6, 3, device)
     residual, outputs = (torch.randn(rows, 1096, device=device, dtype=dtype) for rows in (5, 15))
     outputs[-6:] = torch.nan
     exact = residual.double()
-    combine.kernel(residual, outputs, routes)
-    combine.reference(exact, outputs.double(), routes)
+    combine.kernel(residual, outputs, routes, scales)
+    combine.reference(exact, outputs.double(), routes, scales)
     assert_close(residual, exact)
 
 

@@ -1,9 +1,10 @@
 """The sigmoid gates against their references."""
 
+import pytest
 import torch
 
 from tests.kernels.test_layers import assert_close
-from tokenbus.kernels.gates import add_gated, gate_heads
+from tokenbus.kernels.gates import add_gated, cap_logits, gate_heads
 
 
 def test_each_head_is_scaled_by_its_own_gate(device, dtype):
@@ -20,3 +21,11 @@ def test_each_row_is_added_by_its_own_gate(device, dtype):
     add_gated.kernel(residual, *others)
     add_gated.reference(exact, *(one.double() for one in others))
     assert_close(residual, exact)
+
+
+@pytest.mark.filterwarnings("ignore:overflow")
+def test_logits_are_capped_by_a_tanh(device):
+    logits = torch.randn(3, 5000, device=device) * torch.tensor([[0.01], [30], [1e5]], device=device)
+    exact = (logits.double() / 30).tanh() * 30
+    cap_logits.kernel(logits, 30.0)
+    assert_close(logits, exact)

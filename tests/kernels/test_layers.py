@@ -5,7 +5,7 @@ import torch
 
 from tokenbus.kernels.gemm.cpu import Halves, cpu_has_bfloat16, pack
 from tokenbus.kernels.gemm.matmul import Epilogue, matmul
-from tokenbus.kernels.norm import rms_norm
+from tokenbus.kernels.norm import add_normed, rms_norm
 
 TOLERANCE = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 
@@ -88,3 +88,14 @@ def test_norm_matches_its_reference(width, device, dtype):
         torch.randn(width, device=device, dtype=dtype),
     )
     assert_close(rms_norm.kernel(x, weight, 1e-5), rms_norm.reference(x.double(), weight.double(), 1e-5))
+
+
+def test_adding_a_norm_matches_its_reference(device, dtype):
+    (residual, x), weight = (
+        3 * torch.randn(2, 5, 576, device=device, dtype=dtype),
+        torch.randn(576, device=device),
+    )
+    exact = residual.double()
+    add_normed.kernel(residual, x, weight, 1e-5, 0.6)
+    add_normed.reference(exact, x.double(), weight.double(), 1e-5, 0.6)
+    assert_close(residual, exact)

@@ -2,8 +2,10 @@
 
 Layers that keep the same positions form groups of one size. A block holds `block_size` positions of every
 layer of one group, and any block can serve any group. So full attention can use what a sliding window frees.
+Where one window's layers have less KV than another's, its groups pack several in the room of one.
 """
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -39,22 +41,34 @@ class CacheGroups:
         """Only attention layers are grouped."""
         self.states = [spec for spec in layers if isinstance(spec, StateSpec)]
         specs = [spec for spec in layers if isinstance(spec, CacheSpec)]
-        counts = Counter(spec.window for spec in specs)
+        widths = {
+            spec.window: spec.values_per_token for spec in sorted(specs, key=lambda s: s.values_per_token)
+        }
+        self.room = math.lcm(*widths.values())
+        """The values of a token that a block has for each of its `layers_per_group`."""
+        packs = {window: self.room // width for window, width in widths.items()}
+        counts = {
+            window: -(-sum(spec.window == window for spec in specs) // packs[window]) for window in packs
+        }
 
         def padding(size: int) -> int:
             return sum(-count % size for count in counts.values())
 
         self.specs = specs
         self.layers_per_group = size = max(
-            size for size in range(1, min(counts.values()) + 1) if padding(size) <= MAX_PADDING * len(specs)
+            size
+            for size in range(1, min(counts.values()) + 1)
+            if padding(size) <= MAX_PADDING * sum(counts.values())
         )
         self.windows = [window for window in sorted(counts) for _ in range(-(-counts[window] // size))]
         """Of each group. Full attention comes first."""
+        self.packs = [packs[window] for window in self.windows]
+        """Of each group: how many layers share one room."""
         self.places: list[tuple[int, int]] = []
         """Of each of `specs`: its group, and its index in the group."""
         seen: Counter[int] = Counter()
         for spec in specs:
-            group, index = divmod(seen[spec.window], size)
+            group, index = divmod(seen[spec.window], size * packs[spec.window])
             self.places.append((self.windows.index(spec.window) + group, index))
             seen[spec.window] += 1
 
@@ -64,7 +78,7 @@ class CacheGroups:
     @property
     def values_per_token(self) -> int:
         """In a block."""
-        return self.layers_per_group * max(spec.values_per_token for spec in self.specs)
+        return self.layers_per_group * self.room
 
     def most_blocks(self, length: int, block_size: int, step_tokens: int) -> int:
         """The most blocks that one sequence of this length ever holds."""

@@ -11,10 +11,10 @@ from tokenbus.kernels.gates import gate_heads
 from tokenbus.kernels.layout import KVCache, Layout
 from tokenbus.stages.executor.kv_cache.specs import CacheSpec
 from tokenbus.stages.executor.layers.linear import Linear
-from tokenbus.stages.executor.layers.norm import read_norm
+from tokenbus.stages.executor.layers.norm import read_norm, widened
 from tokenbus.stages.executor.layers.quantization import WeightLoader
 
-ROPE_TYPES = ("default", "linear", "llama3", "yarn", "dynamic")
+ROPE_TYPES = ("default", "linear", "llama3", "yarn", "dynamic", "proportional")
 """The others change their frequencies as a sequence grows, which would void its cached keys."""
 
 
@@ -27,14 +27,20 @@ def window_of(config: Any, index: int) -> int:
     return int(config.sliding_window or 0) if config.layer_types[index] == "sliding_attention" else 0
 
 
-def rope_angles(config: Any, max_len: int) -> torch.Tensor:
-    """[positions, the rotated part of a head]: the cosines, then the sines."""
-    rope = config.rope_parameters
+def rope_of(config: Any, layer_type: str | None) -> dict[str, Any]:
+    """`layer_type` is for a config that has a RoPE for each."""
+    return dict(config.rope_parameters[layer_type] if layer_type else config.rope_parameters)
+
+
+def rope_angles(config: Any, max_len: int, layer_type: str | None = None) -> torch.Tensor:
+    """[positions, the lanes of a head that turn]: the cosines, then the sines."""
+    rope, config = rope_of(config, layer_type), config.per_layer_config[layer_type] if layer_type else config
     size = int(head_size_of(config) * (rope.get("partial_rotary_factor") or 1))
     if rope["rope_type"] == "default":
         frequencies, scale = 1.0 / rope["rope_theta"] ** (torch.arange(0, size, 2) / size), 1.0
     else:
-        frequencies, scale = ROPE_INIT_FUNCTIONS[rope["rope_type"]](config)
+        frequencies, scale = ROPE_INIT_FUNCTIONS[rope["rope_type"]](config, layer_type=layer_type)
+    frequencies = frequencies[: size // 2]  # Proportional RoPE pads them with zeros.
     turns = torch.arange(max_len, dtype=torch.float32)[:, None] * frequencies
     return torch.cat([turns.cos(), turns.sin()], 1) * scale
 
@@ -49,10 +55,18 @@ class Attention:
         qk_norm: bool = False,
         zero_centered: bool = False,
         gated: bool = False,
+        value_norm: bool = False,
+        keys_as_values: bool = False,
+        scaled: bool = True,
+        sinks: bool = False,
         qkv_bias: bool = False,
         out_bias: bool = False,
     ) -> None:
-        """With `gated`, the query projection also gives each head a sigmoid gate on its output."""
+        """With `gated`, the query projection also gives each head a sigmoid gate on its output.
+
+        `value_norm`, and scores that are not `scaled` by the head's size, need `qk_norm`. With
+        `keys_as_values` there is no value projection, and the keys' serves for both.
+        """
         hidden, size = config.hidden_size, head_size_of(config)
         queries, keys = config.num_attention_heads * size, config.num_key_value_heads * size
         projections = {
@@ -60,14 +74,19 @@ class Attention:
             "self_attn.k_proj": keys,
             "self_attn.v_proj": keys,
         }
+        if keys_as_values:
+            del projections["self_attn.v_proj"]
         self.qkv = Linear(hidden, projections, qkv_bias)
         self.out = Linear(queries, {"self_attn.o_proj": hidden}, out_bias)
         self.cache_spec = CacheSpec(config.num_key_value_heads, size, window)
         self.parameters = self.qkv.parameters + self.out.parameters
         self._rotary, self._qk_norm, self._eps = rotary, qk_norm, config.rms_norm_eps
-        self.activations = self.qkv.width * gated
+        self._heads_width = queries + 2 * keys
+        self.activations = self.qkv.width * (gated or keys_as_values)
         self._zero_centered, self._gated = zero_centered, gated
+        self._value_norm, self._scaled, self._has_sinks = value_norm, scaled, sinks
         self._head_norm: HeadNorm | None = None
+        self._sinks: torch.Tensor | None = None
 
     def load(self, loader: WeightLoader, prefix: str) -> None:
         self.qkv.load(loader, prefix)
@@ -77,16 +96,25 @@ class Attention:
             query, key = (
                 read_norm(loader.weights, name, size, zero_centered=self._zero_centered) for name in names
             )
-            self._head_norm = HeadNorm(query, key, self._eps)
+            if not self._scaled:  # The kernels divide by this.
+                query = widened(query) * size**0.5
+            self._head_norm = HeadNorm(query, key, self._eps, self._value_norm)
+        if self._has_sinks:
+            heads = self.out.inputs // self.cache_spec.head_size
+            self._sinks = loader.weights.get(f"{prefix}.self_attn.sinks", heads)
 
     def add_to(
         self, residual: torch.Tensor, x: torch.Tensor, cache: KVCache, layout: Layout, angles: torch.Tensor
     ) -> None:
-        qkv, gated = self.qkv(x), None
-        if self._gated:
-            qkv, gated = qkv.new_empty(len(qkv), self.qkv.width - self.out.inputs), qkv
-        rope_and_store(qkv, cache, layout, angles if self._rotary else None, self._head_norm, gated)
-        heads = attention(qkv, cache, layout, self.cache_spec.window)
-        if gated is not None:
-            gate_heads(heads, gated, self.cache_spec.head_size)
-        self.out.add_to(residual, heads)
+        self.out.add_to(residual, self.heads(x, cache, layout, angles))
+
+    def heads(self, x: torch.Tensor, cache: KVCache, layout: Layout, angles: torch.Tensor) -> torch.Tensor:
+        """What `out` projects."""
+        qkv, projected = self.qkv(x), None
+        if self.qkv.width != self._heads_width:
+            qkv, projected = qkv.new_empty(len(qkv), self._heads_width), qkv
+        rope_and_store(qkv, cache, layout, angles if self._rotary else None, self._head_norm, projected)
+        heads = attention(qkv, cache, layout, self.cache_spec.window, self._sinks)
+        if self._gated and projected is not None:
+            gate_heads(heads, projected, self.cache_spec.head_size)
+        return heads

@@ -2,10 +2,11 @@
 
 import torch
 
+from tokenbus.infra.errors import StartupError
 from tokenbus.kernels.gates import add_gated
 from tokenbus.kernels.gemm.matmul import Epilogue, matmul
-from tokenbus.kernels.moe.routing import combine, group, route
-from tokenbus.stages.executor.layers.linear import Linear
+from tokenbus.kernels.moe.routing import Routes, combine, group, route
+from tokenbus.stages.executor.layers.linear import GatedMlp, Linear
 from tokenbus.stages.executor.layers.quantization import WeightLoader
 
 
@@ -23,47 +24,93 @@ class SharedExpert:
         self.down.load(loader, prefix)
         self._gate = loader.weights.get(f"{prefix}.mlp.shared_expert_gate.weight", 1, self.gate_up.inputs)
 
-    def add_to(self, residual: torch.Tensor, x: torch.Tensor) -> None:
+    def add_to(self, residual: torch.Tensor, x: torch.Tensor, _slots: torch.Tensor) -> None:
         add_gated(residual, self.down(self.gate_up.gated(x, Epilogue.SWIGLU)), x, self._gate)
+
+
+class Router:
+    """Picks each row's `top_k` of `count` experts by a softmax."""
+
+    def __init__(
+        self,
+        hidden: int,
+        count: int,
+        top_k: int,
+        *,
+        renormalize: bool = True,
+        module: str = "mlp.gate",
+        bias: bool = False,
+    ) -> None:
+        """With `renormalize`, the shares of a row's experts add up to 1."""
+        if not 0 < top_k <= count:
+            raise StartupError(f"config.json picks {top_k} of {count} experts. Correct it.")
+        self.hidden, self.count, self.top_k, self.renormalize = hidden, count, top_k, renormalize
+        self._module, self._has_bias = module, bias
+
+    def load(self, loader: WeightLoader, prefix: str) -> None:
+        weights, module = loader.weights, f"{prefix}.{self._module}"
+        self.weight = weights.get(f"{module}.weight", self.count, self.hidden)
+        self.bias = weights.get(f"{module}.bias", self.count) if self._has_bias else None
+
+    def logits(self, x: torch.Tensor) -> torch.Tensor:
+        # In 16 bits, experts would often tie.
+        logits = x.new_empty(len(x), self.count, dtype=torch.promote_types(x.dtype, torch.float32))
+        matmul(x, self.weight, logits, self.bias, Epilogue.STORE)
+        return logits
+
+    def __call__(self, x: torch.Tensor, slots: torch.Tensor) -> Routes:
+        """Rows that are padding go to no expert, so they cause no weights to be read."""
+        return route(self.logits(x), slots, self.top_k, self.renormalize)
 
 
 class Experts:
     def __init__(
         self,
-        hidden: int,
+        router: Router,
         width: int,
         *,
-        count: int,
-        top_k: int,
-        renormalize: bool,
-        shared: SharedExpert | None = None,
+        shared: SharedExpert | GatedMlp | None = None,
+        module: str = "mlp.experts",
+        activation: Epilogue = Epilogue.SWIGLU,
+        bias: bool = False,
+        transposed: bool = False,
     ) -> None:
-        """With `renormalize`, the shares of a token's `top_k` experts add up to 1."""
-        self.hidden, self.width = hidden, width
-        self.count, self.top_k, self.renormalize = count, top_k, renormalize
-        self.shared = shared
+        """`transposed` is how they are stored: see `WeightLoader.read_experts`."""
+        self.router, self.shared, self.width = router, shared, width
+        self.hidden, self.count, self.top_k = hidden, count, top_k = router.hidden, router.count, router.top_k
         self.parameters = 3 * count * hidden * width + (shared.parameters if shared else 0)
         # What each chosen expert makes of a row, and 4 bytes an expert for its logit and for its group.
         self.activations = top_k * (width + hidden) + 4 * count + (shared.width + hidden if shared else 0)
+        self._module, self._activation, self._has_bias, self._transposed = (
+            module,
+            activation,
+            bias,
+            transposed,
+        )
 
     def load(self, loader: WeightLoader, prefix: str) -> None:
         if self.shared:
             self.shared.load(loader, prefix)
-        self.router = loader.weights.get(f"{prefix}.mlp.gate.weight", self.count, self.hidden)
+        self.router.load(loader, prefix)
+        weights, module = loader.weights, f"{prefix}.{self._module}"
         self.gate_up, self.down = loader.read_experts(
-            f"{prefix}.mlp.experts", self.count, self.hidden, self.width
+            module, self.count, self.hidden, self.width, transposed=self._transposed
         )
-        self.counts = torch.zeros(self.count, dtype=torch.int32, device=self.router.device)
+        self._gate_up_bias, self._down_bias = (
+            weights.get(f"{module}.{name}_proj_bias", self.count, size).flatten() if self._has_bias else None
+            for name, size in (("gate_up", 2 * self.width), ("down", self.hidden))
+        )
+        self.counts = torch.zeros(self.count, dtype=torch.int32, device=weights.device)
         """How many rows each expert had in the last step. It outlives the graph, for benchmarks to read."""
 
-    def add_to(self, residual: torch.Tensor, x: torch.Tensor, slots: torch.Tensor) -> None:
-        """Rows that are padding go to no expert, so they cause no weights to be read."""
-        # In 16 bits, experts would often tie.
-        logits = x.new_empty(len(x), self.count, dtype=torch.promote_types(x.dtype, torch.float32))
-        matmul(x, self.router, logits, None, Epilogue.STORE)
-        routes = route(logits, slots, self.top_k, self.renormalize)
+    def outputs(self, x: torch.Tensor, routes: Routes) -> torch.Tensor:
+        """A row for each pair, for `combine`."""
         groups = group(routes.experts, self.counts)
-        inner = self.gate_up.multiply_groups(x, groups, Epilogue.SWIGLU)
-        combine(residual, self.down.multiply_groups(inner, groups, Epilogue.STORE), routes)
+        inner = self.gate_up.multiply_groups(x, groups, self._activation, self._gate_up_bias)
+        return self.down.multiply_groups(inner, groups, Epilogue.STORE, self._down_bias)
+
+    def add_to(self, residual: torch.Tensor, x: torch.Tensor, slots: torch.Tensor) -> None:
+        routes = self.router(x, slots)
+        combine(residual, self.outputs(x, routes), routes)
         if self.shared:
-            self.shared.add_to(residual, x)
+            self.shared.add_to(residual, x, slots)

@@ -88,7 +88,10 @@ class Site(NamedTuple):
 
 
 def sites_of(model: Decoder) -> dict[str, Site]:
-    """By the name of the first projection. Routed experts take no adapter, nor do MLPs among them."""
+    """By the projections and their widths, which may differ between layers.
+
+    Routed experts take no adapter, nor do MLPs among them.
+    """
     sites: dict[str, Site] = {}
     is_sparse = any(isinstance(layer.mlp, Experts) for layer in model.layers)
     for index, layer in enumerate(model.layers):
@@ -96,7 +99,9 @@ def sites_of(model: Decoder) -> dict[str, Site]:
         for owner in filter(None, (layer.attention, mlp)):
             for attribute, linear in vars(owner).items():
                 if isinstance(linear, Linear):
-                    site = sites.setdefault(next(iter(linear.outputs)), Site(linear, attribute, {}))
+                    site = sites.setdefault(
+                        f"{linear.inputs} to {linear.outputs}", Site(linear, attribute, {})
+                    )
                     site.owners[index] = owner
     return sites
 
@@ -126,9 +131,12 @@ def read_config(text: bytes, max_rank: int) -> Config:
 
 def read_factors(config: Config, data: bytes, model: Decoder, dtype: torch.dtype) -> dict[str, Factors]:
     sites, layers = sites_of(model), len(model.layers)
-    parts = {
-        name: (key, part) for key, site in sites.items() for part, name in enumerate(site.linear.outputs)
-    }
+    parts: dict[
+        str, dict[int, tuple[str, int]]
+    ] = {}  # by projection and layer: the site, and which part of it
+    for path, (linear, _, owners) in sites.items():
+        for part, name in enumerate(linear.outputs):
+            parts.setdefault(name, {}).update(dict.fromkeys(owners, (path, part)))
     modules: dict[tuple[str, int, str], dict[str, torch.Tensor]] = {}
     for name, tensor in sorted(_tensors(data).items()):
         found = _TENSOR.fullmatch(name)
@@ -139,7 +147,7 @@ def read_factors(config: Config, data: bytes, model: Decoder, dtype: torch.dtype
     if not modules:
         raise AdapterError(f"its {WEIGHTS} is empty")
     depth = 1 + max(layer for _, layer, _ in modules)
-    reach = 1 + max(max(sites[parts[projection][0]].owners) for _, _, projection in modules)
+    reach = 1 + max(max(parts[projection]) for _, _, projection in modules)
     if depth > layers or (depth < reach and config.targets_every_layer):
         raise AdapterError(f"it is for another model, with {depth} layers and not {layers}")
 
@@ -152,10 +160,10 @@ def read_factors(config: Config, data: bytes, model: Decoder, dtype: torch.dtype
         for key, (linear, _, owners) in sites.items()
     }
     for (module, layer, projection), pair in modules.items():
-        (rank, scale), (path, part) = config.rank_and_scale(module), parts[projection]
-        site, _, owners = sites[path]
-        if layer not in owners:
+        if layer not in parts[projection]:
             raise AdapterError(f"it is for another model, as this one has no {module}")
+        (rank, scale), (path, part) = config.rank_and_scale(module), parts[projection][layer]
+        site, _, owners = sites[path]
         a = _factor(pair, "A", module, rank, site.inputs)
         b = _factor(pair, "B", module, site.outputs[projection], rank) * scale
         # The square of the norm of b @ a, without that product. A NaN fails the comparison.

@@ -14,7 +14,7 @@ from tokenbus.kernels.gemm.matmul import Epilogue
 from tokenbus.kernels.layout import Layout
 from tokenbus.kernels.norm import rms_norm
 from tokenbus.stages.executor.kv_cache.specs import CacheSpec, StateSpec
-from tokenbus.stages.executor.layers.attention import Attention, head_size_of, rope_angles
+from tokenbus.stages.executor.layers.attention import Attention, rope_angles
 from tokenbus.stages.executor.layers.delta import GatedDeltaNet
 from tokenbus.stages.executor.layers.linear import GatedMlp
 from tokenbus.stages.executor.layers.moe import Experts
@@ -28,6 +28,9 @@ _PACKING_THREADS = 3
 
 
 class DecoderLayer:
+    layer_type: str | None = None
+    """Which RoPE it takes, if the config has several."""
+
     def __init__(
         self,
         config: Any,
@@ -72,12 +75,13 @@ class Decoder:
     def __init__(self, config: Any, layers: list[DecoderLayer], storage: Storage) -> None:
         self.layers, self.storage, self.stored_dtype = layers, storage, storage.dtype
         self.cache_specs: Sequence[CacheSpec | StateSpec] = [layer.attention.cache_spec for layer in layers]
+        paged = [spec for spec in self.cache_specs if isinstance(spec, CacheSpec)]
         self.shape = Shape(
             vocab_size=config.vocab_size,
             hidden_size=config.hidden_size,
             heads=config.num_attention_heads,
-            kv_heads=config.num_key_value_heads,
-            head_size=head_size_of(config),
+            kv_heads=max(spec.kv_heads for spec in paged),
+            head_size=max(spec.head_size for spec in paged),
             activations=max(part.activations for layer in layers for part in (layer.attention, layer.mlp)),
         )
         self.projection_parameters = sum(
@@ -101,7 +105,10 @@ class Decoder:
         self._norm = read_norm(
             weights, f"{prefix}.norm", self.shape.hidden_size, zero_centered=self.layers[-1].zero_centered
         )
-        self._angles = rope_angles(self._config, max_len).to(self.device)
+        layer_types = {layer.layer_type for layer in self.layers}
+        self._angles = {
+            kind: rope_angles(self._config, max_len, kind).to(self.device) for kind in layer_types
+        }
         loader = WeightLoader(weights, self.storage.quantization)
 
         def load_layer(index: int) -> int:
@@ -122,7 +129,7 @@ class Decoder:
     def run_layers(self, caches: list[Any], layout: Layout, hidden: torch.Tensor) -> None:
         """`hidden` begins as the embeddings, and is the residual stream throughout."""
         for layer, cache in zip(self.layers, caches, strict=True):
-            layer(hidden, cache, layout, self._angles)
+            layer(hidden, cache, layout, self._angles[layer.layer_type])
 
     def last_states(self, hidden: torch.Tensor) -> torch.Tensor:
         return rms_norm(hidden, self._norm, self._eps)

@@ -6,8 +6,18 @@ from typing import Any, Protocol
 
 import torch
 
+from tokenbus.infra.errors import StartupError
 from tokenbus.kernels.layout import Layout
 from tokenbus.stages.executor.kv_cache.specs import CacheSpec, StateSpec
+
+
+class NotDefinedHere(StartupError):
+    """We do not define this model, though transformers may."""
+
+
+def require(family: str, setting: str, value: object, known: Sequence[object]) -> None:
+    if value not in known:
+        raise NotDefinedHere(f"tokenbus does not define {family} with {setting} {value!r}.")
 
 
 @dataclass(frozen=True)
@@ -19,6 +29,7 @@ class Shape:
     heads: int
     kv_heads: int
     head_size: int
+    """This and `kv_heads` are the most that any layer has."""
     activations: int
     """A bound on the values that a token has in a layer at once, besides its state and its heads."""
 

@@ -5,7 +5,7 @@ from typing import Any
 from tokenbus.infra.errors import StartupError
 from tokenbus.stages.executor.layers.attention import Attention, window_of
 from tokenbus.stages.executor.layers.linear import GatedMlp
-from tokenbus.stages.executor.layers.moe import Experts
+from tokenbus.stages.executor.layers.moe import Experts, Router
 from tokenbus.stages.executor.models.decoder import DecoderLayer
 
 
@@ -27,9 +27,8 @@ def qwen3_moe(config: Any, index: int) -> DecoderLayer:
     attention = _qwen3_attention(config, config.sliding_window or 0)
     if count <= 0 or (index + 1) % every or index in config.mlp_only_layers:
         return DecoderLayer(config, attention, _mlp(config))
-    width, renormalize = config.moe_intermediate_size, config.norm_topk_prob
-    experts = Experts(config.hidden_size, width, count=count, top_k=top_k, renormalize=renormalize)
-    return DecoderLayer(config, attention, experts)
+    router = Router(config.hidden_size, count, top_k, renormalize=config.norm_topk_prob)
+    return DecoderLayer(config, attention, Experts(router, config.moe_intermediate_size))
 
 
 def _qwen3_attention(config: Any, window: int) -> Attention:

@@ -6,7 +6,7 @@ from tokenbus.infra.errors import StartupError
 from tokenbus.stages.executor.layers.attention import Attention
 from tokenbus.stages.executor.layers.delta import GatedDeltaNet
 from tokenbus.stages.executor.layers.linear import GatedMlp
-from tokenbus.stages.executor.layers.moe import Experts, SharedExpert
+from tokenbus.stages.executor.layers.moe import Experts, Router, SharedExpert
 from tokenbus.stages.executor.models.decoder import DecoderLayer
 
 
@@ -16,13 +16,9 @@ def qwen3_5(config: Any, index: int) -> DecoderLayer:
 
 
 def qwen3_5_moe(config: Any, index: int) -> DecoderLayer:
-    hidden, count, top_k = config.hidden_size, config.num_experts, config.num_experts_per_tok
-    if not 0 < top_k <= count:
-        raise StartupError(f"config.json picks {top_k} of {count} experts. Correct it.")
-    shared = SharedExpert(hidden, config.shared_expert_intermediate_size)
-    experts = Experts(
-        hidden, config.moe_intermediate_size, count=count, top_k=top_k, renormalize=True, shared=shared
-    )
+    router = Router(config.hidden_size, config.num_experts, config.num_experts_per_tok)
+    shared = SharedExpert(config.hidden_size, config.shared_expert_intermediate_size)
+    experts = Experts(router, config.moe_intermediate_size, shared=shared)
     return DecoderLayer(config, _mixer(config, index), experts, zero_centered=True)
 
 

@@ -6,16 +6,19 @@ from typing import Any
 
 from tokenbus.infra.errors import StartupError
 from tokenbus.infra.settings import Settings
-from tokenbus.stages.executor.layers.attention import ROPE_TYPES
+from tokenbus.stages.executor.layers.attention import ROPE_TYPES, rope_of
 from tokenbus.stages.executor.layers.delta import GATE_PROJECTIONS
 from tokenbus.stages.executor.layers.quantization import Quantization, read_quantization
-from tokenbus.stages.executor.models import llama, mistral, qwen, qwen3_5
+from tokenbus.stages.executor.models import gemma4, gpt_oss, llama, mistral, qwen, qwen3_5
 from tokenbus.stages.executor.models.decoder import Decoder, DecoderLayer, Storage
-from tokenbus.stages.executor.models.model import HfDefinition
+from tokenbus.stages.executor.models.model import HfDefinition, NotDefinedHere, require
 from tokenbus.stages.executor.weights import read_hf_config
 from tokenbus.stages.model.files import read_json
 
 FAMILIES: dict[str, Callable[[Any, int], DecoderLayer]] = {
+    "Gemma4ForCausalLM": gemma4.gemma4,
+    "Gemma4UnifiedForCausalLM": gemma4.gemma4,
+    "GptOssForCausalLM": gpt_oss.gpt_oss,
     "LlamaForCausalLM": llama.llama,
     "MistralForCausalLM": mistral.mistral,
     "MinistralForCausalLM": mistral.ministral,
@@ -29,13 +32,14 @@ FAMILIES: dict[str, Callable[[Any, int], DecoderLayer]] = {
 """For each architecture, what makes a layer from transformers' config and the layer's index."""
 TEXT_MODELS = {"Idefics3ForConditionalGeneration": "model.text_model"}
 """Vision models, and where in their checkpoints the decoder is."""
-TEXT_ONLY = ("Qwen3_5ForConditionalGeneration", "Qwen3_5MoeForConditionalGeneration")
+TEXT_ONLY = (
+    "Gemma4ForConditionalGeneration",
+    "Gemma4UnifiedForConditionalGeneration",
+    "Qwen3_5ForConditionalGeneration",
+    "Qwen3_5MoeForConditionalGeneration",
+)
 """Vision models of which only the decoder is read."""
 _PARTLY_ROTARY = (qwen3_5.qwen3_5, qwen3_5.qwen3_5_moe)
-
-
-class NotDefinedHere(StartupError):
-    """We do not define this model, though transformers may."""
 
 
 def choose_definition(settings: Settings, folder: Path, max_len: int) -> Decoder | HfDefinition:
@@ -81,25 +85,30 @@ def define_decoder(folder: Path, max_model_len: int, *, fp8: bool = False) -> De
         raise NotDefinedHere(f"tokenbus does not define {family}, which config.json's model_type names.")
     elif config is not whole:
         prefixes = prefixes[::-1]
-    rope = config.rope_parameters
-    rotated = 1 if FAMILIES[family] in _PARTLY_ROTARY else rope.get("partial_rotary_factor") or 1
-    for setting, value, known in [
-        ("hidden_act", config.hidden_act, ("silu", "swish")),
-        ("is_causal", getattr(config, "is_causal", True), (True,)),
-        ("rope_type", rope.get("rope_type"), ROPE_TYPES),
-        ("partial_rotary_factor", rotated, (1,)),
-    ]:
-        if value not in known:
-            raise NotDefinedHere(f"tokenbus does not define {family} with {setting} {value!r}.")
-    if rope["rope_type"] == "dynamic" and max_model_len > config.max_position_embeddings:
+    make_layer, is_gemma = FAMILIES[family], FAMILIES[family] is gemma4.gemma4
+    if is_gemma:
+        require(family, "hidden_activation", config.hidden_activation, ("gelu_pytorch_tanh",))
+    else:
+        require(family, "hidden_act", config.hidden_act, ("silu", "swish"))
+    require(family, "is_causal", getattr(config, "is_causal", True), (True,))
+    layers = [make_layer(config, index) for index in range(config.num_hidden_layers)]
+    for layer_type in {layer.layer_type for layer in layers}:
+        _check_rope(family, config, rope_of(config, layer_type), max_model_len)
+    storage = Storage(prefixes, whole.tie_word_embeddings, whole.dtype or config.dtype, quantization)
+    return (gemma4.Gemma4Decoder if is_gemma else Decoder)(config, layers, storage)
+
+
+def _check_rope(family: str, config: Any, rope: dict[str, Any], max_model_len: int) -> None:
+    require(family, "rope_type", kind := rope.get("rope_type"), ROPE_TYPES)
+    if FAMILIES[family] in _PARTLY_ROTARY:
+        require(family, "rope_type", kind, [one for one in ROPE_TYPES if one != "proportional"])
+    elif kind != "proportional":
+        require(family, "partial_rotary_factor", rope.get("partial_rotary_factor") or 1, (1,))
+    if kind == "dynamic" and max_model_len > config.max_position_embeddings:
         raise StartupError(
             "Dynamic RoPE scaling is supported up to the model's own length. "
             f"Pass --max-model-len {config.max_position_embeddings}."
         )
-
-    layers = [FAMILIES[family](config, index) for index in range(config.num_hidden_layers)]
-    storage = Storage(prefixes, whole.tie_word_embeddings, whole.dtype or config.dtype, quantization)
-    return Decoder(config, layers, storage)
 
 
 def _family_of(config: Any) -> str:

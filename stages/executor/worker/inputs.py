@@ -65,19 +65,24 @@ class StepRows(NamedTuple):
 
 class StepInputs:
     def __init__(
-        self, shape: Shape, groups: int, limits: Limits, device: torch.device, block_pages: int = 1
+        self,
+        shape: Shape,
+        groups: int,
+        limits: Limits,
+        device: torch.device,
+        block_pages: int | Sequence[int] = 1,
     ) -> None:
-        """The block tables hold each block's number times `block_pages`."""
+        """The block tables hold each block's number times `block_pages`, which may differ by group."""
         self.tokens = zeros((limits.slots, limits.max_model_len + 1 + limits.drafts), torch.int32, device)
         self.lengths = zeros([limits.slots], torch.int32, device)
         """How many of each slot's `tokens` are accepted. Drafts follow them."""
         self.block_tables = zeros((groups, limits.slots, limits.blocks_per_sequence), torch.int32, device)
-        self._limits, self._block_pages = limits, block_pages
+        self._limits, self._block_pages = limits, np.full(groups, block_pages, np.int32)
         self._tile_tokens = tokens_per_tile(shape.heads // shape.kv_heads)
         spans = limits.sample_rows + limits.decode_context // SEGMENT
         self._spans = zeros((spans, 2), torch.int32, device)
         self._partials = zeros((spans, shape.heads, shape.head_size + 4), torch.float32, device)
-        self._arrivals = zeros((limits.sample_rows, shape.kv_heads), torch.int32, device)
+        self._arrivals = zeros((limits.sample_rows, 2, shape.kv_heads), torch.int32, device)
 
         lengths = {"sizes": 3, "slots": limits.step_tokens, "positions": limits.step_tokens}
         lengths |= dict.fromkeys(["picks", "sample_slots", "sample_positions", "drafts"], limits.sample_rows)
@@ -184,10 +189,10 @@ def _columns(rows: Sequence[tuple[int, ...]], width: int) -> Ints:
     return np.fromiter(chain.from_iterable(rows), np.int32, len(rows) * width).reshape(-1, width).T
 
 
-def _scatter(table: torch.Tensor, changes: Sequence[tuple[int, ...]], scale: int) -> None:
-    """Each change is an index, and then its value."""
+def _scatter(table: torch.Tensor, changes: Sequence[tuple[int, ...]], scales: Ints) -> None:
+    """Each change is an index, and then its value. `scales` has a factor for each of the first index."""
     if changes:
         columns = _columns(changes, len(changes[0]))
-        columns[-1] *= scale
+        columns[-1] *= scales[columns[0]]
         *index, values = upload(columns, table.device)
         table[tuple(index)] = values

@@ -57,7 +57,7 @@ class Runner:
             else None
         )
         self.caches: list[KVCache | StateCache] = []
-        block_pages = self.states.block_pages if self.states else 1
+        block_pages = self.states.block_pages if self.states else self.groups.packs
         self.inputs = StepInputs(shape, len(self.groups), limits, device, block_pages)
         self.logits = zeros((limits.sample_rows, shape.vocab_size), model.logits_dtype, device)
         self.sample_ladder = graphs.ladder(limits.sample_rows)
@@ -69,20 +69,22 @@ class Runner:
         self._graphs = graphs
 
     def allocate_cache(self, blocks: int) -> None:
-        """The layers that have the same index in their groups share one tensor of blocks."""
-        model, groups, [spec, *_] = self.model, self.groups, self.groups.specs
+        """The layers that have the same room in their groups share one tensor of blocks."""
+        model, groups = self.model, self.groups
         if self.states:
             paged, recurrent = self.states.allocate(blocks, self.inputs.block_tables[0])
             self.caches = [
                 (recurrent if isinstance(one, StateSpec) else paged).pop(0) for one in model.cache_specs
             ]
             return
-        size = (2, blocks, spec.kv_heads, self.limits.block_size, spec.head_size)
+        block_size, tables = self.limits.block_size, list(self.inputs.block_tables)
+        size = (2, blocks * block_size * groups.room // 2)
         pools = [zeros(size, self.cache_dtype, model.device) for _ in range(groups.layers_per_group)]
-        tables = list(self.inputs.block_tables)
-        self.caches = [
-            KVCache(pools[index][0], pools[index][1], tables[group]) for group, index in groups.places
-        ]
+        self.caches = []
+        for spec, (group, index) in zip(groups.specs, groups.places, strict=True):
+            room, first = divmod(index, groups.packs[group])
+            keys, values = pools[room].view(2, -1, spec.kv_heads, block_size, spec.head_size)[:, first:]
+            self.caches.append(KVCache(keys, values, tables[group]))
 
     def warm_up(self) -> None:
         """Compile and capture every size, the largest first so that the others fit in its memory."""

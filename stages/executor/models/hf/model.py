@@ -7,7 +7,7 @@ import torch
 from torch.nn import functional
 
 from tokenbus.kernels.attention.paged import attention
-from tokenbus.kernels.attention.paged_ref import capped_attention
+from tokenbus.kernels.attention.paged_ref import plain_attention
 from tokenbus.kernels.attention.rope import rope_and_store
 from tokenbus.kernels.layout import KVCache, Layout
 from tokenbus.schemas.model import ModelCard
@@ -23,8 +23,8 @@ from tokenbus.stages.executor.models.hf.hooks import (
 from tokenbus.stages.executor.models.hf.introspection import Call, Introspection
 from tokenbus.stages.executor.models.model import Shape
 
-LARGEST_GPU_HEAD = 256
-"""A page of larger ones may not fit in the attention kernel's shared memory."""
+LARGEST_GPU_HEAD = 512
+"""The attention kernel's scratch space has room for two parts of a head."""
 
 
 class HfModel:
@@ -112,7 +112,7 @@ class PagedAttention:
         qkv = torch.cat(parts, 1).to(cache.keys.dtype).flatten(1).contiguous()
         rope_and_store(qkv, cache, self._layout, None, None)
         if call.cap:
-            mixed = capped_attention(qkv, cache, self._layout, call.window, call.cap)
+            mixed = plain_attention(qkv, cache, self._layout, call.window, call.cap)
         else:
             mixed = attention(qkv, cache, self._layout, call.window)
         return mixed.view(1, -1, call.heads, size)[..., : call.value_size].to(value.dtype).contiguous()

@@ -116,5 +116,5 @@ def _layout(model: HfModel, rows: list[tuple[int, int]]) -> Layout:
         spans=ints([(row, 0) for row in range(real)]),
         tiles=None,
         partials=torch.zeros(real, shape.heads, shape.head_size + 4, device=model.device),
-        arrivals=ints([[0] * shape.kv_heads] * real),
+        arrivals=ints([[[0] * shape.kv_heads] * 2] * real),
     )

@@ -80,7 +80,7 @@ def test_a_config_alone_is_enough_to_refuse_by_name(family, changes, words, tmp_
     getattr(transformers, f"{family}Config")(**changes).save_pretrained(tmp_path)
     edit_config(tmp_path, architectures=[f"{family}ForCausalLM"])
     with pytest.raises(StartupError, match=f"^{family}ForCausalLM cannot be served: .*({words})"):
-        choose_definition(Settings(), tmp_path, 256)
+        choose_definition(Settings(model_impl="transformers"), tmp_path, 256)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
