@@ -35,7 +35,7 @@ def empty_softmax(ROWS: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _block_at(entry: tl.tensor) -> tl.tensor:
+def block_at(entry: tl.tensor) -> tl.tensor:
     """A plain load, hidden from Triton, which would spend pipeline stages on it and not on the pages."""
     if INTERPRETED:
         block = tl.load(entry)
@@ -100,7 +100,7 @@ def attend_pages(
     if first_step < end_step:
         tl.assume(first_step < end_step)
         for step in range(first_step, end_step):
-            block = _block_at(blocks + tl.minimum(step, end_step - 1) // (PAGE // STEP))
+            block = block_at(blocks + tl.minimum(step, end_step - 1) // (PAGE // STEP))
             at = (block * KV_HEADS + kv_head) * PAGE + step % (PAGE // STEP) * STEP
             unwanted = None if newest is None else tl.maximum(step * STEP + STEP - 1 - newest, 0)
             scores = tl.dot(
