@@ -14,11 +14,11 @@ from matmul_tiles import ADD, SHAPES, STORE, SWIGLU, operands
 from timing import microseconds
 
 from tokenbus.kernels.backend import gpu_of
-from tokenbus.kernels.gemm import fp8_matmul, scaled_matmul
+from tokenbus.kernels.gemm import scaled_matmul, widening_matmul
 from tokenbus.kernels.gemm.fp8 import Fp8
 from tokenbus.kernels.gemm.matmul import Tiles, matmul
 from tokenbus.kernels.gemm.rounding import round_rows
-from tokenbus.stages.executor.layers.quantization import quantize
+from tokenbus.stages.executor.quantized.formats import Float8
 
 QWEN3_5_27B = [(16384, 5120, STORE), (5120, 6144, ADD), (34816, 5120, SWIGLU), (5120, 17408, ADD)]
 
@@ -40,7 +40,7 @@ def scaled_tiles(rows):
 def compare(rows, columns, depth, epilogue, sweep):
     copies = max(2, 2**28 // (columns * depth)) if rows < 2048 else 2
     x, weights, out = operands(rows, columns, depth, epilogue, copies)
-    gpu, parts = gpu_of(x.device), [quantize(weight) for weight in weights]
+    gpu, parts = gpu_of(x.device), [Float8().round(weight) for weight in weights]
 
     def time_of(multiply, x, matrices, *more):
         return microseconds(
@@ -62,9 +62,9 @@ def compare(rows, columns, depth, epilogue, sweep):
     print(f"{rows} x {columns} x {depth}: bfloat16 {time_of(matmul, x, weights):.1f} us")
     matrices, chosen = (
         [Fp8.of(*one, x.dtype) for one in parts],
-        fp8_matmul.choose_tiles(rows, columns, x.itemsize, gpu),
+        widening_matmul.choose_tiles(rows, columns, x.itemsize, gpu),
     )
-    report("widened", fp8_matmul.launch_fp8_matmul, x, matrices, chosen, widening_tiles(rows))
+    report("widened", widening_matmul.launch_widening_matmul, x, matrices, chosen, widening_tiles(rows))
     if gpu.runs_gluon:
         matrices, chosen = (
             [scaled_matmul.BlockFp8.of(*one) for one in parts],

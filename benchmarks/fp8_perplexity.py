@@ -18,7 +18,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from tokenbus.kernels.gemm.fp8 import dequantize, saturate
 from tokenbus.kernels.gemm.rounding import round_rows
-from tokenbus.stages.executor.layers.quantization import quantize
+from tokenbus.stages.executor.quantized.formats import Float8
 
 CONTEXT = 1024
 
@@ -29,7 +29,7 @@ def projections_of(model):
 
 def round_weights(model):
     for projection in projections_of(model):
-        projection.weight.copy_(dequantize(*quantize(projection.weight), torch.float32))
+        projection.weight.copy_(dequantize(*Float8().round(projection.weight), torch.float32))
 
 
 def round_activations(model):

@@ -16,10 +16,11 @@ _async_load = getattr(hopper.tma, "async_load", None) or hopper.tma.async_copy_g
 barrier = getattr(gl, "barrier", None) or gl.thread_barrier
 
 
-def describe_tiles(matrix: torch.Tensor, rows: int, columns: int) -> Any:
-    """For copies of that many rows and columns. Float32 is for scales, which no tensor core reads."""
-    swizzle = 0 if matrix.dtype == torch.float32 else 128
-    layout = gl.NVMMASharedLayout(swizzle, 8 * matrix.itemsize)
+def describe_tiles(matrix: torch.Tensor, rows: int, columns: int, *, swizzled: bool = True) -> Any:
+    """For copies of that many rows and columns. Scales need no swizzle, since no tensor core reads them."""
+    layout = gl.NVMMASharedLayout(
+        128 if swizzled and matrix.dtype != torch.float32 else 0, 8 * matrix.itemsize
+    )
     return GluonDescriptor.from_tensor(matrix, [rows, columns], layout)
 
 

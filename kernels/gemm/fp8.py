@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.nn import functional
 
-from tokenbus.kernels.backend import INTERPRETED, TensorDescriptor, tl, triton
+from tokenbus.kernels.backend import TensorDescriptor, tl, triton
 
 BLOCK = 128
 LARGEST = torch.finfo(torch.float8_e4m3fn).max
@@ -82,8 +82,10 @@ class Fp8(NamedTuple):
         codes = words.view(torch.int8).view(len(words), -1, 4, 2, 2).transpose(2, 3).flatten(1)
         return dequantize(codes[:, : self.depth], self.scales[:, rows].T, dtype)
 
-
-Matrix = torch.Tensor | Fp8
+    def describe(self, n: int, k: int) -> tuple[Any, Any]:
+        """What `load_fp8` takes, for tiles of `n` rows and `k` inputs."""
+        scales = TensorDescriptor.from_tensor(self.scales, [max(k // BLOCK, 1), n])
+        return TensorDescriptor.from_tensor(self.words, [n, k // 4]), scales
 
 
 def saturate(values: torch.Tensor) -> torch.Tensor:
@@ -94,14 +96,6 @@ def saturate(values: torch.Tensor) -> torch.Tensor:
 def dequantize(codes: torch.Tensor, scales: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     values = codes.view(torch.float8_e4m3fn).to(torch.promote_types(dtype, torch.float32))
     return values.mul_(scales.repeat_interleave(BLOCK, 1)[:, : codes.shape[1]]).to(dtype)
-
-
-def describe(weight: Matrix, n: int, k: int) -> tuple[Any, Any]:
-    """The `weight` and `scales` that `add_product` takes, for tiles of `n` rows and `k` inputs."""
-    if isinstance(weight, Fp8):
-        scales = TensorDescriptor.from_tensor(weight.scales, [max(k // BLOCK, 1), n])
-        return TensorDescriptor.from_tensor(weight.words, [n, k // 4]), scales
-    return TensorDescriptor.from_tensor(weight, [n, k]), None
 
 
 @triton.jit
@@ -121,58 +115,32 @@ def _spread(words: tl.tensor, BYTE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _load_weights(
-    weight: tl.tensor,
-    scales: tl.tensor,
-    first_row: tl.tensor,
-    first_input: tl.tensor,
-    dtype: tl.constexpr,
-    N: tl.constexpr,
-    K: tl.constexpr,
+def load_fp8(
+    weight: tl.tensor, scales: tl.tensor, first_row: tl.tensor, first_input: tl.tensor, dtype: tl.constexpr
 ) -> tl.tensor:
-    if scales is None:
-        tile = weight.load([first_row, first_input])
+    N: tl.constexpr = weight.block_shape[0]
+    K: tl.constexpr = weight.block_shape[1] * 4
+    words = weight.load([first_row, first_input // 4])
+    BLOCKS: tl.constexpr = (K + _BLOCK - 1) // _BLOCK
+    scale = scales.load([first_input // _BLOCK, first_row])
+    scale = (scale.to(tl.float32) * _REBIAS).to(scale.dtype)
+    scale = tl.reshape(tl.broadcast_to(scale.T[:, :, None], [N, BLOCKS, K // BLOCKS]), [N, K])
+    if dtype == tl.bfloat16:
+        a, b, c, d = tl.inline_asm_elementwise(
+            _SPREAD,
+            "=h,=h,=h,=h,r",
+            [words],
+            (tl.bfloat16, tl.bfloat16, tl.bfloat16, tl.bfloat16),
+            True,
+            1,
+        )
     else:
-        words = weight.load([first_row, first_input // 4])
-        BLOCKS: tl.constexpr = (K + _BLOCK - 1) // _BLOCK
-        scale = scales.load([first_input // _BLOCK, first_row])
-        scale = (scale.to(tl.float32) * _REBIAS).to(scale.dtype)
-        scale = tl.reshape(tl.broadcast_to(scale.T[:, :, None], [N, BLOCKS, K // BLOCKS]), [N, K])
-        if dtype == tl.bfloat16:
-            a, b, c, d = tl.inline_asm_elementwise(
-                _SPREAD,
-                "=h,=h,=h,=h,r",
-                [words],
-                (tl.bfloat16, tl.bfloat16, tl.bfloat16, tl.bfloat16),
-                True,
-                1,
-            )
-        else:
-            a, b, c, d = _spread(words, 0), _spread(words, 1), _spread(words, 2), _spread(words, 3)
-        # This moves no data: the words were packed so that each weight is already in its thread.
-        tile = tl.reshape(tl.join(tl.join(a, c), tl.join(b, d)), [N, K // 16, 4, 2, 2])
-        tile = tl.reshape(tl.permute(tile, [0, 1, 3, 2, 4]), [N, K])
-        if dtype == tl.bfloat16:
-            tile = tl.inline_asm_elementwise(_TIMES, "=r,r,r", [tile, scale], tl.bfloat16, True, 2)
-        else:
-            tile = (tile * scale).to(dtype)
+        a, b, c, d = _spread(words, 0), _spread(words, 1), _spread(words, 2), _spread(words, 3)
+    # This moves no data: the words were packed so that each weight is already in its thread.
+    tile = tl.reshape(tl.join(tl.join(a, c), tl.join(b, d)), [N, K // 16, 4, 2, 2])
+    tile = tl.reshape(tl.permute(tile, [0, 1, 3, 2, 4]), [N, K])
+    if dtype == tl.bfloat16:
+        tile = tl.inline_asm_elementwise(_TIMES, "=r,r,r", [tile, scale], tl.bfloat16, True, 2)
+    else:
+        tile = (tile * scale).to(dtype)
     return tile
-
-
-@triton.jit
-def add_product(
-    total: tl.tensor,
-    weight: tl.tensor,
-    scales: tl.tensor,
-    first_row: tl.tensor,
-    first_input: tl.tensor,
-    x: tl.tensor,
-) -> tl.tensor:
-    """`total` plus a tile of the weight times `x.T`."""
-    left = _load_weights(weight, scales, first_row, first_input, x.dtype, total.shape[0], x.shape[1])
-    total = tl.dot(left, x.T, total, input_precision="ieee")
-    if scales is not None and not INTERPRETED:
-        # This use makes Triton wait for the product. Were it left in flight, the assembler might widen the
-        # next weights into registers that it still reads (github.com/triton-lang/triton/issues/9433).
-        total = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [total], tl.float32, False, 1)
-    return total

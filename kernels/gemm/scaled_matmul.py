@@ -207,6 +207,30 @@ def _store(
 
 
 @gluon.jit
+def finish_tile(
+    sums: gl.tensor,
+    out: gl.tensor,
+    bias: gl.tensor,
+    first_row: gl.tensor,
+    first_column: gl.tensor,
+    rows: gl.tensor,
+    COLUMNS: gl.constexpr,
+    ADD: gl.constexpr,
+    GATE: gl.constexpr,
+) -> None:
+    """What `store_tile` does, with the same bits, for a tile of whole columns."""
+    N: gl.constexpr = sums.shape[1]
+    if bias is not None:
+        lane = gl.arange(0, N, gl.SliceLayout(0, sums.type.layout))
+        sums += gl.load(bias + first_column + lane).to(gl.float32)[None, :]
+    if GATE is not None:
+        gate, up = gl.split(gl.reshape(sums, [sums.shape[0], N // 2, 2]))
+        _store(activate(gate, up, GATE), out, first_row, first_column // 2, rows, COLUMNS // 2, ADD)
+    else:
+        _store(sums, out, first_row, first_column, rows, COLUMNS, ADD)
+
+
+@gluon.jit
 def _multiply_tiles(
     work: gl.tensor,
     out: gl.tensor,
@@ -217,7 +241,7 @@ def _multiply_tiles(
     GATE: gl.constexpr,
     CHAINED: gl.constexpr,
 ) -> None:
-    """A group takes 64 of each tile's rows. It ends as `store_tile` does, with the same bits."""
+    """A group takes 64 of each tile's rows."""
     ring, xs, weights, rows, steps = work
     M: gl.constexpr = xs[0].shape[1]
     N: gl.constexpr = weights[0].shape[1]
@@ -234,14 +258,7 @@ def _multiply_tiles(
         row, column = tile_origin(tile, rows, COLUMNS, M, N)
         if M < 64:
             sums = gl.convert_layout(sums.permute(1, 0), row_layout(N))
-        if bias is not None:
-            lane = gl.arange(0, N, gl.SliceLayout(0, sums.type.layout))
-            sums += gl.load(bias + column + lane).to(gl.float32)[None, :]
-        if GATE is not None:
-            gate, up = gl.split(gl.reshape(sums, [sums.shape[0], N // 2, 2]))
-            _store(activate(gate, up, GATE), out, row + 64 * GROUP, column // 2, rows, COLUMNS // 2, ADD)
-        else:
-            _store(sums, out, row + 64 * GROUP, column, rows, COLUMNS, ADD)
+        finish_tile(sums, out, bias, row + 64 * GROUP, column, rows, COLUMNS, ADD, GATE)
 
 
 @gluon.jit(do_not_specialize=["rows", "steps"])

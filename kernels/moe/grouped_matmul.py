@@ -1,7 +1,7 @@
 """Multiplies each pair's row by its expert's matrix, all experts in one launch.
 
 Programs work out from the groups' counts which tiles exist, so the launch never depends on the routing,
-and an expert that nobody picked is not read. As in `fp8_matmul`, and for the same reasons, the weight is
+and an expert that nobody picked is not read. As in `widening_matmul`, and for the same reasons, the weight is
 the left operand, and an element is one pass over K whatever the tile. A `BlockFp8` weight takes rounded
 activations, with the arithmetic of `scaled_matmul`.
 """
@@ -20,30 +20,34 @@ from tokenbus.kernels.backend import (
     with_reference,
 )
 from tokenbus.kernels.gemm.epilogue import store_tile
-from tokenbus.kernels.gemm.fp8 import BLOCK, Matrix, add_product, describe
+from tokenbus.kernels.gemm.four_bit import FourBit
+from tokenbus.kernels.gemm.fp8 import BLOCK
 from tokenbus.kernels.gemm.matmul import Epilogue, Tiles, matmul
 from tokenbus.kernels.gemm.rounding import as_rounded, round_rows
 from tokenbus.kernels.gemm.scaled_matmul import BlockFp8
+from tokenbus.kernels.gemm.widening_matmul import Matrix, add_product, describe
 from tokenbus.kernels.moe.routing import Groups
 
 _MOST_RESIDENT = 3
 """Programs that share a multiprocessor. Registers allow no more."""
 
 
-def _stage_bytes(tiles: Tiles, in_size: int, weight_size: int) -> int:
-    return (tiles.m * in_size + tiles.n * weight_size) * tiles.k + 4 * tiles.n
+def _stage_bytes(tiles: Tiles, in_size: int, weight_bits: int) -> int:
+    return (tiles.m * in_size + tiles.n * weight_bits // 8) * tiles.k + 4 * tiles.n
 
 
 @functools.cache
-def choose_tiles(mean_count: int, in_size: int, weight_size: int, gpu: Gpu) -> Tiles:
+def choose_tiles(mean_count: int, in_size: int, weight_bits: int, gpu: Gpu) -> Tiles:
     """A tile holds about twice the mean group, so that most experts are read once."""
     if in_size == 4:
         return Tiles(16, 64, 32, 4, 3)
-    if mean_count <= 32:
+    if mean_count <= 8 and weight_bits == 4:
+        tiles = Tiles(16, 64, 256, 4, 4)
+    elif mean_count <= 32:
         tiles = Tiles(16 if mean_count <= 8 else 32 if mean_count <= 16 else 64, 64, 128, 4, 5)
     else:
         tiles = Tiles(128, 128, BLOCK // in_size, 8, 4)
-    return tiles._replace(stages=gpu.stages(tiles.stages, _stage_bytes(tiles, in_size, weight_size)))
+    return tiles._replace(stages=gpu.stages(tiles.stages, _stage_bytes(tiles, in_size, weight_bits)))
 
 
 @triton.jit
@@ -81,13 +85,15 @@ def _grouped_matmul(
     x: tl.tensor,
     x_scales: tl.tensor,
     x_stride: tl.tensor,
-    weight: tl.tensor,
-    scales: tl.tensor,
     out: tl.tensor,
     bias: tl.tensor,
     counts: tl.tensor,
     pairs: tl.tensor,
     rows: tl.tensor,
+    weight: tl.tensor,
+    scales: tl.tensor,
+    zeros: tl.tensor,
+    GROUP: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
     EXPERTS: tl.constexpr,
@@ -122,7 +128,7 @@ def _grouped_matmul(
             total = tl.zeros([N, M], tl.float32)
             for first in range(0, DEPTH, K):
                 right = tl.load(source + first, real[:, None] & (first + lane < DEPTH), 0.0)
-                total = add_product(total, weight, scales, first_row, first, right)
+                total = add_product(total, right, weight, scales, zeros, first_row, first, GROUP)
             sums = total.T
         else:
             own = x_scales + pair // PAIRS_A_ROW
@@ -174,16 +180,18 @@ def grouped_matmul(
     out, gpu = _output(x, weight, groups, epilogue), gpu_of(x.device)
     experts, rows = groups.pairs.shape
     scaled = isinstance(weight, BlockFp8)
-    sizes = 1 if scaled else x.itemsize, x.itemsize if isinstance(weight, torch.Tensor) else 1
+    bits = 8 * x.itemsize if isinstance(weight, torch.Tensor) else 4 if isinstance(weight, FourBit) else 8
+    sizes = 1 if scaled else x.itemsize, bits
     tiles = choose_tiles(triton.cdiv(len(out), experts), *sizes, gpu)
     resident = gpu.shared_memory // (tiles.stages * _stage_bytes(tiles, *sizes) + 2048)
     most = 1 if tiles.warps == 8 else _MOST_RESIDENT
     operands: tuple[object, ...]
     if isinstance(weight, BlockFp8):
         rounded, codes = as_rounded(x), TensorDescriptor.from_tensor(weight.codes, [tiles.n, BLOCK])
-        operands = *rounded, rounded.scales.stride(0), codes, weight.scales
+        operands = *rounded, rounded.scales.stride(0)
+        matrix = {"weight": codes, "scales": weight.scales, "zeros": None, "GROUP": None}
     else:
-        operands = x, None, None, *describe(weight, tiles.n, tiles.k)
+        operands, matrix = (x, None, None), describe(weight, tiles.n, tiles.k)
     _grouped_matmul[(gpu.multiprocessors * min(max(resident, 1), most),)](
         *operands,
         out,
@@ -191,6 +199,7 @@ def grouped_matmul(
         groups.counts,
         groups.pairs,
         rows,
+        **matrix,
         COLUMNS=weight.shape[0] // experts,
         DEPTH=weight.shape[1],
         EXPERTS=experts,

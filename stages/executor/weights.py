@@ -36,6 +36,9 @@ class Weights(Protocol):
     def stored(self, name: str, *shape: int) -> torch.Tensor:
         """As `get`, but in the type that the file has."""
 
+    def shape_of(self, name: str) -> tuple[int, ...]:
+        """Of a tensor that a file must hold."""
+
 
 def read_tables(weights: Weights, name: str, *shape: int, tied: bool) -> tuple[torch.Tensor, torch.Tensor]:
     """The embeddings of that name, and the head.
@@ -70,7 +73,7 @@ class CheckpointWeights:
         tensor = self._mapped(name, shape)
         if tensor.is_floating_point() and tensor.itemsize == 1:
             raise StartupError(
-                f"{name} is {tensor.dtype}, and only a layer's projections may be, with their scales and a "
+                f"{name} is {tensor.dtype}, and only matrices may be, with their scales and a "
                 "quantization_config. Choose another checkpoint."
             )
         return tensor.to(self.device, self.dtype, copy=True)
@@ -81,13 +84,19 @@ class CheckpointWeights:
     def stored(self, name: str, *shape: int) -> torch.Tensor:
         return self._mapped(name, shape).to(self.device, copy=True)
 
-    def _mapped(self, name: str, shape: tuple[int, ...]) -> torch.Tensor:
+    def shape_of(self, name: str) -> tuple[int, ...]:
+        return tuple(self._file_with(name).get_slice(name).get_shape())
+
+    def _file_with(self, name: str) -> Any:
         if name not in self._paths:
             raise _lacks(self._folder, name)
         path, files = self._paths[name], self._files
         if path not in files:
             files[path] = safe_open(path, "pt")
-        tensor: torch.Tensor = files[path].get_tensor(name)
+        return files[path]
+
+    def _mapped(self, name: str, shape: tuple[int, ...]) -> torch.Tensor:
+        tensor: torch.Tensor = self._file_with(name).get_tensor(name)
         self._mapped_bytes += tensor.nbytes
         if self._mapped_bytes > _MOST_MAPPED:
             self._files, self._mapped_bytes = {}, 0
@@ -120,6 +129,9 @@ class DummyWeights:
 
     def has(self, name: str) -> bool:
         return False
+
+    def shape_of(self, name: str) -> tuple[int, ...]:
+        raise KeyError(name)
 
     stored = get
 

@@ -3,11 +3,13 @@
 import pytest
 import torch
 
+from tests.kernels.test_four_bit import KINDS, random_four_bit
 from tests.kernels.test_fp8 import random_fp8
 from tests.kernels.test_layers import assert_close
 from tests.kernels.test_scaled_matmul import random_blocks
 from tokenbus.kernels.gemm.matmul import Epilogue
 from tokenbus.kernels.moe.grouped_matmul import grouped_matmul
+from tokenbus.kernels.moe.reorder import reorder_inputs
 from tokenbus.kernels.moe.routing import combine, group, route
 
 
@@ -25,6 +27,8 @@ def random_routes(rows, experts, picks, device):
 def random_weight(fp8, rows, depth, device, dtype):
     if fp8 == "blocks":
         return random_blocks(rows, depth, device)
+    if fp8 in KINDS:
+        return random_four_bit(fp8, rows, depth, device, dtype)[0]
     if fp8:
         return random_fp8(rows, depth, device, dtype)
     return torch.randn(rows, depth, device=device, dtype=dtype) / depth**0.5
@@ -62,6 +66,9 @@ def test_grouping_lists_each_experts_pairs_in_order(way, rows, device):
         (3, Epilogue.STORE, True),
         (20, Epilogue.SWIGLU, True),
         (20, Epilogue.STORE, False),
+        (3, Epilogue.CLAMPED_SWIGLU, "mxfp4"),
+        (20, Epilogue.STORE, "symmetric"),
+        (140, Epilogue.SWIGLU, "with zero points"),
         (20, Epilogue.CLAMPED_SWIGLU, False),
         (140, Epilogue.SWIGLU, False),
     ],
@@ -95,6 +102,16 @@ def test_with_rounded_activations_it_matches_its_reference(rows, epilogue, devic
     assert_close(grouped_matmul.kernel(x, weight, groups, epilogue)[:real], exact[:real])
 
 
+@pytest.mark.parametrize("rows_a_token", [1, 2])
+def test_each_pair_gets_its_inputs_in_its_experts_order(rows_a_token, device):
+    routes = random_routes(20, 5, 2, device)
+    groups = group.reference(routes.experts, routes.experts.new_empty(5))
+    x, orders = torch.randn(20 * rows_a_token, 40, device=device), torch.rand(5, 40, device=device).argsort(1)
+    expected = x.repeat_interleave(2 // rows_a_token, 0).gather(1, orders[routes.experts.flatten()])
+    for way in (reorder_inputs.kernel, reorder_inputs.reference):
+        assert torch.equal(way(x, orders.int(), groups)[:36], expected[:36])
+
+
 @pytest.mark.parametrize("scaled", [False, True])
 def test_combining_matches_its_reference_and_leaves_padding_alone(scaled, device, dtype):
     scales = torch.randn(6, device=device, dtype=dtype) if scaled else None
@@ -107,7 +124,7 @@ def test_combining_matches_its_reference_and_leaves_padding_alone(scaled, device
     assert_close(residual, exact)
 
 
-@pytest.mark.parametrize("fp8", [False, True, "blocks"])
+@pytest.mark.parametrize("fp8", [False, True, "blocks", "with zero points", "mxfp4"])
 def test_a_row_has_the_same_bits_in_any_batch(fp8, gpu, request):
     if fp8 == "blocks":
         request.getfixturevalue("fp8_device")

@@ -5,8 +5,8 @@ import torch
 
 from tests.kernels.test_layers import assert_close
 from tokenbus.kernels.gemm.fp8 import Fp8
-from tokenbus.kernels.gemm.fp8_matmul import fp8_matmul, launch_fp8_matmul
 from tokenbus.kernels.gemm.matmul import Epilogue, Tiles, matmul
+from tokenbus.kernels.gemm.widening_matmul import launch_widening_matmul, widening_matmul
 
 
 def random_fp8(rows, depth, device, dtype):
@@ -24,7 +24,7 @@ def test_every_code_is_read_exactly_in_every_place(scale, device, dtype):
     codes = torch.stack([finite.roll(7 * shift) for shift in range(32)], 1).to(device)
     weight = Fp8.of(codes, torch.full((len(codes), 1), scale, device=device), dtype)
     out = torch.empty(32, len(codes), device=device)
-    fp8_matmul.kernel(torch.eye(32, device=device, dtype=dtype), weight, out, None, Epilogue.STORE)
+    widening_matmul.kernel(torch.eye(32, device=device, dtype=dtype), weight, out, None, Epilogue.STORE)
     exact = scale * codes.view(torch.float8_e4m3fn).float()
     assert torch.equal(out.T, exact)
     assert torch.equal(weight.widen(torch.float32), exact)
@@ -41,15 +41,15 @@ def test_it_matches_its_reference_on_ragged_shapes(rows, has_bias, epilogue, dev
     bias = torch.randn(columns, device=device, dtype=dtype) if has_bias else None
     out = torch.randn(rows, epilogue.columns(columns), device=device, dtype=dtype)
     exact = out.to(torch.float64, copy=True)
-    fp8_matmul.kernel(x, weight, out, bias, epilogue)
-    fp8_matmul.reference(x.double(), weight, exact, bias.double() if has_bias else None, epilogue)
+    widening_matmul.kernel(x, weight, out, bias, epilogue)
+    widening_matmul.reference(x.double(), weight, exact, bias.double() if has_bias else None, epilogue)
     assert_close(out, exact)
 
 
 def test_tiles_cover_more_than_one_band(device, dtype):
     x, weight = torch.randn(170, 32, device=device, dtype=dtype), random_fp8(136, 32, device, dtype)
     out = x.new_zeros(170, 136)
-    launch_fp8_matmul(x, weight, out, None, Epilogue.ADD, Tiles(16, 64, 32, 4, 3))
+    launch_widening_matmul(x, weight, out, None, Epilogue.ADD, Tiles(16, 64, 32, 4, 3))
     assert_close(out, x.double() @ weight.widen(torch.float64).T)
 
 
@@ -61,7 +61,7 @@ def test_a_row_has_the_same_bits_in_any_batch(columns, epilogue, gpu):
     batches = [x[-rows:] for rows in (4096, 1, 16, 32, 64, 128, 256, 1024, 2048)]
     outs = [x.new_ones(len(batch), epilogue.columns(columns)) for batch in batches]
     for batch, out in zip(batches, outs, strict=True):
-        fp8_matmul(batch, weight, out, None, epilogue)
+        widening_matmul(batch, weight, out, None, epilogue)
         assert torch.equal(out, outs[0][-len(out) :]), len(out)
 
 
@@ -71,5 +71,5 @@ def test_no_weight_is_overwritten_while_a_busy_tensor_core_waits_to_read_it(gpu)
     weight = random_fp8(24576, 4096, gpu, x.dtype)
     expected, out = x.new_empty(2, 256, 12288)
     matmul(x, weight.widen(x.dtype), expected, None, Epilogue.SWIGLU)
-    launch_fp8_matmul(x, weight, out, None, Epilogue.SWIGLU, Tiles(256, 64, 64, 4, 3))
+    launch_widening_matmul(x, weight, out, None, Epilogue.SWIGLU, Tiles(256, 64, 64, 4, 3))
     assert torch.equal(out, expected)

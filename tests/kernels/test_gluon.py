@@ -22,13 +22,15 @@ def test_the_kernels_compile_for_hopper_and_fit_in_its_shared_memory(device):
     )
     assert done.returncode == 0, done.stderr
     sizes = dict(line.split() for line in done.stdout.splitlines())
-    assert {"_scaled_matmul", "_hopper_decode", "_hopper_prefill"} <= sizes.keys()
+    assert {"_scaled_matmul", "_int4_matmul", "_hopper_decode", "_hopper_prefill"} <= sizes.keys()
 
 
 def launch_each():
     from tests.kernels.test_attention import Rig
+    from tests.kernels.test_four_bit import random_four_bit
     from tests.kernels.test_scaled_matmul import random_blocks
     from tokenbus.kernels.attention.paged import attention
+    from tokenbus.kernels.gemm.int4_matmul import int4_matmul
     from tokenbus.kernels.gemm.matmul import Epilogue
     from tokenbus.kernels.gemm.rounding import Rounded
     from tokenbus.kernels.gemm.scaled_matmul import scaled_matmul
@@ -38,6 +40,12 @@ def launch_each():
         scaled_matmul.kernel(
             Rounded.empty(rows, 512, "cpu"), random_blocks(1024, 512, "cpu"), out, None, epilogue
         )
+    for rows, kind in [(1, "symmetric"), (64, "in small groups")]:
+        x, weight = (
+            torch.empty(rows, 512, dtype=torch.bfloat16),
+            random_four_bit(kind, 512, 512, "cpu", torch.bfloat16)[0],
+        )
+        int4_matmul.kernel(x, weight, x, None, Epilogue.ADD)
     rig = Rig(4, 1, 64, 64, "cpu", torch.bfloat16)
     attention.kernel(rig.qkv(3), rig.cache, rig.layout([(0, 5)], [(1, 0, 2)]), 0)
 

@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 import torch
 
 from tokenbus.kernels.gemm.matmul import Epilogue
-from tokenbus.stages.executor.layers.quantization import Weight, WeightLoader, interleave
+from tokenbus.stages.executor.layers.quantization import Weight, WeightLoader
+from tokenbus.stages.executor.quantized.parts import interleave
 
 
 @dataclass

@@ -19,8 +19,9 @@ from tokenbus.stages.executor.layers.delta import GatedDeltaNet
 from tokenbus.stages.executor.layers.linear import GatedMlp
 from tokenbus.stages.executor.layers.moe import Experts
 from tokenbus.stages.executor.layers.norm import read_norm
-from tokenbus.stages.executor.layers.quantization import DenseWeight, Quantization, WeightLoader
+from tokenbus.stages.executor.layers.quantization import DenseWeight, WeightLoader
 from tokenbus.stages.executor.models.model import Shape
+from tokenbus.stages.executor.quantized.config import Quantization
 from tokenbus.stages.executor.weights import Weights, read_tables
 
 _PACKING_THREADS = 3
@@ -96,11 +97,11 @@ class Decoder:
     def load(self, weights: Weights, max_len: int, progress: Callable[[str], None]) -> None:
         self.device, self.dtype = weights.device, weights.dtype
         self.logits_dtype = torch.promote_types(self.dtype, torch.float32)
-        prefixes = self.storage.prefixes
+        loader, prefixes = WeightLoader(weights, self.storage.quantization), self.storage.prefixes
         prefix = next((one for one in prefixes if weights.has(f"{one}.norm.weight")), prefixes[0])
         table = (self.shape.vocab_size, self.shape.hidden_size)
         self._embedding, head = read_tables(
-            weights, f"{prefix}.embed_tokens.weight", *table, tied=self.storage.tied
+            loader.weights, f"{prefix}.embed_tokens.weight", *table, tied=self.storage.tied
         )
         self._norm = read_norm(
             weights, f"{prefix}.norm", self.shape.hidden_size, zero_centered=self.layers[-1].zero_centered
@@ -109,7 +110,6 @@ class Decoder:
         self._angles = {
             kind: rope_angles(self._config, max_len, kind).to(self.device) for kind in layer_types
         }
-        loader = WeightLoader(weights, self.storage.quantization)
 
         def load_layer(index: int) -> int:
             self.layers[index].load(loader, f"{prefix}.layers.{index}")

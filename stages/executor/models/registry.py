@@ -8,10 +8,10 @@ from tokenbus.infra.errors import StartupError
 from tokenbus.infra.settings import Settings
 from tokenbus.stages.executor.layers.attention import ROPE_TYPES, rope_of
 from tokenbus.stages.executor.layers.delta import GATE_PROJECTIONS
-from tokenbus.stages.executor.layers.quantization import Quantization, read_quantization
 from tokenbus.stages.executor.models import gemma4, gpt_oss, llama, mistral, qwen, qwen3_5
 from tokenbus.stages.executor.models.decoder import Decoder, DecoderLayer, Storage
 from tokenbus.stages.executor.models.model import HfDefinition, NotDefinedHere, require
+from tokenbus.stages.executor.quantized.config import Quantization, read_quantization
 from tokenbus.stages.executor.weights import read_hf_config
 from tokenbus.stages.model.files import read_json
 
@@ -73,7 +73,7 @@ def define_decoder(folder: Path, max_model_len: int, *, fp8: bool = False) -> De
     family = next(iter(raw.get("architectures") or []), None) or raw.get("model_type", "unnamed")
     if family not in (defined := [*FAMILIES, *TEXT_MODELS, *TEXT_ONLY]):
         raise NotDefinedHere(f"tokenbus does not define {family}, only {', '.join(defined)}.")
-    rounding = Quantization(published=False, skipped=GATE_PROJECTIONS) if fp8 else None
+    rounding = Quantization.at_load(skipped=GATE_PROJECTIONS) if fp8 else None
     quantization = read_quantization(raw) or rounding
     config = read_hf_config(folder)
     whole = config

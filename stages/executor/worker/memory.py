@@ -9,7 +9,7 @@ import torch
 
 from tokenbus.infra.errors import StartupError
 from tokenbus.infra.settings import Settings
-from tokenbus.stages.executor.layers.quantization import keeps_fp8
+from tokenbus.stages.executor.layers.quantization import keeps_quantized
 from tokenbus.stages.executor.models.decoder import Decoder
 from tokenbus.stages.executor.models.model import HfDefinition
 from tokenbus.stages.executor.sampling.logprobs import PROMPT_ROWS_AT_ONCE
@@ -44,8 +44,9 @@ def check_weights_fit(
     model: Decoder | HfDefinition, dtype: torch.dtype, device: torch.device, settings: Settings
 ) -> None:
     needed = model.parameters * dtype.itemsize
-    if isinstance(model, Decoder) and model.storage.quantization and keeps_fp8(device):
-        needed -= model.projection_parameters * (dtype.itemsize - 1)
+    if isinstance(model, Decoder) and model.storage.quantization and keeps_quantized(device):
+        bits = min((one.bits for one in model.storage.quantization.formats), default=16)
+        needed -= int(model.projection_parameters * (dtype.itemsize - bits / 8))
     available = available_bytes(device, settings.gpu_memory_utilization)
     if needed > available:
         raise StartupError(

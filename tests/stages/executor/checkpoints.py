@@ -56,8 +56,11 @@ def projections_of(tensors):
     return {name: tensor for name, tensor in tensors.items() if "_proj" in name and tensor.dim() > 1}
 
 
-def save_checkpoint(folder, family, *, fp8=False, stacked=False, skipped=(), **changes):
-    """Returns transformers' model, in float32 and with the weights that the checkpoint stands for."""
+def save_checkpoint(folder, family, *, fp8=False, writer=None, stacked=False, skipped=(), also=(), **changes):
+    """Returns transformers' model, in float32 and with the weights that the checkpoint stands for.
+
+    A `writer` from `quantized.writers` gets the projections that are not `skipped`, and the modules `also`.
+    """
     torch.manual_seed(0)
     model = save_model(folder, family, **changes)
     draw = DummyWeights(torch.device("cpu"), torch.float32)
@@ -70,10 +73,15 @@ def save_checkpoint(folder, family, *, fp8=False, stacked=False, skipped=(), **c
             values, scales = (torch.stack(kind) for kind in zip(*rounded, strict=True))
             tensors[name] = values.view(weight.shape)
             tensors[f"{name}_scale_inv"] = scales if weight.dim() == 3 else scales[0]
+    modules = [name.removesuffix(".weight") for name in projections_of(tensors)]
+    for module in (one for one in [*modules, *also] if writer and one not in skipped):
+        written = writer(module, tensors.pop(f"{module}.weight"))
+        tensors |= {f"{module}.{suffix}": tensor.contiguous() for suffix, tensor in written.items()}
     tensors = {name: tensor.clone() for name, tensor in tensors.items()}
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
-    if fp8:
-        change_config(folder, quantization_config=FP8 | {"modules_to_not_convert": ["lm_head", *skipped]})
+    if fp8 or writer:
+        scheme = writer.config if writer else FP8
+        change_config(folder, quantization_config=scheme | {"modules_to_not_convert": ["lm_head", *skipped]})
     return model
 
 

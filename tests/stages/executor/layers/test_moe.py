@@ -40,8 +40,11 @@ def test_what_transformers_saves_is_read(original, tmp_path):
 
 def test_the_kernels_together_match_transformers_in_fp8(monkeypatch, tmp_path):
     pytest.importorskip("triton")
-    monkeypatch.setattr(quantization, "keeps_fp8", lambda _: True)
-    kernels = {quantization: ("fp8_matmul", "grouped_matmul"), moe: ("matmul", "route", "group", "combine")}
+    monkeypatch.setattr(quantization, "keeps_quantized", lambda _: True)
+    kernels = {
+        quantization: ("widening_matmul", "grouped_matmul"),
+        moe: ("matmul", "route", "group", "combine"),
+    }
     for module, name in ((module, name) for module, names in kernels.items() for name in names):
         monkeypatch.setattr(module, name, getattr(module, name).kernel)
     reference = save_checkpoint(tmp_path, "Qwen3Moe", fp8=True, mlp_only_layers=[0], **MOE)

@@ -21,8 +21,8 @@ from tokenbus.infra.errors import StartupError
 from tokenbus.infra.settings import Settings
 from tokenbus.kernels.gemm.fp8 import dequantize
 from tokenbus.stages.executor.layers import quantization
-from tokenbus.stages.executor.layers.quantization import quantize
 from tokenbus.stages.executor.models.registry import choose_definition
+from tokenbus.stages.executor.quantized.formats import Float8
 from tokenbus.stages.executor.worker import memory
 from tokenbus.stages.model.fingerprint import describe_weights
 
@@ -38,14 +38,6 @@ CHECKPOINTS = {
     "stacked experts": ("Qwen3Moe", SPARSE | {"stacked": True}),
     "some modules skipped": ("Qwen3Moe", SPARSE | {"skipped": SKIPPED}),
 }
-
-
-@pytest.fixture(params=["widened at load", "kept"])
-def either_form(request, monkeypatch):
-    """The first is the CPU's and the second the GPU's, but each works on both."""
-    for module in (quantization, memory):
-        monkeypatch.setattr(module, "keeps_fp8", lambda _: request.param == "kept")
-    return request.param
 
 
 @pytest.mark.parametrize("name", CHECKPOINTS)
@@ -136,7 +128,7 @@ def test_the_flag_rounds_each_projection_by_blocks(name, either_form, tmp_path):
 def test_rounding_keeps_zeros_and_errs_by_half_a_step_at_most():
     weight = torch.randn(200, 300) * torch.logspace(-6, 2, 300)
     weight[128:, :128] = 0
-    codes, scales = quantize(weight)
+    codes, scales = Float8().round(weight)
     widened = dequantize(codes, scales, torch.float32)
     smallest_step = scales.repeat_interleave(128, 1)[:, :300] * 2.0**-9
     assert ((widened - weight).abs() <= torch.maximum(weight.abs() / 16, smallest_step / 2)).all()
@@ -144,7 +136,7 @@ def test_rounding_keeps_zeros_and_errs_by_half_a_step_at_most():
 
 
 def test_random_weights_follow_the_config(monkeypatch, tmp_path):
-    monkeypatch.setattr(quantization, "keeps_fp8", lambda _: True)
+    monkeypatch.setattr(quantization, "keeps_quantized", lambda _: True)
     save_checkpoint(tmp_path, "Qwen3Moe", fp8=True, skipped=["layers.0.self_attn", "mlp.gate"], **SPARSE)
     dense, sparse = make_engine(tmp_path, load_format="dummy", enforce_eager=True).worker.runner.model.layers
     weights = [
@@ -178,9 +170,6 @@ def test_executors_must_agree_on_the_flag_if_it_changes_the_weights(published, t
 @pytest.mark.parametrize(
     ("config", "words"),
     [
-        ({"quant_method": "gptq", "bits": 4}, "quant_method 'gptq'"),
-        ({"quant_method": "compressed-tensors"}, "quant_method 'compressed-tensors'"),
-        ({"quant_method": "fp8", "activation_scheme": "static"}, "weight_block_size None"),
         (FP8 | {"weight_block_size": [1, 32]}, r"weight_block_size \[1, 32\]"),
         (FP8 | {"fmt": "e5m2"}, "fmt 'e5m2'"),
         (FP8 | {"scale_fmt": "ue8m0"}, "scale_fmt 'ue8m0'"),

@@ -3,12 +3,13 @@
 import pytest
 import torch
 
+from tests.stages.executor.checkpoints import save_checkpoint
 from tests.stages.executor.harness import Recorder, make_engine, make_job, random_tokens, run, save_model
 from tests.stages.executor.lora.adapters import logprobs, save_adapter
-from tokenbus.kernels.gemm.fp8 import dequantize
+from tests.stages.executor.quantized.writers import Gptq, shared_order
 from tokenbus.schemas.model import Markers
 from tokenbus.schemas.params import LogprobParams, ThinkingParams
-from tokenbus.stages.executor.layers.quantization import quantize
+from tokenbus.stages.executor.quantized.formats import Float8
 
 CONFIGS = {
     "plain": {},
@@ -22,8 +23,8 @@ CONFIGS = {
 
 
 class Zoo:
-    def __init__(self, folder, family="Qwen3", configs=CONFIGS, **changes):
-        self.folder, self.base = folder / "base", save_model(folder / "base", family, **changes)
+    def __init__(self, folder, family="Qwen3", configs=CONFIGS, save=save_model, **changes):
+        self.folder, self.base = folder / "base", save(folder / "base", family, **changes)
         self.models = {name: save_adapter(self.base, folder / name, **one) for name, one in configs.items()}
         self.modules = {name: str(folder / name) for name in configs}
 
@@ -74,13 +75,18 @@ def test_attention_adapters_match_peft_in_a_mixture_of_experts(tmp_path):
 
 
 def test_an_adapter_matches_peft_over_fp8_weights(tmp_path, monkeypatch):
-    monkeypatch.setattr("tokenbus.stages.executor.layers.quantization.keeps_fp8", lambda _: True)
+    monkeypatch.setattr("tokenbus.stages.executor.layers.quantization.keeps_quantized", lambda _: True)
     zoo = Zoo(tmp_path, configs={"plain": {}}, hidden_size=128, intermediate_size=128)
     for model in (zoo.base, zoo.models["plain"]):
         for name, weight in model.named_parameters():
             if "_proj" in name and "lora_" not in name:
-                weight.data.copy_(dequantize(*quantize(weight.data), torch.float32))
+                weight.data.copy_(Float8().round(weight.data).widen(torch.float32))
     zoo.check(quantization="fp8")
+
+
+def test_an_adapter_matches_peft_over_4_bit_weights_in_act_order(tmp_path, monkeypatch):
+    monkeypatch.setattr("tokenbus.stages.executor.layers.quantization.keeps_quantized", lambda _: True)
+    Zoo(tmp_path, configs={"plain": {}}, save=save_checkpoint, writer=Gptq(order=shared_order)).check()
 
 
 @pytest.mark.usefixtures("rounded_activations")

@@ -90,7 +90,7 @@ def test_logits_match_transformers_in_prefill_and_decode(name, tmp_path):
     ("changes", "words"),
     [
         ({"architectures": ["GPT2LMHeadModel"]}, "does not define GPT2LMHeadModel"),
-        ({"quantization_config": {"quant_method": "awq"}}, "Quantized"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "Quantized"),
         ({"hidden_act": "gelu"}, "hidden_act 'gelu'"),
         ({"intermediate_size": 128}, "config.json implies"),
         (

@@ -1,4 +1,4 @@
-"""`matmul` with an FP8 weight.
+"""`matmul` with a weight in FP8 or in four bits, on any GPU.
 
 It computes the transposed product, weight @ x.T, since only a tensor core's left operand may come from
 registers, where the weight is widened. Every tile has at least 64 rows of the weight, so all run the same
@@ -6,10 +6,12 @@ kind of instruction in one pass over K, and an element's bits do not depend on t
 """
 
 import functools
+from typing import Any
 
 import torch
 
 from tokenbus.kernels.backend import (
+    INTERPRETED,
     Gpu,
     TensorDescriptor,
     follow_previous,
@@ -19,8 +21,50 @@ from tokenbus.kernels.backend import (
     with_reference,
 )
 from tokenbus.kernels.gemm.epilogue import store_tile
-from tokenbus.kernels.gemm.fp8 import Fp8, add_product, describe
+from tokenbus.kernels.gemm.four_bit import FourBit, load_four_bit
+from tokenbus.kernels.gemm.fp8 import Fp8, load_fp8
 from tokenbus.kernels.gemm.matmul import Epilogue, Tiles, matmul, tile_origin
+
+Quantized = Fp8 | FourBit
+Matrix = torch.Tensor | Quantized
+
+
+def describe(weight: Matrix, n: int, k: int) -> dict[str, Any]:
+    """The arguments of `add_product` that stand for a matrix, for tiles of `n` rows and `k` inputs."""
+    given: tuple[Any, ...]
+    if isinstance(weight, FourBit):
+        given = *weight.describe(n, k), weight.group
+    elif isinstance(weight, Fp8):
+        given = *weight.describe(n, k), None, None
+    else:
+        given = TensorDescriptor.from_tensor(weight, [n, k]), None, None, None
+    return dict(zip(("weight", "scales", "zeros", "GROUP"), given, strict=True))
+
+
+@triton.jit
+def add_product(
+    total: tl.tensor,
+    x: tl.tensor,
+    weight: tl.tensor,
+    scales: tl.tensor,
+    zeros: tl.tensor,
+    first_row: tl.tensor,
+    first_input: tl.tensor,
+    GROUP: tl.constexpr,
+) -> tl.tensor:
+    """`total` plus a tile of the weight times `x.T`."""
+    if GROUP is not None:
+        left = load_four_bit(weight, scales, zeros, first_row, first_input, x.dtype, GROUP)
+    elif scales is not None:
+        left = load_fp8(weight, scales, first_row, first_input, x.dtype)
+    else:
+        left = weight.load([first_row, first_input])
+    total = tl.dot(left, x.T, total, input_precision="ieee")
+    if scales is not None and not INTERPRETED:
+        # This use makes Triton wait for the product. Were it left in flight, the assembler might widen the
+        # next weights into registers that it still reads (github.com/triton-lang/triton/issues/9433).
+        total = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [total], tl.float32, False, 1)
+    return total
 
 
 @functools.cache
@@ -46,15 +90,17 @@ def choose_tiles(rows: int, columns: int, in_size: int, gpu: Gpu) -> Tiles:
 
 
 @triton.jit(do_not_specialize=["rows"])
-def _fp8_matmul(
+def _widening_matmul(
     x: tl.tensor,
-    weight: tl.tensor,
-    scales: tl.tensor,
     out: tl.tensor,
     bias: tl.tensor,
     rows: tl.tensor,
     columns: tl.tensor,
     DEPTH: tl.constexpr,
+    weight: tl.tensor,
+    scales: tl.tensor,
+    zeros: tl.tensor,
+    GROUP: tl.constexpr,
     ADD: tl.constexpr,
     GATE: tl.constexpr,
     M: tl.constexpr,
@@ -67,26 +113,28 @@ def _fp8_matmul(
 
     total = tl.zeros([N, M], tl.float32)
     for first in range(0, DEPTH, K):
-        total = add_product(total, weight, scales, first_column, first, x.load([first_row, first]))
+        total = add_product(
+            total, x.load([first_row, first]), weight, scales, zeros, first_column, first, GROUP
+        )
     row = first_row + tl.arange(0, M)
     store_tile(total.T, out, bias, row, row < rows, first_column, columns, ADD, GATE)
 
 
-def launch_fp8_matmul(
+def launch_widening_matmul(
     x: torch.Tensor,
-    weight: Fp8,
+    weight: Quantized,
     out: torch.Tensor,
     bias: torch.Tensor | None,
     epilogue: Epilogue,
     tiles: Tiles,
 ) -> None:
-    _fp8_matmul[(triton.cdiv(len(x), tiles.m) * triton.cdiv(weight.shape[0], tiles.n),)](
+    _widening_matmul[(triton.cdiv(len(x), tiles.m) * triton.cdiv(weight.shape[0], tiles.n),)](
         TensorDescriptor.from_tensor(x, [tiles.m, tiles.k]),
-        *describe(weight, tiles.n, tiles.k),
         out,
         bias,
         len(x),
         *weight.shape,
+        **describe(weight, tiles.n, tiles.k),
         ADD=epilogue is Epilogue.ADD,
         GATE=epilogue.gate,
         M=tiles.m,
@@ -98,15 +146,15 @@ def launch_fp8_matmul(
     )
 
 
-def _fp8_matmul_ref(
-    x: torch.Tensor, weight: Fp8, out: torch.Tensor, bias: torch.Tensor | None, epilogue: Epilogue
+def _widening_matmul_ref(
+    x: torch.Tensor, weight: Quantized, out: torch.Tensor, bias: torch.Tensor | None, epilogue: Epilogue
 ) -> None:
     matmul.reference(x, weight.widen(x.dtype), out, bias, epilogue)
 
 
-@with_reference(_fp8_matmul_ref)
-def fp8_matmul(
-    x: torch.Tensor, weight: Fp8, out: torch.Tensor, bias: torch.Tensor | None, epilogue: Epilogue
+@with_reference(_widening_matmul_ref)
+def widening_matmul(
+    x: torch.Tensor, weight: Quantized, out: torch.Tensor, bias: torch.Tensor | None, epilogue: Epilogue
 ) -> None:
     tiles = choose_tiles(len(x), weight.shape[0], x.itemsize, gpu_of(x.device))
-    launch_fp8_matmul(x, weight, out, bias, epilogue, tiles)
+    launch_widening_matmul(x, weight, out, bias, epilogue, tiles)

@@ -1,0 +1,193 @@
+"""Weights of four bits each, with a scale for every group of inputs, and how a kernel reads them.
+
+A code is an integer, from which its group's zero point is taken, or in MXFP4 an E2M1 value. A tile is widened
+in registers, to the very values that `FourBit.widen` gives.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch.nn import functional
+
+from tokenbus.kernels.backend import INTERPRETED, TensorDescriptor, tl, triton
+
+RUN = 32
+"""The inputs whose codes are shuffled among four words. A group is a whole number of runs."""
+MAX_GROUP = 128
+"""A larger group is kept as several, with the same scale."""
+MIDDLE = 8
+"""The zero point of symmetric integers."""
+E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+"""The values of MXFP4's codes. The fourth bit is the sign."""
+
+MIDDLE_CODE = tl.constexpr(MIDDLE)
+
+
+def _assembly(constants: str, spread: Callable[[int], str], times: str) -> Any:
+    """PTX that widens the word $8 into $0 to $7, two at a time, with the scale $9 and the zero point $10.
+
+    `spread(i)` puts in `pair` the value of nibble i of each half of the word. Ampere multiplies pairs only
+    with an addend, so products add `nothing`, which is minus zero.
+    """
+    pairs = (
+        f"{spread(i)} {times} pair, pair, scale, nothing; mov.b32 {{${2 * i}, ${2 * i + 1}}}, pair;"
+        for i in range(4)
+    )
+    return tl.constexpr(
+        "{ .reg .b32 pair, scale, nothing, factor, offset; mov.b32 nothing, 0x80008000;"
+        f"mov.b32 scale, {{$9, $9}}; {constants} {''.join(pairs)} }}"
+    )
+
+
+def _integer_assembly(kind: str, one: int, base: int) -> Any:
+    """`base` is the float whose last bit is worth 1, so setting its low bits adds a code to it."""
+    times, twice = f"fma.rn.{kind}x2", 0x10001
+    return _assembly(
+        f"mov.b32 factor, {one * twice}; mov.b32 offset, {{$10, $10}};"
+        f"or.b32 offset, offset, {(base | 0x8000) * twice};",
+        lambda i: (
+            f"shr.u32 pair, $8, {4 * i}; lop3.b32 pair, pair, 0x000F000F, {base * twice}, 0xEA;"
+            f"{times} pair, pair, factor, offset;"
+        ),
+        times,
+    )
+
+
+_INT4_BFLOAT16 = _integer_assembly("bf16", one=0x3F80, base=0x4300)
+_INT4_FLOAT16 = _integer_assembly("f16", one=0x3C00, base=0x6400)
+# An integer product puts one copy of the code under bfloat16's sign, and one where its exponent meets its
+# mantissa. Masked, that is the code's value over 2**126, for subnormals too.
+_MXFP4_BFLOAT16 = _assembly(
+    "mov.b32 factor, 0x7E807E80;",
+    lambda i: (
+        f"shr.u32 pair, $8, {i // 2 * 8}; and.b32 pair, pair, {0x000F000F << i % 2 * 4};"
+        f"mul.lo.u32 pair, pair, {0x1040 >> i % 2 * 4}; and.b32 pair, pair, 0x81C081C0;"
+        "fma.rn.bf16x2 pair, pair, factor, nothing;"
+    ),
+    "fma.rn.bf16x2",
+)
+_OPERANDS = tl.constexpr("=h," * 8 + "r,h,h")
+
+
+class FourBit(NamedTuple):
+    """A matrix."""
+
+    words: torch.Tensor
+    """int32 [rows, depth / 8], from `pack_codes`."""
+    scales: torch.Tensor
+    """[groups, rows], of the activations' type. In MXFP4 they are uint8: exponents, biased by 127."""
+    zeros: torch.Tensor | None
+    """int16 [groups, rows]. None if all are MIDDLE, and in MXFP4."""
+    depth: int
+    group: int
+    """The inputs that share a scale: 32, 64 or 128."""
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.words), self.depth
+
+    def widen(self, dtype: torch.dtype, rows: slice = slice(None)) -> torch.Tensor:
+        codes, scales = unpack_codes(self.words[rows]), self.scales[:, rows].T
+        codes = functional.pad(codes, (0, -codes.shape[1] % self.group)).view(len(codes), -1, self.group)
+        if scales.dtype == torch.uint8:
+            values = torch.tensor([*E2M1, *(-value for value in E2M1)], device=codes.device)[codes.int()]
+            scales = (scales.int() << 23).view(torch.float32)
+        else:
+            values = codes.to(scales.dtype).sub_(
+                MIDDLE if self.zeros is None else self.zeros.T[rows, :, None]
+            )
+        return values.mul_(scales[:, :, None]).flatten(1)[:, : self.depth].to(dtype).contiguous()
+
+    def describe(self, n: int, k: int) -> tuple[Any, Any, Any]:
+        """What `load_four_bit` takes, for tiles of `n` rows and `k` inputs."""
+        block = [max(k // self.group, 1), n]
+        zeros = None if self.zeros is None else TensorDescriptor.from_tensor(self.zeros, block)
+        scales = TensorDescriptor.from_tensor(self.scales, block)
+        return TensorDescriptor.from_tensor(self.words, [n, k // 8]), scales, zeros
+
+
+def split_nibbles(packed: torch.Tensor) -> torch.Tensor:
+    """uint8, with each element of the last dimension replaced by its nibbles, the lowest first."""
+    octets = packed.contiguous().view(torch.uint8)
+    return torch.stack([octets & 15, octets >> 4], -1).flatten(-2)
+
+
+def pack_codes(codes: torch.Tensor) -> torch.Tensor:
+    """From uint8 [rows, depth], which is padded to whole runs.
+
+    A run's word i has its inputs 2i + 8j in the low half, and 2i + 8j + 1 in the high half, for j from 0
+    to 3: what one thread gives a tensor core.
+    """
+    runs = functional.pad(codes, (0, -codes.shape[1] % RUN)).reshape(len(codes), -1, 2, 2, 8)
+    octets = runs[:, :, :, 0] | runs[:, :, :, 1] << 4
+    return octets.transpose(2, 3).reshape(len(codes), -1).view(torch.int32)
+
+
+def unpack_codes(words: torch.Tensor) -> torch.Tensor:
+    octets = words.view(torch.uint8).view(len(words), -1, 8, 2).transpose(2, 3)
+    return torch.stack([octets & 15, octets >> 4], 3).flatten(1)
+
+
+@triton.jit
+def _by_word(of_groups: tl.tensor, WORDS: tl.constexpr) -> tl.tensor:
+    """From [groups, rows] to [rows, WORDS]."""
+    GROUPS: tl.constexpr = of_groups.shape[0]
+    N: tl.constexpr = of_groups.shape[1]
+    return tl.reshape(tl.broadcast_to(of_groups.T[:, :, None], [N, GROUPS, WORDS // GROUPS]), [N, WORDS])
+
+
+@triton.jit
+def _widen_nibble(
+    words: tl.tensor, scale: tl.tensor, zero: tl.tensor, AT: tl.constexpr, MXFP4: tl.constexpr
+) -> tl.tensor:
+    """What the PTX does, for one weight of each word and in float32."""
+    code = (words >> (AT // 2 * 4 + AT % 2 * 16)) & 15
+    if MXFP4:
+        value = ((code * 0x10400000) & ~0x7E3FFFFF).to(tl.float32, bitcast=True) * 2.0**126
+    else:
+        value = (code - zero).to(tl.float32)
+    return value * scale.to(tl.float32)
+
+
+@triton.jit
+def widen_words(words: tl.tensor, scale: tl.tensor, zero: tl.tensor, MXFP4: tl.constexpr) -> tl.tensor:
+    """A tile of weights of `scale`'s type, given a scale and a zero point for each word."""
+    if scale.dtype == tl.float32 or INTERPRETED:
+        w: tl.tensor = ()
+        for at in tl.static_range(8):
+            w += (_widen_nibble(words, scale, zero, at, MXFP4),)
+    else:
+        INT4: tl.constexpr = _INT4_BFLOAT16 if scale.dtype == tl.bfloat16 else _INT4_FLOAT16
+        w = tl.inline_asm_elementwise(
+            _MXFP4_BFLOAT16 if MXFP4 else INT4, _OPERANDS, [words, scale, zero], (scale.dtype,) * 8, True, 1
+        )
+    # This moves no data: the words were packed so that each weight is already in its thread.
+    even = tl.join(tl.join(w[0], w[4]), tl.join(w[2], w[6]))
+    odd = tl.join(tl.join(w[1], w[5]), tl.join(w[3], w[7]))
+    tile = tl.reshape(tl.join(even, odd), [words.shape[0], words.shape[1] // 4, 4, 4, 2])
+    return tl.reshape(tl.permute(tile, [0, 1, 3, 2, 4]), [words.shape[0], words.shape[1] * 8])
+
+
+@triton.jit
+def load_four_bit(
+    weight: tl.tensor,
+    scales: tl.tensor,
+    zeros: tl.tensor,
+    first_row: tl.tensor,
+    first_input: tl.tensor,
+    dtype: tl.constexpr,
+    GROUP: tl.constexpr,
+) -> tl.tensor:
+    MXFP4: tl.constexpr = scales.dtype == tl.uint8
+    words = weight.load([first_row, first_input // 8])
+    scale = scales.load([first_input // GROUP, first_row])
+    if MXFP4 and dtype == tl.bfloat16:
+        scale = (scale.to(tl.int16) << 7).to(tl.bfloat16, bitcast=True)
+    elif MXFP4:
+        scale = (scale.to(tl.int32) << 23).to(tl.float32, bitcast=True)
+    if zeros is None:
+        zero = tl.full(words.shape, MIDDLE_CODE, tl.int16)
+    else:
+        zero = _by_word(zeros.load([first_input // GROUP, first_row]), words.shape[1])
+    return widen_words(words, _by_word(scale, words.shape[1]), zero, MXFP4).to(dtype)

@@ -1,0 +1,1 @@
+"""Quantized checkpoints: which can be served, and how their tensors are read."""
