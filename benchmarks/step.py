@@ -83,7 +83,9 @@ def stage_step(runner, workload):
     def launch():
         runner._body(rows, False)
         runner._head(rows)
-        draw.apply(runner.logits[:rows], out[:rows], filtered=draw.used_in(staged))
+        draw.apply(
+            runner.logits[:rows], runner.inputs.sample_rows(rows), out[:rows], filtered=draw.used_in(staged)
+        )
 
     return launch
 

@@ -15,7 +15,14 @@ import typer
 from tokenbus import __version__
 from tokenbus.cli.bench.workloads import WORKLOADS
 from tokenbus.cli.decode import decode
-from tokenbus.cli.flag_values import STAGES, check_moments, join_keys, join_modules, parse_extra_body
+from tokenbus.cli.flag_values import (
+    STAGES,
+    check_moments,
+    join_dotted,
+    join_keys,
+    join_modules,
+    parse_extra_body,
+)
 from tokenbus.cli.requirements import requirements
 from tokenbus.cli.settings_parser import Target, hide_secrets, parse_settings, with_settings, with_target
 from tokenbus.infra.errors import StartupError, UsageError
@@ -251,7 +258,13 @@ app.command()(requirements)  # only for --help: __main__ runs it
 
 def run() -> None:
     try:
-        sys.exit(app(join_modules(join_keys(sys.argv[1:])), prog_name="tokenbus", standalone_mode=False))
+        sys.exit(
+            app(
+                join_dotted(join_modules(join_keys(sys.argv[1:]))),
+                prog_name="tokenbus",
+                standalone_mode=False,
+            )
+        )
     except StartupError as error:
         problem, code = str(error), error.exit_code
     except typer.TyperException as error:

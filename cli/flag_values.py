@@ -3,6 +3,7 @@
 A parser in PARSERS takes a flag's text, returns the value of its field of Settings, and raises UsageError.
 """
 
+import json
 import os
 import re
 from collections.abc import Callable
@@ -10,13 +11,13 @@ from contextlib import suppress
 from datetime import datetime, time, timedelta
 from itertools import takewhile
 from pathlib import Path
-from typing import Any, Literal, get_args
+from typing import Annotated, Any, Literal, get_args
 
 import msgspec
 import typer
 
 from tokenbus.infra.errors import UsageError
-from tokenbus.infra.settings import ANY, Count
+from tokenbus.infra.settings import ANY, Count, Positive, SpeculativeConfig, Text
 from tokenbus.schemas.adapters import MAX_ADAPTERS, MAX_NAME_LENGTH, is_adapter_name
 from tokenbus.schemas.codec import UNREADABLE
 from tokenbus.schemas.status import Stage
@@ -24,10 +25,12 @@ from tokenbus.schemas.validation import LATEST_TIME
 
 STAGES: tuple[Stage, ...] = get_args(Stage)
 PROCESSOR_OPTIONS = ("size", "do_image_splitting")
+MAX_DRAFTS = 16
 SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 EARLIEST_EPOCH = 10**9
 """A smaller number is more likely a duration without its unit."""
 
+_DRAFT_METHODS = get_args(SpeculativeConfig.__annotations__["method"])
 _HOST = r"[a-z0-9_.-]+"
 _ORIGIN = re.compile(rf"[a-z][a-z0-9+.-]*://({_HOST}|\[[0-9a-f:.]+\])(:[0-9]{{1,5}})?")
 _DEFAULT_PORTS = {"http": ":80", "https": ":443"}
@@ -45,6 +48,16 @@ class _LoraModule(msgspec.Struct, forbid_unknown_fields=True):
 
 class _MediaLimit(msgspec.Struct):
     count: Count
+
+
+class _Speculation(msgspec.Struct, forbid_unknown_fields=True):
+    method: str | None = None
+    model: Text | None = None
+    revision: Text | None = None
+    num_speculative_tokens: Annotated[int, msgspec.Meta(ge=1, le=MAX_DRAFTS)] | None = None
+    # vLLM's commands for n-grams have these. Our lengths are fixed, and change no output either.
+    prompt_lookup_min: Positive | None = None
+    prompt_lookup_max: Positive | None = None
 
 
 def _path(text: str) -> Path:
@@ -123,6 +136,31 @@ def _processor_options(text: str) -> dict[str, Any]:
     return options
 
 
+def _speculative_config(text: str) -> SpeculativeConfig:
+    try:
+        given = msgspec.json.decode(text, type=_Speculation, strict=False)
+    except UNREADABLE as error:
+        raise UsageError(
+            f'--speculative-config must be like {{"method": "mtp", "num_speculative_tokens": 3}}: {error}.'
+        ) from None
+    method, model = given.method, given.model
+    if model in ("ngram", "[ngram]"):
+        method, model = method or "ngram", None
+    method = method or ("draft_model" if model else "mtp")
+    if method.endswith("_mtp"):  # vLLM also names it after each family.
+        method = "mtp"
+    if (method == "draft_model") != (model is not None) and method in _DRAFT_METHODS:
+        raise UsageError(
+            "--speculative-config takes a model with the method draft_model, and only with that."
+        )
+    if method not in _DRAFT_METHODS:
+        raise UsageError(
+            f"--speculative-config's method is one of {', '.join(_DRAFT_METHODS)}, not {method!r}."
+        )
+    fields = msgspec.structs.asdict(given) | {"method": method, "model": model}
+    return msgspec.convert({name: value for name, value in fields.items() if value}, SpeculativeConfig)
+
+
 def _effort_budgets(text: str) -> dict[str, int]:
     budgets = {}
     for entry in filter(str.strip, text.split(",")):
@@ -190,6 +228,7 @@ PARSERS: dict[str, Callable[[str], Any]] = {
     "allowed_media_domains": _media_domains,
     "limit_mm_per_prompt": _media_limits,
     "mm_processor_kwargs": _processor_options,
+    "speculative_config": _speculative_config,
     "allowed_origins": _origins,
     "allowed_hosts": _hosts,
     "replicas": _replicas,
@@ -213,6 +252,25 @@ def join_modules(words: list[str]) -> list[str]:
             taking = False
             kept.append(word)
     return [*kept, "--lora-modules", ",".join(filter(None, modules))] if modules else kept
+
+
+def join_dotted(words: list[str]) -> list[str]:
+    """A command line whose `--speculative-config.KEY VALUE` have become part of that flag's JSON."""
+    flag, kept, rest = "--speculative-config", [], iter(words)
+    fields: dict[str, Any] = {}
+    for word in rest:
+        name, equals, value = word.partition("=")
+        stem, _, key = name.partition(".")
+        if stem.replace("_", "-") != flag:
+            kept.append(word)
+            continue
+        if not equals and (value := next(rest, "-")).startswith("-"):
+            raise UsageError(f"{name} needs a value.")
+        try:
+            fields |= {key.replace("-", "_"): value} if key else msgspec.json.decode(value, type=dict)
+        except UNREADABLE:
+            return [*kept, flag, value, *rest]  # The flag's parser says what is wrong.
+    return words if len(kept) == len(words) else [*kept, flag, json.dumps(fields)]
 
 
 def join_keys(words: list[str]) -> list[str]:

@@ -110,6 +110,8 @@ def parse_settings(flags: dict[str, Any]) -> Settings:
             "--sync-writes is for the server that starts the broker. For a broker of your own, "
             "put `sync_interval: always` in its `jetstream` block."
         )
+    if settings.speculative_config and settings.speculative_ngram:
+        raise UsageError("Give only one of --speculative-config and --speculative-ngram.")
     _check_keys(settings)
     _check_lora(settings)
     return settings

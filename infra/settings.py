@@ -29,6 +29,14 @@ Count = Annotated[int, Meta(ge=0)]
 Positive = Annotated[int, Meta(ge=1)]
 
 
+class SpeculativeConfig(msgspec.Struct, frozen=True, kw_only=True):
+    method: Literal["mtp", "draft_model", "ngram", "none"]
+    num_speculative_tokens: Positive = 3
+    """The most that are guessed for a sequence in a step."""
+    model: Text | None = None
+    revision: Text | None = None
+
+
 class Settings(msgspec.Struct, frozen=True, kw_only=True):
     # The model
     model: Annotated[Text, "A Hugging Face hub name or a folder."] = DEMO_MODEL
@@ -99,7 +107,12 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     ] = None
     enable_prefix_caching: Annotated[bool, "Reuse the KV cache of prompts that begin alike."] = True
     enforce_eager: Annotated[bool, "Do without CUDA graphs."] = False
-    speculative_ngram: Annotated[Count, "Draft up to this many tokens a step from n-grams. 0 is off."] = 0
+    speculative_config: Annotated[
+        SpeculativeConfig | None,
+        "JSON with method (mtp, draft_model, ngram or none), model and num_speculative_tokens. "
+        "Default: the checkpoint's MTP head, if it has one.",
+    ] = None
+    speculative_ngram: Annotated[Count, "Draft up to this many tokens a step from n-grams."] = 0
 
     # Adapters
     enable_lora: Annotated[bool, "Serve LoRA adapters beside the model."] = False
@@ -209,6 +222,15 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     def api_keys(self) -> list[str]:
         """`api_key` has one on each line, since a line break is all that a key cannot hold."""
         return [*dict.fromkeys(filter(None, (self.api_key or "").split("\n")))]
+
+    @property
+    def speculation(self) -> SpeculativeConfig | None:
+        """None leaves it to the checkpoint."""
+        if self.speculative_ngram:
+            return SpeculativeConfig(method="ngram", num_speculative_tokens=self.speculative_ngram)
+        if self.speculative_config is None and self.load_format == "dummy":
+            return SpeculativeConfig(method="none")
+        return self.speculative_config
 
     @property
     def served_name(self) -> str:

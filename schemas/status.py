@@ -33,6 +33,8 @@ class EngineStatus(Record, frozen=True, kw_only=True):
     steps: int = 0
     draft_tokens: int = 0
     accepted_tokens: int = 0
+    drafts: int = 0
+    """How often a sequence had draft tokens in a step."""
 
 
 class WorkerStatus(Message, frozen=True, kw_only=True, tag="WorkerStatus"):

@@ -72,6 +72,7 @@ _ENGINE_TOTALS = {
     "prefix_cache_hits": ("prefix_cache_hits", "Prompt tokens found in the prefix cache."),
     "preemptions": ("num_preemptions", "Samples that gave up their KV cache to others."),
     "steps": ("engine_steps", "Forward passes."),
+    "drafts": ("spec_decode_num_drafts", "Times that a sample had draft tokens in a step."),
     "draft_tokens": ("spec_decode_num_draft_tokens", "Draft tokens proposed."),
     "accepted_tokens": ("spec_decode_num_accepted_tokens", "Draft tokens accepted."),
 }

@@ -17,7 +17,7 @@ def _propose(
     lengths: tl.tensor,
     slots: tl.tensor,
     drafts: tl.tensor,
-    proposals: tl.tensor,
+    match_lengths: tl.tensor,
     COUNT: tl.constexpr,
     LONGEST_MATCH: tl.constexpr,
     LOOK_BACK: tl.constexpr,
@@ -37,19 +37,17 @@ def _propose(
                 matched += matches.to(tl.int32)
             ranks = tl.maximum(ranks, tl.where(after < length, matched * LOOK_BACK + after - oldest, 0))
         best = tl.max(ranks)
-        source, proposal = oldest + best % LOOK_BACK, proposals + row * (COUNT + 1)
-        tl.store(proposal, best // LOOK_BACK)
+        source = oldest + best % LOOK_BACK
+        tl.store(match_lengths + row, best // LOOK_BACK)
         for index in range(COUNT):
             # A match near the end means that the text repeats with a short period.
             token = tl.load(tokens + source + index % (length - source))
             tl.store(tokens + length + index, token)
-            tl.store(proposal + 1 + index, token)
 
 
 def _propose_ngrams_ref(
-    tokens: torch.Tensor, lengths: torch.Tensor, rows: SampleRows, proposals: torch.Tensor
+    tokens: torch.Tensor, lengths: torch.Tensor, rows: SampleRows, count: int, match_lengths: torch.Tensor
 ) -> None:
-    count = proposals.shape[1] - 1
     for row in ((rows.slots >= 0) & (rows.drafts == 0)).nonzero()[:, 0].tolist():
         own, length = tokens[rows.slots[row]], int(lengths[rows.slots[row]])
         ends, matched = torch.arange(max(length - LOOK_BACK, 0), length, device=own.device), 0
@@ -60,18 +58,15 @@ def _propose_ngrams_ref(
             ends, matched = longer, back
         source = int(ends[-1])
         own[length : length + count] = own[[source + index % (length - source) for index in range(count)]]
-        proposals[row, 0], proposals[row, 1:] = matched, own[length : length + count]
+        match_lengths[row] = matched
 
 
 @with_reference(_propose_ngrams_ref)
 def propose_ngrams(
-    tokens: torch.Tensor, lengths: torch.Tensor, rows: SampleRows, proposals: torch.Tensor
+    tokens: torch.Tensor, lengths: torch.Tensor, rows: SampleRows, count: int, match_lengths: torch.Tensor
 ) -> None:
-    """Write each sequence's drafts after its tokens.
-
-    At the sequence's first row, `proposals` gets the length of the match, and then the drafts.
-    """
-    sizes = (proposals.shape[1] - 1, LONGEST_MATCH, LOOK_BACK, BLOCK)
+    """Write `count` drafts after each sequence's tokens, and the length of the match at its first row."""
+    sizes = (count, LONGEST_MATCH, LOOK_BACK, BLOCK)
     _propose[(len(rows.slots),)](
-        tokens, tokens.stride(0), lengths, rows.slots, rows.drafts, proposals, *sizes
+        tokens, tokens.stride(0), lengths, rows.slots, rows.drafts, match_lengths, *sizes
     )

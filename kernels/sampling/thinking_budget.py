@@ -127,6 +127,39 @@ def _force_phrase(
         length += 1
 
 
+@triton.jit
+def _draft_phrase(
+    certain: tl.tensor,
+    slots: tl.tensor,
+    drafts: tl.tensor,
+    scans: tl.tensor,
+    all_tokens: tl.tensor,
+    tokens_width: tl.tensor,
+    lengths: tl.tensor,
+    symbols: tl.tensor,
+    steps: tl.tensor,
+    forced: tl.tensor,
+    SYMBOLS: tl.constexpr,
+    MOST: tl.constexpr,
+) -> None:
+    row = tl.program_id(0)
+    slot, count = tl.load(slots + row).to(tl.int64), tl.zeros([], tl.int32)
+    scan, tokens = scans + tl.maximum(slot, 0) * _FIELDS, all_tokens + slot * tokens_width
+    state, position, spent = tl.load(scan + _STATE), tl.load(scan + _POSITION), tl.load(scan + _SPENT)
+    budget, close_at = tl.load(scan + _BUDGET), tl.load(scan + _CLOSE_AT)
+    if (slot >= 0) & (state >= 0) & (tl.load(drafts + row) == 0):
+        length = tl.load(lengths + slot)
+        state, spent = _read(state, spent, tokens, position, length, symbols, steps, SYMBOLS)
+        overdue = tl.maximum(spent - budget, length - close_at)
+        while (overdue >= tl.load(forced + 2 * state + 1)) & (count <= 2 * MOST):
+            token = tl.load(forced + 2 * state)
+            tl.store(tokens + length + count, token, count < MOST)
+            step = steps + 2 * (state * SYMBOLS + tl.load(symbols + token))
+            state, spent, count = tl.load(step), spent + tl.load(step + 1), count + 1
+            overdue = tl.maximum(spent - budget, length + count - close_at)
+    tl.store(certain + row, count)
+
+
 @with_reference(ref.scan_history)
 def scan_history(
     scans: torch.Tensor, histories: torch.Tensor, longest: int, tokens: torch.Tensor, rule: RuleTable
@@ -153,4 +186,24 @@ def force_phrase(
     tables = (rule.symbols, rule.steps, rule.forced, rule.steps.shape[1])
     _force_phrase[(len(logits),)](
         logits, logits.shape[1], *rows, scans, tokens, tokens.stride(0), *tables, num_warps=1
+    )
+
+
+@with_reference(ref.draft_phrase)
+def draft_phrase(
+    certain: torch.Tensor,
+    rows: SampleRows,
+    scans: torch.Tensor,
+    tokens: torch.Tensor,
+    lengths: torch.Tensor,
+    rule: RuleTable,
+    most: int,
+) -> None:
+    """Write up to `most` of the tokens that will be forced next, as each sequence's drafts.
+
+    `certain` gets their number at the sequence's first row. It counts as far as two steps could draft.
+    """
+    tables = (rule.symbols, rule.steps, rule.forced, rule.steps.shape[1])
+    _draft_phrase[(len(rows.slots),)](
+        certain, rows.slots, rows.drafts, scans, tokens, tokens.stride(0), lengths, *tables, most, num_warps=1
     )

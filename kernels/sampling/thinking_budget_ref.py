@@ -28,6 +28,30 @@ def force_phrase(
             logits[row, token] = FORCED_LOGIT
 
 
+def draft_phrase(
+    certain: torch.Tensor,
+    rows: SampleRows,
+    scans: torch.Tensor,
+    tokens: torch.Tensor,
+    lengths: torch.Tensor,
+    rule: RuleTable,
+    most: int,
+) -> None:
+    for row, (slot, drafts) in enumerate(zip(rows.slots.tolist(), rows.drafts.tolist(), strict=True)):
+        phrase: list[int] = []
+        if slot >= 0 and scans[slot, Field.STATE] >= 0 and drafts == 0:
+            length = int(lengths[slot])
+            state, _, spent, budget, close_at = _advance(scans[slot].tolist(), tokens[slot], length, rule)
+            while len(phrase) <= 2 * most:
+                token, delay = rule.forced[state].tolist()
+                if max(spent - budget, length + len(phrase) - close_at) < delay:
+                    break
+                state, cost = rule.steps[state, rule.symbols[token]].tolist()
+                phrase, spent = [*phrase, token], spent + cost
+            tokens[slot, length : length + min(len(phrase), most)] = tokens.new_tensor(phrase[:most])
+        certain[row] = len(phrase)
+
+
 def _advance(scan: list[int], tokens: torch.Tensor, to: int, rule: RuleTable) -> list[int]:
     state, position, spent, *limits = scan
     steps = rule.steps.cpu().numpy()

@@ -208,7 +208,8 @@ class Engine:
             if sequence := running.get(chunk.epoch):
                 self._fail(out, sequence, failure)
         first_row = len(out)
-        for chunk, tokens, gain in zip(result.sampled, result.tokens, result.draft_gains, strict=True):
+        self.scheduler.review_drafts(result)
+        for chunk, tokens in zip(result.sampled, result.tokens, strict=True):
             if (sequence := running.get(chunk.epoch)) is None:
                 continue
             stop = (
@@ -217,13 +218,13 @@ class Engine:
             if stop is not None:
                 tokens = tokens[: stop + 1]
             if chunk.samples > 1:
+                self._counts["drafts"] += 1
                 self._counts["draft_tokens"] += chunk.samples - 1
                 self._counts["accepted_tokens"] += len(tokens) - 1
             sent = tokens if sequence.job.stop.max_tokens else []
             if chunk.slot in result.logprobs:
                 self._attach(sequence, logprobs=result.logprobs[chunk.slot][: len(sent)])
             self._emit(out, sequence, sent)
-            sequence.draft_gain = gain
             self.scheduler.update(sequence, chunk, tokens)
             if stop is not None or sequence.length >= sequence.max_len:
                 self._end(sequence)

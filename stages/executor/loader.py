@@ -1,6 +1,11 @@
 """Builds an engine from the settings. All that can go wrong here is a one-line StartupError."""
 
+import copy
+import gc
+import logging
 from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -22,17 +27,18 @@ from tokenbus.stages.executor.lora.cache import AdapterCache
 from tokenbus.stages.executor.lora.layers import LoraLayers
 from tokenbus.stages.executor.lora.slots import LoraSlots
 from tokenbus.stages.executor.models.decoder import Decoder
-from tokenbus.stages.executor.models.model import HfDefinition
+from tokenbus.stages.executor.models.model import HfDefinition, Model
 from tokenbus.stages.executor.models.registry import choose_definition
 from tokenbus.stages.executor.pooling.loader import load_pooling_engine, read_config
 from tokenbus.stages.executor.sampling.grammar import Grammars
 from tokenbus.stages.executor.sampling.sampler import Sampler
+from tokenbus.stages.executor.scheduler.drafts import DraftPolicy
 from tokenbus.stages.executor.scheduler.plan import Limits
 from tokenbus.stages.executor.scheduler.scheduler import Scheduler
-from tokenbus.stages.executor.speculation import NgramProposer, Speculation
+from tokenbus.stages.executor.speculation.loader import Drafting, check_drafts, load_drafting, most_drafts
 from tokenbus.stages.executor.vision.encoder import load_encoder
 from tokenbus.stages.executor.vision.tiles import TileBudget
-from tokenbus.stages.executor.weights import CheckpointWeights, DummyWeights, Weights
+from tokenbus.stages.executor.weights import open_weights
 from tokenbus.stages.executor.worker import memory
 from tokenbus.stages.executor.worker.device import choose_device
 from tokenbus.stages.executor.worker.graphs import Graphs
@@ -40,6 +46,8 @@ from tokenbus.stages.executor.worker.runner import Runner
 from tokenbus.stages.executor.worker.worker import Worker
 from tokenbus.stages.model.pooling_config import read_pooling_config
 from tokenbus.stages.model.vocab import Vocab
+
+logger = logging.getLogger(__name__)
 
 BLOCK_SIZES = (16, 32, 64, 128)
 
@@ -49,13 +57,15 @@ Progress = Callable[[str], None]
 def check_model(settings: Settings, card: ModelCard, folder: Path) -> None:
     """Refuse a model that cannot be served, before its weights are downloaded."""
     if (pooler := read_pooling_config(settings, folder)) is None:
-        choose_definition(settings, folder, card.max_model_len)
+        check_drafts(settings, card, folder, choose_definition(settings, folder, card.max_model_len))
     elif settings.quantization != "auto":
         raise StartupError("FP8 is supported only for models that generate. Leave out --quantization.")
     elif settings.kv_cache_dtype != "auto":
         raise StartupError("Only models that generate have a KV cache. Leave out --kv-cache-dtype.")
     elif settings.enable_lora:
         raise StartupError("Adapters are supported only for models that generate. Leave out --enable-lora.")
+    elif settings.speculative_config and settings.speculative_config.method != "none":
+        raise StartupError("Only models that generate have drafts. Leave out --speculative-config.")
     else:
         read_config(folder, pooler)
 
@@ -83,29 +93,21 @@ def load_engine(
 ) -> Engine:
     grammars = Grammars(vocab, card)  # early, as it prepares in the background
     try:
-        runner, graphs = _load_runner(settings, card, folder, progress)
+        worker, blocks, policy = _load_worker(settings, card, folder, vocab, grammars, progress)
+        runner = worker.runner
         limits, device = runner.limits, runner.model.device
-        sampler = Sampler(
-            runner,
-            graphs,
-            card.markers,
-            vocab.pieces,
-            Speculation(NgramProposer()) if limits.drafts else None,
-        )
-        worker, blocks = Worker(runner, sampler, grammars), memory.cache_blocks(runner, settings)
-        runner.allocate_cache(blocks)
+        worker.allocate_cache(blocks)
 
         def new_engine(*, prefix_caching: bool) -> Engine:
             pool = BlockPool(blocks, memory.reserved_blocks(blocks, runner, settings))
             kv = _cache_manager(pool, runner, card, prefix_caching=prefix_caching)
             loras = LoraSlots(runner.loras.slots) if runner.loras else None
             tiles = TileBudget(runner.images.tiles_per_step) if runner.images else None
-            return Engine(name, Scheduler(kv, limits, loras, tiles), worker, card.markers)
+            return Engine(name, Scheduler(kv, limits, loras, tiles, copy.copy(policy)), worker, card.markers)
 
         if device.type == "cuda":
             progress("compiling kernels and capturing graphs")
-            runner.warm_up()
-            sampler.warm_up()
+            worker.warm_up()
             _exercise_options(new_engine(prefix_caching=False), card)
     except (torch.OutOfMemoryError, MemoryError) as error:
         raise StartupError(
@@ -121,17 +123,51 @@ def load_engine(
 def _cache_manager(
     pool: BlockPool, runner: Runner, card: ModelCard, *, prefix_caching: bool
 ) -> KVCacheManager:
-    block_size = runner.limits.block_size
+    block_size, lookahead = runner.limits.block_size, runner.footprint.lookahead
     if runner.states:
         return HybridCacheManager(
-            pool, runner.states.state_blocks, block_size, card, prefix_caching=prefix_caching
+            pool,
+            runner.states.state_blocks,
+            block_size,
+            card,
+            prefix_caching=prefix_caching,
+            lookahead=lookahead,
         )
-    return KVCacheManager(pool, runner.groups.windows, block_size, prefix_caching=prefix_caching)
+    return KVCacheManager(
+        pool, runner.groups.windows, block_size, prefix_caching=prefix_caching, lookahead=lookahead
+    )
 
 
-def _load_runner(
+def _load_worker(
+    settings: Settings, card: ModelCard, folder: Path, vocab: Vocab, grammars: Grammars, progress: Progress
+) -> tuple[Worker, int, DraftPolicy | None]:
+    """Also returns how many blocks its cache can have."""
+    definition, model, limits, new_runner = _load_model(settings, card, folder, progress)
+
+    def assemble(drafting: Drafting | None) -> tuple[Worker, int, DraftPolicy | None]:
+        drafter, policy = drafting or (None, None)
+        drafts = most_drafts(policy, model, card) if policy else 0
+        runner = new_runner(replace(limits, drafts=drafts), footprint=drafter and drafter.footprint)
+        worker = Worker(runner, Sampler(runner, card.markers, vocab.pieces), grammars, drafter)
+        return worker, memory.cache_blocks(runner, settings), policy
+
+    try:
+        return assemble(load_drafting(settings, card, folder, definition, model, progress))
+    except (StartupError, torch.OutOfMemoryError) as error:
+        if settings.speculation or not isinstance(model, Decoder) or not model.mtp_head:
+            raise
+        problem, model.mtp_head = str(error), None
+    # Nobody asked for this head, so it must not keep the model from being served.
+    gc.collect()
+    without_head = assemble(None)
+    logger.warning("The checkpoint's MTP head is left out, so there are no drafts. %s", problem)
+    return without_head
+
+
+def _load_model(
     settings: Settings, card: ModelCard, folder: Path, progress: Progress
-) -> tuple[Runner, Graphs]:
+) -> tuple[Decoder | HfDefinition, Model, Limits, Callable[..., Runner]]:
+    """The last takes the limits and the footprint that drafts make, and gives the runner."""
     device = choose_device(settings.device)
     if device.type == "cuda" and TRITON_ERROR is not None:
         raise StartupError(
@@ -146,13 +182,12 @@ def _load_runner(
         source = None if settings.load_format == "dummy" else folder
         network = load_hf_model(model, source, card, device, dtype, limits.block_size, progress)
         # Code that we did not write may wait for the device or branch on a value, which capture forbids.
-        graphs = Graphs(device, enabled=False)
-        return Runner(network, limits, graphs), graphs
+        return model, network, limits, partial(Runner, network, graphs=Graphs(device, enabled=False))
 
     cache_dtype = _choose_cache_dtype(settings.kv_cache_dtype, model, dtype, device)
     adapters = AdapterCache(settings, model, dtype, device) if settings.enable_lora else None
     weights, graphs = (
-        _weights(settings, folder, device, dtype),
+        open_weights(settings, folder, device, dtype),
         Graphs(device, enabled=not settings.enforce_eager),
     )
     model.load(weights, limits.max_model_len, progress)
@@ -160,19 +195,15 @@ def _load_runner(
         LoraLayers(model, limits, adapters, settings.max_loras, settings.max_lora_rank) if adapters else None
     )
     images = load_encoder(card.vision, folder, weights, graphs) if card.vision else None
-    return Runner(model, limits, graphs, loras, images, cache_dtype), graphs
-
-
-def _weights(settings: Settings, folder: Path, device: torch.device, dtype: torch.dtype) -> Weights:
-    dummy = settings.load_format == "dummy"
-    return DummyWeights(device, dtype) if dummy else CheckpointWeights(folder, device, dtype)
+    new_runner = partial(Runner, model, graphs=graphs, loras=loras, images=images, cache_dtype=cache_dtype)
+    return model, model, limits, new_runner
 
 
 def _choose_dtype(name: str, model: Decoder | HfDefinition, device: torch.device) -> torch.dtype:
     if device.type == "cuda":
         if name == "float64":
             raise StartupError("float64 runs on the CPU only. Pass --device cpu, or another --dtype.")
-        if isinstance(model, Decoder) and any(size % 8 for size in _widths(model)):
+        if isinstance(model, Decoder) and not model.suits_gpu:
             raise StartupError("On a GPU, a model's widths must be multiples of 8. Pass --device cpu.")
     if name != "auto":
         chosen: torch.dtype = getattr(torch, name)
@@ -196,10 +227,6 @@ def _choose_cache_dtype(name: str, model: Decoder, dtype: torch.dtype, device: t
     return torch.float8_e4m3fn
 
 
-def _widths(model: Decoder) -> list[int]:
-    return [model.shape.hidden_size, model.shape.head_size, *(layer.mlp.width for layer in model.layers)]
-
-
 def _choose_limits(settings: Settings, card: ModelCard, device: torch.device) -> Limits:
     slots, step_tokens, block_size = (256, 8192, 64) if device.type == "cuda" else (64, 512, 16)
     if settings.block_size not in (None, *BLOCK_SIZES):
@@ -209,7 +236,6 @@ def _choose_limits(settings: Settings, card: ModelCard, device: torch.device) ->
         step_tokens=settings.max_num_batched_tokens or step_tokens,
         max_model_len=card.max_model_len,
         block_size=settings.block_size or block_size,
-        drafts=settings.speculative_ngram,
     )
 
 

@@ -14,6 +14,7 @@ import transformers
 from safetensors import SafetensorError, safe_open
 
 from tokenbus.infra.errors import StartupError
+from tokenbus.infra.settings import Settings
 from tokenbus.stages.model.checkpoint import ADAPTER_CONFIG, weight_paths
 from tokenbus.stages.model.files import for_transformers
 
@@ -134,6 +135,11 @@ class DummyWeights:
         raise KeyError(name)
 
     stored = get
+
+
+def open_weights(settings: Settings, folder: Path, device: torch.device, dtype: torch.dtype) -> Weights:
+    dummy = settings.load_format == "dummy"
+    return DummyWeights(device, dtype) if dummy else CheckpointWeights(folder, device, dtype)
 
 
 def read_hf_config(folder: Path, *, trust_remote_code: bool = False) -> Any:

@@ -13,7 +13,7 @@ import yaml
 from tests.docs.pages import BLOCKS, COMMANDS, PAGES, README, ROOT, SPANS
 from tokenbus.cli.app import STAGES, app
 from tokenbus.cli.bench.workloads import WORKLOADS
-from tokenbus.cli.flag_values import join_modules
+from tokenbus.cli.flag_values import join_dotted, join_modules
 from tokenbus.cli.settings_parser import parse_settings
 from tokenbus.gateway.api.routes import dialects
 from tokenbus.infra.settings import FLAGS, variable_of
@@ -136,7 +136,7 @@ def long_running():
 def test_a_command_that_is_too_big_to_run_has_values_that_it_accepts(words, monkeypatch):
     for field in FLAGS:
         monkeypatch.delenv(variable_of(field), raising=False)
-    name, *arguments = join_modules(words)
+    name, *arguments = join_dotted(join_modules(words))
     given = CLI.commands[name].make_context(name, arguments).params
     if name == "bench":
         assert set(given["workloads"]) <= set(WORKLOADS)

@@ -76,10 +76,10 @@ def test_drafts_continue_the_latest_of_the_longest_matches(which, device, histor
     length = len(history)
     matched, source = max((match(end), end) for end in range(max(length - 24, 0), length))
     drafts = (history[source:] * 3)[:3]
-    tokens, proposals = ints([history + [9] * 4], device), ints([[-1] * 4] * 3, device)
+    tokens, matches = ints([history + [9] * 4], device), ints([-1] * 3, device)
     with mock.patch.multiple(ngram, LOOK_BACK=24, BLOCK=16):
         getattr(ngram.propose_ngrams, which)(
-            tokens, ints([length], device), rows_of([length], [1], device), proposals
+            tokens, ints([length], device), rows_of([length], [1], device), 3, matches
         )
     assert tokens[0].tolist() == [*history, *drafts, 9]
-    assert proposals.tolist() == [[matched, *drafts], [-1] * 4, [-1] * 4]
+    assert matches.tolist() == [matched, -1, -1]

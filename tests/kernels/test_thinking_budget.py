@@ -90,6 +90,18 @@ class OnDevice:
         assert changed[0] == changed[-1] == []
         return changed[1:-1]
 
+    def phrase(self, most):
+        """The drafts of what will be forced, and how many such tokens were counted."""
+        length, certain = len(self.committed), self.ints([9] * 4)
+        self.tokens[SLOT, :length], before = self.ints(self.committed), self.tokens.clone()
+        rows = SampleRows(*map(self.ints, ([0, SLOT, SLOT, -1], [0] * 4, [0, 0, 1, 0])))
+        arguments = self.scans, self.tokens, self.ints([3, length]), self.table, most
+        getattr(budget.draft_phrase, self.which)(certain, rows, *arguments)
+        end = length + min(count := int(certain[1]), most)
+        assert certain.tolist() == [0, count, 0, 0]
+        assert self.tokens[SLOT, end:].equal(before[SLOT, end:])
+        return self.tokens[SLOT, length:end].tolist(), count
+
     def assert_cache_is(self, scan):
         assert self.scans[SLOT, : Field.BUDGET].tolist() == self.row_of(scan)
 
@@ -101,6 +113,11 @@ def check(which, device, markers, params, scan, history, steps):
         scan.advance(rule, token)
     subject.assert_cache_is(scan)
     for drafts, committed in steps:
+        ahead, phrase = copy.copy(scan), []
+        while len(phrase) < 5 and (forced := ahead.forced(rule, params)):
+            phrase.append(forced.token)
+            ahead.advance(rule, forced.token)
+        assert subject.phrase(2) == (phrase[:2], len(phrase))
         ahead, expected = copy.copy(scan), []
         for draft in [*drafts, 0]:
             forced = ahead.forced(rule, params)

@@ -35,8 +35,9 @@ class HybridCacheManager(KVCacheManager):
         card: ModelCard,
         *,
         prefix_caching: bool = True,
+        lookahead: int = 0,
     ) -> None:
-        super().__init__(pool, [0], block_size, prefix_caching=prefix_caching)
+        super().__init__(pool, [0], block_size, prefix_caching=prefix_caching, lookahead=lookahead)
         self.state_tokens = state_blocks * block_size
         self._state_blocks, self._markers = state_blocks, card.markers
         self._turn_ends = frozenset(card.eos_token_ids)
@@ -135,7 +136,7 @@ class HybridCacheManager(KVCacheManager):
             tail = len(start) + len(self._markers.end) + _LINE_BREAKS
             for at in reversed(range(max(len(prompt) - tail, 0), len(prompt))):
                 if prompt[at : at + len(start)] == start:
-                    return at
+                    return at - self._lookahead
         return len(prompt) - 1
 
     def _stop_at(self, sequence: "Sequence", stops: list[int]) -> None:

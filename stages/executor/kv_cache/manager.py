@@ -54,13 +54,22 @@ class KVCacheManager:
     """How many tokens' KV would fill the blocks of a sequence's state."""
 
     def __init__(
-        self, pool: BlockPool, windows: list[int], block_size: int, *, prefix_caching: bool = True
+        self,
+        pool: BlockPool,
+        windows: list[int],
+        block_size: int,
+        *,
+        prefix_caching: bool = True,
+        lookahead: int = 0,
     ) -> None:
-        """`windows` has each group's sliding window. Those of 0, for full attention, come first."""
+        """`windows` has each group's sliding window. Those of 0, for full attention, come first.
+
+        A block's KV also depends on the `lookahead` tokens after it, as an MTP head's does on one.
+        """
         self.pool = pool
         self.windows = windows
         self.block_size = block_size
-        self._prefix_caching = prefix_caching
+        self._prefix_caching, self._lookahead = prefix_caching, lookahead
         self._copies: list[BlockCopy] = []
 
     def take_copies(self) -> list[BlockCopy]:
@@ -134,7 +143,7 @@ class KVCacheManager:
     def cache_full_blocks(self, sequence: "Sequence") -> None:
         """Offer the prefix cache the blocks whose tokens are known and whose KV is written or on its way."""
         table = sequence.blocks
-        full = min(sequence.computed, sequence.length) // self.block_size
+        full = min(sequence.computed, sequence.length - self._lookahead) // self.block_size
         if self._prefix_caching:
             for group, run in enumerate(table.runs):
                 for column in range(max(table.cached, run.first), full):
@@ -166,7 +175,7 @@ class KVCacheManager:
             start, end = len(hashes) * self.block_size, (len(hashes) + 1) * self.block_size
             owner = (job.cache_salt, job.adapter and job.adapter.digest)
             parent = hashes[-1] if hashes else hashlib.sha256(repr(owner).encode()).digest()
-            content = array("i", sequence.tokens(start, end)).tobytes()
+            content = array("i", sequence.tokens(start, end + self._lookahead)).tobytes()
             if job.input_embeds:
                 content += embeds_within(job, start, end)
             elif job.tiles:

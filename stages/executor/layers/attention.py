@@ -110,11 +110,18 @@ class Attention:
 
     def heads(self, x: torch.Tensor, cache: KVCache, layout: Layout, angles: torch.Tensor) -> torch.Tensor:
         """What `out` projects."""
-        qkv, projected = self.qkv(x), None
-        if self.qkv.width != self._heads_width:
-            qkv, projected = qkv.new_empty(len(qkv), self._heads_width), qkv
-        rope_and_store(qkv, cache, layout, angles if self._rotary else None, self._head_norm, projected)
+        qkv, projected = self.store(x, cache, layout, angles)
         heads = attention(qkv, cache, layout, self.cache_spec.window, self._sinks)
         if self._gated and projected is not None:
             gate_heads(heads, projected, self.cache_spec.head_size)
         return heads
+
+    def store(
+        self, x: torch.Tensor, cache: KVCache, layout: Layout, angles: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor | None]:
+        """Write the rows' KV. Returns their heads, and the projection if that has another form."""
+        qkv, projected = self.qkv(x), None
+        if self.qkv.width != self._heads_width:
+            qkv, projected = qkv.new_empty(len(qkv), self._heads_width), qkv
+        rope_and_store(qkv, cache, layout, angles if self._rotary else None, self._head_norm, projected)
+        return qkv, projected

@@ -21,6 +21,7 @@ from tokenbus.stages.executor.layers.moe import Experts
 from tokenbus.stages.executor.layers.norm import read_norm
 from tokenbus.stages.executor.layers.quantization import DenseWeight, WeightLoader
 from tokenbus.stages.executor.models.model import Shape
+from tokenbus.stages.executor.models.mtp import MtpHead
 from tokenbus.stages.executor.quantized.config import Quantization
 from tokenbus.stages.executor.weights import Weights, read_tables
 
@@ -60,6 +61,11 @@ class DecoderLayer:
         )
         self.mlp.add_to(hidden, self._norm(hidden, self._mlp_norm, self._eps), layout.slots)
 
+    def store(self, hidden: torch.Tensor, cache: Any, layout: Layout, angles: torch.Tensor) -> None:
+        """Only write the rows' KV."""
+        assert not isinstance(self.attention, GatedDeltaNet)
+        self.attention.store(self._norm(hidden, self._attention_norm, self._eps), cache, layout, angles)
+
 
 @dataclass(frozen=True)
 class Storage:
@@ -73,6 +79,9 @@ class Storage:
 
 
 class Decoder:
+    mtp_head: MtpHead | None = None
+    """If the family has one. It is loaded only for drafts."""
+
     def __init__(self, config: Any, layers: list[DecoderLayer], storage: Storage) -> None:
         self.layers, self.storage, self.stored_dtype = layers, storage, storage.dtype
         self.cache_specs: Sequence[CacheSpec | StateSpec] = [layer.attention.cache_spec for layer in layers]
@@ -93,6 +102,11 @@ class Decoder:
         self.parameters = self.projection_parameters + tables
         """Norms, biases and routers aside."""
         self._config, self._eps = config, config.rms_norm_eps
+
+    @property
+    def suits_gpu(self) -> bool:
+        widths = self.shape.hidden_size, self.shape.head_size, *(layer.mlp.width for layer in self.layers)
+        return not any(width % 8 for width in widths)
 
     def load(self, weights: Weights, max_len: int, progress: Callable[[str], None]) -> None:
         self.device, self.dtype = weights.device, weights.dtype
@@ -123,6 +137,9 @@ class Decoder:
                 progress(f"loading layer {index + 1} of {len(self.layers)}")
         self._head = packed.result()
 
+    def angles_for(self, layer: DecoderLayer) -> torch.Tensor:
+        return self._angles[layer.layer_type]
+
     def embed(self, token_ids: torch.Tensor, hidden: torch.Tensor) -> None:
         torch.index_select(self._embedding, 0, token_ids, out=hidden)
 
@@ -135,4 +152,7 @@ class Decoder:
         return rms_norm(hidden, self._norm, self._eps)
 
     def project(self, hidden: torch.Tensor, logits: torch.Tensor) -> None:
-        self._head.multiply(self.last_states(hidden), logits, None, Epilogue.STORE)
+        self.unembed(self.last_states(hidden), logits)
+
+    def unembed(self, states: torch.Tensor, logits: torch.Tensor) -> None:
+        self._head.multiply(states, logits, None, Epilogue.STORE)

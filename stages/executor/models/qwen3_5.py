@@ -8,6 +8,15 @@ from tokenbus.stages.executor.layers.delta import GatedDeltaNet
 from tokenbus.stages.executor.layers.linear import GatedMlp
 from tokenbus.stages.executor.layers.moe import Experts, Router, SharedExpert
 from tokenbus.stages.executor.models.decoder import DecoderLayer
+from tokenbus.stages.executor.models.mtp import MtpHead, MtpModules
+
+_HEAD = MtpModules(
+    layer="mtp.layers.0",
+    embedding_norm="mtp.pre_fc_norm_embedding",
+    state_norm="mtp.pre_fc_norm_hidden",
+    projection="mtp.fc",
+    final_norm="mtp.norm",
+)
 
 
 def qwen3_5(config: Any, index: int) -> DecoderLayer:
@@ -20,6 +29,12 @@ def qwen3_5_moe(config: Any, index: int) -> DecoderLayer:
     shared = SharedExpert(config.hidden_size, config.shared_expert_intermediate_size)
     experts = Experts(router, config.moe_intermediate_size, shared=shared)
     return DecoderLayer(config, _mixer(config, index), experts, zero_centered=True)
+
+
+def mtp_head(config: Any) -> MtpHead:
+    """Its layer is like the model's layers of full attention."""
+    make_layer = qwen3_5_moe if "moe" in config.model_type else qwen3_5
+    return MtpHead(config, make_layer(config, config.layer_types.index("full_attention")), _HEAD)
 
 
 def _mixer(config: Any, index: int) -> Attention | GatedDeltaNet:

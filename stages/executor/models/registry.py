@@ -11,6 +11,7 @@ from tokenbus.stages.executor.layers.delta import GATE_PROJECTIONS
 from tokenbus.stages.executor.models import gemma4, gpt_oss, llama, mistral, qwen, qwen3_5
 from tokenbus.stages.executor.models.decoder import Decoder, DecoderLayer, Storage
 from tokenbus.stages.executor.models.model import HfDefinition, NotDefinedHere, require
+from tokenbus.stages.executor.models.mtp import MtpHead
 from tokenbus.stages.executor.quantized.config import Quantization, read_quantization
 from tokenbus.stages.executor.weights import read_hf_config
 from tokenbus.stages.model.files import read_json
@@ -30,6 +31,11 @@ FAMILIES: dict[str, Callable[[Any, int], DecoderLayer]] = {
     "SmolLM3ForCausalLM": llama.smollm3,
 }
 """For each architecture, what makes a layer from transformers' config and the layer's index."""
+MTP_HEADS: dict[str, Callable[[Any], MtpHead]] = {
+    "Qwen3_5ForCausalLM": qwen3_5.mtp_head,
+    "Qwen3_5MoeForCausalLM": qwen3_5.mtp_head,
+}
+"""For each architecture whose checkpoints may have a head for drafts, what makes it from the config."""
 TEXT_MODELS = {"Idefics3ForConditionalGeneration": "model.text_model"}
 """Vision models, and where in their checkpoints the decoder is."""
 TEXT_ONLY = (
@@ -95,7 +101,10 @@ def define_decoder(folder: Path, max_model_len: int, *, fp8: bool = False) -> De
     for layer_type in {layer.layer_type for layer in layers}:
         _check_rope(family, config, rope_of(config, layer_type), max_model_len)
     storage = Storage(prefixes, whole.tie_word_embeddings, whole.dtype or config.dtype, quantization)
-    return (gemma4.Gemma4Decoder if is_gemma else Decoder)(config, layers, storage)
+    decoder = (gemma4.Gemma4Decoder if is_gemma else Decoder)(config, layers, storage)
+    if family in MTP_HEADS:
+        decoder.mtp_head = MTP_HEADS[family](config)
+    return decoder
 
 
 def _check_rope(family: str, config: Any, rope: dict[str, Any], max_model_len: int) -> None:

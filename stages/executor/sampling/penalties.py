@@ -3,6 +3,7 @@
 import numpy as np
 import torch
 
+from tokenbus.kernels.layout import SampleRows
 from tokenbus.kernels.sampling.logits import penalize
 from tokenbus.stages.executor.sampling.processor import LogitsProcessor
 from tokenbus.stages.executor.worker.device import SlotColumn, upload, zeros
@@ -10,6 +11,7 @@ from tokenbus.stages.executor.worker.inputs import SlotState, StepInputs, StepRo
 
 _HELD_BACK = -1e9
 """Finite, so that a grammar that allows nothing but EOS can still end."""
+_NO_PENALTIES = (1, 0, 0)
 
 
 class LogitBias(LogitsProcessor):
@@ -40,22 +42,26 @@ class Penalties(LogitsProcessor):
         super().__init__(slots)
         self._inputs = inputs
         self._amounts = SlotColumn((slots, 3), np.float32, device)
+        self._amounts.host[:] = _NO_PENALTIES
+        self._amounts.push()
         self._seen = zeros((slots, vocab_size), torch.int32, device)
         """For each slot and token: 1 if the prompt has it, plus 2 for each time that the output has."""
-        self._counted = [0] * slots
+        self._counted = SlotColumn(slots, np.int32, device)
+        """The length of each sequence, as far as `_seen` has it."""
 
     def applies_to(self, state: SlotState) -> bool:
-        return _penalties(state) != (1, 0, 0)
+        return _penalties(state) != _NO_PENALTIES
 
     def admit(self, states: list[SlotState]) -> list[SlotState]:
         for state in states:
             self._amounts.host[state.slot] = _penalties(state)
+        was_used = self._used.any()
         penalized = super().admit(states)
         for state in penalized:
             prompt = self._inputs.tokens[state.slot, : 0 if state.job.input_embeds else state.prompt_len]
             self._seen[state.slot].zero_().index_fill_(0, prompt.long(), 1)
-            self._counted[state.slot] = 0
-        if self._used.any():
+            self._counted.host[state.slot] = state.prompt_len
+        if was_used or penalized:
             self._amounts.push()
         return penalized
 
@@ -63,15 +69,22 @@ class Penalties(LogitsProcessor):
         if not (targets := self.targets(rows)):
             return
         indices: list[int] = []
+        counted = self._counted.host
         for state, _, _ in targets:
-            new = state.output[self._counted[state.slot] :]
+            new = state.output[counted[state.slot] - state.prompt_len :]
             indices += [state.slot * logits.shape[1] + token for token in new]
-            self._counted[state.slot] = len(state.output)
+            counted[state.slot] = state.prompt_len + len(state.output)
+        self._counted.push()
         if indices:
             twos = self._seen.new_full([len(indices)], 2)
             self._seen.view(-1).index_add_(0, upload(indices, logits.device, np.int64), twos)
         inputs = self._inputs
         penalize(logits, inputs.sample_rows(len(logits)), self._amounts.device, self._seen, inputs.tokens)
+
+    def apply_to_drafts(self, logits: torch.Tensor, rows: SampleRows) -> None:
+        """Needs nothing from the host. The tokens that it has yet to read count as drafts."""
+        unread = rows.positions + 1 - self._counted.device[rows.slots]
+        penalize(logits, rows._replace(drafts=unread), self._amounts.device, self._seen, self._inputs.tokens)
 
 
 def _penalties(state: SlotState) -> tuple[float, float, float]:

@@ -1,4 +1,4 @@
-"""A step's sampling: grammar mask, bias, penalties, thinking budget, the draw, and the next drafts.
+"""A step's sampling: grammar mask, bias, penalties, thinking budget, the draw, and acceptance.
 
 The budget comes after everything that could outvote it. From there on, the work needs nothing from the host
 and replays as one graph. Accepted tokens stay on the device for the next step, and a copy goes to the host.
@@ -12,6 +12,7 @@ from functools import partial
 import numpy as np
 import torch
 
+from tokenbus.kernels.layout import SampleRows
 from tokenbus.kernels.lengths import accept_tokens
 from tokenbus.kernels.sampling.gumbel import sample
 from tokenbus.kernels.sampling.topk_topp import Filters, cutoffs
@@ -23,9 +24,7 @@ from tokenbus.stages.executor.sampling.penalties import LogitBias, Penalties
 from tokenbus.stages.executor.sampling.processor import LogitsProcessor
 from tokenbus.stages.executor.sampling.thinking_budget import ThinkingBudget
 from tokenbus.stages.executor.scheduler.plan import StepResult
-from tokenbus.stages.executor.speculation import Speculation
 from tokenbus.stages.executor.worker.device import Fence, SlotColumn, download, zeros
-from tokenbus.stages.executor.worker.graphs import Graphs
 from tokenbus.stages.executor.worker.inputs import SlotState, StepInputs, StepRows
 from tokenbus.stages.executor.worker.runner import Forward, Runner
 
@@ -42,7 +41,6 @@ class Draw(LogitsProcessor):
     def __init__(self, inputs: StepInputs, vocab_size: int) -> None:
         slots, device = len(inputs.tokens), inputs.tokens.device
         super().__init__(slots)
-        self._inputs = inputs
         self._vocab_size = vocab_size
         kinds = (np.float32, np.float32, np.int32, np.float32, np.int64)
         self._columns = [SlotColumn(slots, kind, device) for kind in kinds]
@@ -61,8 +59,7 @@ class Draw(LogitsProcessor):
             column.push()
         return super().admit(states)
 
-    def apply(self, logits: torch.Tensor, out: torch.Tensor, *, filtered: bool) -> None:
-        rows = self._inputs.sample_rows(len(logits))
+    def apply(self, logits: torch.Tensor, rows: SampleRows, out: torch.Tensor, *, filtered: bool) -> None:
         levels = cutoffs(logits, rows.slots, self._filters) if filtered else None
         sample(logits, rows, self._filters.temperature, self._seeds, levels, out)
 
@@ -87,26 +84,18 @@ class Sampled:
 
 
 class Sampler:
-    def __init__(
-        self,
-        runner: Runner,
-        graphs: Graphs,
-        markers: Markers | None,
-        pieces: Sequence[bytes],
-        speculation: Speculation | None,
-    ) -> None:
+    def __init__(self, runner: Runner, markers: Markers | None, pieces: Sequence[bytes]) -> None:
         inputs, (rows, vocab_size) = runner.inputs, runner.logits.shape
         self.budget = ThinkingBudget(inputs, markers, pieces) if markers else None
-        self._mask = GrammarMask(len(inputs.tokens))
+        self.mask = GrammarMask(len(inputs.tokens))
         self._bias = LogitBias(len(inputs.tokens))
         self._penalties = Penalties(inputs, vocab_size)
         self._draw = Draw(inputs, vocab_size)
         self._logprobs = Logprobs(runner.model, inputs.tokens)
-        self._speculation = speculation
         self._runner = runner
-        self._graphs = graphs
-        self._outcome = zeros([rows * (3 + runner.limits.drafts)], torch.int32, runner.logits.device)
-        """All that the host reads of a step, in one buffer so that it takes one copy."""
+        self._graphs = runner.graphs
+        self._outcome = zeros((2, -(-rows // 16) * 16), torch.int32, runner.logits.device)
+        """Each row's token. At a sequence's first row, also its count of new tokens."""
 
     def warm_up(self) -> None:
         budgets = [False, True] if self.budget else [False]
@@ -114,7 +103,7 @@ class Sampler:
             self._graphs.prepare(("sample", *variant), partial(self._finish, *variant))
 
     def admit(self, states: list[SlotState]) -> None:
-        for processor in (self._mask, self._bias, self._penalties, self.budget, self._draw, self._logprobs):
+        for processor in (self.mask, self._bias, self._penalties, self.budget, self._draw, self._logprobs):
             if processor and states:
                 processor.admit(states)
 
@@ -127,7 +116,7 @@ class Sampler:
         """The previous step must have been read: grammars and penalties need its tokens."""
         rows, logits = forward.rows, forward.logits
         raw = self._logprobs.keep_raw(forward)
-        failures = self._mask.apply(logits, rows)
+        failures = self.mask.apply(logits, rows)
         self._bias.apply(logits, rows)
         self._penalties.apply(logits, rows)
         if len(logits):
@@ -137,17 +126,22 @@ class Sampler:
             rows=rows,
             outcome=download(self._outcome),
             scored_rows=raw.rows if raw else [],
-            scores=raw.score(self._outcome) if raw else None,
+            scores=raw.score(self._outcome[0]) if raw else None,
             prompt_scores=self._logprobs.score_prompts(forward),
             failures=failures,
             fence=Fence(logits.device),
         )
 
+    def draw_drafts(self, logits: torch.Tensor, rows: SampleRows, out: torch.Tensor) -> None:
+        """With the penalties, cutoffs and noise that the model's logits will meet at these positions."""
+        self._penalties.apply_to_drafts(logits, rows)
+        self._draw.apply(logits, rows, out, filtered=True)
+
     def read(self, step: Sampled) -> StepResult:
         """Wait for the device, and bring each slot's state up to date."""
         step.fence.wait()
         rows, firsts = step.rows, step.rows.first_samples
-        tokens, counts, proposals = (part.numpy() for part in self._parts(step.outcome))
+        tokens, counts = step.outcome.numpy()
         indices = rows.sampled.tolist()
         chunks, states = [rows.chunks[at] for at in indices], [rows.states[at] for at in indices]
         spans = list(zip(firsts.tolist(), (firsts + counts[firsts]).tolist(), strict=True))
@@ -156,9 +150,6 @@ class Sampler:
         for state, new in zip(states, accepted, strict=True):
             state.output += new
 
-        gains = [0.0] * len(chunks)
-        if self._speculation:
-            gains = self._speculation.review(states, accepted, proposals[firsts])
         logprobs = {}
         if step.scores:
             by_row = dict(zip(step.scored_rows, step.scores.read(), strict=True))
@@ -168,23 +159,16 @@ class Sampler:
         return StepResult(
             sampled=chunks,
             tokens=accepted,
-            draft_gains=gains,
+            outlooks=[],
             logprobs=logprobs,
             prompt_logprobs=[scores.read() for scores in step.prompt_scores],
             failures=[(chunk, step.failures[chunk.slot]) for chunk in failed],
         )
 
-    def _parts(self, outcome: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-        """Each row's token. At a sequence's first row, also its count of new tokens and its proposal."""
-        rows = len(self._runner.logits)
-        return outcome[:rows], outcome[rows : 2 * rows], outcome[2 * rows :].view(rows, -1)
-
     def _finish(self, count: int, budgeted: bool, filtered: bool) -> None:
         inputs, logits = self._runner.inputs, self._runner.logits[:count]
-        rows, (tokens, counts, proposals) = inputs.sample_rows(count), self._parts(self._outcome)
+        rows, (tokens, counts) = inputs.sample_rows(count), self._outcome
         if self.budget and budgeted:
             self.budget.apply(logits)
-        self._draw.apply(logits, tokens[:count], filtered=filtered)
+        self._draw.apply(logits, rows, tokens[:count], filtered=filtered)
         accept_tokens(tokens[:count], rows, inputs.tokens, inputs.lengths, counts)
-        if self._speculation:
-            self._speculation.proposer.propose(inputs, rows, proposals)

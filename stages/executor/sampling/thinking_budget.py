@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import torch
 
-from tokenbus.kernels.sampling.thinking_budget import force_phrase, scan_history
+from tokenbus.kernels.sampling.thinking_budget import draft_phrase, force_phrase, scan_history
 from tokenbus.kernels.sampling.thinking_budget_table import Field, RuleTable
 from tokenbus.schemas.model import Markers
 from tokenbus.schemas.thinking import Rule, State, first_position
@@ -54,6 +54,13 @@ class ThinkingBudget(LogitsProcessor):
         """Needs nothing from the host, so it runs inside the sampler's graph."""
         inputs = self._inputs
         force_phrase(logits, inputs.sample_rows(len(logits)), self._scans, inputs.tokens, self._rule)
+
+    def draft(self, count: int, most: int, certain: torch.Tensor) -> None:
+        """For the sequences in the first `count` sampled rows. See `draft_phrase`."""
+        inputs = self._inputs
+        draft_phrase(
+            certain, inputs.sample_rows(count), self._scans, inputs.tokens, inputs.lengths, self._rule, most
+        )
 
     def _new_scan(self, state: SlotState) -> list[int]:
         job, thinking = state.job, state.job.thinking

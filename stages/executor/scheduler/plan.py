@@ -12,6 +12,8 @@ from tokenbus.schemas.requests import TokenizedGenerateReqInput
 
 MAX_DECODE_CONTEXT = 2**22
 """Unless prefixes are shared, a KV cache that fits on a GPU holds fewer tokens than this."""
+USEFUL_DRAFT_ROWS = 256
+"""In a larger step, a draft's row costs about as much as the token that it might save."""
 
 
 @dataclass(frozen=True)
@@ -23,11 +25,17 @@ class Limits:
     max_model_len: int
     block_size: int
     drafts: int = 0
+    """The most for one sequence in a step."""
+
+    @property
+    def draft_rows(self) -> int:
+        """The most drafts in a step."""
+        return min(self.slots * self.drafts, max(self.slots, USEFUL_DRAFT_ROWS))
 
     @property
     def sample_rows(self) -> int:
         """The most rows that a step decodes, and the most that it samples."""
-        return min(self.slots * (1 + self.drafts), self.step_tokens)
+        return min(self.slots + self.draft_rows, self.step_tokens)
 
     @property
     def decode_context(self) -> int:
@@ -96,6 +104,8 @@ class StepPlan(NamedTuple):
     decodes: list[Chunk]
     """Each is a sequence's latest token, and its drafts."""
     prefills: list[Chunk]
+    guesses: int = 0
+    """How many drafts the drafter makes for a decode. Any further ones are certain."""
 
     @classmethod
     def empty(cls) -> "StepPlan":
@@ -108,12 +118,21 @@ class PromptLogprobs(NamedTuple):
     positions: list[PositionLogprobs]
 
 
+class Outlook(NamedTuple):
+    """What is known of a sequence's next tokens."""
+
+    promising: bool
+    """Whether the drafter's guesses are worth rows."""
+    certain: int
+    """How many the thinking budget will force."""
+
+
 class StepResult(NamedTuple):
     sampled: list[Chunk]
     tokens: list[list[int]]
     """For each sampled chunk: its accepted drafts, and then one more token."""
-    draft_gains: list[float]
-    """For each sampled chunk: how many of its next drafts are expected to be accepted."""
+    outlooks: list[Outlook]
+    """For each sampled chunk. Empty without speculation."""
     logprobs: dict[int, list[PositionLogprobs]]
     """By slot, one for each token."""
     prompt_logprobs: list[PromptLogprobs]

@@ -13,19 +13,14 @@ for all of its drafts.
 
 import bisect
 import itertools
-from operator import attrgetter
 
 from tokenbus.stages.executor.kv_cache.manager import KVCacheManager, Run
 from tokenbus.stages.executor.lora.slots import LoraSlots
-from tokenbus.stages.executor.scheduler.plan import Admission, Chunk, Limits, StepPlan
+from tokenbus.stages.executor.scheduler.drafts import DraftPolicy
+from tokenbus.stages.executor.scheduler.plan import Admission, Chunk, Limits, StepPlan, StepResult
 from tokenbus.stages.executor.scheduler.policy import Policy, by_rank, displaces, has_priority_over
-from tokenbus.stages.executor.scheduler.sequence import NO_SLOT, Sequence
+from tokenbus.stages.executor.scheduler.sequence import NO_OUTLOOK, NO_SLOT, Sequence
 from tokenbus.stages.executor.vision.tiles import TileBudget
-
-DRAFT_COST = 0.1
-"""Any drafts slow the whole step by about this share, since it moves to the graph of a larger batch."""
-
-_draft_gain = attrgetter("draft_gain")
 
 
 class Scheduler:
@@ -35,8 +30,10 @@ class Scheduler:
         limits: Limits,
         loras: LoraSlots | None = None,
         tiles: TileBudget | None = None,
+        drafts: DraftPolicy | None = None,
     ) -> None:
         self.kv = kv
+        self.drafts = drafts
         self.running: list[Sequence] = []  # both in order of rank
         self.waiting: list[Sequence] = []
         self.waiting_tokens = 0
@@ -102,6 +99,21 @@ class Scheduler:
         plan, self._plan = self._plan, StepPlan.empty()
         return plan
 
+    def review_drafts(self, result: StepResult) -> None:
+        """Take a step's outlooks, and measure acceptance on the drafts that were guessed."""
+        if self.drafts is None:
+            return
+        checked = accepted = 0
+        for chunk, tokens, outlook in zip(result.sampled, result.tokens, result.outlooks, strict=True):
+            if sequence := self.by_epoch.get(chunk.epoch):
+                if chunk.samples > 1 and not sequence.outlook.certain:
+                    checked, accepted = (
+                        checked + min(len(tokens), chunk.samples - 1),
+                        accepted + len(tokens) - 1,
+                    )
+                sequence.outlook = outlook
+        self.drafts.record(checked, accepted)
+
     def update(self, sequence: Sequence, chunk: Chunk, tokens: list[int]) -> None:
         """Take a sampled chunk's result: its accepted drafts, then one more token."""
         sequence.output += tokens
@@ -138,26 +150,36 @@ class Scheduler:
         """Returns what is left of the token budget."""
         sequences = sequences[: self._limits.step_tokens]
         budget, context = self._limits.step_tokens - len(sequences), self._limits.decode_context
-        drafting = self._limits.drafts and sum(map(_draft_gain, sequences)) >= DRAFT_COST * len(sequences)
+        spare = min(budget, self._limits.draft_rows)
+        guesses = self._choose_guesses(sequences, spare)
         for sequence in sequences:
             if (context := context - sequence.longest) < 0:
                 return 0
-            drafts = (
-                self._reserve_drafts(sequence, budget, context) if drafting and sequence.draft_gain else 0
-            )
+            promising, certain = sequence.outlook
+            drafts = guesses * promising
+            if certain:  # The step in flight has taken the first of them.
+                drafts = max(drafts, certain - sequence.in_flight - sequence.drafts_in_flight)
+            if drafts:
+                drafts = self._reserve_drafts(sequence, min(drafts, spare), context)
             rows = 1 + drafts
             self._plan.decodes.append(Chunk(sequence.slot, sequence.computed, rows, rows, sequence.epoch))
             sequence.computed += 1
             sequence.in_flight += 1
             if drafts:
                 sequence.drafts_in_flight += drafts
-                budget, context = budget - drafts, context - drafts * sequence.longest
+                budget, spare, context = budget - drafts, spare - drafts, context - drafts * sequence.longest
         return budget
 
-    def _reserve_drafts(self, sequence: Sequence, budget: int, context: int) -> int:
-        """Drafts take only the rows, context and blocks that are to spare."""
-        length, most = sequence.longest, self._limits.drafts
-        drafts = min(most, budget, sequence.max_len - 1 - length, context // (length + most + 1))
+    def _choose_guesses(self, sequences: list[Sequence], spare_rows: int) -> int:
+        if self.drafts is None or not (drafting := sum(one.outlook.promising for one in sequences)):
+            return 0
+        self._plan = self._plan._replace(guesses=self.drafts.choose(len(sequences), drafting, spare_rows))
+        return self._plan.guesses
+
+    def _reserve_drafts(self, sequence: Sequence, wanted: int, context: int) -> int:
+        """Drafts take only the context and blocks that are to spare."""
+        length, most = sequence.longest, min(wanted, self._limits.drafts)
+        drafts = min(most, sequence.max_len - 1 - length, context // (length + most + 1))
         if length + drafts > sequence.blocks.capacity:
             if not self.kv.can_extend(sequence, length + drafts):
                 return sequence.blocks.capacity - length
@@ -277,5 +299,5 @@ class Scheduler:
         plan.freed.append(sequence.slot)
         plan.close_thinking[:] = [(slot, at) for slot, at in plan.close_thinking if slot != sequence.slot]
         self._free_slots.append(sequence.slot)
-        sequence.slot, sequence.draft_gain = NO_SLOT, 0
+        sequence.slot, sequence.outlook = NO_SLOT, NO_OUTLOOK
         sequence.computed = sequence.in_flight = sequence.drafts_in_flight = 0

@@ -7,8 +7,10 @@ from tokenbus.schemas.params import INT32_MAX
 from tokenbus.schemas.requests import TokenizedGenerateReqInput
 from tokenbus.stages.executor.io.commands import Past, expected_tokens
 from tokenbus.stages.executor.kv_cache.manager import BlockTable
+from tokenbus.stages.executor.scheduler.plan import Outlook
 
 NO_SLOT = -1
+NO_OUTLOOK = Outlook(promising=False, certain=0)
 
 
 class Place(NamedTuple):
@@ -60,8 +62,8 @@ class Sequence:
     in_flight: int = 0
     """How many steps will give it tokens that have not been read back."""
     drafts_in_flight: int = 0
-    draft_gain: float = 0
-    """How many of its next drafts are expected to be accepted."""
+    outlook: Outlook = NO_OUTLOOK
+    """As of the last step that was read."""
     cached_tokens: int = 0
     preemptions: int = 0
 

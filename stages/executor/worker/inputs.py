@@ -1,7 +1,7 @@
 """Turns a step plan into what the kernels read: slot tables that persist, and one small buffer a step."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import astuple, dataclass, field
 from itertools import chain
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -37,9 +37,7 @@ class SlotState:
     """The first prompt position that has not been scored."""
     constraint: "Constraint | None" = None
     drafts: list[int] = field(default_factory=list)
-    """Those that follow `output` on the device."""
-    trusts_drafts: bool = False
-    """Whether the proposer scored those drafts well."""
+    """Those that follow `output` on the device. Only a sequence with a grammar is told them."""
 
     @property
     def prompt_len(self) -> int:
@@ -66,7 +64,7 @@ class StepRows(NamedTuple):
 class StepInputs:
     def __init__(
         self,
-        shape: Shape,
+        shapes: Sequence[Shape],
         groups: int,
         limits: Limits,
         device: torch.device,
@@ -78,7 +76,8 @@ class StepInputs:
         """How many of each slot's `tokens` are accepted. Drafts follow them."""
         self.block_tables = zeros((groups, limits.slots, limits.blocks_per_sequence), torch.int32, device)
         self._limits, self._block_pages = limits, np.full(groups, block_pages, np.int32)
-        self._tile_tokens = tokens_per_tile(shape.heads // shape.kv_heads)
+        self._tile_tokens = min(tokens_per_tile(shape.heads // shape.kv_heads) for shape in shapes)
+        shape = Shape(*map(max, zip(*map(astuple, shapes), strict=True)))  # Scratch space must suit each.
         spans = limits.sample_rows + limits.decode_context // SEGMENT
         self._spans = zeros((spans, 2), torch.int32, device)
         self._partials = zeros((spans, shape.heads, shape.head_size + 4), torch.float32, device)
@@ -159,7 +158,7 @@ class StepInputs:
             tokens = np.array(state.job.input_ids + state.output, np.int32)
             upload_into(self.tokens[state.slot, : len(tokens)], tokens)
             self.lengths[state.slot].fill_(len(tokens))
-        _scatter(self.block_tables, plan.new_blocks, self._block_pages)
+        scatter(self.block_tables, plan.new_blocks, self._block_pages)
 
     def _cut_tiles(self, first_rows: Ints, lengths: Ints, positions: Ints) -> Ints:
         _, chunk_of, index = _expand(-(-lengths // self._tile_tokens))
@@ -189,10 +188,11 @@ def _columns(rows: Sequence[tuple[int, ...]], width: int) -> Ints:
     return np.fromiter(chain.from_iterable(rows), np.int32, len(rows) * width).reshape(-1, width).T
 
 
-def _scatter(table: torch.Tensor, changes: Sequence[tuple[int, ...]], scales: Ints) -> None:
+def scatter(table: torch.Tensor, changes: Sequence[tuple[int, ...]], scales: Ints | None = None) -> None:
     """Each change is an index, and then its value. `scales` has a factor for each of the first index."""
     if changes:
         columns = _columns(changes, len(changes[0]))
-        columns[-1] *= scales[columns[0]]
+        if scales is not None:
+            columns[-1] *= scales[columns[0]]
         *index, values = upload(columns, table.device)
         table[tuple(index)] = values

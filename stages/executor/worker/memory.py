@@ -99,9 +99,10 @@ def _blocks_for(runner: Runner, length: int) -> int:
 
 
 def _block_bytes(runner: Runner) -> int:
+    drafter = runner.footprint.token_bytes * runner.limits.block_size
     if runner.states:
-        return runner.states.block_bytes
-    return runner.groups.values_per_token * runner.limits.block_size * runner.cache_dtype.itemsize
+        return runner.states.block_bytes + drafter
+    return runner.groups.values_per_token * runner.limits.block_size * runner.cache_dtype.itemsize + drafter
 
 
 def _step_bytes(runner: Runner, settings: Settings) -> int:

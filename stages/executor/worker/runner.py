@@ -11,9 +11,9 @@ import torch
 from tokenbus.kernels.delta.state import StateCache
 from tokenbus.kernels.layout import KVCache
 from tokenbus.kernels.lengths import place_rows
-from tokenbus.stages.executor.kv_cache.specs import CacheGroups, StateSpec
+from tokenbus.stages.executor.kv_cache.specs import CacheGroups, CacheSpec, StateSpec
 from tokenbus.stages.executor.lora.layers import LoraLayers
-from tokenbus.stages.executor.models.model import Model
+from tokenbus.stages.executor.models.model import Model, Shape
 from tokenbus.stages.executor.scheduler.plan import Limits, StepPlan
 from tokenbus.stages.executor.vision.encoder import TileEncoder
 from tokenbus.stages.executor.vision.tiles import embeds_within
@@ -26,6 +26,19 @@ Embeds = list[tuple[int, torch.Tensor]]
 """A row of the forward pass, and the vectors that replace its tokens' embeddings from there on."""
 
 
+class Footprint(NamedTuple):
+    """What a drafter adds to the model's needs."""
+
+    cache_specs: tuple[CacheSpec | StateSpec, ...] = ()
+    """Layers that join the model's in its blocks."""
+    token_bytes: int = 0
+    """Of a cache of its own, which has room for every block."""
+    shapes: tuple[Shape, ...] = ()
+    """Of networks that run on the model's rows."""
+    lookahead: int = 0
+    """How many later tokens the KV of a position depends on."""
+
+
 class Forward(NamedTuple):
     """A launched forward pass. Its tensors are valid until the next one."""
 
@@ -35,6 +48,8 @@ class Forward(NamedTuple):
     """One row for each sample, and padding after them."""
     picks: torch.Tensor
     """For each row of `logits`, its row of `hidden`."""
+    shape: tuple[int, bool]
+    """Its rows with padding, and whether any are of a prefill."""
 
 
 class Runner:
@@ -46,27 +61,32 @@ class Runner:
         loras: LoraLayers | None = None,
         images: TileEncoder | None = None,
         cache_dtype: torch.dtype | None = None,
+        footprint: Footprint | None = None,
     ) -> None:
         shape, device = model.shape, model.device
         self.model, self.limits, self.loras, self.images = model, limits, loras, images
         self.cache_dtype = cache_dtype or model.dtype
-        self.groups = CacheGroups(model.cache_specs)
+        self.graphs, self.footprint = graphs, footprint or Footprint()
+        self._cache_specs = [*model.cache_specs, *self.footprint.cache_specs]
+        self.groups = CacheGroups(self._cache_specs)
         self.states = (
             RecurrentStates(self.groups, limits, device, model.dtype, self.cache_dtype)
             if self.groups.states
             else None
         )
         self.caches: list[KVCache | StateCache] = []
+        """The model's layers', and then the drafter's."""
         block_pages = self.states.block_pages if self.states else self.groups.packs
-        self.inputs = StepInputs(shape, len(self.groups), limits, device, block_pages)
+        self.inputs = StepInputs(
+            [shape, *self.footprint.shapes], len(self.groups), limits, device, block_pages
+        )
         self.logits = zeros((limits.sample_rows, shape.vocab_size), model.logits_dtype, device)
         self.sample_ladder = graphs.ladder(limits.sample_rows)
         self._step_ladder = graphs.ladder(limits.step_tokens)
-        self._hidden = zeros((limits.step_tokens, shape.hidden_size), model.dtype, device)
+        self.hidden = zeros((limits.step_tokens, shape.hidden_size), model.dtype, device)
         self._picks = self.inputs.picks(limits.sample_rows)
         self._sample_rows = self.inputs.sample_rows(limits.sample_rows)
         self._has_embeds = np.zeros(limits.slots, bool)
-        self._graphs = graphs
 
     def allocate_cache(self, blocks: int) -> None:
         """The layers that have the same room in their groups share one tensor of blocks."""
@@ -74,7 +94,7 @@ class Runner:
         if self.states:
             paged, recurrent = self.states.allocate(blocks, self.inputs.block_tables[0])
             self.caches = [
-                (recurrent if isinstance(one, StateSpec) else paged).pop(0) for one in model.cache_specs
+                (recurrent if isinstance(one, StateSpec) else paged).pop(0) for one in self._cache_specs
             ]
             return
         block_size, tables = self.limits.block_size, list(self.inputs.block_tables)
@@ -86,31 +106,39 @@ class Runner:
             keys, values = pools[room].view(2, -1, spec.kv_heads, block_size, spec.head_size)[:, first:]
             self.caches.append(KVCache(keys, values, tables[group]))
 
-    def warm_up(self) -> None:
-        """Compile and capture every size, the largest first so that the others fit in its memory."""
-        for rows in reversed(self._step_ladder.sizes):
-            self._prepare_body(rows, True)
-        for rows in reversed(self.sample_ladder.sizes):
-            self._prepare_body(rows, False)
-            self._graphs.prepare(("head", rows), partial(self._head, rows))
+    @property
+    def step_shapes(self) -> list[tuple[int, bool]]:
+        """Every `Forward.shape`, the largest first so that the others' graphs fit in its memory."""
+        ladders = {True: self._step_ladder, False: self.sample_ladder}
+        return [(rows, prefill) for prefill, ladder in ladders.items() for rows in reversed(ladder.sizes)]
 
-    def forward(self, plan: StepPlan, admitted: list[SlotState], states: Mapping[int, SlotState]) -> Forward:
-        staged, prefill = self.inputs.stage(plan, admitted, states), bool(plan.prefills)
+    def warm_up(self) -> None:
+        """Compile and capture every size."""
+        for rows, prefill in self.step_shapes:
+            self._prepare_body(rows, prefill)
+        for rows in reversed(self.sample_ladder.sizes):
+            self.graphs.prepare(("head", rows), partial(self._head, rows))
+
+    def stage(self, plan: StepPlan, admitted: list[SlotState], states: Mapping[int, SlotState]) -> StepRows:
+        staged = self.inputs.stage(plan, admitted, states)
         if self.states:
             self.states.stage(plan, staged)
         for state in admitted:
             self._has_embeds[state.slot] = bool(state.job.input_embeds or state.job.tiles)
+        return staged
+
+    def forward(self, staged: StepRows, prefill: bool) -> Forward:
         rows = (self._step_ladder if prefill else self.sample_ladder).fit(staged.row_count)
         adapted = self.loras and self.loras.stage(staged, rows)
         name, body = ("adapted", self._adapted_body) if adapted else ("body", self._body)
         if embeds := self._embeds(staged):
             body(rows, prefill, embeds)  # the same kernels, outside their graph
         else:
-            self._graphs.run((name, rows, prefill), partial(body, rows, prefill))
+            self.graphs.run((name, rows, prefill), partial(body, rows, prefill))
         samples = staged.sample_count and self.sample_ladder.fit(staged.sample_count)
         if samples:
-            self._graphs.run(("head", samples), partial(self._head, samples))
-        return Forward(staged, self._hidden, self.logits[:samples], self._picks)
+            self.graphs.run(("head", samples), partial(self._head, samples))
+        return Forward(staged, self.hidden, self.logits[:samples], self._picks, (rows, prefill))
 
     def _embeds(self, rows: StepRows) -> Embeds:
         """Those of images, and those that a caller gave in place of a prompt."""
@@ -127,8 +155,8 @@ class Runner:
 
     def _prepare_body(self, rows: int, prefill: bool) -> None:
         if self.loras:
-            self._graphs.prepare(("adapted", rows, prefill), partial(self._adapted_body, rows, prefill))
-        self._graphs.prepare(("body", rows, prefill), partial(self._body, rows, prefill))
+            self.graphs.prepare(("adapted", rows, prefill), partial(self._adapted_body, rows, prefill))
+        self.graphs.prepare(("body", rows, prefill), partial(self._body, rows, prefill))
 
     def _adapted_body(self, rows: int, prefill: bool, embeds: Embeds | None = None) -> None:
         assert self.loras is not None
@@ -141,11 +169,11 @@ class Runner:
         if self.states:
             layout = replace(layout, scans=self.states.scans(layout))
         token_ids = self.inputs.tokens[layout.slots, layout.positions]
-        hidden = self._hidden[:rows]
+        hidden = self.hidden[:rows]
         self.model.embed(token_ids, hidden)
         for row, vectors in embeds or ():
             hidden[row : row + len(vectors)] = vectors
-        self.model.run_layers(self.caches, layout, hidden)
+        self.model.run_layers(self.caches[: len(self.model.cache_specs)], layout, hidden)
 
     def _head(self, rows: int) -> None:
-        self.model.project(self._hidden.index_select(0, self.inputs.picks(rows)), self.logits[:rows])
+        self.model.project(self.hidden.index_select(0, self.inputs.picks(rows)), self.logits[:rows])

@@ -1,6 +1,6 @@
 """The device's side of the executor: it takes each step's plan, and returns the result of the step before.
 
-    launch step N+1's forward pass → read step N's tokens → launch step N+1's sampling
+    launch step N+1's drafts and forward pass → read step N's tokens → launch step N+1's sampling
 
 So the device has work while the host reads, and grammars and penalties still see every earlier token.
 """
@@ -15,8 +15,9 @@ from tokenbus.stages.executor.lora.peft import AdapterWeights
 from tokenbus.stages.executor.sampling.grammar import Constraint, Grammars
 from tokenbus.stages.executor.sampling.sampler import Sampled, Sampler
 from tokenbus.stages.executor.scheduler.plan import Admission, StepPlan, StepResult
+from tokenbus.stages.executor.speculation.drafter import Drafter, Speculation
 from tokenbus.stages.executor.worker.inputs import SlotState
-from tokenbus.stages.executor.worker.runner import Runner
+from tokenbus.stages.executor.worker.runner import Forward, Runner
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,9 +29,10 @@ class Prepared:
 
 
 class Worker:
-    def __init__(self, runner: Runner, sampler: Sampler, grammars: Grammars) -> None:
+    def __init__(self, runner: Runner, sampler: Sampler, grammars: Grammars, drafter: Drafter | None) -> None:
         self.runner = runner
         self.sampler = sampler
+        self.speculation = Speculation(drafter, runner, sampler) if drafter else None
         self.adapters = runner.loras.cache if runner.loras else None
         self._grammars = grammars
         self._prepared: WeakValueDictionary[str, Prepared] = WeakValueDictionary()
@@ -51,6 +53,16 @@ class Worker:
             "block_size": limits.block_size,
         }
 
+    def allocate_cache(self, blocks: int) -> None:
+        self.runner.allocate_cache(blocks)
+        if self.speculation:
+            self.speculation.drafter.allocate_cache(blocks)
+
+    def warm_up(self) -> None:
+        for part in (self.runner, self.sampler, self.speculation):
+            if part:
+                part.warm_up()
+
     def prepare(self, job: TokenizedGenerateReqInput) -> Prepared:
         """Start to compile the job's grammar. No plan may admit the job until that is done."""
         adapter = self.adapters.held(job.adapter) if self.adapters and job.adapter else None
@@ -69,19 +81,36 @@ class Worker:
         admitted = [self._admit(admission) for admission in plan.admitted]
         if self.runner.states:
             self.runner.states.copy(plan.copies)
-        forward = self.runner.forward(plan, admitted, self._slots) if plan.decodes or plan.prefills else None
+        forward = self._forward(plan, admitted) if plan.decodes or plan.prefills else None
         self.sampler.admit(admitted)
         for slot, position in plan.close_thinking:
             self.sampler.close_thinking(self._slots[slot], position)
         result = self.wait()
         if forward:
-            self._in_flight = self.sampler.sample(forward)
+            self._in_flight = self._sample(forward)
         return result
 
     def wait(self) -> StepResult | None:
         """The result of the step in flight, if there is one."""
         step, self._in_flight = self._in_flight, None
-        return None if step is None else self.sampler.read(step)
+        if step is None:
+            return None
+        result = self.sampler.read(step)
+        return result._replace(outlooks=self.speculation.read(step.rows)) if self.speculation else result
+
+    def _forward(self, plan: StepPlan, admitted: list[SlotState]) -> Forward:
+        rows = self.runner.stage(plan, admitted, self._slots)
+        if self.speculation:
+            self.speculation.propose(plan, rows)
+        return self.runner.forward(rows, bool(plan.prefills))
+
+    def _sample(self, forward: Forward) -> Sampled:
+        if self.speculation is None:
+            return self.sampler.sample(forward)
+        self.speculation.show_drafts(forward.rows)
+        sampled = self.sampler.sample(forward)
+        self.speculation.observe(forward)
+        return sampled
 
     def _admit(self, admission: Admission) -> SlotState:
         prepared = self._prepared[admission.rid]

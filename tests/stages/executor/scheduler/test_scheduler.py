@@ -5,6 +5,7 @@ every position that it attends to holds that sequence's own prefix. The device k
 and each plan reaches it as msgpack.
 """
 
+import math
 import zlib
 
 import msgspec
@@ -20,7 +21,8 @@ from tokenbus.stages.executor.kv_cache.block_pool import BlockPool
 from tokenbus.stages.executor.kv_cache.manager import KVCacheManager
 from tokenbus.stages.executor.kv_cache.specs import CacheGroups, CacheSpec
 from tokenbus.stages.executor.scheduler import plan as plan_module
-from tokenbus.stages.executor.scheduler.plan import Limits, StepPlan
+from tokenbus.stages.executor.scheduler.drafts import DraftPolicy
+from tokenbus.stages.executor.scheduler.plan import Limits, Outlook, StepPlan
 from tokenbus.stages.executor.scheduler.policy import GROUP, REACH, ArrivalOrder
 from tokenbus.stages.executor.scheduler.scheduler import Scheduler
 from tokenbus.stages.executor.scheduler.sequence import NO_SLOT, Sequence
@@ -54,13 +56,16 @@ def groups_of(*windows):
 
 
 class Simulation:
-    def __init__(self, blocks=16, slots=4, step_tokens=16, drafts=0, reserve=0, windows=(0,)):
+    def __init__(self, blocks=16, slots=4, step_tokens=16, drafts=0, reserve=0, windows=(0,), lookahead=0):
         groups, self.limits = groups_of(*windows), Limits(slots, step_tokens, 512, BLOCK, drafts)
         least = groups.most_blocks(MAX_PROMPT + MAX_OUTPUT, BLOCK, step_tokens)
         self.pool, self.windows = BlockPool(max(blocks, least), min(reserve, blocks)), groups.windows
-        self.scheduler = Scheduler(KVCacheManager(self.pool, self.windows, BLOCK), self.limits)
+        self.lookahead, self.drafts = lookahead, DraftPolicy(drafts, lambda rows, *_: math.hypot(rows, 64))
+        kv = KVCacheManager(self.pool, self.windows, BLOCK, lookahead=lookahead)
+        self.scheduler = Scheduler(kv, self.limits, drafts=self.drafts)
         self.cache, self.table, self.tokens, self.in_flight, self.finished = {}, {}, {}, [], []
-        self.gain = lambda sequence: drafts
+        self.head_cache = {}
+        self.outlook = lambda sequence: Outlook(promising=True, certain=0)
 
     def step(self):
         plan = msgspec.msgpack.decode(msgspec.msgpack.encode(self.scheduler.plan()), type=StepPlan)
@@ -106,12 +111,21 @@ class Simulation:
                     new.append(next_token(self.tokens[chunk.slot] + new))
                 self.tokens[chunk.slot] += new
                 launched.append((chunk, new))
+        if self.lookahead:  # A head's KV, which has the next token too, follows the sampling.
+            for chunk, (_, rows) in views.items():
+                self.head_cache |= {cell(0, chunk, at): self.tokens[chunk.slot][: at + 2] for at in rows}
+            for chunk, _ in launched:
+                known = self.tokens[chunk.slot]
+                if not self.windows[0]:
+                    assert all(
+                        self.head_cache[cell(0, chunk, at)] == known[: at + 2] for at in range(len(known) - 1)
+                    )
         return launched
 
     def settle(self):
         for chunk, tokens in self.in_flight:
             if sequence := self.scheduler.by_epoch.get(chunk.epoch):
-                sequence.draft_gain = self.gain(sequence)
+                sequence.outlook = self.outlook(sequence)
                 self.scheduler.update(sequence, chunk, tokens)
                 if sequence.length >= sequence.max_len:
                     self.scheduler.remove(sequence)
@@ -147,6 +161,7 @@ REQUEST = st.tuples(
         slots=st.integers(1, 5),
         step_tokens=st.integers(1, 20),
         drafts=st.sampled_from([0, 3]),
+        lookahead=st.integers(0, 1),
         reserve=st.integers(0, 6),
         windows=st.lists(st.sampled_from([0, 0, 1, 3, 6]), min_size=1, max_size=3),
     ),
@@ -260,10 +275,12 @@ def test_a_step_attends_to_no_more_than_its_scratch_space_allows(monkeypatch):
     assert simulation.finished == twins
 
 
-@pytest.mark.parametrize(("gain", "rows"), [(0.3, [1, 1, 1, 1]), (0.5, [4, 1, 1, 1])])
-def test_drafts_get_rows_only_if_the_whole_step_gains(gain, rows):
+@pytest.mark.parametrize(("accepted", "rows"), [(10, [1, 1, 1, 1]), (90, [4, 1, 1, 1])])
+def test_drafts_get_rows_only_if_the_whole_step_gains(accepted, rows):
     simulation, sequences = Simulation(drafts=3), [sequence_of([at], MAX_OUTPUT) for at in range(4)]
-    simulation.gain = lambda sequence: gain * (sequence is sequences[0])
+    simulation.outlook = lambda sequence: Outlook(promising=sequence is sequences[0], certain=0)
+    for _ in range(99):
+        simulation.drafts.record(100, accepted)
     for sequence in sequences:
         simulation.scheduler.add(sequence)
     *_, plan = (simulation.step() for _ in range(3))

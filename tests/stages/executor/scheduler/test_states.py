@@ -39,7 +39,8 @@ class HybridSimulation(Simulation):
 
     def __init__(self, blocks=64, **sizes):
         super().__init__(max(blocks, (MAX_PROMPT + MAX_OUTPUT) // BLOCK + 2 * STATE), **sizes)
-        self.scheduler = Scheduler(HybridCacheManager(self.pool, STATE, BLOCK, CARD), self.limits)
+        kv = HybridCacheManager(self.pool, STATE, BLOCK, CARD, lookahead=self.lookahead)
+        self.scheduler = Scheduler(kv, self.limits, drafts=self.drafts)
         self.states, self.dirty = {}, set(range(self.pool.count))
 
     def forward(self, plan):
@@ -72,6 +73,7 @@ class HybridSimulation(Simulation):
         slots=st.integers(1, 5),
         step_tokens=st.integers(1, 20),
         drafts=st.sampled_from([0, 3]),
+        lookahead=st.integers(0, 1),
         reserve=st.integers(0, 6),
     ),
     st.lists(REQUEST | st.just("step") | st.integers(0, 9), min_size=8, max_size=40),

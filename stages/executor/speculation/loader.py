@@ -1,0 +1,144 @@
+"""Chooses a kind of drafts from the settings and the checkpoint, and loads it."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import msgspec
+
+from tokenbus.infra.errors import StartupError
+from tokenbus.infra.settings import Settings, SpeculativeConfig
+from tokenbus.schemas.model import ModelCard
+from tokenbus.stages.executor.kv_cache.specs import CacheSpec, StateSpec
+from tokenbus.stages.executor.models.decoder import Decoder
+from tokenbus.stages.executor.models.model import HfDefinition, Model
+from tokenbus.stages.executor.models.mtp import MtpHead
+from tokenbus.stages.executor.models.registry import define_decoder
+from tokenbus.stages.executor.scheduler.drafts import DraftPolicy
+from tokenbus.stages.executor.speculation.costs import PassTime
+from tokenbus.stages.executor.speculation.drafter import Drafter
+from tokenbus.stages.executor.speculation.networks import HeadDrafter, ModelDrafter
+from tokenbus.stages.executor.speculation.ngram import NgramDrafter
+from tokenbus.stages.executor.weights import open_weights
+from tokenbus.stages.executor.worker import memory
+from tokenbus.stages.model.checkpoint import fetch, fetch_weights
+from tokenbus.stages.model.vocab import Vocab
+
+LONGEST_PHRASE = 64
+"""The most tokens of a forced phrase that one step takes."""
+
+
+Drafting = tuple[Drafter, DraftPolicy]
+
+
+def most_drafts(policy: DraftPolicy, model: Model, card: ModelCard) -> int:
+    """A forced phrase is drafted whole, unless every recurrent state would have to grow for it."""
+    if card.markers is None or any(isinstance(spec, StateSpec) for spec in model.cache_specs):
+        return policy.most
+    return max(policy.most, min(len(card.markers.force), LONGEST_PHRASE))
+
+
+def check_drafts(settings: Settings, card: ModelCard, folder: Path, model: Decoder | HfDefinition) -> None:
+    """Refuse drafts that do not fit the model, before any weights are downloaded."""
+    if (asked := settings.speculation) is None:
+        return
+    if asked.method == "mtp" and not (isinstance(model, Decoder) and model.mtp_head):
+        raise _unfit(f"tokenbus defines no MTP head for {settings.model}")
+    if asked.method == "draft_model":
+        _define_draft_model(settings, asked, card, folder)
+
+
+def load_drafting(
+    settings: Settings,
+    card: ModelCard,
+    folder: Path,
+    definition: Decoder | HfDefinition,
+    model: Model,
+    progress: Callable[[str], None],
+) -> Drafting | None:
+    """`model` is the `definition`, loaded."""
+    asked = settings.speculation or SpeculativeConfig(method="mtp")
+    most = asked.num_speculative_tokens
+    if isinstance(definition, Decoder):
+        target = PassTime.of(definition.layers, model.shape, model.device)
+    else:
+        target = PassTime(model.device, len(model.cache_specs), definition.parameters)
+
+    if asked.method == "ngram":
+        return NgramDrafter(), DraftPolicy(most, lambda rows, *_: target(rows))
+    if asked.method == "draft_model":
+        draft = _load_draft_model(settings, asked, card, folder, model, progress)
+        own = PassTime.of(draft.layers, draft.shape, draft.device)
+        policy = DraftPolicy(most, lambda rows, passes, each: target(rows) + own(rows) + passes * own(each))
+        return ModelDrafter(draft), policy
+    if asked.method == "mtp" and (head := _load_head(settings, folder, definition)):
+        own = PassTime.of([head.layer], model.shape, model.device)
+        return HeadDrafter(head), DraftPolicy(
+            most, lambda rows, passes, each: target(rows) + passes * own(each)
+        )
+    if asked.method == "mtp" and settings.speculation:
+        raise _unfit(f"The checkpoint of {settings.model} has no MTP head")
+    return None
+
+
+def _load_head(settings: Settings, folder: Path, model: Decoder | HfDefinition) -> MtpHead | None:
+    """The weights say whether there is one: fine-tuning drops the head, and leaves the config as it was."""
+    if not isinstance(model, Decoder) or (head := model.mtp_head) is None:
+        return None
+    weights = open_weights(settings, folder, model.device, model.dtype)
+    if settings.load_format != "dummy" and not head.is_in(weights):
+        return None
+    head.load(model, weights)
+    return head
+
+
+def _define_draft_model(
+    settings: Settings, asked: SpeculativeConfig, card: ModelCard, folder: Path
+) -> tuple[Decoder, Settings, Path]:
+    """Also returns the settings that name it, and its folder."""
+    own = msgspec.structs.replace(settings, model=asked.model, revision=asked.revision)
+    with _about_the_draft_model():
+        own_folder = fetch(own, weights=False)
+        draft = define_decoder(own_folder, card.max_model_len)
+        pieces = [[*filter(None, Vocab.load(one).pieces)] for one in (folder, own_folder)]
+    if pieces[0] != pieces[1]:
+        raise _unfit(f"The draft model {own.model} has another vocabulary than {settings.model}")
+    if not all(isinstance(spec, CacheSpec) for spec in draft.cache_specs):
+        raise _unfit(f"The draft model {own.model} has layers that are not plain attention")
+    return draft, own, own_folder
+
+
+def _load_draft_model(
+    settings: Settings,
+    asked: SpeculativeConfig,
+    card: ModelCard,
+    folder: Path,
+    model: Model,
+    progress: Callable[[str], None],
+) -> Decoder:
+    draft, own, own_folder = _define_draft_model(settings, asked, card, folder)
+    if all(spec.window for spec in model.cache_specs if not isinstance(spec, StateSpec)):
+        raise _unfit(f"A draft model needs the blocks that the sliding windows of {settings.model} free")
+    if model.device.type == "cuda" and not draft.suits_gpu:
+        raise _unfit(f"The draft model {own.model} has widths that are not multiples of 8")
+    with _about_the_draft_model():
+        memory.check_weights_fit(draft, model.dtype, model.device, own)
+        fetch_weights(own, own_folder, progress)
+        progress("loading the draft model")
+        draft.load(
+            open_weights(own, own_folder, model.device, model.dtype), card.max_model_len, lambda _: None
+        )
+    return draft
+
+
+@contextmanager
+def _about_the_draft_model() -> Iterator[None]:
+    try:
+        yield
+    except StartupError as error:
+        problem = str(error).replace("--model", "--speculative-config.model")
+        raise StartupError(f"Cannot use the draft model. {problem}") from None
+
+
+def _unfit(problem: str) -> StartupError:
+    return StartupError(f"{problem}. Change --speculative-config, or leave it out.")
