@@ -322,7 +322,13 @@ FP8 = {
     "fmt": "e4m3",
     "activation_scheme": "dynamic",
     "weight_block_size": [128, 128],
-    "modules_to_not_convert": ["lm_head", "linear_attn.in_proj_a", "linear_attn.in_proj_b", "eh_proj"],
+    "modules_to_not_convert": [
+        "lm_head",
+        "linear_attn.in_proj_a",
+        "linear_attn.in_proj_b",
+        "eh_proj",
+        "weights_proj",
+    ],
 }
 FORMATS = {"fp8": FP8, "bf16": None}
 """The endings of a shape's name, and the `quantization_config` of each."""

@@ -28,6 +28,16 @@ class KVCache(NamedTuple):
     """int32 [slots, blocks a sequence]. Columns that have left the layer's window name any block."""
 
 
+class LatentCache(NamedTuple):
+    """The same for a layer of latent attention, whose heads all share what a token leaves."""
+
+    latents: torch.Tensor
+    """[blocks, block size, rank + rotated lanes]: the latent, and then the rotary key."""
+    index_keys: torch.Tensor
+    """[blocks, block size, size]. The size is 0 in a layer without an indexer."""
+    block_table: torch.Tensor
+
+
 class Scans(NamedTuple):
     """A step as recurrent layers see it: a scan for each sequence. `place_scans` fills in the last two."""
 
@@ -61,6 +71,8 @@ class Layout:
     """Scratch, [decode rows, 2, the most KV heads of any layer]: spans done so far. Zero between kernels."""
     scans: Scans | None = None
     """None without recurrent layers."""
+    handed_on: dict[str, torch.Tensor] = field(default_factory=dict)
+    """What a layer leaves for the step's later layers, by name."""
     _derived: dict[Hashable, Any] = field(default_factory=dict)
 
     @property

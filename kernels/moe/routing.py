@@ -26,6 +26,28 @@ class Groups(NamedTuple):
     picks: int
 
 
+class SigmoidRule(NamedTuple):
+    """Experts are picked by their sigmoid plus a bias, from the best groups. Shares leave the bias out."""
+
+    picks: int
+    groups: int
+    kept_groups: int
+    """A group is judged by the sum of its two best experts."""
+    normalize: bool
+    scale: float
+
+
+@triton.jit
+def _rank_best(scores: tl.tensor, PICKS: tl.constexpr) -> tl.tensor:
+    """Each of the best scores' rank, and PICKS for the others."""
+    index = tl.arange(0, scores.shape[0])
+    ranks = tl.full(scores.shape, PICKS, tl.int32)
+    for rank in tl.static_range(PICKS):
+        best = index == tl.argmax(scores, 0, tie_break_left=True)
+        ranks, scores = tl.where(best, rank, ranks), tl.where(best, -float("inf"), scores)
+    return ranks
+
+
 @triton.jit
 def _route(
     logits: tl.tensor,
@@ -44,10 +66,7 @@ def _route(
     # Even a row of NaN must pick different experts, or it would overflow a group and harm other rows.
     scores = tl.where(expert < EXPERTS, tl.where(scores > -1e38, scores, -1e38), -float("inf"))
     odds = tl.exp(scores - tl.max(scores))
-    ranks = tl.full([BLOCK], PICKS, tl.int32)
-    for rank in tl.static_range(PICKS):
-        best = expert == tl.argmax(scores, 0, tie_break_left=True)
-        ranks, scores = tl.where(best, rank, ranks), tl.where(best, -float("inf"), scores)
+    ranks = _rank_best(scores, PICKS)
     picked = ranks < PICKS
     whole = tl.sum(tl.where(picked, odds, 0.0) if NORMALIZE else odds)
     tl.store(experts + row * PICKS + ranks, tl.where(tl.load(slots + row) >= 0, expert, -1), picked)
@@ -69,6 +88,73 @@ def route(logits: torch.Tensor, slots: torch.Tensor, picks: int, normalize: bool
     routes = Routes(slots.new_empty(rows, picks), logits.new_empty(rows, picks))
     block, chained = triton.next_power_of_2(experts), gpu_of(logits.device).chained
     _route[(rows,)](logits, slots, *routes, experts, picks, normalize, block, num_warps=1, **chained)
+    return routes
+
+
+@triton.jit
+def _route_by_sigmoid(
+    logits: tl.tensor,
+    bias: tl.tensor,
+    slots: tl.tensor,
+    experts: tl.tensor,
+    shares: tl.tensor,
+    PICKS: tl.constexpr,
+    GROUPS: tl.constexpr,
+    KEPT_GROUPS: tl.constexpr,
+    NORMALIZE: tl.constexpr,
+    scale: tl.tensor,
+    EXPERTS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    GROUP_BLOCK: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:
+    row, expert = tl.program_id(0), tl.arange(0, BLOCK)
+    biases = tl.load(bias + expert, expert < EXPERTS, 0.0)
+    follow_previous(CHAINED)
+    odds = tl.sigmoid(tl.load(logits + row * EXPERTS + expert, expert < EXPERTS, 0.0))
+    scores = odds + biases
+    # As in `_route`, even a row of NaN must pick different experts.
+    scores = tl.where(expert < EXPERTS, tl.where(scores > -1e30, scores, -1e30), -float("inf"))
+    if KEPT_GROUPS < GROUPS:
+        belongs = tl.arange(0, GROUP_BLOCK)[:, None] == expert[None, :] // (EXPERTS // GROUPS)
+        members = tl.where(belongs, scores[None, :], -float("inf"))
+        best, leader = tl.max(members, 1, return_indices=True)
+        second = tl.max(tl.where(expert[None, :] == leader[:, None], -float("inf"), members), 1)
+        kept = _rank_best(best + second, KEPT_GROUPS) < KEPT_GROUPS
+        scores = tl.max(tl.where(kept[:, None], members, -float("inf")), 0)
+    ranks = _rank_best(scores, PICKS)
+    picked = ranks < PICKS
+    if NORMALIZE:
+        odds /= tl.sum(tl.where(picked, odds, 0.0)) + 1e-20
+    tl.store(experts + row * PICKS + ranks, tl.where(tl.load(slots + row) >= 0, expert, -1), picked)
+    tl.store(shares + row * PICKS + ranks, odds * scale, picked)
+
+
+def _route_by_sigmoid_ref(
+    logits: torch.Tensor, bias: torch.Tensor, slots: torch.Tensor, rule: SigmoidRule
+) -> Routes:
+    odds = logits.sigmoid()
+    scores = odds + bias
+    if rule.kept_groups < rule.groups:
+        members = scores.view(len(scores), rule.groups, -1)
+        order = members.topk(2).values.sum(2).argsort(dim=1, descending=True, stable=True)
+        members[torch.arange(len(scores))[:, None], order[:, rule.kept_groups :]] = -torch.inf
+    experts = scores.argsort(dim=1, descending=True, stable=True)[:, : rule.picks]
+    shares = odds.gather(1, experts)
+    if rule.normalize:
+        shares /= shares.sum(1, keepdim=True) + 1e-20
+    return Routes(experts.int().masked_fill(slots[:, None] < 0, -1).contiguous(), shares * rule.scale)
+
+
+@with_reference(_route_by_sigmoid_ref)
+def route_by_sigmoid(
+    logits: torch.Tensor, bias: torch.Tensor, slots: torch.Tensor, rule: SigmoidRule
+) -> Routes:
+    """A group must have two experts or more, and the kept groups enough for the picks."""
+    rows, experts = logits.shape
+    routes = Routes(slots.new_empty(rows, rule.picks), logits.new_empty(rows, rule.picks))
+    blocks, chained = map(triton.next_power_of_2, (experts, rule.groups)), gpu_of(logits.device).chained
+    _route_by_sigmoid[(rows,)](logits, bias, slots, *routes, *rule, experts, *blocks, num_warps=1, **chained)
     return routes
 
 

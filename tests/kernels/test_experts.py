@@ -10,7 +10,7 @@ from tests.kernels.test_scaled_matmul import random_blocks
 from tokenbus.kernels.gemm.matmul import Epilogue
 from tokenbus.kernels.moe.grouped_matmul import grouped_matmul
 from tokenbus.kernels.moe.reorder import reorder_inputs
-from tokenbus.kernels.moe.routing import combine, group, route
+from tokenbus.kernels.moe.routing import SigmoidRule, combine, group, route, route_by_sigmoid
 
 
 def slots_of(rows, padding, device):
@@ -41,6 +41,19 @@ def test_routing_matches_its_reference_and_the_lower_expert_wins_a_tie(experts, 
     torch.testing.assert_close(ours, exact)
     assert ours.experts[0].tolist() == sorted(range(experts), key=lambda one: -logits[0, one])[:picks]
     assert (ours.experts[-2:] == -1).all()
+
+
+@pytest.mark.parametrize(
+    ("experts", "rule"),
+    [(256, (8, 8, 4, True, 2.5)), (64, (4, 1, 1, True, 1.8)), (9, (3, 3, 2, False, 1.0))],
+)
+def test_routing_by_sigmoid_matches_its_reference(experts, rule, device):
+    logits, slots = torch.randn(9, experts, device=device), slots_of(9, 2, device)
+    bias, rule = torch.randn(experts, device=device) / 4 - 1, SigmoidRule(*rule)
+    ours = route_by_sigmoid.kernel(logits, bias, slots, rule)
+    torch.testing.assert_close(ours, route_by_sigmoid.reference(logits, bias, slots, rule))
+    broken = route_by_sigmoid.kernel(logits * torch.nan, bias, slots, rule)
+    assert broken.experts[0].tolist() == list(range(rule.picks))
 
 
 @pytest.mark.filterwarnings("ignore:invalid value")

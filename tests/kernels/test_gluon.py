@@ -22,12 +22,15 @@ def test_the_kernels_compile_for_hopper_and_fit_in_its_shared_memory(device):
     )
     assert done.returncode == 0, done.stderr
     sizes = dict(line.split() for line in done.stdout.splitlines())
-    assert {"_scaled_matmul", "_int4_matmul", "_hopper_decode", "_hopper_prefill"} <= sizes.keys()
+    assert {"_scaled_matmul", "_int4_matmul", "_hopper_decode", "_hopper_prefill", "hopper_attend"} <= set(
+        sizes
+    )
 
 
 def launch_each():
     from tests.kernels.test_attention import Rig
     from tests.kernels.test_four_bit import random_four_bit
+    from tests.kernels.test_latent import LatentRig
     from tests.kernels.test_scaled_matmul import random_blocks
     from tokenbus.kernels.attention.paged import attention
     from tokenbus.kernels.gemm.int4_matmul import int4_matmul
@@ -48,6 +51,8 @@ def launch_each():
         int4_matmul.kernel(x, weight, x, None, Epilogue.ADD)
     rig = Rig(4, 1, 64, 64, "cpu", torch.bfloat16)
     attention.kernel(rig.qkv(3), rig.cache, rig.layout([(0, 5)], [(1, 0, 2)]), 0)
+    latents = LatentRig(20, 512, 64, 64, "cpu", torch.bfloat16, longest=64)
+    latents.attend(latents.queries(3), latents.layout([(0, 5)], [(1, 0, 2)]))
 
 
 if __name__ == "__main__":

@@ -19,9 +19,19 @@ class CacheSpec(NamedTuple):
     head_size: int
     window: int = 0
     """How many tokens the layer attends to, the current one included. 0 is all."""
+    rotary_size: int = 0
+    """Only in latent attention. Its one head is key and value at once, and the key has these lanes too."""
+    index_size: int = 0
+    """Of the key that a layer's indexer keeps."""
+
+    @property
+    def is_latent(self) -> bool:
+        return self.rotary_size > 0
 
     @property
     def values_per_token(self) -> int:
+        if self.is_latent:
+            return self.head_size + self.rotary_size + self.index_size
         return 2 * self.kv_heads * self.head_size
 
 
@@ -77,7 +87,9 @@ class CacheGroups:
 
     @property
     def values_per_token(self) -> int:
-        """In a block."""
+        """In a block. Latent layers form one group, so each takes only what it needs."""
+        if self.specs[0].is_latent:
+            return sum(spec.values_per_token for spec in self.specs)
         return self.layers_per_group * self.room
 
     def most_blocks(self, length: int, block_size: int, step_tokens: int) -> int:

@@ -61,11 +61,18 @@ class Linear:
 
 class GatedMlp:
     def __init__(
-        self, hidden: int, width: int, *, bias: bool = False, activation: Epilogue = Epilogue.SWIGLU
+        self,
+        hidden: int,
+        width: int,
+        *,
+        bias: bool = False,
+        activation: Epilogue = Epilogue.SWIGLU,
+        module: str = "mlp",
     ) -> None:
         self.activation = activation
-        self.gate_up = Linear(hidden, {"mlp.gate_proj": width, "mlp.up_proj": width}, bias, interleaved=True)
-        self.down = Linear(width, {"mlp.down_proj": hidden}, bias)
+        halves = {f"{module}.{half}_proj": width for half in ("gate", "up")}
+        self.gate_up = Linear(hidden, halves, bias, interleaved=True)
+        self.down = Linear(width, {f"{module}.down_proj": hidden}, bias)
         self.width = self.activations = width
         self.parameters = self.gate_up.parameters + self.down.parameters
 

@@ -5,7 +5,7 @@ import torch
 from tokenbus.infra.errors import StartupError
 from tokenbus.kernels.gates import add_gated
 from tokenbus.kernels.gemm.matmul import Epilogue, matmul
-from tokenbus.kernels.moe.routing import Routes, combine, group, route
+from tokenbus.kernels.moe.routing import Routes, SigmoidRule, combine, group, route, route_by_sigmoid
 from tokenbus.stages.executor.layers.linear import GatedMlp, Linear
 from tokenbus.stages.executor.layers.quantization import WeightLoader
 
@@ -61,6 +61,29 @@ class Router:
     def __call__(self, x: torch.Tensor, slots: torch.Tensor) -> Routes:
         """Rows that are padding go to no expert, so they cause no weights to be read."""
         return route(self.logits(x), slots, self.top_k, self.renormalize)
+
+
+class SigmoidRouter(Router):
+    """Picks by each expert's sigmoid, plus a bias that training set so as to even out the experts' loads."""
+
+    def __init__(self, hidden: int, count: int, rule: SigmoidRule) -> None:
+        super().__init__(hidden, count, rule.picks)
+        size, rest = divmod(count, rule.groups)
+        if rule.kept_groups < rule.groups and (rest or size < 2 or size * rule.kept_groups < rule.picks):
+            raise StartupError(
+                f"config.json picks {rule.picks} of {count} experts from {rule.kept_groups} of {rule.groups} "
+                "groups. Correct it."
+            )
+        self._rule = rule
+
+    def load(self, loader: WeightLoader, prefix: str) -> None:
+        super().load(loader, prefix)
+        name = f"{prefix}.{self._module}.e_score_correction_bias"
+        # In 16 bits it would pick other experts. A random one would crowd the rows onto a few.
+        self._correction = loader.weights.stored(name, self.count).float() * loader.weights.has(name)
+
+    def __call__(self, x: torch.Tensor, slots: torch.Tensor) -> Routes:
+        return route_by_sigmoid(self.logits(x), self._correction, slots, self._rule)
 
 
 class Experts:

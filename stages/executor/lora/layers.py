@@ -22,6 +22,8 @@ from tokenbus.kernels.gemm.lora import (
     tile_shape,
 )
 from tokenbus.kernels.gemm.matmul import Epilogue
+from tokenbus.kernels.latent.head_matmul import add_head_update
+from tokenbus.stages.executor.layers.latent import LatentUp
 from tokenbus.stages.executor.layers.linear import Linear
 from tokenbus.stages.executor.lora.cache import AdapterCache
 from tokenbus.stages.executor.lora.peft import AdapterWeights, Factors, sites_of
@@ -52,7 +54,8 @@ class LoraLayers:
             self._sites[key] = Factors(a, b)
             for index, owner in enumerate(owners.values()):
                 update = Update(a[:, index], b[:, index], sizes)
-                setattr(owner, name, AdaptedLinear(getattr(owner, name), update, self))
+                adapted = AdaptedLatentUp if isinstance(site, LatentUp) else AdaptedLinear
+                setattr(owner, name, adapted(getattr(owner, name), update, self))
 
     def admit(self, slot: int, lora_slot: int, adapter: AdapterWeights | None) -> None:
         self._lora_slot_of[slot] = lora_slot if adapter else BASE
@@ -113,3 +116,27 @@ class AdaptedLinear(Linear):
         super().add_to(residual, x)
         if groups := self._loras.groups:
             add_update(x, self._update, groups, residual)
+
+
+class AdaptedLatentUp(LatentUp):
+    """The cache holds latents from before this projection, so the update is absorbed like the weight."""
+
+    def __init__(self, base: LatentUp, update: Update, loras: LoraLayers) -> None:
+        super().__init__(base.inputs, base.heads, base.key_size, base.value_size)
+        self._base, self._loras = base, loras
+        self._a = update.a.expand(-1, base.heads, -1, -1)
+        self._key_b, self._value_b = torch.unflatten(update.b, 1, (base.heads, -1)).tensor_split(
+            [base.key_size], 2
+        )
+
+    def absorb(self, queries: torch.Tensor) -> torch.Tensor:
+        out = self._base.absorb(queries)
+        if groups := self._loras.groups:
+            add_head_update(queries, self._key_b.mT, self._a.mT, groups, out)
+        return out
+
+    def expand(self, latents: torch.Tensor) -> torch.Tensor:
+        out = self._base.expand(latents)
+        if groups := self._loras.groups:
+            add_head_update(latents, self._a, self._value_b, groups, out)
+        return out

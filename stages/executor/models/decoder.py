@@ -16,6 +16,7 @@ from tokenbus.kernels.norm import rms_norm
 from tokenbus.stages.executor.kv_cache.specs import CacheSpec, StateSpec
 from tokenbus.stages.executor.layers.attention import Attention, rope_angles
 from tokenbus.stages.executor.layers.delta import GatedDeltaNet
+from tokenbus.stages.executor.layers.latent import LatentAttention
 from tokenbus.stages.executor.layers.linear import GatedMlp
 from tokenbus.stages.executor.layers.moe import Experts
 from tokenbus.stages.executor.layers.norm import read_norm
@@ -36,7 +37,7 @@ class DecoderLayer:
     def __init__(
         self,
         config: Any,
-        attention: Attention | GatedDeltaNet,
+        attention: Attention | LatentAttention | GatedDeltaNet,
         mlp: GatedMlp | Experts,
         *,
         zero_centered: bool = False,

@@ -8,7 +8,8 @@ from tokenbus.infra.errors import StartupError
 from tokenbus.infra.settings import Settings
 from tokenbus.stages.executor.layers.attention import ROPE_TYPES, rope_of
 from tokenbus.stages.executor.layers.delta import GATE_PROJECTIONS
-from tokenbus.stages.executor.models import gemma4, gpt_oss, llama, mistral, qwen, qwen3_5
+from tokenbus.stages.executor.layers.latent import INDEX_PROJECTIONS
+from tokenbus.stages.executor.models import gemma4, glm, gpt_oss, llama, mistral, qwen, qwen3_5
 from tokenbus.stages.executor.models.decoder import Decoder, DecoderLayer, Storage
 from tokenbus.stages.executor.models.model import HfDefinition, NotDefinedHere, require
 from tokenbus.stages.executor.models.mtp import MtpHead
@@ -17,8 +18,12 @@ from tokenbus.stages.executor.weights import read_hf_config
 from tokenbus.stages.model.files import read_json
 
 FAMILIES: dict[str, Callable[[Any, int], DecoderLayer]] = {
+    "DeepseekV3ForCausalLM": glm.deepseek_v3,
+    "DeepseekV32ForCausalLM": glm.deepseek_v32,
     "Gemma4ForCausalLM": gemma4.gemma4,
     "Gemma4UnifiedForCausalLM": gemma4.gemma4,
+    "Glm4MoeLiteForCausalLM": glm.deepseek_v3,
+    "GlmMoeDsaForCausalLM": glm.glm5,
     "GptOssForCausalLM": gpt_oss.gpt_oss,
     "LlamaForCausalLM": llama.llama,
     "MistralForCausalLM": mistral.mistral,
@@ -79,7 +84,7 @@ def define_decoder(folder: Path, max_model_len: int, *, fp8: bool = False) -> De
     family = next(iter(raw.get("architectures") or []), None) or raw.get("model_type", "unnamed")
     if family not in (defined := [*FAMILIES, *TEXT_MODELS, *TEXT_ONLY]):
         raise NotDefinedHere(f"tokenbus does not define {family}, only {', '.join(defined)}.")
-    rounding = Quantization.at_load(skipped=GATE_PROJECTIONS) if fp8 else None
+    rounding = Quantization.at_load(skipped=GATE_PROJECTIONS + INDEX_PROJECTIONS) if fp8 else None
     quantization = read_quantization(raw) or rounding
     config = read_hf_config(folder)
     whole = config

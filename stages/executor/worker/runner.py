@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from tokenbus.kernels.delta.state import StateCache
-from tokenbus.kernels.layout import KVCache
+from tokenbus.kernels.layout import KVCache, LatentCache
 from tokenbus.kernels.lengths import place_rows
 from tokenbus.stages.executor.kv_cache.specs import CacheGroups, CacheSpec, StateSpec
 from tokenbus.stages.executor.lora.layers import LoraLayers
@@ -74,7 +74,7 @@ class Runner:
             if self.groups.states
             else None
         )
-        self.caches: list[KVCache | StateCache] = []
+        self.caches: list[KVCache | LatentCache | StateCache] = []
         """The model's layers', and then the drafter's."""
         block_pages = self.states.block_pages if self.states else self.groups.packs
         self.inputs = StepInputs(
@@ -98,6 +98,16 @@ class Runner:
             ]
             return
         block_size, tables = self.limits.block_size, list(self.inputs.block_tables)
+        if groups.specs[0].is_latent:
+
+            def pages(width: int) -> torch.Tensor:
+                return zeros((blocks, block_size, width), self.cache_dtype, model.device)
+
+            self.caches = [
+                LatentCache(pages(spec.head_size + spec.rotary_size), pages(spec.index_size), tables[0])
+                for spec in groups.specs
+            ]
+            return
         size = (2, blocks * block_size * groups.room // 2)
         pools = [zeros(size, self.cache_dtype, model.device) for _ in range(groups.layers_per_group)]
         self.caches = []

@@ -72,7 +72,8 @@ MODELS = {
 def test_logprobs_match_transformers(name, tmp_path):
     family, changes = MODELS[name]
     reference = save_model(tmp_path, family, **changes)
-    assert worst_error(make_engine(tmp_path, **EXACT), reference) < 2e-4
+    impl = "transformers" if family == "DeepseekV3" else "auto"  # It stands for those that we do not define.
+    assert worst_error(make_engine(tmp_path, model_impl=impl, **EXACT), reference) < 2e-4
 
 
 @pytest.mark.skipif(DEVICE == "cuda", reason="every other test runs the kernels there")
