@@ -1,14 +1,16 @@
-"""Counts the distinct experts that a decode step reads, and gives the roofline that follows on an H100.
+"""Times a mixture of experts in this process, beside its roofline on an H100.
 
     python benchmarks/make_model.py qwen3-30b-a3b models/qwen3-30b-a3b
-    python benchmarks/experts.py models/qwen3-30b-a3b solo chat [--quantization fp8]
+    python benchmarks/experts.py models/qwen3-30b-a3b solo think prefill [--quantization fp8]
 
-Each layer leaves its groups' sizes on the device. They are summed there and read once, at the end. The
-roofline is that of docs/performance.md: prefill arithmetic, plus decode traffic for weights and KV cache.
+The roofline is that of docs/performance.md: prefill arithmetic, twice as fast in FP8, plus decode traffic for
+weights and KV cache. It depends on how many distinct experts a step reads. So each layer leaves its groups'
+sizes on the device, where they are collected and read once, at the end. Each stream makes one request.
 """
 
 import argparse
 from dataclasses import replace
+from enum import Enum
 from pathlib import Path
 from unittest import mock
 
@@ -18,6 +20,7 @@ from timing import BYTES_A_SECOND, FLOPS
 
 from tokenbus.cli.bench.workloads import WORKLOADS
 from tokenbus.infra.settings import Settings
+from tokenbus.stages.executor.kv_cache.specs import CacheSpec
 from tokenbus.stages.executor.layers.moe import Experts
 from tokenbus.stages.executor.loader import load_engine
 from tokenbus.stages.executor.worker.runner import Runner
@@ -30,36 +33,76 @@ def experts_of(model):
 
 
 def count_experts(engine, card, workload):
-    """The model, and the mean over its layers and over the steps in which every stream decodes."""
-    forward, seen, models = Runner.forward, [], set()
+    """The seconds, and the mean over the layers and over the steps in which every stream decodes, if any."""
+    forward, seen = Runner.forward, []
+    counts = [experts.counts for experts in experts_of(engine.worker.runner.model)]
 
     def counted(runner, plan, *rest):
         launched = forward(runner, plan, *rest)
         if len(plan.decodes) == workload.streams and not plan.prefills:
-            counts = torch.stack([experts.counts for experts in experts_of(runner.model)])
-            seen.append((counts > 0).sum(1))
-            models.add(runner.model)
+            seen.append(torch.stack(counts))
         return launched
 
     with mock.patch.object(Runner, "forward", counted):
-        drive(engine, card, replace(workload, requests=workload.streams))
-    return models.pop(), torch.stack(seen).float().mean().item()
+        seconds, _ = drive(engine, card, workload)
+    return seconds, (torch.stack(seen) > 0).sum(2).float().mean().item() if seen else None
 
 
-def roofline(model, workload, distinct):
-    """Output tokens a second, with 16-bit activations."""
-    shape, layers, mixture = model.shape, model.layers, experts_of(model)[0]
-    one_a_layer = sum(experts.parameters // experts.count for experts in experts_of(model))
-    shared = model.projection_parameters - mixture.count * one_a_layer
-    prompt, output = workload.prompt_tokens, workload.output_tokens
-    attention = 2 * prompt * len(layers) * shape.heads * shape.head_size
-    prefill = workload.streams * prompt * (2 * (shared + mixture.top_k * one_a_layer) + attention)
-    weights = (shared + distinct * one_a_layer) * (1 + 2 / 128 if model.storage.quantization else 2)
-    cache = (
-        workload.streams * (prompt + output / 2) * sum(spec.values_per_token for spec in model.cache_specs)
+def tensors_in(part):
+    if isinstance(part, torch.Tensor):
+        yield part
+    elif isinstance(part, tuple | list) or type(part).__module__.startswith("tokenbus"):
+        for inner in part if isinstance(part, tuple | list) else vars(part).values():
+            yield from () if isinstance(inner, Enum) else tensors_in(inner)
+
+
+def bytes_in(part):
+    """Of its weights as they are held, so in any format."""
+    return sum({tensor.data_ptr(): tensor.nbytes for tensor in tensors_in(part)}.values())
+
+
+def mean_keys(first, last, most):
+    """How many positions the tokens of a range attend to, on average."""
+    return torch.arange(first + 1, last + 1).clamp(max=most or last).double().mean().item()
+
+
+def attention_costs(model, workload):
+    """A prompt token's operations, and the cached values that an output token reads."""
+    prompt, end = workload.prompt_tokens, workload.prompt_tokens + workload.output_tokens
+    operations = values = chosen = 0
+    for attention in (layer.attention for layer in model.layers):
+        spec = attention.cache_spec
+        if not isinstance(spec, CacheSpec):
+            continue
+        if spec.index_size:
+            chosen = attention.top_k
+            operations += 2 * attention.index_queries.width * mean_keys(0, prompt, 0)
+            values += spec.index_size * mean_keys(prompt, end, 0)
+        lanes, most = 2 * model.shape.heads * spec.head_size, spec.window or chosen
+        if spec.is_latent:  # The floor is that of expanded keys and values, which take less arithmetic.
+            lanes = attention.up.width + model.shape.heads * spec.rotary_size
+        operations += 2 * lanes * mean_keys(0, prompt, most)
+        values += (spec.values_per_token - spec.index_size) * mean_keys(prompt, end, most)
+    return operations, values
+
+
+def least_seconds(model, workload, distinct):
+    """For one request of every stream, with 16-bit activations and cache."""
+    shape, mixtures = model.shape, experts_of(model)
+    count, top_k, quantization = mixtures[0].count, mixtures[0].top_k, model.storage.quantization
+    unused = sum(3 * (count - top_k) * one.hidden * one.width for one in mixtures)
+    unread = bytes_in([(one.gate_up, one.down) for one in mixtures]) * (1 - distinct / count)
+    operations, values = attention_costs(model, workload)
+    operations += (1 if quantization and quantization.has_fp8_blocks else 2) * (
+        model.projection_parameters - unused
     )
-    step = weights + 2 * (shape.vocab_size * shape.hidden_size + cache)
-    return workload.streams * output / (prefill / FLOPS + output * step / BYTES_A_SECOND)
+    step = (
+        bytes_in(model.layers)
+        - unread
+        + 2 * (shape.vocab_size * shape.hidden_size + workload.streams * values)
+    )
+    prefill = workload.streams * workload.prompt_tokens * operations
+    return prefill / FLOPS + workload.output_tokens * step / BYTES_A_SECOND
 
 
 def main():
@@ -73,14 +116,19 @@ def main():
     vocab = Vocab.load(folder)
     card = load_card(settings, folder, vocab)
     engine = load_engine(settings, card, folder, vocab, name="experts", progress=lambda _: None)
+    model = engine.worker.runner.model
     for name in arguments.workloads:
-        workload = WORKLOADS[name]
-        model, distinct = count_experts(engine, card, workload)
-        mixture = experts_of(model)[0]
+        workload = replace(WORKLOADS[name], requests=WORKLOADS[name].streams)
+        (seconds, distinct), mixture = count_experts(engine, card, workload), experts_of(model)[0]
         even = mixture.count * (1 - (1 - mixture.top_k / mixture.count) ** workload.streams)
+        least = least_seconds(model, workload, distinct := distinct or even)
+        kind = "prompt" if name == "prefill" else "output"
+        tokens = workload.streams * getattr(workload, f"{kind}_tokens")
         print(
             f"{name}: a layer reads {distinct:.1f} of {mixture.count} experts a step ({even:.1f} if picks "
-            f"were uniform); roofline {roofline(model, workload, distinct):.0f} output tokens a second"
+            f"were uniform); {tokens / seconds:.0f} {kind} tokens a second, or {least / seconds:.0%} of "
+            f"the roofline of {tokens / least:.0f}",
+            flush=True,
         )
 
 
