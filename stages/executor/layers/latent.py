@@ -89,6 +89,16 @@ class LatentAttention:
             weights.get(f"{module}.q_a_layernorm.weight", self.query_up.inputs) if self.query_up else None
         )
 
+    def store(self, x: torch.Tensor, cache: LatentCache, layout: Layout, angles: torch.Tensor) -> None:
+        """Only write what the rows leave in the cache."""
+        self._store_latents(x, cache, layout, angles)
+
+    def _store_latents(
+        self, x: torch.Tensor, cache: LatentCache, layout: Layout, angles: torch.Tensor
+    ) -> torch.Tensor:
+        rope = Rope(angles, self._interleaved)
+        return store_latents(self.down(x), cache, layout, rope, self._latent_norm, self._query_norm)
+
     def add_to(
         self,
         residual: torch.Tensor,
@@ -97,8 +107,7 @@ class LatentAttention:
         layout: Layout,
         angles: torch.Tensor,
     ) -> None:
-        rope = Rope(angles, self._interleaved)
-        query = store_latents(self.down(x), cache, layout, rope, self._latent_norm, self._query_norm)
+        query, rope = self._store_latents(x, cache, layout, angles), Rope(angles, self._interleaved)
         chosen = self._choose(x, query, cache, layout, angles)
         heads = (self.query_up(query) if self.query_up else query).view(len(x), self.up.heads, -1)
         plain, rotary = heads.tensor_split([self.up.key_size], 2)
@@ -132,12 +141,21 @@ class IndexedLatentAttention(LatentAttention):
         names = (f"{prefix}.self_attn.indexer.k_norm.{part}" for part in LayerNorm._fields)
         self._key_norm = LayerNorm(*(loader.weights.get(name, self.cache_spec.index_size) for name in names))
 
+    def store(self, x: torch.Tensor, cache: LatentCache, layout: Layout, angles: torch.Tensor) -> None:
+        super().store(x, cache, layout, angles)
+        self._store_keys(x, cache, layout, Rope(angles, self._index_interleaved))
+
+    def _store_keys(self, x: torch.Tensor, cache: LatentCache, layout: Layout, rope: Rope) -> torch.Tensor:
+        """Returns the weights of the indexer's heads, which the same product gives."""
+        keys, weights = self.index_keys(x).tensor_split([self.cache_spec.index_size], 1)
+        store_index_keys(keys, cache, layout, rope, self._key_norm)
+        return weights
+
     def _choose(
         self, x: torch.Tensor, query: torch.Tensor, cache: LatentCache, layout: Layout, angles: torch.Tensor
     ) -> torch.Tensor:
-        rope, size = Rope(angles, self._index_interleaved), self.cache_spec.index_size
-        keys, weights = self.index_keys(x).tensor_split([size], 1)
-        store_index_keys(keys, cache, layout, rope, self._key_norm)
-        queries = self.index_queries(query).view(len(x), -1, size)
+        rope = Rope(angles, self._index_interleaved)
+        weights = self._store_keys(x, cache, layout, rope)
+        queries = self.index_queries(query).view(*weights.shape, -1)
         layout.handed_on[_CHOSEN] = choose_keys(queries, weights, cache, layout, rope, self.top_k)
         return layout.handed_on[_CHOSEN]

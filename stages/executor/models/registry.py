@@ -1,6 +1,7 @@
 """Chooses a model's definition: ours where we have one, and else transformers'. This needs no weights."""
 
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -37,6 +38,10 @@ FAMILIES: dict[str, Callable[[Any, int], DecoderLayer]] = {
 }
 """For each architecture, what makes a layer from transformers' config and the layer's index."""
 MTP_HEADS: dict[str, Callable[[Any], MtpHead]] = {
+    "DeepseekV3ForCausalLM": partial(glm.mtp_head, glm.deepseek_v3),
+    "DeepseekV32ForCausalLM": partial(glm.mtp_head, glm.deepseek_v32),
+    "Glm4MoeLiteForCausalLM": partial(glm.mtp_head, glm.deepseek_v3),
+    "GlmMoeDsaForCausalLM": partial(glm.mtp_head, glm.glm5),
     "Qwen3_5ForCausalLM": qwen3_5.mtp_head,
     "Qwen3_5MoeForCausalLM": qwen3_5.mtp_head,
 }

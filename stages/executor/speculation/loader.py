@@ -103,7 +103,7 @@ def _define_draft_model(
         pieces = [[*filter(None, Vocab.load(one).pieces)] for one in (folder, own_folder)]
     if pieces[0] != pieces[1]:
         raise _unfit(f"The draft model {own.model} has another vocabulary than {settings.model}")
-    if not all(isinstance(spec, CacheSpec) for spec in draft.cache_specs):
+    if not all(isinstance(spec, CacheSpec) and not spec.is_latent for spec in draft.cache_specs):
         raise _unfit(f"The draft model {own.model} has layers that are not plain attention")
     return draft, own, own_folder
 
