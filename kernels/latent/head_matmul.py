@@ -83,17 +83,17 @@ def _add_head_update(
     place = tl.load(tile).to(tl.int64)
     if place >= 0:
         row, rank = tl.load(tile + 1 + tl.arange(0, M)).to(tl.int64)[:, None], tl.arange(0, RANK)[:, None]
-        x += row * x_strides[0] + head * x_strides[1]
-        a += place * a_strides[0] + head * a_strides[1] + rank * a_strides[2]
-        b += place * b_strides[0] + head * b_strides[1] + rank * b_strides[3]
+        inputs = x + row * x_strides[0] + head * x_strides[1]
+        a_rows = a + place * a_strides[0] + head * a_strides[1] + rank * a_strides[2]
+        b_rows = b + place * b_strides[0] + head * b_strides[1] + rank * b_strides[3]
         shrunk = tl.zeros([M, RANK], tl.float32)
         for first in range(0, DEPTH, STEP):
             k = first + tl.arange(0, STEP)[None, :]
-            left = tl.load(x + k, (row >= 0) & (k < DEPTH), 0.0)
-            shrunk = tl.dot(left, tl.load(a + k * a_strides[3], k < DEPTH, 0.0).T, shrunk, "ieee")
+            left = tl.load(inputs + k, (row >= 0) & (k < DEPTH), 0.0)
+            shrunk = tl.dot(left, tl.load(a_rows + k * a_strides[3], k < DEPTH, 0.0).T, shrunk, "ieee")
         for first in range(0, COLUMNS, STEP):
             column = first + tl.arange(0, STEP)[None, :]
-            right = tl.load(b + column * b_strides[2], column < COLUMNS, 0.0)
+            right = tl.load(b_rows + column * b_strides[2], column < COLUMNS, 0.0)
             target = out + (row * tl.num_programs(1) + head) * COLUMNS + column
             inside = (row >= 0) & (column < COLUMNS)
             base = tl.load(target, inside, 0.0).to(tl.float32)

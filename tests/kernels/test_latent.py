@@ -1,12 +1,15 @@
 """Latent attention and its indexer against their references, and decode against prefill."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
 from tests.kernels.test_attention import LONGEST, SLOTS, Rig
 from tests.kernels.test_layers import assert_close
+from tokenbus.kernels.backend import gpu_of
 from tokenbus.kernels.gemm.lora import Groups, group_rows
-from tokenbus.kernels.latent import indexer
+from tokenbus.kernels.latent import attention, indexer
 from tokenbus.kernels.latent.attention import Queries, latent_attention
 from tokenbus.kernels.latent.head_matmul import add_head_update, head_matmul
 from tokenbus.kernels.latent.indexer import choose_keys
@@ -146,7 +149,12 @@ def test_a_row_of_nan_still_chooses_its_own_positions(device, half):
     ("heads", "count", "page", "cache_dtype"),
     [(20, 0, 64, None), (20, 0, 16, FP8), (128, 0, 64, None), (64, 2048, 64, None), (64, 2048, 64, FP8)],
 )
-def test_a_token_gets_the_same_bits_from_decode_and_from_any_chunk(heads, count, page, cache_dtype, gpu):
+@pytest.mark.parametrize("portable", [False, True], ids=["native", "portable"])
+def test_a_token_gets_the_same_bits_from_decode_and_from_any_chunk(
+    portable, heads, count, page, cache_dtype, gpu, monkeypatch
+):
+    if portable:
+        monkeypatch.setattr(attention, "gpu_of", lambda device: replace(gpu_of(device), runs_gluon=False))
     length = 3200
     rig = LatentRig(heads, 512, 64, page, gpu, torch.bfloat16, cache_dtype, index_size=128, longest=length)
     queries, index_queries, weights = rig.queries(length), rig.random(length, 32, 128), rig.random(length, 32)

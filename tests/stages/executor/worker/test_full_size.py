@@ -9,15 +9,26 @@ from tokenbus.schemas.params import LogprobParams
 pytestmark = pytest.mark.skipif(DEVICE != "cuda", reason="needs a GPU")
 VOCAB = 151_936
 SIZES = {"max_model_len": 4096, "block_size": 64, "max_num_seqs": 256, "num_gpu_blocks_override": 4096}
+LATENT = {
+    "num_attention_heads": 20,
+    "num_key_value_heads": 20,
+    "q_lora_rank": 768,
+    "mlp_layer_types": ["dense"] * 3 + ["sparse"],
+    "n_routed_experts": 16,
+    "moe_intermediate_size": 512,
+}
+"""The sizes of latents and of the indexer are transformers' defaults, which are the published ones."""
 
 
-@pytest.fixture(scope="module", params=["Qwen3", "Qwen3_5Text"])
+@pytest.fixture(scope="module", params=["Qwen3", "Qwen3_5Text", "Glm4MoeLite", "GlmMoeDsa"])
 def model(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("model")
     widths = {"vocab_size": VOCAB, "hidden_size": 1024, "intermediate_size": 3072, "head_dim": 128}
     heads = {"num_attention_heads": 16, "num_key_value_heads": 8}
     more = {"num_hidden_layers": 4, "max_position_embeddings": 4096, "tie_word_embeddings": True}
-    if request.param != "Qwen3":
+    if request.param.startswith("Glm"):
+        heads, widths["head_dim"] = LATENT, 64
+    elif request.param != "Qwen3":
         widths["head_dim"], heads["linear_num_key_heads"], heads["linear_num_value_heads"] = 256, 4, 12
     return folder, save_model(folder, request.param, **widths, **heads, **more).to(DEVICE)
 
