@@ -60,7 +60,13 @@ def show_trace(history: History, *, every_row: bool, as_json: bool) -> None:
     lines = [*_heading(history, timeline), Text(), *_waterfall(timeline)]
     if any(history.logs.values()):
         for index, rid in enumerate(history.record.sample_ids()):
-            lines += [Text(), plain(f"sample {index}", "bold"), *table.lines(rid, timeline, every_row)]
+            pace = table.tokens_per_step(rid)
+            drafted = f", {pace:.2f} tokens a step" if pace and pace > 1 else ""
+            lines += [
+                Text(),
+                plain(f"sample {index}{drafted}", "bold"),
+                *table.lines(rid, timeline, every_row),
+            ]
     console = terminal()
     for line in lines:
         console.print(line, soft_wrap=True)
@@ -75,6 +81,7 @@ def _document(history: History, timeline: Timeline, table: "RowTable") -> dict[s
             "text": "".join(row.text for row in table.sent[rid].rows),
             "finish": table.sent[rid].finish,
             "tokens": table.tokens(rid),
+            "tokens_per_step": table.tokens_per_step(rid),
         }
         for index, rid in enumerate(history.record.sample_ids())
     ]
@@ -207,6 +214,11 @@ class RowTable:
 
     def tokens(self, rid: str) -> list[Token]:
         return tokens_of(self._history, rid, self.sent[rid])
+
+    def tokens_per_step(self, rid: str) -> float | None:
+        """Each step of a sample makes one row of the sampled log."""
+        rows = [item for item in self._items[SAMPLED.name, rid] if isinstance(item, Row) and item.token_ids]
+        return sum(len(row.token_ids) for row in rows) / len(rows) if rows else None
 
     def lines(self, rid: str, timeline: Timeline, every_row: bool) -> Iterator[Text]:
         tokens = {token.offset: token for token in self.tokens(rid)}

@@ -10,8 +10,9 @@ Figures = dict[str, float | None]
 """None where there was nothing to measure, such as the gaps of a reply that came in one chunk."""
 
 HEADING = (
-    f"{'':10}{'tokens a second':>22}{'first token, ms':>22}{'between chunks, ms':>22}{'a token, ms':>22}\n"
-    f"{'workload':10}{'output':>11}{'prompt':>11}" + f"{'median':>11}{'p99':>11}" * 3
+    f"{'':10}{'tokens a second':>22}{'first token, ms':>22}{'between chunks, ms':>22}{'a token, ms':>22}"
+    f"{'tokens':>11}\n"
+    f"{'workload':10}{'output':>11}{'prompt':>11}" + f"{'median':>11}{'p99':>11}" * 3 + f"{'a step':>11}"
 )
 
 

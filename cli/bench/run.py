@@ -11,6 +11,7 @@ from tokenbus.cli.bench import BenchError
 from tokenbus.cli.bench.client import Endpoint
 from tokenbus.cli.bench.figures import HEADING, Figures, figures_of, median_of, table_row
 from tokenbus.cli.bench.load import run_load
+from tokenbus.cli.bench.metrics import read_counts, tokens_per_step
 from tokenbus.cli.bench.workloads import WORKLOADS, Json, Workload
 
 WARM_UP_TOKENS = 16
@@ -65,7 +66,12 @@ class Bench:
 
         brief = min(self._fields.get("max_tokens", workload.output_tokens), WARM_UP_TOKENS)
         run(replace(workload, requests=workload.streams, turns=1), self._fields | {"max_tokens": brief})
-        return median_of([run(workload, self._fields) for _ in range(runs)])
+        before = read_counts(self._endpoint)
+        figures = median_of([run(workload, self._fields) for _ in range(runs)])
+        tokens = (
+            runs * workload.requests * workload.turns * self._fields.get("max_tokens", workload.output_tokens)
+        )
+        return figures | {"tokens_per_step": tokens_per_step(self._endpoint, before, tokens)}
 
     def _start_marker(self) -> list[int]:
         body = {"model": self._fields["model"], "prompt": self._reasoning_start, "add_special_tokens": False}

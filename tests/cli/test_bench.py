@@ -12,6 +12,7 @@ from tests.support.servers import TOKENBUS, Server, environment
 from tokenbus.cli.bench import BenchError
 from tokenbus.cli.bench.client import Endpoint
 from tokenbus.cli.bench.figures import figures_of, median_of
+from tokenbus.cli.bench.metrics import read_counts, tokens_per_step
 from tokenbus.cli.bench.run import Bench
 from tokenbus.cli.bench.stream import Stopwatch, Timing, Usage
 from tokenbus.cli.bench.workloads import WORKLOADS
@@ -104,8 +105,8 @@ def test_several_runs_make_one_row_of_a_table(tiny):
     before = wait_until_idle(tiny)["generation_tokens_total"]
     *_, heading, row = bench(tiny, "cpu-solo", "--runs", "3", max_tokens=1).stdout.splitlines()
     assert wait_until_idle(tiny)["generation_tokens_total"] - before == 1 + 3 * 3
-    assert len(row.split()) == len(heading.split())
-    assert (row.split()[0], row.split()[-1]) == ("cpu-solo", "-")
+    assert len(row) == len(heading)
+    assert (row.split()[0], *row.split()[-2:]) == ("cpu-solo", "-", "1.00")
 
 
 @pytest.mark.parametrize(
@@ -162,3 +163,15 @@ def test_figures_follow_from_the_timings():
         "tpot_ms_p99": 2000,
     }
     assert median_of([dict.fromkeys(figures, 0), dict.fromkeys(figures, 1e9), figures]) == figures
+
+
+def test_tokens_a_step_follow_from_the_counters_once_they_have_caught_up():
+    class Lagging:
+        counts = iter([(10, 5), (40, 5), (110, 65)])
+
+        async def send(self, _path, _body, receive):
+            generated, accepted = next(self.counts)
+            receive(f'vllm:generation_tokens_total{{model_name="a b"}} {generated}.0\n'.encode())
+            receive(f"vllm:spec_decode_num_accepted_tokens_total {accepted}\n".encode())
+
+    assert tokens_per_step(Lagging(), read_counts(Lagging()), 100) == 2.5

@@ -11,11 +11,18 @@ from typer.testing import CliRunner
 from tests.cli.debugging import tokenbus
 from tokenbus.cli import serve, stage
 from tokenbus.cli.app import app
-from tokenbus.cli.flag_values import join_keys
+from tokenbus.cli.flag_values import join_dotted, join_keys
 from tokenbus.cli.settings_parser import flag_of
 from tokenbus.infra.errors import UsageError
 from tokenbus.infra.redaction import without_secrets
-from tokenbus.infra.settings import DEMO_MODEL, FLAGS, Settings, to_environment, variable_of
+from tokenbus.infra.settings import (
+    DEMO_MODEL,
+    FLAGS,
+    Settings,
+    SpeculativeConfig,
+    to_environment,
+    variable_of,
+)
 
 
 @pytest.fixture
@@ -26,7 +33,9 @@ def parse(monkeypatch):
     monkeypatch.setattr(serve, "run_server", parsed.append)
 
     def parse(*words, env=None):
-        result = CliRunner().invoke(app, join_keys(["serve", *words]), env=env, catch_exceptions=False)
+        result = CliRunner().invoke(
+            app, join_dotted(join_keys(["serve", *words])), env=env, catch_exceptions=False
+        )
         assert result.exit_code == 0, result.output
         return parsed.pop()
 
@@ -49,6 +58,46 @@ def test_vllms_spellings_are_accepted(parse):
 def test_vllms_flags_for_what_is_done_anyway_are_accepted(parse):
     words = "--enable-auto-tool-choice --reasoning-parser qwen3 --enable_chunked_prefill"
     assert parse(*words.split(), "-tp", "1") == parse("--tensor-parallel-size=1") == Settings()
+
+
+@pytest.mark.parametrize(
+    ("words", "method", "model", "tokens"),
+    [
+        ('--speculative-config {"method":"qwen3_next_mtp","num_speculative_tokens":2}', "mtp", None, 2),
+        ('--speculative_config={"model":"org/small"}', "draft_model", "org/small", 3),
+        ('--speculative-config {"model":"ngram","prompt_lookup_max":4}', "ngram", None, 3),
+        ("--speculative-config.model 7 --speculative-config.num-speculative-tokens=5", "draft_model", "7", 5),
+        (
+            '--speculative-config.num_speculative_tokens 1 --speculative-config {"method":"mtp"}',
+            "mtp",
+            None,
+            1,
+        ),
+        ("--speculative-config.method none", "none", None, 3),
+        ("--speculative-ngram 4", "ngram", None, 4),
+    ],
+)
+def test_drafts_are_asked_for_as_in_vllm(words, method, model, tokens, parse):
+    expected = SpeculativeConfig(method=method, model=model, num_speculative_tokens=tokens)
+    assert parse(*words.split()).speculation == expected
+
+
+@pytest.mark.parametrize(
+    ("words", "problem"),
+    [
+        ("--speculative-config mtp", "must be like"),
+        ("--speculative-config.method eagle3", "not 'eagle3'"),
+        ("--speculative-config.method draft_model", "takes a model"),
+        ("--speculative-config.method ngram --speculative-config.model small", "takes a model"),
+        ("--speculative-config.num_speculative_tokens 0", ">= 1"),
+        ("--speculative-config.tokens 2", "unknown field `tokens`"),
+        ("--speculative-config.method", "needs a value"),
+        ("--speculative-config.method mtp --speculative-ngram 2", "only one"),
+    ],
+)
+def test_drafts_that_are_asked_for_wrongly_are_refused(words, problem, parse):
+    with pytest.raises(UsageError, match=problem):
+        parse(*words.split())
 
 
 def test_a_flag_beats_its_variable(parse):
