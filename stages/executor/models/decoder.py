@@ -17,7 +17,7 @@ from tokenbus.stages.executor.kv_cache.specs import CacheSpec, StateSpec
 from tokenbus.stages.executor.layers.attention import Attention, rope_angles
 from tokenbus.stages.executor.layers.delta import GatedDeltaNet
 from tokenbus.stages.executor.layers.latent import LatentAttention
-from tokenbus.stages.executor.layers.linear import GatedMlp
+from tokenbus.stages.executor.layers.linear import GatedMlp, Linear
 from tokenbus.stages.executor.layers.moe import Experts
 from tokenbus.stages.executor.layers.norm import read_norm
 from tokenbus.stages.executor.layers.quantization import DenseWeight, WeightLoader
@@ -107,7 +107,9 @@ class Decoder:
     @property
     def suits_gpu(self) -> bool:
         widths = self.shape.hidden_size, self.shape.head_size, *(layer.mlp.width for layer in self.layers)
-        return not any(width % 8 for width in widths)
+        parts = (part for layer in self.layers for part in vars(layer.attention).values())
+        inputs = (part.inputs for part in parts if isinstance(part, Linear))
+        return not any(width % 8 for width in (*widths, *inputs))
 
     def load(self, weights: Weights, max_len: int, progress: Callable[[str], None]) -> None:
         self.device, self.dtype = weights.device, weights.dtype

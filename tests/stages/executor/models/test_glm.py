@@ -6,6 +6,7 @@ from tests.stages.executor.checkpoints import change_config, logprob_errors, rou
 from tests.stages.executor.harness import make_engine, run
 from tests.stages.executor.latents import LATENTS, save_latent
 from tests.stages.executor.models.test_qwen3_5 import assert_matches
+from tests.stages.executor.quantized.writers import Awq
 from tests.stages.executor.test_engine import MARKERS, logprobs_of, varied_jobs
 from tests.stages.executor.test_hybrid import same_bits
 from tokenbus.infra.errors import StartupError
@@ -26,6 +27,11 @@ from tokenbus.infra.errors import StartupError
 )
 def test_a_checkpoint_as_published_matches_transformers(kind, options, tmp_path):
     assert_matches(tmp_path, save_latent(tmp_path, kind, **options))
+
+
+def test_a_checkpoint_in_four_bits_matches_its_dequantized_twin(tmp_path):
+    sizes = {"q_lora_rank": 64, "v_head_dim": 32, "moe_intermediate_size": 32}
+    assert_matches(tmp_path, save_latent(tmp_path, "glm-4.7-flash", writer=Awq(32), **sizes))
 
 
 def test_a_model_that_transformers_saved_matches_it(tmp_path):
