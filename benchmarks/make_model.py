@@ -5,8 +5,8 @@
 
 Speed depends on the shape and not on the values, so a benchmark needs no download. The tokenizer spells
 any text byte by byte, decodes every other id to a word, and has the thinking and tool markers. A shape is
-in bfloat16, except that gpt-oss has MXFP4 experts. An ending changes that: -fp8 declares FP8 in blocks, and
--bf16 no quantization.
+in bfloat16, except that gpt-oss has MXFP4 experts. An ending changes that: -fp8 declares FP8 in blocks,
+-awq and -gptq 4 bits in groups of 128, with and without zero points, and -bf16 no quantization.
 """
 
 import argparse
@@ -330,7 +330,13 @@ FP8 = {
         "weights_proj",
     ],
 }
-FORMATS = {"fp8": FP8, "bf16": None}
+INT4 = {"bits": 4, "group_size": 128, "modules_to_not_convert": FP8["modules_to_not_convert"]}
+FORMATS = {
+    "fp8": FP8,
+    "awq": INT4 | {"quant_method": "awq"},
+    "gptq": INT4 | {"quant_method": "gptq"},
+    "bf16": None,
+}
 """The endings of a shape's name, and the `quantization_config` of each."""
 NAMES = [*SHAPES, *(f"{shape}-{ending}" for shape in SHAPES for ending in FORMATS)]
 

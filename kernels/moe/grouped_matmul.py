@@ -50,6 +50,11 @@ def choose_tiles(mean_count: int, in_size: int, weight_bits: int, gpu: Gpu) -> T
     return tiles._replace(stages=gpu.stages(tiles.stages, _stage_bytes(tiles, in_size, weight_bits)))
 
 
+def _resident(tiles: Tiles, in_size: int, weight_bits: int, gpu: Gpu) -> int:
+    fitting = gpu.shared_memory // (tiles.stages * _stage_bytes(tiles, in_size, weight_bits) + 2048)
+    return min(max(fitting, 1), 1 if tiles.warps == 8 else _MOST_RESIDENT)
+
+
 @triton.jit
 def _scaled_sums(
     x: tl.tensor,
@@ -183,8 +188,6 @@ def grouped_matmul(
     bits = 8 * x.itemsize if isinstance(weight, torch.Tensor) else 4 if isinstance(weight, FourBit) else 8
     sizes = 1 if scaled else x.itemsize, bits
     tiles = choose_tiles(triton.cdiv(len(out), experts), *sizes, gpu)
-    resident = gpu.shared_memory // (tiles.stages * _stage_bytes(tiles, *sizes) + 2048)
-    most = 1 if tiles.warps == 8 else _MOST_RESIDENT
     operands: tuple[object, ...]
     if isinstance(weight, BlockFp8):
         rounded, codes = as_rounded(x), TensorDescriptor.from_tensor(weight.codes, [tiles.n, BLOCK])
@@ -192,7 +195,7 @@ def grouped_matmul(
         matrix = {"weight": codes, "scales": weight.scales, "zeros": None, "GROUP": None}
     else:
         operands, matrix = (x, None, None), describe(weight, tiles.n, tiles.k)
-    _grouped_matmul[(gpu.multiprocessors * min(max(resident, 1), most),)](
+    _grouped_matmul[(gpu.multiprocessors * _resident(tiles, *sizes, gpu),)](
         *operands,
         out,
         bias,

@@ -29,7 +29,7 @@ from tokenbus.stages.executor.lora.slots import LoraSlots
 from tokenbus.stages.executor.models.decoder import Decoder
 from tokenbus.stages.executor.models.model import HfDefinition, Model
 from tokenbus.stages.executor.models.registry import choose_definition
-from tokenbus.stages.executor.pooling.loader import load_pooling_engine, read_config
+from tokenbus.stages.executor.pooling.loader import check_pooling_model, load_pooling_engine
 from tokenbus.stages.executor.sampling.grammar import Grammars
 from tokenbus.stages.executor.sampling.sampler import Sampler
 from tokenbus.stages.executor.scheduler.drafts import DraftPolicy
@@ -41,6 +41,7 @@ from tokenbus.stages.executor.vision.tiles import TileBudget
 from tokenbus.stages.executor.weights import open_weights
 from tokenbus.stages.executor.worker import memory
 from tokenbus.stages.executor.worker.device import choose_device
+from tokenbus.stages.executor.worker.fit import check_fit
 from tokenbus.stages.executor.worker.graphs import Graphs
 from tokenbus.stages.executor.worker.runner import Runner
 from tokenbus.stages.executor.worker.worker import Worker
@@ -57,7 +58,9 @@ Progress = Callable[[str], None]
 def check_model(settings: Settings, card: ModelCard, folder: Path) -> None:
     """Refuse a model that cannot be served, before its weights are downloaded."""
     if (pooler := read_pooling_config(settings, folder)) is None:
-        check_drafts(settings, card, folder, choose_definition(settings, folder, card.max_model_len))
+        plan = _plan(settings, card, folder)
+        draft_model = check_drafts(settings, card, folder, plan.model)
+        check_fit(settings, plan, partial(_plan, card=card, folder=folder), draft_model)
     elif settings.quantization != "auto":
         raise StartupError("FP8 is supported only for models that generate. Leave out --quantization.")
     elif settings.kv_cache_dtype != "auto":
@@ -67,7 +70,7 @@ def check_model(settings: Settings, card: ModelCard, folder: Path) -> None:
     elif settings.speculative_config and settings.speculative_config.method != "none":
         raise StartupError("Only models that generate have drafts. Leave out --speculative-config.")
     else:
-        read_config(folder, pooler)
+        check_pooling_model(settings, pooler, folder)
 
 
 def build_engine(
@@ -168,14 +171,9 @@ def _load_model(
     settings: Settings, card: ModelCard, folder: Path, progress: Progress
 ) -> tuple[Decoder | HfDefinition, Model, Limits, Callable[..., Runner]]:
     """The last takes the limits and the footprint that drafts make, and gives the runner."""
-    device = choose_device(settings.device)
-    if device.type == "cuda" and TRITON_ERROR is not None:
-        raise StartupError(
-            f"A GPU needs Triton 3.6 or later: {TRITON_ERROR}. Install it, or pass --device cpu."
-        )
-    model = choose_definition(settings, folder, card.max_model_len)
-    dtype, limits = _choose_dtype(settings.dtype, model, device), _choose_limits(settings, card, device)
-    memory.check_weights_fit(model, dtype, device, settings)
+    plan = _plan(settings, card, folder)
+    model, device, dtype, limits = plan.model, plan.device, plan.dtype, plan.limits
+    memory.check_weights_fit(memory.weight_bytes(model, dtype, device), device, settings)
     if isinstance(model, HfDefinition):
         from tokenbus.stages.executor.models.hf.loader import load_hf_model  # slow to import
 
@@ -184,7 +182,6 @@ def _load_model(
         # Code that we did not write may wait for the device or branch on a value, which capture forbids.
         return model, network, limits, partial(Runner, network, graphs=Graphs(device, enabled=False))
 
-    cache_dtype = _choose_cache_dtype(settings.kv_cache_dtype, model, dtype, device)
     adapters = AdapterCache(settings, model, dtype, device) if settings.enable_lora else None
     weights, graphs = (
         open_weights(settings, folder, device, dtype),
@@ -195,8 +192,30 @@ def _load_model(
         LoraLayers(model, limits, adapters, settings.max_loras, settings.max_lora_rank) if adapters else None
     )
     images = load_encoder(card.vision, folder, weights, graphs) if card.vision else None
-    new_runner = partial(Runner, model, graphs=graphs, loras=loras, images=images, cache_dtype=cache_dtype)
+    new_runner = partial(
+        Runner, model, graphs=graphs, loras=loras, images=images, cache_dtype=plan.cache_dtype
+    )
     return model, model, limits, new_runner
+
+
+def _plan(settings: Settings, card: ModelCard, folder: Path) -> memory.Plan:
+    device = choose_device(settings.device)
+    if device.type == "cuda" and TRITON_ERROR is not None:
+        raise StartupError(
+            f"A GPU needs Triton 3.6 or later: {TRITON_ERROR}. Install it, or pass --device cpu."
+        )
+    model = choose_definition(settings, folder, card.max_model_len)
+    dtype, limits = _choose_dtype(settings.dtype, model, device), _choose_limits(settings, card, device)
+    cache_dtype = _choose_cache_dtype(settings.kv_cache_dtype, model, dtype, device)
+    return memory.Plan(model, device, dtype, cache_dtype, limits, _outline(model, card, dtype))
+
+
+def _outline(model: Decoder | HfDefinition, card: ModelCard, dtype: torch.dtype) -> Model | None:
+    if isinstance(model, Decoder):
+        return model.outline(dtype)
+    from tokenbus.stages.executor.models.hf.loader import outline_of  # slow to import
+
+    return outline_of(model, card, dtype)
 
 
 def _choose_dtype(name: str, model: Decoder | HfDefinition, device: torch.device) -> torch.dtype:
@@ -214,8 +233,10 @@ def _choose_dtype(name: str, model: Decoder | HfDefinition, device: torch.device
     return torch.bfloat16 if model.stored_dtype == torch.bfloat16 and cpu_has_bfloat16() else torch.float32
 
 
-def _choose_cache_dtype(name: str, model: Decoder, dtype: torch.dtype, device: torch.device) -> torch.dtype:
-    if name == "auto":
+def _choose_cache_dtype(
+    name: str, model: Decoder | HfDefinition, dtype: torch.dtype, device: torch.device
+) -> torch.dtype:
+    if name == "auto" or isinstance(model, HfDefinition):
         return dtype
     if device.type == "cuda" and (
         torch.cuda.get_device_capability(device) < (8, 9) or model.shape.head_size % 16

@@ -143,9 +143,8 @@ def test_an_unsupported_architecture_is_one_line(tmp_path):
 
 
 def test_too_little_memory_is_one_line(tmp_path):
-    assert "memory" in refusal(
-        *model_with(tmp_path / "model", num_hidden_layers=400, intermediate_size=2**24)
-    )
+    flags = model_with(tmp_path / "model", num_hidden_layers=400, intermediate_size=2**24)
+    assert "memory" in refusal(*flags, "--load-format", "auto")  # before weights are looked for
 
 
 def test_an_executor_killed_while_loading_is_put_down_to_memory():

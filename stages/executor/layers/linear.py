@@ -26,6 +26,10 @@ class Linear:
         self.width = sum(self.outputs.values())
 
     @property
+    def modules(self) -> list[str]:
+        return list(self.outputs)
+
+    @property
     def parameters(self) -> int:
         return self.inputs * self.width
 

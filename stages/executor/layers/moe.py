@@ -101,7 +101,10 @@ class Experts:
         """`transposed` is how they are stored: see `WeightLoader.read_experts`."""
         self.router, self.shared, self.width = router, shared, width
         self.hidden, self.count, self.top_k = hidden, count, top_k = router.hidden, router.count, router.top_k
-        self.parameters = 3 * count * hidden * width + (shared.parameters if shared else 0)
+        self.routed_parameters = 3 * count * hidden * width
+        self.modules = [f"{module}.0.{kind}_proj" for kind in ("gate", "up", "down")]
+        """The first expert's projections, within the layer."""
+        self.parameters = self.routed_parameters + (shared.parameters if shared else 0)
         # What each chosen expert makes of a row, and 4 bytes an expert for its logit and for its group.
         self.activations = top_k * (width + hidden) + 4 * count + (shared.width + hidden if shared else 0)
         self._module, self._activation, self._has_bias, self._transposed = (

@@ -1,5 +1,6 @@
 """The forms in which a device keeps a matrix, a class for each, and the loader that chooses among them."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
@@ -20,6 +21,7 @@ from tokenbus.kernels.moe.reorder import reorder_inputs
 from tokenbus.kernels.moe.routing import Groups
 from tokenbus.kernels.norm import rms_norm
 from tokenbus.stages.executor.quantized.config import Quantization
+from tokenbus.stages.executor.quantized.formats import Float8, Format
 from tokenbus.stages.executor.quantized.parts import Join, Nibbles, Part, Scaled, fuse, interleave, widen
 from tokenbus.stages.executor.quantized.source import QuantizedWeights
 from tokenbus.stages.executor.weights import Weights
@@ -123,6 +125,26 @@ def keeps_quantized(device: torch.device) -> bool:
 def rounds_activations(device: torch.device, dtype: torch.dtype) -> bool:
     """Float32 is for checking results, so it stays unrounded."""
     return gpu_of(device).runs_gluon and dtype.itemsize == 2
+
+
+def bytes_a_weight(
+    quantized: Format | None,
+    stored: torch.dtype | None,
+    dtype: torch.dtype,
+    device: torch.device,
+    *,
+    packed: bool = True,
+) -> float:
+    """What `device` keeps of a weight, in a model that is `stored` in one type and runs in `dtype`."""
+    if quantized and keeps_quantized(device):
+        return quantized.bits / 8
+    has_16_bits = stored is not None and stored.itemsize == 2 and not isinstance(quantized, Float8)
+    return 2 if packed and has_16_bits and _packs_in_halves(dtype, device) else dtype.itemsize
+
+
+@functools.cache
+def _packs_in_halves(dtype: torch.dtype, device: torch.device) -> bool:
+    return device.type == "cpu" and not isinstance(pack(torch.ones(16, 16, dtype=dtype)), torch.Tensor)
 
 
 class WeightLoader:

@@ -3,6 +3,7 @@
 A decoder is built from its config alone, so its sizes are known before any weight is read.
 """
 
+import copy
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -139,6 +140,12 @@ class Decoder:
             ):
                 progress(f"loading layer {index + 1} of {len(self.layers)}")
         self._head = packed.result()
+
+    def outline(self, dtype: torch.dtype) -> "Decoder":
+        """A copy that has the model's sizes, on the meta device."""
+        outline = copy.copy(self)
+        outline.device, outline.dtype, outline.logits_dtype = torch.device("meta"), dtype, torch.float32
+        return outline
 
     def angles_for(self, layer: DecoderLayer) -> torch.Tensor:
         return self._angles[layer.layer_type]

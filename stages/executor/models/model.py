@@ -43,6 +43,8 @@ class HfDefinition:
     config: Any
     parameters: int
     stored_dtype: torch.dtype | None
+    skeleton: Any
+    """The network on the meta device."""
 
 
 class Model(Protocol):

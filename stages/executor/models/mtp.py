@@ -33,13 +33,13 @@ class MtpModules(NamedTuple):
 class MtpHead:
     def __init__(self, config: Any, layer: "DecoderLayer", modules: MtpModules) -> None:
         self.layer, self.cache_spec = layer, layer.attention.cache_spec
-        self._modules, self._hidden, self._eps = modules, config.hidden_size, config.rms_norm_eps
+        self.modules, self._hidden, self._eps = modules, config.hidden_size, config.rms_norm_eps
 
     def is_in(self, weights: Weights) -> bool:
-        return weights.has(f"{self._modules.projection}.weight")
+        return weights.has(f"{self.modules.projection}.weight")
 
     def load(self, model: "Decoder", weights: Weights) -> None:
-        modules, hidden = self._modules, self._hidden
+        modules, hidden = self.modules, self._hidden
         self._model, self._angles = model, model.angles_for(self.layer)
         self._projection = weights.get(f"{modules.projection}.weight", hidden, 2 * hidden)
         self._embedding_norm, self._state_norm, self._final_norm = (

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import torch
 import transformers
 
@@ -20,6 +21,7 @@ from tokenbus.stages.executor.pooling.engine import PoolingEngine
 from tokenbus.stages.executor.pooling.model import Classifier, Embedder, PoolingModel, load_layer
 from tokenbus.stages.executor.weights import load_pretrained, read_hf_config
 from tokenbus.stages.executor.worker.device import choose_device
+from tokenbus.stages.executor.worker.memory import check_weights_fit
 from tokenbus.stages.model.files import architecture_of, read_json
 from tokenbus.stages.model.pooling_config import PoolingConfig
 
@@ -45,6 +47,19 @@ def read_config(folder: Path, pooler: PoolingConfig) -> Any:
         raise StartupError(f"{name} is an encoder-decoder, and cannot embed. Choose an encoder or a decoder.")
     config.use_cache = False
     return config
+
+
+def check_pooling_model(settings: Settings, pooler: PoolingConfig, folder: Path) -> None:
+    """Refuse one that is not supported or will not fit, from its config."""
+    config, device = read_config(folder, pooler), choose_device(settings.device)
+    try:
+        with torch.device("meta"):
+            network = _network(config, pooler, None, _dtype(settings.dtype, config, device))
+    except Exception:  # Loading will say what is wrong.
+        return
+    # Such a model has no cache, so it takes no share of a GPU.
+    whole = msgspec.structs.replace(settings, gpu_memory_utilization=1)
+    check_weights_fit(sum(parameter.nbytes for parameter in network.parameters()), device, whole)
 
 
 def load_pooling_engine(

@@ -13,6 +13,7 @@ from tokenbus.kernels.gemm.fp8 import BLOCK
 from tokenbus.stages.executor.quantized.formats import WHOLE, Awq, Float8, Format, Gptq, Mxfp4, PackQuantized
 
 _GROUP_SIZES = (32, 64, 128, 256, 512, 1024, WHOLE)
+_DECODER_PREFIXES = ("model", "language_model.model")
 _ANY = re.compile("")
 
 
@@ -45,6 +46,15 @@ class Quantization:
 
     def format_of(self, module: str) -> Format | None:
         return next((rule.format for rule in self.rules if rule.modules.match(module)), None)
+
+    def likely_format_of(self, module: str) -> Format | None:
+        """In a vision model, a rule may name the decoder's modules as its quantizer had them."""
+        within = module[module.find("layers.") :]
+        names = [
+            module,
+            *(f"{prefix}.{within}" for prefix in _DECODER_PREFIXES if "language_model" in module),
+        ]
+        return next((rule.format for name in names for rule in self.rules if rule.modules.match(name)), None)
 
 
 def _require(method: str, setting: str, value: Any, *served: Any) -> None:

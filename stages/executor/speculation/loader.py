@@ -38,14 +38,15 @@ def most_drafts(policy: DraftPolicy, model: Model, card: ModelCard) -> int:
     return max(policy.most, min(len(card.markers.force), LONGEST_PHRASE))
 
 
-def check_drafts(settings: Settings, card: ModelCard, folder: Path, model: Decoder | HfDefinition) -> None:
-    """Refuse drafts that do not fit the model, before any weights are downloaded."""
+def check_drafts(
+    settings: Settings, card: ModelCard, folder: Path, model: Decoder | HfDefinition
+) -> Decoder | None:
+    """Refuse drafts that do not fit the model, before any weights are downloaded. Returns any draft model."""
     if (asked := settings.speculation) is None:
-        return
+        return None
     if asked.method == "mtp" and not (isinstance(model, Decoder) and model.mtp_head):
         raise _unfit(f"tokenbus defines no MTP head for {settings.model}")
-    if asked.method == "draft_model":
-        _define_draft_model(settings, asked, card, folder)
+    return _define_draft_model(settings, asked, card, folder)[0] if asked.method == "draft_model" else None
 
 
 def load_drafting(
@@ -122,7 +123,7 @@ def _load_draft_model(
     if model.device.type == "cuda" and not draft.suits_gpu:
         raise _unfit(f"The draft model {own.model} has widths that are not multiples of 8")
     with _about_the_draft_model():
-        memory.check_weights_fit(draft, model.dtype, model.device, own)
+        memory.check_weights_fit(memory.weight_bytes(draft, model.dtype, model.device), model.device, own)
         fetch_weights(own, own_folder, progress)
         progress("loading the draft model")
         draft.load(

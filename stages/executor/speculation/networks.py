@@ -123,8 +123,7 @@ class ModelDrafter(NetworkDrafter):
     def __init__(self, model: Decoder) -> None:
         self._model = model
         self._specs = [spec for spec in model.cache_specs if isinstance(spec, CacheSpec)]
-        token_bytes = sum(spec.values_per_token for spec in self._specs) * model.dtype.itemsize
-        self.footprint = Footprint(shapes=(model.shape,), token_bytes=token_bytes)
+        self.footprint = Footprint.of_draft_model(model, model.dtype)
 
     def attach(self, runner: Runner, sampler: Sampler) -> None:
         super().attach(runner, sampler)

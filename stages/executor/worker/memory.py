@@ -1,19 +1,28 @@
-"""Checks that the model fits, and gives what is left to the KV cache."""
+"""What a model needs of its device's memory, and how much is left for the KV cache."""
 
 from bisect import bisect_right
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 import torch
 
 from tokenbus.infra.errors import StartupError
 from tokenbus.infra.settings import Settings
-from tokenbus.stages.executor.layers.quantization import keeps_quantized
+from tokenbus.stages.executor.layers.linear import Linear
+from tokenbus.stages.executor.layers.moe import Experts
+from tokenbus.stages.executor.layers.quantization import bytes_a_weight
+from tokenbus.stages.executor.lora.peft import count_values
 from tokenbus.stages.executor.models.decoder import Decoder
-from tokenbus.stages.executor.models.model import HfDefinition
+from tokenbus.stages.executor.models.model import HfDefinition, Model
+from tokenbus.stages.executor.quantized.formats import Format
 from tokenbus.stages.executor.sampling.logprobs import PROMPT_ROWS_AT_ONCE
-from tokenbus.stages.executor.worker.runner import Runner
+from tokenbus.stages.executor.scheduler.plan import Limits
+from tokenbus.stages.executor.worker.graphs import Graphs
+from tokenbus.stages.executor.worker.runner import Footprint, Runner
 
 GIB = 2**30
 CPU_CACHE_BYTES = 2 * GIB
@@ -40,25 +49,110 @@ def available_bytes(device: torch.device, utilization: float) -> int:
         return available
 
 
-def check_weights_fit(
-    model: Decoder | HfDefinition, dtype: torch.dtype, device: torch.device, settings: Settings
-) -> None:
-    needed = model.parameters * dtype.itemsize
-    if isinstance(model, Decoder) and model.storage.quantization and keeps_quantized(device):
-        bits = min((one.bits for one in model.storage.quantization.formats), default=16)
-        needed -= int(model.projection_parameters * (dtype.itemsize - bits / 8))
+class Needs(NamedTuple):
+    """In bytes. Small things are left out, such as norms and routers, so a model needs no less."""
+
+    weights: int
+    cache: int = 0
+    """For one sequence of the greatest length."""
+    buffers: int = 0
+
+
+@dataclass(frozen=True)
+class Plan:
+    """How a model is to run. None of this needs its weights."""
+
+    model: Decoder | HfDefinition
+    device: torch.device
+    dtype: torch.dtype
+    cache_dtype: torch.dtype
+    limits: Limits
+    outline: Model | None
+    """The model on the meta device. Some that transformers defines cannot run there."""
+
+
+def weight_bytes(model: Decoder | HfDefinition, dtype: torch.dtype, device: torch.device) -> int:
+    if isinstance(model, HfDefinition):
+        return model.parameters * dtype.itemsize
+    table = model.shape.vocab_size * model.shape.hidden_size
+    head = bytes_a_weight(None, model.stored_dtype, dtype, device)
+    is_shared = model.storage.tied and head == dtype.itemsize
+    prefix = model.storage.prefixes[0]
+    layers = (
+        _layer_bytes(model, one, f"{prefix}.layers.{i}", dtype, device) for i, one in enumerate(model.layers)
+    )
+    return int(table * (dtype.itemsize + (0 if is_shared else head))) + sum(layers)
+
+
+def _layer_bytes(model: Decoder, layer: object, prefix: str, dtype: torch.dtype, device: torch.device) -> int:
+    total = 0.0
+    for part in {id(part): part for part in _matrices_in(layer)}.values():
+        kept = _format_of(model, [f"{prefix}.{module}" for module in part.modules])
+        size = bytes_a_weight(kept, model.stored_dtype, dtype, device, packed=isinstance(part, Linear))
+        total += size * (part.parameters if isinstance(part, Linear) else part.routed_parameters)
+    return int(total)
+
+
+def _format_of(model: Decoder, modules: list[str]) -> Format | None:
+    """Projections that are fused with an unquantized one are widened."""
+    if (scheme := model.storage.quantization) is None:
+        return None
+    formats = [scheme.likely_format_of(module) for module in modules]
+    return formats[0] if all(formats) else None
+
+
+def _matrices_in(owner: object) -> Iterator[Linear | Experts]:
+    if isinstance(owner, Linear | Experts):
+        yield owner
+    for part in vars(owner).values():
+        if hasattr(part, "load"):
+            yield from _matrices_in(part)
+
+
+def needs_of(plan: Plan, settings: Settings, draft_model: Decoder | None) -> Needs:
+    model, device, dtype, limits = plan.model, plan.device, plan.dtype, plan.limits
+    weights = weight_bytes(model, dtype, device)
+    if (outline := plan.outline) is None:
+        return Needs(weights)
+    footprint = Footprint()
+    if (asked := settings.speculation) and asked.method != "none":  # An unasked head gives way.
+        limits = replace(limits, drafts=asked.num_speculative_tokens)
+        if draft_model:
+            weights += weight_bytes(draft_model, dtype, device)
+            footprint = Footprint.of_draft_model(draft_model, dtype)
+        elif asked.method == "mtp" and isinstance(model, Decoder) and (head := model.mtp_head):
+            weights += _layer_bytes(model, head.layer, head.modules.layer, dtype, device)
+            footprint = Footprint(cache_specs=(head.cache_spec,))
+
+    # A runner on the meta device has all the sizes, and takes no memory.
+    graphs = Graphs(outline.device, enabled=False)
+    runner = Runner(outline, limits, graphs, cache_dtype=plan.cache_dtype, footprint=footprint)
+    buffers = _step_bytes(runner, settings, device)
+    if device.type == "cuda":  # A CPU's tables take memory only as they are written.
+        tables = [*vars(runner).values(), *vars(runner.inputs).values()]
+        buffers += sum(one.nbytes for one in tables if isinstance(one, torch.Tensor))
+        buffers += limits.slots * outline.shape.vocab_size * 4  # the counts of the penalties
+        if settings.enable_lora and isinstance(model, Decoder):
+            buffers += settings.max_loras * count_values(model, settings.max_lora_rank) * dtype.itemsize
+    given = (settings.num_gpu_blocks_override or 0) * len(runner.groups)
+    return Needs(
+        weights, max(_blocks_for(runner, limits.max_model_len), given) * _block_bytes(runner), buffers
+    )
+
+
+def check_weights_fit(needed: int, device: torch.device, settings: Settings) -> None:
     available = available_bytes(device, settings.gpu_memory_utilization)
     if needed > available:
         raise StartupError(
-            f"Too little memory: the weights need {_gib(needed)} and {device} has {_gib(available)} to use. "
-            f"Choose a smaller model or {_more_memory(device)}."
+            f"Too little memory: the weights need {gib(needed)} and {device} has {gib(available)} to use. "
+            "Choose a smaller model, or free some memory."
         )
 
 
 def cache_blocks(runner: Runner, settings: Settings) -> int:
     """Call it with the weights and the tables in place."""
     device, limits, groups = runner.model.device, runner.limits, len(runner.groups)
-    spare = available_bytes(device, settings.gpu_memory_utilization) - _step_bytes(runner, settings)
+    spare = available_bytes(device, settings.gpu_memory_utilization) - _step_bytes(runner, settings, device)
     block_bytes, least = _block_bytes(runner), _blocks_for(runner, limits.max_model_len)
     fitting = max(spare // block_bytes, 0)
     if runner.states:
@@ -75,8 +169,8 @@ def cache_blocks(runner: Runner, settings: Settings) -> int:
         longest = bisect_right(range(1, limits.max_model_len), fitting, key=partial(_blocks_for, runner))
         shorter = f"Pass --max-model-len {longest}" if longest else "Choose a smaller model"
         raise StartupError(
-            f"Too little memory: {limits.max_model_len} tokens of context need {_gib(least * block_bytes)} "
-            f"of KV cache and {_gib(spare)} is left. {shorter} or {_more_memory(device)}."
+            f"Too little memory: {limits.max_model_len} tokens of context need {gib(least * block_bytes)} "
+            f"of KV cache and {gib(spare)} is left. {shorter} or {_more_memory(device)}."
         )
     if device.type == "cuda":
         return fitting
@@ -105,23 +199,23 @@ def _block_bytes(runner: Runner) -> int:
     return runner.groups.values_per_token * runner.limits.block_size * runner.cache_dtype.itemsize + drafter
 
 
-def _step_bytes(runner: Runner, settings: Settings) -> int:
+def _step_bytes(runner: Runner, settings: Settings, device: torch.device) -> int:
     """A bound on what a step allocates: a layer's activations, and copies of logits for logprobs."""
     model, limits, shape = runner.model, runner.limits, runner.model.shape
     heads = 2 * (shape.heads + shape.kv_heads) * shape.head_size
     row = (shape.hidden_size + shape.activations + heads) * model.dtype.itemsize
-    if isinstance(model, Decoder) and model.storage.quantization:  # copies that are rounded to FP8
+    if isinstance(model, Decoder) and model.storage.quantization:  # copies in FP8, or in act-order
         row += shape.hidden_size + shape.activations
     if settings.enable_lora:  # gate and up in float32, and rows of the adapters' rank
         row += (2 * shape.activations + 16 * settings.max_lora_rank) * 4
     logits = (limits.sample_rows + 2 * PROMPT_ROWS_AT_ONCE) * shape.vocab_size * 4
     # Twice, since captured work and eager work draw on different pools.
-    return 2 * limits.step_tokens * row + logits + (_GPU_RESERVE if model.device.type == "cuda" else 0)
+    return 2 * limits.step_tokens * row + logits + (_GPU_RESERVE if device.type == "cuda" else 0)
 
 
 def _more_memory(device: torch.device) -> str:
     return "free the GPU, or raise --gpu-memory-utilization" if device.type == "cuda" else "free some memory"
 
 
-def _gib(size: int) -> str:
+def gib(size: int) -> str:
     return f"{max(size, 0) / GIB:.1f} GiB"

@@ -38,6 +38,11 @@ class Footprint(NamedTuple):
     lookahead: int = 0
     """How many later tokens the KV of a position depends on."""
 
+    @staticmethod
+    def of_draft_model(model: Model, dtype: torch.dtype) -> "Footprint":
+        values = sum(spec.values_per_token for spec in model.cache_specs if isinstance(spec, CacheSpec))
+        return Footprint(shapes=(model.shape,), token_bytes=values * dtype.itemsize)
+
 
 class Forward(NamedTuple):
     """A launched forward pass. Its tensors are valid until the next one."""

@@ -5,14 +5,12 @@ import torch
 
 from tests.stages.executor.harness import DEVICE
 from tokenbus.stages.executor.layers import quantization
-from tokenbus.stages.executor.worker import memory
 
 
 @pytest.fixture(params=["widened at load", "kept"])
 def either_form(request, monkeypatch):
     """The first is the CPU's and the second the GPU's, but each works on both."""
-    for module in (quantization, memory):
-        monkeypatch.setattr(module, "keeps_quantized", lambda _: request.param == "kept")
+    monkeypatch.setattr(quantization, "keeps_quantized", lambda _: request.param == "kept")
     return request.param
 
 

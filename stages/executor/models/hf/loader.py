@@ -59,7 +59,14 @@ def read_definition(settings: Settings, folder: Path, max_len: int) -> HfDefinit
             skeleton = kind._from_config(deepcopy(config)).eval()
         _check_skeleton(skeleton, max_len)
     parameters = sum(parameter.numel() for parameter in skeleton.parameters())
-    return HfDefinition(name, kind, config, parameters, config.dtype or text.dtype)
+    return HfDefinition(name, kind, config, parameters, config.dtype or text.dtype, skeleton)
+
+
+def outline_of(definition: HfDefinition, card: ModelCard, dtype: torch.dtype) -> HfModel | None:
+    """The model on the meta device, unless its code needs the weights' values."""
+    with suppress(Exception):
+        return HfModel(definition.skeleton, card, dtype)
+    return None
 
 
 def _find_classes(name: str, raw: dict[str, Any], folder: Path, trusted: bool) -> tuple[Any, Any]:

@@ -21,7 +21,6 @@ from tokenbus.infra.errors import StartupError
 from tokenbus.infra.settings import Settings
 from tokenbus.kernels.gemm.fp8 import dequantize
 from tokenbus.stages.executor.layers import quantization
-from tokenbus.stages.executor.models.registry import choose_definition
 from tokenbus.stages.executor.quantized.formats import Float8
 from tokenbus.stages.executor.worker import memory
 from tokenbus.stages.model.fingerprint import describe_weights
@@ -146,18 +145,6 @@ def test_random_weights_follow_the_config(monkeypatch, tmp_path):
         sparse.mlp.down,
     ]
     assert [isinstance(weight, quantization.DenseWeight) for weight in weights] == [True, False, False, False]
-
-
-def test_only_the_rounded_model_must_fit_where_it_is_kept(either_form, monkeypatch, tmp_path):
-    reference = save_checkpoint(tmp_path, "Qwen3Moe", **SPARSE)
-    monkeypatch.setattr(memory, "available_bytes", lambda *_: int(1.2 * reference.num_parameters()))
-    settings = Settings(quantization="fp8")
-    arguments = choose_definition(settings, tmp_path, 256), torch.bfloat16, torch.device(DEVICE), settings
-    if either_form == "kept":
-        memory.check_weights_fit(*arguments)
-    else:
-        with pytest.raises(StartupError, match="Too little memory"):
-            memory.check_weights_fit(*arguments)
 
 
 @pytest.mark.parametrize("published", [False, True])
