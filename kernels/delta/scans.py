@@ -1,7 +1,8 @@
 """Works out, once a step, which chunks each sequence's recurrent layers walk. That walk is its scan.
 
 A scan starts where the sequence's matrices stand, and moves them on to the last chunk that is full without
-counting drafts. Only the device knows those positions, as only it knows which drafts were accepted.
+counting drafts. Only the device knows those positions, as only it knows which drafts were accepted. A decode
+with more drafts than the rings hold is a forced phrase, whose tokens are certain and so count.
 """
 
 from typing import NamedTuple
@@ -57,6 +58,7 @@ def _place_scans(
     most: tl.tensor,
     BLOCK: tl.constexpr,
     CHUNK: tl.constexpr,
+    DRAFTS: tl.constexpr,
 ) -> None:
     index = tl.arange(0, BLOCK)
     first_row = tl.load(sequences + 2 * index, index < count, 0)
@@ -64,7 +66,7 @@ def _place_scans(
     real, decodes = rows > 0, first_row < tl.load(sizes)
     slot, start = tl.load(slots + first_row, real, 0), tl.load(positions + first_row, real, 0)
     origin = tl.where(decodes, tl.load(settled_at + slot, real, 0), start // CHUNK * CHUNK)
-    settled = (start + tl.where(decodes, 1, rows)) // CHUNK * CHUNK
+    settled = (start + tl.where(decodes & (rows <= 1 + DRAFTS), 1, rows)) // CHUNK * CHUNK
     lengths = tl.cdiv(start + rows - origin, CHUNK)
     first_chunk = tl.cumsum(lengths) - lengths
     tl.debug_barrier()  # every thread has read what is now replaced
@@ -78,7 +80,7 @@ def _place_scans(
         tl.store(chunks + unused + index, -1, unused + index < most)
 
 
-def _place_scans_ref(settled_at: torch.Tensor, scans: Scans, layout: Layout) -> None:
+def _place_scans_ref(settled_at: torch.Tensor, scans: Scans, layout: Layout, drafts: int) -> None:
     slots, positions, decodes = layout.slots.tolist(), layout.positions.tolist(), int(layout.sizes[0])
     chunks: list[int] = []
     table = []
@@ -86,7 +88,8 @@ def _place_scans_ref(settled_at: torch.Tensor, scans: Scans, layout: Layout) -> 
         if rows:
             slot, start = slots[first_row], positions[first_row]
             origin = int(settled_at[slot]) if first_row < decodes else start // CHUNK * CHUNK
-            settled_at[slot] = settled = (start + (1 if first_row < decodes else rows)) // CHUNK * CHUNK
+            certain = 1 if first_row < decodes and rows <= 1 + drafts else rows
+            settled_at[slot] = settled = (start + certain) // CHUNK * CHUNK
             table.append(Scan(slot, first_row - start, origin, start, settled, start + rows, len(chunks)))
             chunks += [index] * len(range(origin, start + rows, CHUNK))
     scans.table.zero_()[: len(table)] = torch.tensor(table).view(-1, len(Scan._fields))
@@ -94,7 +97,7 @@ def _place_scans_ref(settled_at: torch.Tensor, scans: Scans, layout: Layout) -> 
 
 
 @with_reference(_place_scans_ref)
-def place_scans(settled_at: torch.Tensor, scans: Scans, layout: Layout) -> None:
+def place_scans(settled_at: torch.Tensor, scans: Scans, layout: Layout, drafts: int) -> None:
     """Fill in the scans' table and chunks. `settled_at` has where each slot's matrices stand."""
     _place_scans[(1,)](
         layout.slots,
@@ -108,4 +111,5 @@ def place_scans(settled_at: torch.Tensor, scans: Scans, layout: Layout) -> None:
         len(scans.chunks),
         triton.next_power_of_2(len(settled_at)),
         CHUNK,
+        drafts,
     )

@@ -4,7 +4,6 @@ import copy
 import gc
 import logging
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -35,7 +34,7 @@ from tokenbus.stages.executor.sampling.sampler import Sampler
 from tokenbus.stages.executor.scheduler.drafts import DraftPolicy
 from tokenbus.stages.executor.scheduler.plan import Limits
 from tokenbus.stages.executor.scheduler.scheduler import Scheduler
-from tokenbus.stages.executor.speculation.loader import Drafting, check_drafts, load_drafting, most_drafts
+from tokenbus.stages.executor.speculation.loader import Drafting, check_drafts, load_drafting, with_drafts
 from tokenbus.stages.executor.vision.encoder import load_encoder
 from tokenbus.stages.executor.vision.tiles import TileBudget
 from tokenbus.stages.executor.weights import open_weights
@@ -149,8 +148,7 @@ def _load_worker(
 
     def assemble(drafting: Drafting | None) -> tuple[Worker, int, DraftPolicy | None]:
         drafter, policy = drafting or (None, None)
-        drafts = most_drafts(policy, model, card) if policy else 0
-        runner = new_runner(replace(limits, drafts=drafts), footprint=drafter and drafter.footprint)
+        runner = new_runner(with_drafts(limits, policy, card), footprint=drafter and drafter.footprint)
         worker = Worker(runner, Sampler(runner, card.markers, vocab.pieces), grammars, drafter)
         return worker, memory.cache_blocks(runner, settings), policy
 

@@ -56,7 +56,7 @@ class Rig:
         )
         sizes = ints([sum(length for _, _, length in decodes), 0, 0])
         layout = Layout(slots, positions, sizes, None, sizes if prefills else None, None, None, scans)
-        getattr(place_scans, self.side)(self.settled, scans, layout)
+        getattr(place_scans, self.side)(self.settled, scans, layout, self.drafts)
         at = slots.long(), positions.long()
         return self.projected[at], self.strengths[at], self.weights, self.cache, layout
 
@@ -108,7 +108,7 @@ def mixed_steps(length):
         if left[1]:
             decodes.append((1, at[1], 1, 0))
             at[1] += 1
-        if rows := min(left[2], 1 + DRAFTS):
+        if rows := min(left[2], 21 if turn == 6 else 1 + DRAFTS):  # once, a forced phrase
             wrong = min([0, 0, 3, 0, 1, 2, 0][turn % 7], rows - 1)
             decodes.append((2, at[2], rows, wrong))
             at[2] += rows - wrong

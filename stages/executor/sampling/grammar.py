@@ -147,6 +147,15 @@ class _Thinking:
                     self.draft_fits = self.draft is not None and self.draft.is_accepting()
 
 
+class DraftError(GrammarError):
+    """The grammar cannot go on after a draft. That matters only if the draft is accepted."""
+
+    def __init__(self, error: GrammarError, doubtful: list[list[int]]) -> None:
+        super().__init__(*error.args)
+        self.doubtful = doubtful
+        """As `Constraint.fill` returns them, for the rows before."""
+
+
 @dataclass(slots=True)
 class Constraint:
     """One sample's place in its grammar."""
@@ -180,9 +189,12 @@ class Constraint:
             if not (0 <= draft < self._card.vocab_size and _allows(rows[row - 1], draft)):
                 rows[row:] = rows[0]
                 break
-            ahead._consume(draft)
-            ahead._write(rows[row])
-            doubtful.append(ahead._doubtful_tokens())
+            try:
+                ahead._consume(draft)
+                ahead._write(rows[row])
+                doubtful.append(ahead._doubtful_tokens())
+            except GrammarError as error:
+                raise DraftError(error, doubtful) from None
         return doubtful
 
     def _doubtful_tokens(self) -> list[int]:
@@ -276,9 +288,9 @@ class GrammarMask(LogitsProcessor):
     def applies_to(self, state: SlotState) -> bool:
         return state.constraint is not None
 
-    def apply(self, logits: torch.Tensor, rows: StepRows) -> dict[int, Failure]:
-        """Returns the failures of grammars, by slot."""
-        failures: dict[int, Failure] = {}
+    def apply(self, logits: torch.Tensor, rows: StepRows) -> dict[int, tuple[int, Failure]]:
+        """Returns the failures of grammars by slot, each with how many of the sequence's rows came before."""
+        failures: dict[int, tuple[int, Failure]] = {}
         if not (targets := self.targets(rows)):
             return failures
         masked = [row + draft for _, row, samples in targets for draft in range(samples)]
@@ -289,11 +301,12 @@ class GrammarMask(LogitsProcessor):
                 doubtful = state.constraint.fill(
                     state.output, state.drafts[: samples - 1], masks[at : at + samples]
                 )
-                for draft, tokens in enumerate(doubtful):
-                    if tokens:
-                        _drop_unless_meant(logits[row + draft], tokens, state.job)
             except GrammarError as error:
-                failures[state.slot] = grammar_failure(error)
+                doubtful = error.doubtful if isinstance(error, DraftError) else []
+                failures[state.slot] = len(doubtful), grammar_failure(error)
+            for draft, tokens in enumerate(doubtful):
+                if tokens:
+                    _drop_unless_meant(logits[row + draft], tokens, state.job)
             at += samples
         mask_tokens(logits, upload(masked, logits.device), upload(masks, logits.device))
         return failures

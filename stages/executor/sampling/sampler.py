@@ -79,7 +79,7 @@ class Sampled:
     scored_rows: list[int]
     scores: Scores | None
     prompt_scores: list[PromptScores]
-    failures: dict[int, Failure]
+    failures: dict[int, tuple[int, Failure]]
     fence: Fence
 
 
@@ -155,14 +155,18 @@ class Sampler:
             by_row = dict(zip(step.scored_rows, step.scores.read(), strict=True))
             scored = ((chunk, span) for chunk, span in zip(chunks, spans, strict=True) if span[0] in by_row)
             logprobs = {chunk.slot: [by_row[row] for row in range(*span)] for chunk, span in scored}
-        failed = [chunk for chunk in chunks if chunk.slot in step.failures] if step.failures else []
+        failures = []
+        for chunk, new in zip(chunks, accepted, strict=True) if step.failures else ():
+            sound_rows, failure = step.failures.get(chunk.slot, (0, None))
+            if failure and len(new) > sound_rows:
+                failures.append((chunk, failure))
         return StepResult(
             sampled=chunks,
             tokens=accepted,
             outlooks=[],
             logprobs=logprobs,
             prompt_logprobs=[scores.read() for scores in step.prompt_scores],
-            failures=[(chunk, step.failures[chunk.slot]) for chunk in failed],
+            failures=failures,
         )
 
     def _finish(self, count: int, budgeted: bool, filtered: bool) -> None:

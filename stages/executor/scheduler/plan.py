@@ -25,12 +25,19 @@ class Limits:
     max_model_len: int
     block_size: int
     drafts: int = 0
-    """The most for one sequence in a step."""
+    """The most that are guessed for one sequence in a step."""
+    phrase: int = 0
+    """The most tokens of a forced phrase that are drafted in a step."""
+
+    @property
+    def most_drafts(self) -> int:
+        """Only drafts that are all certain can be more than `drafts`."""
+        return max(self.drafts, self.phrase)
 
     @property
     def draft_rows(self) -> int:
         """The most drafts in a step."""
-        return min(self.slots * self.drafts, max(self.slots, USEFUL_DRAFT_ROWS))
+        return min(self.slots * self.most_drafts, max(self.slots, USEFUL_DRAFT_ROWS))
 
     @property
     def sample_rows(self) -> int:

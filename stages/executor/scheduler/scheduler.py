@@ -178,7 +178,7 @@ class Scheduler:
 
     def _reserve_drafts(self, sequence: Sequence, wanted: int, context: int) -> int:
         """Drafts take only the context and blocks that are to spare."""
-        length, most = sequence.longest, min(wanted, self._limits.drafts)
+        length, most = sequence.longest, min(wanted, self._limits.most_drafts)
         drafts = min(most, sequence.max_len - 1 - length, context // (length + most + 1))
         if length + drafts > sequence.blocks.capacity:
             if not self.kv.can_extend(sequence, length + drafts):

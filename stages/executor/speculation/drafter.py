@@ -48,7 +48,7 @@ class Speculation:
     def __init__(self, drafter: Drafter, runner: Runner, sampler: Sampler) -> None:
         drafter.attach(runner, sampler)
         self.drafter = drafter
-        self._inputs, self._sampler, self._most = runner.inputs, sampler, runner.limits.drafts
+        self._inputs, self._sampler, self._most = runner.inputs, sampler, runner.limits.most_drafts
         self._outlook = zeros((2, runner.limits.sample_rows), torch.int32, runner.model.device)
         """At each sequence's first sampled row: its score, and its number of certain tokens."""
         self._in_flight: tuple[torch.Tensor, Fence, bool] | None = None

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import msgspec
@@ -15,6 +16,7 @@ from tokenbus.stages.executor.models.model import HfDefinition, Model
 from tokenbus.stages.executor.models.mtp import MtpHead
 from tokenbus.stages.executor.models.registry import define_decoder
 from tokenbus.stages.executor.scheduler.drafts import DraftPolicy
+from tokenbus.stages.executor.scheduler.plan import Limits
 from tokenbus.stages.executor.speculation.costs import PassTime
 from tokenbus.stages.executor.speculation.drafter import Drafter
 from tokenbus.stages.executor.speculation.networks import HeadDrafter, ModelDrafter
@@ -31,11 +33,11 @@ LONGEST_PHRASE = 64
 Drafting = tuple[Drafter, DraftPolicy]
 
 
-def most_drafts(policy: DraftPolicy, model: Model, card: ModelCard) -> int:
-    """A forced phrase is drafted whole, unless every recurrent state would have to grow for it."""
-    if card.markers is None or any(isinstance(spec, StateSpec) for spec in model.cache_specs):
-        return policy.most
-    return max(policy.most, min(len(card.markers.force), LONGEST_PHRASE))
+def with_drafts(limits: Limits, policy: DraftPolicy | None, card: ModelCard) -> Limits:
+    if policy is None:
+        return limits
+    phrase = min(len(card.markers.force), LONGEST_PHRASE) if card.markers else 0
+    return replace(limits, drafts=policy.most, phrase=phrase)
 
 
 def check_drafts(

@@ -71,7 +71,9 @@ class StepInputs:
         block_pages: int | Sequence[int] = 1,
     ) -> None:
         """The block tables hold each block's number times `block_pages`, which may differ by group."""
-        self.tokens = zeros((limits.slots, limits.max_model_len + 1 + limits.drafts), torch.int32, device)
+        self.tokens = zeros(
+            (limits.slots, limits.max_model_len + 1 + limits.most_drafts), torch.int32, device
+        )
         self.lengths = zeros([limits.slots], torch.int32, device)
         """How many of each slot's `tokens` are accepted. Drafts follow them."""
         self.block_tables = zeros((groups, limits.slots, limits.blocks_per_sequence), torch.int32, device)

@@ -90,5 +90,5 @@ class RecurrentStates:
             table=self._scans[:count],
             chunks=self._chunks[: most_chunks(rows, count, limits.drafts)],
         )
-        place_scans(self._settled_at, scans, layout)
+        place_scans(self._settled_at, scans, layout, limits.drafts)
         return scans

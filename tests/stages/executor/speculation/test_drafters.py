@@ -1,5 +1,7 @@
 """Every kind of drafts, on a dense and a hybrid model: they change the number of steps, and nothing else."""
 
+import math
+import shutil
 from functools import cache
 
 import pytest
@@ -16,11 +18,13 @@ from tokenbus.infra.settings import SpeculativeConfig
 from tokenbus.schemas.control import Progress
 from tokenbus.schemas.params import LogprobParams, ThinkingParams
 from tokenbus.stages.executor.io.commands import Past
+from tokenbus.stages.executor.sampling.grammar import Constraint
+from tokenbus.stages.structured_output.guidance import GrammarError
 
 PAIRS = ["dense ngram", "dense draft_model", "hybrid ngram", "hybrid draft_model", "hybrid mtp"]
 HOT = {"temperature": 6.0}
 """The shared noise decides so much that even a random network's drafts are often right."""
-LONG_PHRASE = replace(MARKERS, force=(*range(20, 32), *MARKERS.end))
+LONG_PHRASE = replace(MARKERS, force=(*range(20, 55), *MARKERS.end))
 
 
 @pytest.fixture(scope="module")
@@ -105,17 +109,25 @@ def test_every_budget_cuts_at_the_same_token(pair, engine_of):
     assert engine.stats().accepted_tokens > 13 * 3
 
 
-@pytest.mark.parametrize(("pair", "steps"), [("dense ngram", 2), ("hybrid mtp", 5)])
-def test_the_forced_phrase_takes_few_steps_even_while_nothing_is_guessed(pair, steps, engine_of):
-    engine, length = engine_of(pair, LONG_PHRASE), len(LONG_PHRASE.force)
-    engine.scheduler.drafts.choose = lambda *_: 0
-    job = make_job(
-        [1, 2], 5 + length, sampling={"logit_bias": [(10, 99.0)]}, thinking=ThinkingParams(budget=5)
+@pytest.mark.parametrize("guesses", [0, 3])
+@pytest.mark.parametrize("pair", ["dense ngram", "hybrid mtp"])
+def test_the_forced_phrase_is_drafted_whole(pair, guesses, engine_of):
+    """The host learns of it a step late, so one step of the usual size comes first."""
+    engine, end = engine_of(pair, LONG_PHRASE), 5 + len(LONG_PHRASE.force)
+    engine.scheduler.drafts.choose = lambda *_: guesses
+    options = {"thinking": ThinkingParams(budget=5), "logprobs": LogprobParams(top=2)}
+    job = make_job([1, 2], end + 20, sampling={"logit_bias": [(10, 99.0)]}, **options)
+    recorder, lengths = Recorder(engine, [job]), []
+    while engine.busy:
+        recorder.step()
+        lengths.append(len(recorder.results[job.rid].tokens))
+    assert sum(5 < length <= end for length in lengths) <= 2
+    result, [expected] = (
+        recorder.results[job.rid],
+        run(engine_of(f"{pair.split()[0]} none", LONG_PHRASE), [job]),
     )
-    [result] = run(engine, [job])
-    assert tuple(result.tokens[5:]) == LONG_PHRASE.force
-    assert engine.stats().steps == 5 + steps
-    assert engine.stats().accepted_tokens == engine.stats().draft_tokens
+    assert tuple(result.tokens[5:end]) == LONG_PHRASE.force
+    assert logprobs_of(result) == same_bits(logprobs_of(expected))
 
 
 @pytest.mark.parametrize(
@@ -133,6 +145,32 @@ def test_a_model_that_drafts_for_itself_draws_the_same_tokens(sampling, engine_o
     stats = engine.stats()
     assert stats.prefix_cache_hits == 64
     assert stats.accepted_tokens == stats.draft_tokens > 120
+
+
+@pytest.mark.parametrize("favoured", "ab")
+def test_a_grammar_that_fails_on_a_draft_fails_only_if_that_is_accepted(favoured, engine_of, monkeypatch):
+    engine = engine_of("dense draft_model", enforce_eager=True)
+    ids = {letter: ord(letter) - ord("!") for letter in "ab"}
+
+    def consume(constraint, token, consume=Constraint._consume):
+        if token == ids["b"] and constraint._seen == 2:
+            raise GrammarError("too complex")
+        consume(constraint, token)
+
+    monkeypatch.setattr(Constraint, "_consume", consume)
+    monkeypatch.setattr(engine.worker.sampler, "draw_drafts", lambda *given: given[-1].fill_(ids["b"]))
+    sampling = {"grammar": "start: /[ab]{40}/", "logit_bias": [(ids[favoured], 99.0)]}
+    [result] = run(engine, [make_job([9], 6, sampling=sampling)])
+    assert result.tokens == ([ids["a"]] * 6 if favoured == "a" else [ids["b"]] * 2)
+    assert bool(result.extras[-1].failure) == (favoured == "b")
+
+
+def test_a_head_that_gives_no_numbers_changes_nothing(models, plain, tmp_path):
+    folder = shutil.copytree(models / "hybrid", tmp_path / "model")
+    rewrite(folder, lambda tensors: tensors["mtp.fc.weight"].fill_(math.nan))
+    engine = make_engine(folder, MARKERS, eos=(0,))
+    assert [one.tokens for one in run(engine, jobs()[:3])] == [one.tokens for one in plain("hybrid")[:3]]
+    assert engine.stats().draft_tokens
 
 
 def test_useless_drafts_are_given_up_and_taken_up_again(engine_of):
