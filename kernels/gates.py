@@ -1,8 +1,10 @@
-"""Sigmoid gates: on attention's output, on a shared expert, and as a soft cap on logits."""
+"""Gates: on attention's output, on a shared expert, on a layer's own input, and as a soft cap on logits."""
 
 import torch
+from torch.nn import functional
 
 from tokenbus.kernels.backend import follow_previous, gpu_of, tl, triton, with_reference
+from tokenbus.kernels.gemm.epilogue import activate
 
 _BLOCK = 1024
 
@@ -67,6 +69,32 @@ def add_gated(residual: torch.Tensor, values: torch.Tensor, x: torch.Tensor, wei
     """residual += values * sigmoid(x @ weight.T). `weight` has one row."""
     (rows, width), chained = x.shape, gpu_of(x.device).chained
     _add_gated[(rows,)](residual, values, x, weight, width, triton.next_power_of_2(width), **chained)
+
+
+@triton.jit
+def _geglu(
+    gates: tl.tensor,
+    values: tl.tensor,
+    stride: tl.tensor,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:
+    row, lane = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    follow_previous(CHAINED)
+    at, value = gates + row * WIDTH + lane, tl.load(values + row * stride + lane, lane < WIDTH).to(tl.float32)
+    tl.store(at, activate(tl.load(at, lane < WIDTH).to(tl.float32), value, "GEGLU"), lane < WIDTH)
+
+
+def _geglu_ref(gates: torch.Tensor, values: torch.Tensor) -> None:
+    torch.mul(functional.gelu(gates, approximate="tanh"), values, out=gates)
+
+
+@with_reference(_geglu_ref)
+def geglu(gates: torch.Tensor, values: torch.Tensor) -> None:
+    """gates = gelu(gates) * values. The rows of `values` may lie apart."""
+    (rows, width), chained = gates.shape, gpu_of(gates.device).chained
+    _geglu[(rows,)](gates, values, values.stride(0), width, triton.next_power_of_2(width), **chained)
 
 
 @triton.jit

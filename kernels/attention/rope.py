@@ -95,7 +95,7 @@ def _rope_and_store(
     key_weight: tl.tensor,
     eps: tl.tensor,
     NORM_VALUES: tl.constexpr,
-    GATED: tl.constexpr,
+    PROJECTED: tl.constexpr,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     SIZE: tl.constexpr,
@@ -105,7 +105,11 @@ def _rope_and_store(
     BLOCK: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
-    """A program takes as many of a row's heads as there are KV heads: keys, values, or some queries."""
+    """A program takes as many of a row's heads as there are KV heads: keys, values, or some queries.
+
+    PROJECTED is the number of heads in a row of `projected`.
+    """
+    GATED: tl.constexpr = PROJECTED > HEADS + 2 * KV_HEADS
     row, part = tl.program_id(0), tl.program_id(1)
     slot, position = tl.load(slots + row), tl.load(positions + row)
     block = tl.load(block_table + tl.maximum(slot, 0) * table_width + position // PAGE)
@@ -118,10 +122,10 @@ def _rope_and_store(
     index, target = part * KV_HEADS + head, source
     if GATED:
         index += tl.minimum(index, HEADS)
-        source = projected + (row.to(tl.int64) * 2 * (HEADS + KV_HEADS) + index) * SIZE
-    elif projected is not None:
-        index = tl.minimum(index, HEADS + head)
-        source = projected + (row.to(tl.int64) * (HEADS + KV_HEADS) + index) * SIZE
+    else:
+        index = tl.minimum(index, HEADS + head)  # Keys stand in for any values that `projected` lacks.
+    if projected is not None:
+        source = projected + (row.to(tl.int64) * PROJECTED + index) * SIZE
     if part < HEADS // KV_HEADS:
         if not GATED:
             _prepare_heads(
@@ -188,10 +192,6 @@ def _places(layout: Layout, table: torch.Tensor, kv_heads: int, page: int) -> to
     return ((blocks * kv_heads + heads) * page + positions % page).flatten()
 
 
-def _has_gates(projected: torch.Tensor | None, qkv: torch.Tensor) -> bool:
-    return projected is not None and projected.shape[1] > qkv.shape[1]
-
-
 def _rope_and_store_ref(
     qkv: torch.Tensor,
     cache: KVCache,
@@ -202,15 +202,12 @@ def _rope_and_store_ref(
 ) -> None:
     _, kv_heads, page, size = cache.keys.shape
     heads = qkv.view(qkv.shape[0], -1, size)
-    gated = _has_gates(projected, qkv)
-    if projected is not None:
-        given = projected.view(qkv.shape[0], -1, size)
-        parts = (
-            [given[:, : -2 * kv_heads : 2], given[:, -2 * kv_heads :]]
-            if gated
-            else [given, given[:, -kv_heads:]]
-        )
-        torch.cat(parts, 1, out=heads)
+    given = heads if projected is None else projected.view(qkv.shape[0], -1, size)
+    lacking = heads.shape[1] - given.shape[1]
+    if lacking < 0:
+        torch.cat([given[:, : -2 * kv_heads : 2], given[:, -2 * kv_heads :]], 1, out=heads)
+    elif lacking:
+        torch.cat([given, *[given[:, -kv_heads:]] * (lacking // kv_heads)], 1, out=heads)
     queries, keys, values = heads.split_with_sizes([heads.shape[1] - 2 * kv_heads, kv_heads, kv_heads], 1)
     if norm is not None:
         queries.copy_(functional.rms_norm(queries.type_as(norm.query), [size], norm.query, norm.eps))
@@ -218,10 +215,12 @@ def _rope_and_store_ref(
         if norm.values:
             values.copy_(functional.rms_norm(values, [size], None, norm.eps))
     if angles is not None:
-        width = angles.shape[1] if gated else size
+        width = angles.shape[1] if lacking < 0 else size
         straight, crossed = layout.once(_turns, angles, width)
         rotated = heads[:, :-kv_heads, :width]
         rotated.copy_((rotated * straight).addcmul_(rotated.roll(width // 2, -1), crossed))
+    if lacking == 2 * kv_heads:
+        return
     places = layout.once(_places, cache.block_table, kv_heads, page)
     for part, new in ((cache.keys, keys), (cache.values, values)):
         rows = new.nan_to_num(0, 0, 0).view(-1, size)
@@ -242,15 +241,19 @@ def rope_and_store(
 ) -> None:
     """`angles` is [positions, lanes that turn]: the cosines, then the sines. None rotates nothing.
 
-    Given `projected`, the heads are read from there, and `qkv` gets the queries. If it is the narrower, it
-    has no values, and its keys stand in for them. If it is the wider, each query is followed by its gate.
+    Given `projected`, the heads are read from there, and `qkv` gets the queries. By its width, it holds:
+
+    - queries that are each followed by a gate, then keys and values;
+    - queries and keys, which serve as the values too;
+    - or queries alone, for a cache that another layer fills.
 
     A lane turns with the one half a head on. With gates, the lanes that turn are all at the head's start.
     """
     _, kv_heads, page, size = cache.keys.shape
     parts = qkv.shape[1] // (kv_heads * size)
     head_block, block = triton.next_power_of_2(kv_heads), triton.next_power_of_2(size)
-    _rope_and_store[(len(qkv), parts)](
+    projected_heads = 0 if projected is None else projected.shape[1] // size
+    _rope_and_store[(len(qkv), parts - 2 if projected_heads == (parts - 2) * kv_heads else parts)](
         qkv,
         projected,
         *cache,
@@ -259,7 +262,7 @@ def rope_and_store(
         layout.positions,
         angles,
         *(norm or (None, None, 0.0, False)),
-        GATED=_has_gates(projected, qkv),
+        PROJECTED=projected_heads,
         HEADS=(parts - 2) * kv_heads,
         KV_HEADS=kv_heads,
         SIZE=size,

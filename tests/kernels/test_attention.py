@@ -98,17 +98,17 @@ def test_gated_heads_are_parted_from_their_gates_and_partly_rotated(device, dtyp
     assert_close(rig.cache.values, exact_cache.values)
 
 
-@pytest.mark.parametrize("keys_as_values", [False, True])
-def test_values_are_normalized_and_only_some_pairs_of_lanes_turn(keys_as_values, device, dtype):
+@pytest.mark.parametrize("heads", [None, 6 + 3, 6], ids=["qkv", "keys as values", "queries alone"])
+def test_values_are_normalized_and_only_some_pairs_of_lanes_turn(heads, device, dtype):
     rig = Rig(6, 3, 64, 16, device, dtype)
     layout, qkv = rig.layout([(2, 1500)], [(0, 14, 5)], padding=2), rig.qkv(8)
-    projected = torch.randn(8, (6 + 3) * 64, device=device, dtype=dtype) if keys_as_values else None
+    projected = torch.randn(8, heads * 64, device=device, dtype=dtype) if heads else None
     angles, scales = torch.rand(LONGEST, 16, device=device), torch.rand(2, 64, device=device)
     exact_qkv, exact_cache = qkv.double(), rig.exact_cache()
     rope_and_store.kernel(qkv, rig.cache, layout, angles, HeadNorm(*scales, 1e-6, True), projected)
     exact_norm = HeadNorm(*scales.double(), 1e-6, True)
     rope_and_store.reference(
-        exact_qkv, exact_cache, layout, angles, exact_norm, projected.double() if keys_as_values else None
+        exact_qkv, exact_cache, layout, angles, exact_norm, projected.double() if heads else None
     )
     assert_close(qkv[:6, : 6 * 64], exact_qkv[:6, : 6 * 64])
     assert_close(rig.cache.keys, exact_cache.keys)

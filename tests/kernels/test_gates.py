@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests.kernels.test_layers import assert_close
-from tokenbus.kernels.gates import add_gated, cap_logits, gate_heads
+from tokenbus.kernels.gates import add_gated, cap_logits, gate_heads, geglu
 
 
 def test_each_head_is_scaled_by_its_own_gate(device, dtype):
@@ -29,3 +29,11 @@ def test_logits_are_capped_by_a_tanh(device):
     exact = (logits.double() / 30).tanh() * 30
     cap_logits.kernel(logits, 30.0)
     assert_close(logits, exact)
+
+
+def test_a_gelu_gate_matches_its_reference(device, dtype):
+    gates, values = (3 * torch.randn(5, width, device=device, dtype=dtype) for width in (24, 72))
+    exact = gates.double()
+    geglu.kernel(gates, values[:, 24:48])
+    geglu.reference(exact, values[:, 24:48].double())
+    assert_close(gates, exact)

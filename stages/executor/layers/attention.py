@@ -56,7 +56,7 @@ class Attention:
         zero_centered: bool = False,
         gated: bool = False,
         value_norm: bool = False,
-        keys_as_values: bool = False,
+        projections: str = "qkv",
         scaled: bool = True,
         sinks: bool = False,
         qkv_bias: bool = False,
@@ -64,25 +64,19 @@ class Attention:
     ) -> None:
         """With `gated`, the query projection also gives each head a sigmoid gate on its output.
 
-        `value_norm`, and scores that are not `scaled` by the head's size, need `qk_norm`. With
-        `keys_as_values` there is no value projection, and the keys' serves for both.
+        `value_norm`, and scores that are not `scaled` by the head's size, need `qk_norm`. With the
+        `projections` "qk", the keys' serves for the values too. With "q", it reads another layer's cache.
         """
         hidden, size = config.hidden_size, head_size_of(config)
         queries, keys = config.num_attention_heads * size, config.num_key_value_heads * size
-        projections = {
-            "self_attn.q_proj": queries * (1 + gated),
-            "self_attn.k_proj": keys,
-            "self_attn.v_proj": keys,
-        }
-        if keys_as_values:
-            del projections["self_attn.v_proj"]
-        self.qkv = Linear(hidden, projections, qkv_bias)
+        widths = {"q": queries * (1 + gated), "k": keys, "v": keys}
+        self.qkv = Linear(hidden, {f"self_attn.{part}_proj": widths[part] for part in projections}, qkv_bias)
         self.out = Linear(queries, {"self_attn.o_proj": hidden}, out_bias)
         self.cache_spec = CacheSpec(config.num_key_value_heads, size, window)
         self.parameters = self.qkv.parameters + self.out.parameters
         self._rotary, self._qk_norm, self._eps = rotary, qk_norm, config.rms_norm_eps
         self._heads_width = queries + 2 * keys
-        self.activations = self.qkv.width * (gated or keys_as_values)
+        self.activations = self.qkv.width * (self.qkv.width != self._heads_width)
         self._zero_centered, self._gated = zero_centered, gated
         self._value_norm, self._scaled, self._has_sinks = value_norm, scaled, sinks
         self._head_norm: HeadNorm | None = None
@@ -92,7 +86,8 @@ class Attention:
         self.qkv.load(loader, prefix)
         self.out.load(loader, prefix)
         if self._qk_norm:
-            names, size = (f"{prefix}.self_attn.{part}_norm" for part in "qk"), self.cache_spec.head_size
+            parts, size = "qk" if len(self.qkv.outputs) > 1 else "qq", self.cache_spec.head_size
+            names = (f"{prefix}.self_attn.{part}_norm" for part in parts)
             query, key = (
                 read_norm(loader.weights, name, size, zero_centered=self._zero_centered) for name in names
             )

@@ -79,6 +79,9 @@ class Storage:
     dtype: torch.dtype | None
     quantization: Quantization | None
 
+    def prefix_in(self, weights: Weights) -> str:
+        return next((one for one in self.prefixes if weights.has(f"{one}.norm.weight")), self.prefixes[0])
+
 
 class Decoder:
     mtp_head: MtpHead | None = None
@@ -115,8 +118,7 @@ class Decoder:
     def load(self, weights: Weights, max_len: int, progress: Callable[[str], None]) -> None:
         self.device, self.dtype = weights.device, weights.dtype
         self.logits_dtype = torch.promote_types(self.dtype, torch.float32)
-        loader, prefixes = WeightLoader(weights, self.storage.quantization), self.storage.prefixes
-        prefix = next((one for one in prefixes if weights.has(f"{one}.norm.weight")), prefixes[0])
+        loader, prefix = WeightLoader(weights, self.storage.quantization), self.storage.prefix_in(weights)
         table = (self.shape.vocab_size, self.shape.hidden_size)
         self._embedding, head = read_tables(
             loader.weights, f"{prefix}.embed_tokens.weight", *table, tied=self.storage.tied

@@ -21,8 +21,8 @@ from tokenbus.stages.model.files import read_json
 FAMILIES: dict[str, Callable[[Any, int], DecoderLayer]] = {
     "DeepseekV3ForCausalLM": glm.deepseek_v3,
     "DeepseekV32ForCausalLM": glm.deepseek_v32,
-    "Gemma4ForCausalLM": gemma4.gemma4,
-    "Gemma4UnifiedForCausalLM": gemma4.gemma4,
+    "Gemma4ForCausalLM": gemma4.Gemma4Layer,
+    "Gemma4UnifiedForCausalLM": gemma4.Gemma4Layer,
     "Glm4MoeLiteForCausalLM": glm.deepseek_v3,
     "GlmMoeDsaForCausalLM": glm.glm5,
     "GptOssForCausalLM": gpt_oss.gpt_oss,
@@ -101,7 +101,7 @@ def define_decoder(folder: Path, max_model_len: int, *, fp8: bool = False) -> De
         raise NotDefinedHere(f"tokenbus does not define {family}, which config.json's model_type names.")
     elif config is not whole:
         prefixes = prefixes[::-1]
-    make_layer, is_gemma = FAMILIES[family], FAMILIES[family] is gemma4.gemma4
+    make_layer, is_gemma = FAMILIES[family], FAMILIES[family] is gemma4.Gemma4Layer
     if is_gemma:
         require(family, "hidden_activation", config.hidden_activation, ("gelu_pytorch_tanh",))
     else:

@@ -21,10 +21,20 @@ GEMMA = {
 }
 """As in the published ones, a full layer has half the KV of a windowed one."""
 EXPERTS = {"enable_moe_block": True, "num_experts": 6, "top_k_experts": 2, "moe_intermediate_size": 40}
+SMALL = {
+    "attention_k_eq_v": False,
+    "num_key_value_heads": 2,
+    "hidden_size_per_layer_input": 24,
+    "vocab_size_per_layer_input": 256,
+    "num_kv_shared_layers": 3,
+    "use_double_wide_mlp": True,
+}
+"""As in E2B."""
 WINDOWED = {
     "gpt-oss": ("GptOss", GPT_OSS),
     "gemma": ("Gemma4Text", GEMMA),
     "gemma with experts": ("Gemma4Text", GEMMA | EXPERTS),
+    "small gemma": ("Gemma4Text", GEMMA | SMALL),
 }
 
 

@@ -1,5 +1,7 @@
 """gpt-oss and Gemma 4: their logprobs against transformers', and their bits however they are scheduled."""
 
+import itertools
+
 import pytest
 import transformers
 
@@ -31,8 +33,9 @@ def test_a_model_that_transformers_saved_matches_it(kind, changes, tmp_path):
     assert_matches(tmp_path, reference)
 
 
-def test_gemma_as_published_matches_transformers(tmp_path):
-    reference = save_windowed(tmp_path, "gemma with experts")
+@pytest.mark.parametrize("kind", ["gemma with experts", "small gemma"])
+def test_gemma_as_published_matches_transformers(kind, tmp_path):
+    reference = save_windowed(tmp_path, kind)
     publish_gemma(tmp_path)
     assert define_decoder(tmp_path, 256)
     assert_matches(tmp_path, reference)
@@ -55,6 +58,7 @@ def test_so_does_the_gemma_without_a_vision_tower(tmp_path):
         ("gpt-oss", {"swiglu_limit": 5.0}, r"swiglu_limit 7\.0, not 5\.0"),
         ("gpt-oss", {"num_experts_per_tok": 7}, "picks 7 of 6 experts"),
         ("gemma", {"use_bidirectional_attention": "all"}, "not causal"),
+        ("small gemma", {"num_kv_shared_layers": 4}, "shares the KV of layers that have none"),
     ],
 )
 def test_a_config_that_cannot_run_is_refused(kind, changes, words, tmp_path):
@@ -72,10 +76,11 @@ def test_gemma_s_narrow_full_layers_take_little_more_cache_than_they_need(window
     assert made.values_per_token <= 1.2 * full * narrow.values_per_token
 
 
-@pytest.mark.parametrize("kind", SPARSE)
-@pytest.mark.parametrize("cache", ["auto", "fp8"])
+@pytest.mark.parametrize(
+    ("kind", "cache"), [*itertools.product(SPARSE, ["auto", "fp8"]), ("small gemma", "auto")]
+)
 def test_a_sample_is_the_same_however_it_was_scheduled(kind, cache, tmp_path):
-    """The small cache could not hold one sequence of the longest, if its windows freed nothing."""
+    """The small cache is refused unless windows free their blocks."""
     save_windowed(tmp_path, kind)
     roomy = make_engine(tmp_path, MARKERS, enable_prefix_caching=False, kv_cache_dtype=cache)
     settings = {"speculative_ngram": 3, "max_num_batched_tokens": 19, "num_gpu_blocks_override": 12}
