@@ -51,7 +51,7 @@ def make_runner(model, device, workloads):
     runner = Runner(model, LIMITS, Graphs(device, enabled=False))
     blocks = (sum(length // LIMITS.block_size + 1 for length in lengths_of(one)) for one in workloads)
     states = runner.states.state_blocks * max(one.streams for one in workloads) if runner.states else 0
-    runner.allocate_cache(max(blocks) + states)
+    runner.allocate_cache(max(blocks) * len(runner.groups) + states)
     for part in (part for cache in runner.caches if isinstance(cache, KVCache) for part in cache[:2]):
         part.normal_()  # zeros would draw less power, and so run faster
     runner.inputs.tokens.random_(model.shape.vocab_size)
@@ -62,7 +62,8 @@ def stage_step(runner, workload):
     """Returns a function that launches the step."""
     lengths, blocks = lengths_of(workload), itertools.count()
     table = [
-        (0, slot, index, next(blocks))
+        (group, slot, index, next(blocks))
+        for group in range(len(runner.groups))
         for slot, length in enumerate(lengths)
         for index in range(length // LIMITS.block_size + 1)
     ]
@@ -133,7 +134,7 @@ def parts_of(model, workload):
 
 
 def report(name, model, workload, launch):
-    plain = all(
+    plain = len(set(model.cache_specs)) == 1 and all(
         isinstance(one.attention, Attention) and isinstance(one.mlp, GatedMlp) for one in model.layers
     )
     floors = parts_of(model, workload) if plain else {}

@@ -15,7 +15,8 @@ T = TypeVar("T")
 SEGMENT = 1024
 """Attention's softmax restarts at every multiple of this position. Changing it changes results' bits."""
 TILE_ROWS = 128
-"""A piece of a prefill chunk has at most this many tokens times query heads of one KV head."""
+"""A piece of a prefill chunk has at most this many tokens times query heads of one KV head, in the layer
+that has the fewest of those."""
 
 
 class KVCache(NamedTuple):
@@ -73,11 +74,9 @@ class Layout:
     """None without recurrent layers."""
     handed_on: dict[str, torch.Tensor] = field(default_factory=dict)
     """What a layer leaves for the step's later layers, by name."""
+    tile_tokens: int = TILE_ROWS
+    """No tile has more."""
     _derived: dict[Hashable, Any] = field(default_factory=dict)
-
-    @property
-    def most_kv_heads(self) -> int:
-        return self.arrivals.shape[-1]
 
     def once(self, derive: Callable[..., T], *arguments: Hashable) -> T:
         """`derive(self, *arguments)`, for indices that a reference would else work out in every layer."""

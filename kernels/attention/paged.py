@@ -247,7 +247,7 @@ def attention(
         )
     if layout.tiles is None:
         return out
-    tile_rows = group * tokens_per_tile(group * kv_heads // layout.most_kv_heads)
+    tile_rows = group * layout.tile_tokens
     if on_hopper and not widens and tile_rows <= TILE_ROWS:
         attend_tiles(qkv, out, cache, layout, scale)
     else:

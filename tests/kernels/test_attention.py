@@ -60,6 +60,7 @@ class Rig:
             tiles=ints([*tiles, (0, 0)]) if tiles else None,
             partials=torch.full((len(spans) + 1, self.heads, self.size + 4), torch.nan, device=self.device),
             arrivals=ints([[[0] * self.most_kv_heads] * 2] * (len(decodes) + 1)),
+            tile_tokens=most,
         )
 
 

@@ -148,9 +148,9 @@ class Gemma4Decoder(Decoder):
     def run_layers(self, caches: list[Any], layout: Layout, hidden: torch.Tensor) -> None:
         inputs = self._inputs(self._token_ids, hidden) if self._inputs else [None] * len(self._layers)
         for layer, cache, own_input in zip(self._layers, self._cache_of, inputs, strict=True):
-            layer(hidden, caches[cache], layout, self._angles[layer.layer_type], own_input)
+            layer(hidden, caches[cache], layout, self.angles_for(layer), own_input)
 
-    def project(self, hidden: torch.Tensor, logits: torch.Tensor) -> None:
-        super().project(hidden, logits)
+    def unembed(self, states: torch.Tensor, logits: torch.Tensor) -> None:
+        super().unembed(states, logits)
         if cap := self._config.final_logit_softcapping:
             cap_logits(logits, cap)

@@ -108,6 +108,7 @@ class StepInputs:
             tiles=on["tiles"].view(-1, 2)[: self._most_tiles(rows)] if prefill else None,
             partials=self._partials,
             arrivals=self._arrivals,
+            tile_tokens=self._tile_tokens,
         )
 
     def sample_rows(self, rows: int) -> SampleRows:

@@ -51,7 +51,7 @@ def save_windowed(folder, kind, **changes):
         elif name.endswith(("layer_scalar", "per_expert_scale")):
             tensor.uniform_(0.5, 1.1)
         elif name.endswith("k_norm.weight"):  # Gemma does not scale its scores, and keeps these small.
-            tensor *= 0.3
+            tensor *= 1.5 * len(tensor) ** -0.5
     model.save_pretrained(folder)
     return model
 

@@ -3,15 +3,18 @@
 import itertools
 
 import pytest
+import torch
 import transformers
 
 from tests.stages.executor.checkpoints import change_config, logprob_errors, round_blocks
-from tests.stages.executor.harness import make_engine, run
+from tests.stages.executor.harness import DEVICE, make_engine, make_job, random_tokens, run
 from tests.stages.executor.models.test_qwen3_5 import assert_matches
 from tests.stages.executor.test_engine import MARKERS, logprobs_of, varied_jobs
 from tests.stages.executor.test_hybrid import same_bits
 from tests.stages.executor.windowed import WINDOWED, publish_gemma, save_windowed
 from tokenbus.infra.errors import StartupError
+from tokenbus.infra.settings import SpeculativeConfig
+from tokenbus.schemas.params import LogprobParams
 from tokenbus.stages.executor.kv_cache.specs import CacheGroups, CacheSpec
 from tokenbus.stages.executor.models.registry import define_decoder
 
@@ -93,6 +96,20 @@ def test_a_sample_is_the_same_however_it_was_scheduled(kind, cache, tmp_path):
     assert min(stats.preemptions, stats.prefix_cache_hits, stats.draft_tokens) > 0
 
 
+def test_a_small_gemma_drafts_for_a_large_one(tmp_path):
+    save_windowed(tmp_path / "large", "gemma with experts")
+    save_windowed(tmp_path / "small", "small gemma", num_attention_heads=2, num_key_value_heads=1)
+    drafts = SpeculativeConfig(method="draft_model", model=str(tmp_path / "small"))
+    plain, drafted = (
+        make_engine(tmp_path / "large"),
+        make_engine(tmp_path / "large", speculative_config=drafts),
+    )
+    drafted.scheduler.drafts.choose = lambda *_: 3
+    jobs = [make_job(random_tokens(40 + seed, seed), 20, [seed]) for seed in range(2)]
+    assert [one.tokens for one in run(drafted, jobs)] == [one.tokens for one in run(plain, jobs)]
+    assert drafted.stats().draft_tokens > 0
+
+
 @pytest.mark.parametrize("kind", SPARSE)
 def test_rounding_to_fp8_leaves_the_router_and_the_biases_alone(kind, tmp_path):
     reference = save_windowed(tmp_path, kind)
@@ -115,3 +132,42 @@ def test_adapters_match_peft(kind, tmp_path):
     configs = {"every": {"target_modules": every}, "values": {"target_modules": ["v_proj"]}}
     family, sizes = WINDOWED[kind]
     Zoo(tmp_path, family, configs, **sizes).check()
+
+
+GEMMA_HEADS = {"hidden_size": 512, "head_dim": 256, "global_head_dim": 512, "sliding_window": 1024}
+PUBLISHED_HEADS = {
+    "gpt-oss": {"num_attention_heads": 64, "num_key_value_heads": 8, "head_dim": 64, "sliding_window": 128}
+    | {"hidden_size": 320, "intermediate_size": 320},
+    "gemma with experts": GEMMA_HEADS
+    | {"num_attention_heads": 16, "num_key_value_heads": 8, "num_global_key_value_heads": 2},
+    "small gemma": GEMMA_HEADS | {"num_attention_heads": 8, "num_key_value_heads": 1, "sliding_window": 512},
+}
+
+
+@pytest.mark.skipif(DEVICE != "cuda", reason="needs a GPU")
+@pytest.mark.parametrize("kind", PUBLISHED_HEADS)
+def test_the_published_heads_are_accurate_and_exact_under_graphs(kind, tmp_path):
+    reference = save_windowed(tmp_path, kind, **PUBLISHED_HEADS[kind], max_position_embeddings=4096).to(
+        DEVICE
+    )
+    sizes = {"max_model_len": 2304, "block_size": 64, "num_gpu_blocks_override": 300, "max_num_seqs": 16}
+    engine = make_engine(tmp_path, **sizes, max_num_batched_tokens=250, enable_prefix_caching=False)
+    lengths, wanted = [2100, 1000, 5, 130, 500, 1100], LogprobParams(prompt_from=1)
+    jobs = [make_job(random_tokens(length, length), 60, logprobs=wanted) for length in lengths]
+    crowd = run(engine, jobs)
+    for job, result in zip(jobs, crowd, strict=True):
+        assert run(engine, [job])[0].logprobs == result.logprobs
+        [scored] = run(engine, [make_job(job.input_ids + result.tokens, 0, logprobs=wanted)])
+        assert [at.token for at in scored.prompt_logprobs[-60:]] == [at.token for at in result.logprobs]
+
+    tokens = torch.tensor([jobs[-1].input_ids + crowd[-1].tokens], device=DEVICE)
+    rounded = type(reference).from_pretrained(tmp_path, dtype=torch.bfloat16, attn_implementation="eager")
+    with torch.no_grad():
+        exact, theirs = (
+            model(tokens).logits[0, :-1].float().log_softmax(1).gather(1, tokens[0, 1:, None])[:, 0].cpu()
+            for model in (reference, rounded.to(DEVICE))
+        )
+    ours = torch.tensor([at.token.logprob for at in crowd[-1].prompt_logprobs + crowd[-1].logprobs])
+    our_error, their_error = (ours - exact).abs().mean(), (theirs - exact).abs().mean()
+    print(f"mean logprob error: ours {our_error:.4f}, transformers' {their_error:.4f}")
+    assert our_error < 1.2 * their_error < 0.25 * exact.std()
