@@ -49,7 +49,6 @@ class LayerInputGate:
         hidden, size, self._eps = config.hidden_size, config.hidden_size_per_layer_input, config.rms_norm_eps
         self._gate = Linear(hidden, {"per_layer_input_gate": size})
         self._out = Linear(size, {"per_layer_projection": hidden})
-        self.parameters = self._gate.parameters + self._out.parameters
 
     def load(self, loader: WeightLoader, prefix: str) -> None:
         self._gate.load(loader, prefix)

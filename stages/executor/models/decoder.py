@@ -86,6 +86,8 @@ class Storage:
 class Decoder:
     mtp_head: MtpHead | None = None
     """If the family has one. It is loaded only for drafts."""
+    other_parameters = 0
+    """Those outside the layers, besides the embeddings and the head. They are counted as unquantized."""
 
     def __init__(self, config: Any, layers: list[DecoderLayer], storage: Storage) -> None:
         self.layers, self.storage, self.stored_dtype = layers, storage, storage.dtype

@@ -130,8 +130,7 @@ class Gemma4Decoder(Decoder):
                 raise StartupError(
                     "config.json's vocab_size_per_layer_input is too small. Choose another model."
                 )
-            gates = sum(layer.input_gate.parameters for layer in self._layers if layer.input_gate)
-            self.parameters += self._inputs.parameters + gates
+            self.other_parameters = self._inputs.parameters
             self.shape = replace(self.shape, activations=self.shape.activations + 2 * self._inputs.width)
 
     def load(self, weights: Weights, max_len: int, progress: Callable[[str], None]) -> None:

@@ -81,7 +81,8 @@ def weight_bytes(model: Decoder | HfDefinition, dtype: torch.dtype, device: torc
     layers = (
         _layer_bytes(model, one, f"{prefix}.layers.{i}", dtype, device) for i, one in enumerate(model.layers)
     )
-    return int(table * (dtype.itemsize + (0 if is_shared else head))) + sum(layers)
+    tables = (table + model.other_parameters) * dtype.itemsize + (0 if is_shared else table * head)
+    return int(tables) + sum(layers)
 
 
 def _layer_bytes(model: Decoder, layer: object, prefix: str, dtype: torch.dtype, device: torch.device) -> int:

@@ -17,6 +17,7 @@ from tokenbus.infra.settings import SpeculativeConfig
 from tokenbus.schemas.params import LogprobParams
 from tokenbus.stages.executor.kv_cache.specs import CacheGroups, CacheSpec
 from tokenbus.stages.executor.models.registry import define_decoder
+from tokenbus.stages.executor.worker.memory import weight_bytes
 
 SPARSE = ["gpt-oss", "gemma with experts"]
 
@@ -32,7 +33,8 @@ SPARSE = ["gpt-oss", "gemma with experts"]
 )
 def test_a_model_that_transformers_saved_matches_it(kind, changes, tmp_path):
     reference = save_windowed(tmp_path, kind, **changes)
-    assert define_decoder(tmp_path, 256)
+    counted = weight_bytes(define_decoder(tmp_path, 256), torch.float32, torch.device("cuda"))
+    assert 0.95 < counted / (4 * reference.num_parameters()) < 1
     assert_matches(tmp_path, reference)
 
 
