@@ -21,12 +21,17 @@ from tokenbus.kernels.attention.softmax import (
     first_visible,
     merge_softmax,
 )
-from tokenbus.kernels.backend import follow_previous, gpu_of, tl, triton, with_reference
+from tokenbus.kernels.backend import Gpu, follow_previous, gpu_of, tl, triton, with_reference
 from tokenbus.kernels.layout import SEGMENT, TILE_ROWS, KVCache, Layout
 
 _DECODE_STAGES, _PREFILL_STAGES = 3, 4
-_WIDE_STEP = 32
-"""How many positions of a head beyond WIDEST are attended at a time. Changing it changes results' bits."""
+
+
+def _step(page: int, head_size: int, window: int, gpu: Gpu) -> int:
+    """How many positions are attended at a time. Changing it changes results' bits."""
+    if gpu.shared_memory < 128 * 1024 and (head_size > WIDEST or (head_size > 128 and window)):
+        return 16
+    return min(page, 32) if head_size > WIDEST else page
 
 
 def _decode_rows(head_size: int, widens: bool) -> int:
@@ -207,9 +212,9 @@ def attention(
     group, block = qkv.shape[1] // (kv_heads * size) - 2, triton.next_power_of_2(size)
     out = qkv.new_empty(len(qkv), group * kv_heads * size)
     scale, table = math.log2(math.e) / math.sqrt(size), cache.block_table
-    widens, wide = cache.keys.dtype != qkv.dtype, size > WIDEST
+    widens = cache.keys.dtype != qkv.dtype
     on_hopper = gpu.runs_gluon and qkv.itemsize == 2 and not window and sinks is None and suits(cache, group)
-    step, lanes = (min(page, _WIDE_STEP), WIDEST) if wide else (page, block)
+    step, lanes = _step(page, size, window, gpu), min(block, WIDEST)
     parts = kv_heads * block // lanes
 
     def common(*, trimmed: bool) -> tuple[object, ...]:
