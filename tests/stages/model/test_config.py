@@ -145,6 +145,11 @@ def test_every_eos_id_counts(tmp_path):
     assert card_of(folder).eos_token_ids == (7, 5, 257)
 
 
+def test_so_do_those_of_the_vision_model_around_a_decoder(tmp_path):
+    folder = write_model(tmp_path, config={"eos_token_id": [1, 106], "text_config": {"eos_token_id": 1}})
+    assert card_of(folder).eos_token_ids == (1, 106, 257)
+
+
 def test_a_damaged_config_is_named(tmp_path):
     (write_model(tmp_path) / "generation_config.json").write_text("{")
     with pytest.raises(StartupError, match=r"generation_config\.json"):
