@@ -9,8 +9,8 @@ from msgspec.structs import replace
 
 from tests.stages.executor.checkpoints import change_config
 from tests.stages.executor.harness import Recorder, make_engine, make_job, random_tokens, run, save_model
-from tests.stages.executor.hybrids import save_published
-from tests.stages.executor.speculation.heads import rewrite, save_with_head
+from tests.stages.executor.hybrids import HYBRIDS, save_published
+from tests.stages.executor.speculation.heads import PlainHead, rewrite, save_with_head
 from tests.stages.executor.test_engine import FEW, MARKERS, logprobs_of, varied_jobs
 from tests.stages.executor.test_hybrid import same_bits
 from tokenbus.infra.errors import StartupError
@@ -163,6 +163,35 @@ def test_a_grammar_that_fails_on_a_draft_fails_only_if_that_is_accepted(favoured
     [result] = run(engine, [make_job([9], 6, sampling=sampling)])
     assert result.tokens == ([ids["a"]] * 6 if favoured == "a" else [ids["b"]] * 2)
     assert bool(result.extras[-1].failure) == (favoured == "b")
+
+
+def test_an_adapter_s_output_is_the_same_with_the_base_model_s_head(tmp_path):
+    pytest.importorskip("peft")
+    from tests.stages.executor.lora.test_engine import Zoo
+
+    family, sizes = HYBRIDS["dense"]
+    zoo = Zoo(tmp_path, family, {"qv": {"target_modules": ["q_proj", "v_proj", "in_proj_qkv"]}}, **sizes)
+    head = PlainHead(zoo.base.config).state_dict()
+    rewrite(zoo.folder, lambda tensors: tensors.update({f"mtp.{name}": one for name, one in head.items()}))
+    without, engine = zoo.engine(speculative_config=SpeculativeConfig(method="none")), zoo.engine()
+    mixed = zoo.jobs(["qv", None], sampling=HOT, logprobs=LogprobParams(top=2))
+    for result, expected in zip(run(engine, mixed), run(without, mixed), strict=True):
+        assert logprobs_of(result) == same_bits(logprobs_of(expected))
+    assert engine.stats().accepted_tokens
+
+
+@pytest.mark.parametrize("model_impl", ["auto", "transformers"])
+def test_a_draft_model_keeps_its_whole_cache_beside_a_sliding_window(model_impl, tmp_path):
+    window = {
+        "use_sliding_window": True,
+        "sliding_window": 8,
+        "layer_types": ["sliding_attention", "full_attention"],
+    }
+    save_model(tmp_path, **window)
+    config = SpeculativeConfig(method="draft_model", model=str(tmp_path))
+    engine = make_engine(tmp_path, speculative_config=config, model_impl=model_impl, dtype="float32")
+    run(engine, [make_job(random_tokens(50, seed=1), 40, range(2))])
+    assert engine.stats().accepted_tokens == engine.stats().draft_tokens > 50
 
 
 def test_a_head_that_gives_no_numbers_changes_nothing(models, plain, tmp_path):
