@@ -60,6 +60,8 @@ def load_drafting(
     progress: Callable[[str], None],
 ) -> Drafting | None:
     """`model` is the `definition`, loaded."""
+    if settings.speculation is None and model.device.type == "cpu" and model.dtype.itemsize == 2:
+        return None  # A CPU rounds by the shape of a step, which in 16 bits is enough to change tokens.
     asked = settings.speculation or SpeculativeConfig(method="mtp")
     most = asked.num_speculative_tokens
     if isinstance(definition, Decoder):

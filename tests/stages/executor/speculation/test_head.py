@@ -119,8 +119,9 @@ def test_a_head_s_cache_comes_out_of_the_budget_and_gives_way_if_only_the_model_
     assert "Too little memory" in caplog.text
 
 
-def test_random_weights_get_drafts_only_if_asked(trained):
-    assert make_engine(trained, load_format="dummy").worker.speculation is None
+@pytest.mark.parametrize("settings", [{"load_format": "dummy"}, {"device": "cpu", "dtype": "bfloat16"}])
+def test_random_weights_and_a_cpu_in_16_bits_get_drafts_only_if_asked(settings, trained):
+    assert make_engine(trained, **settings).worker.speculation is None
     assert make_engine(
-        trained, load_format="dummy", speculative_config=SpeculativeConfig(method="mtp")
+        trained, **settings, speculative_config=SpeculativeConfig(method="mtp")
     ).worker.speculation
