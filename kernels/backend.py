@@ -1,7 +1,8 @@
 """What all kernels share: the choice between a kernel and its reference, and facts about the GPU.
 
 Every kernel is batch-invariant: a row's result has the same bits whatever else is in the batch. Its
-reference is plain PyTorch with the same signature, and is both the CPU path and the kernel's test oracle.
+reference is plain PyTorch with the same signature, and is the kernel's test oracle. It is also the CPU path,
+except where `cpu/` has a kernel in C.
 
 This folder has no `__init__.py`: transformers would take it for Hugging Face's `kernels` package.
 """
@@ -62,16 +63,20 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 
-@dataclass(frozen=True)
 class Op(Generic[P, R]):
-    """Runs the kernel when its first argument is on a GPU, and otherwise the reference."""
+    """Runs the kernel when its first argument is on a GPU, and otherwise `cpu`."""
 
-    kernel: Callable[P, R]
-    reference: Callable[P, R]
+    def __init__(self, kernel: Callable[P, R], reference: Callable[P, R]) -> None:
+        self.kernel, self.reference, self.cpu = kernel, reference, reference
+
+    def on_cpu(self, faster: Callable[P, R]) -> Callable[P, R]:
+        """A decorator for what a CPU runs in place of the reference."""
+        self.cpu = faster
+        return faster
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         first: Any = args[0]
-        return (self.kernel if first.is_cuda else self.reference)(*args, **kwargs)
+        return (self.kernel if first.is_cuda else self.cpu)(*args, **kwargs)
 
 
 def with_reference(reference: Callable[P, R]) -> Callable[[Callable[P, R]], Op[P, R]]:

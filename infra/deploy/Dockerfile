@@ -32,7 +32,8 @@ USER 10001:10001
 CMD ["stage", "gateway"]
 
 FROM shared AS full
-# Triton compiles its launchers with a C compiler. CUDA's libraries come with torch, and the driver from the host.
+# Triton's launchers and the CPU's kernels need a C compiler.
+# CUDA's libraries come with torch, and the driver from the host.
 RUN apt-get update \
     && apt-get install --yes --no-install-recommends gcc libc6-dev nats-server \
     && rm -rf /var/lib/apt/lists/*

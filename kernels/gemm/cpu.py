@@ -1,13 +1,17 @@
 """Weights in the form that this CPU multiplies fastest, and the product with them.
 
 Decoding waits for the weights' bytes, so they stay at 16 bits where that loses nothing. A plain float32
-product would also leave all cores but one idle on AMD processors, when it has few rows.
+product would also leave all cores but one idle on AMD processors, when it has few rows. Our own kernel
+comes first, then oneDNN's or FBGEMM's.
 """
 
+import enum
 from typing import NamedTuple, cast
 
 import torch
 from torch.nn import functional
+
+from tokenbus.kernels.cpu.library import Library, address, library_for
 
 _HALF_STEP = 2.0**-25
 """The most that float16 changes a bfloat16 value in its range. It holds those above 2**-17 exactly."""
@@ -20,7 +24,41 @@ class Halves(NamedTuple):
     shape: torch.Size
 
 
-Dense = torch.Tensor | Halves
+class Finish(enum.IntEnum):
+    """What the kernel in C does with a product: its `enum finish`."""
+
+    STORE = 0
+    STORE_FLOAT32 = 1
+    ADD = 2
+
+
+class Panels(NamedTuple):
+    """Weights in bfloat16, laid out for our kernel in C."""
+
+    packed: torch.Tensor
+    shape: torch.Size
+    dtype: torch.dtype
+    """Of the activations."""
+    library: Library
+
+    @staticmethod
+    def of(weight: torch.Tensor, library: Library) -> "Panels":
+        pairs, panel = weight.bfloat16().contiguous().view(torch.int32), library.panel_columns
+        if spare := -len(pairs) % panel:
+            pairs = functional.pad(pairs, (0, 0, 0, spare))
+        packed = pairs.view(-1, panel, pairs.shape[1]).mT.contiguous()
+        return Panels(packed, weight.shape, weight.dtype, library)
+
+    def multiply(self, x: torch.Tensor, out: torch.Tensor, bias: torch.Tensor | None, finish: Finish) -> None:
+        x, (rows, depth), columns = x.contiguous(), x.shape, self.shape[0]
+        # C would read or write out of bounds.
+        assert x.dtype == self.dtype and depth == self.shape[1] and out.is_contiguous()
+        assert out.shape == (rows, columns)
+        tensors = x.data_ptr(), self.packed.data_ptr(), address(bias), out.data_ptr()
+        self.library.matmul(*tensors, rows, columns, depth, finish, torch.get_num_threads())
+
+
+Dense = torch.Tensor | Halves | Panels
 
 
 def cpu_has_bfloat16() -> bool:
@@ -35,13 +73,26 @@ def _onednn_takes_bfloat16() -> bool:
 
 def pack(weight: torch.Tensor) -> Dense:
     """A GPU's weight is left as it is."""
-    if weight.is_cpu and weight.dtype == torch.bfloat16 and _onednn_takes_bfloat16():
+    if not weight.is_cpu:
+        return weight
+    if (library := library_for(weight.dtype)) and _suits_panels(weight):
+        return Panels.of(weight, library)
+    if weight.dtype == torch.bfloat16 and _onednn_takes_bfloat16():
         reordered: torch.Tensor = torch.ops.mkldnn._reorder_linear_weight(weight, 16)
         return reordered  # oneDNN would otherwise do this in every call
     has_fbgemm = torch.backends.quantized.engine in ("x86", "fbgemm")
-    if weight.is_cpu and weight.dtype == torch.float32 and has_fbgemm and _fits_float16(weight):
+    if weight.dtype == torch.float32 and has_fbgemm and _fits_float16(weight):
         return Halves(torch.ops.quantized.linear_prepack_fp16(weight, None), weight.shape)
     return weight
+
+
+def _suits_panels(weight: torch.Tensor) -> bool:
+    if weight.shape[1] % 2:
+        return False
+    if weight.dtype == torch.bfloat16:  # Only oneDNN has code for the matrix instructions of AMX and Arm.
+        has_matrix_unit = torch.cpu._is_amx_tile_supported() or not torch.cpu._is_avx2_supported()
+        return not (has_matrix_unit and cpu_has_bfloat16())
+    return all(torch.equal(rows.bfloat16().float(), rows) for rows in torch.split(weight, 256))
 
 
 def _fits_float16(weight: torch.Tensor) -> bool:
@@ -49,6 +100,9 @@ def _fits_float16(weight: torch.Tensor) -> bool:
 
 
 def linear(x: torch.Tensor, weight: Dense, bias: torch.Tensor | None) -> torch.Tensor:
+    if isinstance(weight, Panels):
+        weight.multiply(x, product := x.new_empty(len(x), weight.shape[0]), bias, Finish.STORE)
+        return product
     if isinstance(weight, Halves):
         # Asking the packed weight for `__torch_function__` throws in C++, which slows a step by a tenth.
         with torch._C.DisableTorchFunction():

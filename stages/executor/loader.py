@@ -8,6 +8,7 @@ import torch
 from tokenbus.infra.errors import StartupError
 from tokenbus.infra.settings import Settings
 from tokenbus.kernels.backend import TRITON_ERROR
+from tokenbus.kernels.cpu.ops import prepare_cpu_kernels
 from tokenbus.kernels.gemm.cpu import cpu_has_bfloat16
 from tokenbus.kernels.sampling.logits import mask_tokens
 from tokenbus.schemas.model import ModelCard
@@ -140,6 +141,8 @@ def _load_runner(
     model = choose_definition(settings, folder, card.max_model_len)
     dtype, limits = _choose_dtype(settings.dtype, model, device), _choose_limits(settings, card, device)
     memory.check_weights_fit(model, dtype, device, settings)
+    if device.type == "cpu":
+        prepare_cpu_kernels(dtype)
     if isinstance(model, HfDefinition):
         from tokenbus.stages.executor.models.hf.loader import load_hf_model  # slow to import
 

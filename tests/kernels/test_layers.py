@@ -71,6 +71,7 @@ def test_avx512_alone_does_not_count_as_bfloat16(native, monkeypatch):
 @pytest.mark.parametrize(("value", "fits"), [(0.5, True), (1e-9, True), (0.1, False), (2.0**17, False)])
 def test_float32_weights_are_halved_only_if_that_changes_none(value, fits):
     weight = torch.randn(300, 16).bfloat16().float()
+    weight[0, 0] = 1 + 2**-10  # from float16, and too fine for our own kernel's bfloat16
     weight[-1, -1] = value
     assert isinstance(pack(weight), Halves) == fits
 
