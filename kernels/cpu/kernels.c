@@ -169,9 +169,19 @@ void matmul(const element *x, const words *panels, const element *bias, void *ou
         }
 }
 
-/* ---- Norms and RoPE ---- */
+/* ---- Activation, norm and RoPE ---- */
 
-#define SERIAL_ROWS 32  /* Up to here, waking the other threads costs more than they save. */
+#define SERIAL_ROWS 8  /* Up to here, waking the other threads costs more than they save. */
+
+/* Gate and up alternate in `product`. */
+void swiglu(const element *product, element *restrict out, int64_t rows, int64_t width, int64_t threads) {
+#pragma omp parallel for num_threads(threads) if (rows > SERIAL_ROWS)
+    for (int64_t row = 0; row < rows; row++)
+        for (int64_t at = row * width; at < (row + 1) * width; at++) {
+            float gate = widen(product[2 * at]), up = widen(product[2 * at + 1]);
+            out[at] = narrow(gate / (1 + exponential(-gate)) * up);
+        }
+}
 
 static void normalize(const element *x, const element *weight, element *out, int64_t width, float eps) {
     float squares = 0;

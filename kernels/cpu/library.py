@@ -31,6 +31,7 @@ _COMPILER_TIMEOUT = 60
 _POINTER, _INT, _FLOAT = ctypes.c_void_p, ctypes.c_int64, ctypes.c_float
 _SIGNATURES = {
     "matmul": [_POINTER] * 4 + [_INT] * 5,
+    "swiglu": [_POINTER] * 2 + [_INT] * 3,
     "rms_norm": [_POINTER] * 3 + [_INT, _INT, _FLOAT, _INT],
     "rope_and_store": [_POINTER] * 5 + [_INT, _INT, _FLOAT, _INT],
     "attend": [_POINTER] * 3 + [_INT] * 4,
@@ -64,6 +65,14 @@ def library_for(dtype: torch.dtype) -> Library | None:
         reason = str(getattr(error, "stderr", None) or error).strip().partition("\n")[0]
         logger.warning("The CPU's fast kernels could not be built (%s). Install gcc for more speed.", reason)
         return None
+
+
+def library_of(first: torch.Tensor, *others: torch.Tensor) -> Library | None:
+    """The kernels that can read these tensors as plain arrays of one type."""
+    for tensor in (first, *others):
+        if tensor.dtype != first.dtype or not tensor.is_contiguous():
+            return None
+    return library_for(first.dtype) if first.is_cpu else None
 
 
 def _load(command: list[str]) -> Library:

@@ -11,7 +11,7 @@ import torch
 
 from tokenbus.kernels.attention.paged import attention
 from tokenbus.kernels.attention.rope import HeadNorm, rope_and_store
-from tokenbus.kernels.cpu.library import Library, address, library_for
+from tokenbus.kernels.cpu.library import address, library_for, library_of
 from tokenbus.kernels.gemm.cpu import Dense, Finish, Panels
 from tokenbus.kernels.gemm.matmul import Epilogue, matmul
 from tokenbus.kernels.layout import KVCache, Layout, SampleRows
@@ -19,21 +19,13 @@ from tokenbus.kernels.norm import rms_norm
 from tokenbus.kernels.sampling.gumbel import sample
 
 _FINISHES = {Epilogue.STORE: Finish.STORE, Epilogue.ADD: Finish.ADD}
-"""Activations are left to the reference, so that a row has the same bits beside a LoRA adapter's rows."""
+"""An activation is a call of its own, so that a row has the same bits beside an adapter's rows."""
 
 
 def prepare_cpu_kernels(dtype: torch.dtype) -> None:
     """Build them now, so that no request waits for the compiler. Logits are float32 in any 16-bit model."""
     library_for(dtype)
     library_for(torch.promote_types(dtype, torch.float32))
-
-
-def _library(first: torch.Tensor, *others: torch.Tensor) -> Library | None:
-    """The kernels that can read these tensors as plain arrays of one type."""
-    for tensor in (first, *others):
-        if tensor.dtype != first.dtype or not tensor.is_contiguous():
-            return None
-    return library_for(first.dtype)
 
 
 @matmul.on_cpu
@@ -50,7 +42,7 @@ def _matmul(
 
 @rms_norm.on_cpu
 def _rms_norm(x: torch.Tensor, weight: torch.Tensor, eps: float) -> torch.Tensor:
-    if not (library := _library(x, weight)):
+    if not (library := library_of(x, weight)):
         return rms_norm.reference(x, weight, eps)
     out, width = torch.empty_like(x), x.shape[-1]
     tensors = x.data_ptr(), weight.data_ptr(), out.data_ptr()
@@ -73,7 +65,7 @@ def _rope_and_store(
     norm: HeadNorm | None,
     gated: torch.Tensor | None = None,
 ) -> None:
-    library = _library(qkv, cache.keys, cache.values, *(norm[:2] if norm else ()))
+    library = library_of(qkv, cache.keys, cache.values, *(norm[:2] if norm else ()))
     (rows, width), (_, kv_heads, _, size) = qkv.shape, cache.keys.shape
     turns_whole_heads = angles is None or (angles.shape[1] == size and angles.dtype == torch.float32)
     if not library or gated is not None or not turns_whole_heads:
@@ -101,7 +93,7 @@ def _decode_rows(layout: Layout) -> int:
 def _attention(qkv: torch.Tensor, cache: KVCache, layout: Layout, window: int) -> torch.Tensor:
     """Prefill chunks are left to PyTorch, which attends by matrix products."""
     (rows, width), (_, kv_heads, _, size) = qkv.shape, cache.keys.shape
-    library, decodes = _library(qkv, cache.keys, cache.values), layout.once(_decode_rows)
+    library, decodes = library_of(qkv, cache.keys, cache.values), layout.once(_decode_rows)
     if not library or not decodes or size % library.lanes:
         return attention.reference(qkv, cache, layout, window)
     heads = width // size - 2 * kv_heads
@@ -130,7 +122,7 @@ def _sample(
     cutoffs: torch.Tensor | None,
     out: torch.Tensor,
 ) -> None:
-    if not (library := _library(logits, temperatures, *(() if cutoffs is None else (cutoffs,)))):
+    if not (library := library_of(logits, temperatures, *(() if cutoffs is None else (cutoffs,)))):
         sample.reference(logits, rows, temperatures, seeds, cutoffs, out)
         return
     tensors = logits, rows.slots, rows.positions, temperatures, seeds, cutoffs, out

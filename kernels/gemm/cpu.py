@@ -6,12 +6,14 @@ comes first, then oneDNN's or FBGEMM's.
 """
 
 import enum
+import threading
 from typing import NamedTuple, cast
 
+import numpy as np
 import torch
 from torch.nn import functional
 
-from tokenbus.kernels.cpu.library import Library, address, library_for
+from tokenbus.kernels.cpu.library import Library, address, library_for, library_of
 
 _HALF_STEP = 2.0**-25
 """The most that float16 changes a bfloat16 value in its range. It holds those above 2**-17 exactly."""
@@ -32,6 +34,27 @@ class Finish(enum.IntEnum):
     ADD = 2
 
 
+class _Arena:
+    """Memory in huge pages, through which a product reads faster. NumPy asks for them for large arrays."""
+
+    _WORDS = 2**25
+
+    def __init__(self) -> None:
+        self._free, self._lock = np.empty(0, np.int32), threading.Lock()
+
+    def copy(self, words: torch.Tensor) -> torch.Tensor:
+        count = words.numel()
+        with self._lock:
+            if len(self._free) < count:
+                fresh = np.empty(max(count + 16, self._WORDS), np.int32)
+                self._free = fresh[-fresh.ctypes.data % 64 // 4 :]  # from the start of a cache line
+            taken, self._free = self._free[:count], self._free[count:]
+        return torch.from_numpy(taken).view(words.shape).copy_(words)
+
+
+_ARENA = _Arena()
+
+
 class Panels(NamedTuple):
     """Weights in bfloat16, laid out for our kernel in C."""
 
@@ -46,7 +69,7 @@ class Panels(NamedTuple):
         pairs, panel = weight.bfloat16().contiguous().view(torch.int32), library.panel_columns
         if spare := -len(pairs) % panel:
             pairs = functional.pad(pairs, (0, 0, 0, spare))
-        packed = pairs.view(-1, panel, pairs.shape[1]).mT.contiguous()
+        packed = _ARENA.copy(pairs.view(-1, panel, pairs.shape[1]).mT)
         return Panels(packed, weight.shape, weight.dtype, library)
 
     def multiply(self, x: torch.Tensor, out: torch.Tensor, bias: torch.Tensor | None, finish: Finish) -> None:
@@ -111,3 +134,13 @@ def linear(x: torch.Tensor, weight: Dense, bias: torch.Tensor | None) -> torch.T
     if weight.is_mkldnn:
         return cast(torch.Tensor, torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], ""))
     return functional.linear(x, weight, bias)
+
+
+def swiglu(product: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
+    """out = silu(gate) * up, which alternate in the columns of `product`."""
+    pairs = product.view(*out.shape, 2)
+    if library := library_of(pairs, out):
+        library.swiglu(pairs.data_ptr(), out.data_ptr(), *out.shape, torch.get_num_threads())
+        return out
+    gate, up = pairs.unbind(2)  # silu of every other column would not be vectorised
+    return torch.mul(functional.silu(gate.contiguous(), inplace=True), up, out=out)

@@ -15,6 +15,7 @@ import torch
 from torch.nn import functional
 
 from tokenbus.kernels.backend import follow_previous, gpu_of, tl, triton, with_reference
+from tokenbus.kernels.gemm.cpu import swiglu
 
 BASE = -1
 """The place of a row without an adapter. In a tile it also stands for no row."""
@@ -239,7 +240,7 @@ def _swiglu_update_ref(
     x: torch.Tensor, update: Update, groups: Groups, product: torch.Tensor
 ) -> torch.Tensor:
     _add_parts(x, update, groups, product, [slice(0, None, 2), slice(1, None, 2)])
-    return (functional.silu(product)[:, 0::2] * product[:, 1::2]).to(x.dtype)
+    return swiglu(product, x.new_empty(len(x), product.shape[1] // 2))
 
 
 @with_reference(_swiglu_update_ref)

@@ -9,7 +9,6 @@ import functools
 from typing import NamedTuple
 
 import torch
-from torch.nn import functional
 
 from tokenbus.kernels.backend import (
     Gpu,
@@ -20,7 +19,7 @@ from tokenbus.kernels.backend import (
     triton,
     with_reference,
 )
-from tokenbus.kernels.gemm.cpu import Dense, linear
+from tokenbus.kernels.gemm.cpu import Dense, linear, swiglu
 from tokenbus.kernels.gemm.epilogue import store_tile
 
 
@@ -159,9 +158,8 @@ def _matmul_ref(
     x: torch.Tensor, weight: Dense, out: torch.Tensor, bias: torch.Tensor | None, epilogue: Epilogue
 ) -> None:
     product = linear(x, weight, bias)
-    if epilogue is Epilogue.SWIGLU:  # silu of every other column would not be vectorised
-        gate, up = product.view(*out.shape, 2).unbind(2)
-        torch.mul(functional.silu(gate.contiguous(), inplace=True), up, out=out)
+    if epilogue is Epilogue.SWIGLU:
+        swiglu(product, out)
     elif epilogue is Epilogue.ADD:
         out += product
     else:

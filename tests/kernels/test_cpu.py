@@ -14,7 +14,7 @@ from tokenbus.kernels.attention.paged import attention
 from tokenbus.kernels.attention.rope import HeadNorm, rope_and_store
 from tokenbus.kernels.cpu.library import library_for
 from tokenbus.kernels.cpu.ops import prepare_cpu_kernels
-from tokenbus.kernels.gemm.cpu import Panels, pack
+from tokenbus.kernels.gemm.cpu import Panels, pack, swiglu
 from tokenbus.kernels.gemm.matmul import Epilogue, matmul
 from tokenbus.kernels.norm import rms_norm
 from tokenbus.kernels.sampling.gumbel import sample
@@ -71,16 +71,12 @@ def test_logits_are_not_rounded_to_16_bits(dtype):
     assert_close(out, x.double() @ weight.double().T)
 
 
-def test_the_softmax_is_right_over_the_whole_range_of_scores(instructions):
-    """Each head's first key scores 0 and has a value of 0, so it gets the sigmoid of its second score."""
-    scores = torch.cat([torch.linspace(-100, 100, 2001), torch.tensor([-1e9, 1e30])])
-    rig = Rig(len(scores), 1, 16, 16, CPU, torch.float32)
-    for part in rig.cache[:2]:
-        part[:, :, 0], part[:, :, 1] = 0, 1
-    qkv = torch.zeros(len(scores) + 2, 16)
-    qkv[:-2, 0] = 4 * scores
-    ours = in_c(attention, qkv.view(1, -1), rig.cache, rig.layout([(0, 1)]), 0)
-    torch.testing.assert_close(ours[0, ::16], scores.double().sigmoid().float(), rtol=1e-6, atol=1e-37)
+def test_the_gate_is_right_over_the_whole_range_of_floats(dtype):
+    gates = torch.cat([torch.linspace(-100, 100, 2001), torch.tensor([-1e9, 1e30, torch.nan])])
+    product = torch.stack([gates, torch.randn_like(gates)], 1).view(12, -1).to(dtype)
+    exact = torch.nn.functional.silu(product[:, ::2].double()) * product[:, 1::2]
+    ours, tolerance = swiglu(product, torch.empty_like(exact, dtype=dtype)), 4 * torch.finfo(dtype).eps
+    torch.testing.assert_close(ours.double(), exact, rtol=tolerance, atol=1e-25, equal_nan=True)
 
 
 @pytest.mark.parametrize(
