@@ -107,6 +107,7 @@ def load_engine(
             progress("compiling kernels and capturing graphs")
             runner.warm_up()
             sampler.warm_up()
+            graphs.capture()
             _exercise_options(new_engine(prefix_caching=False), card)
     except (torch.OutOfMemoryError, MemoryError) as error:
         raise StartupError(

@@ -65,6 +65,7 @@ class TileEncoder:
         self._indices: OrderedDict[tuple[str | None, str], int] = OrderedDict()  # the next to go comes first
         if device.type == "cuda":
             graphs.prepare("tile", self._encode)
+            graphs.capture()
 
     def embeds(
         self, job: TokenizedGenerateReqInput, chunk: Chunk, first_row: int

@@ -5,6 +5,8 @@ from collections.abc import Callable, Hashable
 
 import torch
 
+from tokenbus.kernels.precompile import precompile
+
 
 class Graphs:
     """Runs work on fixed buffers, as a CUDA graph if one was captured for its key.
@@ -15,6 +17,8 @@ class Graphs:
 
     def __init__(self, device: torch.device, *, enabled: bool) -> None:
         self.enabled = enabled and device.type == "cuda"
+        self._device = device
+        self._prepared: dict[Hashable, Callable[[], None]] = {}
         self._graphs: dict[Hashable, torch.cuda.CUDAGraph] = {}
         if self.enabled:
             self._pool, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
@@ -25,12 +29,22 @@ class Graphs:
         return Ladder([*(size for size in sizes if size < most), most], pads=self.enabled)
 
     def prepare(self, key: Hashable, work: Callable[[], None]) -> None:
-        """Compile the work's kernels by running it once, and capture it."""
-        work()
+        """Leave the work for `capture`. Without graphs it runs at once, which compiles its kernels."""
         if self.enabled:
-            graph = self._graphs[key] = torch.cuda.CUDAGraph()
-            torch.cuda.synchronize()
-            with torch.cuda.stream(self._stream):
+            self._prepared[key] = work
+        else:
+            work()
+
+    def capture(self) -> None:
+        """Compile and capture all that was prepared, in that order. No kernel of ours runs."""
+        prepared, self._prepared = self._prepared, {}
+        if not prepared:
+            return
+        precompile(prepared.values(), self._device)
+        torch.cuda.synchronize()
+        with torch.cuda.stream(self._stream):
+            for key, work in prepared.items():
+                graph = self._graphs[key] = torch.cuda.CUDAGraph()
                 graph.capture_begin(self._pool, capture_error_mode="thread_local")
                 work()
                 graph.capture_end()
