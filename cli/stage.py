@@ -34,6 +34,8 @@ CHECKPOINT = "TOKENBUS_INTERNAL_CHECKPOINT"
 """The folder that the supervisor fetched, so that its stages agree and restart without the hub."""
 REPLICA = "TOKENBUS_INTERNAL_REPLICA"
 """Which of its stage's replicas a process is, as INDEX/COUNT."""
+EXECUTOR_GC_THRESHOLD = 10_000
+"""New objects between collections. A full batch's step makes about a thousand, and frees them all."""
 
 
 def run_stage(stage: Stage, settings: Settings) -> None:
@@ -165,5 +167,7 @@ def _ready(stage: Stage, *notes: str) -> None:
     # A full collection would otherwise walk all that start-up made, and stall every stream meanwhile.
     gc.collect()
     gc.freeze()
+    if stage == "executor":
+        gc.set_threshold(EXECUTOR_GC_THRESHOLD)
     if not report("ready"):
         print(f"The {stage} is ready.", *notes, sep="\n", flush=True)

@@ -7,6 +7,7 @@ A private request is one whose prompt and output must not stay on disk. Its id s
 that its messages are sealed with.
 """
 
+import functools
 import hashlib
 import secrets
 import zlib
@@ -54,6 +55,7 @@ def label_key(label: str) -> str:
     return hashlib.sha256(label.encode(errors="replace")).hexdigest()[:32]
 
 
+@functools.lru_cache(4096)  # It is called for every row of every step.
 def partition_of(rid: str, partitions: int) -> int:
     """The same for a request and all of its samples, so that they share one ordered log."""
     return zlib.crc32(rid[:REQUEST_ID_LENGTH].encode()) % partitions

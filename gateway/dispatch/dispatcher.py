@@ -9,12 +9,10 @@ until the logs have moved on.
 """
 
 import asyncio
-import itertools
 import logging
 import math
 import time
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -22,17 +20,16 @@ from msgspec import Struct, to_builtins
 from msgspec.structs import replace
 
 from tokenbus.gateway.dispatch import records
-from tokenbus.gateway.dispatch.admission import ARCHIVE_FULL, FAST_POLL, Admission, ImageBackpressure
+from tokenbus.gateway.dispatch.admission import ARCHIVE_FULL, Admission, ImageBackpressure
 from tokenbus.gateway.dispatch.early_aborts import EarlyAborts
 from tokenbus.gateway.dispatch.key_shares import KeyShares
 from tokenbus.gateway.dispatch.output_reader import OutputReader
 from tokenbus.gateway.dispatch.private_ids import PrivateIds
 from tokenbus.gateway.dispatch.state import ReqState, Sample
 from tokenbus.gateway.dispatch.watchdog import Watchdog
-from tokenbus.gateway.dispatch.withdrawals import Withdrawals
 from tokenbus.gateway.errors import BROKER_AWAY, ApiError
 from tokenbus.gateway.limits import MAX_OPEN_SAMPLES
-from tokenbus.infra.bus import TEXT, Bus, BusError, Cursor, Membership, notices
+from tokenbus.infra.bus import TEXT, Bus, Cursor, notices
 from tokenbus.infra.bus.archive import shelve
 from tokenbus.infra.bus.outbox import ShelfFullError
 from tokenbus.infra.bus.streams import CHECKPOINTS, ONGOING, Shelf
@@ -45,21 +42,18 @@ from tokenbus.schemas.pooling import AnyRequest
 from tokenbus.schemas.records import (
     LOST,
     TIMED_OUT,
-    ClaimsNotice,
     LabelRecord,
     Lifetime,
-    Notice,
     RequestRecord,
     RouteLease,
+    Withdrawal,
 )
 from tokenbus.schemas.requests import GenerateReqInput, TokenizeReqInput, TokenizerVerdict
-from tokenbus.schemas.status import WORKER_STAGES, WorkerStatus
 
 logger = logging.getLogger(__name__)
 
 MAX_RESUBMITS = 3
 CATCH_UP_SECONDS = 3.0
-RECHECK_ROUNDS = 15
 
 BUSY = Failure(message="The server has too many open requests. Try again.", status=429, code="overloaded")
 SHUTTING_DOWN = Failure(message="The server is shutting down. Try again.", status=503, code="shutting_down")
@@ -103,6 +97,30 @@ class _Submission:
         return self.running
 
 
+class _Withdrawals:
+    """Tells the workers at once which requests have lost their clients, so that none is prefilled.
+
+    A request's abort does the same, but only after it has passed through two logs.
+    """
+
+    def __init__(self, bus: Bus) -> None:
+        self._bus = bus
+        self._rids: list[str] = []
+        self._announcing: asyncio.Task[None] | None = None
+
+    def add(self, request_id: str, stored: asyncio.Future[int]) -> None:
+        """`stored` is the request's future in the outbox."""
+        self._bus.outbox.withdraw(stored)
+        self._rids.append(request_id)
+        if self._announcing is None or self._announcing.done():
+            self._announcing = asyncio.create_task(self._announce())
+
+    async def _announce(self) -> None:
+        while self._rids:
+            rids, self._rids = self._rids, []
+            await notices.announce(self._bus, Withdrawal(rids=rids))
+
+
 class Dispatcher:
     def __init__(
         self,
@@ -115,7 +133,7 @@ class Dispatcher:
         on_close: Callable[[ReqState], None],
     ) -> None:
         self.route, self.settings = route, settings
-        self.shares, self._withdrawals = KeyShares(settings), Withdrawals(bus)
+        self.shares, self._withdrawals = KeyShares(settings), _Withdrawals(bus)
         self.admission, self.watchdog = Admission(bus, self.shares.subqueues), Watchdog()
         self.output_reader = OutputReader(bus, route, replies, self._on_verdict, on_tokens)
         self.early_aborts = EarlyAborts(
@@ -441,64 +459,3 @@ async def _all_stored(state: ReqState, messages: Sequence[asyncio.Future[int]]) 
 def _fail_unless_stored(state: ReqState, stored: asyncio.Future[int]) -> None:
     if stored.cancelled() or stored.exception() is not None:
         state.fail(BROKER_AWAY)
-
-
-class Upkeep:
-    """What a gateway does once a second: renew its lease, end what is overdue, and look for what is lost.
-
-    Waits are counted in these rounds and not by the clock, so a gateway that wakes from a freeze does not
-    take the silence for a fault.
-    """
-
-    def __init__(self, bus: Bus, membership: Membership, dispatcher: Dispatcher) -> None:
-        self._bus, self._membership, self._dispatcher = bus, membership, dispatcher
-        self._lost: list[ReqState] = []
-        membership.on_status.add(dispatcher.admission.hear)
-
-    async def run(self) -> None:
-        async with notices.listening(self._bus, self._hear):
-            while True:
-                self._dispatcher.admission.count_round()
-                self._dispatcher.sweep()
-                self._lost += self._find_lost()
-                await notices.announce(self._bus, self._dispatcher.lease())
-                await asyncio.sleep(notices.INTERVAL)
-
-    async def poll_logs(self) -> None:
-        """A task apart from `run`, because a poll waits for the broker."""
-        while True:
-            with suppress(BusError):
-                await self._dispatcher.admission.poll_logs()
-                self._dispatcher.output_reader.note_log_start(self._dispatcher.admission.text_start)
-                self._dispatcher.archive_aging()
-            await asyncio.sleep(self._dispatcher.admission.poll_interval)
-
-    async def measure_shares(self) -> None:
-        """A task apart from `poll_logs`, because it may read for seconds."""
-        while True:
-            with suppress(BusError):
-                await self._dispatcher.admission.measure_shares()
-            await asyncio.sleep(FAST_POLL)
-
-    async def look_for_lost(self) -> None:
-        for rounds in itertools.count(1):
-            await asyncio.sleep(notices.INTERVAL)
-            with suppress(BusError):
-                while self._lost:
-                    await self._dispatcher.resubmit(self._lost.pop(0))
-                if rounds % RECHECK_ROUNDS == 0:
-                    await self._dispatcher.recheck()
-
-    def _hear(self, notice: Notice) -> None:
-        if isinstance(notice, ClaimsNotice):
-            self._dispatcher.watchdog.on_claims(notice.rids)
-
-    def _find_lost(self) -> list[ReqState]:
-        busy = {worker.stage for worker in self._membership.workers() if _has_work(worker)}
-        healthy = self._bus.connected and not self._membership.problems() and not self._membership.paused()
-        delayed = any(worker.tables.get("delayed") for worker in self._membership.workers())
-        return self._dispatcher.watchdog.lost(set(WORKER_STAGES) - busy, healthy=healthy, delayed=delayed)
-
-
-def _has_work(worker: WorkerStatus) -> bool:
-    return worker.activity != "idle" or any(worker.tables.values())

@@ -9,7 +9,7 @@ from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
 from starlette.requests import Request
 from starlette.responses import Response
-from starlette.routing import Match, Route
+from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from tokenbus.gateway.errors import BROKER_AWAY, ApiError
@@ -94,21 +94,17 @@ class _CheckOrigin:
     """This comes before the check of keys, since a preflight carries no key."""
 
     def __init__(self, app: ASGIApp, origin_check: OriginCheck, dialects: Sequence[Dialect]) -> None:
-        self._app, self._shared, self._origin_check, self._dialects = (
-            app,
-            origin_check.with_cors(app),
-            origin_check,
-            dialects,
-        )
+        self._app, self._shared = app, origin_check.with_cors(app)
+        self._origin_check, self._dialects = origin_check, dialects
         routes = [route for dialect in dialects for route in dialect.routes]
         self._admin_routes = [route for route in routes if route.key in ("admin", "inspector")]
         self._acting_routes = [route for route in routes if "POST" in (route.methods or ())]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         scope.setdefault("state", {})["origin_check"] = self._origin_check
-        headers, admin = Headers(scope=scope), _is_among(scope, self._admin_routes)
+        headers, admin = Headers(scope=scope), _route_of(scope, self._admin_routes) is not None
         # A route that takes POST acts on a GET too, if it takes that.
-        only_reads = scope["method"] in ("GET", "HEAD") and not _is_among(scope, self._acting_routes)
+        only_reads = scope["method"] in ("GET", "HEAD") and not _route_of(scope, self._acting_routes)
         app = self._shared if not admin and self._origin_check.allows(headers) else self._app
         if failure := self._origin_check.check(headers, admin=admin, only_reads=only_reads):
             app = _refusal(scope, self._dialects, failure)
@@ -122,8 +118,8 @@ class _CheckKey:
         """Every other path needs an API key, even an unknown one."""
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        key: Key = next((route.key for route in self._exceptions if _is_among(scope, [route])), "api")
-        caller = self._keys.check(scope, key=key)
+        route = _route_of(scope, self._exceptions)
+        caller = self._keys.check(scope, key=route.key if route else "api")
         if isinstance(caller, Failure):
             await _refusal(scope, self._dialects, caller)(scope, receive, send)
             return
@@ -133,9 +129,9 @@ class _CheckKey:
         await self._app(scope, receive, send)
 
 
-def _is_among(scope: Scope, routes: Sequence[Route]) -> bool:
-    """Whether one of the routes has the request's path, whatever its method."""
-    return any(route.matches(scope)[0] != Match.NONE for route in routes)
+def _route_of(scope: Scope, routes: Sequence[ApiRoute]) -> ApiRoute | None:
+    """The first that has the request's path, whatever its method. The router uses the same patterns."""
+    return next((route for route in routes if route.path_regex.match(scope["path"])), None)
 
 
 def _refusal(scope: Scope, dialects: Sequence[Dialect], failure: Failure) -> Response:
@@ -145,7 +141,7 @@ def _refusal(scope: Scope, dialects: Sequence[Dialect], failure: Failure) -> Res
 
 
 def _dialect_of(scope: Scope, dialects: Sequence[Dialect]) -> Dialect:
-    return next((one for one in dialects if _is_among(scope, one.routes)), dialects[0])
+    return next((one for one in dialects if _route_of(scope, one.routes)), dialects[0])
 
 
 def _failure_of(http: Request, error: Exception) -> Failure:

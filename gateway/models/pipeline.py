@@ -7,7 +7,8 @@ from contextlib import suppress
 from typing import Self
 
 from tokenbus.gateway.dispatch.admission import ImageBackpressure
-from tokenbus.gateway.dispatch.dispatcher import Dispatcher, Upkeep
+from tokenbus.gateway.dispatch.dispatcher import Dispatcher
+from tokenbus.gateway.dispatch.upkeep import Upkeep
 from tokenbus.gateway.models.adapters import Adapters
 from tokenbus.gateway.models.broadcast import Broadcaster
 from tokenbus.gateway.multimodal import ImageLoader

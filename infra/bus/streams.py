@@ -217,8 +217,8 @@ class Streams:
         if len(set(keys)) == 1:
             return [(self.subject(log, keys[0]), batch)]
         groups: defaultdict[int | str, list[int]] = defaultdict(list)
-        for row in range(len(keys)):
-            groups[keys[row]].append(row)
+        for row, key in enumerate(keys):
+            groups[key].append(row)
         return [(self.subject(log, key), batch.select(rows)) for key, rows in groups.items()]
 
     def stream_configs(self) -> list[api.StreamConfig]:

@@ -8,8 +8,8 @@ from tests.gateway.dispatch.test_watchdog import submit
 from tests.gateway.stand import CARD
 from tests.support.servers import eventually, running
 from tokenbus.gateway.dispatch.admission import Admission
-from tokenbus.gateway.dispatch.dispatcher import Upkeep
 from tokenbus.gateway.dispatch.early_aborts import EarlyAborts
+from tokenbus.gateway.dispatch.upkeep import Upkeep
 from tokenbus.gateway.dispatch.watchdog import SUSPECT_ROUNDS, Watchdog
 from tokenbus.infra.bus import PARTITIONS, SAMPLED
 from tokenbus.infra.bus.reads import message_at
