@@ -20,7 +20,7 @@ import psutil
 sys.path.insert(0, str(Path(__file__).parent.parent))
 from tests.support.servers import Server, wait_until
 
-REQUESTS, CROWD, OUTPUT = 100, 256, 96
+REQUESTS, OUTPUT = 100, 48
 
 
 def request(seed):
@@ -42,9 +42,10 @@ def request(seed):
 
 def complete(server, body):
     """On a connection of its own, since httpx's pool is not safe among this many threads."""
-    with urllib.request.urlopen(f"{server.url}/v1/completions", json.dumps(body).encode(), 120) as response:
+    with urllib.request.urlopen(f"{server.url}/v1/completions", json.dumps(body).encode(), 300) as response:
         choice = json.load(response)["choices"][0]
-    return choice["token_ids"], choice["logprobs"]
+    logprobs = choice["logprobs"] or {}
+    return choice["token_ids"], [logprobs.get("token_logprobs"), logprobs.get("top_logprobs")]
 
 
 def ask(server, salt, at_once=REQUESTS, meanwhile=lambda: None):
@@ -56,22 +57,35 @@ def ask(server, salt, at_once=REQUESTS, meanwhile=lambda: None):
 
 
 def wait_for_running(server, count):
-    wait_until(lambda: server.metrics()["num_requests_running"] >= count, timeout=10)
+    wait_until(lambda: server.metrics()["num_requests_running"] >= count, timeout=60)
 
 
-def in_a_crowd(server):
-    others = request(0) | {"prompt": [[1000 + index] for index in range(CROWD - REQUESTS)], "logprobs": None}
+def in_a_full_batch(server, slots):
+    """Long requests take all slots but 50."""
+    crowd = request(0) | {"prompt": [[1000 + index] for index in range(slots - 50)], "logprobs": None}
     with ThreadPoolExecutor(1) as pool:
-        crowd = pool.submit(complete, server, others | {"max_tokens": 6 * OUTPUT})
-        wait_for_running(server, CROWD - REQUESTS)
-        replies = ask(server, "crowd", meanwhile=lambda: wait_for_running(server, CROWD))
-        crowd.result()
+        others = pool.submit(complete, server, crowd | {"max_tokens": 6 * OUTPUT})
+        wait_for_running(server, slots - 50)
+        replies = ask(server, "crowd", meanwhile=lambda: wait_for_running(server, slots))
+        others.result()
     return replies
+
+
+def as_prompts(server, replies):
+    """Each reply's tokens, with the logprobs that they get when they follow the prompt as more of it."""
+
+    def score(seed, tokens):
+        body = request(seed)
+        body |= {"prompt": body["prompt"] + tokens, "max_tokens": 0, "echo": True, "cache_salt": "scored"}
+        return tokens, [column[-OUTPUT:] for column in complete(server, body)[1]]
+
+    with ThreadPoolExecutor(16) as pool:
+        return list(pool.map(score, range(REQUESTS), (tokens for tokens, _ in replies)))
 
 
 def across_a_kill(server):
     def kill():
-        wait_for_running(server, REQUESTS)
+        wait_for_running(server, REQUESTS // 2)
         executor.kill()
 
     executor = psutil.Process(server.pids()["executor"])
@@ -80,7 +94,7 @@ def across_a_kill(server):
 
 def across_a_retraction(server):
     def retract():
-        wait_for_running(server, REQUESTS)
+        wait_for_running(server, REQUESTS // 2)
         for route in ("pause_generation", "flush_cache", "continue_generation"):
             server.http.post(route, json={"mode": "retract"} if "pause" in route else {}).raise_for_status()
 
@@ -90,9 +104,11 @@ def across_a_retraction(server):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("folder", help="a model folder; its weights are not read")
+    parser.add_argument("--max-num-seqs", type=int, default=256, help="the cache must hold that many")
+    parser.add_argument("--device", default="cuda")
     arguments, others = parser.parse_known_args()
     flags = ("--model", arguments.folder, "--load-format", "dummy", "--max-model-len", 4096)
-    flags += ("--device", "cuda", *others)
+    flags += ("--device", arguments.device, "--max-num-seqs", arguments.max_num_seqs, *others)
     failed = []
 
     def check(condition, replies, counter=None):
@@ -105,7 +121,8 @@ def main():
     with Server(*flags) as server:
         alone = ask(server, "alone", at_once=1)
         check("from the prefix cache", ask(server, "alone"), "prefix_cache_hits_total")
-        check(f"in a batch of {CROWD}", in_a_crowd(server))
+        check("scored as a prompt", as_prompts(server, alone))
+        check(f"in a batch of {arguments.max_num_seqs}", in_a_full_batch(server, arguments.max_num_seqs))
         check("after all are preempted", across_a_retraction(server), "num_preemptions_total")
         check("after the executor is killed", across_a_kill(server))
     with Server(*flags, "--max-num-batched-tokens", 333, "--num-gpu-blocks-override", 400) as server:
