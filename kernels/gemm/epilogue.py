@@ -7,6 +7,7 @@ import torch
 from torch.nn import functional
 
 from tokenbus.kernels.backend import tl, triton
+from tokenbus.kernels.gemm.cpu import swiglu
 
 CLAMP_LIMIT, CLAMP_GAIN = 7.0, 1.702
 """gpt-oss's `swiglu_limit` and `swiglu_alpha`."""
@@ -51,14 +52,14 @@ def activate(gate: tl.tensor, up: tl.tensor, GATE: tl.constexpr) -> tl.tensor:
 
 def activate_ref(product: torch.Tensor, epilogue: Epilogue, out: torch.Tensor | None = None) -> torch.Tensor:
     """Gate and up alternate in the columns of `product`."""
+    if epilogue is Epilogue.SWIGLU:
+        return swiglu(product, product.new_empty(len(product), product.shape[1] // 2) if out is None else out)
     gate, up = product.view(len(product), -1, 2).unbind(2)
     if epilogue is Epilogue.CLAMPED_SWIGLU:
         gate, up = gate.clamp(max=CLAMP_LIMIT), up.clamp(-CLAMP_LIMIT, CLAMP_LIMIT).add_(1)
         return torch.mul(gate.mul_((gate * CLAMP_GAIN).sigmoid_()), up, out=out)
-    gate = gate.contiguous()  # An activation of every other column would not be vectorised.
-    if epilogue is Epilogue.GEGLU:
-        return torch.mul(functional.gelu(gate, approximate="tanh"), up, out=out)
-    return torch.mul(functional.silu(gate, inplace=True), up, out=out)
+    # An activation of every other column would not be vectorised.
+    return torch.mul(functional.gelu(gate.contiguous(), approximate="tanh"), up, out=out)
 
 
 @triton.jit

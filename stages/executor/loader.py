@@ -12,6 +12,7 @@ import torch
 from tokenbus.infra.errors import StartupError
 from tokenbus.infra.settings import Settings
 from tokenbus.kernels.backend import TRITON_ERROR
+from tokenbus.kernels.cpu.ops import prepare_cpu_kernels
 from tokenbus.kernels.gemm.cpu import cpu_has_bfloat16
 from tokenbus.kernels.sampling.logits import mask_tokens
 from tokenbus.schemas.model import ModelCard
@@ -172,6 +173,8 @@ def _load_model(
     plan = _plan(settings, card, folder)
     model, device, dtype, limits = plan.model, plan.device, plan.dtype, plan.limits
     memory.check_weights_fit(memory.weight_bytes(model, dtype, device), device, settings)
+    if device.type == "cpu":
+        prepare_cpu_kernels(dtype)
     if isinstance(model, HfDefinition):
         from tokenbus.stages.executor.models.hf.loader import load_hf_model  # slow to import
 

@@ -62,6 +62,7 @@ class Worker:
         for part in (self.runner, self.sampler, self.speculation):
             if part:
                 part.warm_up()
+        self.runner.graphs.capture()
 
     def prepare(self, job: TokenizedGenerateReqInput) -> Prepared:
         """Start to compile the job's grammar. No plan may admit the job until that is done."""
