@@ -68,10 +68,10 @@ def _rope_and_store(
     library = library_of(qkv, cache.keys, cache.values, *(norm[:2] if norm else ()))
     (rows, width), (_, kv_heads, _, size) = qkv.shape, cache.keys.shape
     turns_whole_heads = angles is None or (angles.shape[1] == size and angles.dtype == torch.float32)
-    if not library or projected is not None or not turns_whole_heads:
+    if not library or projected is not None or not turns_whole_heads or (norm and norm.values):
         rope_and_store.reference(qkv, cache, layout, angles, norm, projected)
         return
-    query_norm, key_norm, eps = norm or (None, None, 0.0)
+    query_norm, key_norm, eps = norm[:3] if norm else (None, None, 0.0)
     library.rope_and_store(
         qkv.data_ptr(),
         _paged(cache, layout),
