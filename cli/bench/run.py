@@ -64,13 +64,12 @@ class Bench:
             bodies = load.bodies(prompt_end, fields)
             return figures_of(run_load(self._endpoint, load.streams, bodies, load.turns))
 
-        brief = min(self._fields.get("max_tokens", workload.output_tokens), WARM_UP_TOKENS)
-        run(replace(workload, requests=workload.streams, turns=1), self._fields | {"max_tokens": brief})
+        length = int(self._fields.get("max_tokens", workload.output_tokens))
+        brief = self._fields | {"max_tokens": min(length, WARM_UP_TOKENS)}
+        run(replace(workload, requests=workload.streams, turns=1), brief)
         before = read_counts(self._endpoint)
         figures = median_of([run(workload, self._fields) for _ in range(runs)])
-        tokens = (
-            runs * workload.requests * workload.turns * self._fields.get("max_tokens", workload.output_tokens)
-        )
+        tokens = runs * workload.requests * workload.turns * length
         return figures | {"tokens_per_step": tokens_per_step(self._endpoint, before, tokens)}
 
     def _start_marker(self) -> list[int]:
