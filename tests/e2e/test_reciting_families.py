@@ -58,7 +58,8 @@ def write_reciter(folder, name):
     layers = {"num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"]}
     layers = layers if "sliding_window" in sizes else {}
     lengths = {"vocab_size": 300, "max_position_embeddings": 4096}
-    config = getattr(transformers, f"{family}Config")(**SHAPE | sizes | layers | lengths)
+    quick = {"initializer_range": 0.1}  # It then learns in a tenth of the steps.
+    config = getattr(transformers, f"{family}Config")(**SHAPE | sizes | layers | lengths | quick)
     teach(transformers.AutoModelForCausalLM.from_config(config), pairs).save_pretrained(folder)
     if name == "gemma-4":
         publish_gemma(folder)
