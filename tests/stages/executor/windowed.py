@@ -67,8 +67,9 @@ def publish_gemma(folder, wrapper="Gemma4", model_type="gemma4"):
     save_file(tensors | unread, path, {"format": "pt"})
     text = json.loads((folder / "config.json").read_text())
     del text["architectures"], text["per_layer_config"]
+    scheme = {"quantization_config": text.pop("quantization_config", None)}
     text |= {name: GEMMA[name] for name in ("global_head_dim", "num_global_key_value_heads")}
     text |= {"use_bidirectional_attention": "vision", "model_type": f"{model_type}_text"}
     config = {"architectures": [f"{wrapper}ForConditionalGeneration"], "model_type": model_type}
     config |= {"tie_word_embeddings": True, "vision_config": {}, "audio_config": None, "text_config": text}
-    (folder / "config.json").write_text(json.dumps(config))
+    (folder / "config.json").write_text(json.dumps(config | scheme))

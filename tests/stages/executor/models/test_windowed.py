@@ -5,10 +5,19 @@ import itertools
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
-from tests.stages.executor.checkpoints import change_config, logprob_errors, round_blocks
+from tests.stages.executor.checkpoints import (
+    change_config,
+    logprob_errors,
+    projections_of,
+    round_blocks,
+    tensors_of,
+)
 from tests.stages.executor.harness import DEVICE, make_engine, make_job, random_tokens, run
 from tests.stages.executor.models.test_qwen3_5 import assert_matches
+from tests.stages.executor.quantized.writers import Packed
 from tests.stages.executor.test_engine import MARKERS, logprobs_of, varied_jobs
 from tests.stages.executor.test_hybrid import same_bits
 from tests.stages.executor.windowed import WINDOWED, publish_gemma, save_windowed
@@ -43,6 +52,37 @@ def test_gemma_as_published_matches_transformers(kind, tmp_path):
     reference = save_windowed(tmp_path, kind)
     publish_gemma(tmp_path)
     assert define_decoder(tmp_path, 256)
+    assert_matches(tmp_path, reference)
+
+
+def rewrite(folder, tensors, scheme):
+    save_file({name: one.clone().contiguous() for name, one in tensors.items()}, folder / "model.safetensors")
+    change_config(folder, quantization_config=scheme)
+
+
+def test_so_does_gpt_oss_with_its_experts_in_mxfp4(tmp_path):
+    reference = save_windowed(tmp_path, "gpt-oss")
+    tensors = load_file(tmp_path / "model.safetensors")
+    for name, stack in reference.state_dict().items():
+        if name.endswith("_proj"):
+            count, inputs, outputs = tensors.pop(name).shape
+            blocks = torch.randint(256, (count, outputs, inputs // 32, 16), dtype=torch.uint8)
+            scales = torch.randint(120, 123, blocks.shape[:-1], dtype=torch.uint8)
+            tensors |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
+            stack.copy_(convert_moe_packed_tensors(blocks, scales, dtype=torch.float32))
+    skipped = ["model.layers.*.self_attn", "model.layers.*.mlp.router", "model.embed_tokens", "lm_head"]
+    rewrite(tmp_path, tensors, {"quant_method": "mxfp4", "modules_to_not_convert": skipped})
+    assert_matches(tmp_path, reference)
+
+
+def test_so_does_gemma_in_four_bits_with_a_tensor_for_each_expert(tmp_path):
+    reference, writer = save_windowed(tmp_path, "gemma with experts", moe_intermediate_size=32), Packed(32)
+    tensors = tensors_of(reference) | dict(reference.named_buffers())
+    for name in projections_of(tensors):
+        module = name.removesuffix(".weight")
+        tensors |= {f"{module}.{suffix}": one for suffix, one in writer(module, tensors.pop(name)).items()}
+    rewrite(tmp_path, tensors, writer.config)
+    publish_gemma(tmp_path)
     assert_matches(tmp_path, reference)
 
 
