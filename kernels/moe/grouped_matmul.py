@@ -7,6 +7,7 @@ activations, with the arithmetic of `scaled_matmul`.
 """
 
 import functools
+from collections.abc import Callable
 
 import torch
 
@@ -144,9 +145,27 @@ def _grouped_matmul(
         store_tile(sums, out, own_bias, pair, real, first_column, COLUMNS, False, GATE)
 
 
-def _output(x: torch.Tensor, weight: Matrix | BlockFp8, groups: Groups, epilogue: Epilogue) -> torch.Tensor:
-    experts, rows = groups.pairs.shape
-    return x.new_empty(rows * groups.picks, epilogue.columns(weight.shape[0] // experts))
+def _output(x: torch.Tensor, columns: int, groups: Groups, epilogue: Epilogue) -> torch.Tensor:
+    return x.new_empty(groups.pairs.shape[1] * groups.picks, epilogue.columns(columns))
+
+
+def expert_by_expert(
+    x: torch.Tensor,
+    multiply_of: Callable[[int], Callable[..., None]],
+    columns: int,
+    groups: Groups,
+    epilogue: Epilogue,
+    bias: torch.Tensor | None,
+) -> torch.Tensor:
+    """`grouped_matmul`, given for each expert a function of x, out, the bias and the epilogue."""
+    out = _output(x, columns, groups, epilogue)
+    for expert, count in enumerate(groups.counts.tolist()):
+        if count:
+            pairs, product = groups.pairs[expert, :count].long(), out.new_empty(count, out.shape[1])
+            own_bias = None if bias is None else bias.view(-1, columns)[expert]
+            multiply_of(expert)(x[pairs // (len(out) // len(x))], product, own_bias, epilogue)
+            out[pairs] = product
+    return out
 
 
 def _grouped_matmul_ref(
@@ -156,18 +175,16 @@ def _grouped_matmul_ref(
     epilogue: Epilogue,
     bias: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    out, columns = _output(x, weight, groups, epilogue), weight.shape[0] // len(groups.counts)
+    columns = weight.shape[0] // len(groups.counts)
     if isinstance(weight, BlockFp8):
         x = round_rows.reference(x).widen(x.dtype)
-    for expert, count in enumerate(groups.counts.tolist()):
-        if count:
-            pairs, rows = groups.pairs[expert, :count].long(), slice(expert * columns, (expert + 1) * columns)
-            matrix = weight[rows] if isinstance(weight, torch.Tensor) else weight.widen(x.dtype, rows)
-            product = out.new_empty(count, out.shape[1])
-            own_bias = None if bias is None else bias[rows]
-            matmul.reference(x[pairs // (len(out) // len(x))], matrix, product, own_bias, epilogue)
-            out[pairs] = product
-    return out
+
+    def multiply_of(expert: int) -> Callable[..., None]:
+        rows = slice(expert * columns, (expert + 1) * columns)
+        matrix = weight[rows] if isinstance(weight, torch.Tensor) else weight.widen(x.dtype, rows)
+        return lambda own, *rest: matmul.reference(own, matrix, *rest)
+
+    return expert_by_expert(x, multiply_of, columns, groups, epilogue, bias)
 
 
 @with_reference(_grouped_matmul_ref)
@@ -182,8 +199,8 @@ def grouped_matmul(
 
     `x` has a row for each token, or for each pair. `weight` and `bias` have one expert after another.
     """
-    out, gpu = _output(x, weight, groups, epilogue), gpu_of(x.device)
     experts, rows = groups.pairs.shape
+    out, gpu = _output(x, weight.shape[0] // experts, groups, epilogue), gpu_of(x.device)
     scaled = isinstance(weight, BlockFp8)
     bits = 8 * x.itemsize if isinstance(weight, torch.Tensor) else 4 if isinstance(weight, FourBit) else 8
     sizes = 1 if scaled else x.itemsize, bits

@@ -2,13 +2,14 @@
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 import torch
 
 from tokenbus.kernels.backend import gpu_of
 from tokenbus.kernels.gemm.cpu import Dense, pack
+from tokenbus.kernels.gemm.cpu_int4 import CpuInt4, has_int4_product
 from tokenbus.kernels.gemm.four_bit import FourBit
 from tokenbus.kernels.gemm.fp8 import BLOCK, Fp8
 from tokenbus.kernels.gemm.int4_matmul import int4_matmul
@@ -16,12 +17,12 @@ from tokenbus.kernels.gemm.matmul import Epilogue, matmul
 from tokenbus.kernels.gemm.rounding import as_rounded, norm_and_round
 from tokenbus.kernels.gemm.scaled_matmul import BlockFp8, scaled_matmul
 from tokenbus.kernels.gemm.widening_matmul import widening_matmul
-from tokenbus.kernels.moe.grouped_matmul import grouped_matmul
+from tokenbus.kernels.moe.grouped_matmul import expert_by_expert, grouped_matmul
 from tokenbus.kernels.moe.reorder import reorder_inputs
 from tokenbus.kernels.moe.routing import Groups
 from tokenbus.kernels.norm import rms_norm
 from tokenbus.stages.executor.quantized.config import Quantization
-from tokenbus.stages.executor.quantized.formats import Float8, Format
+from tokenbus.stages.executor.quantized.formats import Float8, Format, Int4
 from tokenbus.stages.executor.quantized.parts import Join, Nibbles, Part, Scaled, fuse, interleave, widen
 from tokenbus.stages.executor.quantized.source import QuantizedWeights
 from tokenbus.stages.executor.weights import Weights
@@ -117,8 +118,40 @@ class FourBitWeight:
         return grouped_matmul(x, self.matrix, groups, end, bias)
 
 
+@dataclass(frozen=True)
+class CpuInt4Weight:
+    experts: list[CpuInt4]
+    """A matrix that is not of experts is the only one."""
+
+    @staticmethod
+    def of(part: Nibbles, experts: int) -> "CpuInt4Weight | None":
+        """If PyTorch's product takes its format and shape."""
+        matrix, height = part.matrix(torch.bfloat16), len(part.words) // experts
+        if not (part.scales.is_floating_point() and CpuInt4.suits(height, part.depth)):
+            return None
+        orders = [None] * experts if part.order is None else part.order.view(experts, -1)
+        return CpuInt4Weight(
+            [CpuInt4.of(matrix, slice(i * height, (i + 1) * height), order) for i, order in enumerate(orders)]
+        )
+
+    def packed(self) -> Weight:
+        return self
+
+    def multiply(self, x: torch.Tensor, out: torch.Tensor, bias: torch.Tensor | None, end: Epilogue) -> None:
+        self.experts[0].multiply(x, out, bias, end)
+
+    def multiply_groups(
+        self, x: torch.Tensor, groups: Groups, end: Epilogue, bias: torch.Tensor | None = None
+    ) -> torch.Tensor:
+        columns = len(self.experts[0].packed)
+        return expert_by_expert(x, lambda expert: self.experts[expert].multiply, columns, groups, end, bias)
+
+
 def keeps_quantized(device: torch.device) -> bool:
-    """A CPU would spend longer widening weights than multiplying by them, so it does that once."""
+    """A CPU would spend longer widening weights than multiplying by them, so it does that once.
+
+    `CpuInt4Weight` is the exception.
+    """
     return device.type == "cuda"
 
 
@@ -138,6 +171,8 @@ def bytes_a_weight(
     """What `device` keeps of a weight, in a model that is `stored` in one type and runs in `dtype`."""
     if quantized and keeps_quantized(device):
         return quantized.bits / 8
+    if isinstance(quantized, Int4) and has_int4_product(dtype):
+        return replace(quantized, symmetric=False).bits / 8
     has_16_bits = stored is not None and stored.itemsize == 2 and not isinstance(quantized, Float8)
     return 2 if packed and has_16_bits and _packs_in_halves(dtype, device) else dtype.itemsize
 
@@ -224,4 +259,10 @@ class WeightLoader:
             return Fp8Weight(Fp8.of(*part, dtype))
         if isinstance(part, Nibbles) and keeps_quantized(device):
             return FourBitWeight(part.matrix(dtype), part.order)
+        if (
+            isinstance(part, Nibbles)
+            and has_int4_product(dtype)
+            and (kept := CpuInt4Weight.of(part, experts))
+        ):
+            return kept
         return DenseWeight(widen(part, dtype))

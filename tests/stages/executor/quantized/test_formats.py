@@ -12,8 +12,15 @@ from tests.stages.executor.harness import make_engine, make_job, random_tokens, 
 from tests.stages.executor.hybrids import save_published
 from tests.stages.executor.quantized.writers import Awq, Fp8, Gptq, Packed, compressed_tensors, shared_order
 from tokenbus.infra.errors import StartupError
+from tokenbus.kernels.gemm.cpu_int4 import has_int4_product
 from tokenbus.stages.executor.layers import quantization
-from tokenbus.stages.executor.layers.quantization import DenseWeight, FourBitWeight, Fp8Weight, WeightLoader
+from tokenbus.stages.executor.layers.quantization import (
+    CpuInt4Weight,
+    DenseWeight,
+    FourBitWeight,
+    Fp8Weight,
+    WeightLoader,
+)
 from tokenbus.stages.executor.quantized.config import read_quantization
 from tokenbus.stages.executor.weights import CheckpointWeights
 
@@ -64,6 +71,17 @@ def test_a_checkpoint_matches_its_dequantized_twin(name, either_form, tmp_path):
 def test_in_16_bits_and_under_graphs_it_errs_by_rounding_only(name, stored, tmp_path):
     reference = save_checkpoint(tmp_path, "Qwen3Moe", writer=WRITERS[name], **SPARSE)
     assert logprob_errors(tmp_path, reference, dtype=stored, enforce_eager=False).median() < 0.05
+
+
+@pytest.mark.skipif(not has_int4_product(torch.bfloat16), reason="needs AVX2")
+@pytest.mark.parametrize("name", ["awq in groups of 128", "gptq", "gptq with act-order"])
+def test_in_bfloat16_a_cpu_keeps_integers_in_4_bits_and_errs_as_with_their_twins(name, monkeypatch, tmp_path):
+    reference = save_checkpoint(tmp_path, "Qwen3Moe", writer=WRITERS[name], attention_bias=True, **SPARSE)
+    settings = {"dtype": "bfloat16", "device": "cpu"}
+    assert kinds_of(make_engine(tmp_path, **settings)) == [CpuInt4Weight] * 3
+    kept = logprob_errors(tmp_path, reference, **settings).median()
+    monkeypatch.setattr(quantization, "has_int4_product", lambda _: False)
+    assert kept < 1.3 * logprob_errors(tmp_path, reference, **settings).median()
 
 
 @pytest.mark.usefixtures("kept")
