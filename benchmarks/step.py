@@ -118,7 +118,8 @@ def parts_of(model, workload):
     """The microseconds that each part of a dense model's step cannot go below."""
     shape, cached = model.shape, sum(spec.values_per_token for spec in model.cache_specs)
     rows, layers, hidden = workload.streams, len(model.layers), shape.hidden_size
-    size, queries = 1 if model.storage.quantization else 2, shape.heads * shape.head_size
+    scheme, queries = model.storage.quantization, shape.heads * shape.head_size
+    size = scheme.formats[0].bits / 8 if scheme else 2
 
     def product(weights, size):
         return 1e6 * weights * max(size / BYTES_A_SECOND, 2 * rows / FLOPS)

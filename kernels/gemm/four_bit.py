@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch.nn import functional
 
-from tokenbus.kernels.backend import INTERPRETED, TensorDescriptor, tl, triton
+from tokenbus.kernels.backend import INTERPRETED, tl, triton
+from tokenbus.kernels.descriptors import open_tiles, tiles_of
 
 RUN = 32
 """The inputs whose codes are shuffled among four words. A group is a whole number of runs."""
@@ -101,10 +102,10 @@ class FourBit(NamedTuple):
 
     def describe(self, n: int, k: int) -> tuple[Any, Any, Any]:
         """What `load_four_bit` takes, for tiles of `n` rows and `k` inputs."""
-        block = [max(k // self.group, 1), n]
-        zeros = None if self.zeros is None else TensorDescriptor.from_tensor(self.zeros, block)
-        scales = TensorDescriptor.from_tensor(self.scales, block)
-        return TensorDescriptor.from_tensor(self.words, [n, k // 8]), scales, zeros
+        block = max(k // self.group, 1), n
+        zeros = None if self.zeros is None else tiles_of(self.zeros, *block)
+        scales = tiles_of(self.scales, *block)
+        return tiles_of(self.words, n, k // 8), scales, zeros
 
 
 def split_nibbles(packed: torch.Tensor) -> torch.Tensor:
@@ -189,5 +190,5 @@ def load_four_bit(
     if zeros is None:
         zero = tl.full(words.shape, MIDDLE_CODE, tl.int16)
     else:
-        zero = _by_word(zeros.load([first_input // GROUP, first_row]), words.shape[1])
+        zero = _by_word(open_tiles(zeros).load([first_input // GROUP, first_row]), words.shape[1])
     return widen_words(words, _by_word(scale, words.shape[1]), zero, MXFP4).to(dtype)

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch.nn import functional
 
-from tokenbus.kernels.backend import TensorDescriptor, tl, triton
+from tokenbus.kernels.backend import tl, triton
+from tokenbus.kernels.descriptors import tiles_of
 
 BLOCK = 128
 LARGEST = torch.finfo(torch.float8_e4m3fn).max
@@ -84,8 +85,8 @@ class Fp8(NamedTuple):
 
     def describe(self, n: int, k: int) -> tuple[Any, Any]:
         """What `load_fp8` takes, for tiles of `n` rows and `k` inputs."""
-        scales = TensorDescriptor.from_tensor(self.scales, [max(k // BLOCK, 1), n])
-        return TensorDescriptor.from_tensor(self.words, [n, k // 4]), scales
+        scales = tiles_of(self.scales, max(k // BLOCK, 1), n)
+        return tiles_of(self.words, n, k // 4), scales
 
 
 def saturate(values: torch.Tensor) -> torch.Tensor:

@@ -11,13 +11,13 @@ import torch
 
 from tokenbus.kernels.backend import (
     Gpu,
-    TensorDescriptor,
     follow_previous,
     gpu_of,
     tl,
     triton,
     with_reference,
 )
+from tokenbus.kernels.descriptors import open_tiles, tiles_of
 from tokenbus.kernels.gemm.cpu import Dense, linear
 from tokenbus.kernels.gemm.epilogue import Epilogue as Epilogue
 from tokenbus.kernels.gemm.epilogue import activate_ref, store_tile
@@ -103,6 +103,7 @@ def _matmul(
     PERSISTENT: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
+    x, weight = open_tiles(x), open_tiles(weight)
     follow_previous(CHAINED)
     count = tl.cdiv(rows, M) * tl.cdiv(columns, N)
     for tile in tl.range(tl.program_id(0), count, tl.num_programs(0), flatten=PERSISTENT):
@@ -127,8 +128,8 @@ def launch_matmul(
     rows, (columns, depth) = len(x), weight.shape
     programs = triton.cdiv(rows, tiles.m) * triton.cdiv(columns, tiles.n)
     _matmul[(min(programs, gpu.multiprocessors) if tiles.persistent else programs,)](
-        TensorDescriptor.from_tensor(x, [tiles.m, tiles.k]),
-        TensorDescriptor.from_tensor(weight, [tiles.n, tiles.k]),
+        tiles_of(x, tiles.m, tiles.k),
+        tiles_of(weight, tiles.n, tiles.k),
         out,
         bias,
         rows,

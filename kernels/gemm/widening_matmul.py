@@ -13,13 +13,13 @@ import torch
 from tokenbus.kernels.backend import (
     INTERPRETED,
     Gpu,
-    TensorDescriptor,
     follow_previous,
     gpu_of,
     tl,
     triton,
     with_reference,
 )
+from tokenbus.kernels.descriptors import open_tiles, tiles_of
 from tokenbus.kernels.gemm.epilogue import store_tile
 from tokenbus.kernels.gemm.four_bit import FourBit, load_four_bit
 from tokenbus.kernels.gemm.fp8 import Fp8, load_fp8
@@ -37,7 +37,7 @@ def describe(weight: Matrix, n: int, k: int) -> dict[str, Any]:
     elif isinstance(weight, Fp8):
         given = *weight.describe(n, k), None, None
     else:
-        given = TensorDescriptor.from_tensor(weight, [n, k]), None, None, None
+        given = tiles_of(weight, n, k), None, None, None
     return dict(zip(("weight", "scales", "zeros", "GROUP"), given, strict=True))
 
 
@@ -53,10 +53,11 @@ def add_product(
     GROUP: tl.constexpr,
 ) -> tl.tensor:
     """`total` plus a tile of the weight times `x.T`."""
+    weight = open_tiles(weight)
     if GROUP is not None:
-        left = load_four_bit(weight, scales, zeros, first_row, first_input, x.dtype, GROUP)
+        left = load_four_bit(weight, open_tiles(scales), zeros, first_row, first_input, x.dtype, GROUP)
     elif scales is not None:
-        left = load_fp8(weight, scales, first_row, first_input, x.dtype)
+        left = load_fp8(weight, open_tiles(scales), first_row, first_input, x.dtype)
     else:
         left = weight.load([first_row, first_input])
     total = tl.dot(left, x.T, total, input_precision="ieee")
@@ -78,7 +79,7 @@ def choose_tiles(rows: int, columns: int, in_size: int, gpu: Gpu) -> Tiles:
         return Tiles(16 if rows <= 16 else 64, 64, 32, 4, 3)
     if rows <= 64:
         m = 16 if rows <= 16 else 32 if rows <= 32 else 64
-        deep = Tiles(m, 64, 512 if m == 16 else 256, 4, 4)
+        deep = Tiles(m, 64, 128 if not gpu.chains_launches else 512 if m == 16 else 256, 4, 4)
         tiles = Tiles(m, 128, 128, 8, 3) if waves(m, 64) > 1 else deep
     elif waves(128, 128) > 4:
         tiles = Tiles(128, 128, 64, 8, 4)
@@ -86,7 +87,9 @@ def choose_tiles(rows: int, columns: int, in_size: int, gpu: Gpu) -> Tiles:
         tiles = Tiles(128, 64, 64, 4, 5)
     else:
         tiles = Tiles(128 if waves(128, 64) > 0.75 else 64, 64, 128, 4, 5)
-    return tiles._replace(stages=gpu.stages(tiles.stages, (2 * tiles.m + tiles.n) * tiles.k + 4 * tiles.n))
+    # Before Hopper, the widened tile may pass through shared memory.
+    stage_bytes, widened = (2 * tiles.m + tiles.n) * tiles.k + 4 * tiles.n, 2 * tiles.n * tiles.k
+    return tiles._replace(stages=gpu.stages(tiles.stages, stage_bytes, 0 if gpu.chains_launches else widened))
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -114,7 +117,7 @@ def _widening_matmul(
     total = tl.zeros([N, M], tl.float32)
     for first in range(0, DEPTH, K):
         total = add_product(
-            total, x.load([first_row, first]), weight, scales, zeros, first_column, first, GROUP
+            total, open_tiles(x).load([first_row, first]), weight, scales, zeros, first_column, first, GROUP
         )
     row = first_row + tl.arange(0, M)
     store_tile(total.T, out, bias, row, row < rows, first_column, columns, ADD, GATE)
@@ -129,7 +132,7 @@ def launch_widening_matmul(
     tiles: Tiles,
 ) -> None:
     _widening_matmul[(triton.cdiv(len(x), tiles.m) * triton.cdiv(weight.shape[0], tiles.n),)](
-        TensorDescriptor.from_tensor(x, [tiles.m, tiles.k]),
+        tiles_of(x, tiles.m, tiles.k),
         out,
         bias,
         len(x),

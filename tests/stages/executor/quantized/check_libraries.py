@@ -4,6 +4,7 @@ The libraries are heavy, so this file runs only when it is named. See docs/contr
 """
 
 import json
+import os
 import shutil
 from pathlib import Path
 
@@ -46,6 +47,7 @@ def with_autoawq(source, folder, samples, group=32):
 
 
 def with_gptqmodel(source, folder, samples, **config):
+    os.environ.setdefault("GPTQMODEL_CPU_WORKERS", "2")  # On two cores it takes one, and then fails.
     library = pytest.importorskip("gptqmodel")
     settings = library.QuantizeConfig(**{"bits": 4, "group_size": 32, "offload_to_disk": False} | config)
     model = library.GPTQModel.load(str(source), settings, dtype=torch.float16)
