@@ -1,10 +1,10 @@
 """Weights of four bits each, with a scale for every group of inputs, and how a kernel reads them.
 
 A code is an integer, from which its group's zero point is taken, or in MXFP4 an E2M1 value. A tile is widened
-in registers, to the very values that `FourBit.widen` gives.
+in registers, to the very values that `FourBit.widen` gives. In bfloat16 they come out 2**16 times too small,
+which saves instructions and loses nothing, and `restore` makes up for it in the sums.
 """
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -22,53 +22,86 @@ MIDDLE = 8
 E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 """The values of MXFP4's codes. The fourth bit is the sign."""
 
-MIDDLE_CODE = tl.constexpr(MIDDLE)
+MAX_EXPONENT = 144
+"""Of an MXFP4 scale, with its bias. A kernel's factor for a greater one would overflow."""
+
+_SHRINK = 16
+_RESTORE = tl.constexpr(2.0**_SHRINK)
 
 
-def _assembly(constants: str, spread: Callable[[int], str], times: str) -> Any:
+def _twice(bits: int) -> int:
+    return bits * 0x10001
+
+
+def _bfloat16_power(exponent: int) -> int:
+    return _twice((exponent + 127) << 7)
+
+
+def _assembly(kind: str, prepare: str, low: str, high: str) -> Any:
     """PTX that widens the word $8 into $0 to $7, two at a time, with the scale $9 and the zero point $10.
 
-    `spread(i)` puts in `pair` the value of nibble i of each half of the word. Ampere multiplies pairs only
-    with an addend, so products add `nothing`, which is minus zero.
+    `low` turns the lowest nibble in each half of `rest` into a weight in `pair`, and `high` the next one.
+    What `prepare` computes is the same for a whole group, so the assembler does it once. Ampere has only
+    FMA for pairs, so products add `nothing`, which is minus zero.
     """
     pairs = (
-        f"{spread(i)} {times} pair, pair, scale, nothing; mov.b32 {{${2 * i}, ${2 * i + 1}}}, pair;"
+        f"shr.u32 rest, $8, {i // 2 * 8}; {high if i % 2 else low} mov.b32 {{${2 * i}, ${2 * i + 1}}}, pair;"
         for i in range(4)
     )
-    return tl.constexpr(
-        "{ .reg .b32 pair, scale, nothing, factor, offset; mov.b32 nothing, 0x80008000;"
-        f"mov.b32 scale, {{$9, $9}}; {constants} {''.join(pairs)} }}"
+    code = (
+        "{ .reg .b32 rest, pair, nothing, one, scale, low_scale, high_scale, low_zero, high_zero;"
+        f"mov.b32 nothing, 0x80008000; mov.b32 scale, {{$9, $9}}; {prepare} {''.join(pairs)} }}"
     )
+    return tl.constexpr(code.replace("FMA", f"fma.rn.{kind}x2"))
 
 
-def _integer_assembly(kind: str, one: int, base: int) -> Any:
-    """`base` is the float whose last bit is worth 1, so setting its low bits adds a code to it."""
-    times, twice = f"fma.rn.{kind}x2", 0x10001
-    return _assembly(
-        f"mov.b32 factor, {one * twice}; mov.b32 offset, {{$10, $10}};"
-        f"or.b32 offset, offset, {(base | 0x8000) * twice};",
-        lambda i: (
-            f"shr.u32 pair, $8, {4 * i}; lop3.b32 pair, pair, 0x000F000F, {base * twice}, 0xEA;"
-            f"{times} pair, pair, factor, offset;"
-        ),
-        times,
+def _scale_by(name: str, power: int) -> str:
+    return f"mov.b32 {name}, {power}; FMA {name}, scale, {name}, nothing;"
+
+
+def _with_zero_points(kind: str, one: int, bases: tuple[int, int], scales: str) -> Any:
+    """A nibble's bits are set in a base, a float in which they count units, and so are the zero point's."""
+    zeros = (
+        f"mov.b32 one, {_twice(one)}; mov.b32 low_zero, {{$10, $10}}; shl.b32 high_zero, low_zero, 4;"
+        f"or.b32 low_zero, low_zero, {_twice(bases[0] | 0x8000)};"
+        f"or.b32 high_zero, high_zero, {_twice(bases[1] | 0x8000)};"
     )
+    low, high = (
+        f"lop3.b32 pair, rest, {_twice(mask)}, {_twice(base)}, 0xEA;"  # (rest & mask) | base
+        f"FMA pair, pair, one, {name}_zero; FMA pair, pair, {name}_scale, nothing;"
+        for name, mask, base in zip(("low", "high"), (0x0F, 0xF0), bases, strict=True)
+    )
+    return _assembly(kind, zeros + scales, low, high)
 
 
-_INT4_BFLOAT16 = _integer_assembly("bf16", one=0x3F80, base=0x4300)
-_INT4_FLOAT16 = _integer_assembly("f16", one=0x3C00, base=0x6400)
+_INT4_FLOAT16 = _with_zero_points(
+    "f16", 0x3C00, (0x6400, 0x5400), "mov.b32 low_scale, scale; mov.b32 high_scale, scale;"
+)
+# Read as bfloat16, a low nibble counts units of 2**-133, and a high one units of 2**-129.
+_UNITS = _scale_by("low_scale", _bfloat16_power(133 - _SHRINK)) + _scale_by(
+    "high_scale", _bfloat16_power(129 - _SHRINK)
+)
+_INT4_BFLOAT16 = _with_zero_points("bf16", 0x3F80, (0, 0), _UNITS)
+# MIDDLE times a scale is exact, so one FMA rounds as a difference and a product would.
+_SYMMETRIC_BFLOAT16 = _assembly(
+    "bf16",
+    _UNITS + _scale_by("low_zero", _bfloat16_power(3 - _SHRINK) | 0x80008000),
+    "and.b32 pair, rest, 0x000F000F; FMA pair, pair, low_scale, low_zero;",
+    "and.b32 pair, rest, 0x00F000F0; FMA pair, pair, high_scale, low_zero;",
+)
 # An integer product puts one copy of the code under bfloat16's sign, and one where its exponent meets its
 # mantissa. Masked, that is the code's value over 2**126, for subnormals too.
 _MXFP4_BFLOAT16 = _assembly(
-    "mov.b32 factor, 0x7E807E80;",
-    lambda i: (
-        f"shr.u32 pair, $8, {i // 2 * 8}; and.b32 pair, pair, {0x000F000F << i % 2 * 4};"
-        f"mul.lo.u32 pair, pair, {0x1040 >> i % 2 * 4}; and.b32 pair, pair, 0x81C081C0;"
-        "fma.rn.bf16x2 pair, pair, factor, nothing;"
+    "bf16",
+    _scale_by("low_scale", _bfloat16_power(126 - _SHRINK)),
+    *(
+        f"and.b32 pair, rest, {_twice(0x0F << at)}; mul.lo.u32 pair, pair, {0x1040 >> at};"
+        "and.b32 pair, pair, 0x81C081C0; FMA pair, pair, low_scale, nothing;"
+        for at in (0, 4)
     ),
-    "fma.rn.bf16x2",
 )
 _OPERANDS = tl.constexpr("=h," * 8 + "r,h,h")
+_MIDDLE = tl.constexpr(MIDDLE)
 
 
 class FourBit(NamedTuple):
@@ -153,21 +186,31 @@ def _widen_nibble(
 
 @triton.jit
 def widen_words(words: tl.tensor, scale: tl.tensor, zero: tl.tensor, MXFP4: tl.constexpr) -> tl.tensor:
-    """A tile of weights of `scale`'s type, given a scale and a zero point for each word."""
+    """A tile of weights of `scale`'s type, given a scale for each word, and a zero point or None."""
+    point = words * 0 + _MIDDLE if zero is None else zero
     if scale.dtype == tl.float32 or INTERPRETED:
         w: tl.tensor = ()
         for at in tl.static_range(8):
-            w += (_widen_nibble(words, scale, zero, at, MXFP4),)
+            w += (_widen_nibble(words, scale, point, at, MXFP4),)
     else:
-        INT4: tl.constexpr = _INT4_BFLOAT16 if scale.dtype == tl.bfloat16 else _INT4_FLOAT16
-        w = tl.inline_asm_elementwise(
-            _MXFP4_BFLOAT16 if MXFP4 else INT4, _OPERANDS, [words, scale, zero], (scale.dtype,) * 8, True, 1
-        )
+        INT4: tl.constexpr = _SYMMETRIC_BFLOAT16 if zero is None else _INT4_BFLOAT16
+        BFLOAT16: tl.constexpr = _MXFP4_BFLOAT16 if MXFP4 else INT4
+        CODE: tl.constexpr = BFLOAT16 if scale.dtype == tl.bfloat16 else _INT4_FLOAT16
+        operands = [words, scale, point.to(tl.int16)]
+        w = tl.inline_asm_elementwise(CODE, _OPERANDS, operands, (scale.dtype,) * 8, True, 1)
     # This moves no data: the words were packed so that each weight is already in its thread.
     even = tl.join(tl.join(w[0], w[4]), tl.join(w[2], w[6]))
     odd = tl.join(tl.join(w[1], w[5]), tl.join(w[3], w[7]))
     tile = tl.reshape(tl.join(even, odd), [words.shape[0], words.shape[1] // 4, 4, 4, 2])
     return tl.reshape(tl.permute(tile, [0, 1, 3, 2, 4]), [words.shape[0], words.shape[1] * 8])
+
+
+@triton.jit
+def restore(sums: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """The true sums, from those with weights that were widened to `dtype`."""
+    if dtype == tl.bfloat16 and not INTERPRETED:
+        sums *= _RESTORE
+    return sums
 
 
 @triton.jit
@@ -187,8 +230,7 @@ def load_four_bit(
         scale = (scale.to(tl.int16) << 7).to(tl.bfloat16, bitcast=True)
     elif MXFP4:
         scale = (scale.to(tl.int32) << 23).to(tl.float32, bitcast=True)
-    if zeros is None:
-        zero = tl.full(words.shape, MIDDLE_CODE, tl.int16)
-    else:
+    zero = None
+    if zeros is not None:
         zero = _by_word(open_tiles(zeros).load([first_input // GROUP, first_row]), words.shape[1])
     return widen_words(words, _by_word(scale, words.shape[1]), zero, MXFP4).to(dtype)

@@ -1,8 +1,8 @@
-"""`matmul` with a weight of 4-bit integers. For few rows on Hopper it has a kernel of its own.
+"""`matmul` with a weight of 4-bit integers, which on Hopper has a kernel of its own.
 
-Such a product is bound by how fast one group of warps gets through the depth. So a group widens the next
-chunk of weights while the tensor cores multiply the last, and another warp does all the copying. The
-arithmetic is `widening_matmul`'s, and so are the bits.
+With few rows, the product is bound by how fast one group of warps gets through the depth. So a group widens
+the next chunk of weights while the tensor cores multiply the last, and another warp does all the copying.
+The arithmetic is `widening_matmul`'s, and so are the bits.
 
 An operand is a tuple throughout: x, the words, the scales, and the zero points if there are any.
 """
@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 import torch
 
 from tokenbus.kernels.backend import Gpu, follow_previous, gl, gluon, gpu_of, hopper, triton, with_reference
-from tokenbus.kernels.gemm.four_bit import MIDDLE_CODE, FourBit, widen_words
-from tokenbus.kernels.gemm.matmul import Epilogue
+from tokenbus.kernels.gemm.four_bit import FourBit, restore, widen_words
+from tokenbus.kernels.gemm.matmul import Epilogue, tile_origin
 from tokenbus.kernels.gemm.scaled_matmul import finish_tile
 from tokenbus.kernels.gemm.widening_matmul import widening_matmul
 from tokenbus.kernels.pipeline import (
@@ -29,8 +29,6 @@ from tokenbus.kernels.pipeline import (
     row_layout,
 )
 
-FEW_ROWS = 128
-
 
 class Tiles(NamedTuple):
     m: int
@@ -40,17 +38,30 @@ class Tiles(NamedTuple):
     chunk: int
     """The inputs that are widened at once."""
     stages: int
+    registers: int | None = None
+    """A limit for a thread, which leaves room for the next kernel to start loading."""
+
+
+# What one tile of each shape costs a multiprocessor, relatively (`benchmarks/int4_matmul.py`).
+_COSTS = {
+    Tiles(16, 64, 512, 128, 3, registers=128): 21,
+    Tiles(16, 128, 512, 64, 4): 34,
+    Tiles(32, 64, 512, 64, 4): 24,
+    Tiles(64, 64, 256, 64, 5): 32,
+    Tiles(64, 128, 256, 64, 4): 45,
+    Tiles(128, 128, 256, 64, 2): 67,
+}
 
 
 @functools.cache
 def choose_tiles(rows: int, columns: int, group: int, gpu: Gpu) -> Tiles:
-    m = min(max(triton.next_power_of_2(rows), 8), 64)
-    tiles = Tiles(m, 64, 512 if m <= 32 else 256, 128, 4)
-    return tiles._replace(stages=gpu.stages(tiles.stages, stage_bytes(tiles, group), 512 * m))
+    def cost(tiles: Tiles) -> int:
+        count = triton.cdiv(rows, tiles.m) * columns // tiles.n
+        return int(_COSTS[tiles] * triton.cdiv(count, gpu.multiprocessors))
 
-
-def stage_bytes(tiles: Tiles, group: int) -> int:
-    return (2 * tiles.m + tiles.n // 2) * tiles.k + 4 * tiles.n * tiles.k // group
+    tiles = min((tiles for tiles in _COSTS if columns % tiles.n == 0), key=cost)
+    stage_bytes = (2 * tiles.m + tiles.n // 2) * tiles.k + 4 * tiles.n * tiles.k // group
+    return tiles._replace(stages=gpu.stages(tiles.stages, stage_bytes, 4 * min(tiles.m, 64) * tiles.n))
 
 
 @gluon.jit
@@ -79,21 +90,22 @@ def _copy_tiles(work: gl.tensor, sources: gl.tensor, COLUMNS: gl.constexpr, CHAI
     M: gl.constexpr = sources[0].block_shape[0]
     K: gl.constexpr = sources[0].block_shape[1]
     N: gl.constexpr = sources[1].block_shape[0]
-    down = gl.cdiv(rows, M)
 
     # The ring fills with weights while the previous kernels still run.
     early = gl.minimum(steps, ring[0].shape[0])
+    column = tile_origin(gl.program_id(0), rows, COLUMNS, M, N)[1]
     for step in range(early):
-        _copy_weights(ring, step, sources, buffers, gl.program_id(0) // down * N, step)
+        _copy_weights(ring, step, sources, buffers, column, step)
     follow_previous(CHAINED)
 
     turn = 0
-    for tile in range(gl.program_id(0), down * (COLUMNS // N), gl.num_programs(0)):
+    for tile in range(gl.program_id(0), gl.cdiv(rows, M) * (COLUMNS // N), gl.num_programs(0)):
+        row, column = tile_origin(tile, rows, COLUMNS, M, N)
         for step in range(steps):
             stage = turn
             if turn >= early:
-                stage = _copy_weights(ring, turn, sources, buffers, tile // down * N, step)
-            copy_tile(ring, stage, sources[0], (tile % down * M, step * K), buffers[0].index(stage))
+                stage = _copy_weights(ring, turn, sources, buffers, column, step)
+            copy_tile(ring, stage, sources[0], (row, step * K), buffers[0].index(stage))
             turn += 1
 
 
@@ -134,10 +146,7 @@ def _add_stage(
     stage, chunks = receive(ring, turn), ()
     for first in gl.static_range(0, K, CHUNK):
         scale = _by_word(buffers[2].index(stage), ROW, first, CHUNK, GROUP)
-        if len(buffers) > 3:
-            zero = _by_word(buffers[3].index(stage), ROW, first, CHUNK, GROUP)
-        else:
-            zero = gl.full(scale.shape, MIDDLE_CODE, gl.int16, scale.type.layout)
+        zero = _by_word(buffers[3].index(stage), ROW, first, CHUNK, GROUP) if len(buffers) > 3 else None
         words = (
             buffers[1].index(stage).slice(ROW, 64).slice(first // 8, CHUNK // 8, 1).load(scale.type.layout)
         )
@@ -169,14 +178,21 @@ def _multiply_tiles(
     N: gl.constexpr = buffers[1].shape[1]
     follow_previous(CHAINED)
     gl.assume(steps > 0)
-    turn, down = 0, gl.cdiv(rows, M)
-    for tile in range(gl.program_id(0), down * (COLUMNS // N), gl.num_programs(0)):
+    turn = 0
+    for tile in range(gl.program_id(0), gl.cdiv(rows, M) * (COLUMNS // N), gl.num_programs(0)):
         total = gl.zeros([64, M], gl.float32, product_layout(M))
         for step in range(steps):
             total = _add_stage(total, ring, turn + step, buffers, ROW, CHUNK)
         turn += steps
-        sums = gl.convert_layout(total.permute(1, 0), row_layout(64))
-        finish_tile(sums, out, bias, tile % down * M, tile // down * N + ROW, rows, COLUMNS, ADD, GATE)
+        sums = restore(total, buffers[0].dtype).permute(1, 0)
+        row, column = tile_origin(tile, rows, COLUMNS, M, N)
+        if M <= 64:
+            halves: gl.tensor = (sums,)
+        else:  # Turning the whole tile would take too much shared memory.
+            halves = gl.split(sums.reshape(2, 64, 64).permute(1, 2, 0))
+        for half in gl.static_range(len(halves)):
+            by_row = gl.convert_layout(halves[half], row_layout(64))
+            finish_tile(by_row, out, bias, row + 64 * half, column + ROW, rows, COLUMNS, ADD, GATE)
 
 
 @gluon.jit(do_not_specialize=["rows", "steps"])
@@ -230,11 +246,10 @@ def launch_int4_matmul(
     bias: torch.Tensor | None,
     epilogue: Epilogue,
     tiles: Tiles,
-    **options: Any,
 ) -> None:
     gpu, (columns, depth) = gpu_of(x.device), weight.shape
     count = triton.cdiv(len(x), tiles.m) * columns // tiles.n
-    waves = triton.cdiv(count, gpu.multiprocessors * options.pop("resident", 1))
+    waves = triton.cdiv(count, gpu.multiprocessors)
     by_group = [
         None if part is None else describe_tiles(part, tiles.k // weight.group, tiles.n, swizzled=False)
         for part in (weight.scales, weight.zeros)
@@ -252,8 +267,8 @@ def launch_int4_matmul(
         ADD=epilogue is Epilogue.ADD,
         GATE=epilogue.gate,
         STAGES=tiles.stages,
+        maxnreg=tiles.registers,
         **gpu.chained,
-        **options,
     )
 
 
@@ -268,7 +283,7 @@ def int4_matmul(
     x: torch.Tensor, weight: FourBit, out: torch.Tensor, bias: torch.Tensor | None, epilogue: Epilogue
 ) -> None:
     gpu, columns = gpu_of(x.device), weight.shape[0]
-    if gpu.runs_gluon and x.itemsize == 2 and len(x) <= FEW_ROWS and columns % 64 == 0:
+    if gpu.runs_gluon and x.itemsize == 2 and columns % 64 == 0:
         launch_int4_matmul(x, weight, out, bias, epilogue, choose_tiles(len(x), columns, weight.group, gpu))
     else:
         widening_matmul.kernel(x, weight, out, bias, epilogue)

@@ -21,7 +21,7 @@ from tokenbus.kernels.backend import (
 )
 from tokenbus.kernels.descriptors import open_tiles, tiles_of
 from tokenbus.kernels.gemm.epilogue import store_tile
-from tokenbus.kernels.gemm.four_bit import FourBit, load_four_bit
+from tokenbus.kernels.gemm.four_bit import FourBit, load_four_bit, restore
 from tokenbus.kernels.gemm.fp8 import Fp8, load_fp8
 from tokenbus.kernels.gemm.matmul import Epilogue, Tiles, matmul, tile_origin
 
@@ -52,7 +52,7 @@ def add_product(
     first_input: tl.tensor,
     GROUP: tl.constexpr,
 ) -> tl.tensor:
-    """`total` plus a tile of the weight times `x.T`."""
+    """`total` plus a tile of the weight times `x.T`. With a GROUP, the last total needs `restore`."""
     weight = open_tiles(weight)
     if GROUP is not None:
         left = load_four_bit(weight, open_tiles(scales), zeros, first_row, first_input, x.dtype, GROUP)
@@ -69,20 +69,23 @@ def add_product(
 
 
 @functools.cache
-def choose_tiles(rows: int, columns: int, in_size: int, gpu: Gpu) -> Tiles:
+def choose_tiles(rows: int, columns: int, in_size: int, gpu: Gpu, four_bit: bool = False) -> Tiles:
     """A program waits for each product, so where it can, it is small enough to share a multiprocessor."""
 
     def waves(m: int, n: int) -> float:
         return float(triton.cdiv(rows, m) * triton.cdiv(columns, n) / gpu.multiprocessors)
 
     if in_size == 4:
-        return Tiles(16 if rows <= 16 else 64, 64, 32, 4, 3)
+        return Tiles(
+            16 if rows <= 16 else 64, 64, 64 if four_bit else 32, 4, 3
+        )  # A copy needs 128 bytes of scales.
     if rows <= 64:
         m = 16 if rows <= 16 else 32 if rows <= 32 else 64
         deep = Tiles(m, 64, 128 if not gpu.chains_launches else 512 if m == 16 else 256, 4, 4)
-        tiles = Tiles(m, 128, 128, 8, 3) if waves(m, 64) > 1 else deep
+        wide = Tiles(m, 64, 256, 4, 4) if four_bit and m == 16 else Tiles(m, 128, 128, 8, 3)
+        tiles = wide if waves(m, 64) > 1 else deep
     elif waves(128, 128) > 4:
-        tiles = Tiles(128, 128, 64, 8, 4)
+        tiles = Tiles(128, 128, 128, 8, 3) if four_bit and gpu.chains_launches else Tiles(128, 128, 64, 8, 4)
     elif waves(128, 64) > 1:
         tiles = Tiles(128, 64, 64, 4, 5)
     else:
@@ -119,6 +122,8 @@ def _widening_matmul(
         total = add_product(
             total, open_tiles(x).load([first_row, first]), weight, scales, zeros, first_column, first, GROUP
         )
+    if GROUP is not None:
+        total = restore(total, open_tiles(x).dtype)
     row = first_row + tl.arange(0, M)
     store_tile(total.T, out, bias, row, row < rows, first_column, columns, ADD, GATE)
 
@@ -159,5 +164,5 @@ def _widening_matmul_ref(
 def widening_matmul(
     x: torch.Tensor, weight: Quantized, out: torch.Tensor, bias: torch.Tensor | None, epilogue: Epilogue
 ) -> None:
-    tiles = choose_tiles(len(x), weight.shape[0], x.itemsize, gpu_of(x.device))
+    tiles = choose_tiles(len(x), weight.shape[0], x.itemsize, gpu_of(x.device), isinstance(weight, FourBit))
     launch_widening_matmul(x, weight, out, bias, epilogue, tiles)

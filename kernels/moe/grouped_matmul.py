@@ -21,7 +21,7 @@ from tokenbus.kernels.backend import (
     with_reference,
 )
 from tokenbus.kernels.gemm.epilogue import store_tile
-from tokenbus.kernels.gemm.four_bit import FourBit
+from tokenbus.kernels.gemm.four_bit import FourBit, restore
 from tokenbus.kernels.gemm.fp8 import BLOCK
 from tokenbus.kernels.gemm.matmul import Epilogue, Tiles, matmul
 from tokenbus.kernels.gemm.rounding import as_rounded, round_rows
@@ -31,6 +31,13 @@ from tokenbus.kernels.moe.routing import Groups
 
 _MOST_RESIDENT = 3
 """Programs that share a multiprocessor. Registers allow no more."""
+_FOUR_BIT_TILES = {
+    16: Tiles(16, 64, 256, 4, 4),
+    32: Tiles(32, 64, 256, 4, 3),
+    64: Tiles(64, 128, 128, 8, 4),
+    128: Tiles(128, 128, 64, 4, 4),
+}
+"""Each shares a multiprocessor, so that one program widens weights while another multiplies."""
 
 
 def _stage_bytes(tiles: Tiles, in_size: int, weight_bits: int) -> int:
@@ -40,20 +47,19 @@ def _stage_bytes(tiles: Tiles, in_size: int, weight_bits: int) -> int:
 @functools.cache
 def choose_tiles(mean_count: int, in_size: int, weight_bits: int, gpu: Gpu) -> Tiles:
     """A tile holds about twice the mean group, so that most experts are read once."""
+    m = 16 if mean_count <= 8 else 32 if mean_count <= 16 else 64 if mean_count <= 32 else 128
     if in_size == 4:
-        return Tiles(16, 64, 32, 4, 3)
-    if mean_count <= 8 and weight_bits == 4:
-        tiles = Tiles(16, 64, 256, 4, 4)
-    elif mean_count <= 32:
-        tiles = Tiles(16 if mean_count <= 8 else 32 if mean_count <= 16 else 64, 64, 128, 4, 5)
+        return Tiles(16, 64, 64 if weight_bits == 4 else 32, 4, 3)  # A copy needs 128 bytes of scales.
+    if weight_bits == 4:
+        tiles = _FOUR_BIT_TILES[m]
     else:
-        tiles = Tiles(128, 128, BLOCK // in_size, 8, 4)
+        tiles = Tiles(m, 64, 128, 4, 5) if m < 128 else Tiles(128, 128, BLOCK // in_size, 8, 4)
     return tiles._replace(stages=gpu.stages(tiles.stages, _stage_bytes(tiles, in_size, weight_bits)))
 
 
 def _resident(tiles: Tiles, in_size: int, weight_bits: int, gpu: Gpu) -> int:
     fitting = gpu.shared_memory // (tiles.stages * _stage_bytes(tiles, in_size, weight_bits) + 2048)
-    return min(max(fitting, 1), 1 if tiles.warps == 8 else _MOST_RESIDENT)
+    return min(max(fitting, 1), 1 if (tiles.m, tiles.warps) == (128, 8) else _MOST_RESIDENT)
 
 
 @triton.jit
@@ -135,7 +141,7 @@ def _grouped_matmul(
             for first in range(0, DEPTH, K):
                 right = tl.load(source + first, real[:, None] & (first + lane < DEPTH), 0.0)
                 total = add_product(total, right, weight, scales, zeros, first_row, first, GROUP)
-            sums = total.T
+            sums = (total if GROUP is None else restore(total, x.dtype.element_ty)).T
         else:
             own = x_scales + pair // PAIRS_A_ROW
             sums = _scaled_sums(

@@ -11,7 +11,15 @@ import torch
 from torch.nn import functional
 
 from tokenbus.infra.errors import StartupError
-from tokenbus.kernels.gemm.four_bit import E2M1, MAX_GROUP, MIDDLE, RUN, pack_codes, split_nibbles
+from tokenbus.kernels.gemm.four_bit import (
+    E2M1,
+    MAX_EXPONENT,
+    MAX_GROUP,
+    MIDDLE,
+    RUN,
+    pack_codes,
+    split_nibbles,
+)
 from tokenbus.kernels.gemm.fp8 import BLOCK, LARGEST, MAX_SCALE, saturate
 from tokenbus.stages.executor.quantized.parts import Nibbles, Scaled
 from tokenbus.stages.executor.weights import Weights
@@ -242,7 +250,7 @@ class Mxfp4:
         *rows, inputs = shape
         blocks = _read(weights, f"{name}_blocks", torch.uint8, *rows, inputs // RUN, RUN // 2)
         exponents = _read(weights, f"{name}_scales", torch.uint8, *rows, inputs // RUN)
-        if (exponents > 252).any():
+        if (exponents > MAX_EXPONENT).any():
             raise _too_large(f"{name}_scales")
         for expert in blocks.flatten(-2):  # in place, since a layer's experts may take gigabytes
             expert.copy_(pack_codes(split_nibbles(expert)).view(torch.uint8))
