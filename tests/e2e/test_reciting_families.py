@@ -14,6 +14,7 @@ import torch
 import transformers
 
 from tests.stages.executor.harness import SHAPE
+from tests.stages.executor.latents import LATENT, SPARSE
 from tests.stages.executor.windowed import WINDOWED, publish_gemma
 from tests.stages.formats.families import TEMPLATES, serve
 from tests.stages.tokenizer.models import chat, tool
@@ -25,7 +26,16 @@ CITY = "Llanfairpwllgwyngyll, past the bridge; then 2 km by bus or 7 by foot, if
 PARAMETERS = {"type": "object", "properties": {"city": {"type": "string", "description": "Any."}}}
 TOOLS = [tool("sky", PARAMETERS, description="Any.")]
 THINKING = {"enable_thinking": True}
+GLM_CALL = f"<tool_call>sky<arg_key>city</arg_key><arg_value>{CITY}</arg_value></tool_call><|observation|>"
+TWO_LAYERS = {"num_hidden_layers": 2, "indexer_types": ["full", "shared"]}
 FAMILIES = {
+    "glm-4.7-flash": (("Glm4MoeLite", LATENT | TWO_LAYERS), "glm47", "<think>", GLM_CALL),
+    "glm-5.2": (
+        ("GlmMoeDsa", SPARSE | TWO_LAYERS | {"index_topk": 200, "index_n_heads": 8}),
+        "glm47",
+        "<think>",
+        GLM_CALL,
+    ),
     "gpt-oss": (
         WINDOWED["gpt-oss"],
         "harmony",
@@ -48,7 +58,10 @@ def write_reciter(folder, name):
     template = Path(published, f"{name}.jinja").read_text() if published else TEMPLATES[form]
     served = serve(folder, f"{template}{{# {call} #}}")  # The comment makes tokens of the call's tags.
     prompt = served.job(chat("Warm?", tools=TOOLS, template_kwargs=THINKING)).input_ids
-    markers, thought = served.card.markers, served.ids(opening + THOUGHT)
+    markers = served.card.markers
+    if prompt[-len(markers.start) :] == list(markers.start):
+        opening = ""
+    thought = served.ids(opening + THOUGHT)
     cut = thought[: len(markers.start if opening else ()) + BUDGET]
     pairs = [
         (prompt, [*thought, *markers.end, *served.ids(call)]),
