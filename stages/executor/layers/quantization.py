@@ -257,7 +257,8 @@ class WeightLoader:
             return BlockFp8Weight(blocks)
         if isinstance(part, Scaled) and keeps_quantized(device):
             return Fp8Weight(Fp8.of(*part, dtype))
-        if isinstance(part, Nibbles) and keeps_quantized(device):
+        # A kernel copies scales from a multiple of 16 bytes.
+        if isinstance(part, Nibbles) and keeps_quantized(device) and len(part.words) % (8 * experts) == 0:
             return FourBitWeight(part.matrix(dtype), part.order)
         if (
             isinstance(part, Nibbles)

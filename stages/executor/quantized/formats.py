@@ -233,7 +233,8 @@ class PackQuantized(Int4):
             else:
                 zeros = _read_nibbles_down(weights, points, rows, count).T
         owners = weights.stored(f"{name}_g_idx", inputs) if weights.has(f"{name}_g_idx") else None
-        return _integers(name, codes, scales, zeros, owners)
+        # Where calibration set no order, the tensor is left at -1.
+        return _integers(name, codes, scales, zeros, None if owners is None or (owners < 0).all() else owners)
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,7 @@ from tokenbus.stages.executor.models.decoder import Decoder
 from tokenbus.stages.executor.models.model import HfDefinition, Model
 from tokenbus.stages.executor.models.mtp import MtpHead
 from tokenbus.stages.executor.models.registry import define_decoder
+from tokenbus.stages.executor.quantized.source import QuantizedWeights
 from tokenbus.stages.executor.scheduler.drafts import DraftPolicy
 from tokenbus.stages.executor.scheduler.plan import Limits
 from tokenbus.stages.executor.speculation.costs import PassTime
@@ -90,7 +91,9 @@ def _load_head(settings: Settings, folder: Path, model: Decoder | HfDefinition) 
     """The weights say whether there is one: fine-tuning drops the head, and leaves the config as it was."""
     if not isinstance(model, Decoder) or (head := model.mtp_head) is None:
         return None
-    weights = open_weights(settings, folder, model.device, model.dtype)
+    weights = QuantizedWeights(
+        open_weights(settings, folder, model.device, model.dtype), model.storage.quantization
+    )
     if settings.load_format != "dummy" and not head.is_in(weights):
         return None
     head.load(model, weights)

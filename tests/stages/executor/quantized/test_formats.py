@@ -101,6 +101,14 @@ def test_projections_that_cannot_share_a_kernel_are_widened(writer, skipped, kin
     assert kinds_of(engine) == kinds
 
 
+def test_an_order_that_was_never_set_is_no_order(tmp_path):
+    def writer(name, weight):
+        return Packed()(name, weight) | {"weight_g_idx": torch.full([weight.shape[1]], -1, dtype=torch.int32)}
+
+    writer.config = Packed().config
+    assert logprob_errors(tmp_path, save_checkpoint(tmp_path, "Qwen3", writer=writer)).max() < 2e-4
+
+
 @pytest.mark.parametrize("name", ["gptq with act-order", "compressed-tensors", "fp8 by channel"])
 def test_a_quantized_router_and_head_are_widened(name, tmp_path):
     also, sizes = ["lm_head", "model.layers.1.mlp.gate"], SPARSE | {"num_experts": 8}

@@ -5,7 +5,9 @@ import shutil
 import pytest
 import torch
 
+from tests.stages.executor.checkpoints import change_config
 from tests.stages.executor.harness import DEVICE, make_engine, make_job, random_tokens, run
+from tests.stages.executor.quantized.writers import Fp8
 from tests.stages.executor.speculation.heads import DEPTH, TEXT, rewrite, save_with_head
 from tokenbus.infra.errors import StartupError
 from tokenbus.infra.settings import SpeculativeConfig
@@ -86,6 +88,18 @@ def test_each_draft_has_the_plain_head_s_logits_even_where_a_cached_prefix_parts
             torch.testing.assert_close(
                 logits, tuple(expected), rtol=0, atol=2e-2 if DEVICE == "cuda" else 1e-3
             )
+
+
+def test_a_head_whose_projection_is_quantized_still_drafts(folder):
+    def quantize(tensors):
+        written = Fp8("channel")("mtp.fc", tensors.pop("mtp.fc.weight"))
+        tensors |= {f"mtp.fc.{suffix}": tensor for suffix, tensor in written.items()}
+
+    rewrite(folder, quantize)
+    change_config(folder, quantization_config=Fp8("channel").config)
+    engine = make_engine(folder, speculative_config=SpeculativeConfig(method="mtp"))
+    assert run(engine, [make_job(TEXT[:40], 16, sampling=GREEDY)])[0].tokens == TEXT[40:56]
+    assert engine.stats().draft_tokens
 
 
 @pytest.mark.parametrize(
