@@ -36,6 +36,7 @@ class NetworkDrafter(Drafter):
         self._host_buffer = np.zeros((4, -(-limits.sample_rows // 16) * 16), np.int32)
         self._buffer = zeros(self._host_buffer.shape, torch.int32, device)
         self._sizes, self._rows = self._buffer[0], SampleRows(*self._buffer[1:, : limits.sample_rows])
+        """A pass's sizes and rows. In place of its drafts, a row has its offset from the latest token."""
         self._stage([])
 
     def warm_up(self, scores: torch.Tensor) -> None:
@@ -50,7 +51,8 @@ class NetworkDrafter(Drafter):
             self._lengths.copy_(self._runner.inputs.lengths)
         for drafted in range(plan.guesses):
             if slots := [chunk.slot for chunk in plan.decodes if chunk.samples > 1 + drafted]:
-                self._stage(slots)
+                if slots != self._staged:
+                    self._stage(slots)
                 rows = self._ladder.fit(len(slots))
                 self._runner.graphs.run(("draft", rows), partial(self._draft, rows))
 
@@ -66,6 +68,7 @@ class NetworkDrafter(Drafter):
         """The logits of what follows each token."""
 
     def _stage(self, slots: list[int]) -> None:
+        self._staged = slots
         sizes, row_slots, _, offsets = self._host_buffer
         sizes[0], row_slots[:], offsets[:] = len(slots), -1, 0
         row_slots[: len(slots)], offsets[: len(slots)] = slots, -self.footprint.lookahead
