@@ -1,7 +1,7 @@
 """Compiles `kernels.c` for this processor, keeps the result on disk, and loads it.
 
-A build takes under a second, so it is done before the first request, and a process never changes its
-arithmetic later. Where it fails, as without a compiler, the PyTorch references serve instead.
+A build takes under a second, and runs while the model loads. Whatever needs it waits, so a process never
+changes its arithmetic. Where it fails, as without a compiler, the PyTorch references serve instead.
 """
 
 import ctypes
@@ -12,6 +12,7 @@ import os
 import shlex
 import subprocess
 import tempfile
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
@@ -54,17 +55,14 @@ def address(tensor: torch.Tensor | None) -> int | None:
 
 
 @functools.cache
+def start_build(dtype: torch.dtype) -> Future[Library | None]:
+    return ThreadPoolExecutor(1, "compiler").submit(_build, dtype)
+
+
+@functools.cache
 def library_for(dtype: torch.dtype) -> Library | None:
-    """The kernels for activations of this type, if there are any."""
-    if dtype not in (torch.float32, torch.bfloat16):
-        return None
-    try:
-        compiler = shlex.split(os.environ.get("CC") or "gcc")
-        return _load([*compiler, *_FLAGS, f"-DBFLOAT16={int(dtype == torch.bfloat16)}"])
-    except (OSError, ValueError, subprocess.SubprocessError) as error:
-        reason = str(getattr(error, "stderr", None) or error).strip().partition("\n")[0]
-        logger.warning("The CPU's fast kernels could not be built (%s). Install gcc for more speed.", reason)
-        return None
+    """The kernels for activations of this type, if there are any. It waits for their build."""
+    return start_build(dtype).result() if dtype in (torch.float32, torch.bfloat16) else None
 
 
 def library_of(first: torch.Tensor, *others: torch.Tensor) -> Library | None:
@@ -73,6 +71,18 @@ def library_of(first: torch.Tensor, *others: torch.Tensor) -> Library | None:
         if tensor.dtype != first.dtype or not tensor.is_contiguous():
             return None
     return library_for(first.dtype) if first.is_cpu else None
+
+
+def _build(dtype: torch.dtype) -> Library | None:
+    try:
+        compiler = shlex.split(os.environ.get("CC") or "gcc")
+        return _load([*compiler, *_FLAGS, f"-DBFLOAT16={int(dtype == torch.bfloat16)}"])
+    except (OSError, ValueError, subprocess.SubprocessError) as error:
+        reason = str(getattr(error, "stderr", None) or error).strip().partition("\n")[0]
+        logger.warning(
+            "Cannot build the CPU's kernels for %s (%s). Install gcc for more speed.", dtype, reason
+        )
+        return None
 
 
 def _load(command: list[str]) -> Library:

@@ -11,8 +11,8 @@ import torch
 
 from tokenbus.kernels.attention.paged import attention
 from tokenbus.kernels.attention.rope import HeadNorm, rope_and_store
-from tokenbus.kernels.cpu.library import address, library_for, library_of
-from tokenbus.kernels.gemm.cpu import Dense, Finish, Panels
+from tokenbus.kernels.cpu.library import address, library_of, start_build
+from tokenbus.kernels.gemm.cpu import Dense, Finish, Panels, cpu_has_bfloat16
 from tokenbus.kernels.gemm.matmul import Epilogue, matmul
 from tokenbus.kernels.layout import KVCache, Layout, SampleRows
 from tokenbus.kernels.norm import rms_norm
@@ -22,10 +22,11 @@ _FINISHES = {Epilogue.STORE: Finish.STORE, Epilogue.ADD: Finish.ADD}
 """An activation is a call of its own, so that a row has the same bits beside an adapter's rows."""
 
 
-def prepare_cpu_kernels(dtype: torch.dtype) -> None:
-    """Build them now, so that no request waits for the compiler. Logits are float32 in any 16-bit model."""
-    library_for(dtype)
-    library_for(torch.promote_types(dtype, torch.float32))
+def prepare_cpu_kernels() -> None:
+    """Start the builds that this processor is likely to need. Logits are float32 in any model."""
+    start_build(torch.float32)
+    if cpu_has_bfloat16():
+        start_build(torch.bfloat16)
 
 
 @matmul.on_cpu

@@ -115,7 +115,8 @@ def _suits_panels(weight: torch.Tensor) -> bool:
     if weight.dtype == torch.bfloat16:  # Only oneDNN has code for the matrix instructions of AMX and Arm.
         has_matrix_unit = torch.cpu._is_amx_tile_supported() or not torch.cpu._is_avx2_supported()
         return not (has_matrix_unit and cpu_has_bfloat16())
-    return all(torch.equal(rows.bfloat16().float(), rows) for rows in torch.split(weight, 256))
+    used_bits = np.bitwise_or.reduce(weight.view(torch.int32).numpy(), axis=None)
+    return not used_bits & 0xFFFF  # which bfloat16 lacks
 
 
 def _fits_float16(weight: torch.Tensor) -> bool:

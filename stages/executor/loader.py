@@ -135,6 +135,8 @@ def _load_runner(
     settings: Settings, card: ModelCard, folder: Path, progress: Progress
 ) -> tuple[Runner, Graphs]:
     device = choose_device(settings.device)
+    if device.type == "cpu":
+        prepare_cpu_kernels()
     if device.type == "cuda" and TRITON_ERROR is not None:
         raise StartupError(
             f"A GPU needs Triton 3.6 or later: {TRITON_ERROR}. Install it, or pass --device cpu."
@@ -142,8 +144,6 @@ def _load_runner(
     model = choose_definition(settings, folder, card.max_model_len)
     dtype, limits = _choose_dtype(settings.dtype, model, device), _choose_limits(settings, card, device)
     memory.check_weights_fit(model, dtype, device, settings)
-    if device.type == "cpu":
-        prepare_cpu_kernels(dtype)
     if isinstance(model, HfDefinition):
         from tokenbus.stages.executor.models.hf.loader import load_hf_model  # slow to import
 

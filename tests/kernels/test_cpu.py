@@ -7,13 +7,13 @@ from unittest import mock
 import pytest
 import torch
 
+import tokenbus.kernels.cpu.ops  # noqa: F401 (switches the kernels on)
 from tests.kernels.test_attention import LONGEST, Rig
 from tests.kernels.test_layers import assert_close
 from tests.kernels.test_sampling import draw
 from tokenbus.kernels.attention.paged import attention
 from tokenbus.kernels.attention.rope import HeadNorm, rope_and_store
-from tokenbus.kernels.cpu.library import library_for
-from tokenbus.kernels.cpu.ops import prepare_cpu_kernels
+from tokenbus.kernels.cpu.library import library_for, start_build
 from tokenbus.kernels.gemm.cpu import Panels, pack, swiglu
 from tokenbus.kernels.gemm.matmul import Epilogue, matmul
 from tokenbus.kernels.norm import rms_norm
@@ -25,21 +25,26 @@ CPU = torch.device("cpu")
 COMPILERS = ["gcc", *(["gcc -mno-avx512f", "gcc -mno-avx"] if platform.machine() == "x86_64" else [])]
 
 
+def forget_builds():
+    start_build.cache_clear()
+    library_for.cache_clear()
+
+
 @pytest.fixture
 def fresh(monkeypatch):
     """The test's environment decides which library is loaded."""
-    library_for.cache_clear()
+    forget_builds()
     yield monkeypatch
-    library_for.cache_clear()
+    forget_builds()
 
 
 @pytest.fixture(scope="module", params=COMPILERS)
 def instructions(request):
     """This processor's vectors, and the narrower ones of others."""
     with mock.patch.dict("os.environ", CC=request.param):
-        library_for.cache_clear()
+        forget_builds()
         yield
-    library_for.cache_clear()
+    forget_builds()
 
 
 @pytest.fixture(params=[torch.float32, torch.bfloat16], ids=["float32", "bfloat16"])
@@ -145,7 +150,6 @@ def test_the_draw_gives_the_references_tokens(filtered, instructions):
 
 
 def check_a_layer():
-    prepare_cpu_kernels(torch.float32)
     x, weight, out = torch.randn(3, 16), torch.randn(8, 16).bfloat16().float(), torch.empty(3, 8)
     matmul(rms_norm(x, torch.ones(16), 0.0), pack(weight), out, None, Epilogue.STORE)
     assert_close(out, torch.nn.functional.rms_norm(x.double(), [16], eps=0) @ weight.double().T)
@@ -157,7 +161,7 @@ def test_the_references_serve_when_the_build_fails(compiler, fresh, tmp_path, ca
     fresh.setenv("XDG_CACHE_HOME", str(tmp_path))
     check_a_layer()
     assert library_for(torch.float32) is None
-    assert caplog.text.count("Install gcc") == 1
+    assert caplog.text.count("kernels for torch.float32") == 1
     assert not list(tmp_path.glob("tokenbus/kernels/*"))
 
 
@@ -170,12 +174,12 @@ def test_a_build_is_kept_and_is_redone_if_it_is_damaged(fresh, tmp_path):
     fresh.setenv("XDG_CACHE_HOME", str(tmp_path / "damaged"))
     (damaged := tmp_path / "damaged" / kept.relative_to(tmp_path)).parent.mkdir(parents=True)
     damaged.write_text("not a library")
-    library_for.cache_clear()
+    forget_builds()
     check_a_layer()
     assert damaged.read_bytes().startswith(b"\x7fELF")
 
     fresh.setenv("XDG_CACHE_HOME", str(tmp_path))
-    library_for.cache_clear()
+    forget_builds()
     check_a_layer()
     assert kept.stat().st_ino == built
 
