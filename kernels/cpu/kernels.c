@@ -253,15 +253,16 @@ void rope_and_store(element *qkv, const struct paged *cache, const float *angles
 
 #define HEAD_TILE 4  /* Query heads that read their keys together. Missing ones count as zeros. */
 
-static void attend_heads(const element *queries, element *out, int64_t heads, const struct paged *cache,
-                        int64_t row, int64_t kv_head, int64_t window) {
+static void attend_heads(const element *queries, const element *sinks, element *out, int64_t heads,
+                         const struct paged *cache, int64_t row, int64_t kv_head, int64_t window) {
     int64_t size = cache->size, vectors = size / LANES, page = cache->page, end = cache->positions[row] + 1;
     floats query[vectors][HEAD_TILE], total[vectors][HEAD_TILE];
     float shares[HEAD_TILE][page], top[HEAD_TILE], weight[HEAD_TILE] = {0}, decay[HEAD_TILE] = {0};
     memset(query, 0, sizeof query);
     memset(total, 0, sizeof total);
     for (int64_t head = 0; head < heads; head++) {
-        top[head] = -INFINITY;
+        top[head] = sinks ? widen(sinks[head]) : -INFINITY;
+        weight[head] = sinks ? 1 : 0;
         for (int64_t at = 0; at < vectors; at++)
             query[at][head] = load(queries + head * size + at * LANES) / sqrtf(size);
     }
@@ -304,7 +305,7 @@ static void attend_heads(const element *queries, element *out, int64_t heads, co
             out[head * size + i] = narrow(total[i / LANES][head][i % LANES] / weight[head]);
 }
 
-void attend(const element *qkv, const struct paged *cache, element *out,
+void attend(const element *qkv, const struct paged *cache, const element *sinks, element *out,
             int64_t rows, int64_t heads, int64_t window, int64_t threads) {
     int64_t kv_heads = cache->kv_heads, group = heads / kv_heads, size = cache->size;
 #pragma omp parallel for collapse(3) schedule(dynamic) num_threads(threads)
@@ -313,9 +314,10 @@ void attend(const element *qkv, const struct paged *cache, element *out,
             for (int64_t member = 0; member < group; member += HEAD_TILE) {
                 int64_t head = kv_head * group + member, count = MIN(group - member, HEAD_TILE);
                 const element *queries = qkv + (row * (heads + 2 * kv_heads) + head) * size;
+                const element *own_sinks = sinks ? sinks + head : NULL;
                 element *target = out + (row * heads + head) * size;
                 if (cache->slots[row] < 0) memset(target, 0, count * size * sizeof *target);
-                else attend_heads(queries, target, count, cache, row, kv_head, window);
+                else attend_heads(queries, own_sinks, target, count, cache, row, kv_head, window);
             }
 }
 

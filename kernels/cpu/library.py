@@ -35,7 +35,7 @@ _SIGNATURES = {
     "swiglu": [_POINTER] * 2 + [_INT] * 3,
     "rms_norm": [_POINTER] * 3 + [_INT, _INT, _FLOAT, _INT],
     "rope_and_store": [_POINTER] * 5 + [_INT, _INT, _FLOAT, _INT],
-    "attend": [_POINTER] * 3 + [_INT] * 4,
+    "attend": [_POINTER] * 4 + [_INT] * 4,
     "sample": [_POINTER] * 7 + [_INT] * 3,
 }
 

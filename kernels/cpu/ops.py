@@ -96,16 +96,17 @@ def _attention(
 ) -> torch.Tensor:
     """Prefill chunks are left to PyTorch, which attends by matrix products."""
     (rows, width), (_, kv_heads, _, size) = qkv.shape, cache.keys.shape
-    library, decodes = library_of(qkv, cache.keys, cache.values), layout.once(_decode_rows)
-    if not library or not decodes or size % library.lanes or sinks is not None:
+    library = library_of(qkv, cache.keys, cache.values, *(() if sinks is None else (sinks,)))
+    decodes = layout.once(_decode_rows)
+    if not library or not decodes or size % library.lanes:
         return attention.reference(qkv, cache, layout, window, sinks)
     heads = width // size - 2 * kv_heads
     if decodes == rows:
         out = qkv.new_empty(rows, heads * size)
     else:
-        out = attention.reference(qkv, cache, layout.once(_without_decodes), window)
+        out = attention.reference(qkv, cache, layout.once(_without_decodes), window, sinks)
     paged, threads = _paged(cache, layout), torch.get_num_threads()
-    library.attend(qkv.data_ptr(), paged, out.data_ptr(), decodes, heads, window, threads)
+    library.attend(qkv.data_ptr(), paged, address(sinks), out.data_ptr(), decodes, heads, window, threads)
     return out
 
 

@@ -135,6 +135,15 @@ def test_attention_matches_its_reference(heads, kv_heads, size, page, window, dt
         assert_close(ours[real], attention.reference(qkv.double(), rig.exact_cache(), layout, window)[real])
 
 
+def test_a_sink_takes_its_share(dtype):
+    rig, sinks = Rig(6, 1, 32, 16, CPU, dtype), torch.tensor([-200, 0, 3, 6, 9, 200], dtype=dtype)
+    for chunks in ([], [(1, 5, 20)]):
+        layout = rig.layout([(0, 0), (2, 300)], chunks)
+        qkv = rig.qkv(len(layout.slots))
+        exact = attention.reference(qkv.double(), rig.exact_cache(), layout, 128, sinks.double())
+        assert_close(attention(qkv, rig.cache, layout, 128, sinks), exact)
+
+
 @pytest.mark.parametrize("filtered", [False, True])
 def test_the_draw_gives_the_references_tokens(filtered, instructions):
     count = 400
