@@ -173,8 +173,6 @@ def _load_model(
     plan = _plan(settings, card, folder)
     model, device, dtype, limits = plan.model, plan.device, plan.dtype, plan.limits
     memory.check_weights_fit(memory.weight_bytes(model, dtype, device), device, settings)
-    if device.type == "cpu":
-        prepare_cpu_kernels(dtype)
     if isinstance(model, HfDefinition):
         from tokenbus.stages.executor.models.hf.loader import load_hf_model  # slow to import
 
@@ -201,6 +199,8 @@ def _load_model(
 
 def _plan(settings: Settings, card: ModelCard, folder: Path) -> memory.Plan:
     device = choose_device(settings.device)
+    if device.type == "cpu":
+        prepare_cpu_kernels()
     if device.type == "cuda" and TRITON_ERROR is not None:
         raise StartupError(
             f"A GPU needs Triton 3.6 or later: {TRITON_ERROR}. Install it, or pass --device cpu."
