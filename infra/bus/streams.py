@@ -7,6 +7,7 @@ partition number, a route, an id or a hash, and never text from a user.
 import hashlib
 import re
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from nats.js import api
@@ -211,9 +212,7 @@ class Streams:
                 raise ValueError(f"no stream carries a {type(message).__name__}")
         return [(subject, message)]
 
-    def _divide(
-        self, batch: BaseBatchReq, log: Log, keys: list[int] | list[str]
-    ) -> list[tuple[str, Message]]:
+    def _divide(self, batch: BaseBatchReq, log: Log, keys: Sequence[int | str]) -> list[tuple[str, Message]]:
         if len(set(keys)) == 1:
             return [(self.subject(log, keys[0]), batch)]
         groups: defaultdict[int | str, list[int]] = defaultdict(list)
