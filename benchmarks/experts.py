@@ -37,9 +37,9 @@ def count_experts(engine, card, workload):
     forward, seen = Runner.forward, []
     counts = [experts.counts for experts in experts_of(engine.worker.runner.model)]
 
-    def counted(runner, plan, *rest):
-        launched = forward(runner, plan, *rest)
-        if len(plan.decodes) == workload.streams and not plan.prefills:
+    def counted(runner, staged, prefill):
+        launched = forward(runner, staged, prefill)
+        if len(staged.chunks) == workload.streams and not prefill:
             seen.append(torch.stack(counts))
         return launched
 
