@@ -14,7 +14,7 @@ from tokenbus.stages.executor.layers.linear import Linear
 from tokenbus.stages.executor.layers.norm import read_norm, widened
 from tokenbus.stages.executor.layers.quantization import WeightLoader
 
-ROPE_TYPES = ("default", "linear", "llama3", "yarn", "dynamic", "proportional")
+ROPE_TYPES = ("default", "linear", "llama3", "yarn", "dynamic")
 """The others change their frequencies as a sequence grows, which would void its cached keys."""
 
 

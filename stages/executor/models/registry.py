@@ -118,10 +118,9 @@ def define_decoder(folder: Path, max_model_len: int, *, fp8: bool = False) -> De
 
 
 def _check_rope(family: str, config: Any, rope: dict[str, Any], max_model_len: int) -> None:
-    require(family, "rope_type", kind := rope.get("rope_type"), ROPE_TYPES)
-    if FAMILIES[family] in _PARTLY_ROTARY:
-        require(family, "rope_type", kind, [one for one in ROPE_TYPES if one != "proportional"])
-    elif kind != "proportional":
+    own = ("proportional",) if FAMILIES[family] is gemma4.Gemma4Layer else ()
+    require(family, "rope_type", kind := rope.get("rope_type"), ROPE_TYPES + own)
+    if kind not in own and FAMILIES[family] not in _PARTLY_ROTARY:
         require(family, "partial_rotary_factor", rope.get("partial_rotary_factor") or 1, (1,))
     if kind == "dynamic" and max_model_len > config.max_position_embeddings:
         raise StartupError(
