@@ -6,7 +6,7 @@ import math
 import torch
 from torch.nn import functional
 
-from tokenbus.kernels.backend import follow_previous, gpu_of, tl, triton, with_reference
+from tokenbus.kernels.backend import admit_next, follow_previous, gpu_of, tl, triton, with_reference
 
 
 @triton.jit
@@ -19,6 +19,7 @@ def _rms_norm(
     BLOCK: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
+    admit_next(CHAINED)  # The product that follows can then read its weights ahead of time.
     column = tl.arange(0, BLOCK)
     scale = tl.load(weight + column, column < WIDTH).to(tl.float32)
     follow_previous(CHAINED)

@@ -155,7 +155,9 @@ def _attend_teams(
         hopper.fence_async_shared()
         # A team of several sees the whole of its segment, so its first member's position serves for all.
         reaches = gl.zeros([64], gl.int32, rows_of(PAGE)) + reach
-        top, weight, total = attend_segment(ring, pages, turn, query, reaches, reach // PAGE, count, scale)
+        top, weight, total = attend_segment(
+            ring, pages, turn, query, filled, reaches, reach // PAGE, count, scale
+        )
         turn += 2 * count
 
         place = gl.arange(0, 64, rows_of(SIZE))

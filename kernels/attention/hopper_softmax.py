@@ -76,6 +76,7 @@ def attend_segment(
     pages: gl.tensor,
     turn: gl.tensor,
     query: gl.tensor,
+    filled: gl.tensor,
     reach: gl.tensor,
     visible: gl.tensor,
     count: gl.tensor,
@@ -83,10 +84,12 @@ def attend_segment(
 ) -> gl.tensor:
     """The softmax of `count` pages, from `turn` on. Every row sees the whole of the first `visible` of them.
 
-    `reach` is how far each row's position lies beyond the segment's first.
+    `reach` is how far each row's position lies beyond the segment's first. Only `filled` rows are in use.
     """
     PAGE: gl.constexpr = pages.shape[1]
     top, weight, total = empty_softmax(PAGE, pages.shape[2])
+    # Idle rows get shares of zero, whose products draw less power. A full batch runs at the GPU's limit.
+    top = gl.where(gl.arange(0, 64, rows_of(PAGE)) < filled, top, 1e30)
     stage, scoring = _start_scores(ring, pages, turn, query)
     scores = hopper.warpgroup_mma_wait(0, [scoring])
     release(ring, stage)

@@ -6,8 +6,9 @@ import math
 import torch
 from torch.nn import functional
 
-from tokenbus.kernels.backend import tl, triton
+from tokenbus.kernels.backend import gl, gluon, tl, triton
 from tokenbus.kernels.gemm.cpu import swiglu
+from tokenbus.kernels.pipeline import indices, row_layout
 
 CLAMP_LIMIT, CLAMP_GAIN = 7.0, 1.702
 """gpt-oss's `swiglu_limit` and `swiglu_alpha`."""
@@ -86,3 +87,46 @@ def store_tile(
     if ADD:
         sums += tl.load(target, wanted).to(tl.float32)
     tl.store(target, sums, wanted)
+
+
+@gluon.jit
+def _store(
+    sums: gl.tensor,
+    out: gl.tensor,
+    first_row: gl.tensor,
+    first_column: gl.tensor,
+    rows: gl.tensor,
+    COLUMNS: gl.constexpr,
+    ADD: gl.constexpr,
+) -> None:
+    layout: gl.constexpr = row_layout(sums.shape[1])
+    row, column = indices(sums.shape[0], sums.shape[1], layout)
+    corner = out + first_row.to(gl.int64) * COLUMNS + gl.multiple_of(first_column, sums.shape[1])
+    target, real = corner + (row * COLUMNS + column), row < rows - first_row
+    if ADD:
+        sums += gl.convert_layout(gl.load(target, real), sums.type.layout).to(gl.float32)
+    gl.store(target, gl.convert_layout(sums.to(out.dtype.element_ty), layout), real)
+
+
+@gluon.jit
+def finish_tile(
+    sums: gl.tensor,
+    out: gl.tensor,
+    bias: gl.tensor,
+    first_row: gl.tensor,
+    first_column: gl.tensor,
+    rows: gl.tensor,
+    COLUMNS: gl.constexpr,
+    ADD: gl.constexpr,
+    GATE: gl.constexpr,
+) -> None:
+    """`store_tile` in Gluon, with the same bits, for a tile of whole columns."""
+    N: gl.constexpr = sums.shape[1]
+    if bias is not None:
+        lane = gl.arange(0, N, gl.SliceLayout(0, sums.type.layout))
+        sums += gl.load(bias + first_column + lane).to(gl.float32)[None, :]
+    if GATE is not None:
+        gate, up = gl.split(gl.reshape(sums, [sums.shape[0], N // 2, 2]))
+        _store(activate(gate, up, GATE), out, first_row, first_column // 2, rows, COLUMNS // 2, ADD)
+    else:
+        _store(sums, out, first_row, first_column, rows, COLUMNS, ADD)

@@ -11,7 +11,7 @@ import torch
 from torch.nn import functional
 
 from tokenbus.kernels.backend import INTERPRETED, tl, triton
-from tokenbus.kernels.descriptors import open_tiles, tiles_of
+from tokenbus.kernels.tiles import open_tiles, tiles_of
 
 RUN = 32
 """The inputs whose codes are shuffled among four words. A group is a whole number of runs."""

@@ -10,7 +10,7 @@ import torch
 from torch.nn import functional
 
 from tokenbus.kernels.backend import tl, triton
-from tokenbus.kernels.descriptors import tiles_of
+from tokenbus.kernels.tiles import tiles_of
 
 BLOCK = 128
 LARGEST = torch.finfo(torch.float8_e4m3fn).max

@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 import torch
 
 from tokenbus.kernels.backend import Gpu, follow_previous, gl, gluon, gpu_of, hopper, triton, with_reference
+from tokenbus.kernels.gemm.epilogue import finish_tile
 from tokenbus.kernels.gemm.four_bit import FourBit, restore, widen_words
-from tokenbus.kernels.gemm.matmul import Epilogue, tile_origin
-from tokenbus.kernels.gemm.scaled_matmul import finish_tile
+from tokenbus.kernels.gemm.matmul import Epilogue
 from tokenbus.kernels.gemm.widening_matmul import widening_matmul
 from tokenbus.kernels.pipeline import (
     buffers_for,
@@ -28,6 +28,7 @@ from tokenbus.kernels.pipeline import (
     release,
     row_layout,
 )
+from tokenbus.kernels.tiles import tile_origin
 
 
 class Tiles(NamedTuple):

@@ -17,10 +17,11 @@ from tokenbus.kernels.backend import (
     triton,
     with_reference,
 )
-from tokenbus.kernels.descriptors import open_tiles, tiles_of
+from tokenbus.kernels.gemm import hopper_matmul
 from tokenbus.kernels.gemm.cpu import Dense, linear
 from tokenbus.kernels.gemm.epilogue import Epilogue as Epilogue
 from tokenbus.kernels.gemm.epilogue import activate_ref, store_tile
+from tokenbus.kernels.tiles import open_tiles, tile_origin, tiles_of
 
 
 class Tiles(NamedTuple):
@@ -75,17 +76,6 @@ def choose_tiles(rows: int, columns: int, in_size: int, out_size: int, gpu: Gpu)
     return tiles._replace(stages=gpu.stages(tiles.stages, stage_bytes))
 
 
-@triton.jit
-def tile_origin(
-    tile: tl.tensor, rows: tl.tensor, columns: tl.tensor, M: tl.constexpr, N: tl.constexpr
-) -> tl.tensor:
-    """Its first row and column. Tiles run down bands of eight, so those in flight share operands in L2."""
-    across = tl.cdiv(columns, N)
-    band, within = tile // (8 * across) * 8, tile % (8 * across)
-    height = tl.minimum(tl.cdiv(rows, M) - band, 8)
-    return (band + within % height) * M, within // height * N
-
-
 @triton.jit(do_not_specialize=["rows"])
 def _matmul(
     x: tl.tensor,
@@ -107,7 +97,8 @@ def _matmul(
     follow_previous(CHAINED)
     count = tl.cdiv(rows, M) * tl.cdiv(columns, N)
     for tile in tl.range(tl.program_id(0), count, tl.num_programs(0), flatten=PERSISTENT):
-        first_row, first_column = tile_origin(tile, rows, columns, M, N)
+        # A long prefill runs at the GPU's power limit, and high bands read the weights less often.
+        first_row, first_column = tile_origin(tile, rows, columns, M, N, 16)
         total = tl.zeros([M, N], tl.float32)
         for step in range(tl.cdiv(depth, K)):
             left, right = x.load([first_row, step * K]), weight.load([first_column, step * K])
@@ -163,7 +154,11 @@ def _matmul_ref(
 def matmul(
     x: torch.Tensor, weight: Dense, out: torch.Tensor, bias: torch.Tensor | None, epilogue: Epilogue
 ) -> None:
-    """`out` is contiguous, and may be of a wider type than `x`."""
+    """`out` is contiguous, and may be of a wider type than `x`. No kernel of the step may write `weight`."""
     assert isinstance(weight, torch.Tensor)
-    tiles = choose_tiles(len(x), len(weight), x.itemsize, out.itemsize, gpu_of(x.device))
-    launch_matmul(x, weight, out, bias, epilogue, tiles)
+    gpu, is_half = gpu_of(x.device), x.itemsize == out.itemsize == 2
+    if is_half and (deep := hopper_matmul.choose_tiles(len(x), *weight.shape, gpu)):
+        hopper_matmul.launch(x, weight, out, bias, epilogue, deep)
+    else:
+        tiles = choose_tiles(len(x), len(weight), x.itemsize, out.itemsize, gpu)
+        launch_matmul(x, weight, out, bias, epilogue, tiles)

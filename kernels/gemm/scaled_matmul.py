@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 import torch
 
 from tokenbus.kernels.backend import Gpu, follow_previous, gl, gluon, gpu_of, hopper, triton, with_reference
-from tokenbus.kernels.gemm.epilogue import activate
+from tokenbus.kernels.gemm.epilogue import finish_tile
 from tokenbus.kernels.gemm.fp8 import BLOCK, dequantize
-from tokenbus.kernels.gemm.matmul import Epilogue, matmul, tile_origin
+from tokenbus.kernels.gemm.matmul import Epilogue, matmul
 from tokenbus.kernels.gemm.rounding import Rounded
 from tokenbus.kernels.pipeline import (
     buffers_for,
@@ -28,6 +28,7 @@ from tokenbus.kernels.pipeline import (
     release,
     row_layout,
 )
+from tokenbus.kernels.tiles import tile_origin
 
 _BLOCK = gl.constexpr(BLOCK)
 _LEAST_SCALES = 32
@@ -185,49 +186,6 @@ def _add_stage(
             "fma.rn.f32 $0, $1, $2, $0;", "=f,f,f,0", operands, gl.float32, False, 1
         )
     return total
-
-
-@gluon.jit
-def _store(
-    sums: gl.tensor,
-    out: gl.tensor,
-    first_row: gl.tensor,
-    first_column: gl.tensor,
-    rows: gl.tensor,
-    COLUMNS: gl.constexpr,
-    ADD: gl.constexpr,
-) -> None:
-    layout: gl.constexpr = row_layout(sums.shape[1])
-    row, column = indices(sums.shape[0], sums.shape[1], layout)
-    corner = out + first_row.to(gl.int64) * COLUMNS + gl.multiple_of(first_column, sums.shape[1])
-    target, real = corner + (row * COLUMNS + column), row < rows - first_row
-    if ADD:
-        sums += gl.convert_layout(gl.load(target, real), sums.type.layout).to(gl.float32)
-    gl.store(target, gl.convert_layout(sums.to(out.dtype.element_ty), layout), real)
-
-
-@gluon.jit
-def finish_tile(
-    sums: gl.tensor,
-    out: gl.tensor,
-    bias: gl.tensor,
-    first_row: gl.tensor,
-    first_column: gl.tensor,
-    rows: gl.tensor,
-    COLUMNS: gl.constexpr,
-    ADD: gl.constexpr,
-    GATE: gl.constexpr,
-) -> None:
-    """What `store_tile` does, with the same bits, for a tile of whole columns."""
-    N: gl.constexpr = sums.shape[1]
-    if bias is not None:
-        lane = gl.arange(0, N, gl.SliceLayout(0, sums.type.layout))
-        sums += gl.load(bias + first_column + lane).to(gl.float32)[None, :]
-    if GATE is not None:
-        gate, up = gl.split(gl.reshape(sums, [sums.shape[0], N // 2, 2]))
-        _store(activate(gate, up, GATE), out, first_row, first_column // 2, rows, COLUMNS // 2, ADD)
-    else:
-        _store(sums, out, first_row, first_column, rows, COLUMNS, ADD)
 
 
 @gluon.jit

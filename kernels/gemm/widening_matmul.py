@@ -19,11 +19,11 @@ from tokenbus.kernels.backend import (
     triton,
     with_reference,
 )
-from tokenbus.kernels.descriptors import open_tiles, tiles_of
 from tokenbus.kernels.gemm.epilogue import store_tile
 from tokenbus.kernels.gemm.four_bit import FourBit, load_four_bit, restore
 from tokenbus.kernels.gemm.fp8 import Fp8, load_fp8
-from tokenbus.kernels.gemm.matmul import Epilogue, Tiles, matmul, tile_origin
+from tokenbus.kernels.gemm.matmul import Epilogue, Tiles, matmul
+from tokenbus.kernels.tiles import open_tiles, tile_origin, tiles_of
 
 Quantized = Fp8 | FourBit
 Matrix = torch.Tensor | Quantized

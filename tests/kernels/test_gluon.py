@@ -22,9 +22,8 @@ def test_the_kernels_compile_for_hopper_and_fit_in_its_shared_memory(device):
     )
     assert done.returncode == 0, done.stderr
     sizes = dict(line.split() for line in done.stdout.splitlines())
-    assert {"_scaled_matmul", "_int4_matmul", "_hopper_decode", "_hopper_prefill", "hopper_attend"} <= set(
-        sizes
-    )
+    assert {"_hopper_matmul", "_scaled_matmul", "_int4_matmul"} <= set(sizes)
+    assert {"_hopper_decode", "_hopper_prefill", "hopper_attend"} <= set(sizes)
 
 
 def launch_each():
@@ -34,7 +33,7 @@ def launch_each():
     from tests.kernels.test_scaled_matmul import random_blocks
     from tokenbus.kernels.attention.paged import attention
     from tokenbus.kernels.gemm.int4_matmul import int4_matmul
-    from tokenbus.kernels.gemm.matmul import Epilogue
+    from tokenbus.kernels.gemm.matmul import Epilogue, matmul
     from tokenbus.kernels.gemm.rounding import Rounded
     from tokenbus.kernels.gemm.scaled_matmul import scaled_matmul
 
@@ -43,6 +42,11 @@ def launch_each():
         scaled_matmul.kernel(
             Rounded.empty(rows, 512, "cpu"), random_blocks(1024, 512, "cpu"), out, None, epilogue
         )
+    for rows in (1, 256):
+        x, weight, out = (
+            torch.empty(size, dtype=torch.bfloat16) for size in [(rows, 512), (6144, 512), (rows, 3072)]
+        )
+        matmul.kernel(x, weight, out, None, Epilogue.SWIGLU)
     for rows, kind in [(1, "symmetric"), (64, "in small groups")]:
         x, weight = (
             torch.empty(rows, 512, dtype=torch.bfloat16),

@@ -1,4 +1,4 @@
-"""Tensor descriptors that are fast on every GPU.
+"""How products walk their matrices: the order of tiles, and tensor descriptors that are fast on every GPU.
 
 Before Hopper, Triton turns a descriptor into pointers. If it was made on the host, the compiler does not know
 that rows are contiguous, and loads one element at a time. So there, the kernel makes its own.
@@ -24,3 +24,19 @@ def open_tiles(tiles: tl.tensor) -> tl.tensor:
         return tl.make_tensor_descriptor(tiles[0], [tiles[1], tiles[2]], [tiles[3], 1], [tiles[4], tiles[5]])
     else:  # noqa: RET505 (Triton would compile what follows a return)
         return tiles
+
+
+@triton.jit
+def tile_origin(
+    tile: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    M: tl.constexpr,
+    N: tl.constexpr,
+    BAND: tl.constexpr = 8,
+) -> tl.tensor:
+    """Its first row and column. Tiles run down bands of BAND, so those in flight share operands in L2."""
+    across = tl.cdiv(columns, N)
+    band, within = tile // (BAND * across) * BAND, tile % (BAND * across)
+    height = tl.minimum(tl.cdiv(rows, M) - band, BAND)
+    return (band + within % height) * M, within // height * N
