@@ -51,6 +51,11 @@ class BaseBatchReq(Message, frozen=True, kw_only=True):
         """Each row's values, in the order of the fields. A ragged batch raises before any row is read."""
         return list(zip(*astuple(self)[1:], strict=True))
 
+    def extend(self, rows: Sequence[tuple[Any, ...]]) -> None:
+        """Add rows in the form that `rows` gives."""
+        for column, values in zip(astuple(self)[1:], zip(*rows, strict=True), strict=bool(rows)):
+            column.extend(values)
+
     def select(self, rows: Sequence[int]) -> Self:
         picked: dict[str, Any] = {}
         for name in self.columns():

@@ -203,36 +203,45 @@ class Engine:
             if sequence := running.get(chunk.epoch):
                 sequence.next_prompt_logprob = offset + len(positions)
                 self._attach(sequence, prompt_logprobs=positions, prompt_offset=offset)
-                self._emit(out, sequence, [])
+                self._emit_extras(out, sequence)
         for chunk, failure in result.failures:
             if sequence := running.get(chunk.epoch):
                 self._fail(out, sequence, failure)
-        first_row = len(out)
         self.scheduler.review_drafts(result)
+        self._take_tokens(out, result)
+
+    def _take_tokens(self, out: BatchSampledOutput, result: StepResult) -> None:
+        """The host spends most of a large step in this loop, so its rows join `out` all at once."""
+        running, update, scored, rows = self.scheduler.by_epoch, self.scheduler.update, result.logprobs, []
         for chunk, tokens in zip(result.sampled, result.tokens, strict=True):
             if (sequence := running.get(chunk.epoch)) is None:
                 continue
-            stop = (
-                None if sequence.stop_ids.isdisjoint(tokens) else sequence.first_stop(tokens, self._forcible)
-            )
-            if stop is not None:
+            stop = None
+            if (
+                not sequence.stop_ids.isdisjoint(tokens)
+                and (stop := sequence.first_stop(tokens, self._forcible)) is not None
+            ):
                 tokens = tokens[: stop + 1]
             if chunk.samples > 1:
                 self._counts["drafts"] += 1
                 self._counts["draft_tokens"] += chunk.samples - 1
                 self._counts["accepted_tokens"] += len(tokens) - 1
-            sent = tokens if sequence.job.stop.max_tokens else []
-            if chunk.slot in result.logprobs:
-                self._attach(sequence, logprobs=result.logprobs[chunk.slot][: len(sent)])
-            self._emit(out, sequence, sent)
-            self.scheduler.update(sequence, chunk, tokens)
+            job = sequence.job
+            sent = tokens if job.stop.max_tokens else []
+            if scored and chunk.slot in scored:
+                self._attach(sequence, logprobs=scored[chunk.slot][: len(sent)])
+            extras = self._take_extras(sequence) if self._extras else None
+            rows.append((sequence.rid, job.route, sequence.attempt, len(sequence.output), sent, extras))
+            update(sequence, chunk, tokens)
             if stop is not None or sequence.length >= sequence.max_len:
                 self._end(sequence)
+        first_row = len(out)
+        out.extend(rows)
         self._counts["generation_tokens"] += sum(map(len, out.token_ids[first_row:]))
 
     def _fail(self, out: BatchSampledOutput, sequence: Sequence, failure: Failure) -> None:
         self._attach(sequence, failure=failure)
-        self._emit(out, sequence, [])
+        self._emit_extras(out, sequence)
         self._end(sequence)
 
     def _end(self, sequence: Sequence) -> None:
@@ -242,7 +251,11 @@ class Engine:
     def _attach(self, sequence: Sequence, **extras: object) -> None:
         self._extras.setdefault(sequence, {}).update(extras)
 
-    def _emit(self, out: BatchSampledOutput, sequence: Sequence, tokens: list[int]) -> None:
+    def _take_extras(self, sequence: Sequence) -> Extras | None:
         attached = self._extras.pop(sequence, None)
-        extras = Extras(**attached) if attached else None
-        out.append(sequence.rid, sequence.job.route, sequence.attempt, len(sequence.output), tokens, extras)
+        return Extras(**attached) if attached else None
+
+    def _emit_extras(self, out: BatchSampledOutput, sequence: Sequence) -> None:
+        """In a row without tokens."""
+        extras = self._take_extras(sequence)
+        out.append(sequence.rid, sequence.job.route, sequence.attempt, len(sequence.output), [], extras)

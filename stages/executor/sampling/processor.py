@@ -33,6 +33,7 @@ class LogitsProcessor(ABC):
         return bool(self._used[rows.sampled_slots].any())
 
     def targets(self, rows: StepRows) -> list[Target]:
-        used = self._used[rows.sampled_slots]
+        if not np.count_nonzero(used := self._used[rows.sampled_slots]):
+            return []
         pairs = zip(rows.sampled[used].tolist(), rows.first_samples[used].tolist(), strict=True)
         return [Target(rows.states[index], row, rows.chunks[index].samples) for index, row in pairs]

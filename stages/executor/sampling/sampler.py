@@ -142,19 +142,22 @@ class Sampler:
         step.fence.wait()
         rows, firsts = step.rows, step.rows.first_samples
         tokens, counts = step.outcome.numpy()
-        indices = rows.sampled.tolist()
-        chunks, states = [rows.chunks[at] for at in indices], [rows.states[at] for at in indices]
-        spans = list(zip(firsts.tolist(), (firsts + counts[firsts]).tolist(), strict=True))
+        chunks, states = rows.chunks, rows.states
+        if len(rows.sampled) < len(chunks):
+            indices = rows.sampled.tolist()
+            chunks, states = [chunks[at] for at in indices], [states[at] for at in indices]
+        starts, ends = firsts.tolist(), (firsts + counts[firsts]).tolist()
         sampled = tokens[: rows.sample_count].tolist()
-        accepted = [sampled[first:end] for first, end in spans]
+        accepted = [sampled[start:end] for start, end in zip(starts, ends, strict=True)]
         for state, new in zip(states, accepted, strict=True):
             state.output += new
 
         logprobs = {}
         if step.scores:
             by_row = dict(zip(step.scored_rows, step.scores.read(), strict=True))
-            scored = ((chunk, span) for chunk, span in zip(chunks, spans, strict=True) if span[0] in by_row)
-            logprobs = {chunk.slot: [by_row[row] for row in range(*span)] for chunk, span in scored}
+            for chunk, start, end in zip(chunks, starts, ends, strict=True):
+                if start in by_row:
+                    logprobs[chunk.slot] = [by_row[row] for row in range(start, end)]
         failures = []
         for chunk, new in zip(chunks, accepted, strict=True) if step.failures else ():
             sound_rows, failure = step.failures.get(chunk.slot, (0, None))

@@ -6,6 +6,8 @@ It is plain data, and neither side holds a reference into the other's state.
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from msgspec import Struct
+
 from tokenbus.schemas.base import Failure
 from tokenbus.schemas.outputs import PositionLogprobs
 from tokenbus.schemas.requests import TokenizedGenerateReqInput
@@ -69,8 +71,8 @@ class Admission(NamedTuple):
     state_blocks: list[int]
 
 
-class Chunk(NamedTuple):
-    """Consecutive tokens of one sequence."""
+class Chunk(Struct, frozen=True, gc=False):
+    """Consecutive tokens of one sequence. A step makes hundreds, and named tuples are slower."""
 
     slot: int
     start: int

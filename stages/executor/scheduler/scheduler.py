@@ -118,8 +118,9 @@ class Scheduler:
         """Take a sampled chunk's result: its accepted drafts, then one more token."""
         sequence.output += tokens
         sequence.in_flight -= 1
-        sequence.drafts_in_flight -= chunk.samples - 1
-        sequence.computed += len(tokens) - 1
+        if chunk.samples > 1:
+            sequence.drafts_in_flight -= chunk.samples - 1
+            sequence.computed += len(tokens) - 1
         if sequence.length >= (sequence.blocks.cached + 1) * self.kv.block_size:
             self.kv.cache_full_blocks(sequence)
 
@@ -151,18 +152,12 @@ class Scheduler:
         sequences = sequences[: self._limits.step_tokens]
         budget, context = self._limits.step_tokens - len(sequences), self._limits.decode_context
         spare = min(budget, self._limits.draft_rows)
-        guesses = self._choose_guesses(sequences, spare)
+        guesses, decodes = self._choose_guesses(sequences, spare), self._plan.decodes
         for sequence in sequences:
             if (context := context - sequence.longest) < 0:
                 return 0
-            promising, certain = sequence.outlook
-            drafts = guesses * promising
-            if certain:  # The step in flight has taken the first of them.
-                drafts = max(drafts, certain - sequence.in_flight - sequence.drafts_in_flight)
-            if drafts:
-                drafts = self._reserve_drafts(sequence, min(drafts, spare), context)
-            rows = 1 + drafts
-            self._plan.decodes.append(Chunk(sequence.slot, sequence.computed, rows, rows, sequence.epoch))
+            drafts = self._reserve_drafts(sequence, guesses, spare, context) if self.drafts else 0
+            decodes.append(Chunk(sequence.slot, sequence.computed, 1 + drafts, 1 + drafts, sequence.epoch))
             sequence.computed += 1
             sequence.in_flight += 1
             if drafts:
@@ -176,9 +171,13 @@ class Scheduler:
         self._plan = self._plan._replace(guesses=self.drafts.choose(len(sequences), drafting, spare_rows))
         return self._plan.guesses
 
-    def _reserve_drafts(self, sequence: Sequence, wanted: int, context: int) -> int:
-        """Drafts take only the context and blocks that are to spare."""
-        length, most = sequence.longest, min(wanted, self._limits.most_drafts)
+    def _reserve_drafts(self, sequence: Sequence, guesses: int, spare_rows: int, context: int) -> int:
+        """Drafts take only the rows, context and blocks that are to spare."""
+        promising, certain = sequence.outlook
+        # The step in flight has taken the first of the certain tokens.
+        if not (wanted := max(guesses * promising, certain - sequence.in_flight - sequence.drafts_in_flight)):
+            return 0
+        length, most = sequence.longest, min(wanted, spare_rows, self._limits.most_drafts)
         drafts = min(most, sequence.max_len - 1 - length, context // (length + most + 1))
         if length + drafts > sequence.blocks.capacity:
             if not self.kv.can_extend(sequence, length + drafts):

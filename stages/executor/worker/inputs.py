@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import astuple, dataclass, field
 from itertools import chain
+from operator import attrgetter
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 
 Ints = npt.NDArray[np.int32]
 _NONE: Ints = np.zeros(0, np.int32)
+_extent = attrgetter("slot", "start", "length", "samples")
 
 
 @dataclass(eq=False, slots=True)
@@ -124,7 +126,7 @@ class StepInputs:
         """The positions of sampled rows, and decode attention's spans, are left to `place_rows`."""
         self._update_tables(plan, admitted)
         chunks = plan.decodes + plan.prefills
-        slots, starts, lengths, samples, _ = _columns(chunks, len(Chunk._fields))
+        slots, starts, lengths, samples = _columns(list(map(_extent, chunks)), 4)
         first_rows, chunk_of, within = _expand(lengths)
         row_slots, positions = slots[chunk_of], starts[chunk_of] + within
         self._put("slots", row_slots, -1)
