@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from tests.kernels.test_layers import assert_close
+from tokenbus.kernels.backend import gpu_of
 from tokenbus.kernels.gemm.four_bit import FourBit, pack_codes
 from tokenbus.kernels.gemm.int4_matmul import int4_matmul
 from tokenbus.kernels.gemm.matmul import Epilogue, matmul
@@ -68,11 +69,15 @@ def test_it_matches_its_reference_on_ragged_shapes(rows, columns, kind, epilogue
 
 @pytest.mark.parametrize("kind", INTEGERS)
 @pytest.mark.parametrize(("columns", "epilogue"), [(1024, Epilogue.ADD), (24576, Epilogue.SWIGLU)])
-def test_in_any_batch_a_row_has_the_bits_of_the_dense_product(columns, epilogue, kind, gpu):
+def test_a_row_has_the_same_bits_in_any_batch(columns, epilogue, kind, gpu):
+    """On Hopper they are the dense product's. Before it, Triton adds the inputs in another order."""
     x = torch.randn(2048, 4096, device=gpu, dtype=torch.bfloat16)
     weight, values = random_four_bit(kind, columns, 4096, gpu, x.dtype)
     expected = x.new_ones(len(x), epilogue.columns(columns))
-    matmul(x, values.to(x.dtype), expected, None, epilogue)
+    if gpu_of(gpu).chains_launches:
+        matmul(x, values.to(x.dtype), expected, None, epilogue)
+    else:
+        int4_matmul(x, weight, expected, None, epilogue)
     for rows in (1, 32, 64, 100, 256, 2048):
         out = torch.ones_like(expected[-rows:])
         int4_matmul(x[-rows:], weight, out, None, epilogue)
