@@ -12,23 +12,21 @@ from typing import Any, NamedTuple
 
 import torch
 
-from tokenbus.kernels.backend import Gpu, follow_previous, gl, gluon, gpu_of, hopper, triton, with_reference
-from tokenbus.kernels.gemm.epilogue import finish_tile
+from tokenbus.kernels.backend import Gpu, gl, gluon, gpu_of, hopper, triton, with_reference
 from tokenbus.kernels.gemm.four_bit import FourBit, restore, widen_words
 from tokenbus.kernels.gemm.matmul import Epilogue
+from tokenbus.kernels.gemm.persistent import copy_rows, grid, run_product, waves
 from tokenbus.kernels.gemm.widening_matmul import widening_matmul
 from tokenbus.kernels.pipeline import (
     buffers_for,
     claim,
     copy_tile,
     describe_tiles,
-    new_ring,
     product_layout,
     receive,
     release,
     row_layout,
 )
-from tokenbus.kernels.tiles import tile_origin
 
 
 class Tiles(NamedTuple):
@@ -36,8 +34,6 @@ class Tiles(NamedTuple):
     n: int
     """64 for each group of warps."""
     k: int
-    chunk: int
-    """The inputs that are widened at once."""
     stages: int
     registers: int | None = None
     """A limit for a thread, which leaves room for the next kernel to start loading."""
@@ -45,20 +41,19 @@ class Tiles(NamedTuple):
 
 # What one tile of each shape costs a multiprocessor, relatively (`benchmarks/int4_matmul.py`).
 _COSTS = {
-    Tiles(16, 64, 512, 128, 3, registers=128): 21,
-    Tiles(16, 128, 512, 64, 4): 34,
-    Tiles(32, 64, 512, 64, 4): 24,
-    Tiles(64, 64, 256, 64, 5): 32,
-    Tiles(64, 128, 256, 64, 4): 45,
-    Tiles(128, 128, 256, 64, 2): 67,
+    Tiles(16, 64, 512, 3, registers=128): 21,
+    Tiles(16, 128, 512, 4): 34,
+    Tiles(32, 64, 512, 4): 24,
+    Tiles(64, 64, 256, 5): 32,
+    Tiles(64, 128, 256, 4): 45,
+    Tiles(128, 128, 256, 2): 67,
 }
 
 
 @functools.cache
 def choose_tiles(rows: int, columns: int, group: int, gpu: Gpu) -> Tiles:
     def cost(tiles: Tiles) -> int:
-        count = triton.cdiv(rows, tiles.m) * columns // tiles.n
-        return int(_COSTS[tiles] * triton.cdiv(count, gpu.multiprocessors))
+        return _COSTS[tiles] * waves(rows, columns, tiles.m, tiles.n, gpu)
 
     tiles = min((tiles for tiles in _COSTS if columns % tiles.n == 0), key=cost)
     stage_bytes = (2 * tiles.m + tiles.n // 2) * tiles.k + 4 * tiles.n * tiles.k // group
@@ -74,7 +69,6 @@ def _copy_weights(
     column: gl.tensor,
     step: gl.tensor,
 ) -> gl.tensor:
-    """Claims the turn's buffers, for x too, and returns their index."""
     SCALES: gl.constexpr = sources[2].block_type.nbytes * (len(sources) - 2)
     stage = claim(ring, turn, sources[0].block_type.nbytes + sources[1].block_type.nbytes + SCALES)
     copy_tile(ring, stage, sources[1], (column, step * sources[1].block_shape[1]), buffers[1].index(stage))
@@ -83,31 +77,6 @@ def _copy_weights(
             ring, stage, sources[i], (step * sources[i].block_shape[0], column), buffers[i].index(stage)
         )
     return stage
-
-
-@gluon.jit
-def _copy_tiles(work: gl.tensor, sources: gl.tensor, COLUMNS: gl.constexpr, CHAINED: gl.constexpr) -> None:
-    ring, buffers, rows, steps = work
-    M: gl.constexpr = sources[0].block_shape[0]
-    K: gl.constexpr = sources[0].block_shape[1]
-    N: gl.constexpr = sources[1].block_shape[0]
-
-    # The ring fills with weights while the previous kernels still run.
-    early = gl.minimum(steps, ring[0].shape[0])
-    column = tile_origin(gl.program_id(0), rows, COLUMNS, M, N)[1]
-    for step in range(early):
-        _copy_weights(ring, step, sources, buffers, column, step)
-    follow_previous(CHAINED)
-
-    turn = 0
-    for tile in range(gl.program_id(0), gl.cdiv(rows, M) * (COLUMNS // N), gl.num_programs(0)):
-        row, column = tile_origin(tile, rows, COLUMNS, M, N)
-        for step in range(steps):
-            stage = turn
-            if turn >= early:
-                stage = _copy_weights(ring, turn, sources, buffers, column, step)
-            copy_tile(ring, stage, sources[0], (row, step * K), buffers[0].index(stage))
-            turn += 1
 
 
 @gluon.constexpr_function
@@ -162,38 +131,27 @@ def _add_stage(
 
 
 @gluon.jit
-def _multiply_tiles(
-    work: gl.tensor,
-    out: gl.tensor,
-    bias: gl.tensor,
-    ROW: gl.constexpr,
-    CHUNK: gl.constexpr,
-    COLUMNS: gl.constexpr,
-    ADD: gl.constexpr,
-    GATE: gl.constexpr,
-    CHAINED: gl.constexpr,
-) -> None:
-    """A group takes 64 of the weight's rows in each tile, from ROW on."""
-    ring, buffers, rows, steps = work
+def _multiply(
+    ring: gl.tensor, turn: gl.tensor, steps: gl.tensor, buffers: gl.tensor, GROUP: gl.constexpr
+) -> gl.tensor:
+    """A group takes 64 of the weight's rows."""
     M: gl.constexpr = buffers[0].shape[1]
-    N: gl.constexpr = buffers[1].shape[1]
-    follow_previous(CHAINED)
+    # The inputs that are widened at once. Only the smallest tile has the registers for 128.
+    CHUNK: gl.constexpr = 128 if M == 16 and buffers[1].shape[1] == 64 else 64
     gl.assume(steps > 0)
-    turn = 0
-    for tile in range(gl.program_id(0), gl.cdiv(rows, M) * (COLUMNS // N), gl.num_programs(0)):
-        total = gl.zeros([64, M], gl.float32, product_layout(M))
-        for step in range(steps):
-            total = _add_stage(total, ring, turn + step, buffers, ROW, CHUNK)
-        turn += steps
-        sums = restore(total, buffers[0].dtype).permute(1, 0)
-        row, column = tile_origin(tile, rows, COLUMNS, M, N)
-        if M <= 64:
-            halves: gl.tensor = (sums,)
-        else:  # Turning the whole tile would take too much shared memory.
-            halves = gl.split(sums.reshape(2, 64, 64).permute(1, 2, 0))
-        for half in gl.static_range(len(halves)):
-            by_row = gl.convert_layout(halves[half], row_layout(64))
-            finish_tile(by_row, out, bias, row + 64 * half, column + ROW, rows, COLUMNS, ADD, GATE)
+    total = gl.zeros([64, M], gl.float32, product_layout(M))
+    for step in range(steps):
+        total = _add_stage(total, ring, turn + step, buffers, 64 * GROUP, CHUNK)
+    sums = restore(total, buffers[0].dtype).permute(1, 0)
+    if M <= 64:
+        pieces: gl.tensor = ((gl.convert_layout(sums, row_layout(64)), 0, 64 * GROUP),)
+    else:  # Turning the whole tile would take too much shared memory.
+        upper, lower = gl.split(sums.reshape(2, 64, 64).permute(1, 2, 0))
+        pieces = (
+            (gl.convert_layout(upper, row_layout(64)), 0, 64 * GROUP),
+            (gl.convert_layout(lower, row_layout(64)), 64, 64 * GROUP),
+        )
+    return pieces
 
 
 @gluon.jit(do_not_specialize=["rows", "steps"])
@@ -206,38 +164,21 @@ def _int4_matmul(
     bias: gl.tensor,
     rows: gl.tensor,
     steps: gl.tensor,
-    CHUNK: gl.constexpr,
     COLUMNS: gl.constexpr,
     ADD: gl.constexpr,
     GATE: gl.constexpr,
     STAGES: gl.constexpr,
     CHAINED: gl.constexpr,
 ) -> None:
-    GROUPS: gl.constexpr = words.block_shape[0] // 64
+    N: gl.constexpr = words.block_shape[0]
     sources = x, words, scales
     buffers = buffers_for(x, STAGES), buffers_for(words, STAGES), buffers_for(scales, STAGES)
     if zeros is not None:
         sources, buffers = sources + (zeros,), buffers + (buffers_for(zeros, STAGES),)  # type: ignore[assignment]  # noqa: RUF005
-    work = new_ring(STAGES, GROUPS), buffers, rows, steps
-    if GROUPS == 1:
-        gl.warp_specialize(
-            [
-                (_multiply_tiles, (work, out, bias, 0, CHUNK, COLUMNS, ADD, GATE, CHAINED)),
-                (_copy_tiles, (work, sources, COLUMNS, CHAINED)),
-            ],
-            worker_num_warps=[1],
-            worker_num_regs=[40],
-        )
-    else:
-        gl.warp_specialize(
-            [
-                (_multiply_tiles, (work, out, bias, 0, CHUNK, COLUMNS, ADD, GATE, CHAINED)),
-                (_multiply_tiles, (work, out, bias, 64, CHUNK, COLUMNS, ADD, GATE, CHAINED)),
-                (_copy_tiles, (work, sources, COLUMNS, CHAINED)),
-            ],
-            worker_num_warps=[4, 1],
-            worker_num_regs=[232, 40],
-        )
+    run_product(
+        sources, buffers, out, bias, rows, steps, _copy_weights, copy_rows, _multiply,
+        x.block_shape[0], N, N // 64, STAGES, COLUMNS, ADD, GATE, CHAINED,
+    )  # fmt: skip
 
 
 def launch_int4_matmul(
@@ -249,13 +190,11 @@ def launch_int4_matmul(
     tiles: Tiles,
 ) -> None:
     gpu, (columns, depth) = gpu_of(x.device), weight.shape
-    count = triton.cdiv(len(x), tiles.m) * columns // tiles.n
-    waves = triton.cdiv(count, gpu.multiprocessors)
     by_group = [
         None if part is None else describe_tiles(part, tiles.k // weight.group, tiles.n, swizzled=False)
         for part in (weight.scales, weight.zeros)
     ]
-    _int4_matmul[(triton.cdiv(count, waves),)](
+    _int4_matmul[grid(len(x), columns, tiles.m, tiles.n, gpu)](
         describe_tiles(x, tiles.m, tiles.k),
         describe_tiles(weight.words, tiles.n, tiles.k // 8),
         *by_group,
@@ -263,7 +202,6 @@ def launch_int4_matmul(
         bias,
         len(x),
         triton.cdiv(depth, tiles.k),
-        CHUNK=tiles.chunk,
         COLUMNS=columns,
         ADD=epilogue is Epilogue.ADD,
         GATE=epilogue.gate,

@@ -3,7 +3,7 @@
 A tensor core multiplies 128 inputs at a time, and one fused multiply-add scales that product into a float32
 sum. Every tile does this in the same order, so an element's bits do not depend on the tile.
 
-A program takes tile after tile. An operand is a pair throughout: its codes, and its scales.
+An operand is a pair throughout: its codes, and its scales.
 """
 
 import functools
@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from tokenbus.kernels.backend import Gpu, follow_previous, gl, gluon, gpu_of, hopper, triton, with_reference
-from tokenbus.kernels.gemm.epilogue import finish_tile
+from tokenbus.kernels.backend import Gpu, gl, gluon, gpu_of, hopper, triton, with_reference
 from tokenbus.kernels.gemm.fp8 import BLOCK, dequantize
 from tokenbus.kernels.gemm.matmul import Epilogue, matmul
+from tokenbus.kernels.gemm.persistent import grid, run_product, waves
 from tokenbus.kernels.gemm.rounding import Rounded
 from tokenbus.kernels.pipeline import (
     buffers_for,
@@ -22,13 +22,11 @@ from tokenbus.kernels.pipeline import (
     copy_tile,
     describe_tiles,
     indices,
-    new_ring,
     product_layout,
     receive,
     release,
     row_layout,
 )
-from tokenbus.kernels.tiles import tile_origin
 
 _BLOCK = gl.constexpr(BLOCK)
 _LEAST_SCALES = 32
@@ -78,8 +76,7 @@ _COSTS = {Tiles(128, 128, 2, 3): 100, Tiles(64, 128, 2, 4): 59, Tiles(64, 64, 2,
 @functools.cache
 def choose_tiles(rows: int, columns: int, gpu: Gpu) -> Tiles:
     def cost(tiles: Tiles) -> int:
-        count = triton.cdiv(rows, tiles.m) * columns // tiles.n
-        return int(_COSTS[tiles] * triton.cdiv(count, gpu.multiprocessors))
+        return _COSTS[tiles] * waves(rows, columns, tiles.m, tiles.n, gpu)
 
     if rows <= 32:
         return Tiles(16, 64, 4, 5) if rows <= 16 else Tiles(32, 64, 4, 4)
@@ -104,32 +101,26 @@ def _copy_operand(
 
 
 @gluon.jit
-def _copy_tiles(
-    work: gl.tensor, x: gl.tensor, weight: gl.tensor, COLUMNS: gl.constexpr, CHAINED: gl.constexpr
+def _copy_weights(
+    ring: gl.tensor,
+    turn: gl.tensor,
+    sources: gl.tensor,
+    buffers: gl.tensor,
+    column: gl.tensor,
+    step: gl.tensor,
+) -> gl.tensor:
+    x, weight = sources
+    CODES: gl.constexpr = (x[0].block_type.nbytes + weight[0].block_type.nbytes) * x[1].block_shape[0]
+    stage = claim(ring, turn, CODES + x[1].block_type.nbytes + weight[1].block_type.nbytes)
+    _copy_operand(ring, stage, weight, buffers[1], column, column // _BLOCK * 4, step)
+    return stage
+
+
+@gluon.jit
+def _copy_rows(
+    ring: gl.tensor, stage: gl.tensor, sources: gl.tensor, buffers: gl.tensor, row: gl.tensor, step: gl.tensor
 ) -> None:
-    ring, xs, weights, rows, steps = work
-    M: gl.constexpr = x[0].block_shape[0]
-    N: gl.constexpr = weight[0].block_shape[0]
-    CODES: gl.constexpr = (M + N) * _BLOCK * x[1].block_shape[0]
-    BYTES: gl.constexpr = CODES + x[1].block_type.nbytes + weight[1].block_type.nbytes
-
-    # The ring fills with weights while the previous kernels still run.
-    early = gl.minimum(steps, ring[0].shape[0])
-    column = tile_origin(gl.program_id(0), rows, COLUMNS, M, N)[1]
-    for step in range(early):
-        _copy_operand(ring, claim(ring, step, BYTES), weight, weights, column, column // _BLOCK * 4, step)
-    follow_previous(CHAINED)
-
-    turn = 0
-    for tile in range(gl.program_id(0), gl.cdiv(rows, M) * (COLUMNS // N), gl.num_programs(0)):
-        row, column = tile_origin(tile, rows, COLUMNS, M, N)
-        for step in range(steps):
-            stage = turn
-            if turn >= early:
-                stage = claim(ring, turn, BYTES)
-                _copy_operand(ring, stage, weight, weights, column, column // _BLOCK * 4, step)
-            _copy_operand(ring, stage, x, xs, row, row, step)
-            turn += 1
+    _copy_operand(ring, stage, sources[0], buffers[0], row, row, step)
 
 
 @gluon.constexpr_function
@@ -189,34 +180,21 @@ def _add_stage(
 
 
 @gluon.jit
-def _multiply_tiles(
-    work: gl.tensor,
-    out: gl.tensor,
-    bias: gl.tensor,
-    GROUP: gl.constexpr,
-    COLUMNS: gl.constexpr,
-    ADD: gl.constexpr,
-    GATE: gl.constexpr,
-    CHAINED: gl.constexpr,
-) -> None:
-    """A group takes 64 of each tile's rows."""
-    ring, xs, weights, rows, steps = work
+def _multiply(
+    ring: gl.tensor, turn: gl.tensor, steps: gl.tensor, buffers: gl.tensor, GROUP: gl.constexpr
+) -> gl.tensor:
+    """A group takes 64 of the tile's rows."""
+    xs, weights = buffers
     M: gl.constexpr = xs[0].shape[1]
     N: gl.constexpr = weights[0].shape[1]
     WIDTH: gl.constexpr = M if M < 64 else N
-    follow_previous(CHAINED)
     gl.assume(steps > 0)
-    turn = 0
-    for tile in range(gl.program_id(0), gl.cdiv(rows, M) * (COLUMNS // N), gl.num_programs(0)):
-        sums = gl.zeros([64, WIDTH], gl.float32, product_layout(WIDTH, 32))
-        for step in range(steps):  # Triton 3.6 would not carry `turn` between tiles if it were only a bound.
-            sums = _add_stage(sums, ring, turn + step, xs, weights, GROUP)
-        turn += steps
-
-        row, column = tile_origin(tile, rows, COLUMNS, M, N)
-        if M < 64:
-            sums = gl.convert_layout(sums.permute(1, 0), row_layout(N))
-        finish_tile(sums, out, bias, row + 64 * GROUP, column, rows, COLUMNS, ADD, GATE)
+    sums = gl.zeros([64, WIDTH], gl.float32, product_layout(WIDTH, 32))
+    for step in range(steps):  # Triton 3.6 would not carry `turn` between tiles if it were only a bound.
+        sums = _add_stage(sums, ring, turn + step, xs, weights, GROUP)
+    if M < 64:
+        sums = gl.convert_layout(sums.permute(1, 0), row_layout(N))
+    return ((sums, 64 * GROUP, 0),)
 
 
 @gluon.jit(do_not_specialize=["rows", "steps"])
@@ -236,30 +214,14 @@ def _scaled_matmul(
     CHAINED: gl.constexpr,
 ) -> None:
     BLOCKS: gl.constexpr = x_scales.block_shape[0]
-    GROUPS: gl.constexpr = (x_codes.block_shape[0] + 63) // 64
+    M: gl.constexpr = x_codes.block_shape[0]
     xs = buffers_for(x_codes, STAGES * BLOCKS), buffers_for(x_scales, STAGES)
     weights = buffers_for(weight_codes, STAGES * BLOCKS), buffers_for(weight_scales, STAGES)
-    work = new_ring(STAGES, GROUPS), xs, weights, rows, steps
-    x, weight = (x_codes, x_scales), (weight_codes, weight_scales)
-    if GROUPS == 1:
-        gl.warp_specialize(
-            [
-                (_multiply_tiles, (work, out, bias, 0, COLUMNS, ADD, GATE, CHAINED)),
-                (_copy_tiles, (work, x, weight, COLUMNS, CHAINED)),
-            ],
-            worker_num_warps=[1],
-            worker_num_regs=[40],
-        )
-    else:
-        gl.warp_specialize(
-            [
-                (_multiply_tiles, (work, out, bias, 0, COLUMNS, ADD, GATE, CHAINED)),
-                (_multiply_tiles, (work, out, bias, 1, COLUMNS, ADD, GATE, CHAINED)),
-                (_copy_tiles, (work, x, weight, COLUMNS, CHAINED)),
-            ],
-            worker_num_warps=[4, 1],
-            worker_num_regs=[232, 40],
-        )
+    sources, buffers = ((x_codes, x_scales), (weight_codes, weight_scales)), (xs, weights)
+    run_product(
+        sources, buffers, out, bias, rows, steps, _copy_weights, _copy_rows, _multiply,
+        M, weight_codes.block_shape[0], (M + 63) // 64, STAGES, COLUMNS, ADD, GATE, CHAINED,
+    )  # fmt: skip
 
 
 def launch_scaled_matmul(
@@ -271,9 +233,7 @@ def launch_scaled_matmul(
     tiles: Tiles,
 ) -> None:
     gpu, rows, (columns, depth) = gpu_of(out.device), len(x.codes), weight.shape
-    count = triton.cdiv(rows, tiles.m) * columns // tiles.n
-    waves = triton.cdiv(count, gpu.multiprocessors)
-    _scaled_matmul[(triton.cdiv(count, waves),)](
+    _scaled_matmul[grid(rows, columns, tiles.m, tiles.n, gpu)](
         describe_tiles(x.codes, tiles.m, BLOCK),
         describe_tiles(x.scales, tiles.blocks, max(tiles.m, _LEAST_SCALES)),
         describe_tiles(weight.codes, tiles.n, BLOCK),
