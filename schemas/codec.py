@@ -5,7 +5,15 @@ import msgspec
 from tokenbus.schemas.adapters import AdapterOrder, AdapterSet
 from tokenbus.schemas.archive import ArchiveEntry, EraseReq, ErasureNote, Part, Transcript
 from tokenbus.schemas.base import FORMAT_VERSION, Message
-from tokenbus.schemas.control import AbortReq, Claim, ClaimVerdict, EndThinkingReq, HolderNote, StopReq
+from tokenbus.schemas.control import (
+    AbortReq,
+    Claim,
+    ClaimVerdict,
+    EndThinkingReq,
+    HolderNote,
+    JobOffer,
+    StopReq,
+)
 from tokenbus.schemas.conversations import (
     ResponseDeletion,
     ResponseInput,
@@ -16,6 +24,7 @@ from tokenbus.schemas.conversations import (
 from tokenbus.schemas.orders import EarlyAbort, Order, OrderConfirmation
 from tokenbus.schemas.outputs import BatchSampledOutput, BatchStrOutput, BatchTokenIDOutput
 from tokenbus.schemas.pooling import BatchEmbeddingOutput, EmbeddingReqInput, TokenizedEmbeddingReqInput
+from tokenbus.schemas.prefixes import CacheAdvert
 from tokenbus.schemas.records import (
     ClaimsNotice,
     LabelRecord,
@@ -91,6 +100,8 @@ _decoder: msgspec.msgpack.Decoder[Message] = msgspec.msgpack.Decoder(
     | Withdrawal
     | Ledger
     | WorkerStatus
+    | CacheAdvert
+    | JobOffer
     | ObjectRef
 )
 

@@ -38,6 +38,23 @@ class Claim(BaseReq, frozen=True, kw_only=True, tag="Claim"):
     """The executor logs a note before it runs any sample. Otherwise each may have run from the claim on."""
 
 
+class JobOffer(Message, frozen=True, kw_only=True, tag="JobOffer"):
+    """An executor that has pulled a job, and not yet claimed it, asks another to run it. Never stored."""
+
+    rid: str
+    has_priority: bool
+    subqueue: int
+    samples: int
+    tokens: int
+    """The KV cache that each sample is expected to need."""
+    saving: int | None
+    """How many more tokens of prefill it would save there. None if the offer is to whoever has room."""
+    load: int
+    """How many samples the asking executor holds."""
+    has_room: bool
+    """Whether the asking executor could start the job now."""
+
+
 class Progress(Record, frozen=True, kw_only=True):
     """How much of a sample the output processor had accepted at a claim."""
 

@@ -1,6 +1,8 @@
 """Images in prompts: a file on its way to the tokenizer, and tiles on their way to an executor."""
 
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
+from operator import attrgetter
 from typing import Any
 
 from tokenbus.schemas.base import Record
@@ -47,6 +49,11 @@ class Tile(Record, frozen=True, kw_only=True):
     """SHA-256 of `pixels`."""
     pixels: bytes = b""
     """8-bit RGB, row by row. The prompts log leaves them out, as they follow from the request's files."""
+
+
+def tiles_within(tiles: list[Tile], start: int, end: int) -> list[Tile]:
+    first = bisect_right(tiles, start, key=attrgetter("end"))
+    return tiles[first : bisect_left(tiles, end, first, key=attrgetter("start"))]
 
 
 def named_texts(messages: Sequence[dict[str, Any]], images: Sequence[ImageFile]) -> Iterator[str]:

@@ -10,6 +10,8 @@ from tokenbus.schemas.params import LogprobParams, SamplingParams, StopParams, T
 MAX_EMBED_VALUE = 10_000
 """More could overflow float16, and leave NaN in KV blocks that other requests use later."""
 MAX_SUBQUEUES = 32
+MIN_SAVING = 16
+"""The fewest tokens of prefill for which a job goes to another executor."""
 
 
 class TextPrompt(Record, frozen=True, kw_only=True, tag="text", tag_field="kind"):
@@ -133,7 +135,7 @@ class GenerateReqInput(BaseReq, frozen=True, kw_only=True, tag="GenerateReqInput
     cache_salt: str | None = None
     """A hash of the caller's label. Only requests with the same salt share cached prefixes."""
     routing_key: str | None = None
-    """A hash of the caller's key. An executor tries to run requests with the same key together."""
+    """A hash of the caller's key. Requests with the same key tend to run together, on one executor."""
     terms: list[Terms] = []
     """One for each prompt, or none when they are all run alike."""
     tenant: str = ""
@@ -179,6 +181,13 @@ class Sample(Record, frozen=True, kw_only=True):
     seed: int
 
 
+class Destination(Record, frozen=True, kw_only=True):
+    """Where a job had best run. It is advice: any executor may run any job."""
+
+    savings: dict[str, int] = {}
+    """By executor, the tokens of prefill that running there is worth. For any other it is 0."""
+
+
 class TokenizedGenerateReqInput(BaseReq, frozen=True, kw_only=True, tag="TokenizedGenerateReqInput"):
     """An executor's job: one prompt and all of its samples. `rid` is the first sample's."""
 
@@ -201,3 +210,4 @@ class TokenizedGenerateReqInput(BaseReq, frozen=True, kw_only=True, tag="Tokeniz
     tenant: str = ""
     subqueue: int = 0
     received_time: float = 0.0
+    destination: Destination | None = None

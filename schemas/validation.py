@@ -21,6 +21,7 @@ from tokenbus.schemas.pooling import AnyJob, TokenizedEmbeddingReqInput
 from tokenbus.schemas.records import LabelRecord, Ledger, Notice, RequestRecord
 from tokenbus.schemas.requests import (
     MAX_SUBQUEUES,
+    Destination,
     GenerateReqInput,
     Sample,
     TokenizedGenerateReqInput,
@@ -41,7 +42,8 @@ _RANGES: dict[str, tuple[float, float]] = {
     **dict.fromkeys(("n", "num_prompts"), (1, SAMPLE_ID_SPACE)),
     **dict.fromkeys(("max_tokens", "min_tokens", "top", "prompt_from", "prompt_len"), (0, INT32_MAX)),
     **dict.fromkeys(("scan_from", "budget", "close_at", "pool_from", "min_answer_tokens"), (0, INT32_MAX)),
-    **dict.fromkeys(("vocab_size", "max_model_len", "dimensions", "width"), (1, INT32_MAX)),
+    "lookahead": (0, INT32_MAX),
+    **dict.fromkeys(("vocab_size", "max_model_len", "dimensions", "width", "block_size"), (1, INT32_MAX)),
     **dict.fromkeys(("thinking_budget", "truncate"), (-1, INT32_MAX)),
     **dict.fromkeys(("temperature", "top_p", "min_p"), (0, _LARGE)),
     **dict.fromkeys(("presence_penalty", "frequency_penalty"), (-_LARGE, _LARGE)),
@@ -151,6 +153,8 @@ def _agrees(record: msgspec.Struct) -> bool:
             return 0 <= first <= end <= SAMPLE_ID_SPACE
         case SessionRecord(key=key):
             return bool(KEY.fullmatch(key))
+        case Destination(savings=savings):
+            return all(map(KEY.fullmatch, savings))
         case Markers():
             return bool(record.start and record.end and record.force)
         case WorkerStatus():

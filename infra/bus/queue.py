@@ -10,6 +10,9 @@ from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing
 from dataclasses import dataclass
 from functools import partial
+from typing import Self
+
+from nats.aio.msg import Msg
 
 from tokenbus.infra.bus.inbox import Inbox, status_code
 from tokenbus.infra.bus.link import RETRY_WAIT, Link, reference_in
@@ -18,6 +21,7 @@ from tokenbus.infra.bus.streams import Queue
 from tokenbus.infra.bus.subqueues import consumer_name
 from tokenbus.infra.tasks import cancel
 from tokenbus.schemas.base import BaseReq, Message
+from tokenbus.schemas.codec import ObjectRef
 from tokenbus.schemas.ids import key_name_of
 from tokenbus.schemas.requests import TokenizedGenerateReqInput
 
@@ -46,10 +50,15 @@ class Delivery:
     reply: str
     stored_time: float
     stream: str
-    size: int
-    """The bytes that the queue holds of it."""
-    disposable: bytes = b""
-    """The payload, if it has images or was not fetched. `ack` erases its object, to make room."""
+    payload: bytes
+    """What the queue holds of it."""
+
+    @classmethod
+    def of(cls, link: Link, msg: Msg, message: Message) -> Self:
+        link.counters["received"] += 1
+        meta = msg.metadata
+        position, stored = meta.sequence.stream, meta.timestamp.timestamp()
+        return cls(message, position, meta.num_delivered, link, msg.reply, stored, meta.stream, msg.data)
 
     async def renew(self) -> None:
         """Keep the message for another lease."""
@@ -71,8 +80,8 @@ class Delivery:
             link.erase_soon(self._erase)
         else:
             await link.tell(self.reply)
-        if self.disposable:
-            link.erase_soon(partial(link.erase_object, self.disposable))
+        if isinstance(self.message, ObjectRef) or _has_tiles(self.message):  # to make room for other objects
+            link.erase_soon(partial(link.erase_object, self.payload))
 
     async def _erase(self) -> None:
         try:
@@ -124,14 +133,7 @@ class Puller:
                         if message is None:
                             await link.tell(msg.reply)
                         else:
-                            link.counters["received"] += 1
-                            meta = msg.metadata
-                            position, stored = meta.sequence.stream, meta.timestamp.timestamp()
-                            count, size = meta.num_delivered, len(msg.data)
-                            own = msg.data if reference or _has_tiles(message) else b""
-                            yield Delivery(
-                                message, position, count, link, msg.reply, stored, meta.stream, size, own
-                            )
+                            yield Delivery.of(link, msg, message)
                     if msg is None:
                         break  # the pull may still be open, so leave its inbox
                     if status_code(msg) not in (None, EXPIRED):

@@ -143,6 +143,8 @@ class Streams:
         self.roll_call = f"tokenbus.{self.namespace}.roll-call"
         self.notices = f"tokenbus.{self.namespace}.notices"
         self.ledger = f"tokenbus.{self.namespace}.ledger"
+        self.adverts = f"tokenbus.{self.namespace}.adverts"
+        self.adverts_wanted = f"tokenbus.{self.namespace}.adverts-wanted"
         self.objects = f"tokenbus_{self.namespace}_objects"
         self.state = f"tokenbus_{self.namespace}_state"
         self.archived = f"$KV.{self.state}.archived"
@@ -167,6 +169,9 @@ class Streams:
 
     def subqueue(self, queue: Queue, number: int) -> str:
         return self.subject(queue, number or ALL)
+
+    def handover(self, executor: str) -> str:
+        return f"tokenbus.{self.namespace}.handover.{executor}"
 
     def shelf_of(self, subject: str) -> Shelf | None:
         name = subject.split(".")[2]

@@ -30,6 +30,7 @@ from tokenbus.infra.bus.queue import RENEW_INTERVAL
 from tokenbus.infra.bus.subqueues import delivered_up_to, subqueues_of
 from tokenbus.infra.runtime.abandoned import Abandoned
 from tokenbus.infra.runtime.heartbeat import Vitals, beat, new_worker_id
+from tokenbus.infra.runtime.router import Router
 from tokenbus.infra.runtime.turns import Turns
 from tokenbus.infra.tasks import cancel
 from tokenbus.schemas import quarantine
@@ -124,6 +125,7 @@ class TokenizerWorker:
         self._turns = {cost: Turns() for cost in Cost}
         self._threads = ThreadPoolExecutor(len(Cost), "tokenizer")
         self._abandoned = Abandoned(bus)
+        self._router = Router(bus)
         self._held: dict[int, _Held] = {}
         self._pulling: list[asyncio.Task[None]] = []
         self._serving: set[asyncio.Task[None]] = set()
@@ -137,6 +139,7 @@ class TokenizerWorker:
             worker = new_worker_id("tokenizer")
             heartbeat = tasks.create_task(beat(self._bus, "tokenizer", worker, self._card, self._vitals))
             renewing = tasks.create_task(self._renew())
+            routing = tasks.create_task(self._router.run())
             self._pulling.append(tasks.create_task(self._pull_subqueues(tasks)))
             on_ready()
             await self._draining.wait()
@@ -147,7 +150,7 @@ class TokenizerWorker:
                     while self._held:
                         await self._next_change()
                     await self._bus.link.flush()
-            for task in (heartbeat, renewing, *self._serving):
+            for task in (heartbeat, renewing, routing, *self._serving):
                 cancel(task)
 
     def drain(self) -> None:
@@ -220,12 +223,15 @@ class TokenizerWorker:
     async def _work(self, request: BaseReq, held: _Held) -> list[Message]:
         held.busy_since, stored = time.monotonic(), held.delivery.stored_time
         try:
-            outputs = await asyncio.get_running_loop().run_in_executor(self._threads, self._handle, request)
+            outputs = await asyncio.get_running_loop().run_in_executor(self._threads, self._outputs, request)
         finally:
             held.busy_since = None
         return [
             replace(one, request_time=stored) if isinstance(one, TokenizerVerdict) else one for one in outputs
         ]
+
+    def _outputs(self, request: BaseReq) -> list[Message]:
+        return [*map(self._router.route, self._handle(request))]
 
     async def _try_alone(self, request: BaseReq, held: _Held) -> list[Message]:
         crashes = CrashCounter(self._bus.link, request.rid)
@@ -303,7 +309,7 @@ class TokenizerWorker:
 
 
 def _size_of(delivery: Delivery) -> int:
-    return SPILLED_BYTES if isinstance(delivery.message, ObjectRef) else delivery.size
+    return SPILLED_BYTES if isinstance(delivery.message, ObjectRef) else len(delivery.payload)
 
 
 def _has_tensors(job: AnyJob) -> bool:
@@ -311,8 +317,8 @@ def _has_tensors(job: AnyJob) -> bool:
 
 
 def _as_recorded(job: AnyJob) -> AnyJob:
-    if isinstance(job, TokenizedGenerateReqInput) and job.tiles:
-        return replace(job, tiles=[replace(tile, pixels=b"") for tile in job.tiles])
+    if isinstance(job, TokenizedGenerateReqInput) and (job.tiles or job.destination):
+        return replace(job, tiles=[replace(tile, pixels=b"") for tile in job.tiles], destination=None)
     return job
 
 

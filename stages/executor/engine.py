@@ -17,6 +17,7 @@ from tokenbus.schemas.outputs import BatchSampledOutput, Extras, SampleStats
 from tokenbus.schemas.requests import TokenizedGenerateReqInput
 from tokenbus.schemas.status import EngineStatus, SettingValues
 from tokenbus.stages.executor.io.commands import Past, Source, source_of
+from tokenbus.stages.executor.kv_cache.manager import KVCacheManager
 from tokenbus.stages.executor.sampling.grammar import grammar_failure
 from tokenbus.stages.executor.scheduler.plan import StepPlan, StepResult
 from tokenbus.stages.executor.scheduler.scheduler import Scheduler
@@ -66,6 +67,10 @@ class Engine:
         """The samples that wait for their turn. Surplus ones hold back no other job, and do not count."""
         owed = [sequence for sequence in self.scheduler.waiting if not sequence.place.surplus]
         return Counter(source_of(sequence.job) for sequence in (*owed, *self._compiling))
+
+    @property
+    def prefix_cache(self) -> KVCacheManager:
+        return self.scheduler.kv
 
     def stats(self) -> EngineStatus:
         scheduler = self.scheduler

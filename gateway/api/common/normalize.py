@@ -34,11 +34,15 @@ def generate_request(
     priority: int,
     cache_salt: str | None,
     extra_key: str | None = None,
+    routing_key: str | None = None,
     return_prompts: bool,
 ) -> GenerateReqInput:
-    salt = cache_key(hashed(cache_salt), hashed(extra_key))
+    salt, key = cache_key(hashed(cache_salt), hashed(extra_key)), hashed(routing_key)
     # Under one seed, a prompt that a batch repeats would get the same output each time.
-    terms = [Terms(options=options, seed=seed_for(seed), priority=priority, cache_salt=salt) for _ in prompts]
+    terms = [
+        Terms(options=options, seed=seed_for(seed), priority=priority, cache_salt=salt, routing_key=key)
+        for _ in prompts
+    ]
     return request_on_terms(route, prompts, terms, n=n, return_prompts=return_prompts)
 
 

@@ -170,6 +170,8 @@ class GenerateBody(FormatFields, kw_only=True):
     priority: limits.Priority = 0
     cache_salt: str | None = None
     extra_key: str | None = None
+    prompt_cache_key: object = None
+    """A hint for routing. One that is no string is ignored."""
     rid: limits.Name | list[limits.Name] | None = None
     request_id: limits.Name | None = None
 
@@ -227,6 +229,7 @@ class GenerateBody(FormatFields, kw_only=True):
             priority=self.priority,
             cache_salt=self.cache_salt,
             extra_key=self.extra_key,
+            routing_key=self.prompt_cache_key if isinstance(self.prompt_cache_key, str) else None,
             return_prompts=self.echo or self.return_token_ids,
         )
 

@@ -359,15 +359,16 @@ class GenerateBody(LogprobFields, kw_only=True):
                 seed=normalize.seed_for(its_params.sampling_seed),
                 priority=priority or 0,
                 cache_salt=normalize.cache_key(salt, extra),
-                routing_key=key,
+                routing_key=key or normalize.hashed(session.id if session else None),
             )
-            for its_options, its_params, priority, salt, extra, key in zip(
+            for its_options, its_params, priority, salt, extra, key, session in zip(
                 options,
                 params,
                 each("priority", self.priority),
                 each.hashed("cache_salt", self.cache_salt),
                 each.hashed("extra_key", self.extra_key),
                 each.hashed("routing_key", self.routing_key),
+                each("session_params", self.session_params),
                 strict=True,
             )
         ]

@@ -13,18 +13,21 @@ import time
 from contextlib import aclosing, suppress
 from queue import SimpleQueue
 
-from tokenbus.infra.bus import JOBS, PRIORITY_JOBS, Bus, Cursor
+from tokenbus.infra.bus import JOBS, PRIORITY_JOBS, Bus, Cursor, Delivery
 from tokenbus.infra.bus.queue import RENEW_INTERVAL, Leftovers
 from tokenbus.infra.bus.streams import Queue
 from tokenbus.infra.bus.subqueues import consumers_of, subqueues_of
 from tokenbus.infra.runtime.heartbeat import Vitals, beat
 from tokenbus.infra.tasks import cancel
 from tokenbus.schemas.model import ModelCard
+from tokenbus.schemas.pooling import AnyJob
 from tokenbus.schemas.status import SettingValues
 from tokenbus.stages.executor.io.adapters import AdapterSync
-from tokenbus.stages.executor.io.commands import Command, Report, Source
+from tokenbus.stages.executor.io.adverts import Advertiser
+from tokenbus.stages.executor.io.commands import Command, Report, Source, expected_tokens, source_of
 from tokenbus.stages.executor.io.leases import HeldJobs
 from tokenbus.stages.executor.io.pause import OrderHandler
+from tokenbus.stages.executor.io.routing import JobRouting, Load
 
 MAX_PULL = 16
 LOOK_AHEAD = 8
@@ -49,6 +52,8 @@ class BusThread:
         self.adapters = AdapterSync(bus, name)
         self._room_changed = asyncio.Event()
         self._held = HeldJobs(bus, card, name, commands, self._orders, self.adapters, self._room_changed)
+        self.advertiser = Advertiser(bus, name)
+        self._routing = JobRouting(bus, name, self._load)
         self._report: Report | None = None
         self._draining = asyncio.Event()
         self._look_ahead_from = 0.0
@@ -66,6 +71,7 @@ class BusThread:
                 tasks.create_task(self._held.obey(control)),
                 tasks.create_task(self._orders.run(self._held.let_go)),
                 tasks.create_task(self.adapters.run()),
+                tasks.create_task(self.advertiser.run()),
                 tasks.create_task(self._take_jobs(tasks)),
                 tasks.create_task(self._held.history_reader.run()),
                 tasks.create_task(self._keep_leases(control)),
@@ -85,6 +91,7 @@ class BusThread:
     def update(self, report: Report) -> None:
         self._report, self._orders.loading = report, False
         self._room_changed.set()
+        self.advertiser.note_step()
         if report.ended:
             self._held.note_ended(report.ended)
 
@@ -99,9 +106,20 @@ class BusThread:
             async for number in subqueues_of(self._bus.link, queue):
                 self._pullers.append(tasks.create_task(self._pull(queue, number, tasks)))
 
+        async def take_routed(delivery: Delivery) -> None:
+            job = delivery.message
+            assert isinstance(job, AnyJob)
+            self._routing.note_arrival(job.rid)
+            if self._draining.is_set():
+                await delivery.give_back()
+            else:
+                load = self._load(source_of(job), expected_tokens(job))
+                await self._held.take(delivery, tasks, has_room=load.room > 0)
+
         if await self._bus.link.retry(self._bus.unfinished):
             await self._held.abandoned.recall()
-        await asyncio.gather(pull_subqueues(JOBS), pull_subqueues(PRIORITY_JOBS))
+        async with self._routing.handover.receiving(self._routing.accepts, take_routed):
+            await asyncio.gather(pull_subqueues(JOBS), pull_subqueues(PRIORITY_JOBS))
 
     async def _pull(self, queue: Queue, subqueue: int, tasks: asyncio.TaskGroup) -> None:
         source = Source(queue is PRIORITY_JOBS, subqueue)
@@ -112,7 +130,7 @@ class BusThread:
             interval = max(POLL_INTERVAL, len(self._pullers) / MAX_POLL_RATE)
             next_poll = time.monotonic() + interval if unfilled else 0.0
             while True:
-                room, reach = self._room(source, redelivered=redelivered)
+                room, reach = self._room(source, self._held.tokens_per_sample, redelivered=redelivered)
                 if room > 0 or (reach > 0 and time.monotonic() >= next_poll):
                     break
                 self._room_changed.clear()
@@ -125,16 +143,30 @@ class BusThread:
         async with aclosing(self._bus.puller(queue, subqueue).deliveries(wanted)) as deliveries:
             async for delivery in deliveries:
                 unfilled, redelivered = unfilled - 1, delivery.count > 1
-                await self._held.take(delivery, tasks, has_room=not ahead)
+                if not await self._routing.pass_on(delivery, expected_room=not ahead):
+                    await self._held.take(delivery, tasks, has_room=not ahead)
 
-    def _room(self, source: Source, *, redelivered: bool) -> tuple[int, int]:
-        """How many more samples could run now, and how many may be taken with the look-ahead."""
-        report, held = self._report, self._held
-        if report is None or self._stalled or self._orders.paused:
+    def _load(self, source: Source, tokens: int) -> Load:
+        """Routed jobs have a look-ahead of their own, or a backlog would leave them no place to wait."""
+        if (report := self._working_report()) is None or self._draining.is_set():
+            return Load(self._held.samples, 0, 0)
+        room, reach = self._room(source, max(tokens, 1), redelivered=False)
+        if report.stats.waiting > LOOK_AHEAD:  # Even with slots for all, they wait for each other's prefill.
+            room = min(room, 0)
+        return Load(self._held.samples, room, reach + min(report.stats.running, LOOK_AHEAD))
+
+    def _working_report(self) -> Report | None:
+        """None while the executor takes no jobs."""
+        return None if self._stalled or self._orders.paused else self._report
+
+    def _room(self, source: Source, tokens: int, *, redelivered: bool) -> tuple[int, int]:
+        """How many more samples of this size could run now, and how many may be taken with the look-ahead."""
+        report, held = self._working_report(), self._held
+        if report is None:
             return 0, 0
         slots = report.limit - (taken := held.taken.total())
         free_tokens = report.token_limit - held.taken_tokens - taken * report.state_tokens
-        cache = free_tokens // (held.tokens_per_sample + report.state_tokens)
+        cache = free_tokens // (tokens + report.state_tokens)
         if not held:
             cache = max(cache, 1)  # an empty cache holds any one sample
         room = min(slots, cache)

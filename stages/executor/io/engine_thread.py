@@ -51,6 +51,7 @@ from tokenbus.stages.executor.io.commands import (
     expected_tokens,
     source_of,
 )
+from tokenbus.stages.executor.kv_cache.manager import KVCacheManager
 
 logger = logging.getLogger(__name__)
 
@@ -93,6 +94,8 @@ class AnyEngine(Protocol):
     def state_tokens(self) -> int: ...
     @property
     def waiting(self) -> Counter[Source]: ...
+    @property
+    def prefix_cache(self) -> KVCacheManager | None: ...
     def add(self, job: Any, attempt: int, pasts: Mapping[str, Past] | None, /) -> None: ...
     def emptied(self) -> AbstractContextManager[None]: ...
     def take_ended(self) -> list[str]: ...
@@ -132,6 +135,7 @@ class ExecutorService:
     def run(self, engine: AnyEngine, on_ready: Callable[[], None]) -> NoReturn:
         sys.setswitchinterval(SWITCH_INTERVAL)
         self._bus_thread.settings = self._settings | engine.resolved()
+        self._bus_thread.advertiser.cache = engine.prefix_cache
         engine.before_run = self._announce
         self._hand_over(engine, None)
         on_ready()

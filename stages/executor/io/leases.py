@@ -99,8 +99,12 @@ class HeldJobs:
     def __len__(self) -> int:
         return len(self._jobs)
 
+    @property
+    def samples(self) -> int:
+        return len(self._job_of)
+
     def tables(self) -> dict[str, int]:
-        return {"jobs": len(self._jobs), "samples": len(self._job_of)}
+        return {"jobs": len(self._jobs), "samples": self.samples}
 
     async def take(self, delivery: Delivery, tasks: asyncio.TaskGroup, *, has_room: bool) -> None:
         job = delivery.message

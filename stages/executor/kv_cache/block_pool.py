@@ -4,8 +4,11 @@ A block that nobody holds keeps its contents, and stays in the prefix cache unti
 else. The least recently used goes first.
 """
 
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Hashable, Iterable
+
+CacheKey = tuple[Hashable, bytes]
+"""Which part of a prefix's cache a block is, and the hash of that prefix."""
 
 
 class BlockPool:
@@ -15,8 +18,10 @@ class BlockPool:
         self._holders = [0] * count
         self._free = OrderedDict.fromkeys(range(count - reserve))  # the next to be taken comes first
         self._reserve = reserve
-        self._by_key: dict[Hashable, int] = {}
-        self._key_of: dict[int, Hashable] = {}
+        self._by_key: dict[CacheKey, int] = {}
+        self._key_of: dict[int, CacheKey] = {}
+        self.journal: deque[CacheKey] | None = None
+        """Gets each key that has entered or left the prefix cache. Another thread sets and empties it."""
 
     @property
     def free(self) -> int:
@@ -33,7 +38,9 @@ class BlockPool:
             self._reserve -= 1
         self._holders[block] = 1
         if block in self._key_of:
-            del self._by_key[self._key_of.pop(block)]
+            del self._by_key[key := self._key_of.pop(block)]
+            if (journal := self.journal) is not None:
+                journal.append(key)
         return block
 
     def hold(self, blocks: Iterable[int]) -> None:
@@ -49,14 +56,18 @@ class BlockPool:
                 self._free[block] = None
                 self._free.move_to_end(block, last=block in self._key_of)
 
-    def cache(self, key: Hashable, block: int) -> None:
+    def cache(self, key: CacheKey, block: int) -> None:
         """Put a full block in the prefix cache, unless that has one with the same contents."""
         if self._by_key.setdefault(key, block) == block:
             self._key_of[block] = key
+            if (journal := self.journal) is not None:
+                journal.append(key)
 
-    def find(self, key: Hashable) -> int | None:
+    def find(self, key: CacheKey) -> int | None:
         return self._by_key.get(key)
 
     def reset_prefix_cache(self) -> None:
         self._by_key.clear()
+        if (journal := self.journal) is not None:
+            journal.extend(self._key_of.values())
         self._key_of.clear()

@@ -9,13 +9,12 @@ where others are likely to go on from:
 - at the end of a prefix whose KV was cached and whose state was not, since two prompts have now shared it.
 """
 
-from collections.abc import Hashable
 from itertools import chain, compress, count
 from typing import TYPE_CHECKING
 
 from tokenbus.schemas.model import ModelCard
 from tokenbus.schemas.params import INT32_MAX
-from tokenbus.stages.executor.kv_cache.block_pool import BlockPool
+from tokenbus.stages.executor.kv_cache.block_pool import BlockPool, CacheKey
 from tokenbus.stages.executor.kv_cache.manager import KVCacheManager, Run
 from tokenbus.stages.executor.scheduler.plan import BlockCopy, BlockEntry
 
@@ -59,6 +58,10 @@ class HybridCacheManager(KVCacheManager):
             for other, stops in self._stops.items()
             for stop in stops
         )
+
+    def can_resume_at(self, prefix_hash: bytes) -> bool:
+        keys = (_state_key(index, prefix_hash) for index in range(self._state_blocks))
+        return all(self.pool.find(key) is not None for key in keys) and super().can_resume_at(prefix_hash)
 
     def can_admit(self, sequence: "Sequence", prefix: list[Run], through: int) -> bool:
         held = chain(prefix[0].blocks, self._snapshot(sequence, prefix[0].end * self.block_size))
@@ -136,7 +139,7 @@ class HybridCacheManager(KVCacheManager):
             tail = len(start) + len(self._markers.end) + _LINE_BREAKS
             for at in reversed(range(max(len(prompt) - tail, 0), len(prompt))):
                 if prompt[at : at + len(start)] == start:
-                    return at - self._lookahead
+                    return at - self.lookahead
         return len(prompt) - 1
 
     def _stop_at(self, sequence: "Sequence", stops: list[int]) -> None:
@@ -155,5 +158,9 @@ class HybridCacheManager(KVCacheManager):
             blocks.append(block)
         return blocks
 
-    def _key(self, sequence: "Sequence", position: int, index: int) -> Hashable:
-        return "state", index, self._hash(sequence, position // self.block_size - 1)
+    def _key(self, sequence: "Sequence", position: int, index: int) -> CacheKey:
+        return _state_key(index, self._hash(sequence, position // self.block_size - 1))
+
+
+def _state_key(index: int, prefix_hash: bytes) -> CacheKey:
+    return ("state", index), prefix_hash

@@ -4,16 +4,14 @@ A full block is known by its group, and by a hash of every token and image up to
 no rolling back: their positions are written again, and only blocks of accepted tokens are ever cached.
 """
 
-import hashlib
-from array import array
 from dataclasses import dataclass, field
 from itertools import chain, zip_longest
 from typing import TYPE_CHECKING, NamedTuple
 
 from tokenbus.schemas.params import INT32_MAX
+from tokenbus.schemas.prefixes import block_hash
 from tokenbus.stages.executor.kv_cache.block_pool import BlockPool
 from tokenbus.stages.executor.scheduler.plan import BlockCopy, BlockEntry
-from tokenbus.stages.executor.vision.tiles import embeds_within, tile_keys
 
 if TYPE_CHECKING:
     from tokenbus.stages.executor.scheduler.sequence import Sequence
@@ -69,7 +67,7 @@ class KVCacheManager:
         self.pool = pool
         self.windows = windows
         self.block_size = block_size
-        self._prefix_caching, self._lookahead = prefix_caching, lookahead
+        self._prefix_caching, self.lookahead = prefix_caching, lookahead
         self._copies: list[BlockCopy] = []
 
     def take_copies(self) -> list[BlockCopy]:
@@ -101,6 +99,10 @@ class KVCacheManager:
                 end = run.end
                 runs = [Run(0, whole.blocks[:end]) for whole in runs[: self.windows.count(0)]]
         return runs
+
+    def can_resume_at(self, prefix_hash: bytes) -> bool:
+        """Whether every group has a prefix's last block cached. Its earlier blocks usually outlast that."""
+        return all(self.pool.find((group, prefix_hash)) is not None for group in range(len(self.windows)))
 
     def can_admit(self, sequence: "Sequence", prefix: list[Run], through: int) -> bool:
         held = chain.from_iterable(run.blocks for run in prefix)
@@ -143,7 +145,7 @@ class KVCacheManager:
     def cache_full_blocks(self, sequence: "Sequence") -> None:
         """Offer the prefix cache the blocks whose tokens are known and whose KV is written or on its way."""
         table = sequence.blocks
-        full = min(sequence.computed, sequence.length - self._lookahead) // self.block_size
+        full = min(sequence.computed, sequence.length - self.lookahead) // self.block_size
         if self._prefix_caching:
             for group, run in enumerate(table.runs):
                 for column in range(max(table.cached, run.first), full):
@@ -173,12 +175,6 @@ class KVCacheManager:
         hashes, job = sequence.blocks.hashes, sequence.job
         while len(hashes) <= column:
             start, end = len(hashes) * self.block_size, (len(hashes) + 1) * self.block_size
-            owner = (job.cache_salt, job.adapter and job.adapter.digest)
-            parent = hashes[-1] if hashes else hashlib.sha256(repr(owner).encode()).digest()
-            content = array("i", sequence.tokens(start, end + self._lookahead)).tobytes()
-            if job.input_embeds:
-                content += embeds_within(job, start, end)
-            elif job.tiles:
-                content += tile_keys(job.tiles, start, end)
-            hashes.append(hashlib.sha256(parent + content).digest())
+            tokens = sequence.tokens(start, end + self.lookahead)
+            hashes.append(block_hash(job, hashes[-1] if hashes else None, tokens, range(start, end)))
         return hashes[column]

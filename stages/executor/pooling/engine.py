@@ -45,6 +45,7 @@ class _Work:
 class PoolingEngine:
     free_tokens = UNLIMITED
     state_tokens = 0
+    prefix_cache = None
     """A pooling model has no cache to fill."""
 
     def __init__(

@@ -12,10 +12,9 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-from tokenbus.schemas.images import Tile, Vision
+from tokenbus.schemas.images import Tile, Vision, tiles_within
 from tokenbus.schemas.requests import TokenizedGenerateReqInput
 from tokenbus.stages.executor.scheduler.plan import Chunk
-from tokenbus.stages.executor.vision.tiles import tiles_within
 from tokenbus.stages.executor.weights import Weights, read_hf_config
 from tokenbus.stages.executor.worker.device import upload_into, zeros
 from tokenbus.stages.executor.worker.graphs import Graphs

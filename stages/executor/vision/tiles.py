@@ -1,26 +1,6 @@
-"""The image tiles or input vectors that a range of a job's positions has, and a step's budget of tiles."""
+"""A step's budget of image tiles."""
 
-from bisect import bisect_left, bisect_right
-from operator import attrgetter
-
-from tokenbus.schemas.images import Tile
-from tokenbus.schemas.requests import TokenizedGenerateReqInput
-
-
-def tiles_within(tiles: list[Tile], start: int, end: int) -> list[Tile]:
-    first = bisect_right(tiles, start, key=attrgetter("end"))
-    return tiles[first : bisect_left(tiles, end, first, key=attrgetter("start"))]
-
-
-def tile_keys(tiles: list[Tile], start: int, end: int) -> bytes:
-    """What the KV of those positions depends on, besides their tokens."""
-    return "".join(f"{tile.start}:{tile.digest}" for tile in tiles_within(tiles, start, end)).encode()
-
-
-def embeds_within(job: TokenizedGenerateReqInput, start: int, end: int) -> bytes:
-    """The vectors that the caller gave for those positions, if any."""
-    size = len(job.input_embeds) // len(job.input_ids)
-    return job.input_embeds[start * size : end * size]
+from tokenbus.schemas.images import Tile, tiles_within
 
 
 class TileBudget:

@@ -11,12 +11,12 @@ import torch
 from tokenbus.kernels.delta.state import StateCache
 from tokenbus.kernels.layout import KVCache, LatentCache
 from tokenbus.kernels.lengths import place_rows
+from tokenbus.schemas.prefixes import embeds_within
 from tokenbus.stages.executor.kv_cache.specs import CacheGroups, CacheSpec, StateSpec
 from tokenbus.stages.executor.lora.layers import LoraLayers
 from tokenbus.stages.executor.models.model import Model, Shape
 from tokenbus.stages.executor.scheduler.plan import Limits, StepPlan
 from tokenbus.stages.executor.vision.encoder import TileEncoder
-from tokenbus.stages.executor.vision.tiles import embeds_within
 from tokenbus.stages.executor.worker.device import upload, zeros
 from tokenbus.stages.executor.worker.graphs import Graphs
 from tokenbus.stages.executor.worker.inputs import SlotState, StepInputs, StepRows

@@ -135,10 +135,11 @@ async def test_garbage_on_each_subject_of_a_running_server_is_counted(tiny, scen
         *(f"{queue}.all" for queue in ("requests", "jobs", "priority-jobs")),
         *(f"{log}.{number}" for log in ("sampled", "tokens") for number in range(PARTITIONS)),
         *("control.all", "orders.executors", "orders.gateways", "status", "notices"),
+        *("adverts", "handover.all"),
         real["text", "BatchStrOutput"][0],
         *(f"$KV.{streams.state}.{key}" for key in ("pause", "adapters")),
     ]
-    questions = ["roll-call", "ledger"]  # Their payload is never read.
+    questions = ["roll-call", "ledger", "adverts-wanted"]  # Their payload is never read.
 
     def whole(subject):
         return (
