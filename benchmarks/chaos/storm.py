@@ -112,6 +112,7 @@ async def storm(
             "tokens": sum(reply.tokens for reply in outcome.replies),
             "resumes": sum(reply.resumes for reply in outcome.replies),
             "samples taken over midway": monitor.takeovers,
+            "jobs routed to another executor": monitor.handovers,
             "partitions moved": monitor.partition_moves,
             "requests sent again": sum(len(reply.cuts) for reply in outcome.replies),
             "refusals with Retry-After": client.counts["refused"],

@@ -114,6 +114,14 @@ class Link:
         if self.nc.is_connected:
             await self.nc.publish(subject, payload, reply)
 
+    async def on_signal(self, subject: str, callback: Callable[[], None]) -> None:
+        """Call back for each message on a subject whose payloads mean nothing."""
+
+        async def hear(_: object) -> None:
+            callback()
+
+        await self.nc.subscribe(subject, cb=hear)
+
     async def last_of(self, stream: str, subject: str) -> api.RawStreamMsg | None:
         """A subject's latest message. Like `next_of` and `replace_last`, it is tried once."""
         try:

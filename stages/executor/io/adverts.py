@@ -7,8 +7,6 @@ import asyncio
 import time
 from collections import OrderedDict, deque
 
-from nats.aio.msg import Msg
-
 from tokenbus.infra.bus import Bus
 from tokenbus.schemas.codec import encode
 from tokenbus.schemas.prefixes import DIGEST_BYTES, MAX_DIGESTS, CacheAdvert
@@ -39,7 +37,7 @@ class Advertiser:
             self._changed.set()
 
     async def run(self) -> None:
-        await self._bus.link.nc.subscribe(self._bus.streams.adverts_wanted, cb=self._hear_ask)
+        await self._bus.link.on_signal(self._bus.streams.adverts_wanted, self._hear_ask)
         while await self._changed.wait():
             self._changed.clear()
             assert self.cache
@@ -51,14 +49,14 @@ class Advertiser:
                     await self._bus.link.tell(self._bus.streams.adverts, encode(advert))
             await asyncio.sleep(MIN_INTERVAL)
 
-    async def _hear_ask(self, _: Msg) -> None:
+    def _hear_ask(self) -> None:
         if self.cache:
             self.cache.pool.journal, self._asked_at = self._journal, time.monotonic()
 
     def _next_advert(self, cache: KVCacheManager) -> CacheAdvert:
         most_keys = self._bus.link.max_payload // BYTES_PER_KEY
         keys = [self._journal.popleft() for _ in range(min(len(self._journal), most_keys))]
-        first, digests, evicted = self._sent, [], []
+        first, digests, evicted = self._sent, list[bytes](), list[int]()
         for prefix_hash in dict.fromkeys(prefix_hash for _, prefix_hash in keys):
             if not cache.can_resume_at(prefix_hash):
                 if prefix_hash in self._numbers:

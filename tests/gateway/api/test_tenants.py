@@ -96,6 +96,24 @@ async def test_jobs_carry_their_tenant_and_routing_keys_are_not_shared(server, c
     assert [first.tenant, other.tenant] == server.http.get("/server_info").json()["tenants"]
 
 
+@pytest.mark.anyio
+async def test_a_prompt_cache_key_and_a_session_are_routing_keys(server, clients):
+    http, name = clients[0], "a hint"
+    http.post("/open_session", json={"session_id": name, "capacity_of_str_len": 0}).raise_for_status()
+    ids = [
+        post(http, "/generate", text="a", routing_key=name, **ONE_TOKEN)["meta_info"]["id"],
+        post(http, "/generate", text="a", session_params={"id": name}, **ONE_TOKEN)["meta_info"]["id"],
+        post(http, "/v1/chat/completions", **HELLO, prompt_cache_key=name)["id"],
+        post(http, "/v1/responses", input="a", max_output_tokens=1, prompt_cache_key=name)["id"],
+        post(http, "/v1/chat/completions", **HELLO, prompt_cache_key=7)["id"],
+    ]
+    post(http, "/v1/chat/completions", **HELLO)  # By its end, the others' prompts are stored.
+    http.post("/close_session", json={"session_id": name}).raise_for_status()
+    async with own_bus(server.nats_url, model="tiny") as bus:
+        *keys, ignored = [(await find_prompts(bus, rid[-24:])).jobs[0].routing_key for rid in ids]
+    assert keys[0] and keys == keys[:1] * 4 and ignored is None
+
+
 @pytest.mark.parametrize(
     ("path", "body"),
     [
