@@ -35,12 +35,12 @@ def _step(page: int, head_size: int, window: int, gpu: Gpu) -> int:
 
 
 def _decode_rows(head_size: int, widens: bool) -> int:
-    """With 16, one warp holds the queries in its registers, which a head beyond 128 would overflow.
+    """With 16, one warp holds the queries in its registers, which a head beyond WIDEST would overflow.
 
     It also takes another instruction than prefill does, for which Triton may order an FP8 page's lanes
     differently.
     """
-    return 64 if widens or head_size > 128 else 16
+    return 64 if widens or head_size > WIDEST else 16
 
 
 def _prefill_rows(head_size: int, dtype: torch.dtype) -> int:
