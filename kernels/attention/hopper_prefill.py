@@ -88,7 +88,7 @@ def _attend_tiles(
     SIZE: gl.constexpr = pages.shape[2]
     qkv, out, scratch = buffers
     staged = gl.allocate_shared_memory(pages.dtype, [64, SIZE], pages.layout)  # queries, and then results
-    # With heads of over 64, registers have no room for the segments' merged values.
+    # With heads of 256, registers have no room for the segments' merged values.
     row, column = indices(64, SIZE, product_layout(SIZE))
     merged = scratch + (gl.program_id(0) * 2 + HALF) * 64 * SIZE + (row * SIZE + column)
     member, lane = indices(64, SIZE, row_layout(SIZE))
@@ -100,9 +100,6 @@ def _attend_tiles(
         at = (member // GROUP * (GROUP + 2) * KV_HEADS + member % GROUP) * SIZE + lane
         staged.store(gl.load(corner + at, member < length * GROUP, 0.0))
         hopper.fence_async_shared()
-        query = staged
-        if SIZE <= 128:  # Shared memory then supplies only the keys, which halves the scores' reads.
-            query = staged.load(gl.DotOperandLayout(0, product_layout(PAGE), 2))
         positions = first + (HALF * 64 + gl.arange(0, 64, rows_of(PAGE))) // GROUP
 
         visible, end = (first + 1) // PAGE, (first + length - 1) // PAGE + 1
@@ -111,12 +108,12 @@ def _attend_tiles(
         for page in range(0, end, _SEGMENT // PAGE):
             reach, count = positions - page * PAGE, gl.minimum(end - page, _SEGMENT // PAGE)
             top, weight, total = attend_segment(
-                ring, pages, turn + 2 * page, query, 64, reach, visible - page, count, scale
+                ring, pages, turn + 2 * page, staged, 64, reach, visible - page, count, scale
             )
-            if SIZE > 64:
+            if SIZE > 128:
                 all_total = gl.load(merged, page > 0, 0.0)
             all_top, all_weight, all_total = merge_softmax(all_top, all_weight, all_total, top, weight, total)
-            if SIZE > 64:
+            if SIZE > 128:
                 gl.store(merged, all_total, page + count < end)
         turn += 2 * end
 
