@@ -51,7 +51,7 @@ def choose_tile(width: int, itemsize: int, cache_itemsize: int, gpu: Gpu) -> Til
     if itemsize == 4:  # float32 is for checking results, and gets no tensor cores
         return Tile(16, 16, 4, 1)
     widens = cache_itemsize < itemsize
-    tile = Tile(64, 32, 8, 4) if gpu.shared_memory > 200 * 1024 else Tile(16, 32 >> widens, 4, 3)
+    tile = Tile(32, 64 >> widens, 8, 3) if gpu.shared_memory > 200 * 1024 else Tile(16, 32 >> widens, 4, 3)
     others = (tile.rows + 2 * tile.keys * widens) * width * itemsize + 4 * tile.rows * tile.keys
     return tile._replace(stages=gpu.stages(tile.stages, tile.keys * width * cache_itemsize, others))
 
