@@ -21,11 +21,11 @@ MIDDLE = 8
 """The zero point of symmetric integers."""
 E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 """The values of MXFP4's codes. The fourth bit is the sign."""
-
 MAX_EXPONENT = 144
 """Of an MXFP4 scale, with its bias. A kernel's factor for a greater one would overflow."""
 
 _SHRINK = 16
+"""Weights in bfloat16 are this power of 2 too small, so that the factors for subnormals stay finite."""
 _RESTORE = tl.constexpr(2.0**_SHRINK)
 
 

@@ -102,6 +102,7 @@ class _Search:
         except StartupError:  # This model or device does not take one of the flags.
             return lambda _: False
         available = memory.available_bytes(plan.device, settings.gpu_memory_utilization)
+        available -= memory.stranded_bytes(plan)
 
         def fits(length: int) -> bool:
             shorter = replace(plan, limits=replace(plan.limits, max_model_len=min(length, self._length)))

@@ -154,12 +154,20 @@ def card_of(monkeypatch):
     return pretend
 
 
+def test_a_suggestion_leaves_room_for_what_loading_strands(card_of, tmp_path):
+    """On an H200 limited to 9 GiB, this model had room for 13,632 tokens once it was loaded."""
+    write_model("qwen3-8b-awq", tmp_path)
+    card_of(9)
+    shorter = check(tmp_path, max_num_seqs=32, max_num_batched_tokens=256, gpu_memory_utilization=1)[0]
+    assert 8192 < shorter["max_model_len"] < 13632
+
+
 def test_published_shapes_on_common_cards(card_of, tmp_path):
     write_model("qwen3.5-27b-awq", tmp_path)
     card_of(24e9 / GIB)
     assert check(tmp_path, max_model_len=16384, max_num_seqs=32, max_num_batched_tokens=2048) is None
     [way] = check(tmp_path)
-    assert way["max_model_len"] >= 16384 and check(tmp_path, **way) is None
+    assert way["max_model_len"] >= 8192 and check(tmp_path, **way) is None
     card_of(16)
     assert check(tmp_path) == []
 
