@@ -12,6 +12,7 @@ import torch
 
 from tokenbus.infra.errors import StartupError
 from tokenbus.infra.settings import Settings
+from tokenbus.stages.executor.layers.latent import LatentUp
 from tokenbus.stages.executor.layers.linear import Linear
 from tokenbus.stages.executor.layers.moe import Experts
 from tokenbus.stages.executor.layers.quantization import bytes_a_weight
@@ -90,6 +91,8 @@ def _layer_bytes(model: Decoder, layer: object, prefix: str, dtype: torch.dtype,
     for part in {id(part): part for part in _matrices_in(layer)}.values():
         kept = _format_of(model, [f"{prefix}.{module}" for module in part.modules])
         size = bytes_a_weight(kept, model.stored_dtype, dtype, device, packed=isinstance(part, Linear))
+        if isinstance(part, LatentUp):  # It is neither quantized nor packed.
+            size = dtype.itemsize
         total += size * (part.parameters if isinstance(part, Linear) else part.routed_parameters)
     return int(total)
 
