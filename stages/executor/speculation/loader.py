@@ -66,7 +66,7 @@ def load_drafting(
     asked = settings.speculation or SpeculativeConfig(method="mtp")
     most = asked.num_speculative_tokens
     if isinstance(definition, Decoder):
-        target = PassTime.of(definition.layers, model.shape, model.device)
+        target = PassTime.of(definition, definition.layers)
     else:
         target = PassTime(model.device, len(model.cache_specs), definition.parameters)
 
@@ -74,11 +74,11 @@ def load_drafting(
         return NgramDrafter(), DraftPolicy(most, lambda rows, *_: target(rows))
     if asked.method == "draft_model":
         draft = _load_draft_model(settings, asked, card, folder, model, progress)
-        own = PassTime.of(draft.layers, draft.shape, draft.device)
+        own = PassTime.of(draft, draft.layers)
         policy = DraftPolicy(most, lambda rows, passes, each: target(rows) + own(rows) + passes * own(each))
         return ModelDrafter(draft), policy
-    if asked.method == "mtp" and (head := _load_head(settings, folder, definition)):
-        own = PassTime.of([head.layer], model.shape, model.device)
+    if asked.method == "mtp" and isinstance(model, Decoder) and (head := _load_head(settings, folder, model)):
+        own = PassTime.of(model, [head.layer])
         return HeadDrafter(head), DraftPolicy(
             most, lambda rows, passes, each: target(rows) + passes * own(each)
         )
@@ -87,9 +87,9 @@ def load_drafting(
     return None
 
 
-def _load_head(settings: Settings, folder: Path, model: Decoder | HfDefinition) -> MtpHead | None:
+def _load_head(settings: Settings, folder: Path, model: Decoder) -> MtpHead | None:
     """The weights say whether there is one: fine-tuning drops the head, and leaves the config as it was."""
-    if not isinstance(model, Decoder) or (head := model.mtp_head) is None:
+    if (head := model.mtp_head) is None:
         return None
     weights = QuantizedWeights(
         open_weights(settings, folder, model.device, model.dtype), model.storage.quantization
