@@ -24,7 +24,14 @@ from tokenbus.cli.flag_values import (
     parse_extra_body,
 )
 from tokenbus.cli.requirements import requirements
-from tokenbus.cli.settings_parser import Target, hide_secrets, parse_settings, with_settings, with_target
+from tokenbus.cli.settings_parser import (
+    Target,
+    flag_of,
+    hide_secrets,
+    parse_settings,
+    with_settings,
+    with_target,
+)
 from tokenbus.infra.errors import StartupError, UsageError
 from tokenbus.infra.redaction import RedactingFormatter
 from tokenbus.infra.settings import Settings, inherited_settings, variable_of
@@ -87,8 +94,11 @@ def stage(name: str = typer.Argument(metavar="NAME", help=", ".join(STAGES)), **
     """
     if name not in STAGES:
         raise UsageError(f"There is no stage {name!r}. Give one of {', '.join(STAGES)}.")
-    if flags["replicas"] and variable_of("replicas") not in os.environ:  # a variable may be meant for both
-        raise UsageError("--replicas is for `serve`. A `stage` is one worker, so start as many as you need.")
+    for field in ("replicas", "data_parallel_size"):
+        if flags[field] and variable_of(field) not in os.environ:  # a variable may be meant for both
+            raise UsageError(
+                f"{flag_of(field)} is for `serve`. A `stage` is one worker, so start as many as you need."
+            )
     settings = inherited_settings() or parse_settings(flags)
     hide_secrets(flags)
     _start_logging(name, settings)

@@ -84,7 +84,11 @@ def run_server(settings: Settings) -> None:
             signal.signal(number, signal.default_int_handler)
     began = time.monotonic()
     console = Console(highlight=False, markup=False, soft_wrap=True)
-    replicas = {stage: settings.replicas.get(stage, 1) for stage in STAGES}
+    if settings.node_rank:
+        _run_node(settings, console)
+        return
+    counts = {"executor": settings.data_parallel_size} | settings.replicas
+    replicas = {stage: counts.get(stage, 1) for stage in STAGES}
     if (settings.probe_port or 0) + sum(replicas.values()) > 2**16:
         raise StartupError("Each process takes a port from --probe-port up. Give a lower one.")
     listener = listen(settings, settings.port) if replicas["gateway"] else None
@@ -123,6 +127,18 @@ def run_server(settings: Settings) -> None:
             supervisor.stop(gateways, settings.drain_timeout + STOP_TIMEOUT)
             supervisor.stop(workers, STOP_TIMEOUT)
             supervisor.stop(embedded, STOP_TIMEOUT)
+
+
+def _run_node(settings: Settings, console: Console) -> None:
+    """A further machine of an executor has only some of its ranks, and no use for the bus."""
+    with suppress(KeyboardInterrupt), Supervisor() as supervisor:
+        console.print(f"Fetching {settings.model}")
+        supervisor.start(_replica("executor", 0, 1, settings, fetch(settings, weights=False), None))
+        with closing(Progress(console)) as progress:
+            _wait_until_ready(supervisor, progress, lambda: True)
+        console.print(f"Ready: node {settings.node_rank} follows {settings.master_addr}", style="bold green")
+        while True:
+            supervisor.tend()
 
 
 def _start_broker(supervisor: Supervisor, settings: Settings) -> str:

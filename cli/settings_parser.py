@@ -28,11 +28,12 @@ ALIASES = {
     "convert": {"none": "auto"},
     "load_format": {"safetensors": "auto"},
 }
+SHORT = {"tensor_parallel_size": "-tp", "data_parallel_size": "-dp"}
 SECRETS = (*KEYS, *URLS)
 REPEATABLE = ("replicas",)
 MAY_BE_EMPTY = ("reasoning_effort_budgets",)
 SIZES = {"k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20, "g": 10**9, "G": 2**30}
-NOT_SIZES = ("port", "probe_port", "retention_seconds")
+NOT_SIZES = ("port", "probe_port", "master_port", "retention_seconds")
 """Numbers that take no suffix of SIZES, or `30m` would keep prompts for 347 days."""
 LOCATIONS = {
     "data_dir": "A server's folder, running or stopped. Default: ~/.local/state/tokenbus/PORT.",
@@ -57,7 +58,6 @@ class Foreign(NamedTuple):
     """The values that ask for what we do anyway. A flag without any is a switch."""
     otherwise: str = ""
     """Why any other value is refused."""
-    short: tuple[str, ...] = ()
 
 
 REASONING_PARSERS = (
@@ -74,9 +74,7 @@ FOREIGN = {
         REASONING_PARSERS,
         "its markers are not among those detected. Give them with --reasoning-start and --reasoning-end",
     ),
-    "tensor_parallel_size": Foreign(
-        ("1",), "a model runs on one device. For more copies of it, use --replicas executor=N", short=("-tp",)
-    ),
+    "headless": Foreign(),
 }
 
 
@@ -114,6 +112,7 @@ def parse_settings(flags: dict[str, Any]) -> Settings:
         raise UsageError("Give only one of --speculative-config and --speculative-ngram.")
     _check_keys(settings)
     _check_lora(settings)
+    _check_ranks(settings, headless=bool(flags.get("headless")))
     return settings
 
 
@@ -158,6 +157,25 @@ def _check_lora(settings: Settings) -> None:
         raise adapter_name_taken(settings.served_name)
 
 
+def _check_ranks(settings: Settings, *, headless: bool) -> None:
+    size, nodes, copies = settings.tensor_parallel_size, settings.nnodes, settings.data_parallel_size
+    executors = settings.replicas.get("executor", copies)
+    if size % nodes:
+        raise UsageError(f"--tensor-parallel-size {size} must be a multiple of --nnodes {nodes}.")
+    if settings.node_rank >= nodes:
+        raise UsageError(f"--node-rank counts from 0, and must be below --nnodes {nodes}.")
+    if headless and settings.node_rank == 0:
+        raise UsageError("--headless is for a --node-rank above 0. To add workers, use --replicas gateway=0.")
+    if copies not in (1, executors):
+        raise UsageError("Give only one of --data-parallel-size and --replicas executor=N.")
+    if nodes > 1 and executors > 1:
+        raise UsageError("With --nnodes there is one executor. Start each further one on nodes of its own.")
+    if size > 1 and settings.enable_lora:
+        raise UsageError(
+            "Adapters cannot be split. Give only one of --enable-lora and --tensor-parallel-size."
+        )
+
+
 def _parameter(name: str, default: object) -> inspect.Parameter:
     kind, flag = TYPES[name], flag_of(name)
     text = next((note for note in getattr(HINTS[name], "__metadata__", ()) if isinstance(note, str)), "")
@@ -168,6 +186,7 @@ def _parameter(name: str, default: object) -> inspect.Parameter:
     option = typer.Option(
         None,
         f"{flag}/--no-{flag[2:]}" if kind is bool else flag,
+        *([SHORT[name]] if name in SHORT else []),
         help=text,
         envvar=variable_of(name),
         metavar=None if kind is bool else "N" if kind in (int, int | None, float) else "TEXT",
@@ -179,7 +198,7 @@ def _parameter(name: str, default: object) -> inspect.Parameter:
 
 
 def _hidden_parameter(name: str) -> inspect.Parameter:
-    option = typer.Option(None, flag_of(name), *FOREIGN[name].short, hidden=True)
+    option = typer.Option(None, flag_of(name), hidden=True)
     annotation = str | None if FOREIGN[name].values else bool | None
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=option, annotation=annotation)
 

@@ -15,6 +15,7 @@ from typing import cast
 import msgspec
 import uvloop
 
+from tokenbus.cli.ranks import Node, is_follower
 from tokenbus.cli.requirements import require_torch
 from tokenbus.infra.bus import Bus
 from tokenbus.infra.bus.identity import LORA, Identity, join
@@ -27,6 +28,7 @@ from tokenbus.infra.runtime.reaper import Reaper
 from tokenbus.infra.runtime.tokenizer_worker import TokenizerWorker
 from tokenbus.infra.settings import Settings
 from tokenbus.infra.storage import look_after_storage
+from tokenbus.schemas.model import ModelCard
 from tokenbus.schemas.status import Stage
 from tokenbus.stages.model.checkpoint import fetch, fetch_weights
 
@@ -43,7 +45,8 @@ def run_stage(stage: Stage, settings: Settings) -> None:
         require_torch()
     if not sys.warnoptions:  # An operator can do nothing about what a library will change.
         warnings.simplefilter("ignore", FutureWarning)
-    if settings.nats_url is None:
+    follows = stage == "executor" and is_follower(settings)
+    if settings.nats_url is None and not follows:
         settings = msgspec.structs.replace(settings, nats_url=running_broker_url(settings))
         threading.Thread(target=_exit_when_orphaned, args=(settings,), name="orphan", daemon=True).start()
     for number in SIGNALS:  # until it has work to finish
@@ -63,6 +66,8 @@ def run_stage(stage: Stage, settings: Settings) -> None:
             settings = with_inspector_key(settings)
             notes.append(f"Watch it: {inspector_link(settings)}")
         run(settings, listener, partial(_ready, stage, *notes))
+    elif follows:
+        _run_follower(settings)
     elif stage == "executor":
         _run_executor(settings)
     else:
@@ -90,22 +95,59 @@ def _run_executor(settings: Settings) -> None:
     card = load_card(settings, folder, vocab)
     identity = describe_model(folder, vocab, card)
     uvloop.run(_join(settings, identity))
+    settings, node = _prepare_device(settings, card, folder)
+    from tokenbus.stages.executor.loader import build_engine
+
+    identity |= describe_weights(settings, folder) | {LORA: describe_lora(settings)}
+    uvloop.run(_join(settings, identity))
+    if node:
+        node.meet(identity, settings.device, {CHECKPOINT: str(folder)}, _progress)
+    service = ExecutorService(settings, card)
+    engine = build_engine(settings, card, folder, vocab, service, _progress, node.ranks if node else None)
+    service.run(engine, partial(_ready, "executor"))
+
+
+def _run_follower(settings: Settings) -> None:
+    """A rank above 0, which takes its work from rank 0."""
+    from tokenbus.stages.model.config import load_card
+    from tokenbus.stages.model.fingerprint import describe_lora, describe_model, describe_weights
+    from tokenbus.stages.model.vocab import Vocab
+
+    folder = _checkpoint(settings)
+    vocab = Vocab.load(folder)
+    card = load_card(settings, folder, vocab)
+    settings, node = _prepare_device(settings, card, folder)
+    from tokenbus.stages.executor.loader import load_engine
+    from tokenbus.stages.executor.parallel.workers import follow
+
+    assert node is not None
+    identity = describe_model(folder, vocab, card) | describe_weights(settings, folder)
+    node.meet(
+        identity | {LORA: describe_lora(settings)}, settings.device, {CHECKPOINT: str(folder)}, _progress
+    )
+    worker = load_engine(settings, card, folder, vocab, name="", progress=_progress, ranks=node.ranks).worker
+    _ready("executor")
+    follow(worker, node.ranks)
+
+
+def _prepare_device(settings: Settings, card: ModelCard, folder: Path) -> tuple[Settings, Node | None]:
+    """Check the model and fetch its weights. The settings that are returned name this process's device."""
     # OpenMP's threads spin for milliseconds by default, on cores that the other stages need.
     os.environ.setdefault("GOMP_SPINCOUNT", "10000")
     _progress("importing PyTorch")
-    from tokenbus.stages.executor.loader import build_engine, check_model
+    from tokenbus.stages.executor.loader import check_model
     from tokenbus.stages.executor.worker.device import take_share
 
+    node = Node(settings) if settings.tensor_parallel_size > 1 else None
     index, count = map(int, os.environ.get(REPLICA, "0/1").split("/"))
+    if node:
+        index, count = index * settings.ranks_per_node + node.local_rank, count * settings.ranks_per_node
     settings = msgspec.structs.replace(settings, device=take_share(settings.device, index, count))
-    check_model(settings, card, folder)  # refuse a model before its weights are downloaded
-    fetch_weights(settings, folder, _progress)
+    if not (node and node.local_rank):  # The node's first rank has done this.
+        check_model(settings, card, folder, node.ranks if node else None)  # before the download
+        fetch_weights(settings, folder, _progress)
     _progress("checking the weights")
-    identity |= describe_weights(settings, folder) | {LORA: describe_lora(settings)}
-    uvloop.run(_join(settings, identity))
-    service = ExecutorService(settings, card)
-    engine = build_engine(settings, card, folder, vocab, service, _progress)
-    service.run(engine, partial(_ready, "executor"))
+    return settings, node
 
 
 async def _run_text_stage(stage: Stage, settings: Settings) -> None:

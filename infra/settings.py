@@ -114,6 +114,18 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     ] = None
     speculative_ngram: Annotated[Count, "Draft up to this many tokens a step from n-grams."] = 0
 
+    # Several GPUs
+    tensor_parallel_size: Annotated[
+        int, Meta(ge=1, le=256), "Split the model among this many GPUs, or CPU processes."
+    ] = 1
+    data_parallel_size: Annotated[int, Meta(ge=1, le=999), "The same as --replicas executor=N."] = 1
+    nnodes: Annotated[Positive, "The number of machines that --tensor-parallel-size spans."] = 1
+    node_rank: Annotated[Count, "Which of them this is. All but node 0 only compute."] = 0
+    master_addr: Annotated[Text, "Node 0's address. Whoever can reach the nodes is trusted."] = "127.0.0.1"
+    master_port: Annotated[int, Meta(ge=1, le=65535), "The port on which node 0 waits for the others."] = (
+        29501
+    )
+
     # Adapters
     enable_lora: Annotated[bool, "Serve LoRA adapters beside the model."] = False
     lora_modules: Annotated[dict[str, str], "The adapters to load at the start, each as NAME=PATH."] = {}
@@ -231,6 +243,10 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         if self.speculative_config is None and self.load_format == "dummy":
             return SpeculativeConfig(method="none")
         return self.speculative_config
+
+    @property
+    def ranks_per_node(self) -> int:
+        return self.tensor_parallel_size // self.nnodes
 
     @property
     def served_name(self) -> str:

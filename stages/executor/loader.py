@@ -29,6 +29,8 @@ from tokenbus.stages.executor.lora.slots import LoraSlots
 from tokenbus.stages.executor.models.decoder import Decoder
 from tokenbus.stages.executor.models.model import HfDefinition, Model
 from tokenbus.stages.executor.models.registry import choose_definition
+from tokenbus.stages.executor.parallel.ranks import Ranks
+from tokenbus.stages.executor.parallel.workers import LeadingWorker
 from tokenbus.stages.executor.pooling.loader import check_pooling_model, load_pooling_engine
 from tokenbus.stages.executor.sampling.grammar import Grammars
 from tokenbus.stages.executor.sampling.sampler import Sampler
@@ -55,12 +57,14 @@ BLOCK_SIZES = (16, 32, 64, 128)
 Progress = Callable[[str], None]
 
 
-def check_model(settings: Settings, card: ModelCard, folder: Path) -> None:
+def check_model(settings: Settings, card: ModelCard, folder: Path, ranks: Ranks | None = None) -> None:
     """Refuse a model that cannot be served, before its weights are downloaded."""
     if (pooler := read_pooling_config(settings, folder)) is None:
-        plan = _plan(settings, card, folder)
+        plan = _plan(settings, card, folder, ranks)
         draft_model = check_drafts(settings, card, folder, plan.model)
-        check_fit(settings, plan, partial(_plan, card=card, folder=folder), draft_model)
+        check_fit(settings, plan, partial(_plan, card=card, folder=folder, ranks=ranks), draft_model)
+    elif ranks:
+        raise StartupError("Only models that generate can be split. Leave out --tensor-parallel-size.")
     elif settings.quantization != "auto":
         raise StartupError("FP8 is supported only for models that generate. Leave out --quantization.")
     elif settings.kv_cache_dtype != "auto":
@@ -80,10 +84,11 @@ def build_engine(
     vocab: Vocab,
     service: ExecutorService,
     progress: Progress,
+    ranks: Ranks | None = None,
 ) -> AnyEngine:
     """The engine that generates, or the one that pools."""
     if (pooler := read_pooling_config(settings, folder)) is None:
-        engine = load_engine(settings, card, folder, vocab, name=service.name, progress=progress)
+        engine = load_engine(settings, card, folder, vocab, name=service.name, progress=progress, ranks=ranks)
         service.open_adapters(engine.worker.adapters)
         return engine
     return load_pooling_engine(
@@ -92,13 +97,26 @@ def build_engine(
 
 
 def load_engine(
-    settings: Settings, card: ModelCard, folder: Path, vocab: Vocab, *, name: str, progress: Progress
+    settings: Settings,
+    card: ModelCard,
+    folder: Path,
+    vocab: Vocab,
+    *,
+    name: str,
+    progress: Progress,
+    ranks: Ranks | None = None,
 ) -> Engine:
+    """With `ranks`, all must call it. Rank 0 runs its engine, and the others `follow` with their workers."""
     grammars = Grammars(vocab, card)  # early, as it prepares in the background
     try:
-        worker, blocks, policy = _load_worker(settings, card, folder, vocab, grammars, progress)
+        worker, blocks, policy = _load_worker(settings, card, folder, vocab, grammars, progress, ranks)
         runner = worker.runner
         limits, device = runner.limits, runner.model.device
+        if ranks:
+            drafter = type(worker.speculation.drafter).__name__ if worker.speculation else None
+            types = {"--dtype": runner.model.dtype, "--kv-cache-dtype": runner.cache_dtype}
+            ranks.agree("worker", types | {"batch limits": limits, "drafts": drafter})
+            blocks = min(ranks.exchange("blocks", blocks))
         worker.allocate_cache(blocks)
 
         def new_engine(*, prefix_caching: bool) -> Engine:
@@ -111,7 +129,9 @@ def load_engine(
         if device.type == "cuda":
             progress("compiling kernels and capturing graphs")
             worker.warm_up()
-            _exercise_options(new_engine(prefix_caching=False), card)
+            if not (ranks and ranks.rank):  # The other ranks run these steps as they follow.
+                _exercise_options(new_engine(prefix_caching=False), card)
+            _compile_mask(runner.logits, card)
     except (torch.OutOfMemoryError, MemoryError) as error:
         raise StartupError(
             "Too little memory. Lower --max-num-seqs, --max-num-batched-tokens or --max-model-len."
@@ -142,15 +162,22 @@ def _cache_manager(
 
 
 def _load_worker(
-    settings: Settings, card: ModelCard, folder: Path, vocab: Vocab, grammars: Grammars, progress: Progress
+    settings: Settings,
+    card: ModelCard,
+    folder: Path,
+    vocab: Vocab,
+    grammars: Grammars,
+    progress: Progress,
+    ranks: Ranks | None,
 ) -> tuple[Worker, int, DraftPolicy | None]:
     """Also returns how many blocks its cache can have."""
-    definition, model, limits, new_runner = _load_model(settings, card, folder, progress)
+    definition, model, limits, new_runner = _load_model(settings, card, folder, progress, ranks)
+    new_worker = partial(LeadingWorker, ranks) if ranks and ranks.rank == 0 else Worker
 
     def assemble(drafting: Drafting | None) -> tuple[Worker, int, DraftPolicy | None]:
         drafter, policy = drafting or (None, None)
         runner = new_runner(with_drafts(limits, policy, card), footprint=drafter and drafter.footprint)
-        worker = Worker(runner, Sampler(runner, card.markers, vocab.pieces), grammars, drafter)
+        worker = new_worker(runner, Sampler(runner, card.markers, vocab.pieces), grammars, drafter)
         return worker, memory.cache_blocks(runner, settings), policy
 
     try:
@@ -167,10 +194,10 @@ def _load_worker(
 
 
 def _load_model(
-    settings: Settings, card: ModelCard, folder: Path, progress: Progress
+    settings: Settings, card: ModelCard, folder: Path, progress: Progress, ranks: Ranks | None = None
 ) -> tuple[Decoder | HfDefinition, Model, Limits, Callable[..., Runner]]:
     """The last takes the limits and the footprint that drafts make, and gives the runner."""
-    plan = _plan(settings, card, folder)
+    plan = _plan(settings, card, folder, ranks)
     model, device, dtype, limits = plan.model, plan.device, plan.dtype, plan.limits
     memory.check_weights_fit(memory.weight_bytes(model, dtype, device), device, settings)
     if isinstance(model, HfDefinition):
@@ -197,7 +224,7 @@ def _load_model(
     return model, model, limits, new_runner
 
 
-def _plan(settings: Settings, card: ModelCard, folder: Path) -> memory.Plan:
+def _plan(settings: Settings, card: ModelCard, folder: Path, ranks: Ranks | None = None) -> memory.Plan:
     device = choose_device(settings.device)
     if device.type == "cpu":
         prepare_cpu_kernels()
@@ -206,6 +233,8 @@ def _plan(settings: Settings, card: ModelCard, folder: Path) -> memory.Plan:
             f"A GPU needs Triton 3.6 or later: {TRITON_ERROR}. Install it, or pass --device cpu."
         )
     model = choose_definition(settings, folder, card.max_model_len)
+    if ranks and isinstance(model, Decoder):
+        model.split_among(ranks)
     dtype, limits = _choose_dtype(settings.dtype, model, device), _choose_limits(settings, card, device)
     cache_dtype = _choose_cache_dtype(settings.kv_cache_dtype, model, dtype, device)
     return memory.Plan(model, device, dtype, cache_dtype, limits, _outline(model, card, dtype))
@@ -277,6 +306,8 @@ def _exercise_options(engine: Engine, card: ModelCard) -> None:
     engine.add(job, attempt=0)
     while engine.busy:
         engine.step()
-    logits = engine.worker.runner.logits
+
+
+def _compile_mask(logits: torch.Tensor, card: ModelCard) -> None:
     masks = logits.new_zeros(1, -(-card.vocab_size // 32), dtype=torch.int32)
     mask_tokens(logits, masks.new_zeros(1), masks)

@@ -21,6 +21,7 @@ from tokenbus.stages.model.files import for_transformers
 logger = logging.getLogger(__name__)
 
 HEAD = "lm_head.weight"
+ALL = slice(None)
 _MOST_MAPPED = 64 * 2**20
 """An open file keeps what was read from it in memory, but opening one of thousands of tensors takes 10 ms."""
 
@@ -29,29 +30,32 @@ class Weights(Protocol):
     device: torch.device
     dtype: torch.dtype
 
-    def get(self, name: str, *shape: int) -> torch.Tensor: ...
+    def get(self, name: str, *shape: int, rows: slice = ALL) -> torch.Tensor:
+        """`shape` is that of the whole tensor, of which only `rows` are read."""
 
     def has(self, name: str) -> bool:
         """Whether a file holds this tensor."""
 
-    def stored(self, name: str, *shape: int) -> torch.Tensor:
-        """As `get`, but in the type that the file has."""
+    def stored(self, name: str, *shape: int, at: tuple[slice, ...] = ()) -> torch.Tensor:
+        """As `get`, but in the type that the file has, and with a slice for any of its dimensions."""
 
     def shape_of(self, name: str) -> tuple[int, ...]:
         """Of a tensor that a file must hold."""
 
 
-def read_tables(weights: Weights, name: str, *shape: int, tied: bool) -> tuple[torch.Tensor, torch.Tensor]:
-    """The embeddings of that name, and the head.
+def read_tables(
+    weights: Weights, name: str, *shape: int, tied: bool, rows: slice = ALL
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The embeddings of that name, and these `rows` of the head.
 
     As in transformers, tied ones may be stored under either name. If both are stored and differ, each is
     kept: training can part them, and leave the config as it was.
     """
     if tied and not (weights.has(name) and weights.has(HEAD)):
         table = weights.get(HEAD if weights.has(HEAD) else name, *shape)
-        return table, table
-    embedding, head = weights.get(name, *shape), weights.get(HEAD, *shape)
-    return embedding, embedding if tied and torch.equal(embedding, head) else head
+        return table, table[rows]
+    embedding, head = weights.get(name, *shape), weights.get(HEAD, *shape, rows=rows)
+    return embedding, embedding[rows] if tied and torch.equal(embedding[rows], head) else head
 
 
 class CheckpointWeights:
@@ -70,20 +74,20 @@ class CheckpointWeights:
             except (OSError, SafetensorError) as error:
                 raise StartupError(f"Cannot read {path} ({error}). Download the model again.") from error
 
-    def get(self, name: str, *shape: int) -> torch.Tensor:
+    def get(self, name: str, *shape: int, rows: slice = ALL) -> torch.Tensor:
         tensor = self._mapped(name, shape)
         if tensor.is_floating_point() and tensor.itemsize == 1:
             raise StartupError(
                 f"{name} is {tensor.dtype}, and only matrices may be, with their scales and a "
                 "quantization_config. Choose another checkpoint."
             )
-        return tensor.to(self.device, self.dtype, copy=True)
+        return tensor[rows].to(self.device, self.dtype, copy=True)
 
     def has(self, name: str) -> bool:
         return name in self._paths
 
-    def stored(self, name: str, *shape: int) -> torch.Tensor:
-        return self._mapped(name, shape).to(self.device, copy=True)
+    def stored(self, name: str, *shape: int, at: tuple[slice, ...] = ()) -> torch.Tensor:
+        return self._mapped(name, shape)[at].to(self.device, copy=True)
 
     def shape_of(self, name: str) -> tuple[int, ...]:
         return tuple(self._file_with(name).get_slice(name).get_shape())
@@ -115,7 +119,7 @@ class DummyWeights:
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device, self.dtype = device, dtype
 
-    def get(self, name: str, *shape: int) -> torch.Tensor:
+    def get(self, name: str, *shape: int, rows: slice = ALL) -> torch.Tensor:
         generator = torch.Generator(self.device).manual_seed(zlib.crc32(name.encode()))
         values = torch.randn(shape, generator=generator, device=self.device)
         if name.endswith("A_log"):  # from heads that forget at once to heads that hardly do
@@ -126,7 +130,7 @@ class DummyWeights:
             values = values * 0.1 + ("norm" in name or ("router" in name and name.endswith("scale")))
         else:
             values *= (2 if "embed_tokens" in name or "lm_head" in name else 1) * shape[1] ** -0.5
-        return values.to(self.dtype)
+        return values[rows].to(self.dtype, copy=rows != ALL)
 
     def has(self, name: str) -> bool:
         return False
@@ -134,7 +138,8 @@ class DummyWeights:
     def shape_of(self, name: str) -> tuple[int, ...]:
         raise KeyError(name)
 
-    stored = get
+    def stored(self, name: str, *shape: int, at: tuple[slice, ...] = ()) -> torch.Tensor:
+        return self.get(name, *shape)[at]
 
 
 def open_weights(settings: Settings, folder: Path, device: torch.device, dtype: torch.dtype) -> Weights:

@@ -13,6 +13,8 @@ from tokenbus.stages.executor.kv_cache.specs import CacheSpec
 from tokenbus.stages.executor.layers.linear import Linear
 from tokenbus.stages.executor.layers.norm import read_norm, widened
 from tokenbus.stages.executor.layers.quantization import WeightLoader
+from tokenbus.stages.executor.parallel.sharding import Sharding, Shares
+from tokenbus.stages.executor.weights import ALL
 
 ROPE_TYPES = ("default", "linear", "llama3", "yarn", "dynamic")
 """The others change their frequencies as a sequence grows, which would void its cached keys."""
@@ -81,6 +83,21 @@ class Attention:
         self._value_norm, self._scaled, self._has_sinks = value_norm, scaled, sinks
         self._head_norm: HeadNorm | None = None
         self._sinks: torch.Tensor | None = None
+        self._own_heads = ALL
+        self._shares: Shares | None = None
+
+    def shard(self, sharding: Sharding) -> None:
+        """Attend with this rank's heads, and cache only their keys and values."""
+        spec = self.cache_spec
+        self.out.shard(sharding)
+        if (groups := sharding.head_groups(spec.kv_heads, spec.head_size)) == 1:
+            self.qkv.shard(sharding)
+            return
+        self.qkv.narrow(sharding.of_heads(list(self.qkv.outputs.values()), groups))
+        self.cache_spec = spec._replace(kv_heads=spec.kv_heads // groups)
+        self._heads_width //= groups
+        [self._own_heads] = sharding.of_heads([self.out.inputs // spec.head_size], groups).own
+        self._shares = sharding.of_heads([self.out.inputs], groups)
 
     def load(self, loader: WeightLoader, prefix: str) -> None:
         self.qkv.load(loader, prefix)
@@ -96,7 +113,7 @@ class Attention:
             self._head_norm = HeadNorm(query, key, self._eps, self._value_norm)
         if self._has_sinks:
             heads = self.out.inputs // self.cache_spec.head_size
-            self._sinks = loader.weights.get(f"{prefix}.self_attn.sinks", heads)
+            self._sinks = loader.weights.get(f"{prefix}.self_attn.sinks", heads, rows=self._own_heads)
 
     def add_to(
         self, residual: torch.Tensor, x: torch.Tensor, cache: KVCache, layout: Layout, angles: torch.Tensor
@@ -109,7 +126,7 @@ class Attention:
         heads = attention(qkv, cache, layout, self.cache_spec.window, self._sinks)
         if self._gated and projected is not None:
             gate_heads(heads, projected, self.cache_spec.head_size)
-        return heads
+        return self._shares.gather(heads) if self._shares else heads
 
     def store(
         self, x: torch.Tensor, cache: KVCache, layout: Layout, angles: torch.Tensor

@@ -14,6 +14,7 @@ from tokenbus.kernels.layout import Layout
 from tokenbus.stages.executor.kv_cache.specs import StateSpec
 from tokenbus.stages.executor.layers.linear import Linear
 from tokenbus.stages.executor.layers.quantization import DenseWeight, WeightLoader
+from tokenbus.stages.executor.parallel.sharding import Sharding
 
 GATE_PROJECTIONS = ("in_proj_b", "in_proj_a")
 """They are tiny, and an error in a decay compounds, so FP8 checkpoints leave them alone."""
@@ -51,6 +52,11 @@ class GatedDeltaNet:
         self.parameters = self.qkvz.parameters + self.gates.parameters + self.out.parameters
         self.activations = 2 * self.qkvz.width
         self._eps = config.rms_norm_eps
+
+    def shard(self, sharding: Sharding) -> None:
+        """Every rank keeps the whole state. The gates stay whole too, for `NarrowWeight` and its bits."""
+        self.qkvz.shard(sharding)
+        self.out.shard(sharding)
 
     def load(self, loader: WeightLoader, prefix: str) -> None:
         weights, spec = loader.weights, self.cache_spec

@@ -19,6 +19,7 @@ from tokenbus.kernels.layout import LatentCache, Layout
 from tokenbus.stages.executor.kv_cache.specs import CacheSpec
 from tokenbus.stages.executor.layers.linear import Linear
 from tokenbus.stages.executor.layers.quantization import WeightLoader
+from tokenbus.stages.executor.parallel.sharding import Sharding
 
 INDEX_PROJECTIONS = ("self_attn.indexer.wk", "self_attn.indexer.weights_proj")
 """One product, whose second part checkpoints keep in 16 bits. `--quantization fp8` leaves both alone."""
@@ -39,6 +40,9 @@ class LatentUp(Linear):
     def __init__(self, rank: int, heads: int, key_size: int, value_size: int) -> None:
         super().__init__(rank, {"self_attn.kv_b_proj": heads * (key_size + value_size)})
         self.heads, self.key_size, self.value_size = heads, key_size, value_size
+
+    def shard(self, sharding: Sharding) -> None:
+        """Every rank attends with all heads, since they share one cache."""
 
     def load(self, loader: WeightLoader, prefix: str) -> None:
         """In the model's type, however it is stored."""

@@ -5,8 +5,10 @@ from dataclasses import dataclass, field
 import torch
 
 from tokenbus.kernels.gemm.matmul import Epilogue
-from tokenbus.stages.executor.layers.quantization import Weight, WeightLoader
+from tokenbus.stages.executor.layers.quantization import ShardedWeight, Weight, WeightLoader
+from tokenbus.stages.executor.parallel.sharding import Sharding, Shares
 from tokenbus.stages.executor.quantized.parts import interleave
+from tokenbus.stages.executor.weights import ALL
 
 
 @dataclass
@@ -24,6 +26,9 @@ class Linear:
 
     def __post_init__(self) -> None:
         self.width = sum(self.outputs.values())
+        self._rows = [ALL] * len(self.outputs)
+        """Those of each projection that this rank has."""
+        self._shares: Shares | None = None
 
     @property
     def modules(self) -> list[str]:
@@ -31,7 +36,21 @@ class Linear:
 
     @property
     def parameters(self) -> int:
-        return self.inputs * self.width
+        """Those that this rank has."""
+        sizes = zip(self.outputs.values(), self._rows, strict=True)
+        return self.inputs * sum(len(range(size)[rows]) for size, rows in sizes)
+
+    def shard(self, sharding: Sharding) -> None:
+        """Have only this rank's rows, and get the rest of each product from the other ranks."""
+        widths = list(self.outputs.values())
+        # Gate and up make one result.
+        self._shares = sharding.of_columns(widths[:1] if self.interleaved else widths)
+        if self._shares:
+            self._rows = self._shares.own * (len(widths) if self.interleaved else 1)
+
+    def narrow(self, shares: Shares) -> None:
+        """Have only this rank's rows, and give only their product."""
+        self._rows, self.width = shares.own, shares.width
 
     def columns(self, part: int) -> slice:
         """Where one projection's outputs are."""
@@ -45,8 +64,10 @@ class Linear:
     def load(self, loader: WeightLoader, prefix: str) -> None:
         modules = {f"{prefix}.{name}": size for name, size in self.outputs.items()}
         join = interleave if self.interleaved else torch.cat
-        self.weight = loader.read(modules, self.inputs, join).packed()
-        biases = [loader.weights.get(f"{name}.bias", size) for name, size in modules.items() if self.has_bias]
+        weight = loader.read(modules, self.inputs, join, self._rows).packed()
+        self.weight = ShardedWeight(weight, self._shares) if self._shares else weight
+        biased = zip(modules.items(), self._rows, strict=True) if self.has_bias else ()
+        biases = [loader.weights.get(f"{name}.bias", size, rows=rows) for (name, size), rows in biased]
         self.bias = join(biases) if biases else None
 
     def multiply(self, x: torch.Tensor, out: torch.Tensor, end: Epilogue) -> torch.Tensor:

@@ -8,6 +8,9 @@ from tokenbus.kernels.gemm.matmul import Epilogue, matmul
 from tokenbus.kernels.moe.routing import Routes, SigmoidRule, combine, group, route, route_by_sigmoid
 from tokenbus.stages.executor.layers.linear import GatedMlp, Linear
 from tokenbus.stages.executor.layers.quantization import WeightLoader
+from tokenbus.stages.executor.parallel.ranks import Ranks
+from tokenbus.stages.executor.parallel.sharding import Sharding
+from tokenbus.stages.executor.weights import ALL
 
 
 class SharedExpert:
@@ -104,7 +107,6 @@ class Experts:
         self.routed_parameters = 3 * count * hidden * width
         self.modules = [f"{module}.0.{kind}_proj" for kind in ("gate", "up", "down")]
         """The first expert's projections, within the layer."""
-        self.parameters = self.routed_parameters + (shared.parameters if shared else 0)
         # What each chosen expert makes of a row, and 4 bytes an expert for its logit and for its group.
         self.activations = top_k * (width + hidden) + 4 * count + (shared.width + hidden if shared else 0)
         self._module, self._activation, self._has_bias, self._transposed = (
@@ -113,6 +115,19 @@ class Experts:
             bias,
             transposed,
         )
+        self._own = ALL
+        self._ranks: Ranks | None = None
+
+    @property
+    def parameters(self) -> int:
+        return self.routed_parameters + (self.shared.parameters if self.shared else 0)
+
+    def shard(self, sharding: Sharding) -> None:
+        """Have only some of the experts, each of them whole."""
+        sharding.apply(self)
+        if own := sharding.of_experts(self.count):
+            self._own, self._ranks = own, sharding.ranks
+            self.routed_parameters = 3 * (own.stop - own.start) * self.hidden * self.width
 
     def load(self, loader: WeightLoader, prefix: str) -> None:
         if self.shared:
@@ -120,18 +135,29 @@ class Experts:
         self.router.load(loader, prefix)
         weights, module = loader.weights, f"{prefix}.{self._module}"
         self.gate_up, self.down = loader.read_experts(
-            module, self.count, self.hidden, self.width, transposed=self._transposed
+            module, self.count, self.hidden, self.width, transposed=self._transposed, own=self._own
         )
         self._gate_up_bias, self._down_bias = (
-            weights.get(f"{module}.{name}_proj_bias", self.count, size).flatten() if self._has_bias else None
+            weights.get(f"{module}.{name}_proj_bias", self.count, size, rows=self._own).flatten()
+            if self._has_bias
+            else None
             for name, size in (("gate_up", 2 * self.width), ("down", self.hidden))
         )
-        self.counts = torch.zeros(self.count, dtype=torch.int32, device=weights.device)
+        self.counts = torch.zeros(len(range(self.count)[self._own]), dtype=torch.int32, device=weights.device)
         """How many rows each expert had in the last step. It outlives the graph, for benchmarks to read."""
 
     def outputs(self, x: torch.Tensor, routes: Routes) -> torch.Tensor:
         """A row for each pair, for `combine`."""
-        groups = group(routes.experts, self.counts)
+        if self._ranks is None:
+            return self._run(x, routes.experts)
+        experts = routes.experts - self._own.start
+        foreign = (experts < 0) | (experts >= len(self.counts))
+        outputs = self._run(x, experts.masked_fill_(foreign, -1)).masked_fill_(foreign.view(-1, 1), 0)
+        self._ranks.all_reduce(outputs)  # One rank has each row, and `combine` adds them in routing order.
+        return outputs
+
+    def _run(self, x: torch.Tensor, experts: torch.Tensor) -> torch.Tensor:
+        groups = group(experts, self.counts)
         inner = self.gate_up.multiply_groups(x, groups, self._activation, self._gate_up_bias)
         return self.down.multiply_groups(inner, groups, Epilogue.STORE, self._down_bias)
 

@@ -1,7 +1,7 @@
 """The forms in which a device keeps a matrix, a class for each, and the loader that chooses among them."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol
 
@@ -21,11 +21,12 @@ from tokenbus.kernels.moe.grouped_matmul import expert_by_expert, grouped_matmul
 from tokenbus.kernels.moe.reorder import reorder_inputs
 from tokenbus.kernels.moe.routing import Groups
 from tokenbus.kernels.norm import rms_norm
+from tokenbus.stages.executor.parallel.sharding import Shares
 from tokenbus.stages.executor.quantized.config import Quantization
 from tokenbus.stages.executor.quantized.formats import Float8, Format, Int4
 from tokenbus.stages.executor.quantized.parts import Join, Nibbles, Part, Scaled, fuse, interleave, widen
 from tokenbus.stages.executor.quantized.source import QuantizedWeights
-from tokenbus.stages.executor.weights import Weights
+from tokenbus.stages.executor.weights import ALL, Weights
 
 
 class Weight(Protocol):
@@ -147,6 +148,31 @@ class CpuInt4Weight:
         return expert_by_expert(x, lambda expert: self.experts[expert].multiply, columns, groups, end, bias)
 
 
+@dataclass(frozen=True)
+class ShardedWeight:
+    """One rank's rows of a matrix, in any format. The product is the whole matrix's, on every rank."""
+
+    own: Weight
+    shares: Shares
+
+    def packed(self) -> Weight:
+        return ShardedWeight(self.own.packed(), self.shares)
+
+    def multiply(self, x: torch.Tensor, out: torch.Tensor, bias: torch.Tensor | None, end: Epilogue) -> None:
+        """`bias` is that of the rank's own rows."""
+        product = out.new_empty(len(out), self.shares.width)
+        if end is Epilogue.ADD:
+            [columns] = self.shares.own
+            product.copy_(out[:, columns])
+        self.own.multiply(x, product, bias, end)
+        self.shares.gather(product, out)
+
+    def multiply_groups(
+        self, x: torch.Tensor, groups: Groups, end: Epilogue, bias: torch.Tensor | None = None
+    ) -> torch.Tensor:
+        raise TypeError("A rank has whole experts.")
+
+
 def keeps_quantized(device: torch.device) -> bool:
     """A CPU would spend longer widening weights than multiplying by them, so it does that once.
 
@@ -197,53 +223,54 @@ class WeightLoader:
         """The RMS norm to put before projections. It also rounds to FP8, if they will want that."""
         return norm_and_round if self._rounds and width % BLOCK == 0 else rms_norm
 
-    def read(self, outputs: dict[str, int], inputs: int, join: Join) -> Weight:
-        """`outputs` has each module's name and width."""
-        parts = [self._module(module, size, inputs) for module, size in outputs.items()]
+    def read(self, outputs: dict[str, int], inputs: int, join: Join, rows: Sequence[slice]) -> Weight:
+        """`outputs` has each module's name and width, and `rows` those to read of each."""
+        modules = zip(outputs.items(), rows, strict=True)
+        parts = [self._module(module, size, inputs, own) for (module, size), own in modules]
         return self._finish(self._fuse(parts, join))
 
     def read_experts(
-        self, prefix: str, count: int, hidden: int, wide: int, *, transposed: bool = False
+        self, prefix: str, count: int, hidden: int, wide: int, *, transposed: bool = False, own: slice = ALL
     ) -> tuple[Weight, Weight]:
         """Gate and up, interleaved, and down: each with one expert's rows after another's.
 
         `transposed` is gpt-oss's form: a stack of [inputs, outputs], with gate and up interleaved already.
+        Only the experts in `own` are read.
         """
         if transposed:
-            gate_up = self._transposed_experts(f"{prefix}.gate_up_proj", count, 2 * wide, hidden)
-            return gate_up, self._transposed_experts(f"{prefix}.down_proj", count, hidden, wide)
+            gate_up = self._transposed_experts(f"{prefix}.gate_up_proj", count, 2 * wide, hidden, own)
+            return gate_up, self._transposed_experts(f"{prefix}.down_proj", count, hidden, wide, own)
         stacked = self.weights.has(f"{prefix}.gate_up_proj")
+        experts = range(count)[own]
 
         def gather(name: str, kinds: list[str], rows: int, inputs: int) -> Weight:
-            stack = self.weights.part(name, count, len(kinds) * rows, inputs) if stacked else None
+            stack = self.weights.part(name, count, len(kinds) * rows, inputs, rows=own) if stacked else None
 
             def part(expert: int, index: int) -> Part:
                 if stack is None:
                     return self._module(f"{prefix}.{expert}.{kinds[index]}", rows, inputs)
-                at = expert, slice(index * rows, (index + 1) * rows)
+                at = expert - experts.start, slice(index * rows, (index + 1) * rows)
                 if isinstance(stack, torch.Tensor):
                     return self.weights.rounded(stack[at], name)
                 assert isinstance(stack, Scaled)
                 return Scaled(stack.codes[at], stack.scales[at])
 
             halves = range(len(kinds))
-            return self._stack(
-                [self._fuse([part(one, i) for i in halves], interleave) for one in range(count)]
-            )
+            return self._stack([self._fuse([part(one, i) for i in halves], interleave) for one in experts])
 
         gate_up = gather(f"{prefix}.gate_up_proj", ["gate_proj", "up_proj"], wide, hidden)
         return gate_up, gather(f"{prefix}.down_proj", ["down_proj"], hidden, wide)
 
-    def _transposed_experts(self, name: str, count: int, rows: int, inputs: int) -> Weight:
+    def _transposed_experts(self, name: str, count: int, rows: int, inputs: int, own: slice) -> Weight:
         weights = self.weights
         if weights.is_quantized(name):  # MXFP4, which is not transposed
-            return self._finish(weights.part(name, count, rows, inputs), count)
-        stack = weights.get(name, count, inputs, rows)
+            return self._finish(weights.part(name, count, rows, inputs, rows=own), len(range(count)[own]))
+        stack = weights.get(name, count, inputs, rows, rows=own)
         return self._stack([weights.rounded(one.T.contiguous(), name) for one in stack])
 
-    def _module(self, module: str, rows: int, inputs: int) -> Part:
+    def _module(self, module: str, rows: int, inputs: int, own: slice = ALL) -> Part:
         name = f"{module}.weight"
-        return self.weights.rounded(self.weights.part(name, rows, inputs), name)
+        return self.weights.rounded(self.weights.part(name, rows, inputs, rows=own), name)
 
     def _fuse(self, parts: list[Part], join: Join) -> Part:
         return fuse(parts, join, self.weights.dtype)

@@ -21,11 +21,13 @@ from tokenbus.stages.executor.layers.latent import LatentAttention
 from tokenbus.stages.executor.layers.linear import GatedMlp, Linear
 from tokenbus.stages.executor.layers.moe import Experts
 from tokenbus.stages.executor.layers.norm import read_norm
-from tokenbus.stages.executor.layers.quantization import DenseWeight, WeightLoader
+from tokenbus.stages.executor.layers.quantization import DenseWeight, ShardedWeight, WeightLoader
 from tokenbus.stages.executor.models.model import Shape
 from tokenbus.stages.executor.models.mtp import MtpHead
+from tokenbus.stages.executor.parallel.ranks import Ranks
+from tokenbus.stages.executor.parallel.sharding import Sharding, Shares
 from tokenbus.stages.executor.quantized.config import Quantization
-from tokenbus.stages.executor.weights import Weights, read_tables
+from tokenbus.stages.executor.weights import ALL, Weights, read_tables
 
 _PACKING_THREADS = 3
 """A CPU packs each weight on one core. Every thread holds a layer unpacked, so they are few."""
@@ -88,6 +90,8 @@ class Decoder:
     """If the family has one. It is loaded only for drafts."""
     other_parameters = 0
     """Those outside the layers, besides the embeddings and the head. They are counted as unquantized."""
+    head_shares: Shares | None = None
+    """Which of the LM head's rows each rank has. All have the whole embeddings."""
 
     def __init__(self, config: Any, layers: list[DecoderLayer], storage: Storage) -> None:
         self.layers, self.storage, self.stored_dtype = layers, storage, storage.dtype
@@ -117,13 +121,22 @@ class Decoder:
         inputs = (part.inputs for part in parts if isinstance(part, Linear))
         return not any(width % 8 for width in (*widths, *inputs))
 
+    def split_among(self, ranks: Ranks) -> None:
+        """Keep only this rank's share. Call it before `load`. `shape` stays the whole model's."""
+        sharding = Sharding(ranks, self.storage.quantization)
+        for owner in (self, *self.layers):
+            sharding.apply(owner)
+        self.cache_specs = [layer.attention.cache_spec for layer in self.layers[: len(self.cache_specs)]]
+        self.head_shares = sharding.of_columns([self.shape.vocab_size])
+
     def load(self, weights: Weights, max_len: int, progress: Callable[[str], None]) -> None:
         self.device, self.dtype = weights.device, weights.dtype
         self.logits_dtype = torch.promote_types(self.dtype, torch.float32)
         loader, prefix = WeightLoader(weights, self.storage.quantization), self.storage.prefix_in(weights)
         table = (self.shape.vocab_size, self.shape.hidden_size)
+        [rows] = self.head_shares.own if self.head_shares else [ALL]
         self._embedding, head = read_tables(
-            loader.weights, f"{prefix}.embed_tokens.weight", *table, tied=self.storage.tied
+            loader.weights, f"{prefix}.embed_tokens.weight", *table, tied=self.storage.tied, rows=rows
         )
         self._norm = read_norm(
             weights, f"{prefix}.norm", self.shape.hidden_size, zero_centered=self.layers[-1].zero_centered
@@ -143,7 +156,7 @@ class Decoder:
                 load_layer, range(len(self.layers))
             ):
                 progress(f"loading layer {index + 1} of {len(self.layers)}")
-        self._head = packed.result()
+        self._head = ShardedWeight(packed.result(), self.head_shares) if self.head_shares else packed.result()
 
     def outline(self, dtype: torch.dtype) -> "Decoder":
         """A copy that has the model's sizes, on the meta device."""

@@ -12,6 +12,7 @@ from torch.nn import functional
 
 from tokenbus.kernels.layout import Layout
 from tokenbus.kernels.norm import rms_norm
+from tokenbus.stages.executor.kv_cache.specs import CacheSpec, StateSpec
 from tokenbus.stages.executor.layers.norm import read_norm
 from tokenbus.stages.executor.layers.quantization import WeightLoader
 from tokenbus.stages.executor.weights import Weights
@@ -32,8 +33,12 @@ class MtpModules(NamedTuple):
 
 class MtpHead:
     def __init__(self, config: Any, layer: "DecoderLayer", modules: MtpModules) -> None:
-        self.layer, self.cache_spec = layer, layer.attention.cache_spec
+        self.layer = layer
         self.modules, self._hidden, self._eps = modules, config.hidden_size, config.rms_norm_eps
+
+    @property
+    def cache_spec(self) -> CacheSpec | StateSpec:
+        return self.layer.attention.cache_spec
 
     def is_in(self, weights: Weights) -> bool:
         return weights.has(f"{self.modules.projection}.weight")

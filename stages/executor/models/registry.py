@@ -75,6 +75,7 @@ def choose_definition(settings: Settings, folder: Path, max_len: int) -> Decoder
         raise StartupError(f"{definition.name} takes images only on our own decoder. Leave out --model-impl.")
     for flag, given in [
         ("--enable-lora", settings.enable_lora),
+        ("--tensor-parallel-size", settings.tensor_parallel_size > 1),
         ("--quantization", settings.quantization != "auto"),
         ("--kv-cache-dtype", settings.kv_cache_dtype != "auto"),
     ]:

@@ -1,6 +1,6 @@
 """Choosing a device, and moving data to and from it without ever waiting for it.
 
-Several executors on one machine get a GPU each or, on the CPU, a part of the cores.
+Several executors or ranks on one machine get a GPU each or, on the CPU, a part of the cores.
 """
 
 import os
@@ -39,8 +39,8 @@ def device_of_replica(device: str, index: int, count: int, gpus: int) -> str:
     start = int(first or 0)
     if start + count > gpus:
         raise StartupError(
-            f"--replicas executor={count} needs {count} GPUs from cuda:{start} on, and torch sees {gpus} "
-            "in all. Give fewer replicas, or --device cpu."
+            f"The executors and their ranks need {count} GPUs from cuda:{start} on, and torch sees {gpus} "
+            "in all. Give fewer --replicas, a lower --tensor-parallel-size, or --device cpu."
         )
     return f"cuda:{start + index}"
 

@@ -42,8 +42,9 @@ def check_fit(
     if ways := _Search(settings, plan, replan, draft_model).suggestions():
         advice = f"It would fit with {', or with '.join(map(_spell, ways))}."
     else:
-        smaller = "smaller or more quantized" if plan.device.type == "cuda" else "smaller"
-        advice = f"No flags would make it fit. Choose a {smaller} model, or free some memory."
+        advice = "No flags would make it fit. Choose a smaller model, or free some memory."
+        if plan.device.type == "cuda":
+            advice = "Choose a smaller or more quantized model, or use more GPUs with --tensor-parallel-size."
     raise StartupError(
         f"Too little memory: the weights need {gib(needs.weights)}{rest if needs.cache else ''}, "
         f"and {plan.device} has {gib(available)} to use. {advice}"

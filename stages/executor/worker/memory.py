@@ -82,7 +82,8 @@ def weight_bytes(model: Decoder | HfDefinition, dtype: torch.dtype, device: torc
     layers = (
         _layer_bytes(model, one, f"{prefix}.layers.{i}", dtype, device) for i, one in enumerate(model.layers)
     )
-    tables = (table + model.other_parameters) * dtype.itemsize + (0 if is_shared else table * head)
+    own_head = model.head_shares.width * model.shape.hidden_size if model.head_shares else table
+    tables = (table + model.other_parameters) * dtype.itemsize + (0 if is_shared else own_head * head)
     return int(tables) + sum(layers)
 
 
@@ -221,9 +222,13 @@ def _step_bytes(runner: Runner, settings: Settings, device: torch.device) -> int
     row = (shape.hidden_size + shape.activations + heads) * model.dtype.itemsize
     if isinstance(model, Decoder) and model.storage.quantization:  # copies in FP8, or in act-order
         row += shape.hidden_size + shape.activations
+    if settings.tensor_parallel_size > 1:  # what the ranks exchange, before it is put in order
+        row += 2 * (shape.hidden_size + shape.activations) * model.dtype.itemsize
     if settings.enable_lora:  # gate and up in float32, and rows of the adapters' rank
         row += (2 * shape.activations + 16 * settings.max_lora_rank) * 4
     logits = (limits.sample_rows + 2 * PROMPT_ROWS_AT_ONCE) * shape.vocab_size * 4
+    if settings.tensor_parallel_size > 1:
+        logits *= 3
     # Twice, since captured work and eager work draw on different pools.
     return 2 * limits.step_tokens * row + logits + (_GPU_RESERVE if device.type == "cuda" else 0)
 

@@ -86,13 +86,16 @@ class Worker:
         self.sampler.admit(admitted)
         for slot, position in plan.close_thinking:
             self.sampler.close_thinking(self._slots[slot], position)
-        result = self.wait()
+        result = self._read()
         if forward:
             self._in_flight = self._sample(forward)
         return result
 
     def wait(self) -> StepResult | None:
         """The result of the step in flight, if there is one."""
+        return self._read()
+
+    def _read(self) -> StepResult | None:
         step, self._in_flight = self._in_flight, None
         if step is None:
             return None

@@ -60,7 +60,7 @@ def save_network(folder, model):
     return model
 
 
-def make_engine(folder, markers=None, max_model_len=256, eos=(), **settings):
+def make_engine(folder, markers=None, max_model_len=256, eos=(), ranks=None, **settings):
     vocab = Vocab.load(folder)
     card = ModelCard(
         name="tiny",
@@ -74,7 +74,13 @@ def make_engine(folder, markers=None, max_model_len=256, eos=(), **settings):
     defaults = {"dtype": EXACT_DTYPE, "block_size": 16, "max_num_seqs": 8, "max_num_batched_tokens": 256}
     defaults |= {"device": DEVICE, "num_gpu_blocks_override": max(256, max_model_len // 4)}
     return load_engine(
-        Settings(**defaults | settings), card, folder, vocab, name="test", progress=lambda _: None
+        Settings(**defaults | settings),
+        card,
+        folder,
+        vocab,
+        name="test",
+        progress=lambda _: None,
+        ranks=ranks,
     )
 
 

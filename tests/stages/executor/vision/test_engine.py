@@ -5,6 +5,7 @@ import pytest
 from msgspec.structs import replace
 
 from tests.stages.executor.harness import DEVICE, EXACT_DTYPE, Recorder, make_job, random_tokens, run
+from tests.stages.executor.parallel.threads import split_engine
 from tests.stages.tokenizer.models import Served
 from tests.support.images import TILE_TOKENS, Reference, chat_of, picture, save_tiny
 from tokenbus.infra.settings import Settings
@@ -28,11 +29,13 @@ def served(reference):
 
 @pytest.fixture
 def engine_with(served):
-    def build(context=512, **settings):
+    def build(context=512, ranks=None, **settings):
         sizes = {"block_size": 16, "max_num_seqs": 8, "num_gpu_blocks_override": 256}
         chosen = Settings(**{"device": DEVICE, "dtype": EXACT_DTYPE} | sizes | settings)
         card = replace(served.card, max_model_len=context)
-        return load_engine(chosen, card, served.folder, served.vocab, name="test", progress=lambda _: None)
+        return load_engine(
+            chosen, card, served.folder, served.vocab, name="test", progress=lambda _: None, ranks=ranks
+        )
 
     return build
 
@@ -75,6 +78,12 @@ def test_it_matches_transformers(engine_with, job_with, reference):
     else:  # bfloat16 may pick another token where two are close
         wanted = reference.logprobs(ASKED, result.tokens)[range(len(result.tokens)), result.tokens]
         np.testing.assert_allclose(logprobs_of(result), wanted, atol=0.25)
+
+
+def test_two_ranks_give_what_one_gives(engine_with, job_with):
+    [alone] = run(engine_with(), [job_with(*ASKED)])
+    with split_engine(engine_with, 2) as engine:
+        check_same(run(engine, [job_with(*ASKED)])[0], alone)
 
 
 @pytest.mark.parametrize("settings", [{"max_num_batched_tokens": 11}, {"speculative_ngram": 3}], ids=str)

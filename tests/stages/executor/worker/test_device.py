@@ -22,7 +22,7 @@ def test_each_executor_has_a_gpu_of_its_own(device, gpus, expected):
 
 @pytest.mark.parametrize(("device", "gpus"), [("auto", 1), ("cuda", 0), ("cuda:3", 4)])
 def test_too_few_gpus_are_refused(device, gpus):
-    with pytest.raises(StartupError, match="needs 2 GPUs"):
+    with pytest.raises(StartupError, match="need 2 GPUs"):
         device_of_replica(device, 0, 2, gpus)
 
 

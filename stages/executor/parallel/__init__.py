@@ -1,0 +1,1 @@
+"""Tensor parallelism: several processes, called ranks, that are one executor."""
