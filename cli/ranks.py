@@ -36,7 +36,7 @@ def _check_exposure(settings: Settings) -> None:
         is_local = is_loopback(str(socket.getaddrinfo(settings.master_addr, None)[0][4][0]))
     except (OSError, UnicodeError):  # Node 0's name may not exist yet.
         is_local = False
-    if not (is_local or settings.api_key or settings.allow_unauthenticated):
+    if not (is_local or settings.allow_unauthenticated):
         raise StartupError(
             f"With --master-addr {settings.master_addr} the ranks listen beyond loopback, and their ports "
             "take no key. Keep others off that network, and give --allow-unauthenticated."

@@ -54,9 +54,10 @@ def test_ranks_on_one_machine_listen_on_loopback_and_die_together(flags):
         wait_until(lambda: not is_running(second[1]), 10)
 
 
-def test_ranks_beyond_loopback_need_consent():
+@pytest.mark.parametrize("key", [None, "protects only the gateway"])
+def test_ranks_beyond_loopback_need_consent(key):
     with pytest.raises(StartupError, match="--allow-unauthenticated"):
-        Node(Settings(tensor_parallel_size=2, nnodes=2, master_addr="10.77.0.1"))
+        Node(Settings(tensor_parallel_size=2, nnodes=2, master_addr="10.77.0.1", api_key=key))
 
 
 def test_four_ranks_on_two_machines_survive_the_loss_of_one(flags, tmp_path):

@@ -22,6 +22,12 @@ SIZES = {"hidden_size": 128, "intermediate_size": 256, "head_dim": 32}
 FAMILIES = {"Qwen3": SIZES, "Qwen3Moe": SIZES | MOE | {"num_experts": 4, "moe_intermediate_size": 128}}
 
 
+@pytest.fixture(autouse=True)
+def in_a_scratch_folder(tmp_path, monkeypatch):
+    """GPTQModel writes its logs to the working directory."""
+    monkeypatch.chdir(tmp_path)
+
+
 def dequantized(folder, marker, widen):
     """The checkpoint's tensors, with `widen(module, its tensors)` for each module that has a `marker`."""
     tensors = load_file(folder / "model.safetensors")
