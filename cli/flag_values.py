@@ -55,7 +55,9 @@ class _Speculation(msgspec.Struct, forbid_unknown_fields=True):
     model: Text | None = None
     revision: Text | None = None
     num_speculative_tokens: Annotated[int, msgspec.Meta(ge=1, le=MAX_DRAFTS)] | None = None
-    # vLLM's commands for n-grams have these. Our lengths are fixed, and change no output either.
+    # vLLM's commands have these. They tune its drafts, and so change no output.
+    draft_tensor_parallel_size: Positive | None = None
+    max_model_len: Positive | None = None
     prompt_lookup_min: Positive | None = None
     prompt_lookup_max: Positive | None = None
 

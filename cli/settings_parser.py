@@ -224,6 +224,8 @@ def _parse(name: str, given: Any) -> Any:
     except msgspec.ValidationError as error:
         if get_origin(kind) is Literal:
             expected = "one of " + ", ".join(get_args(kind))
+            if name == "quantization":
+                expected += " (auto reads AWQ, GPTQ and the other formats from the checkpoint)"
         elif isinstance(value, str):
             expected = "some text"
         else:

@@ -128,7 +128,8 @@ async def _fit_to_disk(
     limits = [(one, one.scaled(scale) if one.automatic else one.limit) for one in everyone]
     await _apply(link, settings, limits)
     if scale < 1:
-        _tell_of_fit(limits[: len(own)], f"the disk of {folder}")
+        shared = ", beside the other models that have been served from it" if len(everyone) > len(own) else ""
+        _tell_of_fit(limits[: len(own)], f"the disk of {folder}{shared}")
 
 
 async def _fit_to_broker(link: Link, settings: Settings, defaults: list[api.StreamConfig]) -> None:

@@ -139,7 +139,11 @@ def load_engine(
     tokens = blocks * limits.block_size // len(runner.groups)
     engine = new_engine(prefix_caching=settings.enable_prefix_caching)
     states = f", less {engine.state_tokens:,} for each sequence's state" if engine.state_tokens else ""
-    progress(f"the KV cache holds {tokens:,} tokens{states} ({device}, {worker.settings()['dtype']})")
+    if worker.speculation:
+        method = settings.speculation.method if settings.speculation else "mtp"
+        progress(f"drafting up to {limits.drafts} tokens a step ({method})")
+    dtype = str(runner.cache_dtype).removeprefix("torch.")
+    progress(f"the KV cache holds {tokens:,} tokens{states} ({device}, {dtype})")
     return engine
 
 

@@ -74,6 +74,7 @@ def test_vllms_flags_for_what_is_done_anyway_are_accepted(parse):
             1,
         ),
         ("--speculative-config.method none", "none", None, 3),
+        ('--speculative-config {"model":"small","draft_tensor_parallel_size":1}', "draft_model", "small", 3),
         ("--speculative-ngram 4", "ngram", None, 4),
     ],
 )

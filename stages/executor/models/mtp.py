@@ -41,7 +41,8 @@ class MtpHead:
         return self.layer.attention.cache_spec
 
     def is_in(self, weights: Weights) -> bool:
-        return weights.has(f"{self.modules.projection}.weight")
+        """Even in part, so that `load` says what is missing."""
+        return any(weights.has(f"{module}.weight") for module in self.modules)
 
     def load(self, model: "Decoder", weights: Weights) -> None:
         modules, hidden = self.modules, self._hidden

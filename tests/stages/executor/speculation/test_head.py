@@ -104,7 +104,11 @@ def test_a_head_whose_projection_is_quantized_still_drafts(folder):
 
 @pytest.mark.parametrize(
     ("lost", "refusal", "warns"),
-    [("mtp.", "has no MTP head", False), ("mtp.norm", "lacks mtp.norm.weight", True)],
+    [
+        ("mtp.", "has no MTP head", False),
+        ("mtp.norm", "lacks mtp.norm.weight", True),
+        ("mtp.fc", "lacks mtp.fc.weight", True),
+    ],
 )
 def test_a_checkpoint_without_its_whole_head_is_served_unless_that_was_asked_for(
     lost, refusal, warns, folder, caplog
