@@ -12,6 +12,7 @@ import signal
 import sys
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import AbstractContextManager, AsyncExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
@@ -19,6 +20,8 @@ from tokenbus.cli.escape import escaped
 from tokenbus.cli.settings_parser import Target
 from tokenbus.infra.bus import Bus, BusError
 from tokenbus.infra.bus.catalog import attach, models_on
+from tokenbus.infra.bus.partitions import read_partitions
+from tokenbus.infra.bus.reads import fail_fast
 from tokenbus.infra.errors import StartupError
 from tokenbus.infra.process.broker import data_folder, running_broker_url
 from tokenbus.infra.process.offline_broker import reading
@@ -63,6 +66,7 @@ class Source:
         if name not in self._buses:
             self._buses[name] = await attach(self.settings, name)
             self._open.push_async_callback(self._buses[name].close)
+            await fail_fast(self._buses[name], partial(read_partitions, self._buses[name].link))
         return self._buses[name]
 
 

@@ -20,7 +20,7 @@ from tokenbus.cli.connect import Source, run_on
 from tokenbus.cli.display import without_image_bytes
 from tokenbus.cli.escape import escaped
 from tokenbus.cli.settings_parser import Target
-from tokenbus.infra.bus import PARTITIONS, TEXT, TOKENS, Bus, Membership, notices
+from tokenbus.infra.bus import TEXT, TOKENS, Bus, Membership, notices
 from tokenbus.infra.bus.identity import TENSORS, WEIGHTS, on_record
 from tokenbus.infra.bus.streams import MAX_AGE
 from tokenbus.infra.diagnostics.history import BOUNDARIES, Entry, History, Output, outputs, rows_of
@@ -28,7 +28,7 @@ from tokenbus.infra.diagnostics.history.compare import Check, differing
 from tokenbus.infra.errors import StartupError
 from tokenbus.infra.settings import MAX_PIXELS
 from tokenbus.infra.tasks import cancel
-from tokenbus.schemas.ids import new_request_id, partition_of, sample_id, sample_index_of
+from tokenbus.schemas.ids import new_request_id, sample_id, sample_index_of
 from tokenbus.schemas.model import ModelCard
 from tokenbus.schemas.params import INT32_MAX
 from tokenbus.schemas.records import Outcome, PromptRecord, RequestRecord, RouteLease
@@ -77,7 +77,7 @@ class Submission:
         record = RequestRecord(
             rid=rid,
             route=secrets.token_hex(8),
-            partition=partition_of(rid, PARTITIONS),
+            partition=bus.streams.partition_of(rid),
             num_prompts=like.num_prompts,
             n=like.n,
             seed=like.seed,

@@ -29,6 +29,7 @@ from tokenbus.cli.stage import CHECKPOINT, REPLICA
 from tokenbus.infra.bus import Bus
 from tokenbus.infra.bus.catalog import attach
 from tokenbus.infra.bus.identity import differences, has_unfinished_work
+from tokenbus.infra.bus.partitions import describe_partitions
 from tokenbus.infra.bus.state import change_adapters, pause_warning, read_pause, restore_named
 from tokenbus.infra.errors import StartupError
 from tokenbus.infra.process.broker import EmbeddedBroker, data_folder, running_broker_url
@@ -188,7 +189,7 @@ async def _check_old_work(settings: Settings, folder: Path) -> None:
     vocab = Vocab.load(folder)
     identity = describe_model(folder, vocab, load_card(settings, folder, vocab))
     fetch_weights(settings, folder)
-    identity |= describe_weights(settings, folder)
+    identity |= describe_weights(settings, folder) | describe_partitions(settings)
     async with aclosing(await Bus.connect(settings, "serve")) as bus:
         differing = await differences(bus, identity)
     if differing:

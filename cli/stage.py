@@ -19,6 +19,7 @@ from tokenbus.cli.ranks import Node, is_follower
 from tokenbus.cli.requirements import require_torch
 from tokenbus.infra.bus import Bus
 from tokenbus.infra.bus.identity import LORA, Identity, join
+from tokenbus.infra.bus.partitions import describe_partitions
 from tokenbus.infra.process.broker import data_folder, running_broker_url, wait_for_another_broker
 from tokenbus.infra.process.inspector_key import inspector_link, with_inspector_key
 from tokenbus.infra.process.lifecycle import SIGNALS, drain_on_signal, listeners, report
@@ -93,7 +94,7 @@ def _run_executor(settings: Settings) -> None:
     folder = _checkpoint(settings)
     vocab = Vocab.load(folder)
     card = load_card(settings, folder, vocab)
-    identity = describe_model(folder, vocab, card)
+    identity = describe_model(folder, vocab, card) | describe_partitions(settings)
     uvloop.run(_join(settings, identity))
     settings, node = _prepare_device(settings, card, folder)
     from tokenbus.stages.executor.loader import build_engine
@@ -161,7 +162,7 @@ async def _run_text_stage(stage: Stage, settings: Settings) -> None:
     folder = _checkpoint(settings)
     vocab = Vocab.load(folder)
     card = load_card(settings, folder, vocab)
-    identity = describe_model(folder, vocab, card)
+    identity = describe_model(folder, vocab, card) | describe_partitions(settings)
     await _join(settings, identity)
     worker: TokenizerWorker | OutputStageRunner
     if stage == "tokenizer":

@@ -21,6 +21,7 @@ ANY = "*"
 """In --allowed-origins and --allowed-hosts."""
 DEFAULT_MAX_IMAGES = 32
 EFFORT_BUDGETS = {"minimal": 128, "low": 1024, "medium": 4096, "high": 16384, "xhigh": -1, "max": -1}
+MAX_PARTITIONS = 64
 MIN_RETENTION_BYTES = 256 * 2**20
 SETTINGS_VARIABLE = "TOKENBUS_INTERNAL_SETTINGS"
 
@@ -213,6 +214,10 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     nats_ca: Annotated[Path | None, "Use TLS, and trust the certificates in this PEM file."] = None
     nats_cert: Annotated[Path | None, "A PEM client certificate for the broker."] = None
     nats_key: Annotated[Path | None, "Its key, unless that is in the same file."] = None
+    output_partitions: Annotated[
+        Annotated[int, Meta(ge=1, le=MAX_PARTITIONS)] | None,
+        "How many replicas of each output stage can share the work. A new broker starts with 4.",
+    ] = None
     nats_replicas: Annotated[
         Annotated[int, Meta(ge=1, le=5)] | None, "Keep each stream on this many nodes of a cluster."
     ] = None

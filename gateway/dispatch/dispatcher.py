@@ -188,7 +188,12 @@ class Dispatcher:
             return ReqState(records.for_tokenizing(request))
         kept = {} if view is None or lifetime == "plain" else to_builtins(view)
         grace, timeout = self.settings.resume_grace, self.settings.request_timeout
-        return ReqState(records.opened(request, lifetime, id_prefix, kept, grace=grace, timeout=timeout))
+        partition = self._bus.streams.partition_of(request.rid)
+        return ReqState(
+            records.opened(
+                request, lifetime, id_prefix, kept, partition=partition, grace=grace, timeout=timeout
+            )
+        )
 
     async def submit(
         self,

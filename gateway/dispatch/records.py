@@ -9,8 +9,6 @@ from msgspec.structs import replace
 from tokenbus.gateway.dispatch.state import ReqState, Sample
 from tokenbus.gateway.errors import invalid
 from tokenbus.gateway.limits import MAX_RESUMABLE_SAMPLES
-from tokenbus.infra.bus import PARTITIONS
-from tokenbus.schemas.ids import partition_of
 from tokenbus.schemas.pooling import AnyRequest
 from tokenbus.schemas.records import Lifetime, Outcome, RequestRecord
 from tokenbus.schemas.requests import TokenizeReqInput, TokenizerVerdict
@@ -24,6 +22,7 @@ def opened(
     id_prefix: str,
     view: dict[str, Any],
     *,
+    partition: int,
     grace: float,
     timeout: float,
 ) -> RequestRecord:
@@ -37,7 +36,7 @@ def opened(
     return RequestRecord(
         rid=request.rid,
         route=request.route,
-        partition=partition_of(request.rid, PARTITIONS),
+        partition=partition,
         num_prompts=len(request.prompts),
         n=request.n,
         seed=request.seed,

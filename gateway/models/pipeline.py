@@ -15,6 +15,7 @@ from tokenbus.gateway.multimodal import ImageLoader
 from tokenbus.gateway.observability.metrics import MetricsCollector, RequestMetrics
 from tokenbus.infra.bus import TEXT, Bus, BusError, Cursor, Membership
 from tokenbus.infra.bus.link import TRANSIENT
+from tokenbus.infra.bus.partitions import follow_partitions, read_partitions
 from tokenbus.infra.bus.subqueues import keep_subqueues_open, open_subqueues
 from tokenbus.infra.runtime.heartbeat import Vitals, beat, status_of
 from tokenbus.infra.settings import Settings
@@ -73,6 +74,7 @@ class Pipeline:
             card = await membership.card()
         finally:
             notice.cancel()
+        await bus.link.retry(lambda: read_partitions(bus.link))  # The first worker may have chosen them.
         route = secrets.token_hex(8)
         pipeline = cls(settings, bus, membership, card, route, await bus.follow(TEXT, route))
         pipeline.discovered = discovered
@@ -97,6 +99,7 @@ class Pipeline:
             upkeep.look_for_lost(),
             self.collector.run(),
             keep_subqueues_open(self.bus.link, self.dispatcher.shares.subqueues),
+            follow_partitions(self.bus.link),
             heart,
         )
         async with asyncio.TaskGroup() as tasks:

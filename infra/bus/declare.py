@@ -13,6 +13,7 @@ from nats.js import api
 from nats.js.errors import APIError, NotFoundError, ServiceUnavailableError
 
 from tokenbus.infra.bus.link import RETRY_WAIT, TRANSIENT, Link
+from tokenbus.infra.bus.partitions import read_partitions
 from tokenbus.infra.bus.retention import Allotment, least_room, scale_for, scale_for_disk, scales
 from tokenbus.infra.bus.streams import DUPLICATE_WINDOW, MIB, QUEUES, Streams
 from tokenbus.infra.bus.subqueues import CONSUMER, create_consumer
@@ -39,7 +40,8 @@ async def declare_at_start(link: Link, settings: Settings, *, refit: bool) -> No
     deadline = time.monotonic() + ELECTION_TIMEOUT
     while True:
         try:
-            return await declare(link, settings, refit=refit, starting=True)
+            await declare(link, settings, refit=refit, starting=True)
+            return await read_partitions(link)
         except TRANSIENT as error:
             if isinstance(error, ServiceUnavailableError) and error.err_code is None:
                 problem = "has no JetStream. Start it with `nats-server -js`, on a disk that has room."

@@ -14,8 +14,9 @@ import msgspec
 from nats.aio.msg import Msg
 from nats.js.errors import KeyNotFoundError, KeyWrongLastSequenceError
 
+from tokenbus.infra.bus import partitions
 from tokenbus.infra.bus.client import Bus
-from tokenbus.infra.bus.streams import JOBS, PRIORITY_JOBS, SAMPLED, SNAPSHOTS, TOKENS
+from tokenbus.infra.bus.streams import JOBS, PARTITIONS, PRIORITY_JOBS, SAMPLED, SNAPSHOTS, TOKENS
 from tokenbus.infra.bus.subqueues import consumers_of
 from tokenbus.infra.errors import StartupError
 from tokenbus.schemas.base import FORMAT_VERSION
@@ -25,7 +26,7 @@ Identity = dict[str, str]
 """By aspect, such as "tokenizer". A worker gives the aspects that it knows, and only those are compared."""
 
 VERSION = {"message version": str(FORMAT_VERSION)}
-KEY = "identity"
+KEY = partitions.IDENTITY_KEY
 WEIGHTS, LORA = "weights", "adapters"
 TENSORS = "tensors"
 """Every byte of the weights. WEIGHTS only samples them, and is all that release 0.1.0's records have."""
@@ -56,8 +57,8 @@ async def join(bus: Bus, mine: Identity) -> bool:
     mine = VERSION | mine
     while True:
         recorded, revision = await on_record(bus)
-        agreed = recorded | mine
-        if differing := _differing(recorded, mine):
+        agreed, known = recorded | mine, _with_defaults(recorded)
+        if differing := _differing(known, mine):
             stage = STAGE_OF.get(differing[0]) if STAGE_OF.keys() >= set(differing) else None
             obstacle = await _obstacle(bus, stage)
             ends = {log: await bus.end_of(log) for log in (SAMPLED, TOKENS, SNAPSHOTS)}
@@ -66,7 +67,7 @@ async def join(bus: Bus, mine: Identity) -> bool:
             if obstacle is not None:
                 aspect = differing[0]
                 raise StartupError(
-                    f"This worker differs in its {aspect} ({mine[aspect]}, not {recorded[aspect]}) from "
+                    f"This worker differs in its {aspect} ({mine[aspect]}, not {known[aspect]}) from "
                     f"{obstacle} of {bus.streams.model} on this broker. "
                     "Give it the same version, model and flags, or another --served-model-name."
                 )
@@ -83,7 +84,7 @@ async def join(bus: Bus, mine: Identity) -> bool:
 
 async def differences(bus: Bus, mine: Identity) -> list[str]:
     """In words, how a model differs from the one that the bus was last used for."""
-    recorded, mine = (await on_record(bus))[0], VERSION | mine
+    recorded, mine = _with_defaults((await on_record(bus))[0]), VERSION | mine
     return [f"{aspect} ({mine[aspect]}, not {recorded[aspect]})" for aspect in _differing(recorded, mine)]
 
 
@@ -95,6 +96,11 @@ def _differing(recorded: Identity, mine: Identity) -> list[str]:
     if THINKING_LAYOUT in mine and THINKING_LAYOUT not in recorded:
         recorded = {aspect: value for aspect, value in recorded.items() if aspect not in REDETECTED}
     return [aspect for aspect, value in mine.items() if recorded.get(aspect, value) != value]
+
+
+def _with_defaults(recorded: Identity) -> Identity:
+    """Workers that did not name a number of partitions have used the default."""
+    return {partitions.ASPECT: str(PARTITIONS)} | recorded if recorded.keys() - VERSION.keys() else recorded
 
 
 async def _obstacle(bus: Bus, stage: str | None) -> str | None:

@@ -8,7 +8,6 @@ from contextlib import suppress
 from nats.aio.msg import Msg
 
 from tokenbus.infra.bus.link import Link
-from tokenbus.infra.bus.streams import PARTITIONS
 from tokenbus.schemas.model import ModelCard
 from tokenbus.schemas.orders import PauseMode
 from tokenbus.schemas.status import OUTPUT_STAGES, WORKER_STAGES, Stage, WorkerStatus
@@ -90,4 +89,4 @@ class Membership:
 
     def _all_owned(self, stage: Stage) -> bool:
         working = [one for one in self.workers() if one.stage == stage and one.activity != "stalled"]
-        return len({number for one in working for number in one.partitions}) == PARTITIONS
+        return len({number for one in working for number in one.partitions}) == self._link.streams.partitions

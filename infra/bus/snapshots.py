@@ -23,7 +23,7 @@ from tokenbus.infra.bus.client import Bus
 from tokenbus.infra.bus.keyring import Key
 from tokenbus.infra.bus.link import Link
 from tokenbus.infra.bus.reads import fail_fast, first_after
-from tokenbus.infra.bus.streams import PARTITIONS, SAMPLED, SNAPSHOTS, TOKENS, Log, Stream
+from tokenbus.infra.bus.streams import SAMPLED, SNAPSHOTS, TOKENS, Log, Stream
 from tokenbus.schemas.base import FORMAT_VERSION
 from tokenbus.schemas.codec import UNREADABLE
 from tokenbus.schemas.status import Stage
@@ -165,7 +165,7 @@ class Snapshots:
 async def has_handled(bus: Bus, log: Stream, position: int) -> bool:
     """Whether the stage that reads a log has stored its output and its state up to there. Raises BusError."""
     stage, read = next((stage, read) for stage, read in INPUTS.items() if read is log)
-    for partition in range(PARTITIONS):
+    for partition in range(bus.streams.partitions):
         saved = await fail_fast(bus, Snapshots(bus.link, stage, partition).position)
         if (unread := await first_after(bus, read, saved, partition)) and unread.position <= position:
             return False

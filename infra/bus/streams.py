@@ -45,7 +45,7 @@ from tokenbus.schemas.requests import (
 from tokenbus.schemas.validation import KEY
 
 PARTITIONS = 4
-"""Each costs the executor one publish a step."""
+"""The default of `Streams.partitions`. Each costs an executor up to one publish a step."""
 ALL = "all"
 """The key of a stream that is not divided."""
 TO_EXECUTORS, TO_GATEWAYS = "executors", "gateways"
@@ -138,6 +138,8 @@ class Streams:
         readable = re.sub(r"[^a-z0-9]+", "-", model_name.rstrip("/").rpartition("/")[2].lower())[:40]
         digest = hashlib.sha256(model_name.encode()).hexdigest()[:6]
         self.model = model_name
+        self.partitions = PARTITIONS
+        """Of the sampled and tokens logs. See `partitions`."""
         self.namespace = f"{readable}-{digest}".lstrip("-")
         self.status = f"tokenbus.{self.namespace}.status"
         self.roll_call = f"tokenbus.{self.namespace}.roll-call"
@@ -170,6 +172,9 @@ class Streams:
     def subqueue(self, queue: Queue, number: int) -> str:
         return self.subject(queue, number or ALL)
 
+    def partition_of(self, rid: str) -> int:
+        return partition_of(rid, self.partitions)
+
     def handover(self, executor: str) -> str:
         return f"tokenbus.{self.namespace}.handover.{executor}"
 
@@ -184,9 +189,11 @@ class Streams:
                 return self._divide(message, TEXT, message.routes)
             case BatchOutput():
                 log = SAMPLED if isinstance(message, BatchSampledOutput) else TOKENS
-                return self._divide(message, log, [partition_of(rid, PARTITIONS) for rid in message.rids])
+                return self._divide(
+                    message, log, [partition_of(rid, self.partitions) for rid in message.rids]
+                )
             case Claim() | HolderNote() | AbortReq() | EndThinkingReq():
-                subject = self.subject(SAMPLED, partition_of(message.rid, PARTITIONS))
+                subject = self.subject(SAMPLED, self.partition_of(message.rid))
             case GenerateReqInput() | EmbeddingReqInput() | TokenizeReqInput():
                 subject = self.subqueue(REQUESTS, message.subqueue)
             case TokenizedGenerateReqInput() | TokenizedEmbeddingReqInput():

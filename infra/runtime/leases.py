@@ -5,7 +5,6 @@ live ones in the same way, gives up those that fall to another, and takes its ow
 Leases only save work: two owners of a partition write the same rows, and readers drop the repeats.
 """
 
-from tokenbus.infra.bus import PARTITIONS
 from tokenbus.infra.bus.membership import HEARTBEAT_INTERVAL
 from tokenbus.schemas.status import WorkerStatus
 
@@ -16,8 +15,8 @@ MAX_STEP = 1.2 * HEARTBEAT_INTERVAL
 
 
 class Leases:
-    def __init__(self, worker: str) -> None:
-        self._worker = worker
+    def __init__(self, worker: str, partitions: int) -> None:
+        self._worker, self._partitions = worker, partitions
         self._peers: dict[str, tuple[float, WorkerStatus]] = {}
         self._echoed_at: float | None = None
         self._heard_for = 0.0
@@ -38,7 +37,7 @@ class Leases:
             return set()
         peers = [status for _, status in self._peers.values()]
         members = sorted([self._worker, *(peer.worker for peer in peers if peer.ready)])
-        share = range(members.index(self._worker), PARTITIONS, len(members))
+        share = range(members.index(self._worker), self._partitions, len(members))
         return {
             number
             for number in share

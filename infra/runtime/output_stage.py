@@ -36,7 +36,7 @@ class OutputStageRunner:
         self._card = card
         self._new_logic = new_logic
         self._name = new_worker_id(stage)
-        self._leases = Leases(self._name)
+        self._leases = Leases(self._name, bus.streams.partitions)
         self._owned: dict[int, _Owned] = {}
         self._news = asyncio.Event()
         self._draining = False

@@ -20,12 +20,11 @@ from typing import Any, ClassVar, Protocol
 
 import msgspec
 
-from tokenbus.infra.bus import CONTROL, PARTITIONS, Bus, Cursor
+from tokenbus.infra.bus import CONTROL, Bus, Cursor
 from tokenbus.infra.bus.snapshots import INPUTS, Snapshot, Snapshots
 from tokenbus.infra.runtime.leases import LEASE
 from tokenbus.schemas.base import Failure, Message
 from tokenbus.schemas.control import Claim
-from tokenbus.schemas.ids import partition_of
 from tokenbus.schemas.status import Stage
 
 logger = logging.getLogger(__name__)
@@ -152,7 +151,7 @@ class Partition:
         await self.save()
 
     def _is_own(self, rid: str) -> bool:
-        return partition_of(rid, PARTITIONS) == self._number
+        return self._bus.streams.partition_of(rid) == self._number
 
     async def _restore(self, cursor: Cursor) -> int:
         """Go on from the stored snapshot, if that is ahead. Returns its position then, and otherwise 0."""

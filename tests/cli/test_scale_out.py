@@ -7,6 +7,7 @@ from contextlib import contextmanager, suppress
 import httpx
 import pytest
 
+from tests.cli.debugging import json_of
 from tests.cli.test_serve import complete
 from tests.support.servers import (
     APPLE,
@@ -141,7 +142,7 @@ def test_sigterm_finishes_open_replies_and_refuses_new_ones(server):
 
 
 def test_a_background_request_outlives_the_whole_server(flags, tmp_path):
-    with Server(*flags, data_dir=tmp_path) as first:
+    with Server(*flags, "--output-partitions", 64, data_dir=tmp_path) as first:  # The second is not told.
         body = APPLES | {"max_tokens": 600, "stream": True, "background": True}
         with first.http.stream("POST", "/v1/completions", json=body) as reply:
             name = next(json.loads(line[6:])["id"] for line in reply.iter_lines() if line.startswith("data:"))
@@ -151,6 +152,8 @@ def test_a_background_request_outlives_the_whole_server(flags, tmp_path):
     with Server(*flags, data_dir=tmp_path) as second:
         assert "".join(texts(second.http.get(f"/v1/streams/{name}").iter_lines())) == " apple" * 600
         assert second.metrics()["generation_tokens_total"] > 0
+        (report,) = json_of("backlog", "--data-dir", tmp_path)
+        assert [len(load["lanes"]) for load in report["stages"][2:4]] == [64, 64]
 
         # A second signal does not wait for the drain, which a frozen executor would hold up.
         with second.http.stream("POST", "/v1/completions", json=body) as reply:

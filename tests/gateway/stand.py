@@ -189,4 +189,14 @@ def text_of(events):
 
 
 def state_for(request):
-    return ReqState(records.opened(request, "plain", "cmpl-", {}, grace=0, timeout=60))
+    return ReqState(
+        records.opened(
+            request,
+            "plain",
+            "cmpl-",
+            {},
+            partition=partition_of(request.rid, PARTITIONS),
+            grace=0,
+            timeout=60,
+        )
+    )

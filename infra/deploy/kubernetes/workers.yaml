@@ -1,5 +1,5 @@
 # The stages behind the gateway. Each hands its work on within seconds of SIGTERM, so the default grace will do.
-# autoscaling.yaml sets the replicas of the first two. The others have four partitions to share.
+# autoscaling.yaml sets the replicas of the first two. The others share --output-partitions, 4 by default.
 # They need no key, since their only port is the probe's.
 apiVersion: apps/v1
 kind: Deployment

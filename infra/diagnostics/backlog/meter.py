@@ -13,7 +13,7 @@ from itertools import pairwise
 from statistics import fmean
 from typing import NamedTuple, cast
 
-from tokenbus.infra.bus import JOBS, PARTITIONS, PRIORITY_JOBS, REQUESTS, TEXT, Bus, Membership
+from tokenbus.infra.bus import JOBS, PRIORITY_JOBS, REQUESTS, TEXT, Bus, Membership
 from tokenbus.infra.bus.reads import broker_offset, count_after, fail_fast, first_after, queue_state
 from tokenbus.infra.bus.snapshots import INPUTS, Snapshots
 from tokenbus.infra.bus.streams import Log
@@ -91,7 +91,11 @@ class Meter:
         parts = await asyncio.gather(
             _read_requests(self._bus, now),
             _read_jobs(self._bus, executors, now),
-            *(self._read_partition(stage, number, now) for stage in INPUTS for number in range(PARTITIONS)),
+            *(
+                self._read_partition(stage, number, now)
+                for stage in INPUTS
+                for number in range(self._bus.streams.partitions)
+            ),
             *(self._read_route(gateway, now) for gateway in self._workers("gateway")),
         )
         readings = {lane: reading for part in parts for lane, reading in part.items()}

@@ -125,7 +125,7 @@ async def _reach(bus: Bus, moment: float, messages: int) -> float:
 async def _read(bus: Bus, span: Span, edge: float) -> Traffic:
     begin = max(await _reach(bus, span.start, -MARGIN), edge)
     horizon = await _reach(bus, span.end, MARGIN)
-    traffic = Traffic(begin)
+    traffic = Traffic(begin, bus.streams.partitions)
 
     async def feed(log: Log, after: int) -> None:
         async with aclosing(read_up_to(bus, log, after, await position_at(bus, log, horizon))) as messages:

@@ -12,7 +12,7 @@ from itertools import accumulate
 from statistics import median
 from typing import NamedTuple
 
-from tokenbus.infra.bus import JOBS, PARTITIONS, PRIORITY_JOBS, REQUESTS, SAMPLED, TEXT, TOKENS
+from tokenbus.infra.bus import JOBS, PRIORITY_JOBS, REQUESTS, SAMPLED, TEXT, TOKENS
 from tokenbus.infra.bus.streams import Log
 from tokenbus.infra.diagnostics.backlog.report import STEPS, LaneId
 from tokenbus.schemas.base import Message
@@ -56,8 +56,9 @@ class WaitStats(NamedTuple):
 class _Boundary:
     """Pairs an output stage's input batches with its outputs. It is given all of the inputs first."""
 
-    def __init__(self, stage: Stage) -> None:
+    def __init__(self, stage: Stage, partitions: int) -> None:
         self._stage: Stage = stage
+        self._partitions = partitions
         self._open: defaultdict[str, deque[tuple[float, int]]] = defaultdict(deque)
         """By the sample of their first row: when each batch was stored, and where that row ends."""
         self._closed: list[tuple[str, Wait]] = []
@@ -76,10 +77,10 @@ class _Boundary:
                     self._closed.append((rid, Wait(since, max(time, since), served)))
 
     def waits(self) -> Iterator[tuple[LaneId, list[Wait]]]:
-        lanes: dict[int, list[Wait]] = {number: [] for number in range(PARTITIONS)}
+        lanes: dict[int, list[Wait]] = {number: [] for number in range(self._partitions)}
         unread = [(rid, Wait(since)) for rid, waiting in self._open.items() for since, _ in waiting]
         for rid, wait in (*self._closed, *unread):
-            lanes[partition_of(rid, PARTITIONS)].append(wait)
+            lanes[partition_of(rid, self._partitions)].append(wait)
         return ((LaneId(self._stage, str(number)), in_order(waits)) for number, waits in lanes.items())
 
     @property
@@ -90,9 +91,10 @@ class _Boundary:
 class Traffic:
     """Give it the sampled log, then tokens, text and records. Batches before `begin` only explain others."""
 
-    def __init__(self, begin: float) -> None:
+    def __init__(self, begin: float, partitions: int) -> None:
         self._begin = begin
-        self._processing, self._decoding = _Boundary("output-processor"), _Boundary("detokenizer")
+        self._processing = _Boundary("output-processor", partitions)
+        self._decoding = _Boundary("detokenizer", partitions)
         self._tokenizing: dict[str, Wait] = {}
         self._steps: list[Wait] = []
         self._first_row: dict[str, float] = {}

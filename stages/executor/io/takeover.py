@@ -15,14 +15,14 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import TypeVar
 
-from tokenbus.infra.bus import PARTITIONS, SAMPLED, TEXT, TOKENS, Bus, BusError
+from tokenbus.infra.bus import SAMPLED, TEXT, TOKENS, Bus, BusError
 from tokenbus.infra.bus.archive import find_record, find_shelved, rows_in_log, transcripts
 from tokenbus.infra.bus.reads import stream_info
 from tokenbus.infra.bus.snapshots import wait_until_handled
 from tokenbus.schemas.archive import TextRow
 from tokenbus.schemas.base import Message
 from tokenbus.schemas.control import Claim, ClaimVerdict
-from tokenbus.schemas.ids import partition_of, request_id_of
+from tokenbus.schemas.ids import request_id_of
 from tokenbus.schemas.outputs import BatchSampledOutput, unseen
 
 GATHER_DELAY = 0.02
@@ -97,7 +97,9 @@ class _Scans:
 class HistoryReader:
     def __init__(self, bus: Bus) -> None:
         self._bus = bus
-        self._sampled = [_Scans(partial(self._scan, partition)) for partition in range(PARTITIONS)]
+        self._sampled = [
+            _Scans(partial(self._scan, partition)) for partition in range(bus.streams.partitions)
+        ]
         self._text = _Scans(self._scan_text)
 
     async def run(self) -> None:
@@ -111,7 +113,7 @@ class HistoryReader:
             return None if await _patiently(partial(self._was_begun, verdict)) else nothing
         log = await _patiently(partial(stream_info, self._bus, SAMPLED))
         if log.state.first_seq <= verdict.first_attempt:
-            outputs = await self._sampled[partition_of(verdict.rid, PARTITIONS)].ask(verdict)
+            outputs = await self._sampled[self._bus.streams.partition_of(verdict.rid)].ask(verdict)
             if outputs is not None:
                 return outputs
         return await self._text.ask(verdict)

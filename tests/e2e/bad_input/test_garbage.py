@@ -108,7 +108,7 @@ def place_of(subject):
 async def places_on(bus):
     """By the broker's word and the streams's, so that a new stream or subject cannot be missed."""
     streams = [subject for info in await bus.link.js.streams_info() for subject in info.config.subjects]
-    plain = [name for name in vars(bus.streams).values() if name.startswith("tokenbus.")]
+    plain = [name for name in vars(bus.streams).values() if str(name).startswith("tokenbus.")]
     return {place_of(subject) for subject in streams + plain}
 
 

@@ -9,9 +9,10 @@ from safetensors.numpy import save, save_file
 from tests.infra.bus.test_client import one
 from tests.stages.decoding.harness import markers_of, sentencepiece, smollm
 from tests.support.messages import CARD, job, new_rid, rows
-from tests.support.servers import running, take, wait_until
+from tests.support.servers import eventually, running, take, wait_until
 from tokenbus.infra.bus import JOBS, SAMPLED, identity
 from tokenbus.infra.bus.identity import TENSORS, WEIGHTS, differences, has_unfinished_work, join
+from tokenbus.infra.bus.partitions import describe_partitions, follow_partitions
 from tokenbus.infra.errors import StartupError
 from tokenbus.infra.runtime.heartbeat import Vitals, beat
 from tokenbus.infra.settings import Settings
@@ -41,6 +42,26 @@ async def test_a_worker_that_differs_from_the_running_ones_is_refused(bus, monke
         monkeypatch.setitem(identity.VERSION, "message version", "99")
         with pytest.raises(StartupError, match="message version"):
             await join(bus, {})
+
+
+async def test_the_partitions_change_only_when_nothing_runs_and_then_stay(bus):
+    sixteen = describe_partitions(Settings(output_partitions=16))
+    await join(bus, OLD)
+    async with running(beat(bus, "executor", "old", CARD, Vitals)):
+        await join(bus, OLD | describe_partitions(Settings(output_partitions=4)))
+        with pytest.raises(StartupError, match=r"--output-partitions \(16, not 4\) from the running"):
+            await join(bus, OLD | sixteen)
+    async with running(follow_partitions(bus.link)):
+        await join(bus, OLD | sixteen)
+        await join(bus, OLD | describe_partitions(Settings()))
+        await eventually(lambda: bus.streams.partitions == 16)
+
+
+async def test_work_that_was_stored_without_a_number_of_partitions_keeps_four(bus):
+    await join(bus, OLD)
+    await bus.send(job())
+    with pytest.raises(StartupError, match=r"\(16, not 4\) from the unfinished requests"):
+        await join(bus, OLD | describe_partitions(Settings(output_partitions=16)))
 
 
 async def test_unfinished_work_keeps_another_model_out(bus):

@@ -79,7 +79,7 @@ def test_rows_past_a_finish_wait_for_nothing_and_unread_ones_wait_still():
     ended = new_rid()
     number = partition_of(ended, PARTITIONS)
     unread = next(rid for rid in iter(new_rid, None) if partition_of(rid, PARTITIONS) == number)
-    traffic = Traffic(begin=0)
+    traffic = Traffic(0, PARTITIONS)
     for at, batch in [
         (1, rows([ended], 0)),
         (2, rows([ended], 1)),

@@ -362,7 +362,7 @@ def status(worker, partitions=()):
 
 
 def test_a_lease_expires_only_while_the_worker_hears_itself():
-    leases, mine = Leases("a"), {0: 5, 2: 5}
+    leases, mine = Leases("a", PARTITIONS), {0: 5, 2: 5}
     leases.hear(status("a"), 0)
     assert leases.wanted({}, 0) == set()
     leases.hear(status("b", {1: 5, 3: 5}), 0)
@@ -375,7 +375,7 @@ def test_a_lease_expires_only_while_the_worker_hears_itself():
 
 
 def test_an_owner_that_wakes_gives_way_and_waits_for_its_turn():
-    leases = Leases("a")
+    leases = Leases("a", PARTITIONS)
     leases.hear(status("a"), 0)
     leases.hear(status("b", dict.fromkeys(range(4), 90)), 30)
     assert leases.wanted({0: 5, 2: 5}, 30) == set()
