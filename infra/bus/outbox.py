@@ -63,6 +63,7 @@ class Outbox:
         self._ids = itertools.count()
         self._pending = 0
         self._freed = asyncio.Event()
+        self._turn = asyncio.Lock()
 
     def __len__(self) -> int:
         return self._pending
@@ -78,10 +79,15 @@ class Outbox:
         return max((now - lane.since for lane in self._lanes.values()), default=0.0)
 
     async def room(self) -> None:
-        """Wait until the outbox is not full. A loop around `put` must call this: `put` never refuses."""
-        while self.full:
-            self._freed.clear()
-            await self._freed.wait()
+        """Wait until the outbox is not full. A loop around `put` must call this: `put` never refuses.
+
+        Callers get the room in turn, or one partition's backlog would keep another's rows out for good.
+        """
+        if self.full:
+            async with self._turn:
+                while self.full:
+                    self._freed.clear()
+                    await self._freed.wait()
 
     def put(
         self,

@@ -222,3 +222,18 @@ async def test_a_withdrawn_message_is_not_stored_and_one_that_goes_aside_is_pass
     [first], [withdrawn], [last] = (bus.post(tokenize_request("small")) for _ in range(3))
     bus.outbox.withdraw(withdrawn)
     assert await asyncio.gather(first, withdrawn, last, large) == [1, 0, 2, 3]
+
+
+async def test_writers_take_turns_at_a_full_outbox(bus, monkeypatch):
+    monkeypatch.setattr("tokenbus.infra.bus.outbox.MAX_PENDING", 8)
+    written = []
+
+    async def write(writer):
+        while len(written) < 400:
+            bus.post(rows([rid]))
+            written.append(writer)
+            await bus.outbox.room()
+
+    rid = new_rid()
+    await asyncio.gather(*map(write, range(4)))
+    assert min(map(written.count, range(4))) > 50
