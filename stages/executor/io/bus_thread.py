@@ -67,12 +67,12 @@ class BusThread:
         await self._bus.link.retry(self._reserve_look_ahead)
         async with self._held.abandoned.listening(self._held.stop_abandoned), asyncio.TaskGroup() as tasks:
             work = [
+                tasks.create_task(self._take_jobs(tasks)),  # first, to hear offers before others hear of it
                 tasks.create_task(beat(self._bus, "executor", self._name, self._card, self._vitals)),
                 tasks.create_task(self._held.obey(control)),
                 tasks.create_task(self._orders.run(self._held.let_go)),
                 tasks.create_task(self.adapters.run()),
                 tasks.create_task(self.advertiser.run()),
-                tasks.create_task(self._take_jobs(tasks)),
                 tasks.create_task(self._held.history_reader.run()),
                 tasks.create_task(self._keep_leases(control)),
             ]
@@ -116,9 +116,9 @@ class BusThread:
                 load = self._load(source_of(job), expected_tokens(job))
                 await self._held.take(delivery, tasks, has_room=load.room > 0)
 
-        if await self._bus.link.retry(self._bus.unfinished):
-            await self._held.abandoned.recall()
         async with self._routing.handover.receiving(self._routing.accepts, take_routed):
+            if await self._bus.link.retry(self._bus.unfinished):
+                await self._held.abandoned.recall()
             await asyncio.gather(pull_subqueues(JOBS), pull_subqueues(PRIORITY_JOBS))
 
     async def _pull(self, queue: Queue, subqueue: int, tasks: asyncio.TaskGroup) -> None:
