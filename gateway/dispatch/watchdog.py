@@ -3,6 +3,8 @@
 Silence alone proves nothing, since a request may be queued behind others. It is suspect only while
 the workers that should have it are idle, or while one that was sent well after it has got further in
 the same subqueue. Sending it again is harmless: it has the same ids and seeds, and repeats are dropped.
+
+A claim is seen only through its partition, which may lag behind others. So jobs are compared within one.
 """
 
 from collections.abc import Collection, Iterable
@@ -28,6 +30,7 @@ class _Watch:
     queued: int
     """The round in which the request was last seen to enter a queue."""
     subqueue: int
+    partition: int
     urgent: set[int]
     """The prompts whose jobs go to the priority queue."""
     delayed: int = 0
@@ -53,7 +56,10 @@ class Watchdog:
             urgent = {
                 prompt for prompt in range(len(request.prompts)) if request.terms_of(prompt).priority > 0
             }
-        self._watched[state.rid] = state, _Watch(self._round, request.subqueue, urgent)
+        self._watched[state.rid] = (
+            state,
+            _Watch(self._round, request.subqueue, state.record.partition, urgent),
+        )
 
     def remove(self, state: ReqState) -> None:
         self._observe(*self._watched.pop(state.rid))
@@ -128,4 +134,6 @@ class Watchdog:
 
 
 def _job_queues(watch: _Watch, prompts: set[int]) -> set[str]:
-    return {"priority-jobs" if prompt in watch.urgent else "jobs" for prompt in prompts}
+    """The queues of those prompts' jobs, as seen through the request's partition."""
+    queues = {"priority-jobs" if prompt in watch.urgent else "jobs" for prompt in prompts}
+    return {f"{queue}.{watch.partition}" for queue in queues}

@@ -8,13 +8,13 @@ from tokenbus.gateway.dispatch.watchdog import OVERTAKE_ROUNDS, SUSPECT_ROUNDS, 
 from tokenbus.infra.bus import PARTITIONS
 from tokenbus.infra.runtime.heartbeat import Vitals
 from tokenbus.infra.runtime.tokenizer_worker import LARGE_BATCH
-from tokenbus.schemas.ids import new_request_id
+from tokenbus.schemas.ids import new_request_id, partition_of
 from tokenbus.schemas.requests import GenerateOptions, GenerateReqInput, TokenizerVerdict, TokenPrompt
 
 
-def submit(watchdog, accepted=True, priority=0, prompts=1, subqueue=0):
+def submit(watchdog, accepted=True, priority=0, prompts=1, subqueue=0, partition=0):
     request = GenerateReqInput(
-        rid=new_request_id(),
+        rid=next(rid for rid in iter(new_request_id, None) if partition_of(rid, PARTITIONS) == partition),
         route="route",
         prompts=[TokenPrompt(token_ids=[1])] * prompts,
         seed=0,
@@ -70,6 +70,14 @@ def test_being_passed_by_another_key_or_while_a_tokenizer_delays_requests_is_not
     assert rounds(watchdog, delayed=True) + rounds(watchdog) == []
     watchdog.on_claims([submit(watchdog).samples[0].rid])
     assert rounds(watchdog) == [costly, batch]
+
+
+def test_a_partition_that_lags_behind_another_has_lost_nothing():
+    watchdog = Watchdog()
+    submit(watchdog)
+    rounds(watchdog, OVERTAKE_ROUNDS + 1)
+    watchdog.on_claims([submit(watchdog, partition=1).samples[0].rid])
+    assert rounds(watchdog) == []
 
 
 def test_an_unclaimed_job_is_sent_again_once_for_being_overtaken():
