@@ -94,8 +94,8 @@ def _run_executor(settings: Settings) -> None:
     folder = _checkpoint(settings)
     vocab = Vocab.load(folder)
     card = load_card(settings, folder, vocab)
-    identity = describe_model(folder, vocab, card) | describe_partitions(settings)
-    uvloop.run(_join(settings, identity))
+    identity = describe_model(folder, vocab, card)
+    uvloop.run(_join(settings, identity | describe_partitions(settings)))
     settings, node = _prepare_device(settings, card, folder)
     from tokenbus.stages.executor.loader import build_engine
 
