@@ -1,4 +1,5 @@
 import gc
+import logging
 import os
 import shutil
 
@@ -58,6 +59,12 @@ def pytest_collection_modifyitems(config, items):
 def default_data_folders(tmp_path_factory):
     """A gateway that is given no data folder keeps its inspector's key in the default one."""
     os.environ["XDG_STATE_HOME"] = str(tmp_path_factory.mktemp("state"))
+
+
+@pytest.fixture(autouse=True)
+def audible_stages():
+    """`tokenbus replay` silences their log, and a test may have run it in this process."""
+    logging.getLogger("tokenbus.stages").setLevel(logging.NOTSET)
 
 
 @pytest.fixture(scope="session")

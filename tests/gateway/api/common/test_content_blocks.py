@@ -50,6 +50,9 @@ async def test_a_background_response_is_retrieved_from_another_gateway_after_the
             seen.append(await anext(stream))
     assert (await here.retrieve(name)).status == "in_progress"
     await first.kill()
+    with pytest.raises(openai.APIConnectionError):
+        async for event in stream:
+            seen.append(event)
 
     await stand.say(request, (0, 2, "O"), (0, 3, "n"))  # with a repeat
     for _ in range(2):
