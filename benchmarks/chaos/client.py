@@ -27,6 +27,7 @@ LOGPROB_TOLERANCE = 1e-5
 class Reply:
     request: Request
     began: float = field(default_factory=time.monotonic)
+    ended: float = math.inf
     id: str | None = None
     last_event: str | None = None
     choices: dict[int, Json] = field(default_factory=dict)
@@ -127,6 +128,7 @@ class Client:
             reply.error = f"stuck: nothing for {STUCK_AFTER:.0f} s, after {reply.tokens} tokens"
         finally:
             self.open.remove(reply)
+            reply.ended = time.monotonic()
         self.counts.update(ended=1, failed=int(reply.error is not None))
         return reply
 

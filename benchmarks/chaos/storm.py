@@ -21,8 +21,10 @@ from benchmarks.chaos.workload import MODEL, Request, marked, mixed
 from tests.support.servers import Server, eventually, running
 from tests.support.small_disk import SmallDisk
 from tokenbus.infra.bus import Bus
+from tokenbus.infra.bus.archive import find_shelved
 from tokenbus.infra.runtime import reaper
 from tokenbus.infra.settings import Settings
+from tokenbus.schemas.ids import REQUEST_ID_LENGTH
 
 LIFETIMES = (*["resumable"] * 5, *["background"] * 2, *["plain"] * 2, "whole")
 LONG_FREEZE = reaper.LEASE + 5.0
@@ -119,7 +121,8 @@ async def storm(
         }
         for index, reply in enumerate(outcome.replies):
             if problem := _judge(reply, calm[id(reply.request)], outcome.faults):
-                outcome.problems[problem[0]].append(f"request {index} ({reply.id}): {problem[1]}")
+                told = f"{problem[1]} ({await _circumstances(bus, reply, outcome.faults)})"
+                outcome.problems[problem[0]].append(f"request {index} ({reply.id}): {told}")
         if held := await asyncio.to_thread(leftovers, server, ORPHAN_TIMEOUT):
             outcome.problems["stuck"].append(f"the idle server still holds {held}")
         if trial:
@@ -176,6 +179,20 @@ async def _strike(
             await inject(faults[-1], server, client, tasks)
             with suppress(TimeoutError):
                 await eventually(lambda: monitor.takeovers, TAKEOVER_TIMEOUT_S)
+
+
+async def _circumstances(bus: Bus, reply: Reply, faults: list[Fault]) -> str:
+    """A storm does not repeat itself, so its report must say enough to find a cause."""
+    last = reply.times[-1] if reply.times else reply.began
+    near = [
+        f"{fault.kind} {fault.signal} at {fault.began - reply.ended:+.1f} s"
+        for fault in faults
+        if last <= fault.ended and fault.began <= reply.ended
+    ]
+    shelved = reply.id and await find_shelved(bus, reply.id[-REQUEST_ID_LENGTH:])
+    where = f"in {shelved.shelf.name}" if shelved else "on no shelf"
+    silence = f"{reply.tokens} tokens, then {reply.ended - last:.1f} s of silence"
+    return f"{silence}; now {where}; faults since: {', '.join(near) or 'none'}"
 
 
 def _judge(reply: Reply, calm: Reply, faults: list[Fault]) -> tuple[str, str] | None:
