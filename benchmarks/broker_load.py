@@ -59,6 +59,7 @@ class StandInEngine:
         self._running: dict[str, tuple[TokenizedGenerateReqInput, int, Iterator[int]]] = {}
         self._ended: list[str] = []
         self.waiting: Counter[Source] = Counter()
+        self.last_waiting = None
 
     @property
     def busy(self) -> bool:

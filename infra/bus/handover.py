@@ -39,12 +39,17 @@ class Handover:
 
     async def give(self, executor: str, offer: JobOffer, delivery: Delivery) -> bool:
         """Whether the delivery is now another executor's."""
-        if not KEY.fullmatch(taker := await self._ask(executor, offer)):
+        timeout = OPEN_OFFER_TIMEOUT if executor == ANYONE else OFFER_TIMEOUT
+        if not KEY.fullmatch(taker := await self._ask(executor, offer, timeout)):
             return False
         subject, headers = self._link.streams.handover(taker), {LEASE_HEADER: delivery.reply}
         with suppress(*TRANSIENT):
             await self._link.nc.publish(subject, delivery.payload, headers=headers)
         return True
+
+    async def is_wanted(self, offer: JobOffer) -> bool:
+        """Whether any executor would take the job."""
+        return bool(await self._ask(ANYONE, offer, OFFER_TIMEOUT))
 
     @asynccontextmanager
     async def receiving(
@@ -71,14 +76,13 @@ class Handover:
                 for subscription in subscriptions:
                     await subscription.unsubscribe()
 
-    async def _ask(self, executor: str, offer: JobOffer) -> str:
+    async def _ask(self, executor: str, offer: JobOffer, seconds: float) -> str:
         """The name of the executor that accepts, or an empty string."""
         if not (self._link.nc.is_connected and self.answers(executor)):
             return ""
-        timeout = OPEN_OFFER_TIMEOUT if executor == ANYONE else OFFER_TIMEOUT
         try:
             answer = await self._link.nc.request(
-                self._link.streams.handover(executor), encode(offer), timeout
+                self._link.streams.handover(executor), encode(offer), seconds
             )
         except TRANSIENT:
             now = time.monotonic()

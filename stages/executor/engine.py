@@ -69,6 +69,11 @@ class Engine:
         return Counter(source_of(sequence.job) for sequence in (*owed, *self._compiling))
 
     @property
+    def last_waiting(self) -> str | None:
+        waiting = self.scheduler.waiting
+        return waiting[-1].rid if waiting else None
+
+    @property
     def prefix_cache(self) -> KVCacheManager:
         return self.scheduler.kv
 

@@ -40,6 +40,7 @@ POLL_INTERVAL = 0.05
 """How long an executor without room leaves the queue to others, after finding it empty."""
 MAX_POLL_RATE = 200
 """Polls a second, over all subqueues."""
+SHED_INTERVAL = 1.0
 DRAIN_TIMEOUT = 3.0
 
 
@@ -75,6 +76,7 @@ class BusThread:
                 tasks.create_task(self.advertiser.run()),
                 tasks.create_task(self._held.history_reader.run()),
                 tasks.create_task(self._keep_leases(control)),
+                tasks.create_task(self._shed_waiting()),
             ]
             await self._draining.wait()
             for task in (*work, *self._pullers):
@@ -145,6 +147,17 @@ class BusThread:
                 unfilled, redelivered = unfilled - 1, delivery.count > 1
                 if not await self._routing.pass_on(delivery, expected_room=not ahead):
                     await self._held.take(delivery, tasks, has_room=not ahead)
+
+    async def _shed_waiting(self) -> None:
+        """A slot may be hours away. So a job that waits for one goes back if another executor has room."""
+        rid = None
+        while True:
+            await asyncio.sleep(SHED_INTERVAL)
+            report = self._working_report()
+            before, rid = rid, report.last_waiting if report else None
+            job = self._held.job_with_only(rid) if rid and rid == before else None
+            if job and await self._routing.has_room_elsewhere(job):
+                await self._held.give_back(job)
 
     def _load(self, source: Source, tokens: int) -> Load:
         """Routed jobs have a look-ahead of their own, or a backlog would leave them no place to wait."""

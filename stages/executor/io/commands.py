@@ -90,3 +90,5 @@ class Report(NamedTuple):
     """The samples that the engine has been given from each source, less those that wait for their turn."""
     state_tokens: int = 0
     """What each sample needs besides its expected tokens. `token_limit` counts it too."""
+    last_waiting: str | None = None
+    """The sample that would be the last to get a slot."""

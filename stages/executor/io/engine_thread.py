@@ -95,6 +95,8 @@ class AnyEngine(Protocol):
     @property
     def waiting(self) -> Counter[Source]: ...
     @property
+    def last_waiting(self) -> str | None: ...
+    @property
     def prefix_cache(self) -> KVCacheManager | None: ...
     def add(self, job: Any, attempt: int, pasts: Mapping[str, Past] | None, /) -> None: ...
     def emptied(self) -> AbstractContextManager[None]: ...
@@ -236,8 +238,9 @@ class ExecutorService:
             self._unstored.acquire()
         limit, token_limit, served = limits or self._limits(engine)
         busy_since = time.monotonic() if engine.busy and not self._paused else None
+        stats, ended = engine.stats(), engine.take_ended()
         report = Report(
-            limit, busy_since, engine.stats(), engine.take_ended(), token_limit, served, engine.state_tokens
+            limit, busy_since, stats, ended, token_limit, served, engine.state_tokens, engine.last_waiting
         )
         self._loop.call_soon_threadsafe(self._receive, rows, report)
 

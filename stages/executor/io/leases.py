@@ -150,6 +150,15 @@ class HeldJobs:
     async def give_all_back(self, *, blameless: bool = True) -> None:
         await self._give_back(list(self._jobs.values()), blameless=blameless)
 
+    def job_with_only(self, rid: str) -> Job | None:
+        """The job of which this is the last live sample."""
+        held = self._job_of.get(rid)
+        return held.job if held and len(held.live) == 1 else None
+
+    async def give_back(self, job: Job) -> None:
+        if held := self._jobs.get(job.rid):
+            await self._give_back([held])
+
     def halt(self) -> None:
         """Claim and start no more. The jobs are still held."""
         for held in self._jobs.values():

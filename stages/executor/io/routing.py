@@ -12,6 +12,7 @@ from tokenbus.infra.bus import Bus, Delivery
 from tokenbus.infra.bus.handover import ANYONE, OFFER_TIMEOUT, Handover
 from tokenbus.infra.bus.queue import PULL_EXPIRY
 from tokenbus.schemas.control import JobOffer
+from tokenbus.schemas.pooling import AnyJob
 from tokenbus.schemas.requests import MIN_SAVING, TokenizedGenerateReqInput
 from tokenbus.stages.executor.io.commands import Source, expected_tokens, source_of
 
@@ -55,6 +56,11 @@ class JobRouting:
             return not offer.has_room and await self.handover.give(ANYONE, offer, delivery)
         return False
 
+    async def has_room_elsewhere(self, job: AnyJob) -> bool:
+        """Whether another executor could start a job that is held here, and has no room here."""
+        offer = self._offer(job, None, held=True)
+        return not offer.has_room and await self.handover.is_wanted(offer)
+
     def accepts(self, offer: JobOffer) -> bool:
         now = time.monotonic()
         self._promised = {rid: entry for rid, entry in self._promised.items() if entry[0] > now}
@@ -73,7 +79,7 @@ class JobRouting:
         self._promised.pop(rid, None)
         self._overbooked_until = time.monotonic() + PULL_EXPIRY
 
-    def _offer(self, job: TokenizedGenerateReqInput, saving: int | None) -> JobOffer:
+    def _offer(self, job: AnyJob, saving: int | None, *, held: bool = False) -> JobOffer:
         source, tokens = source_of(job), expected_tokens(job)
         load = self._load(source, tokens)
         return JobOffer(
@@ -84,5 +90,5 @@ class JobRouting:
             tokens=tokens,
             saving=saving,
             load=load.samples,
-            has_room=load.room > 0,
+            has_room=load.room + held > 0,  # a held job has been taken off the room
         )

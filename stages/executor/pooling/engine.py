@@ -80,6 +80,10 @@ class PoolingEngine:
     def waiting(self) -> Counter[Source]:
         return Counter(source_of(work.job) for work in self._work.values() if not work.running)
 
+    @property
+    def last_waiting(self) -> None:
+        """No job here waits for long, since none generates."""
+
     def stats(self) -> EngineStatus:
         running = sum(work.running for work in self._work.values())
         return EngineStatus(**self._counts, running=running, waiting=len(self._work) - running)

@@ -61,6 +61,10 @@ def executor_of(fleet, one):
     return name
 
 
+def last_executor_of(fleet, one):
+    return [claim.executor for claim in fleet.claims if claim.rid == one.rid][-1]
+
+
 def savings_of(router, prompt, **fields):
     destination = router.route(job(prompt=prompt, **fields)).destination
     return destination.savings if destination else {}
@@ -152,12 +156,21 @@ async def test_one_executor_advertises_nothing(fleet):
 
 
 async def test_no_job_waits_for_a_full_executor_while_another_has_room(fleet):
-    names = [(await fleet.join(slots=1, pace=0.1))[1] for _ in range(3)]
+    names = [(await fleet.join(slots=1, pace=1.0))[1] for _ in range(3)]
     jobs = [bound_for(names[-1], job(240)) for _ in names]
     for one in jobs:
         await begin(fleet, one)
-    assert executor_of(fleet, jobs[0]) == names[-1]
-    assert not any(reply.finish for reply in fleet.of(*jobs))
+    assert {last_executor_of(fleet, one) for one in jobs} == set(names)
+
+
+async def test_a_job_that_waits_for_a_slot_moves_to_an_executor_that_joins(fleet):
+    _, full = await fleet.join(slots=1, pace=1.0)
+    await begin(fleet, running_one := job(240))
+    await fleet.bus.send(waiting := job(2))
+    await eventually(lambda: any(claim.rid == waiting.rid for claim in fleet.claims))
+    _, newcomer = await fleet.join(slots=1)
+    await eventually(lambda: fleet.replies[waiting.rid].finish)
+    assert (executor_of(fleet, running_one), last_executor_of(fleet, waiting)) == (full, newcomer)
 
 
 async def test_a_backlog_is_routed_and_delays_no_other_key(fleet):
@@ -170,7 +183,9 @@ async def test_a_backlog_is_routed_and_delays_no_other_key(fleet):
     await run(fleet, bound_for(names[0], job(2, tenant="b", subqueue=1)))
     assert sum(bool(reply.finish) for reply in fleet.of(*flood)) < len(flood) / 2
     await fleet.finish(*flood)
-    assert sum(executor_of(fleet, one) == name for one, name in zip(flood, wanted, strict=True)) > 0.8 * 160
+    assert (
+        sum(last_executor_of(fleet, one) == name for one, name in zip(flood, wanted, strict=True)) > 0.8 * 160
+    )
 
 
 @pytest.mark.parametrize("fate", ["frozen", "killed", "drained"])
