@@ -28,6 +28,8 @@ class Outcome(Record, frozen=True, kw_only=True, omit_defaults=True):
     completion_tokens: int | None = None
     last_position: int | None = None
     """The position of the last finish in the text log. None when the request was ended before that came."""
+    unread: bool = False
+    """Its client had left by then."""
 
 
 class RequestRecord(BaseReq, frozen=True, kw_only=True, tag="RequestRecord"):

@@ -107,6 +107,7 @@ def ended(record: RequestRecord, state: ReqState) -> RequestRecord:
         timeline=timeline,
         completion_tokens=sum(sample.tokens for sample in state.samples),
         last_position=state.last_position,
+        unread=not state.client_connected,
     )
     return replace(record, outcome=outcome)
 

@@ -67,7 +67,9 @@ class Ongoing:
     unsaved: list[TextRow] = field(default_factory=list)
     save_at: float = 0.0
     """No save is tried before then, since the last one found no room."""
-    shelve_at: float | None = None
+    ended_at: float | None = None
+    shelve_at: float = 0.0
+    """It is not shelved before then, since its shelf had no room or its client may come back."""
 
     def note(self, row: TextRow) -> None:
         if row.extras is not None and (finish := row.extras.finish) is not None:
@@ -210,8 +212,8 @@ class Archiver:
         due = []
         for one in self.ongoing.values():
             if not one.unfinished:
-                one.shelve_at = one.shelve_at or now + SETTLE_SECONDS
-                if one.shelve_at <= now:
+                one.ended_at = one.ended_at or now
+                if max(one.ended_at + SETTLE_SECONDS, one.shelve_at) <= now:
                     due.append(one)
         for start in range(0, len(due), SHELVED_AT_ONCE):
             if time.monotonic() - now > ROUND:  # The log must be read again first.
@@ -229,6 +231,11 @@ class Archiver:
             return
         shelf = RESULTS if entry.record.lifetime == "background" else TRANSCRIPTS
         record = await find_record(bus, entry.rid) or entry.record
+        now = time.monotonic()
+        if _awaits_client(record) and (waited := now - (one.ended_at or now)) < record.grace:
+            await self._save_if_room(one)
+            one.shelve_at = now + min(waited, record.grace - waited)  # A reader may settle it meanwhile.
+            return
         given = await first_of(bus, CHECKPOINTS, entry.rid, ResponseInput) or await latest(
             bus, RESPONSES, entry.rid
         )
@@ -284,6 +291,14 @@ class Archiver:
         if is_order or (request_id := _request_of(stored)) in self.ongoing:
             return False
         return await first_of(self._bus, ONGOING, request_id, ArchiveEntry) is None
+
+
+def _awaits_client(record: RequestRecord) -> bool:
+    """Whether an ended request's client has yet to read its end. TRANSCRIPTS could drop it in seconds."""
+    outcome = record.outcome
+    return record.lifetime == "resumable" and (
+        outcome is None or (outcome.kind == "completed" and outcome.unread)
+    )
 
 
 def _request_of(stored: Stored) -> str:

@@ -9,8 +9,9 @@ import pytest
 from tests.e2e.storage.harness import Stream, command, kill, kill_everything, on_bus, restart
 from tests.support.servers import Server, wait_until
 from tokenbus.infra.bus import JOBS, REQUESTS
+from tokenbus.infra.bus.archive import find_shelved
 from tokenbus.infra.bus.reads import first_after, stream_info
-from tokenbus.infra.bus.streams import CHECKPOINTS, CONTROL, LOGS, ONGOING, ORDERS, TEXT
+from tokenbus.infra.bus.streams import CHECKPOINTS, CONTROL, LOGS, ONGOING, ORDERS, TEXT, TRANSCRIPTS
 from tokenbus.schemas.codec import encode
 from tokenbus.schemas.control import StopReq
 from tokenbus.schemas.outputs import BatchStrOutput
@@ -24,7 +25,7 @@ def server(tiny):
         yield running
 
 
-def turn_the_logs(server, times):
+def turn_the_logs(server, times, *others):
     """Fill every log that many times over, under a key that no stage reads."""
 
     async def fill(bus, log):
@@ -38,7 +39,7 @@ def turn_the_logs(server, times):
             await asyncio.sleep(0.2)
 
     async def work(bus):
-        ends = {log: await bus.end_of(log) for log in LOGS if log is not ORDERS}
+        ends = {log: await bus.end_of(log) for log in (*LOGS, *others) if log is not ORDERS}
         await asyncio.gather(*(fill(bus, log) for log in ends))
         assert all([(await stream_info(bus, log)).state.first_seq > end for log, end in ends.items()])
 
@@ -122,6 +123,21 @@ def test_background_results_outlast_the_logs_and_their_gateway(server):
     traced = json.loads(command(server, "trace", chat_id, "--json").stdout)
     assert [sample["text"] for sample in traced["samples"]] == [one["text"] for one in calm_chat]
     assert traced["discarded"] == ["sampled", "tokens"]
+
+
+def test_a_stream_that_ends_without_its_client_can_be_resumed_for_its_grace(server):
+    def shelf_of(stream):
+        return on_bus(server, lambda bus: find_shelved(bus, stream.id[-24:])).shelf
+
+    body = SAMPLED_TO_THE_END | {"prompt": "Tell me", "max_tokens": 300, "resumable": True}
+    left = Stream(server, body).has(1).leave()
+    read = Stream(server, body).ended()
+    wait_until(lambda: shelf_of(read) is TRANSCRIPTS)
+    turn_the_logs(server, 2, TRANSCRIPTS)
+    assert server.http.get(f"/v1/streams/{read.id}").status_code == 404
+    resumed = Stream(server, resumes=left).ended()
+    assert (resumed.error, resumed.token_ids, resumed.text) == (None, read.token_ids, read.text)
+    command(server, "purge", left.id)
 
 
 def test_what_the_broker_loses_is_run_again_or_ends_in_an_error(server):
