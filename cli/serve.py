@@ -28,12 +28,14 @@ from tokenbus.cli.requirements import require_torch
 from tokenbus.cli.stage import CHECKPOINT, REPLICA
 from tokenbus.infra.bus import Bus
 from tokenbus.infra.bus.catalog import attach
+from tokenbus.infra.bus.exits import announce_exits
 from tokenbus.infra.bus.identity import differences, has_unfinished_work
 from tokenbus.infra.bus.partitions import describe_partitions
 from tokenbus.infra.bus.state import change_adapters, pause_warning, read_pause, restore_named
 from tokenbus.infra.errors import StartupError
 from tokenbus.infra.process.broker import EmbeddedBroker, data_folder, running_broker_url
 from tokenbus.infra.process.inspector_key import inspector_link, with_inspector_key
+from tokenbus.infra.process.lifecycle import Exit
 from tokenbus.infra.process.listener import LISTENER_FD, is_loopback, listen
 from tokenbus.infra.process.supervisor import Child, Supervisor
 from tokenbus.infra.settings import FLAGS, Settings, to_environment, variable_of
@@ -104,6 +106,7 @@ def run_server(settings: Settings) -> None:
         folder = fetch(settings, weights=False)
         if embedded and unfinished:
             asyncio.run(_check_old_work(settings, folder))
+        supervisor.on_exits = partial(_announce, settings)
         gateways: list[Child] = []
         workers: list[Child] = []
         for stage, count in replicas.items():
@@ -140,6 +143,11 @@ def _run_node(settings: Settings, console: Console) -> None:
         console.print(f"Ready: node {settings.node_rank} follows {settings.master_addr}", style="bold green")
         while True:
             supervisor.tend()
+
+
+def _announce(settings: Settings, exits: list[Exit]) -> None:
+    url = settings.nats_url or running_broker_url(settings)
+    asyncio.run(announce_exits(msgspec.structs.replace(settings, nats_url=url), exits))
 
 
 def _start_broker(supervisor: Supervisor, settings: Settings) -> str:

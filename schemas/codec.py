@@ -41,7 +41,7 @@ from tokenbus.schemas.requests import (
     TokenizerVerdict,
 )
 from tokenbus.schemas.sealed import Sealed
-from tokenbus.schemas.status import WorkerStatus
+from tokenbus.schemas.status import WorkerExit, WorkerStatus
 from tokenbus.schemas.validation import flaw_of
 
 UNREADABLE = (msgspec.DecodeError, UnicodeError, RecursionError)
@@ -100,6 +100,7 @@ _decoder: msgspec.msgpack.Decoder[Message] = msgspec.msgpack.Decoder(
     | Withdrawal
     | Ledger
     | WorkerStatus
+    | WorkerExit
     | CacheAdvert
     | JobOffer
     | ObjectRef

@@ -65,3 +65,9 @@ class WorkerStatus(Message, frozen=True, kw_only=True, tag="WorkerStatus"):
     """A gateway's counts and histogram buckets since it started."""
     discovered: bool = msgspec.field(default=False, name="guest")
     """A gateway that was started for another model. Its card may be out of date."""
+
+
+class WorkerExit(Message, frozen=True, kw_only=True, tag="WorkerExit"):
+    """From a supervisor: this worker's process has ended."""
+
+    worker: str

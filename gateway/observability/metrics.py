@@ -329,6 +329,7 @@ class MetricsCollector:
 
     async def run(self) -> None:
         await notices.offer_ledger(self._bus, self._stages.ledger)
+        self._membership.on_exit.add(lambda _: self._count())  # with that worker's last heartbeat
         while True:
             self._count()
             await asyncio.sleep(COUNT_INTERVAL)

@@ -15,6 +15,7 @@ from nats.errors import NotJSMessageError
 from tokenbus.infra.bus.link import TRANSIENT, Link
 from tokenbus.infra.bus.queue import Delivery
 from tokenbus.infra.bus.streams import ALL, JOBS
+from tokenbus.infra.process.journal import note_lease
 from tokenbus.schemas.codec import encode
 from tokenbus.schemas.control import JobOffer
 from tokenbus.schemas.validation import KEY
@@ -43,6 +44,7 @@ class Handover:
         if not KEY.fullmatch(taker := await self._ask(executor, offer, timeout)):
             return False
         subject, headers = self._link.streams.handover(taker), {LEASE_HEADER: delivery.reply}
+        note_lease(delivery.reply, held=False)
         with suppress(*TRANSIENT):
             await self._link.nc.publish(subject, delivery.payload, headers=headers)
         return True

@@ -7,6 +7,7 @@ from contextlib import suppress
 
 from nats.aio.msg import Msg
 
+from tokenbus.infra.bus.exits import listen_for_exits
 from tokenbus.infra.bus.link import Link
 from tokenbus.schemas.model import ModelCard
 from tokenbus.schemas.orders import PauseMode
@@ -25,9 +26,12 @@ class Membership:
         self._news = asyncio.Event()
         self._all_owned_at: dict[Stage, float] = {}
         self.on_status: set[Callable[[WorkerStatus], None]] = set()
+        self.on_exit: set[Callable[[str], object]] = set()
+        """Each is called with a worker's name, just before `workers` loses it."""
 
     async def listen(self) -> None:
         await self._link.nc.subscribe(self._link.streams.status, cb=self._hear)
+        await listen_for_exits(self._link, self._hear_exit)
         await self._link.tell(self._link.streams.roll_call)
 
     def workers(self) -> list[WorkerStatus]:
@@ -86,6 +90,12 @@ class Membership:
             self._news.set()
             for listener in self.on_status:
                 listener(status)
+
+    def _hear_exit(self, worker: str) -> None:
+        for listener in self.on_exit:
+            listener(worker)
+        self._heard.pop(worker, None)
+        self._news.set()
 
     def _all_owned(self, stage: Stage) -> bool:
         working = [one for one in self.workers() if one.stage == stage and one.activity != "stalled"]

@@ -19,6 +19,7 @@ from tokenbus.infra.bus.link import RETRY_WAIT, Link, reference_in
 from tokenbus.infra.bus.queue_repair import QueueRepair
 from tokenbus.infra.bus.streams import Queue
 from tokenbus.infra.bus.subqueues import consumer_name
+from tokenbus.infra.process.journal import note_lease
 from tokenbus.infra.tasks import cancel
 from tokenbus.schemas.base import BaseReq, Message
 from tokenbus.schemas.codec import ObjectRef
@@ -57,15 +58,18 @@ class Delivery:
     def of(cls, link: Link, msg: Msg, message: Message) -> Self:
         link.counters["received"] += 1
         meta = msg.metadata
+        note_lease(msg.reply, held=True)
         position, stored = meta.sequence.stream, meta.timestamp.timestamp()
         return cls(message, position, meta.num_delivered, link, msg.reply, stored, meta.stream, msg.data)
 
     async def renew(self) -> None:
         """Keep the message for another lease."""
+        note_lease(self.reply, held=True)
         await self.link.tell(self.reply, b"+WPI")
 
     async def give_back(self) -> None:
         """Have the message delivered again now."""
+        note_lease(self.reply, held=False)
         await self.link.tell(self.reply, b"-NAK")
 
     async def ack(self, *, overwrite: bool = False) -> None:
@@ -75,6 +79,7 @@ class Delivery:
         done. Where that may take long, `overwrite` it. That costs the broker a sync.
         """
         link = self.link
+        note_lease(self.reply, held=False)
         is_sealed = isinstance(self.message, BaseReq) and key_name_of(self.message.rid) is not None
         if overwrite and not is_sealed and link.erasures < MAX_ERASURES:
             link.erase_soon(self._erase)

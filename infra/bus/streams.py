@@ -143,6 +143,7 @@ class Streams:
         self.namespace = f"{readable}-{digest}".lstrip("-")
         self.status = f"tokenbus.{self.namespace}.status"
         self.roll_call = f"tokenbus.{self.namespace}.roll-call"
+        self.exits = f"tokenbus.{self.namespace}.exits"
         self.notices = f"tokenbus.{self.namespace}.notices"
         self.ledger = f"tokenbus.{self.namespace}.ledger"
         self.adverts = f"tokenbus.{self.namespace}.adverts"

@@ -13,15 +13,24 @@ import os
 import signal
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Literal
+from typing import Literal, NamedTuple
 
 SIGNALS = (signal.SIGTERM, signal.SIGINT)
 REPORT_FD = "TOKENBUS_INTERNAL_REPORT_FD"
 
-Kind = Literal["progress", "ready", "alive", "draining", "failed", "connected", "disconnected"]
+Kind = Literal["progress", "joined", "ready", "alive", "draining", "failed", "connected", "disconnected"]
 
 listeners: list[Callable[[Kind], None]] = []
 """Callbacks in this process, such as its probe's, that hear each report too."""
+
+
+class Exit(NamedTuple):
+    """What a process held when it ended."""
+
+    workers: list[tuple[str, str]]
+    """Each name that it had on the bus, with that name's model. A gateway may serve several."""
+    leases: dict[str, float]
+    """Each lease's subject, and when it was last renewed, by `time.monotonic`."""
 
 
 def notify_listeners(kind: Kind) -> None:

@@ -23,7 +23,8 @@ from typing import NamedTuple, Self
 
 import psutil
 
-from tokenbus.infra.process.lifecycle import REPORT_FD, Kind
+from tokenbus.infra.process.journal import JOURNAL_FD, new_journal, read_leases
+from tokenbus.infra.process.lifecycle import REPORT_FD, Exit, Kind
 
 logger = logging.getLogger(__name__)
 
@@ -53,6 +54,10 @@ class Child:
     held: bool = False
     """Whether it is kept from running, by its `obstacle`."""
     process: subprocess.Popen[bytes] | None = None
+    journal: int | None = None
+    """The file in which its process notes its leases."""
+    workers: list[tuple[str, str]] = field(default_factory=list)
+    """As in `Exit`."""
     ready: bool = False
     silent_for: float = 0.0
     still_for: float = 0.0
@@ -70,6 +75,15 @@ class Child:
     def exit_reason(self) -> str:
         code = self.exit_code or 0
         return f"was killed by signal {-code}" if code < 0 else f"exited with code {code}"
+
+    def take_exit(self) -> list[Exit]:
+        """What its ended process held, if that was anything and has not been taken yet."""
+        if self.journal is None:
+            return []
+        held = Exit(self.workers, read_leases(self.journal))
+        os.close(self.journal)
+        self.journal, self.workers = None, []
+        return [held] if any(held) else []
 
 
 def _cpu_time(pid: int) -> float:
@@ -90,6 +104,8 @@ class Supervisor:
     """Use it on the main thread: Linux ties a child's life to the thread that started it."""
 
     def __init__(self, hung_after: float = HUNG_AFTER) -> None:
+        self.on_exits: Callable[[list[Exit]], None] | None = None
+        """Hears of the children that have ended unasked. Set it before they start."""
         self.children: list[Child] = []
         self._hung_after = hung_after
         self._tended = time.monotonic()
@@ -126,9 +142,12 @@ class Supervisor:
         *lines, self._partial = self._partial.split(b"\n")
         by_pid = {child.process.pid: child for child in self.children if child.process is not None}
         reports = [Report(by_pid[pid], *rest) for pid, *rest in map(json.loads, lines) if pid in by_pid]
-        for child, kind, _ in reports:
+        for child, kind, text in reports:
             child.silent_for = 0.0
             child.ready |= kind == "ready"
+            if kind == "joined":
+                worker, _, model = text.partition(" ")
+                child.workers.append((worker, model))
         return reports
 
     def tend(self) -> None:
@@ -141,13 +160,17 @@ class Supervisor:
         now = time.monotonic()
         # A pause of the supervisor, or of the whole machine, is not held against the children.
         elapsed, self._tended = min(now - self._tended, 1.0), now
+        exits = []
         for child in self.children:
             if child.retired or self._hold(child, now):
                 continue
             if child.exit_code is None:
                 self._kill_if_hung(child, elapsed)
             else:
+                exits += child.take_exit()
                 self._restart(child, now)
+        if exits and self.on_exits:
+            self.on_exits(exits)
 
     def stop(self, children: Sequence[Child], timeout: float) -> None:
         """Ask children to end, and tend the others until they have. Those that do not are killed on exit."""
@@ -208,14 +231,17 @@ class Supervisor:
     def _spawn(self, child: Child) -> None:
         with ExitStack() as files:
             log = files.enter_context(child.log.open("ab")) if child.log else None
+            fds = {REPORT_FD: self._report_fd}
+            if self.on_exits and sys.platform == "linux":
+                fds[JOURNAL_FD] = child.journal = new_journal()
             child.process = subprocess.Popen(
                 child.command,
-                env=child.env | {REPORT_FD: str(self._report_fd)},
+                env=child.env | {variable: str(fd) for variable, fd in fds.items()},
                 cwd=child.cwd,
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
-                pass_fds=(self._report_fd, *child.keep_fds),
+                pass_fds=(*fds.values(), *child.keep_fds),
                 process_group=self._guard.pid,
                 preexec_fn=self._die_with_parent,
             )

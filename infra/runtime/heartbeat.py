@@ -85,6 +85,7 @@ async def beat(bus: Bus, stage: Stage, worker: str, card: ModelCard, vitals: Cal
             notify_listeners("connected" if bus.link.nc.is_connected else "disconnected")
             await asyncio.sleep(HEARTBEAT_INTERVAL)
 
+    report("joined", f"{worker} {bus.streams.model}")
     await bus.link.nc.subscribe(bus.streams.roll_call, cb=publish)
     async with asyncio.TaskGroup() as tasks:
         tasks.create_task(report_liveness(vitals))

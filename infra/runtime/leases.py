@@ -29,6 +29,10 @@ class Leases:
         else:
             self._peers[status.worker] = clock, status
 
+    def forget(self, worker: str) -> None:
+        """End the leases of a worker that has exited."""
+        self._peers.pop(worker, None)
+
     def wanted(self, owned: dict[int, int], now: float) -> set[int]:
         """The partitions to own from now on, given the position in each that is owned."""
         clock = self._clock(now)

@@ -52,6 +52,7 @@ class OutputStageRunner:
         try:
             membership = await self._bus.membership()
             membership.on_status.add(self._hear)
+            membership.on_exit.add(self._hear_exit)
             on_ready()
             while not self._draining:
                 for task in [*background, *(task for owned in self._owned.values() for task in owned.tasks)]:
@@ -86,6 +87,10 @@ class OutputStageRunner:
         if status.stage == self._stage:
             self._leases.hear(status, time.monotonic())
             self._news.set()
+
+    def _hear_exit(self, worker: str) -> None:
+        self._leases.forget(worker)
+        self._news.set()
 
     async def _own(self, wanted: set[int]) -> None:
         if wanted == self._owned.keys() and not self._draining:

@@ -9,7 +9,7 @@ So is a request's time, which no host's clock can then cut short.
 import asyncio
 import logging
 import time
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -18,6 +18,7 @@ from msgspec.structs import replace
 
 from tokenbus.infra.bus import Bus, BusError, notices
 from tokenbus.infra.bus.archive import enter, find_record
+from tokenbus.infra.bus.exits import listen_for_exits
 from tokenbus.infra.bus.outbox import ShelfFullError
 from tokenbus.infra.bus.reads import stream_info
 from tokenbus.infra.bus.streams import RECORDS
@@ -32,6 +33,7 @@ LEASE = 15
 """Rounds for which a gateway may be silent and lose nothing."""
 OVERDUE = 3
 """Rounds after which a lease is overdue."""
+REMEMBERED_EXITS = 1024
 
 ABANDONED = Failure(
     message="The request was ended, since no client was reading it.", status=408, code="abandoned"
@@ -64,8 +66,11 @@ class Reaper:
         self._round = 0
         self._tracked: dict[str, _Tracked] = {}
         self._heard: dict[str, int] = {}
+        self._exited: deque[str] = deque(maxlen=REMEMBERED_EXITS)
+        """Workers that a supervisor has seen exit. A gateway's name is its route."""
 
     async def run(self) -> None:
+        await listen_for_exits(self._bus.link, self._exited.append)
         async with notices.listening(self._bus, self._hear):
             while True:
                 await asyncio.sleep(self._interval)
@@ -103,8 +108,11 @@ class Reaper:
             tracked.running += tokens[request_id] > tracked.tokens
             tracked.tokens = tokens[request_id]
 
+        exited = set(self._exited)
         orphans = {
-            key: tracked for key, tracked in self._tracked.items() if now - tracked.held_by_origin >= OVERDUE
+            key: tracked
+            for key, tracked in self._tracked.items()
+            if now - tracked.held_by_origin >= OVERDUE or tracked.route in exited
         }
         if starting:
             await notices.announce(self._bus, ClaimsNotice(rids=starting))
@@ -131,6 +139,8 @@ class Reaper:
                 return TIMED_OUT
             if record.lifetime == "background":
                 return None
+            if record.lifetime == "plain" and tracked.holder in self._exited:
+                return ABANDONED  # Its client's connection has ended with that process.
             if record.lifetime == "resumable":
                 # A gateway that is heard has let go of it. One that is silent may only be frozen.
                 allowed = max(

@@ -12,10 +12,12 @@ from tests.stages.decoding.harness import EOS, smollm
 from tests.support.messages import CARD, ROUTE, job, new_rid, rows
 from tests.support.servers import APPLE, eventually, running, take
 from tokenbus.infra.bus import CONTROL, PARTITIONS, SAMPLED, TEXT, TOKENS, Bus, membership
+from tokenbus.infra.bus.exits import announce_exits
 from tokenbus.infra.bus.reads import last_position, message_at
 from tokenbus.infra.bus.snapshots import INPUTS, Snapshot, Snapshots, wait_until_handled
 from tokenbus.infra.bus.streams import SNAPSHOTS
-from tokenbus.infra.runtime import partition
+from tokenbus.infra.process.lifecycle import Exit
+from tokenbus.infra.runtime import leases, partition
 from tokenbus.infra.runtime.heartbeat import Vitals, beat
 from tokenbus.infra.runtime.leases import LEASE, Leases
 from tokenbus.infra.runtime.output_stage import OutputStageRunner
@@ -173,6 +175,18 @@ async def test_partitions_move_as_workers_join_drain_and_crash_under_load(bus, t
 
 async def is_at(snapshots, position):
     return await snapshots.position() == position
+
+
+async def test_the_partitions_of_a_worker_that_has_exited_wait_for_no_lease(bus, broker, worker, monkeypatch):
+    monkeypatch.setattr(leases, "LEASE", 3600)
+    monkeypatch.setattr(membership, "SILENT_AFTER", 3600)
+    members = await bus.membership()
+    async with worker("detokenizer") as (heir, _):
+        async with worker("detokenizer") as (dead, _):
+            await eventually(lambda: len(dead.logics()) == len(heir.logics()) == PARTITIONS // 2)
+            await eventually(lambda: [len(one.partitions) for one in members.workers()] == [2, 2])
+        await announce_exits(Settings(nats_url=broker), [Exit([(dead._name, bus.streams.model)], {})])
+        await eventually(lambda: [len(one.partitions) for one in members.workers()] == [PARTITIONS])
 
 
 async def test_a_new_owner_reads_only_what_follows_the_snapshot_and_an_idle_one_writes_none(

@@ -9,7 +9,11 @@ import pytest
 from tests.support.servers import Broker, eventually, own_bus, running
 from tokenbus.infra.bus import PARTITIONS, SAMPLED, notices
 from tokenbus.infra.bus.archive import find_record, find_shelved
+from tokenbus.infra.bus.exits import announce_exits
+from tokenbus.infra.process.lifecycle import Exit
+from tokenbus.infra.runtime import reaper
 from tokenbus.infra.runtime.reaper import LEASE, Reaper
+from tokenbus.infra.settings import Settings
 from tokenbus.schemas.ids import new_request_id, partition_of, sample_id
 from tokenbus.schemas.records import ClaimsNotice, RequestRecord, RouteLease
 from tokenbus.schemas.requests import GenerateOptions
@@ -90,6 +94,20 @@ async def test_each_kind_of_request_lasts_as_long_as_it_should(bus):
     assert [owner.aborts[rid].failure.code for rid in (overdue, plain)] == ["deadline_exceeded", "abandoned"]
     assert owner.aborts[plain].rids == [sample_id(plain, 0), sample_id(plain, 1)], "its queued prompt too"
     assert (await find_record(bus, plain)).outcome.failure.code == "abandoned"
+
+
+async def test_the_plain_requests_of_a_gateway_that_has_exited_wait_for_no_lease(bus, broker, monkeypatch):
+    monkeypatch.setattr(reaper, "LEASE", 10**9)
+    owner = Owner(bus)
+    plain, *others = [
+        await owner.add(*kind) for kind in (["plain"], ["resumable"], ["background"], ["plain", "frozen"])
+    ]
+    async with running(owner.run()):
+        await owner.after(1)
+        await announce_exits(Settings(nats_url=broker), [Exit([("dead", bus.streams.model)], {})])
+        await eventually(lambda: plain in owner.aborts)
+        await owner.after(2)
+    assert list(owner.live) == others
 
 
 async def test_the_brokers_absence_is_no_gateways_silence():

@@ -1,0 +1,73 @@
+"""A supervisor gives back the jobs of a worker that it has seen exit, and no others."""
+
+import asyncio
+import os
+import sys
+from contextlib import aclosing
+
+import pytest
+
+from tests.support.messages import job
+from tests.support.servers import take, wait_until
+from tokenbus.infra.bus import JOBS, exits
+from tokenbus.infra.bus.subqueues import CONSUMER_CONFIG
+from tokenbus.infra.process.broker import free_port
+from tokenbus.infra.process.lifecycle import Exit
+from tokenbus.infra.process.supervisor import Child, Supervisor
+from tokenbus.infra.settings import Settings
+
+pytestmark = pytest.mark.anyio
+
+WORKER = """
+import asyncio, os, sys
+from tokenbus.infra.bus import JOBS, Bus
+from tokenbus.infra.bus.handover import Handover
+from tokenbus.infra.settings import Settings
+
+async def three():
+    return 3
+
+async def main():
+    bus = await Bus.connect(Settings(nats_url=sys.argv[1], model=sys.argv[2]), "doomed")
+    deliveries = bus.puller(JOBS).deliveries(three)
+    done, passed_on, held = [await anext(deliveries) for _ in range(3)]
+    await done.ack()
+    handover = Handover(bus.link, "doomed")
+    handover._ask = lambda *_: asyncio.sleep(0, "heir")
+    await handover.give("heir", None, passed_on)
+    await bus.link.flush()
+    os.kill(os.getpid(), 9)
+
+asyncio.run(main())
+"""
+
+
+async def one():
+    return 1
+
+
+async def test_only_the_jobs_that_a_dead_worker_still_held_come_back(bus, broker, monkeypatch):
+    monkeypatch.setattr(exits, "LEASE", 3600)
+    monkeypatch.setattr(exits, "TIMEOUT", 60)
+    await bus.link.js.delete_consumer(stream := bus.streams.stream(JOBS), CONSUMER_CONFIG.durable_name)
+    await bus.link.js.add_consumer(stream, CONSUMER_CONFIG.evolve(ack_wait=3600))
+    for sent in (jobs := [job() for _ in range(3)]):
+        await bus.send(sent)
+    ended = []
+    with Supervisor() as supervisor:
+        supervisor.on_exits = ended.extend
+        command = [sys.executable, "-c", WORKER, broker, bus.streams.model]
+        supervisor.start(Child("worker", command, dict(os.environ), backoff=3600))
+        wait_until(lambda: supervisor.tend() or ended)
+    await exits.announce_exits(Settings(nats_url=broker), ended)
+    await bus.send(later := job())
+    async with aclosing(bus.puller(JOBS).deliveries(one)) as deliveries:
+        first, second = await take(deliveries, 2)
+    assert {(one.message.rid, one.count) for one in (first, second)} == {(jobs[2].rid, 2), (later.rid, 1)}
+
+
+async def test_a_broker_that_is_away_is_no_error():
+    async with asyncio.timeout(30):
+        await exits.announce_exits(
+            Settings(nats_url=f"nats://127.0.0.1:{free_port()}"), [Exit([("worker", "model")], {})]
+        )
