@@ -40,14 +40,11 @@ _BUDGETS = {
 
 @gluon.jit
 def _team(teams: gl.tensor, index: gl.tensor, PAGE: gl.constexpr, GROUP: gl.constexpr) -> gl.tensor:
-    """Its entry, its segment, how far its position lies beyond the segment's first, and its number of pages.
-
-    The table is read from its end, so that the longest spans start first.
-    """
-    count, table = teams
-    team = table + (count - 1 - index) * 2 * (2 + 64 // GROUP)
+    """Its entry, its segment, how far its last position lies beyond the segment's first, and its pages."""
+    _, first, table = teams
+    team = table + (first + index) * 3 * (2 + 64 // GROUP)
     segment = gl.load(team)
-    reach = gl.load(team + 3) - segment * _SEGMENT
+    reach = gl.load(team + 4) - segment * _SEGMENT
     return team, segment, reach, gl.minimum(reach, _SEGMENT - 1) // PAGE + 1
 
 
@@ -130,7 +127,6 @@ def _attend_teams(
     pages: gl.tensor,
     teams: gl.tensor,
     buffers: gl.tensor,
-    positions: gl.tensor,
     scale: gl.tensor,
     GROUP: gl.constexpr,
     KV_HEADS: gl.constexpr,
@@ -147,28 +143,27 @@ def _attend_teams(
         team, segment, reach, count = _team(teams, index, PAGE, GROUP)
         filled = gl.load(team + 1) * GROUP
         member, column = indices(64, SIZE, row_layout(SIZE))
-        heads = gl.load(team + 4 + member // GROUP * 2, member < filled, 0) * (HEADS + 2 * KV_HEADS)
+        heads = gl.load(team + 6 + member // GROUP * 3, member < filled, 0) * (HEADS + 2 * KV_HEADS)
+        line = gl.arange(0, 64, rows_of(PAGE))
+        reaches = gl.load(team + 8 + line // GROUP * 3, line < filled, 0) - segment * _SEGMENT
+        visible = (gl.load(team + 3) - segment * _SEGMENT) // PAGE
         follow_previous(CHAINED)
         query.store(
             gl.load(qkv + (heads + first_head + member % GROUP) * SIZE + column, member < filled, 0.0)
         )
         hopper.fence_async_shared()
-        # A team of several sees the whole of its segment, so its first member's position serves for all.
-        reaches = gl.zeros([64], gl.int32, rows_of(PAGE)) + reach
-        top, weight, total = attend_segment(
-            ring, pages, turn, query, filled, reaches, reach // PAGE, count, scale
-        )
+        top, weight, total = attend_segment(ring, pages, turn, query, filled, reaches, visible, count, scale)
         turn += 2 * count
 
         place = gl.arange(0, 64, rows_of(SIZE))
         lane = gl.arange(0, SIZE, gl.SliceLayout(0, product_layout(SIZE)))[None, :]
-        real, entry, head = place < filled, team + 4 + place // GROUP * 2, first_head + place % GROUP
+        real, entry, head = place < filled, team + 6 + place // GROUP * 3, first_head + place % GROUP
         row = gl.load(entry, real, 0)
         target = out + (row * HEADS + head)[:, None] * SIZE + lane
         if segment * _SEGMENT + reach < _SEGMENT:
             gl.store(target, finish_softmax(weight, total), real[:, None])
         else:
-            segments = gl.load(positions + row) // _SEGMENT + 1
+            segments = gl.load(entry + 2, real, 0) // _SEGMENT + 1
             part = partials + gl.load(entry + 1, real, 0).to(gl.int64) * STRIDE + head * (SIZE + 4)
             gl.store(part[:, None] + lane, total, real[:, None])
             gl.store(part + SIZE, top, real)
@@ -195,8 +190,7 @@ def _hopper_decode(
     values: gl.tensor,
     block_table: gl.tensor,
     table_width: gl.tensor,
-    positions: gl.tensor,
-    team_count: gl.tensor,
+    team_bounds: gl.tensor,
     team_table: gl.tensor,
     scale: gl.tensor,
     GROUP: gl.constexpr,
@@ -205,16 +199,17 @@ def _hopper_decode(
     CODE_STAGES: gl.constexpr,
     CHAINED: gl.constexpr,
 ) -> None:
-    count = gl.load(team_count)
+    first = gl.load(team_bounds)
+    count = gl.load(team_bounds + 1) - first
     if gl.program_id(1) >= count:
         follow_previous(CHAINED)  # with no team at all, this kernel must still end after the previous one
         return
-    teams, cache = (count, team_table), (keys, values)
+    teams, cache = (count, first, team_table), (keys, values)
     ring, pages = new_ring(STAGES, 1), _buffers(keys, buffers[0].dtype.element_ty, STAGES)
     if CODE_STAGES == 0:
         gl.warp_specialize(
             [
-                (_attend_teams, (ring, pages, teams, buffers, positions, scale, GROUP, KV_HEADS, CHAINED)),
+                (_attend_teams, (ring, pages, teams, buffers, scale, GROUP, KV_HEADS, CHAINED)),
                 (
                     _copy_pages,
                     (ring, pages, teams, cache, block_table, table_width, GROUP, KV_HEADS, CHAINED),
@@ -227,7 +222,7 @@ def _hopper_decode(
         code_ring, codes = new_ring(CODE_STAGES, 1), _buffers(keys, keys.dtype, CODE_STAGES)
         gl.warp_specialize(
             [
-                (_attend_teams, (ring, pages, teams, buffers, positions, scale, GROUP, KV_HEADS, CHAINED)),
+                (_attend_teams, (ring, pages, teams, buffers, scale, GROUP, KV_HEADS, CHAINED)),
                 (_widen_pages, (ring, pages, code_ring, codes, teams, GROUP)),
                 (
                     _copy_pages,
@@ -265,8 +260,7 @@ def attend_spans(qkv: torch.Tensor, out: torch.Tensor, cache: KVCache, layout: L
         _describe(cache.values),
         table,
         table.stride(0),
-        layout.positions,
-        teams.length,
+        teams.bounds,
         teams.table,
         scale,
         GROUP=heads // kv_heads,

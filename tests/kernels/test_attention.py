@@ -167,6 +167,8 @@ def test_an_fp8_cache_saturates_and_is_read_as_its_reference_reads_it(fp8_device
 
 
 SHARING = [(0, 1023), (0, 1500), (1, 2100), (2, 2200), (2, 2201), (0, 1024)]
+DRAFTS = [(slot, at) for slot, first in enumerate((61, 1022, 2109)) for at in range(first, first + 5)]
+"""They cross the end of a page, of a segment, and of a page in a later segment."""
 
 
 def sharing_rig(heads, kv_heads, size, device, dtype):
@@ -176,27 +178,43 @@ def sharing_rig(heads, kv_heads, size, device, dtype):
     return rig
 
 
-def test_whole_segments_that_end_in_one_block_form_teams(device, half):
+@pytest.mark.parametrize(
+    ("decodes", "whole", "last"),
+    [
+        (
+            SHARING,
+            [(0, [1, 2, 3, 4]), (0, [5]), (1, [2, 3, 4])],
+            [(0, [0]), (1, [1, 5]), (2, [2]), (2, [3, 4])],
+        ),
+        (
+            DRAFTS,
+            [(0, [7, 8, 9, 10]), (0, [11, 12, 13, 14]), (1, [10, 11, 12, 13]), (1, [14])],
+            [(0, [0, 1, 2, 3]), (0, [4]), (0, [5, 6]), (1, [7, 8, 9]), (2, [10, 11, 12, 13]), (2, [14])],
+        ),
+    ],
+)
+def test_spans_that_attend_the_same_pages_form_teams(decodes, whole, last, device, half):
     rig = sharing_rig(8, 2, 32, device, half)
-    layout = rig.layout(SHARING, padding=2)
+    layout = rig.layout(decodes, padding=2)
     teams, found = form_teams(layout, rig.table, 64, 8, 4), []
-    for (segment, size), first, *members in teams.table[: teams.length].tolist():
-        rows = [row for row, _ in members[:size]]
-        assert [layout.spans[span].tolist() for _, span in members[:size]] == [[row, segment] for row in rows]
-        assert tuple(first) == SHARING[rows[0]]
+    for (segment, size, slot), reach, *members in teams.table[slice(*teams.bounds)].tolist():
+        rows, spans, positions = map(list, zip(*members[:size], strict=True))
+        assert layout.spans[spans].tolist() == [[row, segment] for row in rows]
+        assert positions == [decodes[row][1] for row in rows]
+        assert (slot, reach[:2]) == (decodes[rows[0]][0], [min(positions), max(positions)])
         found.append((segment, rows))
-    lasts = [(at // SEGMENT, [row]) for row, (_, at) in enumerate(SHARING)]
-    assert sorted(found) == sorted([(0, [1, 2, 3, 4]), (0, [5]), (1, [2, 3, 4]), *lasts])
+    assert (sorted(found[: len(whole)]), sorted(found[len(whole) :])) == (whole, last)
 
 
+@pytest.mark.parametrize("decodes", [SHARING, DRAFTS])
 @pytest.mark.parametrize(("heads", "kv_heads", "size"), [(32, 8, 128), (24, 4, 256), (24, 1, 64)])
-def test_a_row_has_the_same_bits_in_a_team_as_alone(heads, kv_heads, size, hopper, half):
-    rig = sharing_rig(heads, kv_heads, size, hopper, half)
-    layout, qkv = rig.layout(SHARING, padding=2), rig.qkv(8)
-    together, again = (attention(qkv, rig.cache, layout, 0)[:6] for _ in range(2))
-    assert_close(together, attention.reference(qkv.double(), rig.exact_cache(), layout, 0)[:6])
+def test_a_row_has_the_same_bits_in_a_team_as_alone(heads, kv_heads, size, decodes, hopper, half):
+    rig, count = sharing_rig(heads, kv_heads, size, hopper, half), len(decodes)
+    layout, qkv = rig.layout(decodes, padding=2), rig.qkv(count + 2)
+    together, again = (attention(qkv, rig.cache, layout, 0)[:count] for _ in range(2))
+    assert_close(together, attention.reference(qkv.double(), rig.exact_cache(), layout, 0)[:count])
     alone = [
-        attention(qkv[row : row + 1], rig.cache, rig.layout([one]), 0) for row, one in enumerate(SHARING)
+        attention(qkv[row : row + 1], rig.cache, rig.layout([one]), 0) for row, one in enumerate(decodes)
     ]
     assert torch.equal(together, torch.cat(alone))
     assert torch.equal(together, again)
