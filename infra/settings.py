@@ -99,6 +99,9 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     max_num_batched_tokens: Annotated[Positive | None, "The most tokens in a step. Default: by device."] = (
         None
     )
+    batch_tokens_per_step: Annotated[
+        Positive | None, "The most of those that /v1/batches may take. Default: a sixteenth."
+    ] = None
     block_size: Annotated[Positive | None, "Tokens in a block of the KV cache. Default: by device."] = None
     gpu_memory_utilization: Annotated[
         float, Meta(gt=0, le=1), "The share of GPU memory for weights, activations and KV cache."
@@ -266,6 +269,10 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def max_images(self) -> int:
         return self.limit_mm_per_prompt.get("image", DEFAULT_MAX_IMAGES)
+
+    def batch_tokens(self, step_tokens: int) -> int:
+        """A live request that arrives waits for the step in progress, so steps of batch work are short."""
+        return min(self.batch_tokens_per_step or -(-step_tokens // 16), step_tokens)
 
     def as_flags(self) -> dict[str, str | int | float | None]:
         """Each flag's value, with lists, mappings and paths as the text that the command line gave."""

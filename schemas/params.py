@@ -6,7 +6,9 @@ from tokenbus.schemas.base import Record
 
 INT32_MAX = 2**31 - 1
 PROBE_PRIORITY = -INT32_MAX - 1
-"""Below any caller's. Such a job preempts nothing, whatever the tenants' shares."""
+"""Below any caller's. Such a job preempts no caller's job, whatever the tenants' shares."""
+BATCH_PRIORITY = PROBE_PRIORITY - 1
+"""Marks batch work: the lines of /v1/batches. They get only what the requests of all tenants leave."""
 MAX_GRAMMAR_LENGTH = 2**19
 """In characters, of a schema, a pattern or a grammar."""
 

@@ -10,6 +10,10 @@ from tokenbus.schemas.params import LogprobParams, SamplingParams, StopParams, T
 MAX_EMBED_VALUE = 10_000
 """More could overflow float16, and leave NaN in KV blocks that other requests use later."""
 MAX_SUBQUEUES = 32
+"""For API keys."""
+BATCH_SUBQUEUE = MAX_SUBQUEUES
+"""One more, in which the batch work of all keys waits."""
+SUBQUEUES = range(BATCH_SUBQUEUE + 1)
 MIN_SAVING = 16
 """The fewest tokens of prefill for which a job goes to another executor."""
 

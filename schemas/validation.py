@@ -20,7 +20,7 @@ from tokenbus.schemas.params import INT32_MAX
 from tokenbus.schemas.pooling import AnyJob, TokenizedEmbeddingReqInput
 from tokenbus.schemas.records import LabelRecord, Ledger, Notice, RequestRecord
 from tokenbus.schemas.requests import (
-    MAX_SUBQUEUES,
+    BATCH_SUBQUEUE,
     Destination,
     GenerateReqInput,
     Sample,
@@ -37,7 +37,7 @@ _LARGE = 1e30
 """Large, but finite as a float32."""
 _RANGES: dict[str, tuple[float, float]] = {
     "status": (400, 599),
-    "subqueue": (0, MAX_SUBQUEUES - 1),
+    "subqueue": (0, BATCH_SUBQUEUE),
     "repetition_penalty": (1 / _LARGE, _LARGE),
     **dict.fromkeys(("n", "num_prompts"), (1, SAMPLE_ID_SPACE)),
     **dict.fromkeys(("max_tokens", "min_tokens", "top", "prompt_from", "prompt_len"), (0, INT32_MAX)),

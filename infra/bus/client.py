@@ -27,7 +27,7 @@ from tokenbus.infra.errors import StartupError
 from tokenbus.infra.settings import Settings
 from tokenbus.infra.tasks import cancel
 from tokenbus.schemas.base import Message
-from tokenbus.schemas.requests import MAX_SUBQUEUES
+from tokenbus.schemas.requests import SUBQUEUES
 
 logger = logging.getLogger(__name__)
 
@@ -48,7 +48,7 @@ class Bus:
         self.streams = link.streams
         self.outbox = Outbox(link)
         self._redeclaring: asyncio.Task[None] | None = None
-        for queue, number in product(QUEUES, range(MAX_SUBQUEUES)):
+        for queue, number in product(QUEUES, SUBQUEUES):
             subject = self.streams.subqueue(queue, number)
             link.nc.before_request[subject] = QueueRepair(link, queue, number).rewind
 

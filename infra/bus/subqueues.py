@@ -1,7 +1,8 @@
 """The queues' consumers. Each hands out its messages first in, first out, so each API key has its own.
 
 A subqueue is one subject of a queue, with a consumer of its own. Subqueue 0 is the subject `all`. It is the
-only one until a gateway with several keys opens more. None is ever closed, so every message has a consumer.
+only one until a gateway opens more, for several keys or for batch work. None is ever closed, so every message
+has a consumer.
 """
 
 import asyncio
@@ -13,8 +14,8 @@ from contextlib import suppress
 from nats.js import api
 
 from tokenbus.infra.bus.link import API_TIMEOUT, TRANSIENT, Link
-from tokenbus.infra.bus.streams import QUEUES, Queue
-from tokenbus.schemas.requests import MAX_SUBQUEUES
+from tokenbus.infra.bus.streams import JOBS, QUEUES, REQUESTS, Queue
+from tokenbus.schemas.requests import BATCH_SUBQUEUE, SUBQUEUES
 
 CONSUMER = "workers"
 LEASE = 3.0
@@ -40,11 +41,20 @@ async def create_consumer(link: Link, queue: Queue, subqueue: int) -> api.Consum
 async def open_subqueues(link: Link, count: int) -> None:
     """Create the consumers that are missing. It is tried once."""
     for queue in QUEUES if count > 1 else ():
-        stream = link.streams.stream(queue)
-        if not (first := (await link.js.consumer_info(stream, CONSUMER)).config).filter_subject:
-            await link.js.add_consumer(stream, first.evolve(filter_subject=link.streams.subqueue(queue, 0)))
-        for number in set(range(1, count)) - await _numbers(link, queue):
-            await create_consumer(link, queue, number)
+        await _open(link, queue, set(range(1, count)))
+
+
+async def open_batch_subqueue(link: Link) -> None:
+    for queue in (REQUESTS, JOBS):
+        await _open(link, queue, {BATCH_SUBQUEUE})
+
+
+async def _open(link: Link, queue: Queue, numbers: set[int]) -> None:
+    stream = link.streams.stream(queue)
+    if not (first := (await link.js.consumer_info(stream, CONSUMER)).config).filter_subject:
+        await link.js.add_consumer(stream, first.evolve(filter_subject=link.streams.subqueue(queue, 0)))
+    for number in numbers - await _numbers(link, queue):
+        await create_consumer(link, queue, number)
 
 
 async def keep_subqueues_open(link: Link, count: int) -> None:
@@ -85,4 +95,4 @@ async def delivered_up_to(link: Link, queue: Queue, subqueue: int) -> float:
 async def _numbers(link: Link, queue: Queue) -> set[int]:
     reply = await link.nc.request(f"$JS.API.CONSUMER.NAMES.{link.streams.stream(queue)}", b"", API_TIMEOUT)
     names = set(json.loads(reply.data).get("consumers") or ())
-    return {number for number in range(MAX_SUBQUEUES) if consumer_name(number) in names}
+    return {number for number in SUBQUEUES if consumer_name(number) in names}

@@ -286,9 +286,11 @@ def _choose_limits(settings: Settings, card: ModelCard, device: torch.device) ->
     slots, step_tokens, block_size = (256, 8192, 64) if device.type == "cuda" else (64, 512, 16)
     if settings.block_size not in (None, *BLOCK_SIZES):
         raise StartupError(f"--block-size must be one of {', '.join(map(str, BLOCK_SIZES))}.")
+    step_tokens = settings.max_num_batched_tokens or step_tokens
     return Limits(
         slots=settings.max_num_seqs or slots,
-        step_tokens=settings.max_num_batched_tokens or step_tokens,
+        step_tokens=step_tokens,
+        batch_tokens=settings.batch_tokens(step_tokens),
         max_model_len=card.max_model_len,
         block_size=settings.block_size or block_size,
     )

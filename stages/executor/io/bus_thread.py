@@ -21,6 +21,7 @@ from tokenbus.infra.runtime.heartbeat import Vitals, beat
 from tokenbus.infra.tasks import cancel
 from tokenbus.schemas.model import ModelCard
 from tokenbus.schemas.pooling import AnyJob
+from tokenbus.schemas.requests import BATCH_SUBQUEUE
 from tokenbus.schemas.status import SettingValues
 from tokenbus.stages.executor.io.adapters import AdapterSync
 from tokenbus.stages.executor.io.adverts import Advertiser
@@ -177,8 +178,11 @@ class BusThread:
         report, held = self._working_report(), self._held
         if report is None:
             return 0, 0
-        slots = report.limit - (taken := held.taken.total())
-        free_tokens = report.token_limit - held.taken_tokens - taken * report.state_tokens
+        taken, taken_tokens = held.taken.total(), held.taken_tokens
+        if source.subqueue != BATCH_SUBQUEUE:  # The scheduler will make batch work give way.
+            taken, taken_tokens = taken - held.batch_samples, taken_tokens - held.batch_tokens
+        slots = report.limit - taken
+        free_tokens = report.token_limit - taken_tokens - taken * report.state_tokens
         cache = free_tokens // (tokens + report.state_tokens)
         if not held:
             cache = max(cache, 1)  # an empty cache holds any one sample

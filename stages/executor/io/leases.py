@@ -28,6 +28,7 @@ from tokenbus.infra.tasks import cancel
 from tokenbus.schemas.base import Failure
 from tokenbus.schemas.control import Claim, ClaimVerdict, EndThinkingReq, StopReq, output_spec
 from tokenbus.schemas.model import ModelCard
+from tokenbus.schemas.params import BATCH_PRIORITY
 from tokenbus.schemas.pooling import AnyJob as Job
 from tokenbus.schemas.requests import TokenizedGenerateReqInput
 from tokenbus.schemas.validation import suits
@@ -89,6 +90,8 @@ class HeldJobs:
         """The samples that the engine has been given so far, and those that are on their way to it."""
         self.taken_tokens = 0
         """The expected tokens of those samples."""
+        self.batch_samples = self.batch_tokens = 0
+        """The held samples that are batch work, and their expected tokens."""
         self.samples_per_job = 1
         """How many samples the latest job had."""
         self.tokens_per_sample = card.max_model_len
@@ -119,6 +122,7 @@ class HeldJobs:
             self._job_of.update(dict.fromkeys(claim.rids, held))
             self.samples_per_job, self.tokens_per_sample = len(job.samples), max(expected_tokens(job), 1)
             self._count(job, len(job.samples))
+            self._count_batch_work(job, len(job.samples))
             if not claim.optimistic:
                 self._recovering.add(held)
             held.task = tasks.create_task(self._hold(held, claim, has_room=has_room))
@@ -283,7 +287,13 @@ class HeldJobs:
         self.taken[source_of(job)] += samples
         self.taken_tokens += samples * expected_tokens(job)
 
+    def _count_batch_work(self, job: Job, samples: int) -> None:
+        if job.priority == BATCH_PRIORITY:
+            self.batch_samples += samples
+            self.batch_tokens += samples * expected_tokens(job)
+
     def _forget(self, held: HeldJob, rids: set[str]) -> None:
+        self._count_batch_work(held.job, -len(rids))
         for rid in rids:
             del self._job_of[rid]
         if not held.started:

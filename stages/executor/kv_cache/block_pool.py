@@ -56,6 +56,12 @@ class BlockPool:
                 self._free[block] = None
                 self._free.move_to_end(block, last=block in self._key_of)
 
+    def evict_first(self, blocks: Iterable[int]) -> None:
+        """Those of them that are free are taken before any other block, the last one first."""
+        for block in blocks:
+            if block in self._free:
+                self._free.move_to_end(block, last=False)
+
     def cache(self, key: CacheKey, block: int) -> None:
         """Put a full block in the prefix cache, unless that has one with the same contents."""
         if self._by_key.setdefault(key, block) == block:

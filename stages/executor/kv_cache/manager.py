@@ -156,6 +156,10 @@ class KVCacheManager:
         # From the end, so that a prefix's end is evicted before its start.
         columns = zip_longest(*(reversed(run.blocks) for run in sequence.blocks.runs))
         self.pool.release(block for column in columns for block in column if block is not None)
+        if sequence.is_batch_work:  # What it has computed must not push out the prefixes of live requests.
+            reused = sequence.cached_tokens // self.block_size
+            for first, blocks in sequence.blocks.runs:
+                self.pool.evict_first(blocks[max(reused - first, 0) :])
         sequence.blocks = BlockTable(hashes=sequence.blocks.hashes)
 
     def _first_needed(self, window: int, position: int) -> int:

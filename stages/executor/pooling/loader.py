@@ -78,7 +78,8 @@ def load_pooling_engine(
     model = load_model(settings, pooler, folder, device)
     _keep_freed_memory()
     progress(f"ready to {'classify' if pooler.labels else 'embed'} on {device}")
-    batcher = Batcher(settings.max_num_batched_tokens or STEP_TOKENS[device.type], MAX_PADDING[device.type])
+    step_tokens = settings.max_num_batched_tokens or STEP_TOKENS[device.type]
+    batcher = Batcher(step_tokens, MAX_PADDING[device.type], settings.batch_tokens(step_tokens))
     return PoolingEngine(name, model, batcher, settings.max_num_seqs or SLOTS, send_ahead)
 
 
@@ -147,6 +148,6 @@ def _try_out(model: PoolingModel, pooler: PoolingConfig, end: int | None) -> Non
     """A network that takes other inputs, or gives other outputs, fails now and not on a request."""
     ends = [] if end is None else [end]  # An encoder-decoder classifies by the state of its EOS.
     job = TokenizedEmbeddingReqInput(rid="", route="", inputs=[[5, 6, 7, *ends], [5, 6, *ends]])
-    [vector, _] = model.pool([Item(0, (0, 0), row, job) for row in range(2)])
+    [vector, _] = model.pool([Item(False, 0, (0, 0), row, job) for row in range(2)])
     if len(vector) != 4 * pooler.width:
         raise ValueError(f"it gives {len(vector) // 4} numbers where its files promise {pooler.width}")

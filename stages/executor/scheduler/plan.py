@@ -30,6 +30,8 @@ class Limits:
     """The most that are guessed for one sequence in a step."""
     phrase: int = 0
     """The most tokens of a forced phrase that are drafted in a step."""
+    batch_tokens: int = 1
+    """How many of a step's tokens may be batch work."""
 
     @property
     def most_drafts(self) -> int:

@@ -6,6 +6,8 @@ sequences rank by priority, and then by arrival.
 
 A job with many samples is owed only a share of the slots. Its other samples are *surplus*: they run while no
 other job of their priority waits. When one of its share ends, a surplus sample takes a new turn in its place.
+
+Batch work ranks below the live requests of every tenant. Within it, tenants take turns in the same way.
 """
 
 from collections import Counter
@@ -22,6 +24,7 @@ JOB_SHARE = 0.25
 """The share of the slots that one job is owed."""
 _HEAD_START = 1 << 48
 """A job that has lost its executor goes before new ones. An interrupted stream gets this twice."""
+_BEHIND_LIVE = 1 << 48
 
 by_rank = attrgetter("rank")
 _by_place = attrgetter("place")
@@ -29,6 +32,8 @@ _by_place = attrgetter("place")
 
 def displaces(waiting: Sequence, running: Sequence) -> bool:
     """Whether to preempt the running sequence for the waiting one."""
+    if waiting.is_batch_work != running.is_batch_work:
+        return running.is_batch_work
     if waiting.job.priority == PROBE_PRIORITY:
         return False
     if waiting.job.tenant != running.job.tenant:
@@ -43,7 +48,9 @@ def displaces(waiting: Sequence, running: Sequence) -> bool:
 
 
 def has_priority_over(one: Sequence, other: Sequence) -> bool:
-    """Priority counts only within a tenant."""
+    """Priority counts only within a tenant, except over batch work."""
+    if one.is_batch_work != other.is_batch_work:
+        return other.is_batch_work
     return one.job.tenant == other.job.tenant and one.job.priority > other.job.priority
 
 
@@ -85,10 +92,13 @@ class Policy:
         self._owed: Counter[str] = Counter()
         """Each job's sequences that are not surplus."""
         self._surplus = 0
+        self.batch_work = 0
+        """How many sequences are batch work."""
         self._stale = False
 
     def add(self, sequence: Sequence) -> None:
         self._tenants[sequence.job.tenant] += 1
+        self.batch_work += sequence.is_batch_work
         self._take_turn(sequence)
         sequence.rank = (0, 0, sequence.place)
         self._stale |= len(self._tenants) > 1
@@ -97,6 +107,7 @@ class Policy:
         job = sequence.job
         self._stale |= len(self._tenants) > 1 or self._surplus > 0
         _count_down(self._tenants, job.tenant)
+        self.batch_work -= sequence.is_batch_work
         if sequence.place.surplus:
             self._surplus -= 1
         else:
@@ -136,9 +147,9 @@ class Policy:
 
     def _interleave(self, sequences: list[Sequence]) -> None:
         turns = {tenant: turn for turn, tenant in enumerate(self._tenants)}
-        ahead = dict.fromkeys(turns, 0)
+        live, batch = dict.fromkeys(turns, 0), dict.fromkeys(turns, _BEHIND_LIVE)
         for sequence in sequences:
-            tenant = sequence.job.tenant
+            tenant, ahead = sequence.job.tenant, batch if sequence.is_batch_work else live
             sequence.rank = (ahead[tenant], turns[tenant], sequence.place)
             ahead[tenant] += 1
 

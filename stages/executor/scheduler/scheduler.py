@@ -1,7 +1,8 @@
 """Continuous batching, with chunked prefill and preemption. `policy` ranks the sequences.
 
 One token budget a step goes first to decoding sequences, then to the prefill in progress, then to new
-ones. Short prompts may take half of it from a prefill that has several steps to go.
+ones. Short prompts may take half of it from a prefill that has several steps to go. Batch work gets a small
+part of it, and none while a live request waits for its first token.
 
 A sequence is admitted with blocks for all that it has so far and grows a block at a time. When
 none is left, the lowest-ranked sequence is preempted, and later recomputed. The pool holds any single
@@ -47,6 +48,8 @@ class Scheduler:
         self._free_slots = list(reversed(range(limits.slots)))
         self._policy = Policy(limits.slots)
         self._epochs = itertools.count(1)
+        self._batch_budget = 0
+        """What batch work may still take of the step that is being planned."""
         self._plan = StepPlan.empty()
         """The next one. Between steps it collects what the worker has yet to be told."""
 
@@ -81,6 +84,8 @@ class Scheduler:
 
     def plan(self) -> StepPlan:
         self._policy.sort(self.running, self.waiting)
+        if self._policy.batch_work:
+            self._preempt_batch_work()
         self._make_way()
         preemptions = self.preemptions
         decoding, prefilling = self._grow()
@@ -88,7 +93,7 @@ class Scheduler:
         if self._tiles:
             self._tiles.reset()
 
-        budget = self._decode(decoding)
+        budget = self._decode(self._ration_batch_work(decoding) if self._policy.batch_work else decoding)
         if prefilling and not short_of_blocks:
             budget -= self._overtake(prefilling[0], budget)
         for sequence in prefilling:
@@ -147,6 +152,22 @@ class Scheduler:
             kind.append(sequence)
         return decoding, prefilling
 
+    def _ration_batch_work(self, decoding: list[Sequence]) -> list[Sequence]:
+        """Set the budget of batch work, and return the sequences that may decode. Live ones rank first."""
+        budget = 0 if self._is_first_token_due() else self._limits.batch_tokens
+        live = sum(not sequence.is_batch_work for sequence in decoding)
+        self._batch_budget = max(budget - (len(decoding) - live), 0)
+        return decoding[: live + budget]
+
+    def _is_first_token_due(self) -> bool:
+        """Of a live request. One that cannot be admitted does not count: it may be waiting for batch work."""
+        if any(not (one.output or one.is_batch_work) for one in self.running):
+            return True
+        if not self.waiting or (turn := self._next_in_line()) is None or self.waiting[turn].is_batch_work:
+            return False
+        prefix = self._prefix_if_admissible(self.waiting[turn])
+        return prefix is not None and not self.kv.expects_longer(self.waiting[turn], prefix)
+
     def _decode(self, sequences: list[Sequence]) -> int:
         """Returns what is left of the token budget."""
         sequences = sequences[: self._limits.step_tokens]
@@ -188,6 +209,9 @@ class Scheduler:
     def _prefill(self, sequence: Sequence, budget: int) -> int:
         """Returns how much of the budget it takes."""
         owed = sequence.length - sequence.computed
+        if sequence.is_batch_work:
+            budget = min(budget, self._batch_budget)
+            self._batch_budget -= min(owed, budget)
         rows = taken = min(owed, budget, sequence.blocks.next_snapshot - sequence.computed)
         if self._tiles and (rows := self._tiles.fit(sequence.job.tiles, sequence.computed, rows)) < taken:
             taken = budget  # Those behind it wait, as for any long prompt, and may then share its blocks.
@@ -228,7 +252,9 @@ class Scheduler:
     def _admit(self, max_prefill: int | None = None) -> Sequence | None:
         """Admit the next in line, if it fits, and has no more than `max_prefill` tokens to compute."""
         turn = self._next_in_line()
-        if turn is None or (prefix := self._prefix_if_admissible(self.waiting[turn])) is None:
+        if turn is None or (self.waiting[turn].is_batch_work and not self._batch_budget):
+            return None
+        if (prefix := self._prefix_if_admissible(self.waiting[turn])) is None:
             return None
         cached = prefix[0].end * self.kv.block_size
         if max_prefill is not None and self.waiting[turn].length - cached > max_prefill:
@@ -260,6 +286,19 @@ class Scheduler:
             )
         )
         return sequence
+
+    def _preempt_batch_work(self) -> None:
+        """Free slots and blocks for all the live requests that this step could admit."""
+        kv, tokens = self.kv, 0
+        for slots, sequence in enumerate(self.waiting, 1):
+            if sequence.is_batch_work or tokens >= self._limits.step_tokens:
+                return
+            tokens += -(-sequence.length // kv.block_size) * kv.block_size
+            blocks = (tokens + slots * kv.state_tokens) // kv.block_size * len(kv.windows)
+            while self.running and self.running[-1].is_batch_work:
+                if self.free_slots >= slots and kv.pool.free >= blocks:
+                    break
+                self._preempt(self.running[-1])
 
     def _make_way(self) -> None:
         for sequence in self._loras.in_the_way(self.waiting[0]) if self._loras and self.waiting else ():

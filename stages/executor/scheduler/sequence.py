@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from tokenbus.schemas.params import INT32_MAX
+from tokenbus.schemas.params import BATCH_PRIORITY, INT32_MAX
 from tokenbus.schemas.requests import TokenizedGenerateReqInput
 from tokenbus.stages.executor.io.commands import Past, expected_tokens
 from tokenbus.stages.executor.kv_cache.manager import BlockTable
@@ -42,6 +42,7 @@ class Sequence:
 
     prompt_len: int = field(init=False)
     max_len: int = field(init=False)
+    is_batch_work: bool = field(init=False)
     stop_ids: frozenset[int] = field(init=False)
     next_prompt_logprob: int = field(init=False)
     """The first prompt position still to be reported. The prompt's length when there is none."""
@@ -70,6 +71,7 @@ class Sequence:
     def __post_init__(self) -> None:
         stop, logprobs = self.job.stop, self.job.logprobs
         self.prompt_len = len(self.job.input_ids)
+        self.is_batch_work = self.job.priority == BATCH_PRIORITY
         # A request for no tokens still needs its prompt run. One is sampled, and the engine drops it.
         self.max_len = self.prompt_len + max(stop.max_tokens, 1)
         self.stop_ids = frozenset([*stop.token_ids, *stop.eos_token_ids])

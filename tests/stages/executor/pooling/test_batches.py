@@ -4,6 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tokenbus.schemas.params import BATCH_PRIORITY
 from tokenbus.schemas.pooling import TokenizedEmbeddingReqInput
 from tokenbus.stages.executor.pooling.batcher import Batcher
 from tokenbus.stages.executor.pooling.engine import BROKEN, STEPS_AHEAD, PoolingEngine
@@ -15,7 +16,7 @@ STEP_TOKENS, MAX_PADDING = 24, 4
 class Rig:
     def __init__(self, slots=100):
         self.passes, self.vectors, self.ends = [], {}, []
-        self.engine = PoolingEngine("it", self, Batcher(STEP_TOKENS, MAX_PADDING), slots, self._keep)
+        self.engine = PoolingEngine("it", self, Batcher(STEP_TOKENS, MAX_PADDING, 4), slots, self._keep)
 
     def pool(self, items):
         self.passes.append(items)
@@ -123,3 +124,12 @@ def test_tenants_take_turns_whatever_their_priorities():
         rig.add(rid, [[1] * STEP_TOKENS], priority=9 * (rid[0] == "a"), tenant=rid[0])
     rig.finish()
     assert [rid for rid, _ in rig.ends] == ["a1", "b1", "a2", "b2", "a3"]
+
+
+def test_batch_work_has_short_passes_of_its_own_after_the_live_inputs_of_every_tenant():
+    rig = Rig()
+    rig.add("batch", [[1, 2]] * 4, BATCH_PRIORITY, "a")
+    rig.add("live", [[3, 4]] * 13, -9, "b")
+    rig.finish()
+    passes = [[item.job.rid for item in items] for items in rig.passes]
+    assert passes == [["live"] * 12, ["live"], ["batch"] * 2, ["batch"] * 2]

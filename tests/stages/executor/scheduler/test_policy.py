@@ -5,6 +5,7 @@ from collections import Counter
 import pytest
 
 from tests.stages.executor.scheduler.test_scheduler import Simulation, samples_of, sequence_of
+from tokenbus.schemas.params import BATCH_PRIORITY
 
 SHORT_OF = {"slots": {"slots": 8, "blocks": 200}, "blocks": {"slots": 64, "blocks": 16}}
 
@@ -91,3 +92,37 @@ def test_a_prompt_that_will_share_a_long_prefill_waits_for_it():
     simulation = Simulation(slots=8, step_tokens=8, blocks=80)
     simulation.drain(first, second)
     assert second.cached_tokens == 40
+
+
+@pytest.mark.parametrize("short_of", SHORT_OF)
+@pytest.mark.parametrize("tenant", ["a", "b"])
+def test_live_requests_take_all_that_batch_work_holds_and_share_no_step_with_it_until_they_speak(
+    short_of, tenant
+):
+    batch = requests(30, tenant="a", priority=BATCH_PRIORITY)
+    simulation = busy_with(batch, steps=8, **SHORT_OF[short_of])
+    before = {one: one.computed for one in batch}
+    add(simulation, live := requests(8, 2, tenant=tenant, priority=-9), steps=2)
+    assert all(one.output for one in live)
+    assert all(one.computed in (0, before[one]) for one in batch)
+    simulation.drain()
+    assert len(simulation.finished) == 38
+
+
+def test_batch_work_takes_only_its_part_of_a_step_and_goes_on_beside_a_live_stream():
+    simulation = busy_with(live := requests(1), slots=64, blocks=400)
+    batch = [sequence_of([index] * 14, 10, priority=BATCH_PRIORITY) for index in range(20)]
+    add(simulation, batch, steps=0)
+    for _ in range(10):
+        before = sum(one.computed for one in batch)
+        simulation.step()
+        assert sum(one.computed for one in batch) - before == simulation.limits.batch_tokens
+    assert len(live[0].output) == 12
+
+
+def test_batch_work_leaves_the_prefixes_of_live_requests_in_the_cache():
+    simulation = Simulation(blocks=16, slots=1)
+    simulation.drain(sequence_of([9] * 13))
+    simulation.drain(*(sequence_of([index] * 13, priority=BATCH_PRIORITY) for index in range(9)))
+    simulation.drain(again := sequence_of([9] * 13))
+    assert again.cached_tokens == 12

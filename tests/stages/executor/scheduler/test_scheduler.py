@@ -16,6 +16,7 @@ from hypothesis import strategies as st
 from tests.stages.executor.harness import make_job
 from tests.support.properties import tried
 from tokenbus.schemas.control import Progress
+from tokenbus.schemas.params import BATCH_PRIORITY
 from tokenbus.stages.executor.io.commands import Past
 from tokenbus.stages.executor.kv_cache.block_pool import BlockPool
 from tokenbus.stages.executor.kv_cache.manager import KVCacheManager
@@ -57,7 +58,7 @@ def groups_of(*windows):
 
 class Simulation:
     def __init__(self, blocks=16, slots=4, step_tokens=16, drafts=0, reserve=0, windows=(0,), lookahead=0):
-        groups, self.limits = groups_of(*windows), Limits(slots, step_tokens, 512, BLOCK, drafts)
+        groups, self.limits = groups_of(*windows), Limits(slots, step_tokens, 512, BLOCK, drafts, 0, 8)
         least = groups.most_blocks(MAX_PROMPT + MAX_OUTPUT, BLOCK, step_tokens)
         self.pool, self.windows = BlockPool(max(blocks, least), min(reserve, blocks)), groups.windows
         self.lookahead, self.drafts = lookahead, DraftPolicy(drafts, lambda rows, *_: math.hypot(rows, 64))
@@ -147,7 +148,7 @@ REQUEST = st.tuples(
         lambda same, rest: ([0] * same + rest)[:MAX_PROMPT], st.integers(1, 12), st.lists(st.integers(0, 1))
     ),
     st.integers(1, MAX_OUTPUT),
-    st.integers(-1, 1),
+    st.sampled_from([-1, 0, 1, BATCH_PRIORITY]),
     st.sampled_from("aaab"),
     st.sampled_from([1, 1, 1, 4]),
 )
