@@ -33,7 +33,7 @@ from tokenbus.infra.bus.identity import differences, has_unfinished_work
 from tokenbus.infra.bus.partitions import describe_partitions
 from tokenbus.infra.bus.state import change_adapters, pause_warning, read_pause, restore_named
 from tokenbus.infra.errors import StartupError
-from tokenbus.infra.process.broker import EmbeddedBroker, data_folder, running_broker_url
+from tokenbus.infra.process.broker import EmbeddedBroker, data_folder, get_nats_server, running_broker_url
 from tokenbus.infra.process.inspector_key import inspector_link, with_inspector_key
 from tokenbus.infra.process.lifecycle import Exit
 from tokenbus.infra.process.listener import LISTENER_FD, is_loopback, listen
@@ -97,6 +97,7 @@ def run_server(settings: Settings) -> None:
     listener = listen(settings, settings.port) if replicas["gateway"] else None
     with listener or nullcontext(), suppress(KeyboardInterrupt), Supervisor() as supervisor:
         if settings.nats_url is None and listener:
+            get_nats_server(console.print)
             settings = msgspec.structs.replace(settings, nats_url=_start_broker(supervisor, settings))
         embedded = list(supervisor.children)
         if listener:

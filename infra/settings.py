@@ -291,6 +291,11 @@ def variable_of(field: str) -> str:
     return f"TOKENBUS_{field.upper()}"
 
 
+def cache_folder() -> Path:
+    cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111 (it never raises)
+    return Path(cache, "tokenbus")
+
+
 def to_environment(settings: Settings) -> dict[str, str]:
     """The one variable that gives a worker these settings, out of sight of `ps`.
 

@@ -7,12 +7,15 @@ import pytest
 
 from tests.support import warm
 from tests.support.servers import MODEL, THINKING_FLAGS, TINY, Server, any_broker, model_with, own_bus
+from tokenbus.infra.process.system_package import program_folder
 
 # These are read when their libraries are imported, which is after this.
 os.environ.setdefault("GOMP_SPINCOUNT", "2000")
 if not shutil.which("nvidia-smi"):
     os.environ["TRITON_INTERPRET"] = "1"
     os.environ.setdefault("OMP_NUM_THREADS", "1")  # Threads that share their cores wait for each other.
+# `./run setup` unpacks programs there. Some tests give their servers another home or cache.
+os.environ["PATH"] += f"{os.pathsep}{program_folder()}"
 warm.install()
 
 SLOW = (

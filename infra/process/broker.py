@@ -9,10 +9,12 @@ import socket
 import subprocess
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 from tokenbus.infra.errors import StartupError
 from tokenbus.infra.process.disk import STORE, DiskGuard, has_room, mend_streams
+from tokenbus.infra.process.system_package import Unavailable, program_folder, unpack_program
 from tokenbus.infra.settings import Settings
 
 URL_FILE = "broker.url"
@@ -35,10 +37,21 @@ ASK_JETSTREAM = (
 
 
 def find_nats_server() -> str | None:
-    """Debian puts it in /usr/sbin, which is on few users' PATH, and ./run may put it in the venv."""
+    """Debian puts it in /usr/sbin, which is on few users' PATH."""
     folders = [os.environ.get("PATH", os.defpath), f"{sys.prefix}/bin", "/usr/sbin", "/usr/local/sbin"]
-    found = shutil.which("nats-server", path=os.pathsep.join(folders))
+    found = shutil.which("nats-server", path=os.pathsep.join([*folders, str(program_folder())]))
     return found and str(Path(found).absolute())
+
+
+def get_nats_server(say: Callable[[str], None] = print) -> str:
+    """The machine's own, or else one from its package manager."""
+    try:
+        return find_nats_server() or str(unpack_program("nats-server", "nats-server", say))
+    except Unavailable as reason:
+        raise StartupError(
+            f"nats-server is not installed, and getting it failed ({reason}). "
+            "Put it on PATH, from your system's packages or https://nats.io/download, or give --nats-url."
+        ) from None
 
 
 def free_port() -> int:

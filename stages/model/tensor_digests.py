@@ -17,6 +17,8 @@ from typing import BinaryIO
 
 import msgspec
 
+from tokenbus.infra.settings import cache_folder
+
 CHUNK_BYTES = 2**20
 MAX_THREADS = 16
 SETTLED_AFTER = 2.0
@@ -81,5 +83,4 @@ def _hash_tensor(descriptor: int, base: int, tensor: TensorEntry) -> str:
 
 
 def _cache_file(path: Path) -> Path:
-    cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111 (it never raises)
-    return Path(cache, "tokenbus", "tensors", hashlib.sha256(bytes(path.resolve())).hexdigest()[:32])
+    return Path(cache_folder(), "tensors", hashlib.sha256(bytes(path.resolve())).hexdigest()[:32])
