@@ -14,25 +14,18 @@ import typer
 
 from tokenbus import __version__
 from tokenbus.cli.bench.workloads import WORKLOADS
+from tokenbus.cli.command_line import ServerCommand, read_settings
 from tokenbus.cli.decode import decode
-from tokenbus.cli.flag_values import (
-    STAGES,
-    check_moments,
-    join_dotted,
-    join_keys,
-    join_modules,
-    parse_extra_body,
-)
+from tokenbus.cli.flag_values import STAGES, check_moments, parse_extra_body
 from tokenbus.cli.requirements import requirements
 from tokenbus.cli.settings_parser import (
     Target,
     flag_of,
     hide_secrets,
-    parse_settings,
     with_settings,
     with_target,
 )
-from tokenbus.infra.errors import StartupError, UsageError
+from tokenbus.infra.errors import Problems, StartupError, UsageError
 from tokenbus.infra.redaction import RedactingFormatter
 from tokenbus.infra.settings import Settings, inherited_settings, variable_of
 
@@ -63,9 +56,10 @@ def main(
         print(context.get_help())
 
 
-@app.command()
+@app.command(cls=ServerCommand)
 @with_settings
 def serve(
+    context: typer.Context,
     name: str | None = typer.Argument(
         None, metavar="[MODEL]", help="The same as --model.", show_default=False
     ),
@@ -74,20 +68,20 @@ def serve(
     """Serve a model: start the broker and every stage, and keep them running.
 
     Each flag is also a variable: --max-model-len is TOKENBUS_MAX_MODEL_LEN.
+    The common flags of vLLM and SGLang work too, such as --model-path, --tp and --context-length.
     """
-    if name is not None and flags["model"] not in (None, name, os.environ.get(variable_of("model"))):
-        raise UsageError(f"Two models were given, {name} and --model {flags['model']}. Give one.")
-    settings = parse_settings(flags if name is None else flags | {"model": name})
-    hide_secrets(flags)
+    settings = read_settings(context, flags, starts_all=True)
     _start_logging("serve", settings)
     from tokenbus.cli.serve import run_server
 
     run_server(settings)
 
 
-@app.command()
+@app.command(cls=ServerCommand)
 @with_settings
-def stage(name: str = typer.Argument(metavar="NAME", help=", ".join(STAGES)), **flags: Any) -> None:
+def stage(
+    context: typer.Context, name: str = typer.Argument(metavar="NAME", help=", ".join(STAGES)), **flags: Any
+) -> None:
     """Run one worker, on the broker of --nats-url or of a running server's --data-dir.
 
     Each flag is also a variable: --max-model-len is TOKENBUS_MAX_MODEL_LEN.
@@ -99,8 +93,7 @@ def stage(name: str = typer.Argument(metavar="NAME", help=", ".join(STAGES)), **
             raise UsageError(
                 f"{flag_of(field)} is for `serve`. A `stage` is one worker, so start as many as you need."
             )
-    settings = inherited_settings() or parse_settings(flags)
-    hide_secrets(flags)
+    settings = inherited_settings() or read_settings(context, flags)
     _start_logging(name, settings)
     from tokenbus.cli.stage import run_stage
     from tokenbus.infra.process.lifecycle import report
@@ -268,18 +261,16 @@ app.command()(requirements)  # only for --help: __main__ runs it
 
 def run() -> None:
     try:
-        sys.exit(
-            app(
-                join_dotted(join_modules(join_keys(sys.argv[1:]))),
-                prog_name="tokenbus",
-                standalone_mode=False,
-            )
-        )
+        sys.exit(app(sys.argv[1:], prog_name="tokenbus", standalone_mode=False))
     except StartupError as error:
-        problem, code = str(error), error.exit_code
+        problems, code = (
+            [*map(str, error.errors if isinstance(error, Problems) else [error])],
+            error.exit_code,
+        )
     except typer.TyperException as error:
-        problem, code = f"{error.format_message().rstrip('.')}. See --help.", UsageError.exit_code
-    print("error:", " ".join(problem.splitlines()), file=sys.stderr)
+        problems, code = [f"{error.format_message().rstrip('.')}. See --help."], UsageError.exit_code
+    for problem in problems:
+        print("error:", " ".join(problem.splitlines()), file=sys.stderr)
     sys.exit(code)
 
 

@@ -3,12 +3,12 @@
 A parser in PARSERS takes a flag's text, returns the value of its field of Settings, and raises UsageError.
 """
 
-import json
 import os
 import re
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import datetime, time, timedelta
+from functools import partial
 from itertools import takewhile
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args
@@ -25,6 +25,7 @@ from tokenbus.schemas.validation import LATEST_TIME
 
 STAGES: tuple[Stage, ...] = get_args(Stage)
 PROCESSOR_OPTIONS = ("size", "do_image_splitting")
+JSON_OBJECTS = ("hf_overrides", "default_chat_template_kwargs", "override_generation_config")
 MAX_DRAFTS = 16
 SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 EARLIEST_EPOCH = 10**9
@@ -60,6 +61,8 @@ class _Speculation(msgspec.Struct, forbid_unknown_fields=True):
     max_model_len: Positive | None = None
     prompt_lookup_min: Positive | None = None
     prompt_lookup_max: Positive | None = None
+    enforce_eager: bool | None = None
+    disable_padded_drafter_batch: bool | None = None
 
 
 def _path(text: str) -> Path:
@@ -110,7 +113,7 @@ def _media_domains(text: str) -> frozenset[str]:
     return frozenset(host.removesuffix(".") for host in hosts)
 
 
-def _media_limits(text: str) -> dict[str, int]:
+def media_limits(text: str) -> dict[str, int]:
     text = text.strip()
     try:
         pairs = (entry.replace(" ", "").partition("=")[::2] for entry in text.split(","))
@@ -123,6 +126,15 @@ def _media_limits(text: str) -> dict[str, int]:
             f'--limit-mm-per-prompt must be like {{"image": 4}} or image=4, not {text!r}.'
         ) from None
     return {kind: limit.count if isinstance(limit, _MediaLimit) else limit for kind, limit in limits.items()}
+
+
+def json_object(field: str, text: str) -> dict[str, Any]:
+    try:
+        return msgspec.json.decode(text, type=dict[str, Any])
+    except UNREADABLE as error:
+        raise UsageError(
+            f"--{field.replace('_', '-')} must be a JSON object, not {text!r} ({error})."
+        ) from None
 
 
 def _processor_options(text: str) -> dict[str, Any]:
@@ -157,7 +169,8 @@ def _speculative_config(text: str) -> SpeculativeConfig:
         )
     if method not in _DRAFT_METHODS:
         raise UsageError(
-            f"--speculative-config's method is one of {', '.join(_DRAFT_METHODS)}, not {method!r}."
+            f"--speculative-config's method is one of {', '.join(_DRAFT_METHODS)}, not {method!r}. "
+            "Drafts change only the speed, so it may be left out."
         )
     fields = msgspec.structs.asdict(given) | {"method": method, "model": model}
     return msgspec.convert({name: value for name, value in fields.items() if value}, SpeculativeConfig)
@@ -228,7 +241,8 @@ PARSERS: dict[str, Callable[[str], Any]] = {
     "lora_modules": _lora_modules,
     "allowed_lora_dirs": _lora_dirs,
     "allowed_media_domains": _media_domains,
-    "limit_mm_per_prompt": _media_limits,
+    "limit_mm_per_prompt": media_limits,
+    **{name: partial(json_object, name) for name in JSON_OBJECTS},
     "mm_processor_kwargs": _processor_options,
     "speculative_config": _speculative_config,
     "allowed_origins": _origins,
@@ -256,25 +270,6 @@ def join_modules(words: list[str]) -> list[str]:
     return [*kept, "--lora-modules", ",".join(filter(None, modules))] if modules else kept
 
 
-def join_dotted(words: list[str]) -> list[str]:
-    """A command line whose `--speculative-config.KEY VALUE` have become part of that flag's JSON."""
-    flag, kept, rest = "--speculative-config", [], iter(words)
-    fields: dict[str, Any] = {}
-    for word in rest:
-        name, equals, value = word.partition("=")
-        stem, _, key = name.partition(".")
-        if stem.replace("_", "-") != flag:
-            kept.append(word)
-            continue
-        if not equals and (value := next(rest, "-")).startswith("-"):
-            raise UsageError(f"{name} needs a value.")
-        try:
-            fields |= {key.replace("-", "_"): value} if key else msgspec.json.decode(value, type=dict)
-        except UNREADABLE:
-            return [*kept, flag, value, *rest]  # The flag's parser says what is wrong.
-    return words if len(kept) == len(words) else [*kept, flag, json.dumps(fields)]
-
-
 def join_keys(words: list[str]) -> list[str]:
     """A command line whose --api-key has one value, with a key on each line, where vLLM's takes several."""
     if words[:1] not in (["serve"], ["stage"]):
@@ -295,7 +290,7 @@ def _is_argument(word: str, others: list[str]) -> bool:
         return word in STAGES
     if not others[1].startswith("-"):
         return False
-    if any(one.partition("=")[0] == "--model" for one in others):
+    if any(one.partition("=")[0] in ("--model", "--model-path", "--model_path") for one in others):
         return word in others or f"--model={word}" in others
     return bool(_MODEL.fullmatch(word)) or os.path.isdir(word)  # noqa: PTH112 (Path's raises for a long name)
 

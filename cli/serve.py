@@ -23,6 +23,7 @@ from pathlib import Path
 import msgspec
 from rich.console import Console
 
+from tokenbus.cli.fit_context import fit_context
 from tokenbus.cli.flag_values import STAGES
 from tokenbus.cli.requirements import require_torch
 from tokenbus.cli.stage import CHECKPOINT, REPLICA
@@ -105,6 +106,9 @@ def run_server(settings: Settings) -> None:
         unfinished, pause = asyncio.run(_prepare_bus(settings))
         console.print(f"Fetching {settings.model}")
         folder = fetch(settings, weights=False)
+        if settings.fits_context:
+            settings = fit_context(settings, folder)
+            console.print(f"Using --max-model-len {settings.max_model_len}")
         if embedded and unfinished:
             asyncio.run(_check_old_work(settings, folder))
         supervisor.on_exits = partial(_announce, settings)

@@ -8,25 +8,27 @@ import inspect
 import os
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Literal, NamedTuple, get_args, get_origin, get_type_hints
 
 import msgspec
 import typer
 
 from tokenbus.cli.flag_values import PARSERS, adapter_name_taken, join_keys
-from tokenbus.infra.errors import UsageError
+from tokenbus.infra.errors import Problems, StartupError, UsageError
 from tokenbus.infra.redaction import KEYS, URLS, redact
 from tokenbus.infra.settings import FLAGS, Settings, Text, variable_of
 
 HINTS = get_type_hints(Settings, include_extras=True)
 TYPES = {name: kind for name, kind in get_type_hints(Settings).items() if name in FLAGS}
 
-# vLLM's spellings.
+# vLLM's and SGLang's spellings.
 ALIASES = {
     "dtype": {"half": "float16", "float": "float32"},
     "convert": {"none": "auto"},
-    "load_format": {"safetensors": "auto"},
+    "load_format": dict.fromkeys(("safetensors", "fastsafetensors", "hf", "runai_streamer"), "auto"),
+    "kv_cache_dtype": {"fp8_e4m3": "fp8"},
+    "model_impl": {"sglang": "tokenbus"},
 }
 SHORT = {"tensor_parallel_size": "-tp", "data_parallel_size": "-dp"}
 SECRETS = (*KEYS, *URLS)
@@ -51,69 +53,49 @@ TARGET_FLAGS = (
 )
 
 
-class Foreign(NamedTuple):
-    """Another server's flag that is no setting here, so that a pasted command runs or says why it cannot."""
-
-    values: tuple[str, ...] = ()
-    """The values that ask for what we do anyway. A flag without any is a switch."""
-    otherwise: str = ""
-    """Why any other value is refused."""
-
-
-REASONING_PARSERS = (
-    *("deepseek_r1", "deepseek_v3", "gemma4", "glm45", "glm47", "mistral", "openai_gptoss", "qwen3"),
-    *("deepseek-r1", "deepseek-v3", "gpt-oss", "qwen3-thinking"),  # SGLang's, where they differ
-)
-FOREIGN = {
-    "allowed_headers": Foreign(('["*"]',), "a page in --allowed-origins may send any header"),
-    "allowed_methods": Foreign(('["*"]',), "a page in --allowed-origins may use any method"),
-    "enable_auto_tool_choice": Foreign(),
-    "enable_chunked_prefill": Foreign(),
-    "enable_request_id_headers": Foreign(),
-    "reasoning_parser": Foreign(
-        REASONING_PARSERS,
-        "its markers are not among those detected. Give them with --reasoning-start and --reasoning-end",
-    ),
-    "headless": Foreign(),
-}
-
-
 def with_settings(command: Callable[..., None]) -> Callable[..., None]:
-    """Give a command a flag for each setting. It takes them as `**flags`, for `parse_settings`."""
+    """Give a command a flag for each setting. It takes them as `**flags`, for `read_settings`."""
     own = [one for one in inspect.signature(command).parameters.values() if one.kind != one.VAR_KEYWORD]
     flags = [_parameter(name, default) for name, default in Settings().as_flags().items()]
-    flags += map(_hidden_parameter, FOREIGN)
+    option = typer.Option(
+        None, "--config", metavar="FILE", help="A YAML file of flags, which others override."
+    )
+    flags.append(
+        inspect.Parameter("config", inspect.Parameter.KEYWORD_ONLY, default=option, annotation=str | None)
+    )
     command.__signature__ = inspect.Signature(own + flags)  # type: ignore[attr-defined]
     command.__annotations__ = {one.name: one.annotation for one in own + flags}
     return command
 
 
 def parse_settings(flags: dict[str, Any]) -> Settings:
-    given = {name: value for name, value in flags.items() if value is not None}
-    for name, foreign in FOREIGN.items():
-        if (value := given.pop(name, None)) is not None and foreign.values and value not in foreign.values:
-            raise UsageError(f"{flag_of(name)} {value} is not supported: {foreign.otherwise}.")
-    if given.get("max_model_len") in ("auto", "-1"):
-        raise UsageError(
-            "--max-model-len cannot be fitted to memory. Give a number, or leave it out for the model's own."
-        )
-    values = {name: _parse(name, value) for name, value in given.items()}
-    texts = {name: values[name] for name in PARSERS if name in values}
-    values |= {name: PARSERS[name](text) for name, text in texts.items()}
-    settings = Settings(**values, flag_texts=texts)
-    if settings.log_prompts and settings.retention_seconds == 0:
-        raise UsageError("--log-prompts would keep what --retention-seconds 0 erases. Give only one.")
-    if settings.sync_writes and (settings.nats_url or settings.replicas.get("gateway") == 0):
-        raise UsageError(
-            "--sync-writes is for the server that starts the broker. For a broker of your own, "
-            "put `sync_interval: always` in its `jetstream` block."
-        )
-    if settings.speculative_config and settings.speculative_ngram:
-        raise UsageError("Give only one of --speculative-config and --speculative-ngram.")
-    _check_keys(settings)
-    _check_lora(settings)
-    _check_ranks(settings, headless=bool(flags.get("headless")))
+    settings, errors = check_settings(flags)
+    if errors:
+        raise Problems.of(errors)
     return settings
+
+
+def check_settings(flags: dict[str, Any]) -> tuple[Settings, list[StartupError]]:
+    """The settings that could be read, and all that is wrong with the flags."""
+    given = {name: value for name, value in flags.items() if value is not None and name != "config"}
+    if fits_context := given.get("max_model_len") in ("auto", "-1"):
+        del given["max_model_len"]
+    values: dict[str, Any] = {}
+    texts: dict[str, str] = {}
+    errors: list[StartupError] = []
+    for name, value in given.items():
+        try:
+            parsed = _parse(name, value)
+            values[name] = PARSERS[name](parsed) if name in PARSERS else parsed
+            texts |= {name: parsed} if name in PARSERS else {}
+        except UsageError as error:
+            errors.append(error)
+    settings = Settings(**values, flag_texts=texts, fits_context=fits_context)
+    # A flag that could not be read has its default, which says nothing of how it goes with the others.
+    unread = [flag_of(name) for name in given.keys() - values.keys()]
+    for check in (_check_modes, _check_keys, _check_lora, _check_ranks):
+        errors += [UsageError(text) for text in check(settings) if not any(flag in text for flag in unread)]
+    return settings, errors
 
 
 def flag_of(field: str) -> str:
@@ -122,7 +104,7 @@ def flag_of(field: str) -> str:
 
 def hide_secrets(flags: dict[str, Any]) -> None:
     """If the command line has a secret, which any user can read, start anew with it in a variable."""
-    secret_flags = {flag_of(field) for field in SECRETS}
+    secret_flags = {flag_of(field) for field in SECRETS} | {"--admin-api-key"}  # SGLang's
     own = len(sys.orig_argv) - len(sys.argv) + 1  # where the interpreter's words end
     kept, words = [], iter([*sys.orig_argv[1:own], *join_keys(sys.orig_argv[own:])])
     for word in words:
@@ -136,44 +118,53 @@ def hide_secrets(flags: dict[str, Any]) -> None:
         os.execve(sys.executable, [sys.executable, *kept], os.environ | hidden)
 
 
-def _check_keys(settings: Settings) -> None:
+def _check_modes(settings: Settings) -> Iterator[str]:
+    if settings.log_prompts and settings.retention_seconds == 0:
+        yield "--log-prompts would keep what --retention-seconds 0 erases. Give only one."
+    if settings.sync_writes and (settings.nats_url or settings.replicas.get("gateway") == 0):
+        yield (
+            "--sync-writes is for the server that starts the broker. For a broker of your own, "
+            "put `sync_interval: always` in its `jetstream` block."
+        )
+    if settings.speculative_config and settings.speculative_ngram:
+        yield "Give only one of --speculative-config and --speculative-ngram."
+    if settings.fits_context and (settings.nnodes > 1 or settings.num_gpu_blocks_override):
+        yield "With --nnodes or --num-gpu-blocks-override, --max-model-len cannot be auto. Give a number."
+
+
+def _check_keys(settings: Settings) -> Iterator[str]:
     if settings.api_key and not settings.api_keys:
-        raise UsageError(f"--api-key ({variable_of('api_key')}) must be some text.")
+        yield f"--api-key ({variable_of('api_key')}) must be some text."
     for name, keys in {"api_key": settings.api_keys, "admin_key": [settings.admin_key or ""]}.items():
         if not all(key.isprintable() and key == key.strip() for key in keys):
-            raise UsageError(
+            yield (
                 f"{flag_of(name)} ({variable_of(name)}) has a control character or a space at one end, "
                 "so no client could send it."
             )
     if settings.admin_key in settings.api_keys:
-        raise UsageError("--admin-key must differ from --api-key, or every client could read every prompt.")
+        yield "--admin-key must differ from --api-key, or every client could read every prompt."
 
 
-def _check_lora(settings: Settings) -> None:
+def _check_lora(settings: Settings) -> Iterator[str]:
     if not settings.enable_lora and (settings.lora_modules or settings.allowed_lora_dirs):
-        flag = "--lora-modules" if settings.lora_modules else "--allowed-lora-dirs"
-        raise UsageError(f"{flag} needs --enable-lora.")
+        yield f"{'--lora-modules' if settings.lora_modules else '--allowed-lora-dirs'} needs --enable-lora."
     if settings.served_name in settings.lora_modules:
-        raise adapter_name_taken(settings.served_name)
+        yield str(adapter_name_taken(settings.served_name))
 
 
-def _check_ranks(settings: Settings, *, headless: bool) -> None:
+def _check_ranks(settings: Settings) -> Iterator[str]:
     size, nodes, copies = settings.tensor_parallel_size, settings.nnodes, settings.data_parallel_size
     executors = settings.replicas.get("executor", copies)
     if size % nodes:
-        raise UsageError(f"--tensor-parallel-size {size} must be a multiple of --nnodes {nodes}.")
+        yield f"--tensor-parallel-size {size} must be a multiple of --nnodes {nodes}."
     if settings.node_rank >= nodes:
-        raise UsageError(f"--node-rank counts from 0, and must be below --nnodes {nodes}.")
-    if headless and settings.node_rank == 0:
-        raise UsageError("--headless is for a --node-rank above 0. To add workers, use --replicas gateway=0.")
+        yield f"--node-rank counts from 0, and must be below --nnodes {nodes}."
     if copies not in (1, executors):
-        raise UsageError("Give only one of --data-parallel-size and --replicas executor=N.")
+        yield "Give only one of --data-parallel-size and --replicas executor=N."
     if nodes > 1 and executors > 1:
-        raise UsageError("With --nnodes there is one executor. Start each further one on nodes of its own.")
+        yield "With --nnodes there is one executor. Start each further one on nodes of its own."
     if size > 1 and settings.enable_lora:
-        raise UsageError(
-            "Adapters cannot be split. Give only one of --enable-lora and --tensor-parallel-size."
-        )
+        yield "Adapters cannot be split. Give only one of --enable-lora and --tensor-parallel-size."
 
 
 def _parameter(name: str, default: object) -> inspect.Parameter:
@@ -194,12 +185,6 @@ def _parameter(name: str, default: object) -> inspect.Parameter:
         show_envvar=False,
     )
     annotation = bool | None if kind is bool else list[str] | None if name in REPEATABLE else str | None
-    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=option, annotation=annotation)
-
-
-def _hidden_parameter(name: str) -> inspect.Parameter:
-    option = typer.Option(None, flag_of(name), hidden=True)
-    annotation = str | None if FOREIGN[name].values else bool | None
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=option, annotation=annotation)
 
 
@@ -226,6 +211,8 @@ def _parse(name: str, given: Any) -> Any:
             expected = "one of " + ", ".join(get_args(kind))
             if name == "quantization":
                 expected += " (auto reads AWQ, GPTQ and the other formats from the checkpoint)"
+            elif name == "load_format":
+                expected += " (auto reads safetensors in Hugging Face's layout)"
         elif isinstance(value, str):
             expected = "some text"
         else:

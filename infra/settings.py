@@ -44,8 +44,19 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     revision: Annotated[Text | None, "The hub branch, tag or commit."] = None
     served_model_name: Annotated[Text | None, "The name that clients use. Default: --model."] = None
     max_model_len: Annotated[
-        Positive | None, "The most tokens of prompt plus output, such as 8192 or 32K. Default: the model's."
+        Positive | None,
+        "The most tokens of prompt plus output, such as 32K, or auto for what fits. Default: the model's.",
     ] = None
+    hf_overrides: Annotated[dict[str, Any], "JSON whose keys replace those of the model's config.json."] = {}
+    generation_config: Annotated[
+        Text, "Whose sampling defaults apply: auto for the model's, vllm for neutral ones, or a folder."
+    ] = "auto"
+    override_generation_config: Annotated[
+        dict[str, Any], "JSON with other sampling defaults, or max_new_tokens for every request."
+    ] = {}
+    default_chat_template_kwargs: Annotated[
+        dict[str, Any], "JSON with the chat template's variables, where a request does not set them."
+    ] = {}
     chat_template: Annotated[Text | None, "A Jinja chat template, or a file with one."] = None
     tool_call_parser: Annotated[
         Text | None, "The format of tool calls: ours, vLLM's or SGLang's name. Default: detected."
@@ -235,6 +246,8 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
 
     flag_texts: dict[str, str] = {}
     """Not a flag: the text that each list, mapping and path above was parsed from, if it was given."""
+    fits_context: bool = False
+    """Not a flag: --max-model-len is auto, and `serve` has yet to find the number."""
     inspector_key: str | None = None
     """Not a flag: the key that was made for the inspector, where there is no admin key."""
 
@@ -284,7 +297,9 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         return plain | {"reasoning_effort_budgets": efforts} | self.flag_texts
 
 
-FLAGS = tuple(name for name in Settings.__struct_fields__ if name not in ("flag_texts", "inspector_key"))
+FLAGS = tuple(
+    name for name in Settings.__struct_fields__ if name not in ("flag_texts", "fits_context", "inspector_key")
+)
 
 
 def variable_of(field: str) -> str:

@@ -36,6 +36,8 @@ PROMPTING = (
     "--min-answer-tokens",
     "--reasoning-effort-budgets",
     "--reasoning-force",
+    "--default-chat-template-kwargs",
+    "sampling defaults",
 )
 STAGE_OF = dict.fromkeys((WEIGHTS, TENSORS, LORA), "executor") | dict.fromkeys(PROMPTING, "tokenizer")
 """The aspects that matter to one stage alone."""
@@ -86,6 +88,12 @@ async def differences(bus: Bus, mine: Identity) -> list[str]:
     """In words, how a model differs from the one that the bus was last used for."""
     recorded, mine = _with_defaults((await on_record(bus))[0]), VERSION | mine
     return [f"{aspect} ({mine[aspect]}, not {recorded[aspect]})" for aspect in _differing(recorded, mine)]
+
+
+async def in_force(bus: Bus, aspect: str) -> str | None:
+    """The value that running workers or unfinished requests hold every newcomer to, if any."""
+    value = (await on_record(bus))[0].get(aspect)
+    return value if value and await _obstacle(bus, None) else None
 
 
 async def has_unfinished_work(bus: Bus) -> bool:

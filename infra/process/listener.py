@@ -20,12 +20,7 @@ def listen(settings: Settings, port: int, flag: str = "--port") -> socket.socket
     host = settings.host
     try:
         family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
-        # By the address, since a name says nothing of who can reach it.
-        if not (is_loopback(str(address[0])) or settings.api_key or settings.allow_unauthenticated):
-            raise StartupError(
-                f"--host {host} can be reached from other machines, and there is no key. "
-                "Set TOKENBUS_API_KEY or --api-key, or give --allow-unauthenticated."
-            )
+        check_exposure(settings, str(address[0]))
         return socket.create_server(address, family=family, backlog=BACKLOG)
     except (OSError, UnicodeError) as error:
         code = getattr(error, "errno", None)
@@ -36,6 +31,15 @@ def listen(settings: Settings, port: int, flag: str = "--port") -> socket.socket
         else:
             problem = f"{host} is not an address of this machine. Give another --host, such as 127.0.0.1."
         raise StartupError(problem) from None
+
+
+def check_exposure(settings: Settings, address: str) -> None:
+    """By the address of --host, since a name says nothing of who can reach it."""
+    if not (is_loopback(address) or settings.api_key or settings.allow_unauthenticated):
+        raise StartupError(
+            f"--host {settings.host} can be reached from other machines, and there is no key. "
+            "Set TOKENBUS_API_KEY or --api-key, or give --allow-unauthenticated."
+        )
 
 
 def is_loopback(address: str) -> bool:

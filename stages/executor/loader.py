@@ -43,7 +43,7 @@ from tokenbus.stages.executor.vision.tiles import TileBudget
 from tokenbus.stages.executor.weights import open_weights
 from tokenbus.stages.executor.worker import memory
 from tokenbus.stages.executor.worker.device import choose_device
-from tokenbus.stages.executor.worker.fit import check_fit
+from tokenbus.stages.executor.worker.fit import check_fit, longest_fit
 from tokenbus.stages.executor.worker.graphs import Graphs
 from tokenbus.stages.executor.worker.runner import Runner
 from tokenbus.stages.executor.worker.worker import Worker
@@ -75,6 +75,15 @@ def check_model(settings: Settings, card: ModelCard, folder: Path, ranks: Ranks 
         raise StartupError("Only models that generate have drafts. Leave out --speculative-config.")
     else:
         check_pooling_model(settings, pooler, folder)
+
+
+def longest_context(settings: Settings, card: ModelCard, folder: Path, ranks: Ranks | None = None) -> int:
+    """The most of the card's context that the device's free memory holds."""
+    if read_pooling_config(settings, folder) is not None:
+        return card.max_model_len
+    replan = partial(_plan, card=card, folder=folder, ranks=ranks)
+    plan = replan(settings)
+    return longest_fit(settings, plan, replan, check_drafts(settings, card, folder, plan.model))
 
 
 def build_engine(

@@ -11,6 +11,7 @@ from pathlib import Path
 from tokenbus.infra.errors import StartupError
 from tokenbus.infra.settings import DEMO_MODEL, Settings
 from tokenbus.stages.model.files import read_json
+from tokenbus.stages.model.overrides import link_files, source_of, with_overrides
 
 CONFIG = "config.json"
 ADAPTER_CONFIG = "adapter_config.json"
@@ -39,7 +40,7 @@ _IS_ADAPTER = "is an adapter. Give --model its base model, and name it in --lora
 
 
 def fetch(settings: Settings, *, weights: bool) -> Path:
-    """The model's local folder. It holds the weights only if asked, and if they are to be loaded."""
+    """The folder to serve, with --hf-overrides. It has the weights only if asked, and if they are used."""
     folder = Path(settings.model).expanduser()
     if not folder.is_dir():
         if folder.exists() or settings.model.startswith((".", "/", "~")):
@@ -52,6 +53,7 @@ def fetch(settings: Settings, *, weights: bool) -> Path:
             folder = kept
     if not (folder / CONFIG).is_file():
         raise _no_config(settings.model, is_adapter=(folder / ADAPTER_CONFIG).is_file())
+    folder = with_overrides(folder, settings.hf_overrides)
     if weights:
         fetch_weights(settings, folder)
     return folder
@@ -63,7 +65,8 @@ def fetch_weights(settings: Settings, folder: Path, progress: Callable[[str], No
         return
     if _lack_of_weights(folder) and not Path(settings.model).expanduser().is_dir():
         try:
-            _download_weights(settings.model, folder, progress)
+            _download_weights(settings.model, source_of(folder), progress)
+            link_files(folder)
         except Exception as error:
             raise _hub_error(settings, error) from None
     if lack := _lack_of_weights(folder):

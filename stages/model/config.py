@@ -81,7 +81,7 @@ def _max_model_len(wanted: int | None, config: dict[str, Any]) -> int:
     if limit is not None and wanted > limit:
         raise StartupError(
             f"--max-model-len {wanted} is more than the model's {limit} tokens. "
-            "Lower it, or add RoPE scaling to the model's config.json."
+            "Lower it, or add RoPE scaling with --hf-overrides."
         )
     return wanted
 

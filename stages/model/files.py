@@ -113,10 +113,15 @@ def read_json(path: Path) -> dict[str, Any]:
         return {}
     try:
         content: dict[str, Any] = json.loads(path.read_bytes())
-        msgspec.convert(content, _SHAPES.get(path.name, dict), str_keys=True)
+        check_shape(path.name, content)
     except (OSError, ValueError, RecursionError, msgspec.ValidationError) as error:
         raise unreadable(path, error) from None
     return content
+
+
+def check_shape(name: str, content: Any) -> None:
+    """Raises ValidationError if a field that is read from the file of that name has the wrong type."""
+    msgspec.convert(content, _SHAPES.get(name, dict), str_keys=True)
 
 
 def architecture_of(config: dict[str, Any]) -> str:

@@ -8,7 +8,7 @@ import hashlib
 import json
 from collections.abc import Callable
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from tokenbus.infra.bus.identity import TENSORS, THINKING_LAYOUT, WEIGHTS
 from tokenbus.infra.errors import StartupError
@@ -16,6 +16,7 @@ from tokenbus.infra.settings import Settings
 from tokenbus.schemas.model import ModelCard
 from tokenbus.stages.model.checkpoint import CONFIG, weight_paths
 from tokenbus.stages.model.files import chat_templates, named_tokens, read_json
+from tokenbus.stages.model.generation_config import given_defaults
 from tokenbus.stages.model.tensor_digests import read_header, tensor_digests
 from tokenbus.stages.model.vocab import Vocab
 
@@ -59,6 +60,7 @@ def _digest_of_tokens(vocab: Vocab) -> str:
 def describe_prompting(settings: Settings, folder: Path) -> dict[str, str]:
     """What else decides the job that a tokenizer makes of a request."""
     templates = json.dumps([chat_templates(settings, folder), named_tokens(folder)], sort_keys=True)
+    base = "the model's" if settings.generation_config == "auto" else "neutral"
     efforts = (f"{name}={budget}" for name, budget in settings.reasoning_effort_budgets.items())
     return {
         "chat template": _digest(templates.encode()),
@@ -66,6 +68,8 @@ def describe_prompting(settings: Settings, folder: Path) -> dict[str, str]:
         "--min-answer-tokens": str(settings.min_answer_tokens),
         "--reasoning-effort-budgets": ",".join(sorted(efforts)),
         "--reasoning-force": "default" if settings.reasoning_force is None else "given",
+        "--default-chat-template-kwargs": _digest_of_json(settings.default_chat_template_kwargs),
+        "sampling defaults": f"{base} and {_digest_of_json(given_defaults(settings))}",
     }
 
 
@@ -104,6 +108,10 @@ def _sample_tensors(path: Path) -> dict[str, bytes]:
             file.seek(base + (start + end - size) // 2)
             samples[name] = file.read(size)
     return samples
+
+
+def _digest_of_json(values: dict[str, Any]) -> str:
+    return _digest(json.dumps(values, sort_keys=True).encode()) if values else "none"
 
 
 def _digest_of(record: object, fields: tuple[str, ...]) -> str:

@@ -223,8 +223,8 @@ class ChatRenderer:
             raise Refusal(message, "messages")
         if not chat.messages:
             raise Refusal("messages must hold at least one message.", "messages")
-        if taken := sorted(chat.template_kwargs.keys() & (OUR_ARGUMENTS | self._tokens.keys())):
-            raise Refusal(f"chat_template_kwargs cannot set {', '.join(taken)}.", "chat_template_kwargs")
+        if taken := self.reserved(chat.template_kwargs):
+            raise Refusal(f"chat_template_kwargs cannot set {taken}.", "chat_template_kwargs")
         try:
             return template.render(chat)
         except Exception as error:  # A template is a program, and may raise anything.
@@ -233,6 +233,10 @@ class ChatRenderer:
                     return self._templates.get(False, template).render(chat, tools_as_text)
             reason = str(error)[:MAX_ERROR_LENGTH]
             raise Refusal(f"The chat template cannot render these messages: {reason}", "messages") from None
+
+    def reserved(self, variables: dict[str, Any]) -> str:
+        """The names of those that only the renderer may set."""
+        return ", ".join(sorted(variables.keys() & (OUR_ARGUMENTS | self._tokens.keys())))
 
     def unwrapped(self, chat: ChatPrompt) -> ChatPrompt:
         """Makes tool messages of results that a client has sent as a user's, in the template's tags.

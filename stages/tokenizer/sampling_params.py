@@ -1,6 +1,7 @@
 """Resolves how a request samples and stops: the caller's options first, then the model's defaults."""
 
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
@@ -8,7 +9,7 @@ from tokenbus.infra.errors import StartupError
 from tokenbus.schemas.model import ModelCard
 from tokenbus.schemas.params import LogprobParams, SamplingParams, StopParams
 from tokenbus.schemas.requests import GenerateOptions
-from tokenbus.stages.model.files import read_json
+from tokenbus.stages.model.generation_config import FILE
 from tokenbus.stages.tokenizer.validation import Refusal, check_ids, too_long
 
 DEFAULTED = (
@@ -22,16 +23,14 @@ DEFAULTED = (
 )
 
 
-def model_defaults(folder: Path) -> SamplingParams:
-    path = folder / "generation_config.json"
-    config = read_json(path)
-    values = {name: config[name] for name in DEFAULTED if config.get(name) is not None}
-    if config.get("do_sample") is False:
-        values["temperature"] = 0.0
+def default_params(defaults: dict[str, Any], folder: Path) -> SamplingParams:
+    """From `generation_defaults`, which has checked all but the model's own."""
     try:
-        return msgspec.convert(values, SamplingParams, strict=False)
+        return msgspec.convert(
+            {name: defaults[name] for name in DEFAULTED if name in defaults}, SamplingParams, strict=False
+        )
     except msgspec.ValidationError as error:
-        raise StartupError(f"{path} has an invalid default ({error}). Correct it.") from None
+        raise StartupError(f"{folder / FILE} has an invalid default ({error}). Correct it.") from None
 
 
 def sampling_params(
@@ -45,11 +44,17 @@ def sampling_params(
     return msgspec.structs.replace(defaults, **given, logit_bias=list(bias.items()), grammar=grammar)
 
 
-def stop_params(options: GenerateOptions, card: ModelCard, prompt_len: int, param: str) -> StopParams:
+def stop_params(
+    options: GenerateOptions, card: ModelCard, prompt_len: int, param: str, cap: int | None
+) -> StopParams:
+    """`cap` is the server's limit on any output."""
     check_ids(options.stop_token_ids, card.vocab_size, "stop_token_ids")
     room = card.max_model_len - prompt_len
     max_tokens = max(room, 1) if options.max_tokens is None else options.max_tokens
-    if options.fit_context or max_tokens >= card.max_model_len:  # No prompt could meet such a cap.
+    max_tokens = min(max_tokens, cap or max_tokens)
+    if (
+        options.fit_context or (options.max_tokens or 0) >= card.max_model_len
+    ):  # No prompt could meet such a cap.
         max_tokens = min(max_tokens, max(room, 1))
     if max_tokens > room:
         asked = f"{prompt_len + max_tokens}: {prompt_len} for its {param} and {max_tokens} for the output"

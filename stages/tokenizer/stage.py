@@ -9,6 +9,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from tokenbus.infra.errors import StartupError
 from tokenbus.infra.settings import Settings
 from tokenbus.schemas.base import Failure, Message
 from tokenbus.schemas.ids import SAMPLE_ID_SPACE, sample_id, sample_seed
@@ -30,6 +31,7 @@ from tokenbus.schemas.requests import (
 )
 from tokenbus.stages.formats import FORMATS, ToolFormat
 from tokenbus.stages.model.files import chat_templates
+from tokenbus.stages.model.generation_config import generation_defaults
 from tokenbus.stages.model.pooling_config import read_pooling_config
 from tokenbus.stages.model.vocab import Vocab, prompt_tokenizer
 from tokenbus.stages.tokenizer.chat_template import ChatRenderer
@@ -37,8 +39,8 @@ from tokenbus.stages.tokenizer.multimodal import ImageInputs
 from tokenbus.stages.tokenizer.pooling import PoolingEncoder
 from tokenbus.stages.tokenizer.prompts import EncodedPrompt, PromptEncoder, param_of
 from tokenbus.stages.tokenizer.sampling_params import (
+    default_params,
     logprob_params,
-    model_defaults,
     sampling_params,
     stop_params,
 )
@@ -63,9 +65,13 @@ class Tokenizer:
         tokenizer, tokens = prompt_tokenizer(folder, vocab)
         self._images = ImageInputs(card.vision, tokenizer, settings.max_image_pixels) if card.vision else None
         chats = ChatRenderer(chat_templates(settings, folder), tokens, form, self._images)
+        if taken := chats.reserved(settings.default_chat_template_kwargs):
+            raise StartupError(f"--default-chat-template-kwargs cannot set {taken}. Leave that out.")
         self._card = card
         self._form = form
-        self._defaults = model_defaults(folder)
+        defaults = generation_defaults(settings, folder)
+        self._defaults = default_params(defaults, folder)
+        self._max_new_tokens: int | None = defaults.get("max_new_tokens")
         self._prompts = PromptEncoder(tokenizer, card, chats, self._images)
         self._budgets = ThinkingBudgets(settings, card.markers, form)
         self._constraints = ConstraintBuilder(vocab, card, form)
@@ -130,15 +136,20 @@ class Tokenizer:
                 if not shares or isinstance(prompt, ChatPrompt):
                     constraint = self._constraints.build(prompt, options.output_format, request.tenant)
                 infos.append(self._prompts.describe(encoded, in_full=request.return_prompts))
-                jobs.append(self._job(request, index, encoded, constraint))
+                jobs.append(self._job(request, index, prompt, encoded, constraint))
         check_reply_size(jobs, self._card, return_prompts=request.return_prompts)
         return infos, [*jobs]
 
     def _job(
-        self, request: GenerateReqInput, index: int, encoded: EncodedPrompt, constraint: Constraint
+        self,
+        request: GenerateReqInput,
+        index: int,
+        prompt: Prompt,
+        encoded: EncodedPrompt,
+        constraint: Constraint,
     ) -> TokenizedGenerateReqInput:
-        options, terms, prompt = request.options_of(index), request.terms_of(index), request.prompts[index]
-        stop = stop_params(options, self._card, len(encoded.ids), param_of(prompt))
+        options, terms = request.options_of(index), request.terms_of(index)
+        stop = stop_params(options, self._card, len(encoded.ids), param_of(prompt), self._max_new_tokens)
         sampling = sampling_params(options, self._defaults, self._card, constraint.grammar)
         samples = [
             Sample(rid=sample_id(request.rid, index * request.n + i), seed=sample_seed(terms.seed, i))

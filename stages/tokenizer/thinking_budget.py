@@ -17,6 +17,7 @@ MAX_ANSWER_ROOM = 1024
 class ThinkingBudgets:
     def __init__(self, settings: Settings, markers: Markers | None, form: ToolFormat | None) -> None:
         self._template_efforts = form.efforts if form else {}
+        self._default_variables = settings.default_chat_template_kwargs
         self._markers = markers
         self._default = settings.thinking_token_budget
         self._min_answer_tokens = settings.min_answer_tokens
@@ -38,7 +39,10 @@ class ThinkingBudgets:
         return INT32_MAX if budget == -1 else min(budget, INT32_MAX)
 
     def with_switches(self, prompt: Prompt, options: GenerateOptions) -> Prompt:
-        """Tells a chat's template whether and how hard to think, unless the request's own variables do."""
+        """Tells a chat's template whether and how hard to think, unless the request's own variables do.
+
+        The server's default variables yield to both.
+        """
         if not isinstance(prompt, ChatPrompt):
             return prompt
         effort, switch = options.reasoning_effort, options.enable_thinking
@@ -49,7 +53,11 @@ class ThinkingBudgets:
                 variables["reasoning_effort"] = self._template_efforts[effort]
         if switch is not None and prompt.template_kwargs.keys().isdisjoint(SWITCHES):
             variables |= dict.fromkeys(SWITCHES, switch)
-        return replace(prompt, template_kwargs=variables | prompt.template_kwargs)
+        variables |= prompt.template_kwargs
+        # The template may read either name of the switch, so a request that sets one overrides both.
+        overridden = () if variables.keys().isdisjoint(SWITCHES) else SWITCHES
+        defaults = {name: value for name, value in self._default_variables.items() if name not in overridden}
+        return replace(prompt, template_kwargs=defaults | variables)
 
     def params(
         self, options: GenerateOptions, prompt: EncodedPrompt, max_tokens: int, chat: ChatPrompt | None

@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 from tests.cli.debugging import tokenbus
 from tokenbus.cli import serve, stage
 from tokenbus.cli.app import app
-from tokenbus.cli.flag_values import join_dotted, join_keys
+from tokenbus.cli.flag_values import join_keys
 from tokenbus.cli.settings_parser import flag_of
 from tokenbus.infra.errors import UsageError
 from tokenbus.infra.redaction import without_secrets
@@ -21,25 +21,7 @@ from tokenbus.infra.settings import (
     Settings,
     SpeculativeConfig,
     to_environment,
-    variable_of,
 )
-
-
-@pytest.fixture
-def parse(monkeypatch):
-    for field in FLAGS:
-        monkeypatch.delenv(variable_of(field), raising=False)
-    parsed = []
-    monkeypatch.setattr(serve, "run_server", parsed.append)
-
-    def parse(*words, env=None):
-        result = CliRunner().invoke(
-            app, join_dotted(join_keys(["serve", *words])), env=env, catch_exceptions=False
-        )
-        assert result.exit_code == 0, result.output
-        return parsed.pop()
-
-    return parse
 
 
 def test_vllms_spellings_are_accepted(parse):
@@ -87,7 +69,7 @@ def test_drafts_are_asked_for_as_in_vllm(words, method, model, tokens, parse):
     ("words", "problem"),
     [
         ("--speculative-config mtp", "must be like"),
-        ("--speculative-config.method eagle3", "not 'eagle3'"),
+        ("--speculative-config.method guess", "not 'guess'"),
         ("--speculative-config.method draft_model", "takes a model"),
         ("--speculative-config.method ngram --speculative-config.model small", "takes a model"),
         ("--speculative-config.num_speculative_tokens 0", ">= 1"),
@@ -197,8 +179,7 @@ def test_a_worker_gets_its_servers_settings_exactly_and_only_a_gateway_the_keys(
         ("-tp 2 --enable-lora", "Adapters cannot be split"),
         ("-dp 2 --replicas executor=3", "only one of --data-parallel-size"),
         ("--reasoning-parser granite", "--reasoning-start"),
-        ("--max-model-len auto", "fitted to memory"),
-        ("--max-model-len -1", "fitted to memory"),
+        ("--max-model-len -1 --num-gpu-blocks-override 9", "cannot be auto"),
         ("one --model two", "Two models"),
     ],
 )

@@ -13,7 +13,8 @@ import yaml
 from tests.docs.pages import BLOCKS, COMMANDS, PAGES, README, ROOT, SPANS
 from tokenbus.cli.app import STAGES, app
 from tokenbus.cli.bench.workloads import WORKLOADS
-from tokenbus.cli.flag_values import join_dotted, join_modules
+from tokenbus.cli.command_line import ServerCommand
+from tokenbus.cli.peer_flags import PEER_FLAGS
 from tokenbus.cli.settings_parser import parse_settings
 from tokenbus.gateway.api.routes import dialects
 from tokenbus.infra.settings import FLAGS, variable_of
@@ -32,8 +33,8 @@ FOLDERS = (
 )
 TREE = [f"/{path.relative_to(ROOT)}" for folder in FOLDERS for path in (ROOT / folder).rglob("*")]
 NOT_IN_THE_TREE = ("jetstream/", "hosted_vllm/")
-OTHERS_FLAGS = {"--no-deps", "--api-server-count"}
-"""pip's and vLLM's, where the text names them without their program."""
+OTHERS_FLAGS = {"--no-deps"}
+"""pip's, where the text names them without their program."""
 
 CLI = typer.main.get_command(app)
 FLAG = re.compile(r"(?<![\w-])--[a-z][a-z0-9-]*")
@@ -48,8 +49,9 @@ def flags_in_source(*paths):
 def flags_of(name):
     if name == "requirements":  # It has a parser of its own.
         return flags_in_source(ROOT / "cli" / "requirements.py")
-    options = CLI.commands.get(name, CLI).params
-    return {"--help", *(flag for option in options for flag in (*option.opts, *option.secondary_opts))}
+    command = CLI.commands.get(name, CLI)
+    own = {flag for option in command.params for flag in (*option.opts, *option.secondary_opts)}
+    return {"--help", *own, *(PEER_FLAGS if isinstance(command, ServerCommand) else ())}
 
 
 def test_every_link_leads_to_a_file_and_a_heading():
@@ -136,12 +138,14 @@ def long_running():
 def test_a_command_that_is_too_big_to_run_has_values_that_it_accepts(words, monkeypatch):
     for field in FLAGS:
         monkeypatch.delenv(variable_of(field), raising=False)
-    name, *arguments = join_dotted(join_modules(words))
-    given = CLI.commands[name].make_context(name, arguments).params
+    name, *arguments = words
+    context = CLI.commands[name].make_context(name, arguments)
+    given = context.params
     if name == "bench":
         assert set(given["workloads"]) <= set(WORKLOADS)
     else:
         assert given.pop("name") in STAGES or name == "serve"
+        assert context.meta[ServerCommand.__module__].problems == []
         parse_settings({flag: value for flag, value in given.items() if value != ()})
 
 

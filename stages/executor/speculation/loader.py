@@ -104,7 +104,7 @@ def _define_draft_model(
     settings: Settings, asked: SpeculativeConfig, card: ModelCard, folder: Path
 ) -> tuple[Decoder, Settings, Path]:
     """Also returns the settings that name it, and its folder."""
-    own = msgspec.structs.replace(settings, model=asked.model, revision=asked.revision)
+    own = msgspec.structs.replace(settings, model=asked.model, revision=asked.revision, hf_overrides={})
     with _about_the_draft_model():
         own_folder = fetch(own, weights=False)
         draft = define_decoder(own_folder, card.max_model_len)

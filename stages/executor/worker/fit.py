@@ -53,6 +53,16 @@ def check_fit(
     )
 
 
+def longest_fit(
+    settings: Settings, plan: Plan, replan: Callable[[Settings], Plan], draft_model: Decoder | None
+) -> int:
+    """The longest context that fits with a margin. If none does, the shortest, which `check_fit` judges."""
+    whole = plan.limits.max_model_len
+    fits = _Search(settings, plan, replan, draft_model).fits_under(())
+    lengths = [*range(_LENGTH_STEP, whole, _LENGTH_STEP), whole]
+    return lengths[max(bisect_left(lengths, True, key=lambda length: not fits(length)) - 1, 0)]
+
+
 def _spell(flags: Flags) -> str:
     return " ".join(f"--{name.replace('_', '-')} {value}" for name, value in flags)
 
@@ -80,7 +90,7 @@ class _Search:
         sets = (chosen for count in range(len(savings) + 1) for chosen in combinations(savings, count))
         self._choices: list[Flags] = [sum(chosen, ()) for chosen in sets]
         """The fewest flags come first."""
-        self._fits_under = functools.cache(self._test_for)
+        self.fits_under = functools.cache(self._test_for)
 
     def suggestions(self) -> list[Flags]:
         """One that shortens the context, and one that keeps it, as far as they exist."""
@@ -90,12 +100,12 @@ class _Search:
         ways = [] if whole is None else [whole]
         if short is None or short == whole:
             return ways
-        lengths, fits = range(_LENGTH_STEP, self._length, _LENGTH_STEP), self._fits_under(short)
+        lengths, fits = range(_LENGTH_STEP, self._length, _LENGTH_STEP), self.fits_under(short)
         longest = lengths[bisect_left(lengths, True, key=lambda length: not fits(length)) - 1]
         return [(*short, ("max_model_len", longest)), *ways]
 
     def _fewest_for(self, length: int) -> Flags | None:
-        return next((flags for flags in self._choices if self._fits_under(flags)(length)), None)
+        return next((flags for flags in self._choices if self.fits_under(flags)(length)), None)
 
     def _test_for(self, flags: Flags) -> Callable[[int], bool]:
         """Whether a context of some length would fit under these flags."""

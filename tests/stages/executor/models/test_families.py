@@ -18,6 +18,7 @@ from tests.stages.executor.harness import (
 )
 from tokenbus.infra.errors import StartupError
 from tokenbus.schemas.params import LogprobParams
+from tokenbus.stages.model.overrides import with_overrides
 
 
 def rope(kind, **more):
@@ -114,6 +115,16 @@ def test_mistral_s_layer_types_say_which_layers_have_the_window(impl, tmp_path):
     reference = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, attn_implementation="eager")
     engine = make_engine(tmp_path, model_impl=impl, dtype="float32", enforce_eager=True)
     assert worst_error(engine, reference) < 2e-4 < 0.1 < worst_error(engine, all_windowed)
+
+
+@pytest.mark.parametrize("impl", ["tokenbus", "transformers"])
+def test_scaling_that_is_given_as_an_override_keeps_the_models_theta(impl, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    unscaled = save_model(tmp_path / "plain", rope_parameters={"rope_type": "default", "rope_theta": 500.0})
+    reference = save_model(tmp_path / "scaled", **rope("yarn", **SHORTER))
+    folder = with_overrides(tmp_path / "plain", {"rope_scaling": {"type": "yarn", "factor": 4.0, **SHORTER}})
+    engine = make_engine(folder, model_impl=impl, dtype="float32", enforce_eager=True)
+    assert worst_error(engine, reference) < 2e-4 < 0.1 < worst_error(engine, unscaled)
 
 
 def test_the_model_type_outweighs_the_architecture(tmp_path):
