@@ -201,7 +201,7 @@ def test_a_server_takes_overrides_a_length_that_fits_and_sglangs_secret(tmp_path
     words = [word for pair in flags.items() for word in pair]
     with Server(*model, *words, env={"XDG_CACHE_HOME": str(tmp_path / "cache")}) as server:
         [card] = server.http.get("/v1/models").json()["data"]
-        assert 8192 < card["max_model_len"] < 2**25
+        assert 256 < card["max_model_len"] < 2**25
         assert f"Using --max-model-len {card['max_model_len']}\n" in server.log
         reply = server.http.post("/v1/completions", json={"prompt": "Hi", "ignore_eos": True}).json()
         assert reply["usage"]["completion_tokens"] == 2

@@ -60,7 +60,12 @@ def longest_fit(
     whole = plan.limits.max_model_len
     fits = _Search(settings, plan, replan, draft_model).fits_under(())
     lengths = [*range(_LENGTH_STEP, whole, _LENGTH_STEP), whole]
-    return lengths[max(bisect_left(lengths, True, key=lambda length: not fits(length)) - 1, 0)]
+    fitting = bisect_left(lengths, True, key=lambda length: not fits(length))
+    if plan.device.type == "cpu" and fitting < len(lengths):
+        # All ranks and replicas share main memory, and half is left to the stages that have yet to start.
+        executors = settings.replicas.get("executor", settings.data_parallel_size)
+        fitting //= 2 * executors * settings.tensor_parallel_size
+    return lengths[max(fitting - 1, 0)]
 
 
 def _spell(flags: Flags) -> str:

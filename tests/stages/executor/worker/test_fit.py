@@ -133,7 +133,7 @@ def test_it_refuses_only_what_would_fail_and_suggests_only_what_starts(family, m
     shorter, whole = check(tmp_path, device="cpu")
     assert shorter.keys() == {"max_model_len"} and "max_model_len" not in whole
     card = load_card(settings, tmp_path, Vocab.load(tmp_path))
-    assert loader.longest_context(settings, card, tmp_path) == shorter["max_model_len"]
+    assert loader.longest_context(settings, card, tmp_path) == shorter["max_model_len"] // 512 * 256
     assert starts(**shorter) and starts(**whole)
 
 
