@@ -8,6 +8,7 @@ import difflib
 import json
 import os
 import re
+import shutil
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -29,6 +30,21 @@ JSON_FLAGS = (*JSON_OBJECTS, "speculative_config", "limit_mm_per_prompt", "mm_pr
 """Each also takes `--FLAG.KEY VALUE`."""
 LIST_FLAGS = ("allowed_media_domains", "limit_mm_per_prompt", "served_model_name")
 """In vLLM these take several words. Here they do once the model is named, which could be the next word."""
+HEADINGS = {
+    "model": "The model",
+    "reasoning_start": "Thinking",
+    "device": "The executor",
+    "tensor_parallel_size": "Several GPUs",
+    "enable_lora": "Adapters",
+    "allowed_media_domains": "Images",
+    "host": "HTTP",
+    "enable_log_requests": "Observability",
+    "replicas": "Processes",
+    "data_dir": "The bus",
+    "config": "Other options",
+}
+"""The sections of --help, by the first flag of each."""
+HELP_WIDTH = 120
 
 
 class Option(NamedTuple):
@@ -266,6 +282,22 @@ def _as_written(value: Any, text: Any) -> Any:
 
 class ServerCommand(TyperCommand):
     """A command that is `with_settings`. It must call `read_settings`, which reports what is wrong."""
+
+    def format_help(self, ctx: Any, formatter: Any) -> None:
+        """In plain sections, since typer's one table leaves the text of so many flags a narrow column."""
+        formatter.width = max(min(shutil.get_terminal_size((HELP_WIDTH, 0)).columns, HELP_WIDTH), 80) - 2
+        self.format_usage(ctx, formatter)
+        self.format_help_text(ctx, formatter)
+        sections: dict[str, list[tuple[str, str]]] = {}
+        heading = "Arguments"
+        for one in self.get_params(ctx):
+            heading = HEADINGS.get(one.name or "", heading)
+            if record := one.get_help_record(ctx):
+                names = re.sub(r"--(\S+) / --no-\S+", r"--[no-]\1", record[0])
+                sections.setdefault(heading, []).append((names, record[1]))
+        for heading, rows in sections.items():
+            with formatter.section(heading):
+                formatter.write_dl(rows, col_max=36)
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         options: dict[str, Option] = {}

@@ -8,10 +8,12 @@ from pathlib import Path
 import psutil
 import pytest
 from msgspec.structs import replace
+from typer.testing import CliRunner
 
 from tests.cli.debugging import tokenbus
 from tests.cli.recipes import RECIPES, YAML
 from tests.support.servers import TINY, Server, model_with
+from tokenbus.cli.app import app
 from tokenbus.cli.peer_flags import PEER_FLAGS
 from tokenbus.cli.settings_parser import flag_of
 from tokenbus.infra.errors import StartupError
@@ -186,6 +188,12 @@ def test_the_table_hides_none_of_our_flags_and_the_manual_has_all_of_it():
     assert PEER_FLAGS.keys().isdisjoint(map(flag_of, FLAGS))
     manual = (Path(__file__).parents[2] / "docs/switching.md").read_text()
     assert PEER_FLAGS.keys() - set(re.findall(r"`(-[\w-]+)", manual)) == set()
+
+
+def test_help_has_our_flags_and_not_theirs():
+    shown = CliRunner().invoke(app, ["serve", "--ssl-keyfile", "x", "--help"]).stdout
+    listed = set(re.findall(r"^  (?:-\w+, )?(--[a-z-]+)", shown.replace("[no-]", ""), re.MULTILINE))
+    assert listed == {*map(flag_of, FLAGS), "--config", "--help"}
 
 
 def test_a_server_takes_overrides_a_length_that_fits_and_sglangs_secret(tmp_path):
