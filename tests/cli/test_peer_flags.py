@@ -14,6 +14,7 @@ from tests.cli.debugging import tokenbus
 from tests.cli.recipes import RECIPES, YAML
 from tests.support.servers import TINY, Server, model_with
 from tokenbus.cli.app import app
+from tokenbus.cli.fit_context import fit_context
 from tokenbus.cli.peer_flags import PEER_FLAGS
 from tokenbus.cli.settings_parser import flag_of
 from tokenbus.infra.errors import StartupError
@@ -213,5 +214,7 @@ def test_a_server_takes_overrides_a_length_that_fits_and_sglangs_secret(tmp_path
         assert f"Using --max-model-len {card['max_model_len']}\n" in server.log
         reply = server.http.post("/v1/completions", json={"prompt": "Hi", "ignore_eos": True}).json()
         assert reply["usage"]["completion_tokens"] == 2
+        joining = Settings(model=model[1], nats_url=server.nats_url, fits_context=True)
+        assert fit_context(joining, tmp_path / "unread").max_model_len == card["max_model_len"]
         assert "hush" not in psutil.Process(server.process.pid).cmdline()
         assert server.log.count("Ignoring --page-size") == 1
