@@ -150,7 +150,7 @@ class BusThread:
 
     async def _shed_waiting(self) -> None:
         """A slot may be hours away. So a job that waits for one goes back if another executor has room."""
-        rid = None
+        rid: str | None = None
         while True:
             await asyncio.sleep(SHED_INTERVAL)
             report = self._working_report()
