@@ -31,7 +31,7 @@ def unpack_program(package: str, program: str, say: Callable[[str], None] = prin
     """The program's path. Of several processes that ask at once, one gets it and the others wait."""
     manager = next((name for name in _UNPACKERS if shutil.which(name)), None)
     if manager is None:
-        raise Unavailable(f"this system has neither {' nor '.join(_UNPACKERS)}")
+        raise Unavailable(f"this system has none of {', '.join(_UNPACKERS)}")
     target = program_folder().absolute() / program
     work = target.with_name(f".{program}.unpacking")
     try:
@@ -83,7 +83,14 @@ def _unpack_rpm(package: str, work: Path) -> None:
         _run(work, "sh", "-c", 'rpm2cpio "$0" | cpio -id --quiet', archive.name)
 
 
-_UNPACKERS = {"apt-get": _unpack_deb, "dnf": _unpack_rpm}
+def _unpack_bottle(package: str, work: Path) -> None:
+    """A bottle has its files below PACKAGE/VERSION."""
+    _run(work, "brew", "fetch", "--force-bottle", package)
+    unpack = 'mkdir usr && tar -xf "$(brew --cache --force-bottle "$0")" -C usr --strip-components 2'
+    _run(work, "sh", "-c", unpack, package)
+
+
+_UNPACKERS = {"apt-get": _unpack_deb, "dnf": _unpack_rpm, "brew": _unpack_bottle}
 
 
 def _run(folder: Path, *command: str) -> str:

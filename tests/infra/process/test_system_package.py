@@ -72,7 +72,7 @@ def test_a_package_that_the_system_lacks_is_named(publish):
     ("variables", "reason"),
     [
         ({}, "apt-get .*/repository"),
-        ({"PATH": ""}, "neither apt-get nor dnf"),
+        ({"PATH": ""}, "none of apt-get, dnf, brew"),
         ({"XDG_CACHE_HOME": os.devnull}, "/dev/null/tokenbus.*: Not a directory"),
     ],
 )
