@@ -125,5 +125,6 @@ def _numbers(line: StageLoad | Lane) -> list[str]:
 
 def _state(load: StageLoad) -> str:
     if load.state == "up":
-        return f"{load.workers} up"
+        pools = ", ".join(f"{size} {pool}" for pool, size in load.pools.items())
+        return f"{load.workers} up" + (f" ({pools})" if pools else "")
     return "" if load.state == "unknown" else load.state

@@ -20,6 +20,7 @@ from tokenbus.infra.errors import UsageError
 from tokenbus.infra.settings import ANY, Count, Positive, SpeculativeConfig, Text
 from tokenbus.schemas.adapters import MAX_ADAPTERS, MAX_NAME_LENGTH, is_adapter_name
 from tokenbus.schemas.codec import UNREADABLE
+from tokenbus.schemas.pools import POOLS
 from tokenbus.schemas.status import Stage
 from tokenbus.schemas.validation import LATEST_TIME
 
@@ -192,10 +193,10 @@ def _replicas(text: str) -> dict[str, int]:
     for entry in filter(None, text.split(",")):
         name, _, count = entry.strip().replace("_", "-").partition("=")
         least = 0 if name == "gateway" else 1
-        if name not in STAGES or not re.fullmatch(r"[0-9]{1,3}", count) or int(count) < least:
+        if name not in (*STAGES, *POOLS) or not re.fullmatch(r"[0-9]{1,3}", count) or int(count) < least:
             raise UsageError(
                 f"--replicas must be STAGE=N, not {entry!r}. N is from 1 to 999 (or 0 gateways), "
-                f"and STAGE is one of {', '.join(STAGES)}."
+                f"and STAGE is one of {', '.join(STAGES)}, or the pool prefill or decode."
             )
         counts[name] = int(count)
     return counts

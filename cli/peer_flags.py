@@ -210,7 +210,7 @@ _TABLE: dict[str, PeerFlag] = {
     "--tool-parser-plugin --reasoning-parser-plugin": _refused(_NO_PLUGINS),
     "--logits-processors": _refused(_NO_PLUGINS, arity="values"),
     "--tool-server": _refused("the server runs no tools. Leave it out, and run them in the client"),
-    "--kv-transfer-config": _refused("there are no KV connectors. Leave it out"),
+    "--kv-transfer-config": _refused("there are no KV connectors. For two pools, give --disaggregation-mode"),
     "--allow-auto-truncate": _refused("a prompt that is too long gets a 400. Leave it out", arity="switch"),
     "--skip-tokenizer-init": _refused("token ids are taken without it. Leave it out", arity="switch"),
     "--enable-force-include-usage": _refused(

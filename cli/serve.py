@@ -91,7 +91,7 @@ def run_server(settings: Settings) -> None:
     if settings.node_rank:
         _run_node(settings, console)
         return
-    counts = {"executor": settings.data_parallel_size} | settings.replicas
+    counts = settings.replicas | {"executor": len(settings.executor_modes)}
     replicas = {stage: counts.get(stage, 1) for stage in STAGES}
     if (settings.probe_port or 0) + sum(replicas.values()) > 2**16:
         raise StartupError("Each process takes a port from --probe-port up. Give a lower one.")
@@ -227,6 +227,8 @@ def _replica(
         settings = msgspec.structs.replace(
             settings, api_key=None, admin_key=None, inspector_key=None, allow_unauthenticated=exposed
         )
+    if stage == "executor":
+        settings = settings.of_executor(index)
     flags = set(map(variable_of, FLAGS))
     env = {name: value for name, value in os.environ.items() if name not in flags}
     env |= to_environment(settings) | {CHECKPOINT: str(folder), REPLICA: f"{index}/{count}"}

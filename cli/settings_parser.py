@@ -18,6 +18,7 @@ from tokenbus.cli.flag_values import PARSERS, adapter_name_taken, join_keys
 from tokenbus.infra.errors import Problems, StartupError, UsageError
 from tokenbus.infra.redaction import KEYS, URLS, redact
 from tokenbus.infra.settings import FLAGS, Settings, Text, variable_of
+from tokenbus.schemas.pools import POOLS
 
 HINTS = get_type_hints(Settings, include_extras=True)
 TYPES = {name: kind for name, kind in get_type_hints(Settings).items() if name in FLAGS}
@@ -154,13 +155,15 @@ def _check_lora(settings: Settings) -> Iterator[str]:
 
 def _check_ranks(settings: Settings) -> Iterator[str]:
     size, nodes, copies = settings.tensor_parallel_size, settings.nnodes, settings.data_parallel_size
-    executors = settings.replicas.get("executor", copies)
+    executors = len(settings.executor_modes)
     if size % nodes:
         yield f"--tensor-parallel-size {size} must be a multiple of --nnodes {nodes}."
     if settings.node_rank >= nodes:
         yield f"--node-rank counts from 0, and must be below --nnodes {nodes}."
-    if copies not in (1, executors):
+    if copies > 1 and (copies != executors or any(pool in settings.replicas for pool in POOLS)):
         yield "Give only one of --data-parallel-size and --replicas executor=N."
+    if (settings.transfer_port or 0) + settings.executor_modes.count("prefill") > 2**16:
+        yield "Each prefill executor takes a port from --transfer-port up. Give a lower one."
     if nodes > 1 and executors > 1:
         yield "With --nnodes there is one executor. Start each further one on nodes of its own."
     if size > 1 and settings.enable_lora:

@@ -336,6 +336,9 @@ def _remarks_on(row: Row) -> list[str]:
     extras, remarks = row.extras, []
     if stats := extras.stats:
         remarks.append(f"{stats.cached_tokens} cached tokens, {stats.preemptions} preemptions")
+        if moved := stats.transfer:
+            size, took = f"{moved.bytes / 2**20:.1f} MiB", _milliseconds(moved.seconds)
+            remarks.append(f"prefilled by {moved.executor}, {size} fetched in {took}")
     if extras.prompt_logprobs:
         remarks.append(f"{len(extras.prompt_logprobs)} prompt logprobs from position {extras.prompt_offset}")
     if extras.close_thinking_at is not None:

@@ -141,6 +141,21 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         29501
     )
 
+    # Prefill and decode apart
+    disaggregation_mode: Annotated[
+        Literal["null", "prefill", "decode"], "The pool that an executor is in. With null it does both jobs."
+    ] = "null"
+    disaggregation_min_tokens: Annotated[
+        Positive | None, "Decode executors prefill prompts with fewer uncached tokens. Default: four blocks."
+    ] = None
+    transfer_host: Annotated[Text, "The address from which a prefill executor's caches are fetched."] = (
+        "127.0.0.1"
+    )
+    transfer_port: Annotated[
+        Annotated[int, Meta(ge=1, le=65535)] | None,
+        "Its port. Those of `serve` count up from it. Default: a free one.",
+    ] = None
+
     # Adapters
     enable_lora: Annotated[bool, "Serve LoRA adapters beside the model."] = False
     lora_modules: Annotated[dict[str, str], "The adapters to load at the start, each as NAME=PATH."] = {}
@@ -209,7 +224,8 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
 
     # Processes
     replicas: Annotated[
-        dict[str, int], "STAGE=N runs N processes of a stage, such as executor=2. It may be repeated."
+        dict[str, int],
+        "STAGE=N runs N processes of a stage or pool, such as executor=2 or prefill=1. It may be repeated.",
     ] = {}
     probe_port: Annotated[
         Annotated[int, Meta(ge=1, le=65535)] | None,
@@ -268,6 +284,18 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def ranks_per_node(self) -> int:
         return self.tensor_parallel_size // self.nnodes
+
+    @property
+    def executor_modes(self) -> list[str]:
+        """The --disaggregation-mode of each executor that `serve` starts."""
+        pooled = [pool for pool in ("decode", "prefill") for _ in range(self.replicas.get(pool, 0))]
+        plain = self.replicas.get("executor", 0 if pooled else self.data_parallel_size)
+        return [self.disaggregation_mode] * plain + pooled
+
+    def of_executor(self, index: int) -> "Settings":
+        modes, port = self.executor_modes, self.transfer_port
+        own_port = port and port + modes[:index].count("prefill")
+        return msgspec.structs.replace(self, disaggregation_mode=modes[index], transfer_port=own_port)
 
     @property
     def served_name(self) -> str:

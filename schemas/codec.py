@@ -24,6 +24,7 @@ from tokenbus.schemas.conversations import (
 from tokenbus.schemas.orders import EarlyAbort, Order, OrderConfirmation
 from tokenbus.schemas.outputs import BatchSampledOutput, BatchStrOutput, BatchTokenIDOutput
 from tokenbus.schemas.pooling import BatchEmbeddingOutput, EmbeddingReqInput, TokenizedEmbeddingReqInput
+from tokenbus.schemas.pools import PrefillReq, PrefillStatus
 from tokenbus.schemas.prefixes import CacheAdvert
 from tokenbus.schemas.records import (
     ClaimsNotice,
@@ -102,6 +103,8 @@ _decoder: msgspec.msgpack.Decoder[Message] = msgspec.msgpack.Decoder(
     | WorkerStatus
     | WorkerExit
     | CacheAdvert
+    | PrefillReq
+    | PrefillStatus
     | JobOffer
     | ObjectRef
 )

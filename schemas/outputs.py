@@ -51,6 +51,17 @@ class PositionLogprobs(Record, frozen=True, kw_only=True, omit_defaults=True):
     """From the detokenizer: a special token, which an output's text leaves out."""
 
 
+class TransferStats(Record, frozen=True, kw_only=True):
+    """How a sample's cache came from the prefill pool."""
+
+    executor: str
+    prefilled_time: float
+    """When that executor was done, on the clock of the decode executor."""
+    bytes: int
+    seconds: float
+    """Of the fetch alone."""
+
+
 class SampleStats(Record, frozen=True, kw_only=True):
     """The executor's figures for a sample. Sent with its first row, and again when it changes."""
 
@@ -60,6 +71,8 @@ class SampleStats(Record, frozen=True, kw_only=True):
     queued_time: float
     scheduled_time: float
     """When the sample first got a slot. Both times are on the executor's clock."""
+    transfer: TransferStats | None = None
+    """With this, `cached_tokens` and the slot are those of the prefill executor."""
 
 
 class Finish(Record, frozen=True, kw_only=True):

@@ -190,6 +190,8 @@ class Destination(Record, frozen=True, kw_only=True):
 
     savings: dict[str, int] = {}
     """By executor, the tokens of prefill that running there is worth. For any other it is 0."""
+    prefill_savings: dict[str, int] = {}
+    """The same within the prefill pool, for the decode executor that chooses among it."""
 
 
 class TokenizedGenerateReqInput(BaseReq, frozen=True, kw_only=True, tag="TokenizedGenerateReqInput"):

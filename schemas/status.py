@@ -7,6 +7,7 @@ import msgspec
 from tokenbus.schemas.base import Message, Record
 from tokenbus.schemas.model import ModelCard
 from tokenbus.schemas.orders import PauseMode
+from tokenbus.schemas.pools import PoolStatus
 
 Stage = Literal["gateway", "tokenizer", "executor", "output-processor", "detokenizer"]
 Activity = Literal["idle", "working", "stalled"]
@@ -35,6 +36,8 @@ class EngineStatus(Record, frozen=True, kw_only=True):
     accepted_tokens: int = 0
     drafts: int = 0
     """How often a sequence had draft tokens in a step."""
+    prefill_tokens: int = 0
+    """The tokens that it has prefilled itself, including those of preempted samples."""
 
 
 class WorkerStatus(Message, frozen=True, kw_only=True, tag="WorkerStatus"):
@@ -65,6 +68,16 @@ class WorkerStatus(Message, frozen=True, kw_only=True, tag="WorkerStatus"):
     """A gateway's counts and histogram buckets since it started."""
     discovered: bool = msgspec.field(default=False, name="guest")
     """A gateway that was started for another model. Its card may be out of date."""
+    pool: PoolStatus | None = None
+    """Of an executor with --disaggregation-mode, once it is ready."""
+
+    @property
+    def is_working(self) -> bool:
+        return self.ready and self.activity != "stalled"
+
+    @property
+    def in_prefill_pool(self) -> bool:
+        return self.pool is not None and self.pool.name == "prefill"
 
 
 class WorkerExit(Message, frozen=True, kw_only=True, tag="WorkerExit"):

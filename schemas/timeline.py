@@ -23,6 +23,8 @@ class RequestStage(StrEnum):
     QUEUE = "queue"
     """From the claim of the executor that gave its first token: waiting there for a slot."""
     PREFILL = "prefill"
+    TRANSFER = "transfer"
+    """Only if the prefill pool had its prompt: fetching the cache, and the decode pool's first step."""
     DECODE = "decode"
     """From its first token in the sampled log. It includes later preemptions and takeovers."""
     OUTPUT_PROCESSING = "output_processing"
@@ -39,6 +41,8 @@ class Stamps(Record, frozen=True, kw_only=True, omit_defaults=True):
     claimed: float = 0.0
     scheduled: float = 0.0
     """The claim's time, plus the wait for a slot that its executor measured."""
+    prefilled: float = 0.0
+    """Likewise, when the prefill pool was done."""
     first_sampled: float = 0.0
     last_sampled: float = 0.0
     judged: float = 0.0
@@ -144,4 +148,4 @@ def clock_offset(asked: float, request_stored: float, answer_stored: float, answ
 
 
 def _boundaries(at: Stamps) -> tuple[float, ...]:
-    return at.claimed, at.scheduled, at.first_sampled, at.last_sampled, at.judged, at.decoded
+    return at.claimed, at.scheduled, at.prefilled, at.first_sampled, at.last_sampled, at.judged, at.decoded

@@ -20,9 +20,12 @@ def sampled(stamps: Stamps, tokens: list[int], extras: Extras | None, stored: fl
     """After an executor's row."""
     if stamps.first_sampled:
         return stamps
-    if extras is not None and extras.stats is not None and stamps.claimed:
-        waited = max(extras.stats.scheduled_time - extras.stats.queued_time, 0)
+    if extras is not None and (stats := extras.stats) is not None and stamps.claimed:
+        waited = max(stats.scheduled_time - stats.queued_time, 0)
         stamps = replace(stamps, scheduled=min(stamps.claimed + waited, stored))
+        if stats.transfer:
+            prefilling = max(stats.transfer.prefilled_time - stats.scheduled_time, 0)
+            stamps = replace(stamps, prefilled=min(stamps.scheduled + prefilling, stored))
     return replace(stamps, first_sampled=stored) if tokens else stamps
 
 

@@ -42,7 +42,10 @@ _RANGES: dict[str, tuple[float, float]] = {
     **dict.fromkeys(("n", "num_prompts"), (1, SAMPLE_ID_SPACE)),
     **dict.fromkeys(("max_tokens", "min_tokens", "top", "prompt_from", "prompt_len"), (0, INT32_MAX)),
     **dict.fromkeys(("scan_from", "budget", "close_at", "pool_from", "min_answer_tokens"), (0, INT32_MAX)),
-    "lookahead": (0, INT32_MAX),
+    **dict.fromkeys(("lookahead", "first_block"), (0, INT32_MAX)),
+    **dict.fromkeys(("queue_seconds", "prefill_seconds", "longest_wait"), (0, LATEST_TIME)),
+    **dict.fromkeys(("transfers", "transfer_bytes", "transfer_seconds", "transfer_failures"), (0, _LARGE)),
+    "port": (1, 65535),
     **dict.fromkeys(("vocab_size", "max_model_len", "dimensions", "width", "block_size"), (1, INT32_MAX)),
     **dict.fromkeys(("thinking_budget", "truncate"), (-1, INT32_MAX)),
     **dict.fromkeys(("temperature", "top_p", "min_p"), (0, _LARGE)),
@@ -153,8 +156,8 @@ def _agrees(record: msgspec.Struct) -> bool:
             return 0 <= first <= end <= SAMPLE_ID_SPACE
         case SessionRecord(key=key):
             return bool(KEY.fullmatch(key))
-        case Destination(savings=savings):
-            return all(map(KEY.fullmatch, savings))
+        case Destination():
+            return all(map(KEY.fullmatch, (*record.savings, *record.prefill_savings)))
         case Markers():
             return bool(record.start and record.end and record.force)
         case WorkerStatus():

@@ -18,8 +18,9 @@ from tokenbus.gateway.dispatch.state import ReqState, Sample
 from tokenbus.infra.bus import Backlog, Bus, BusError, Membership, notices
 from tokenbus.schemas.base import Failure
 from tokenbus.schemas.outputs import ReasoningEnd
+from tokenbus.schemas.pools import POOLS
 from tokenbus.schemas.records import Ledger
-from tokenbus.schemas.status import WORKER_STAGES, Stage, WorkerStatus
+from tokenbus.schemas.status import WORKER_STAGES, EngineStatus, Stage, WorkerStatus
 from tokenbus.schemas.tenants import ADMIN
 from tokenbus.schemas.timeline import RequestStage, Timeline
 
@@ -75,6 +76,22 @@ _ENGINE_TOTALS = {
     "drafts": ("spec_decode_num_drafts", "Times that a sample had draft tokens in a step."),
     "draft_tokens": ("spec_decode_num_draft_tokens", "Draft tokens proposed."),
     "accepted_tokens": ("spec_decode_num_accepted_tokens", "Draft tokens accepted."),
+    "prefill_tokens": ("prefill_tokens", "Tokens computed in prefills, including those done again."),
+}
+_TRANSFER_TOTALS = {
+    "transfers": "Caches that decode executors have fetched from the prefill pool.",
+    "transfer_bytes": "The size of those caches.",
+    "transfer_seconds": "The time that fetching them took.",
+    "transfer_failures": "Prompts that a decode executor prefilled, as the prefill pool gave no cache.",
+}
+_POOL_LEVELS: dict[str, tuple[str, Callable[[list[EngineStatus]], float]]] = {
+    "pool_executors": ("Executors in a pool that are ready.", len),
+    "pool_requests_running": (
+        "Samples or prompts that hold a slot there.",
+        lambda own: sum(one.running for one in own),
+    ),
+    "pool_requests_waiting": ("Those that wait for one.", lambda own: sum(one.waiting for one in own)),
+    "pool_kv_cache_usage_perc": ("The share of its KV blocks in use.", lambda own: _cache_usage(own)),
 }
 
 COUNT_INTERVAL = 1.0
@@ -122,6 +139,10 @@ def family_of(
     for key, value in values.items():
         family.add_metric([model, *key], value)
     return family
+
+
+def _cache_usage(engines: list[EngineStatus]) -> float:
+    return sum(one.kv_blocks_used for one in engines) / (sum(one.kv_blocks for one in engines) or 1)
 
 
 class RequestMetrics:
@@ -236,6 +257,7 @@ class RequestMetrics:
         self._total.observe(timeline.e2e_latency or 0.0)
         seconds = timeline.durations()
         if (prefill := seconds.get(RequestStage.PREFILL)) is not None:
+            prefill += seconds.get(RequestStage.TRANSFER, 0.0)
             decode = seconds.get(RequestStage.DECODE, 0.0)
             self._queue.observe(timeline.queue_time or 0.0)
             self._prefill.observe(prefill)
@@ -262,6 +284,9 @@ class StageMetrics:
             now = worker.totals | {f"{worker.stage}/{name}": total for name, total in worker.counters.items()}
             if worker.engine is not None:
                 now |= {f"engine/{name}": getattr(worker.engine, name) for name in _ENGINE_TOTALS}
+                if pool := worker.pool:
+                    now |= {f"pool/{name}": getattr(pool, name) for name in _TRANSFER_TOTALS}
+                    now[f"pool_prefill_tokens/{pool.name}"] = worker.engine.prefill_tokens
             counted = self._counted[worker.worker] = self._counted.pop(worker.worker, {})  # now the newest
             for key, total in now.items():
                 gain = max(total - counted.get(key, 0), 0)
@@ -275,7 +300,7 @@ class StageMetrics:
         engines = [worker.engine for worker in workers if worker.engine is not None]
         running = sum(engine.running for engine in engines)
         waiting = sum(engine.waiting for engine in engines) + sum(backlog or ())
-        used = sum(engine.kv_blocks_used for engine in engines) / (sum(e.kv_blocks for e in engines) or 1)
+        used = _cache_usage(engines)
         yield self._gauge("num_requests_running", "Samples that hold a slot.", {(): running})
         yield self._gauge("num_requests_waiting", "Waiting in an executor or on the bus.", {(): waiting})
         yield self._gauge("kv_cache_usage_perc", "The share of KV blocks in use, from 0 to 1.", {(): used})
@@ -285,6 +310,7 @@ class StageMetrics:
             yield family_of(
                 CounterMetricFamily, self._model, name, meaning, {(): self.totals.get(f"engine/{key}", 0)}
             )
+        yield from self._pool_families(workers)
 
         ready: Counter[tuple[str, ...]] = Counter({(stage,): 0 for stage in WORKER_STAGES})
         stalled = ready.copy()
@@ -306,6 +332,28 @@ class StageMetrics:
         yield family_of(
             CounterMetricFamily, self._model, "bus_messages", "By outcome.", events, "stage", "event"
         )
+
+    def _pool_families(self, workers: list[WorkerStatus]) -> Iterator[Metric]:
+        members = [(one.pool, one.engine) for one in workers if one.pool and one.engine]
+        engines = {(name,): [engine for pool, engine in members if pool.name == name] for name in POOLS}
+        for name, (meaning, measure) in _POOL_LEVELS.items():
+            yield self._gauge(name, meaning, {key: measure(own) for key, own in engines.items()}, "pool")
+        queued = sum(pool.queued_tokens for pool, _ in members)
+        yield self._gauge(
+            "prefill_pool_queued_tokens", "Prompt tokens that are on order there.", {(): queued}
+        )
+        prefilled = {(name,): self.totals.get(f"pool_prefill_tokens/{name}", 0) for name in POOLS}
+        yield family_of(
+            CounterMetricFamily,
+            self._model,
+            "pool_prefill_tokens",
+            "Tokens computed in prefills.",
+            prefilled,
+            "pool",
+        )
+        for name, meaning in _TRANSFER_TOTALS.items():
+            total = {(): self.totals.get(f"pool/{name}", 0)}
+            yield family_of(CounterMetricFamily, self._model, f"kv_{name}", meaning, total)
 
     def _gauge(self, name: str, meaning: str, values: Values, *labels: str) -> Metric:
         return family_of(GaugeMetricFamily, self._model, name, meaning, values, *labels)

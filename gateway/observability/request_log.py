@@ -108,7 +108,9 @@ def add_work(entry: RequestLogEntry, record: RequestRecord, state: ReqState) -> 
     ends = (sample.finish.reasoning_end for sample in state.samples if sample.finish)
     entry.reasoning_ends = dict(Counter(filter(None, ends)))
     stats = [sample.stats for sample in state.samples if sample.stats]
-    entry.executors = sorted({one.executor for one in stats})
+    entry.executors = sorted(
+        {*(one.executor for one in stats), *(one.transfer.executor for one in stats if one.transfer)}
+    )
     entry.preemptions = sum(one.preemptions for one in stats)
 
 

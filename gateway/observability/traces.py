@@ -34,6 +34,7 @@ _WORKERS = {
     RequestStage.DISPATCH: "broker",
     RequestStage.QUEUE: "executor",
     RequestStage.PREFILL: "executor",
+    RequestStage.TRANSFER: "executor",
     RequestStage.DECODE: "executor",
     RequestStage.OUTPUT_PROCESSING: "output-processor",
     RequestStage.DETOKENIZE: "detokenizer",

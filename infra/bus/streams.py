@@ -179,6 +179,9 @@ class Streams:
     def handover(self, executor: str) -> str:
         return f"tokenbus.{self.namespace}.handover.{executor}"
 
+    def prefill(self, executor: str) -> str:
+        return f"tokenbus.{self.namespace}.prefill.{executor}"
+
     def shelf_of(self, subject: str) -> Shelf | None:
         name = subject.split(".")[2]
         return next((shelf for shelf in SHELVES if shelf.name == name), None)

@@ -8,6 +8,7 @@ resources:
   - kubernetes/gateway.yaml
   - kubernetes/workers.yaml
   - kubernetes/autoscaling.yaml  # needs KEDA and the Prometheus Operator
+  # - kubernetes/prefill-pool.yaml  # with the setting below
 
 patches:
   - path: kubernetes/every-stage.yaml
@@ -23,5 +24,6 @@ configMapGenerator:
     literals:
       - TOKENBUS_MODEL=HuggingFaceTB/SmolLM2-135M-Instruct
       - TOKENBUS_PROBE_PORT=8080
+      # - TOKENBUS_DISAGGREGATION_MODE=decode  # with prefill-pool.yaml
   - name: nats
     files: [nats.conf]

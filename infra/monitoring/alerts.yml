@@ -73,6 +73,13 @@ groups:
         annotations:
           summary: The KV cache of {{ $labels.model_name }} is too small for its load, so work is done twice.
 
+      - alert: TokenbusTransfersFailing
+        expr: max by (model_name) (rate(tokenbus_kv_transfer_failures_total[5m])) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: The decode pool of {{ $labels.model_name }} gets no caches for some prompts. See its log.
+
       - alert: TokenbusBusFaults
         expr: |
           max by (model_name, stage, event) (

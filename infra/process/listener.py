@@ -1,7 +1,7 @@
 """A listening socket. `serve` binds the HTTP one, so that connections wait while a gateway restarts.
 
-Every port but the embedded broker's and the ranks' is opened here, and none beyond loopback without a key or
-consent.
+Every port but the embedded broker's, the ranks' and the transfer's is opened here, and none beyond loopback
+without a key or consent.
 """
 
 import errno

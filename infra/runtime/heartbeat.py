@@ -14,6 +14,7 @@ from tokenbus.infra.process.lifecycle import notify_listeners, report
 from tokenbus.schemas.codec import encode
 from tokenbus.schemas.model import ModelCard
 from tokenbus.schemas.orders import PauseMode
+from tokenbus.schemas.pools import PoolStatus
 from tokenbus.schemas.status import Activity, EngineStatus, SettingValues, Stage, WorkerStatus
 
 STALLED_AFTER = 120.0
@@ -38,6 +39,7 @@ class Vitals:
     totals: dict[str, float] = field(default_factory=dict)
     discovered: bool = False
     """True for a gateway that was started for another model, and has only discovered this one."""
+    pool: PoolStatus | None = None
 
     @property
     def activity(self) -> Activity:
@@ -70,6 +72,7 @@ def status_of(bus: Bus, stage: Stage, worker: str, card: ModelCard, now: Vitals)
         position=now.position,
         totals=now.totals,
         discovered=now.discovered,
+        pool=now.pool,
     )
 
 

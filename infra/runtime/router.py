@@ -1,7 +1,7 @@
 """A tokenizer's part in routing: it tells each job how much prefill each executor's cache would save it.
 
 Whether that is worth a wait is settled when the job leaves its queue, by executors that know their load.
-With one executor, the router asks for no adverts and leaves every job as it is.
+The prefill pool is ranked by itself. With no choice, the router asks for no adverts and changes no job.
 """
 
 import asyncio
@@ -61,6 +61,8 @@ class Router:
         self._bus = bus
         self.executors: list[str] = []
         """Those that take jobs. The list is replaced and never changed, since other threads read it."""
+        self.prefill_pool: list[str] = []
+        """Those that prefill for the others. While there are no others, they are the `executors`."""
         self._indexes: dict[str, CacheIndex] = {}
         self._uses: Counter[Hashable] = Counter()
         self._counted_since = time.monotonic()
@@ -73,8 +75,11 @@ class Router:
         membership.on_status.add(self._hear_status)
         while True:
             self._executor_joined.clear()
-            self.executors = [status.worker for status in membership.executors() if _takes_jobs(status)]
-            if len(self.executors) > 1:
+            working = [status for status in membership.executors() if status.is_working]
+            others = [status.worker for status in working if not status.in_prefill_pool]
+            pool = [status.worker for status in working if status.in_prefill_pool]
+            self.executors, self.prefill_pool = (others, pool) if others else (pool, [])
+            if max(len(others), len(pool)) > 1:
                 await link.tell(streams.adverts_wanted)
             self._forget({status.worker for status in membership.executors()})
             with suppress(TimeoutError):
@@ -83,8 +88,17 @@ class Router:
 
     def route(self, job: Message) -> Message:
         """The job with its destination, if it has one. Any thread may call it."""
-        if len(executors := self.executors) < 2 or not isinstance(job, TokenizedGenerateReqInput):
+        executors, prefill_pool = self.executors, self.prefill_pool
+        if max(len(executors), len(prefill_pool)) < 2 or not isinstance(job, TokenizedGenerateReqInput):
             return job
+        destination = Destination(
+            savings=self._savings(job, executors), prefill_savings=self._savings(job, prefill_pool)
+        )
+        return job if destination == Destination() else replace(job, destination=destination)
+
+    def _savings(self, job: TokenizedGenerateReqInput, executors: list[str]) -> dict[str, int]:
+        if len(executors) < 2:
+            return {}
         matches = self._matches(job, executors)
         least, (most, reason) = min(matches.values())[0], max(matches.values())
         savings = {name: tokens - least for name, (tokens, _) in matches.items()}
@@ -93,14 +107,15 @@ class Router:
             home = max(executors, key=lambda name: hashlib.sha256(reason + name.encode()).digest())
             savings = {home: len(job.input_ids) - least}
         elif most == least:
-            return job
+            return {}
         # A prefix that many jobs end on is worth caching everywhere, so each use halves what it counts for.
         # A chat's turns are not affected, since each one ends on a longer prefix.
-        uses = self._uses[reason]
-        self._uses[reason] += 1
+        use = reason, executors[0] in self.prefill_pool
+        uses = self._uses[use]
+        self._uses[use] += 1
         worth = [(name, tokens >> uses) for name, tokens in savings.items() if tokens >> uses >= MIN_SAVING]
         random.shuffle(worth)  # The first of equals is preferred.
-        return replace(job, destination=Destination(savings=dict(worth))) if worth else job
+        return dict(worth)
 
     def _matches(self, job: TokenizedGenerateReqInput, executors: list[str]) -> dict[str, tuple[int, bytes]]:
         indexes = {name: index for name in executors if (index := self._indexes.get(name))}
@@ -119,7 +134,8 @@ class Router:
             self._uses, self._counted_since = Counter(), now
 
     def _hear_status(self, status: WorkerStatus) -> None:
-        if _takes_jobs(status) and status.worker not in self.executors:
+        is_new = status.worker not in self.executors and status.worker not in self.prefill_pool
+        if status.stage == "executor" and status.is_working and is_new:
             self._executor_joined.set()
 
     async def _hear_advert(self, msg: Msg) -> None:
@@ -127,10 +143,6 @@ class Router:
             if advert.executor not in self._indexes:
                 self._indexes[advert.executor] = CacheIndex(advert.block_size, advert.lookahead)
             self._indexes[advert.executor].update(advert)
-
-
-def _takes_jobs(status: WorkerStatus) -> bool:
-    return status.stage == "executor" and status.ready and status.activity != "stalled"
 
 
 def _digests_of(job: TokenizedGenerateReqInput, block_size: int, lookahead: int) -> list[bytes]:

@@ -2,6 +2,8 @@
 
 Each step hands the worker a plan, and gets back the result of the step before. The engine frees a sequence
 on a stop id or at its length. Any other finish comes as `stop`.
+
+In the prefill pool it also runs prompts of other executors' jobs, which end in a cache and not in tokens.
 """
 
 import time
@@ -11,17 +13,27 @@ from concurrent import futures
 from contextlib import contextmanager
 from typing import Any
 
+from msgspec.structs import replace
+
 from tokenbus.schemas.base import Failure
 from tokenbus.schemas.model import Markers
 from tokenbus.schemas.outputs import BatchSampledOutput, Extras, SampleStats
-from tokenbus.schemas.requests import TokenizedGenerateReqInput
+from tokenbus.schemas.requests import Sample, TokenizedGenerateReqInput
 from tokenbus.schemas.status import EngineStatus, SettingValues
-from tokenbus.stages.executor.io.commands import Past, Source, source_of
+from tokenbus.stages.executor.io.commands import (
+    Past,
+    Prefill,
+    Prefilled,
+    ReceivedCache,
+    Source,
+    ends_with_prompt,
+    source_of,
+)
 from tokenbus.stages.executor.kv_cache.manager import KVCacheManager
 from tokenbus.stages.executor.sampling.grammar import grammar_failure
 from tokenbus.stages.executor.scheduler.plan import StepPlan, StepResult
 from tokenbus.stages.executor.scheduler.scheduler import Scheduler
-from tokenbus.stages.executor.scheduler.sequence import NO_SLOT, Sequence
+from tokenbus.stages.executor.scheduler.sequence import NO_SLOT, PrefillSequence, Sequence
 from tokenbus.stages.executor.worker.worker import Worker
 
 
@@ -37,6 +49,8 @@ class Engine:
         self._compiling: dict[Sequence, futures.Future[Any]] = {}
         self._extras: dict[Sequence, dict[str, Any]] = {}  # for each sequence's next row
         self._ended: list[str] = []
+        self.prefilled: list[Prefilled] = []
+        """The results of `add_prefill`, which the caller takes out."""
         self._counts: Counter[str] = Counter()  # by field of EngineStatus
 
     @property
@@ -88,6 +102,7 @@ class Engine:
             kv_blocks_used=(pool.count - pool.free) // groups,
             kv_blocks=pool.count // groups,
             preemptions=scheduler.preemptions,
+            prefill_tokens=scheduler.prefill_tokens,
         )
 
     def resolved(self) -> SettingValues:
@@ -110,6 +125,29 @@ class Engine:
                 self.scheduler.add(sequence)
             else:
                 self._compiling[sequence] = prepared.grammar
+
+    def add_cache(self, rids: list[str], cache: ReceivedCache) -> None:
+        """Spare the samples that were just added their prefill."""
+        for rid in rids:
+            self._sequences[rid].receive(cache)
+
+    def add_prefill(self, order: Prefill) -> None:
+        """Run the prompt once, whatever its samples. Nothing is sampled, so no grammar is compiled."""
+        self.stop(order.key)
+        sampling = replace(order.job.sampling, grammar=None)
+        job = replace(order.job, samples=[Sample(rid=order.key, seed=0)], sampling=sampling)
+        sequence = self._sequences[order.key] = PrefillSequence(
+            order.key,
+            job,
+            seed=0,
+            attempt=order.attempt,
+            queued_time=time.time(),
+            prepared=self.worker.prepare(job),
+            samples=[sample.rid for sample in order.job.samples],
+            first_block=None if ends_with_prompt(job) else order.first_block,
+        )
+        sequence.max_len = sequence.prompt_len + 1
+        self.scheduler.add(sequence)
 
     def stop(self, rid: str) -> None:
         if sequence := self._sequences.pop(rid, None):
@@ -182,15 +220,24 @@ class Engine:
     def _note_admitted(self, sequence: Sequence) -> None:
         if sequence.preemptions == 0:
             sequence.scheduled_time = time.time()
-            self._counts["prompt_tokens"] += sequence.prompt_len
-            self._counts["prefix_cache_queries"] += sequence.prompt_len
-            self._counts["prefix_cache_hits"] += sequence.cached_tokens
+            if received := sequence.received:
+                assert self.worker.staging is not None
+                self.worker.staging.incoming[sequence.epoch], sequence.received = received.blocks, None
+                sequence.cached_tokens, sequence.transfer = received.cached_tokens, received.stats
+                sequence.scheduled_time = received.scheduled_time
+            samples = 1
+            if isinstance(sequence, PrefillSequence):  # The executor that finishes a prompt counts it.
+                samples = len(sequence.samples) * ends_with_prompt(sequence.job)
+            self._counts["prompt_tokens"] += samples * sequence.prompt_len
+            self._counts["prefix_cache_queries"] += samples * sequence.prompt_len
+            self._counts["prefix_cache_hits"] += samples * sequence.cached_tokens
         stats = SampleStats(
             executor=self._name,
             cached_tokens=sequence.cached_tokens,
             preemptions=sequence.preemptions,
             queued_time=sequence.queued_time,
             scheduled_time=sequence.scheduled_time,
+            transfer=sequence.transfer,
         )
         self._attach(sequence, stats=stats)
 
@@ -200,6 +247,8 @@ class Engine:
         for chunk in plan.prefills:
             if chunk.epoch in admitted and not chunk.samples:
                 sequence = self.scheduler.by_epoch[chunk.epoch]
+                if isinstance(sequence, PrefillSequence):
+                    continue
                 # Such a row would finish a sample that asks for no tokens.
                 if sequence.job.stop.max_tokens and not sequence.output:
                     extras = Extras(stats=self._extras[sequence]["stats"])
@@ -217,6 +266,13 @@ class Engine:
         for chunk, failure in result.failures:
             if sequence := running.get(chunk.epoch):
                 self._fail(out, sequence, failure)
+        for epoch, blocks in result.saved:
+            if sequence := running.get(epoch):
+                seconds = time.time() - sequence.scheduled_time
+                self.prefilled.append(
+                    Prefilled(sequence.rid, blocks, sequence.cached_tokens, max(seconds, 0.0))
+                )
+                self.stop(sequence.rid)
         self.scheduler.review_drafts(result)
         self._take_tokens(out, result)
 
@@ -268,4 +324,5 @@ class Engine:
     def _emit_extras(self, out: BatchSampledOutput, sequence: Sequence) -> None:
         """In a row without tokens."""
         extras = self._take_extras(sequence)
-        out.append(sequence.rid, sequence.job.route, sequence.attempt, len(sequence.output), [], extras)
+        for rid in sequence.samples if isinstance(sequence, PrefillSequence) else [sequence.rid]:
+            out.append(rid, sequence.job.route, sequence.attempt, len(sequence.output), [], extras)

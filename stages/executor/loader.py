@@ -46,6 +46,7 @@ from tokenbus.stages.executor.worker.device import choose_device
 from tokenbus.stages.executor.worker.fit import check_fit, longest_fit
 from tokenbus.stages.executor.worker.graphs import Graphs
 from tokenbus.stages.executor.worker.runner import Runner
+from tokenbus.stages.executor.worker.staging import Staging
 from tokenbus.stages.executor.worker.worker import Worker
 from tokenbus.stages.model.pooling_config import read_pooling_config
 from tokenbus.stages.model.vocab import Vocab
@@ -65,6 +66,8 @@ def check_model(settings: Settings, card: ModelCard, folder: Path, ranks: Ranks 
         check_fit(settings, plan, partial(_plan, card=card, folder=folder, ranks=ranks), draft_model)
     elif ranks:
         raise StartupError("Only models that generate can be split. Leave out --tensor-parallel-size.")
+    elif settings.disaggregation_mode != "null":
+        raise StartupError("Only models that generate have a prefill and a decode pool. Run plain executors.")
     elif settings.quantization != "auto":
         raise StartupError("FP8 is supported only for models that generate. Leave out --quantization.")
     elif settings.kv_cache_dtype != "auto":
@@ -120,13 +123,16 @@ def load_engine(
     try:
         worker, blocks, policy = _load_worker(settings, card, folder, vocab, grammars, progress, ranks)
         runner = worker.runner
-        limits, device = runner.limits, runner.model.device
+        limits, device, pool_name = runner.limits, runner.model.device, settings.disaggregation_mode
         if ranks:
             drafter = type(worker.speculation.drafter).__name__ if worker.speculation else None
             types = {"--dtype": runner.model.dtype, "--kv-cache-dtype": runner.cache_dtype}
-            ranks.agree("worker", types | {"batch limits": limits, "drafts": drafter})
+            ranks.agree("worker", types | {"batch limits": limits, "drafts": drafter, "pool": pool_name})
             blocks = min(ranks.exchange("blocks", blocks))
         worker.allocate_cache(blocks)
+        if pool_name != "null":
+            drafts = worker.speculation.drafter if worker.speculation else None
+            worker.staging = Staging(runner, drafts, blocks, ranks, settings, folder)
 
         def new_engine(*, prefix_caching: bool) -> Engine:
             pool = BlockPool(blocks, memory.reserved_blocks(blocks, runner, settings))

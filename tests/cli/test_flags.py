@@ -88,6 +88,14 @@ def test_a_flag_beats_its_variable(parse):
     assert parse("new", "--port", "9001", env=env) == Settings(model="new", port=9001, host="::1")
 
 
+def test_pools_take_the_place_of_the_plain_executor_and_their_ports_count_up(parse):
+    settings = parse("--replicas", "prefill=2,decode=1", "--transfer-port", "9000")
+    own = [settings.of_executor(index) for index in range(len(settings.executor_modes))]
+    assert [one.disaggregation_mode for one in own] == ["decode", "prefill", "prefill"]
+    assert [one.transfer_port for one in own[1:]] == [9000, 9001]
+    assert parse("--disaggregation-mode", "prefill", "-dp", "2").executor_modes == ["prefill"] * 2
+
+
 def test_replicas_may_be_repeated_listed_or_a_variable(parse):
     repeated = parse("--replicas", "executor=2", "--replicas", "output_processor=3")
     listed = parse(env={"TOKENBUS_REPLICAS": "executor=2, output-processor=3"})
@@ -177,6 +185,8 @@ def test_a_worker_gets_its_servers_settings_exactly_and_only_a_gateway_the_keys(
         ("-tp 2 --nnodes 2 -dp 2", "one executor"),
         ("-tp 2 --headless", "--node-rank above 0"),
         ("-tp 2 --enable-lora", "Adapters cannot be split"),
+        ("-dp 2 --replicas prefill=1,decode=1", "only one of --data-parallel-size"),
+        ("--replicas prefill=2 --transfer-port 65535", "from --transfer-port up"),
         ("-dp 2 --replicas executor=3", "only one of --data-parallel-size"),
         ("--reasoning-parser granite", "--reasoning-start"),
         ("--max-model-len -1 --num-gpu-blocks-override 9", "cannot be auto"),

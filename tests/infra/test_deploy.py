@@ -21,6 +21,7 @@ from tokenbus.infra.settings import FLAGS, variable_of
 ROOT = Path(__file__).parents[2]
 DEPLOY = ROOT / "infra/deploy"
 DOCKERFILE = (DEPLOY / "Dockerfile").read_text()
+PREFILL_POOL = "kubernetes/prefill-pool.yaml"
 VARIABLES = set(map(variable_of, FLAGS))
 
 
@@ -42,7 +43,7 @@ def kubernetes_stages():
     [kustomization] = documents("kustomization.yaml")
     common = dict(line.split("=", 1) for line in kustomization["configMapGenerator"][0]["literals"])
     [shared] = documents("kubernetes/every-stage.yaml")[0]["spec"]["template"]["spec"]["containers"]
-    resources = [one for name in kustomization["resources"] for one in documents(name)]
+    resources = [one for name in [*kustomization["resources"], PREFILL_POOL] for one in documents(name)]
     for pod in (one["spec"]["template"]["spec"] for one in resources if one["kind"] == "Deployment"):
         [own] = pod["containers"]
         given = {one["name"]: one.get("value", one["name"]) for one in shared["env"] + own["env"]}
@@ -93,7 +94,8 @@ def test_triton_caches_its_kernels_in_a_volume():
 
 
 def test_scaling_asks_for_metrics_that_exist(smollm):
-    names = set(re.findall(r"tokenbus_(\w+)\{", (DEPLOY / "kubernetes/autoscaling.yaml").read_text()))
+    text = "".join((DEPLOY / name).read_text() for name in ("kubernetes/autoscaling.yaml", PREFILL_POOL))
+    names = set(re.findall(r"tokenbus_(\w+)\{", text))
     assert names and names <= smollm.metrics().keys()
     assert "bus_backlog" in smollm.metrics(queue="requests")
 

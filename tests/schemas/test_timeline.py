@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tokenbus.schemas import timestamps
-from tokenbus.schemas.outputs import Extras, SampleStats
+from tokenbus.schemas.outputs import Extras, SampleStats, TransferStats
 from tokenbus.schemas.timeline import RequestStage, Stamps, build_timeline, clock_offset, slowest
 
 TIMES = st.just(0.0) | st.floats(1, 100)
@@ -15,15 +15,16 @@ STAMPS = st.builds(Stamps, **dict.fromkeys(Stamps.__struct_fields__, TIMES))
 DELAYS = st.floats(0, 1)
 
 
-def stats(waited):
+def stats(waited, **more):
     times = {"queued_time": 9000, "scheduled_time": 9000 + waited}
-    return Extras(stats=SampleStats(executor="e", cached_tokens=0, preemptions=0, **times))
+    return Extras(stats=SampleStats(executor="e", cached_tokens=0, preemptions=0, **times | more))
 
 
 def test_each_stage_lasts_until_the_next_begins():
     stamps = Stamps(claimed=13, scheduled=16, first_sampled=20, last_sampled=25, judged=31, decoded=38)
     timeline = build_timeline(10, 11, stamps, until=46, finished=True, first_token=21, sent=22)
-    assert timeline.durations() == dict(zip(RequestStage, range(1, 9), strict=True))
+    stages = [stage for stage in RequestStage if stage is not RequestStage.TRANSFER]
+    assert timeline.durations() == dict(zip(stages, range(1, 9), strict=True))
     assert (timeline.queue_time, timeline.time_to_first_token, timeline.e2e_latency) == (5, 11, 36)
 
 
@@ -36,6 +37,13 @@ def test_slices_fill_a_requests_life_in_order_whatever_the_clocks_say(received, 
     assert [*timeline.durations()] == [stage for stage in RequestStage if stage in timeline.durations()]
     for moment in (timeline.first_token_time, timeline.response_sent_to_client_time):
         assert moment is None or received <= moment <= timeline.finished_time
+
+
+def test_a_transfer_lasts_from_the_end_of_the_prefill_to_the_first_token():
+    transfer = TransferStats(executor="p", prefilled_time=9005, bytes=1, seconds=1)
+    stamps = timestamps.sampled(timestamps.claimed(Stamps(), 10), [7], stats(2, transfer=transfer), 19)
+    seconds = build_timeline(8, 9, stamps, until=20, finished=False).durations()
+    assert [seconds[stage] for stage in ("queue", "prefill", "transfer")] == [2, 3, 4]
 
 
 def test_an_attempt_that_gave_no_token_was_waiting_and_a_later_takeover_changes_nothing():

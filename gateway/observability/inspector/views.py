@@ -218,7 +218,8 @@ def _caveats(history: History, bars: list[Bar]) -> list[str]:
         caveats.append(f"Only the first {MAX_SHOWN} prompts and outputs are shown. tokenbus trace has all.")
     if any(bar.stage == QUEUE_OR_PREFILL for bar in bars):
         caveats.append(
-            "An executor took this request. It waited there, or was in the first step of its prefill."
+            "An executor took this request. It waited there, or was in the first step of its prefill, "
+            "or with the prefill pool."
         )
     return caveats
 

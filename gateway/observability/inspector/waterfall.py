@@ -44,7 +44,9 @@ def waterfall(history: History, timeline: Timeline) -> list[Bar]:
         bars[:] = _overlaid(bars, Bar(stage, start - origin, end - origin), over)
 
     if early := [claim for claim in claims if not rows or claim.position <= rows[0].attempt]:
-        overlay(TAKEOVER, early[0].time, early[-1].time, (*WAITS, RequestStage.PREFILL))
+        overlay(
+            TAKEOVER, early[0].time, early[-1].time, (*WAITS, RequestStage.PREFILL, RequestStage.TRANSFER)
+        )
         if RequestStage.PREFILL not in timeline.durations():
             overlay(QUEUE_OR_PREFILL, early[-1].time, math.inf, WAITS)
     for before, after in pairwise(rows):

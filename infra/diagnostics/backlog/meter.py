@@ -13,6 +13,8 @@ from itertools import pairwise
 from statistics import fmean
 from typing import NamedTuple, cast
 
+from msgspec.structs import replace
+
 from tokenbus.infra.bus import JOBS, PRIORITY_JOBS, REQUESTS, TEXT, Bus, Membership
 from tokenbus.infra.bus.reads import broker_offset, count_after, fail_fast, first_after, queue_state
 from tokenbus.infra.bus.snapshots import INPUTS, Snapshots
@@ -20,6 +22,7 @@ from tokenbus.infra.bus.streams import Log
 from tokenbus.infra.diagnostics.backlog.report import (
     FLOW,
     NOTICEABLE,
+    PREFILL_POOL,
     STEPS,
     UNITS,
     Lane,
@@ -29,6 +32,7 @@ from tokenbus.infra.diagnostics.backlog.report import (
     find_bottleneck,
     stage_load,
 )
+from tokenbus.schemas.pools import POOLS
 from tokenbus.schemas.status import Stage, WorkerStatus
 
 WINDOW = 5.0
@@ -100,6 +104,7 @@ class Meter:
         )
         readings = {lane: reading for part in parts for lane, reading in part.items()}
         readings[LaneId("executor", STEPS)] = self._read_steps(executors, now)
+        readings |= _read_prefill_pool(executors)
         tokens = {one.worker: one.engine.generation_tokens for one in executors if one.engine}
         return _Poll(now, readings, tokens)
 
@@ -150,6 +155,9 @@ class Meter:
             )
             for stage in FLOW
         ]
+        if members := [one.pool.name for one in self._workers("executor") if one.pool]:
+            at = FLOW.index("executor")
+            stages[at] = replace(stages[at], pools={pool: members.count(pool) for pool in POOLS})
         speed = self._rate([one.tokens for one in self._polls])
         return Report(
             model=self._bus.streams.model,
@@ -210,6 +218,17 @@ async def _read_jobs(bus: Bus, executors: list[WorkerStatus], now: float) -> Rea
         oldest = max(now - first.time, 0.0) if first else 0.0
         readings[LaneId("executor", queue.name)] = Reading(held + state.waiting, oldest, {"": state.done})
     return readings
+
+
+def _read_prefill_pool(executors: list[WorkerStatus]) -> Readings:
+    if not (pool := {one.worker: one.pool for one in executors if one.pool and one.in_prefill_pool}):
+        return {}
+    depth, oldest = (
+        sum(one.waiting_orders for one in pool.values()),
+        max(one.longest_wait for one in pool.values()),
+    )
+    done = {name: one.orders_done for name, one in pool.items()}
+    return {LaneId("executor", PREFILL_POOL): Reading(depth, oldest, done)}
 
 
 async def _read_log(

@@ -10,6 +10,7 @@ until it has answered, and it wakes them in bursts. So of stages that lag alike,
 from typing import Literal, NamedTuple
 
 from tokenbus.schemas.base import Record
+from tokenbus.schemas.pools import Pool
 from tokenbus.schemas.status import WORKER_STAGES, Stage
 
 FLOW: tuple[Stage, ...] = (*WORKER_STAGES, "gateway")
@@ -18,6 +19,8 @@ UNITS: dict[Stage, str] = dict.fromkeys(FLOW, "messages") | {"tokenizer": "reque
 
 STEPS = "steps"
 """The executors' lane in which running samples wait for their next token. It holds no jobs."""
+PREFILL_POOL = "prefill pool"
+"""The executors' lane in which jobs that the decode pool has claimed wait for the prefill pool."""
 NOTICEABLE = 0.1
 """Seconds of lag. A stage that keeps up has about a millisecond."""
 ALIKE = 0.5
@@ -66,12 +69,16 @@ class StageLoad(Record, frozen=True, kw_only=True):
     rate: float
     lag: float
     lanes: list[Lane]
+    pools: dict[Pool, int] = {}
+    """How many of the workers are in each pool. Empty if none is in any."""
 
 
 class Bottleneck(Record, frozen=True, kw_only=True):
     stage: Stage | None
     """The bottleneck, if there is one."""
     text: str
+    pool: Pool | None = None
+    """Which of the executors' pools it is, if both have members."""
 
 
 class Report(Record, frozen=True, kw_only=True):
@@ -94,7 +101,7 @@ def stage_load(stage: Stage, state: State, workers: int | None, unit: str, lanes
         unit=unit,
         depth=sum(lane.depth for lane in counted),
         oldest=max((lane.oldest for lane in lanes), default=0.0),
-        rate=sum(lane.rate for lane in counted),
+        rate=sum(lane.rate for lane in counted if lane.name != PREFILL_POOL),
         lag=max((lane.lag for lane in lanes), default=0.0),
         lanes=sorted(lanes, key=lambda lane: lane.name),
     )
@@ -125,7 +132,17 @@ def find_bottleneck(stages: list[StageLoad], tokens_per_second: float) -> Bottle
         return Bottleneck(stage=None, text=_all_clear(stages, tokens_per_second))
     bar = max(NOTICEABLE, min(ALIKE * worst_lag, SERIOUS))
     worst = next(load for load in reversed(stages) if load.lag >= bar)
-    return _blame(worst, _how(worst))
+    return (
+        _blame_pool(worst, bar) if worst.pools and all(worst.pools.values()) else _blame(worst, _how(worst))
+    )
+
+
+def _blame_pool(load: StageLoad, bar: float) -> Bottleneck:
+    """Jobs that wait for the prefill pool keep their places in the decode pool, so the queue grows too."""
+    lag = max((lane.lag for lane in load.lanes if lane.name == PREFILL_POOL), default=0.0)
+    pool: Pool = "prefill" if lag >= bar else "decode"
+    reason = f"prompts wait {duration(lag)} for it" if pool == "prefill" else _how(load)
+    return Bottleneck(stage=load.stage, pool=pool, text=f"The {pool} pool is the bottleneck: {reason}.")
 
 
 def _blame(load: StageLoad, reason: str, more: str = "") -> Bottleneck:

@@ -5,7 +5,7 @@ the latest. A full executor still keeps a few jobs of every subqueue waiting, so
 API key's next job to choose from.
 
 Jobs are renewed while steps advance or are paused. An engine that has stalled takes none, and loses the jobs
-that it has.
+that it has. A prefill executor takes none while another executor does.
 """
 
 import asyncio
@@ -18,6 +18,7 @@ from tokenbus.infra.bus.queue import RENEW_INTERVAL, Leftovers
 from tokenbus.infra.bus.streams import Queue
 from tokenbus.infra.bus.subqueues import consumers_of, subqueues_of
 from tokenbus.infra.runtime.heartbeat import Vitals, beat
+from tokenbus.infra.settings import Settings
 from tokenbus.infra.tasks import cancel
 from tokenbus.schemas.model import ModelCard
 from tokenbus.schemas.pooling import AnyJob
@@ -26,8 +27,10 @@ from tokenbus.schemas.status import SettingValues
 from tokenbus.stages.executor.io.adapters import AdapterSync
 from tokenbus.stages.executor.io.adverts import Advertiser
 from tokenbus.stages.executor.io.commands import Command, Report, Source, expected_tokens, source_of
+from tokenbus.stages.executor.io.decode_pool import DecodePool
 from tokenbus.stages.executor.io.leases import HeldJobs
 from tokenbus.stages.executor.io.pause import OrderHandler
+from tokenbus.stages.executor.io.prefill_pool import PrefillPool
 from tokenbus.stages.executor.io.routing import JobRouting, Load
 
 MAX_PULL = 16
@@ -46,7 +49,9 @@ DRAIN_TIMEOUT = 3.0
 
 
 class BusThread:
-    def __init__(self, bus: Bus, card: ModelCard, name: str, commands: SimpleQueue[Command]) -> None:
+    def __init__(
+        self, bus: Bus, card: ModelCard, name: str, commands: SimpleQueue[Command], settings: Settings
+    ) -> None:
         self._bus = bus
         self._card = card
         self._name = name
@@ -54,6 +59,11 @@ class BusThread:
         self.adapters = AdapterSync(bus, name)
         self._room_changed = asyncio.Event()
         self._held = HeldJobs(bus, card, name, commands, self._orders, self.adapters, self._room_changed)
+        self.pool: PrefillPool | DecodePool | None = None
+        if settings.disaggregation_mode == "prefill":
+            self.pool = PrefillPool(bus, settings, card, name, commands, self.adapters, self._is_working)
+        elif settings.disaggregation_mode == "decode":
+            self.pool = self._held.decode_pool = DecodePool(bus, settings)
         self.advertiser = Advertiser(bus, name)
         self._routing = JobRouting(bus, name, self._load)
         self._report: Report | None = None
@@ -79,6 +89,8 @@ class BusThread:
                 tasks.create_task(self._keep_leases(control)),
                 tasks.create_task(self._shed_waiting()),
             ]
+            if self.pool:
+                work.append(tasks.create_task(self.pool.run()))
             await self._draining.wait()
             for task in (*work, *self._pullers):
                 cancel(task)
@@ -146,6 +158,8 @@ class BusThread:
         async with aclosing(self._bus.puller(queue, subqueue).deliveries(wanted)) as deliveries:
             async for delivery in deliveries:
                 unfilled, redelivered = unfilled - 1, delivery.count > 1
+                if self.pool and not self.pool.takes_jobs:  # The decode pool has come since the pull.
+                    self._routing.note_overbooked()
                 if not await self._routing.pass_on(delivery, expected_room=not ahead):
                     await self._held.take(delivery, tasks, has_room=not ahead)
 
@@ -171,7 +185,10 @@ class BusThread:
 
     def _working_report(self) -> Report | None:
         """None while the executor takes no jobs."""
-        return None if self._stalled or self._orders.paused else self._report
+        return self._report if self._is_working() and (self.pool is None or self.pool.takes_jobs) else None
+
+    def _is_working(self) -> bool:
+        return not (self._report is None or self._stalled or self._orders.paused)
 
     def _room(self, source: Source, tokens: int, *, redelivered: bool) -> tuple[int, int]:
         """How many more samples of this size could run now, and how many may be taken with the look-ahead."""
@@ -218,8 +235,9 @@ class BusThread:
             return Vitals(ready=False, paused=self._orders.paused)
         return Vitals(
             busy_since=self._report.busy_since,
-            tables=self._held.tables(),
+            tables=self._held.tables() | (self.pool.tables() if self.pool else {}),
             engine=self._report.stats,
             paused=self._orders.paused,
             settings=self.settings,
+            pool=self.pool.status(self._report.stats) if self.pool else None,
         )

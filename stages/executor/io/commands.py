@@ -2,15 +2,18 @@
 
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from tokenbus.schemas.base import Failure
 from tokenbus.schemas.control import EndThinkingReq, HolderEvent, HolderNote, Progress, StopReq
 from tokenbus.schemas.orders import Order
-from tokenbus.schemas.outputs import BatchSampledOutput, Extras
+from tokenbus.schemas.outputs import BatchSampledOutput, Extras, TransferStats
 from tokenbus.schemas.pooling import AnyJob as Job
 from tokenbus.schemas.requests import TokenizedGenerateReqInput
 from tokenbus.schemas.status import EngineStatus
+
+if TYPE_CHECKING:
+    from tokenbus.stages.executor.worker.staging import HostBlocks
 
 EXPECTED_OUTPUT = 128
 """The most output that a sample is expected to have. Many ask for the whole context, and few use it."""
@@ -22,6 +25,12 @@ def expected_tokens(job: Job) -> int:
     if isinstance(job, TokenizedGenerateReqInput):
         return len(job.input_ids) + min(job.stop.max_tokens, EXPECTED_OUTPUT)
     return 0
+
+
+def ends_with_prompt(job: TokenizedGenerateReqInput) -> bool:
+    """Whether its prompt logprobs finish it, so that nobody needs its cache."""
+    scored_from = job.logprobs.prompt_from if job.logprobs else None
+    return not job.stop.max_tokens and scored_from is not None and scored_from < len(job.input_ids)
 
 
 class Source(NamedTuple):
@@ -42,6 +51,18 @@ class Past(NamedTuple):
     progress: Progress
 
 
+class ReceivedCache(NamedTuple):
+    """What the prefill pool has computed of a job: all of its prompt but the last token."""
+
+    first_block: int
+    """As in `PrefillReq`."""
+    blocks: "HostBlocks"
+    cached_tokens: int
+    queued_time: float
+    scheduled_time: float
+    stats: TransferStats
+
+
 class Start(NamedTuple):
     job: Job
     attempt: int
@@ -50,10 +71,16 @@ class Start(NamedTuple):
     """The job must run alone at first. See `schemas.quarantine`."""
     adapter: object = None
     """Keeps the weights of the job's adapter in the adapter cache until the engine holds them."""
+    cache: ReceivedCache | None = None
 
     @property
     def rids(self) -> list[str]:
         return [sample.rid for sample in self.job.samples]
+
+    @property
+    def may_prefill_elsewhere(self) -> bool:
+        """A suspect might kill that executor too, and an interrupted stream must not wait for new jobs."""
+        return not (self.suspect or (self.pasts and any(past.output for past in self.pasts.values())))
 
     def note(self, event: HolderEvent) -> HolderNote:
         job = self.job
@@ -66,13 +93,33 @@ class Start(NamedTuple):
         return rows
 
 
+class Prefill(NamedTuple):
+    """Compute a prompt's cache for the decode executor that holds the job."""
+
+    key: str
+    """Names the work in a `StopReq` and in the result. The engine may have the job's own samples too."""
+    job: TokenizedGenerateReqInput
+    attempt: int
+    first_block: int
+    adapter: object = None
+
+
+class Prefilled(NamedTuple):
+    key: str
+    blocks: "HostBlocks | None"
+    """None if the prefill failed, or main memory had no room."""
+    cached_tokens: int = 0
+    seconds: float = 0.0
+    """Since it got a slot."""
+
+
 class PendingOrder(NamedTuple):
     order: Order
     answer: Callable[[bool], None]
     """Called on the bus thread, with whether the engine has obeyed."""
 
 
-Command = Start | StopReq | EndThinkingReq | PendingOrder
+Command = Start | Prefill | StopReq | EndThinkingReq | PendingOrder
 
 
 class Report(NamedTuple):

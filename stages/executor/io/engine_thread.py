@@ -20,7 +20,7 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from contextlib import AbstractContextManager
 from queue import SimpleQueue
-from typing import Any, NoReturn, Protocol
+from typing import TYPE_CHECKING, Any, NoReturn, Protocol, cast
 
 import uvloop
 from msgspec.structs import replace
@@ -45,13 +45,19 @@ from tokenbus.stages.executor.io.commands import (
     Command,
     Past,
     PendingOrder,
+    Prefill,
+    Prefilled,
     Report,
     Source,
     Start,
     expected_tokens,
     source_of,
 )
+from tokenbus.stages.executor.io.prefill_pool import PrefillPool
 from tokenbus.stages.executor.kv_cache.manager import KVCacheManager
+
+if TYPE_CHECKING:
+    from tokenbus.stages.executor.engine import Engine
 
 logger = logging.getLogger(__name__)
 
@@ -72,6 +78,7 @@ REPORTED_SETTINGS = (
     "enable_lora",
     "max_loras",
     "max_lora_rank",
+    "disaggregation_mode",
 )
 """The heartbeat reports these settings, and the ones that the engine has resolved."""
 
@@ -117,11 +124,14 @@ class ExecutorService:
         self._commands: SimpleQueue[Command] = SimpleQueue()
         self._unstored = threading.Semaphore(MAX_UNSTORED_STEPS)
         self._ahead: list[asyncio.Future[int]] = []
+        self._stored: asyncio.Future[Any] | None = None
+        """Done once the latest rows are stored."""
         self._given: Counter[Source] = Counter()
         self._given_tokens = 0
         self._unannounced: dict[str, HolderNote] = {}
         """For each sample that was taken over and has yet to run here, its job's note."""
         self._paused = False
+        self._prefilled: list[Prefilled] = []
         self._settings = {name: getattr(settings, name) for name in REPORTED_SETTINGS}
         joined: Future[tuple[asyncio.AbstractEventLoop, Bus, BusThread]] = Future()
         io = self._run_io(settings, card, joined)
@@ -138,6 +148,9 @@ class ExecutorService:
         sys.setswitchinterval(SWITCH_INTERVAL)
         self._bus_thread.settings = self._settings | engine.resolved()
         self._bus_thread.advertiser.cache = engine.prefix_cache
+        if self._bus_thread.pool:
+            self._bus_thread.pool.open(cast("Engine", engine))
+            self._prefilled = cast("Engine", engine).prefilled
         engine.before_run = self._announce
         self._hand_over(engine, None)
         on_ready()
@@ -161,6 +174,8 @@ class ExecutorService:
     def _apply(self, engine: AnyEngine, command: Command) -> None:
         if isinstance(command, Start):
             (self._try_alone if command.suspect else self._add)(engine, command)
+        elif isinstance(command, Prefill):
+            self._add_prefill(cast("Engine", engine), command)
         elif isinstance(command, PendingOrder):
             obeyed = self._obey(engine, command.order)
             self._hand_over(engine, None)
@@ -194,11 +209,20 @@ class ExecutorService:
             self._unannounced |= dict.fromkeys(start.rids, start.note("running"))
         try:
             engine.add(start.job, start.attempt, start.pasts)
+            if start.cache:
+                cast("Engine", engine).add_cache(start.rids, start.cache)
         except Exception:
             logger.exception("cannot run job %s", start.job.rid)
             for rid in start.rids:
                 engine.stop(rid)
             self._hand_over(engine, start.refusal(REFUSED))
+
+    def _add_prefill(self, engine: "Engine", order: Prefill) -> None:
+        try:
+            engine.add_prefill(order)
+        except Exception:
+            logger.exception("cannot prefill job %s", order.job.rid)
+            self._prefilled.append(Prefilled(order.key, None))
 
     def _try_alone(self, engine: AnyEngine, start: Start) -> None:
         logger.warning("running job %s alone, as its last executors died with it", start.job.rid)
@@ -243,6 +267,9 @@ class ExecutorService:
             limit, busy_since, stats, ended, token_limit, served, engine.state_tokens, engine.last_waiting
         )
         self._loop.call_soon_threadsafe(self._receive, rows, report)
+        if self._prefilled:
+            self._loop.call_soon_threadsafe(self._receive_prefilled, self._prefilled.copy())
+            self._prefilled.clear()
 
     # The rest runs on the bus thread.
 
@@ -250,8 +277,16 @@ class ExecutorService:
         self._bus_thread.update(report)
         if rows:
             ahead, self._ahead = self._ahead, []
-            stored = asyncio.gather(*self._bus.post(rows, ahead), return_exceptions=True)
-            stored.add_done_callback(lambda _: self._unstored.release())
+            self._stored = asyncio.gather(*self._bus.post(rows, ahead), return_exceptions=True)
+            self._stored.add_done_callback(lambda _: self._unstored.release())
+
+    def _receive_prefilled(self, results: list[Prefilled]) -> None:
+        """The rows just before have their last prompt logprobs, which no token may overtake."""
+        pool = cast(PrefillPool, self._bus_thread.pool)
+        if self._stored is None:
+            pool.finish(results)
+        else:
+            self._stored.add_done_callback(lambda _: pool.finish(results))
 
     async def _run_io(
         self,
@@ -265,7 +300,7 @@ class ExecutorService:
         except Exception as error:
             joined.set_exception(error)
             return
-        bus_thread = BusThread(bus, card, self.name, self._commands)
+        bus_thread = BusThread(bus, card, self.name, self._commands, settings)
         joined.set_result((asyncio.get_running_loop(), bus, bus_thread))
         try:
             await bus_thread.run(control)

@@ -33,7 +33,16 @@ from tokenbus.schemas.pooling import AnyJob as Job
 from tokenbus.schemas.requests import TokenizedGenerateReqInput
 from tokenbus.schemas.validation import suits
 from tokenbus.stages.executor.io.adapters import AdapterSync
-from tokenbus.stages.executor.io.commands import Command, Past, Source, Start, expected_tokens, source_of
+from tokenbus.stages.executor.io.commands import (
+    Command,
+    Past,
+    Source,
+    Start,
+    ends_with_prompt,
+    expected_tokens,
+    source_of,
+)
+from tokenbus.stages.executor.io.decode_pool import DecodePool
 from tokenbus.stages.executor.io.pause import OrderHandler
 from tokenbus.stages.executor.io.takeover import HistoryReader
 
@@ -83,6 +92,7 @@ class HeldJobs:
         self._bus, self._card, self._name, self._commands = bus, card, name, commands
         self._orders, self._adapters, self._room_changed = orders, adapters, room_changed
         self.history_reader = HistoryReader(bus)
+        self.decode_pool: DecodePool | None = None
         self._jobs: dict[str, HeldJob] = {}
         self._job_of: dict[str, HeldJob] = {}
         self.abandoned = Abandoned(bus)
@@ -250,6 +260,12 @@ class HeldJobs:
             self._bus.post(start.refusal(start.adapter))
             held.ended |= held.live
             return
+        if self.decode_pool and isinstance(job, TokenizedGenerateReqInput) and start.may_prefill_elsewhere:
+            cache = await self.decode_pool.prefill(job, start.attempt, next(iter(held.deliveries)))
+            if cache and ends_with_prompt(job):
+                held.ended |= held.live
+                return
+            start = start._replace(cache=cache)
         held.started = True
         if len(held.live) < len(job.samples):
             job = replace(job, samples=[sample for sample in job.samples if sample.rid in held.live])

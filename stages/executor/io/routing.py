@@ -38,7 +38,7 @@ class JobRouting:
         self._promised: dict[str, tuple[float, int]] = {}
         """For each job that was accepted and has yet to arrive: until when it may, and its samples."""
         self._overbooked_until = 0.0
-        """Until when a pull may be open for room that a routed job has taken since."""
+        """Until when a pull may be open for room that is gone, as when a routed job has taken it."""
 
     async def pass_on(self, delivery: Delivery, *, expected_room: bool) -> bool:
         """Whether another executor has taken the job. A redelivery stays: a stream may be waiting for it."""
@@ -77,6 +77,9 @@ class JobRouting:
 
     def note_arrival(self, rid: str) -> None:
         self._promised.pop(rid, None)
+        self.note_overbooked()
+
+    def note_overbooked(self) -> None:
         self._overbooked_until = time.monotonic() + PULL_EXPIRY
 
     def _offer(self, job: AnyJob, saving: int | None, *, held: bool = False) -> JobOffer:

@@ -68,12 +68,12 @@ class HybridCacheManager(KVCacheManager):
         return self._missing(sequence, prefix, through) + self._state_blocks <= self.pool.free_besides(held)
 
     def admit(self, sequence: "Sequence", prefix: list[Run], through: int, changes: list[BlockEntry]) -> None:
-        source = self._snapshot(sequence, sequence.computed)
+        source = [] if sequence.received else self._snapshot(sequence, sequence.computed)
         self._stop_at(sequence, self._choose_stops(sequence))
         self.pool.hold(source)
         super().admit(sequence, prefix, through, changes)
         sequence.blocks.state = state = [self.pool.take() for _ in range(self._state_blocks)]
-        if source:  # Otherwise it starts at position 0, where the kernels read no state.
+        if source:  # Otherwise the state is loaded, or it starts at position 0, where the kernels read none.
             self._copies.append(BlockCopy(source, state))
         self.pool.release(source)
 
@@ -124,7 +124,8 @@ class HybridCacheManager(KVCacheManager):
             shared.end,
             *(end // self.block_size for end in (self._system_end(prompt), self._history_end(prompt))),
         }
-        stops = sorted(column * self.block_size for column in columns)
+        last = (sequence.length - 1) // self.block_size  # A `PrefillSequence` takes no step after its end.
+        stops = sorted({min(column, last) * self.block_size for column in columns})
         return [stop for stop in stops if stop > sequence.computed and not self._snapshot(sequence, stop)]
 
     def _system_end(self, prompt: list[int]) -> int:

@@ -4,13 +4,14 @@ A full block is known by its group, and by a hash of every token and image up to
 no rolling back: their positions are written again, and only blocks of accepted tokens are ever cached.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import chain, zip_longest
 from typing import TYPE_CHECKING, NamedTuple
 
 from tokenbus.schemas.params import INT32_MAX
 from tokenbus.schemas.prefixes import block_hash
-from tokenbus.stages.executor.kv_cache.block_pool import BlockPool
+from tokenbus.stages.executor.kv_cache.block_pool import BlockPool, CacheKey
 from tokenbus.stages.executor.scheduler.plan import BlockCopy, BlockEntry
 
 if TYPE_CHECKING:
@@ -161,6 +162,56 @@ class KVCacheManager:
             for first, blocks in sequence.blocks.runs:
                 self.pool.evict_first(blocks[max(reused - first, 0) :])
         sequence.blocks = BlockTable(hashes=sequence.blocks.hashes)
+
+    def match_received(self, sequence: "Sequence") -> list[Run]:
+        """Like `match_prefix`, for a prompt whose other blocks and state come from the prefill pool."""
+        last = sequence.prompt_len - 1
+        runs = [Run(self._first_needed(window, last), []) for window in self.windows]
+        for column in range(min(run.first for run in runs), last // self.block_size * self._prefix_caching):
+            prefix_hash = self._hash(sequence, column)
+            groups = [group for group, run in enumerate(runs) if column >= run.first]
+            found = [block for group in groups if (block := self.pool.find((group, prefix_hash))) is not None]
+            if len(found) < len(groups):
+                break
+            for group, block in zip(groups, found, strict=True):
+                runs[group].blocks.append(block)
+        return runs
+
+    def first_lacking(self, sequence: "Sequence") -> int:
+        """The column from which a transfer must bring the prompt's blocks."""
+        return min(run.end for run in self.match_received(sequence))
+
+    def find_sharer(
+        self, sequence: "Sequence", others: Iterable["Sequence"]
+    ) -> tuple["Sequence", CacheKey] | None:
+        """One of `others` that will cache half of what this prompt lacks, and the last such key."""
+        first, end = self.first_lacking(sequence), (sequence.prompt_len - 1) // self.block_size
+        if self.windows[0] or not self._prefix_caching or (column := (first + end) // 2) >= end:
+            return None
+        prefix_hash = self._hash(sequence, column)
+        for other in others:
+            if other.prompt_len > (column + 1) * self.block_size and self._hash(other, column) == prefix_hash:
+                return other, (0, prefix_hash)
+        return None
+
+    def transfer_size(self, sequence: "Sequence", first: int) -> int:
+        return len(self._transfer_order(sequence, first)) + self.state_tokens // self.block_size
+
+    def transfer_blocks(self, sequence: "Sequence", first: int) -> list[int]:
+        """What a prompt's last token needs, from column `first` on. A later `first` gives the list's end."""
+        runs = sequence.blocks.runs
+        places = self._transfer_order(sequence, first)
+        return [
+            runs[group].blocks[column - runs[group].first] for column, group in places
+        ] + sequence.blocks.state
+
+    def _transfer_order(self, sequence: "Sequence", first: int) -> list[tuple[int, int]]:
+        last = sequence.prompt_len - 1
+        starts = [self._first_needed(window, last) for window in self.windows]
+        columns = range(first, -(-last // self.block_size))
+        return [
+            (column, group) for column in columns for group, start in enumerate(starts) if column >= start
+        ]
 
     def _first_needed(self, window: int, position: int) -> int:
         """The first column that the token at `position` attends to."""

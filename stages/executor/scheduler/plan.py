@@ -3,14 +3,18 @@
 It is plain data, and neither side holds a reference into the other's state.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from msgspec import Struct
 
 from tokenbus.schemas.base import Failure
 from tokenbus.schemas.outputs import PositionLogprobs
 from tokenbus.schemas.requests import TokenizedGenerateReqInput
+
+if TYPE_CHECKING:
+    from tokenbus.stages.executor.worker.staging import HostBlocks
 
 MAX_DECODE_CONTEXT = 2**22
 """Unless prefixes are shared, a KV cache that fits on a GPU holds fewer tokens than this."""
@@ -102,6 +106,25 @@ class BlockCopy(NamedTuple):
     targets: list[int]
 
 
+class BlockLoad(NamedTuple):
+    """Fills blocks with a cache that has come from the prefill pool."""
+
+    slot: int
+    epoch: int
+    position: int
+    """The cache has the tokens before this one."""
+    skipped: int
+    """How many of its first blocks are not needed, since the prefix cache has them."""
+    blocks: list[int]
+
+
+class BlockSave(NamedTuple):
+    """Copies blocks to main memory, for the decode pool."""
+
+    epoch: int
+    blocks: list[int]
+
+
 class StepPlan(NamedTuple):
     """A worker applies the fields in this order."""
 
@@ -112,15 +135,17 @@ class StepPlan(NamedTuple):
     """A slot, and the position at which `end_thinking` takes effect."""
     new_blocks: list[BlockEntry]
     copies: list[BlockCopy]
+    loads: list[BlockLoad]
     decodes: list[Chunk]
     """Each is a sequence's latest token, and its drafts."""
     prefills: list[Chunk]
+    saves: list[BlockSave]
     guesses: int = 0
     """How many drafts the drafter makes for a decode. Any further ones are certain."""
 
     @classmethod
     def empty(cls) -> "StepPlan":
-        return cls([], [], [], [], [], [], [])
+        return cls([], [], [], [], [], [], [], [], [])
 
 
 class PromptLogprobs(NamedTuple):
@@ -148,3 +173,5 @@ class StepResult(NamedTuple):
     """By slot, one for each token."""
     prompt_logprobs: list[PromptLogprobs]
     failures: list[tuple[Chunk, Failure]]
+    saved: "Sequence[tuple[int, HostBlocks | None]]" = ()
+    """For each of the plan's saves: its epoch, and the blocks if main memory had room."""

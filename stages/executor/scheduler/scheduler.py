@@ -10,6 +10,9 @@ sequence, so the highest-ranked one always advances.
 
 A step is planned before the previous one's result is known. That step's tokens are counted, and room is kept
 for all of its drafts.
+
+With two pools, a `PrefillSequence` ends in a save of its blocks. A sequence that has received those is
+admitted with a load, and decodes in the same step.
 """
 
 import bisect
@@ -18,9 +21,17 @@ import itertools
 from tokenbus.stages.executor.kv_cache.manager import KVCacheManager, Run
 from tokenbus.stages.executor.lora.slots import LoraSlots
 from tokenbus.stages.executor.scheduler.drafts import DraftPolicy
-from tokenbus.stages.executor.scheduler.plan import Admission, Chunk, Limits, StepPlan, StepResult
+from tokenbus.stages.executor.scheduler.plan import (
+    Admission,
+    BlockLoad,
+    BlockSave,
+    Chunk,
+    Limits,
+    StepPlan,
+    StepResult,
+)
 from tokenbus.stages.executor.scheduler.policy import Policy, by_rank, displaces, has_priority_over
-from tokenbus.stages.executor.scheduler.sequence import NO_OUTLOOK, NO_SLOT, Sequence
+from tokenbus.stages.executor.scheduler.sequence import NO_OUTLOOK, NO_SLOT, PrefillSequence, Sequence
 from tokenbus.stages.executor.vision.tiles import TileBudget
 
 
@@ -40,6 +51,7 @@ class Scheduler:
         self.waiting_tokens = 0
         """The expected tokens of all the waiting sequences."""
         self.preemptions = 0
+        self.prefill_tokens = 0
         self.by_epoch: dict[int, Sequence] = {}
         """The running sequences. A chunk whose epoch is not here has lost its sequence."""
         self._limits = limits
@@ -50,6 +62,8 @@ class Scheduler:
         self._epochs = itertools.count(1)
         self._batch_budget = 0
         """What batch work may still take of the step that is being planned."""
+        self._context = 0
+        """What the plan's decodes have left of `Limits.decode_context`."""
         self._plan = StepPlan.empty()
         """The next one. Between steps it collects what the worker has yet to be told."""
 
@@ -99,7 +113,7 @@ class Scheduler:
         for sequence in prefilling:
             budget -= self._prefill(sequence, budget)
         while budget > 0 and self.waiting and not short_of_blocks and (admitted := self._admit()):
-            budget -= self._prefill(admitted, budget)
+            budget -= self._begin(admitted, budget)
         self._plan.copies.extend(self.kv.take_copies())
         plan, self._plan = self._plan, StepPlan.empty()
         return plan
@@ -184,6 +198,7 @@ class Scheduler:
             if drafts:
                 sequence.drafts_in_flight += drafts
                 budget, spare, context = budget - drafts, spare - drafts, context - drafts * sequence.longest
+        self._context = context
         return budget
 
     def _choose_guesses(self, sequences: list[Sequence], spare_rows: int) -> int:
@@ -206,6 +221,18 @@ class Scheduler:
             self.kv.extend(sequence, length + drafts, self._plan.new_blocks)
         return drafts
 
+    def _begin(self, sequence: Sequence, budget: int) -> int:
+        """Plan the first step of a sequence that was just admitted. Returns what it takes of the budget."""
+        if sequence.received is None:
+            return self._prefill(sequence, budget)
+        self._batch_budget -= sequence.is_batch_work
+        if sequence.length <= self._context:  # Otherwise it decodes from the next step on.
+            self._context -= sequence.length
+            self._plan.decodes.append(Chunk(sequence.slot, sequence.computed, 1, 1, sequence.epoch))
+            sequence.computed += 1
+            sequence.in_flight += 1
+        return 1
+
     def _prefill(self, sequence: Sequence, budget: int) -> int:
         """Returns how much of the budget it takes."""
         owed = sequence.length - sequence.computed
@@ -217,9 +244,14 @@ class Scheduler:
             taken = budget  # Those behind it wait, as for any long prompt, and may then share its blocks.
         if rows > 0:
             samples = int(rows == owed)
+            sequence.in_flight += samples
+            if samples and isinstance(sequence, PrefillSequence):  # A save is in flight, and no token.
+                samples, first = 0, sequence.first_block
+                blocks = [] if first is None else self.kv.transfer_blocks(sequence, first)
+                self._plan.saves.append(BlockSave(sequence.epoch, blocks))
             self._plan.prefills.append(Chunk(sequence.slot, sequence.computed, rows, samples, sequence.epoch))
             sequence.computed += rows
-            sequence.in_flight += samples
+            self.prefill_tokens += rows
             # Each layer writes the whole step's KV before it attends, so this very step can use them.
             self.kv.cache_full_blocks(sequence)
         return taken
@@ -233,7 +265,7 @@ class Scheduler:
             sequence, spare = self.waiting[turn], budget // 2 - taken
             if sequence.job.tiles or has_priority_over(prefilling, sequence) or not self._admit(spare):
                 break
-            taken += self._prefill(sequence, spare)
+            taken += self._begin(sequence, spare)
         return taken
 
     def _prefill_end(self, sequence: Sequence, start: int) -> int:
@@ -242,6 +274,11 @@ class Scheduler:
     def _prefix_if_admissible(self, sequence: Sequence) -> list[Run] | None:
         if not self._free_slots:
             return None
+        if sequence.received:
+            prefix = self.kv.match_received(sequence)
+            if min(run.end for run in prefix) >= sequence.received.first_block:
+                return prefix if self.kv.can_admit(sequence, prefix, sequence.length) else None
+            sequence.received = None  # What it was to go on from has been evicted since.
         prefix = self.kv.match_prefix(sequence, sequence.reusable_tokens)
         through = self._prefill_end(sequence, prefix[0].end * self.kv.block_size)
         return prefix if self.kv.can_admit(sequence, prefix, through) else None
@@ -256,10 +293,11 @@ class Scheduler:
             return None
         if (prefix := self._prefix_if_admissible(self.waiting[turn])) is None:
             return None
-        cached = prefix[0].end * self.kv.block_size
+        received = self.waiting[turn].received
+        cached = self.waiting[turn].length - 1 if received else prefix[0].end * self.kv.block_size
         if max_prefill is not None and self.waiting[turn].length - cached > max_prefill:
             return None
-        if self.kv.expects_longer(self.waiting[turn], prefix):
+        if not received and self.kv.expects_longer(self.waiting[turn], prefix):
             return None
         sequence = self._dequeue(turn)
         if self._loras:
@@ -268,7 +306,10 @@ class Scheduler:
         sequence.computed = cached
         if sequence.preemptions == 0:
             sequence.cached_tokens = min(sequence.computed, sequence.prompt_len)
-        self.kv.admit(sequence, prefix, self._prefill_end(sequence, sequence.computed), self._plan.new_blocks)
+        if received:
+            self._admit_received(sequence, prefix, received.first_block)
+        else:
+            self.kv.admit(sequence, prefix, self._prefill_end(sequence, cached), self._plan.new_blocks)
         bisect.insort(self.running, sequence, key=by_rank)
         self.by_epoch[sequence.epoch] = sequence
         self._plan.admitted.append(
@@ -286,6 +327,14 @@ class Scheduler:
             )
         )
         return sequence
+
+    def _admit_received(self, sequence: Sequence, prefix: list[Run], first_block: int) -> None:
+        kv, lacking = self.kv, min(run.end for run in prefix)
+        kv.admit(sequence, prefix, sequence.length, self._plan.new_blocks)
+        blocks = kv.transfer_blocks(sequence, lacking)
+        skipped = kv.transfer_size(sequence, first_block) - len(blocks)
+        self._plan.loads.append(BlockLoad(sequence.slot, sequence.epoch, sequence.computed, skipped, blocks))
+        kv.cache_full_blocks(sequence)  # for the job's other samples
 
     def _preempt_batch_work(self) -> None:
         """Free slots and blocks for all the live requests that this step could admit."""

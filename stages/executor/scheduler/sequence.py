@@ -3,9 +3,10 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from tokenbus.schemas.outputs import TransferStats
 from tokenbus.schemas.params import BATCH_PRIORITY, INT32_MAX
 from tokenbus.schemas.requests import TokenizedGenerateReqInput
-from tokenbus.stages.executor.io.commands import Past, expected_tokens
+from tokenbus.stages.executor.io.commands import Past, ReceivedCache, expected_tokens
 from tokenbus.stages.executor.kv_cache.manager import BlockTable
 from tokenbus.stages.executor.scheduler.plan import Outlook
 
@@ -39,6 +40,9 @@ class Sequence:
     scheduled_time: float = 0.0
     prepared: object = None
     """From `Worker.prepare`. The worker keeps the job's grammar and adapter for as long as this is held."""
+    received: ReceivedCache | None = None
+    """Its prompt's cache from the prefill pool, until it has a slot."""
+    transfer: TransferStats | None = None
 
     prompt_len: int = field(init=False)
     max_len: int = field(init=False)
@@ -87,6 +91,11 @@ class Sequence:
         reported = self.prompt_len if past.output else past.progress.prompt_offset
         self.next_prompt_logprob = max(self.next_prompt_logprob, reported)
 
+    def receive(self, cache: ReceivedCache) -> None:
+        """The prefill executor has reported its prompt logprobs."""
+        self.received, self.queued_time = cache, cache.queued_time
+        self.next_prompt_logprob = self.prompt_len
+
     def first_stop(self, tokens: list[int], forcible: frozenset[int]) -> int | None:
         """The index of the first of these new tokens that is certain to finish the sample.
 
@@ -127,3 +136,17 @@ class Sequence:
         end = self.length if end is None else end
         split = self.prompt_len
         return self.job.input_ids[start:end] + self.output[max(start - split, 0) : max(end - split, 0)]
+
+
+@dataclass(eq=False, slots=True)
+class PrefillSequence(Sequence):
+    """A prompt that is prefilled for a decode executor. Its last token is left to that one, which samples."""
+
+    samples: list[str] = field(default_factory=list)
+    """The job's samples, each of which is owed the prompt logprobs."""
+    first_block: int | None = None
+    """Its cache is saved from this block on. None if nobody needs it."""
+
+    @property
+    def length(self) -> int:
+        return self.prompt_len - 1

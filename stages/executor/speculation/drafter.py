@@ -29,6 +29,10 @@ class Drafter(ABC):
     def allocate_cache(self, blocks: int) -> None:  # noqa: B027
         """Called after the runner's."""
 
+    def cache_tensors(self) -> list[torch.Tensor]:
+        """Like the runner's, for a cache of its own."""
+        return []
+
     @abstractmethod
     def warm_up(self, scores: torch.Tensor) -> None:
         """Compile and capture."""

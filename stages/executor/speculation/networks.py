@@ -144,6 +144,9 @@ class ModelDrafter(NetworkDrafter):
         pools = [zeros(size, model.dtype, model.device) for size in sizes]
         self._caches = [KVCache(pool[0], pool[1], self._tables[0]) for pool in pools]
 
+    def cache_tensors(self) -> list[torch.Tensor]:
+        return [tensor for cache in self._caches for tensor in cache[:2]]
+
     def propose(self, plan: StepPlan) -> None:
         scatter(self._tables, plan.new_blocks)
         super().propose(plan)

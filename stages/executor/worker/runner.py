@@ -121,6 +121,18 @@ class Runner:
             keys, values = pools[room].view(2, -1, spec.kv_heads, block_size, spec.head_size)[:, first:]
             self.caches.append(KVCache(keys, values, tables[group]))
 
+    def cache_tensors(self) -> list[torch.Tensor]:
+        """All of the cache's memory, once. Each tensor has an equal part for each block."""
+        if self.states:
+            return [self.states.blocks]
+        latent = [tensor for one in self.caches if isinstance(one, LatentCache) for tensor in one[:2]]
+        rooms = {}  # A room's first layer has a view of all of it.
+        for cache, (group, index) in zip(self.caches, self.groups.places, strict=True):
+            room, first = divmod(index, self.groups.packs[group])
+            if isinstance(cache, KVCache) and first == 0:
+                rooms[room] = cache[:2]
+        return latent or [tensor for room in rooms.values() for tensor in room]
+
     @property
     def step_shapes(self) -> list[tuple[int, bool]]:
         """Every `Forward.shape`, the largest first so that the others' graphs fit in its memory."""

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from tokenbus.kernels.delta.scans import Scan, most_chunks, place_scans
-from tokenbus.kernels.delta.state import Record, StateCache
+from tokenbus.kernels.delta.state import CHUNK, Record, StateCache
 from tokenbus.kernels.layout import KVCache, Layout, Scans
 from tokenbus.stages.executor.kv_cache.specs import CacheGroups
 from tokenbus.stages.executor.scheduler.plan import BlockCopy, Limits, StepPlan
@@ -61,6 +61,10 @@ class RecurrentStates:
             [StateCache(self._blocks, self._table, first, record) for first in firsts],
         )
 
+    @property
+    def blocks(self) -> torch.Tensor:
+        return self._blocks
+
     def copy(self, copies: list[BlockCopy]) -> None:
         for copy in copies:
             targets = [self._blocks[block].view(torch.float32) for block in copy.targets]
@@ -72,6 +76,8 @@ class RecurrentStates:
     def stage(self, plan: StepPlan, step: StepRows) -> None:
         for admission in plan.admitted:
             upload_into(self._table[admission.slot], np.array(admission.state_blocks, np.int32))
+        for load in plan.loads:  # as the prefill would have left it
+            self._settled_at[load.slot].fill_(load.position // CHUNK * CHUNK)
         sequences, of_rows = np.split(self._host_buffer, [2 * self._limits.slots])
         lengths = np.diff(step.first_rows, append=step.row_count)
         order = np.argsort(-lengths, kind="stable")  # a long scan must not start late

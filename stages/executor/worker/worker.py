@@ -18,6 +18,7 @@ from tokenbus.stages.executor.scheduler.plan import Admission, StepPlan, StepRes
 from tokenbus.stages.executor.speculation.drafter import Drafter, Speculation
 from tokenbus.stages.executor.worker.inputs import SlotState
 from tokenbus.stages.executor.worker.runner import Forward, Runner
+from tokenbus.stages.executor.worker.staging import HostBlocks, Staging
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,10 +35,13 @@ class Worker:
         self.sampler = sampler
         self.speculation = Speculation(drafter, runner, sampler) if drafter else None
         self.adapters = runner.loras.cache if runner.loras else None
+        self.staging: Staging | None = None
+        """Only in a pool."""
         self._grammars = grammars
         self._prepared: WeakValueDictionary[str, Prepared] = WeakValueDictionary()
         self._slots: dict[int, SlotState] = {}
         self._in_flight: Sampled | None = None
+        self._saved: list[tuple[int, HostBlocks | None]] = []
 
     @property
     def busy(self) -> bool:
@@ -82,6 +86,10 @@ class Worker:
         admitted = [self._admit(admission) for admission in plan.admitted]
         if self.runner.states:
             self.runner.states.copy(plan.copies)
+        if plan.loads:
+            assert self.staging is not None
+            for load in plan.loads:
+                self.staging.load(load)
         forward = self._forward(plan, admitted) if plan.decodes or plan.prefills else None
         self.sampler.admit(admitted)
         for slot, position in plan.close_thinking:
@@ -89,6 +97,9 @@ class Worker:
         result = self._read()
         if forward:
             self._in_flight = self._sample(forward)
+        if plan.saves:  # after the sampling, since a drafter writes its KV then
+            assert self.staging is not None
+            self._saved = [(save.epoch, self.staging.save(save)) for save in plan.saves]
         return result
 
     def wait(self) -> StepResult | None:
@@ -100,6 +111,8 @@ class Worker:
         if step is None:
             return None
         result = self.sampler.read(step)
+        if self._saved:
+            result, self._saved = result._replace(saved=self._saved), []
         return result._replace(outlooks=self.speculation.read(step.rows)) if self.speculation else result
 
     def _forward(self, plan: StepPlan, admitted: list[SlotState]) -> Forward:

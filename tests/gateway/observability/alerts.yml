@@ -29,6 +29,8 @@ tests:
       - {series: 'tokenbus_request_stage_seconds_bucket{model_name="bad", stage="send", le="+Inf"}', values: "0+9x30"}
       - {series: 'tokenbus_num_preemptions_total{model_name="bad"}', values: "0+60x30"}
       - {series: 'tokenbus_bus_messages_total{model_name="bad", stage="gateway", event="errors"}', values: "0x25 1x4"}
+      - {series: 'tokenbus_kv_transfer_failures_total{model_name="bad"}', values: "0+1x30"}
+      - {series: 'tokenbus_kv_transfer_failures_total{model_name="good"}', values: "0x22 3x7"}
       - {series: 'tokenbus_generation_paused{model_name="bad"}', values: "1x30"}
       - {series: 'tokenbus_broker_up{model_name="good"}', values: "1x30"}
       - {series: 'tokenbus_workers_ready{model_name="good", stage="executor"}', values: "2x30"}
@@ -50,5 +52,6 @@ tests:
           - {labels: '{alertname="TokenbusQueueLong", model_name="bad"}', value: 1}
           - {labels: '{alertname="TokenbusStageLagging", model_name="bad"}', value: 1}
           - {labels: '{alertname="TokenbusPreempting", model_name="bad"}', value: 1}
+          - {labels: '{alertname="TokenbusTransfersFailing", model_name="bad"}', value: 1}
           - {labels: '{alertname="TokenbusBusFaults", model_name="bad"}', value: 1}
           - {labels: '{alertname="TokenbusLeftPaused", model_name="bad"}', value: 1}

@@ -5,12 +5,13 @@ import time
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
 from tests.support.messages import CARD, ROUTE, job, new_rid, rows
 from tests.support.servers import eventually, running
 from tokenbus.infra.bus import JOBS, PARTITIONS, SAMPLED, TOKENS
 from tokenbus.infra.diagnostics.backlog import Lane, Meter, look_back
-from tokenbus.infra.diagnostics.backlog.report import FLOW, LaneId, find_bottleneck, stage_load
+from tokenbus.infra.diagnostics.backlog.report import FLOW, PREFILL_POOL, LaneId, find_bottleneck, stage_load
 from tokenbus.infra.diagnostics.backlog.traffic import Span, Traffic, Wait, busy_time, in_order, wait_stats
 from tokenbus.infra.runtime.heartbeat import Vitals, beat
 from tokenbus.schemas.ids import new_request_id, partition_of
@@ -46,6 +47,14 @@ def verdict_on(lags, states=None):
 )
 def test_the_verdict(lags, states, blamed):
     assert verdict_on(lags, states).stage == blamed
+
+
+@pytest.mark.parametrize(("prefill_lag", "pool"), [(3.0, "prefill"), (0.2, "decode")])
+def test_the_verdict_names_the_pool_though_the_queue_grows_for_either(prefill_lag, pool):
+    lags = {"jobs": 30.0, PREFILL_POOL: prefill_lag}
+    lanes = [Lane(name=name, depth=2, oldest=lag, rate=1.0, lag=lag) for name, lag in lags.items()]
+    load = replace(stage_load("executor", "up", 2, "jobs", lanes), pools={"prefill": 1, "decode": 1})
+    assert (find_bottleneck([load], 100.0).pool, load.depth, load.rate) == (pool, 4, 1.0)
 
 
 @given(st.lists(st.tuples(st.integers(0, 30), st.integers(0, 15)), max_size=12))

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from tests.stages.decoding.harness import Reply, Stages
 from tests.stages.executor.harness import VOCAB, make_engine
-from tests.support.servers import eventually, running
+from tests.support.servers import eventually, running, wait_until
 from tokenbus.infra.bus import JOBS, PARTITIONS, SAMPLED, Bus
 from tokenbus.infra.bus.subqueues import CONSUMER_CONFIG
 from tokenbus.infra.runtime import heartbeat
@@ -20,8 +20,9 @@ from tokenbus.schemas.control import Claim, HolderNote
 from tokenbus.schemas.model import Markers, ModelCard
 from tokenbus.schemas.outputs import BatchTokenIDOutput
 from tokenbus.stages.detokenizer.stage import Detokenizer
-from tokenbus.stages.executor.io import bus_thread
+from tokenbus.stages.executor.io import bus_thread, decode_pool
 from tokenbus.stages.executor.io.engine_thread import ExecutorService
+from tokenbus.stages.executor.kv_cache import transfer
 from tokenbus.stages.model.vocab import Vocab
 from tokenbus.stages.output_processor.stage import OutputProcessor
 
@@ -43,15 +44,63 @@ def new_engine(folder, **settings):
     return make_engine(folder, MARKERS, eos=(EOS,), device="cpu", dtype="float64", **settings)
 
 
+class Gate:
+    """Holds an executor at one point. It is made of files, since a process may be killed while it waits."""
+
+    def __init__(self, folder):
+        self._reached, self._opened = folder / "reached", folder / "opened"
+
+    def wait(self):
+        self._reached.touch()
+        wait_until(self._opened.exists, 600)
+
+    def is_reached(self):
+        return self._reached.exists()
+
+    def open(self):
+        self._opened.touch()
+
+
+def hold_transfers(gate):
+    """After their first bytes."""
+
+    def pieces(buffers, pieces=transfer._pieces):
+        for piece in pieces(buffers):
+            yield piece
+            gate.wait()
+
+    transfer.PIECE_BYTES, transfer._pieces = 4096, pieces
+
+
 def serve(
-    settings, folder, *, slots=16, blocks=256, pace=0.0, exit_on=None, hang_on=None, stalled_after=120.0
+    settings,
+    folder,
+    *,
+    slots=16,
+    blocks=256,
+    pace=0.0,
+    exit_on=None,
+    hang_on=None,
+    stalled_after=120.0,
+    step_gate=None,
+    transfer_gate=None,
+    silence=60.0,
+    **flags,
 ):
-    """An executor that dies or hangs in the step that yields the token at a given (rid, offset)."""
+    """An executor that dies or hangs in the step that yields the token at a given (rid, offset).
+
+    `silence` is how long it waits for an executor of the other pool.
+    """
     bus_thread.RENEW_INTERVAL, heartbeat.STALLED_AFTER = LEASE / 6, stalled_after
-    engine = new_engine(folder, max_num_seqs=slots, num_gpu_blocks_override=blocks)
+    decode_pool.SILENCE = decode_pool.ADMISSION_WAIT = transfer.SOCKET_TIMEOUT = silence
+    if transfer_gate:
+        hold_transfers(transfer_gate)
+    engine = new_engine(folder, max_num_seqs=slots, num_gpu_blocks_override=blocks, **flags)
     step = engine.step
 
     def faulty_step():
+        if step_gate:
+            step_gate.wait()
         time.sleep(pace)
         rows = step()
         for rid, offset, tokens in zip(rows.rids, rows.offsets, rows.token_ids, strict=True):
@@ -62,7 +111,7 @@ def serve(
         return rows
 
     engine.step = faulty_step
-    ExecutorService(settings, CARD).run(engine, lambda: None)
+    ExecutorService(replace(settings, **flags), CARD).run(engine, lambda: None)
 
 
 class Fleet:

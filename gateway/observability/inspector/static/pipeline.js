@@ -34,7 +34,7 @@ class Card {
     this.node.className = `stage ${tone}`;
     update(this.#head, el("h3", title(stage.stage)), badge(tone, word));
     update(this.#rate, el("b", measured ? rate(speed) : "–"), `${unit}/s`);
-    update(this.#facts, facts([["Workers", count(stage.workers)], ...backlogOf(stage), extraOf(stage, view)]));
+    update(this.#facts, facts([["Workers", workersOf(stage)], ...backlogOf(stage), extraOf(stage, view)]));
     if (measured) this.#plot(speed);
   }
 
@@ -74,6 +74,11 @@ function conditionOf(stage, verdict) {
   if (stage.state !== "up") return [["paused", "starting"].includes(stage.state) ? "warn" : "bad", stage.state];
   if (stage.stage === verdict.stage) return ["warn", "bottleneck"];
   return ["good", "up"];
+}
+
+function workersOf({ workers, pools }) {
+  const members = Object.entries(pools).map(([pool, size]) => `${count(size)} ${pool}`);
+  return count(workers) + (members.length ? ` (${members.join(", ")})` : "");
 }
 
 function backlogOf({ depth, oldest, lag, unit }) {

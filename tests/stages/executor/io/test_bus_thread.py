@@ -10,6 +10,7 @@ from tests.support.messages import CARD, ROUTE, job, rows
 from tests.support.servers import eventually, running, take
 from tokenbus.infra.bus import CONTROL, JOBS, PARTITIONS, SAMPLED
 from tokenbus.infra.bus.subqueues import LEASE
+from tokenbus.infra.settings import Settings
 from tokenbus.schemas.control import Claim, ClaimVerdict, EndThinkingReq, Progress, StopReq, output_spec
 from tokenbus.schemas.ids import new_request_id, partition_of, request_id_of, sample_id
 from tokenbus.schemas.status import EngineStatus
@@ -25,7 +26,7 @@ pytestmark = pytest.mark.anyio
 @asynccontextmanager
 async def executor(bus, room, tokens=UNLIMITED, state_tokens=0):
     commands = SimpleQueue()
-    bus_thread = BusThread(bus, CARD, "executor-1", commands)
+    bus_thread = BusThread(bus, CARD, "executor-1", commands, Settings())
     bus_thread.update(Report(room, None, EngineStatus(), token_limit=tokens, state_tokens=state_tokens))
 
     async def next_command():
