@@ -102,6 +102,7 @@ _TABLE: dict[str, PeerFlag] = {
     "--base-gpu-id": PeerFlag(means=lambda n: {} if n == "0" else {"device": f"cuda:{n}"}),
     "--api-server-count": PeerFlag(means=lambda n: {"replicas": f"gateway={n}"}),
     "--tokenizer-worker-num": PeerFlag(means=lambda n: {"replicas": f"tokenizer={n}"}),
+    "--disaggregation-bootstrap-port": _same_as("transfer_port"),
     "--dist-init-addr --nccl-init-addr": PeerFlag(means=_rendezvous),
     "--lora-paths": PeerFlag("values", _adapters),
     "--sampling-defaults": _choice(
@@ -170,7 +171,9 @@ _TABLE: dict[str, PeerFlag] = {
     --schedule-policy --schedule-conservativeness --num-continuous-decode-steps --load-balance-method
     --max-mamba-cache-size --mamba-full-memory-ratio --mamba-scheduler-strategy --mamba-ssm-dtype
     --swa-full-tokens-ratio --hicache-ratio --hicache-size --speculative-eagle-topk --watchdog-timeout
-    --dist-timeout --nccl-port""": PeerFlag(note=TUNING),
+    --disaggregation-transfer-backend --disaggregation-ib-device --dist-timeout --nccl-port""": PeerFlag(
+        note=TUNING
+    ),
     "--cuda-graph-bs --cuda-graph-sizes --cudagraph-capture-sizes": PeerFlag("values", note=TUNING),
     # Ignored, with something that the operator should know
     "--seed --random-seed": PeerFlag(note="only a request's own `seed` makes it repeatable"),

@@ -185,10 +185,12 @@ class BusThread:
 
     def _working_report(self) -> Report | None:
         """None while the executor takes no jobs."""
-        return self._report if self._is_working() and (self.pool is None or self.pool.takes_jobs) else None
+        if self._stalled or self._orders.paused or (self.pool and not self.pool.takes_jobs):
+            return None
+        return self._report
 
     def _is_working(self) -> bool:
-        return not (self._report is None or self._stalled or self._orders.paused)
+        return self._report is not None and not self._stalled
 
     def _room(self, source: Source, tokens: int, *, redelivered: bool) -> tuple[int, int]:
         """How many more samples of this size could run now, and how many may be taken with the look-ahead."""

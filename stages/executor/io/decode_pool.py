@@ -37,7 +37,7 @@ logger = logging.getLogger(__name__)
 
 MIN_BLOCKS = 4
 """The default of --disaggregation-min-tokens, in blocks."""
-ANSWER_TIMEOUT = 2 * ANSWER_INTERVAL
+ANSWER_TIMEOUT = ANSWER_INTERVAL + 0.25
 SILENCE = 3.0
 """Seconds without an answer, after which a prefill executor counts as frozen."""
 SKIP_SECONDS = 10.0
@@ -154,7 +154,7 @@ class DecodePool:
         return min(waits, key=lambda name: (waits[name], random.random()), default=None)
 
     def _can_prefill(self, executor: WorkerStatus, pool: PoolStatus) -> bool:
-        if not (executor.in_prefill_pool and executor.is_working and executor.paused is None):
+        if not (executor.in_prefill_pool and executor.is_working):
             return False
         if pool.cache_format != self._status.cache_format:
             if executor.worker not in self._incompatible:
@@ -174,7 +174,8 @@ class DecodePool:
             pass
         began = time.monotonic()
         size = self._kv.transfer_size(prompt, order.first_block) if status.ticket else 0
-        if (blocks := self._staging.allocate(size)) is None:
+        # Pinning new memory would hold up this thread's rows.
+        if (blocks := await asyncio.to_thread(self._staging.allocate, size)) is None:
             raise _Refused("there is no room for it in main memory")
         if status.ticket:
             await self._fetch(executor, order, status.ticket, blocks)

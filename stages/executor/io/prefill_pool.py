@@ -32,7 +32,7 @@ from tokenbus.stages.executor.kv_cache.transfer import TransferServer
 if TYPE_CHECKING:
     from tokenbus.stages.executor.engine import Engine
 
-ANSWER_INTERVAL = 0.25
+ANSWER_INTERVAL = 0.75
 """The longest that the answer to an order is held back, in the hope that it can say "done"."""
 ORDER_LEASE = 3.0
 """Seconds after which an order that has not been repeated is dropped."""
@@ -68,7 +68,7 @@ class PrefillPool:
         adapters: AdapterSync,
         is_working: Callable[[], bool],
     ) -> None:
-        """`is_working` is false while the engine loads, is paused or has stalled."""
+        """`is_working` is false while the engine loads or has stalled. In a pause, orders wait."""
         self._bus, self._card, self._name, self._commands = bus, card, name, commands
         self._adapters, self._is_working = adapters, is_working
         self._address = settings.transfer_host, settings.transfer_port or 0

@@ -6,7 +6,9 @@ every tensor of every rank, whatever kind of cache those are.
 """
 
 import hashlib
+import threading
 from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from weakref import finalize
 
@@ -15,6 +17,7 @@ import torch
 
 from tokenbus import __version__
 from tokenbus.infra.settings import Settings
+from tokenbus.kernels.backend import triton
 from tokenbus.stages.executor.parallel.ranks import Ranks
 from tokenbus.stages.executor.scheduler.plan import BlockLoad, BlockSave
 from tokenbus.stages.executor.speculation.drafter import Drafter
@@ -34,12 +37,17 @@ _WORD = torch.int64
 """Wide elements are copied faster. A block has at least 16 positions, so its bytes divide into these."""
 
 
+def _on(device: torch.device) -> AbstractContextManager[object]:
+    """A new thread's current GPU is the first, on which a call to CUDA might make a context."""
+    return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
+
+
 class HostBlocks:
     """Some blocks in main memory. Each is a row of a page."""
 
-    def __init__(self, pages: list[torch.Tensor], live: dict[int, int]) -> None:
+    def __init__(self, pages: list[torch.Tensor], device: torch.device, live: dict[int, int]) -> None:
         """Its size stays in `live` for as long as anyone holds it. Any thread may be the last."""
-        self.pages = pages
+        self.pages, self._device = pages, device
         self.nbytes = sum(page.nbytes for page in pages)
         self.fence: Fence | None = None
         """Passes once the device has filled the pages."""
@@ -53,7 +61,8 @@ class HostBlocks:
 
     def buffers(self) -> list[memoryview]:
         if self.fence:
-            self.fence.wait()
+            with _on(self._device):
+                self.fence.wait()
         return [page.view(-1).view(torch.uint8).numpy().data for page in self.pages]
 
 
@@ -78,6 +87,7 @@ class Staging:
             0 if ranks and ranks.rank else MEMORY_SHARE * available_bytes(torch.device("cpu"), 1)
         )
         self._live: dict[int, int] = {}
+        self._allocating = threading.Lock()
         self.cache_format = _describe(runner, self._row, settings, folder)
         self.incoming: dict[int, HostBlocks] = {}
         """What the next plan loads, by epoch."""
@@ -89,11 +99,12 @@ class Staging:
         return blocks * self._row * _WORD.itemsize <= self._max_bytes
 
     def allocate(self, blocks: int) -> HostBlocks | None:
-        """None if there is no room for now."""
-        if sum(self._live.values()) + blocks * self._row * _WORD.itemsize > self._max_bytes:
-            return None
+        """None if there is no room for now. Any thread may call it."""
         sizes = [min(self._page_rows, blocks - first) for first in range(0, blocks, self._page_rows)]
-        return HostBlocks([self._new_page(rows) for rows in sizes], self._live)
+        with self._allocating, _on(self._device):
+            if sum(self._live.values()) + blocks * self._row * _WORD.itemsize > self._max_bytes:
+                return None
+            return HostBlocks([self._new_page(rows) for rows in sizes], self._device, self._live)
 
     def save(self, save: BlockSave) -> HostBlocks | None:
         """Every rank must call it."""
@@ -140,7 +151,8 @@ def _describe(runner: Runner, words: int, settings: Settings, folder: Path) -> s
     """All that must be alike for one executor's blocks to be those that another would have computed."""
     model, limits, asked = runner.model, runner.limits, settings.speculation
     if model.device.type == "cuda":
-        processor = "compute capability {}.{}".format(*torch.cuda.get_device_capability(model.device))
+        major, minor = torch.cuda.get_device_capability(model.device)
+        processor = f"sm_{major}{minor} with Triton {triton.__version__}"
     else:
         processor = torch.backends.cpu.get_cpu_capability()
     paths = [] if settings.load_format == "dummy" else weight_paths(folder)

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from tests.stages.executor.fleet import EOS, MARKERS, Gate, fleet_of
 from tests.stages.executor.harness import random_tokens
+from tests.stages.executor.io.test_pause import carry_on, pause
 from tests.stages.executor.io.test_routing import executor_of, run
 from tests.stages.executor.io.test_takeover import alone, folder, job, same  # noqa: F401
 from tests.support.servers import eventually, frozen, running
@@ -154,6 +155,20 @@ async def test_an_abort_ends_the_order(fleet, gate, moment):
     assert status.engine.steps == status.pool.transfer_failures == 0
     gate.open()
     await settled(fleet, prefill)
+
+
+async def test_an_order_outlasts_a_pause(fleet, expected, gate):
+    one = long_job(0, logprobs=LogprobParams(prompt_from=0))
+    (_, prefill), (_, decode) = await both(fleet, prefill={"step_gate": gate, "max_num_batched_tokens": 16})
+    await fleet.bus.send(one)
+    await eventually(gate.is_reached)
+    await fleet.bus.send(pause("retract"))
+    await eventually(lambda: fleet.status(decode).paused)
+    gate.open()
+    await eventually(lambda: fleet.status(prefill).paused)
+    await fleet.bus.send(carry_on())
+    same(await fleet.finish(one), expected([one]))
+    assert (await settled(fleet, decode)).engine.prefill_tokens == 0
 
 
 async def test_an_executor_with_another_kind_of_cache_gets_no_orders(fleet, expected):

@@ -87,10 +87,13 @@ def small_pages(monkeypatch):
     monkeypatch.setattr(staging, "PAGE_BYTES", 60_000)
 
 
-def receive(port, prefill, decode, job):
+def receive(port, prefill, decode, job, preempt_after=0):
     """Have one engine prefill the job, and bring the cache into the main memory of the other."""
     prompt, kv = Sequence(job.rid, job, 0), decode.prefix_cache
     prefill.add_prefill(Prefill("key", job, 1, first := kv.first_lacking(prompt)))
+    for _ in range(preempt_after):
+        prefill.step()
+    prefill.scheduler.preempt_all()
     assert not Recorder(prefill).finish(), "it has nothing to report"
     blocks = decode.worker.staging.allocate(kv.transfer_size(prompt, first))
     assert fetch(port.offer(prefill.prefilled.pop().blocks), blocks, threading.Event()) is None
@@ -144,6 +147,19 @@ def test_every_kind_of_cache_gives_the_tokens_of_one_engine(kind, folder_of, por
     assert_like_one_engine(port, prefill, decode, prompts_that_end_anywhere())
     if kind == "draft model":  # The model drafts for itself, which fails without the prompt's cache.
         assert decode.stats().accepted_tokens == decode.stats().draft_tokens > 0
+
+
+@pytest.mark.parametrize("model", ["gemma", "hybrid"])
+def test_preemption_on_either_side_changes_nothing(model, folder_of, port):
+    build = partial(make_engine, folder_of(model), max_model_len=128, **POOLED)
+    prefill, decode = build(), build(num_gpu_blocks_override=8 if model == "gemma" else 24)
+    jobs = [make_job(random_tokens(61, seed), 12, range(2), HOT) for seed in range(4)]
+    for steps, job in enumerate(jobs):  # The second step launches the save.
+        add(decode, job, receive(port, prefill, decode, job, preempt_after=steps))
+    results = Recorder(decode).finish()
+    assert decode.stats().preemptions and not len(decode.worker.staging)
+    tokens = [results[sample.rid].tokens for job in jobs for sample in job.samples]
+    assert tokens == [result.tokens for result in run(build(), jobs)]
 
 
 def test_each_rank_gets_its_share(folder_of, port):
