@@ -21,7 +21,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
-from itertools import product
+from itertools import pairwise, product
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from threading import Event
@@ -101,7 +101,7 @@ class Deployment:
                     logprobs += choice["logprobs"]["token_logprobs"]
                     times.append(time.monotonic())
                     on_token()
-        gaps = [after - before for before, after in zip(times, times[1:], strict=False)]  # noqa: RUF007
+        gaps = [after - before for before, after in pairwise(times)]
         return Reply(tokens, logprobs, gaps[0], max(gaps[1:], default=0.0))
 
     def _start(self, stage: str, *flags: str) -> subprocess.Popen[bytes]:

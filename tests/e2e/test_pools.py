@@ -1,5 +1,7 @@
 """`serve` with both pools, as its clients and its operator see it."""
 
+import secrets
+
 import pytest
 
 from tests.cli.debugging import json_of, tokenbus
@@ -18,8 +20,10 @@ def server(tmp_path_factory):
         yield running
 
 
-def complete(server, salts=iter(range(10**9)), **fields):  # noqa: B008
-    body = {"prompt": LONG, "max_tokens": 4, "cache_salt": str(next(salts))} | fields
+def complete(
+    server,
+):
+    body = {"prompt": LONG, "max_tokens": 4, "cache_salt": secrets.token_hex(8)}
     return server.http.post("/v1/completions", json=body).raise_for_status().json()
 
 

@@ -41,7 +41,7 @@ ANSWER_TIMEOUT = ANSWER_INTERVAL + 0.25
 SILENCE = 3.0
 """Seconds without an answer, after which a prefill executor counts as frozen."""
 SKIP_SECONDS = 10.0
-"""How long a prefill executor gets no orders, after it fell silent or its cache could not be fetched."""
+"""How long a prefill executor gets no orders, after it left the bus or its cache could not be fetched."""
 FETCH_THREADS = 4
 MIN_RATE = 2**22
 """Bytes a second. A slower transfer is given up."""
@@ -55,7 +55,7 @@ class _Refused(Exception):
 
 
 class _Unreachable(Exception):
-    """The prefill executor or its port does not answer as it should."""
+    """The prefill executor's port does not give the cache."""
 
 
 class DecodePool:
@@ -200,7 +200,7 @@ class DecodePool:
                 if status.state == "refused":
                     raise _Refused("it refused")
                 return status
-        raise _Unreachable("it does not answer")
+        raise _Refused("it does not answer")  # If it is frozen, its heartbeat has stopped too.
 
     async def _fetch(self, executor: str, order: PrefillReq, ticket: CacheTicket, into: "HostBlocks") -> None:
         cancelled, deadline = threading.Event(), time.monotonic() + SILENCE + into.nbytes / MIN_RATE
