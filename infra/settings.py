@@ -14,6 +14,8 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta
 
+from tokenbus.schemas.params import LogprobsMode
+
 DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MAX_PIXELS = 160 * 10**6
 """The highest --max-image-pixels. Pillow itself refuses an image that is a little larger."""
@@ -57,6 +59,9 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     default_chat_template_kwargs: Annotated[
         dict[str, Any], "JSON with the chat template's variables, where a request does not set them."
     ] = {}
+    logprobs_mode: Annotated[
+        LogprobsMode, "Report the model's own values, or the processed ones that tokens are drawn from."
+    ] = "raw_logprobs"
     chat_template: Annotated[Text | None, "A Jinja chat template, or a file with one."] = None
     tool_call_parser: Annotated[
         Text | None, "The format of tool calls: ours, vLLM's or SGLang's name. Default: detected."

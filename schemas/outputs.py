@@ -34,7 +34,7 @@ def unseen(items: list[T], offset: int, received: int, what: str = "output") -> 
 class Logprob(Record, frozen=True, kw_only=True, omit_defaults=True):
     token_id: int
     logprob: float | None
-    """Finite, and from the raw distribution. None for a prompt's first token."""
+    """Finite, and of the kind that `LogprobParams.mode` names. None for a prompt's first token."""
     piece: bytes | None = None
     """The token's true bytes, which the detokenizer adds."""
 
@@ -49,6 +49,8 @@ class PositionLogprobs(Record, frozen=True, kw_only=True, omit_defaults=True):
     """The model's last hidden state at the position before, as little-endian float32."""
     skipped: bool = False
     """From the detokenizer: a special token, which an output's text leaves out."""
+    forced: bool = False
+    """From the detokenizer: the token is among `Extras.forced`."""
 
 
 class TransferStats(Record, frozen=True, kw_only=True):
@@ -99,6 +101,9 @@ class Extras(Record, frozen=True, kw_only=True, omit_defaults=True):
     prompt_logprobs: list[PositionLogprobs] = []
     prompt_offset: int = 0
     """The prompt position of `prompt_logprobs[0]`. All of them precede the first output token."""
+    forced: list[int] = []
+    """The output positions of the row's tokens that the model did not choose. The executor lists those for
+    which a grammar left no choice, and the detokenizer adds those of the thinking budget."""
     stats: SampleStats | None = None
     close_thinking_at: int | None = None
     """From the executor: `end_thinking` took effect at this position of prompt plus output."""

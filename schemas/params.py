@@ -13,6 +13,8 @@ MAX_GRAMMAR_LENGTH = 2**19
 """In characters, of a schema, a pattern or a grammar."""
 
 Phrase = Literal["force", "sentence", "brief"]
+LogprobsMode = Literal["raw_logprobs", "processed_logprobs", "raw_logits", "processed_logits"]
+"""Raw values are the model's own, and processed ones are those that the token was drawn from."""
 
 
 class SamplingParams(Record, frozen=True, kw_only=True):
@@ -72,6 +74,8 @@ class LogprobParams(Record, frozen=True, kw_only=True):
     """The first prompt position to report, or None for the output alone."""
     hidden_states: bool = False
     """Report with each token the hidden state that it was predicted from."""
+    mode: LogprobsMode | None = None
+    """In a request, None stands for --logprobs-mode. In a job it stands for "raw_logprobs"."""
 
 
 class TextParams(Record, frozen=True, kw_only=True):

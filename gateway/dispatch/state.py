@@ -112,6 +112,11 @@ class Delta:
     extras: list[RowExtras] | None = None
     """The rows' own extras. With `texts` and `reasonings`, they give back the rows that were merged."""
 
+    @property
+    def forced(self) -> list[int]:
+        """The output positions of the tokens that the model did not choose."""
+        return [position for row in self.extras or () for position in row.extras.forced]
+
 
 @dataclass(slots=True, frozen=True)
 class Usage:

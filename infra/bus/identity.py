@@ -38,6 +38,7 @@ PROMPTING = (
     "--reasoning-force",
     "--default-chat-template-kwargs",
     "sampling defaults",
+    "--logprobs-mode",
 )
 STAGE_OF = dict.fromkeys((WEIGHTS, TENSORS, LORA), "executor") | dict.fromkeys(PROMPTING, "tokenizer")
 """The aspects that matter to one stage alone."""

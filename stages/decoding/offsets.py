@@ -39,7 +39,8 @@ class Offsets(msgspec.Struct):
         if offset != self.offset:
             tokens = unseen(tokens, offset, self.offset)
             if extras is not None:
-                extras = replace(extras, logprobs=unseen(extras.logprobs, offset, self.offset))
+                forced = [position for position in extras.forced if position >= self.offset]
+                extras = replace(extras, logprobs=unseen(extras.logprobs, offset, self.offset), forced=forced)
         if extras is not None and extras.prompt_logprobs:
             extras = self._trim_prompt(extras)
         self.offset += len(tokens)

@@ -30,6 +30,7 @@ class DecodeConfig:
     def __init__(self, vocab: Vocab, card: ModelCard) -> None:
         self.vocab = vocab
         self.rule = Rule(card.markers, vocab.pieces) if card.markers else None
+        self.forcible = card.markers.forcible if card.markers else frozenset[int]()
         self.eos_ids = card.eos_token_ids
         self.tools = form = FORMATS[card.tool_format] if card.tool_format else None
         self.has_channels = form is not None and form.thinking.channels
@@ -136,6 +137,11 @@ class OutputParser(msgspec.Struct, kw_only=True):
         """Take what a row says about its tokens, before they are pushed."""
         if extras.close_thinking_at is not None and self.thinking is not None:
             self.thinking.requested_at = min(self.thinking.requested_at, extras.close_thinking_at)
+
+    def is_forced(self, config: DecodeConfig, token: int) -> bool:
+        """Whether the thinking budget has forced this token, which is the next to be pushed."""
+        forced = self.thinking.forced(config.rule) if self.thinking and config.rule else None
+        return forced is not None and forced.token == token
 
     def push(self, config: DecodeConfig, token: int) -> None:
         if not 0 <= token < len(config.vocab.pieces):

@@ -73,15 +73,22 @@ class DecodeStatus(msgspec.Struct, kw_only=True):
         if extras is not None:
             parser.note(extras)
         for token in tokens:
+            if token in config.forcible and parser.is_forced(config, token):
+                extras = extras or NO_EXTRAS
+                extras = replace(extras, forced=sorted({*extras.forced, parser.pushed}))
             parser.push(config, token)
         if extras is not None:
             if extras.finish is not None:
                 parser.finish(config)
+            logprobs = _with_pieces(extras.logprobs, config, parser.params)
+            if extras.forced:
+                numbered = enumerate(logprobs, parser.pushed - len(tokens))
+                logprobs = [replace(one, forced=at in extras.forced) for at, one in numbered]
             extras = replace(
                 extras,
                 spec=None,
                 source=0,
-                logprobs=_with_pieces(extras.logprobs, config, parser.params),
+                logprobs=logprobs,
                 prompt_logprobs=_with_pieces(extras.prompt_logprobs, config, parser.params),
             )
         reasoning, answer = parser.take()

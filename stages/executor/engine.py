@@ -279,6 +279,7 @@ class Engine:
     def _take_tokens(self, out: BatchSampledOutput, result: StepResult) -> None:
         """The host spends most of a large step in this loop, so its rows join `out` all at once."""
         running, update, scored, rows = self.scheduler.by_epoch, self.scheduler.update, result.logprobs, []
+        forced = result.forced
         for chunk, tokens in zip(result.sampled, result.tokens, strict=True):
             if (sequence := running.get(chunk.epoch)) is None:
                 continue
@@ -296,6 +297,9 @@ class Engine:
             sent = tokens if job.stop.max_tokens else []
             if scored and chunk.slot in scored:
                 self._attach(sequence, logprobs=scored[chunk.slot][: len(sent)])
+            if forced and chunk.slot in forced:
+                positions = [len(sequence.output) + at for at in forced[chunk.slot] if at < len(sent)]
+                self._attach(sequence, forced=positions)
             extras = self._take_extras(sequence) if self._extras else None
             rows.append((sequence.rid, job.route, sequence.attempt, len(sequence.output), sent, extras))
             update(sequence, chunk, tokens)

@@ -322,7 +322,7 @@ def _exercise_options(engine: Engine, card: ModelCard) -> None:
         sampling=SamplingParams(top_k=2, presence_penalty=1, logit_bias=[(0, 1)]),
         stop=StopParams(max_tokens=prompt_len),
         thinking=ThinkingParams(budget=0),
-        logprobs=LogprobParams(top=2, prompt_from=0),
+        logprobs=LogprobParams(top=2, prompt_from=0, mode="processed_logprobs"),
     )
     engine.add(job, attempt=0)
     while engine.busy:

@@ -70,6 +70,7 @@ def describe_prompting(settings: Settings, folder: Path) -> dict[str, str]:
         "--reasoning-force": "default" if settings.reasoning_force is None else "given",
         "--default-chat-template-kwargs": _digest_of_json(settings.default_chat_template_kwargs),
         "sampling defaults": f"{base} and {_digest_of_json(given_defaults(settings))}",
+        "--logprobs-mode": settings.logprobs_mode,
     }
 
 

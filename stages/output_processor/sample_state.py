@@ -146,7 +146,9 @@ class LiveSample(msgspec.Struct, kw_only=True):
 
         if finish is not None:
             extras = extras or NO_EXTRAS
-            extras = replace(extras, logprobs=extras.logprobs[:kept], finish=self.close(config, finish))
+            end = self.offsets.offset - len(tokens) + kept
+            forced, finish = [at for at in extras.forced if at < end], self.close(config, finish)
+            extras = replace(extras, logprobs=extras.logprobs[:kept], forced=forced, finish=finish)
             tokens = tokens[:kept]
         if self.unsent_spec is not None:
             extras = replace(extras or NO_EXTRAS, spec=self.unsent_spec, source=position)

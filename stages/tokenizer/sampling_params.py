@@ -7,7 +7,7 @@ import msgspec
 
 from tokenbus.infra.errors import StartupError
 from tokenbus.schemas.model import ModelCard
-from tokenbus.schemas.params import LogprobParams, SamplingParams, StopParams
+from tokenbus.schemas.params import LogprobParams, LogprobsMode, SamplingParams, StopParams
 from tokenbus.schemas.requests import GenerateOptions
 from tokenbus.stages.model.generation_config import FILE
 from tokenbus.stages.tokenizer.validation import Refusal, check_ids, too_long
@@ -71,7 +71,9 @@ def stop_params(
     )
 
 
-def logprob_params(options: GenerateOptions, card: ModelCard, prompt_len: int) -> LogprobParams | None:
+def logprob_params(
+    options: GenerateOptions, card: ModelCard, prompt_len: int, mode: LogprobsMode
+) -> LogprobParams | None:
     logprobs = options.logprobs
     if logprobs is None:
         return None
@@ -81,4 +83,5 @@ def logprob_params(options: GenerateOptions, card: ModelCard, prompt_len: int) -
         logprobs,
         top=min(logprobs.top, card.vocab_size),
         prompt_from=logprobs.prompt_from if scores_prompt else None,
+        mode=logprobs.mode or mode,
     )

@@ -72,6 +72,7 @@ class Tokenizer:
         defaults = generation_defaults(settings, folder)
         self._defaults = default_params(defaults, folder)
         self._max_new_tokens: int | None = defaults.get("max_new_tokens")
+        self._logprobs_mode = settings.logprobs_mode
         self._prompts = PromptEncoder(tokenizer, card, chats, self._images)
         self._budgets = ThinkingBudgets(settings, card.markers, form)
         self._constraints = ConstraintBuilder(vocab, card, form)
@@ -167,7 +168,7 @@ class Tokenizer:
             thinking=self._budgets.params(
                 options, encoded, stop.max_tokens, prompt if isinstance(prompt, ChatPrompt) else None
             ),
-            logprobs=logprob_params(options, self._card, len(encoded.ids)),
+            logprobs=logprob_params(options, self._card, len(encoded.ids), self._logprobs_mode),
             text=_text_params(prompt, options, self._form),
             adapter=options.adapter,
             priority=terms.priority,

@@ -118,6 +118,7 @@ class BlockRenderer(ABC):
         self._record, self._sample = state.record, state.samples[0]
         self._splitter = Splitter()
         self._token_ids: list[int] | None = [] if return_token_ids else None
+        self._forced: list[int] = []
         self._open: ContentBlock | None = None
         self._number = -1
 
@@ -175,11 +176,16 @@ class BlockRenderer(ABC):
         if self._token_ids is None:
             return {}
         prompt_ids = self.state.prompt_of(self._sample).token_ids
-        return {"prompt_token_ids": prompt_ids, "token_ids": self._token_ids}
+        return {
+            "prompt_token_ids": prompt_ids,
+            "token_ids": self._token_ids,
+            "forced_positions": self._forced,
+        }
 
     def _read(self, delta: Delta) -> Iterable[Piece]:
         if self._token_ids is not None:
             self._token_ids += delta.token_ids
+            self._forced += delta.forced
         return self._splitter.pieces(delta)
 
     def _framed(self, events: list[Json]) -> bytes:

@@ -29,12 +29,11 @@ def chat_logprobs(positions: list[PositionLogprobs], top: int, name: Namer) -> d
     def entry(token: Logprob) -> dict[str, object]:
         return {"token": name(token), "logprob": token.logprob, "bytes": list(token.piece or b"")}
 
-    return {
-        "content": [
-            entry(position.token) | {"top_logprobs": [entry(token) for token in position.top[:top]]}
-            for position in positions
-        ]
-    }
+    def describe(position: PositionLogprobs) -> dict[str, object]:
+        described = entry(position.token) | {"top_logprobs": [entry(token) for token in position.top[:top]]}
+        return described | {"forced": True} if position.forced else described
+
+    return {"content": [*map(describe, positions)]}
 
 
 def legacy_logprobs(

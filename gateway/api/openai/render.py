@@ -92,6 +92,8 @@ class ChoiceRenderer(ABC):
             choice["reasoning_end"] = finish.reasoning_end
         if self._view.return_token_ids:
             choice["token_ids"] = delta.token_ids
+        if self._view.return_token_ids or self._top_logprobs is not None:
+            choice["forced_positions"] = delta.forced
         return choice
 
     def _chunk(self, sample: Sample, choice: Json) -> Json:

@@ -112,7 +112,8 @@ async def _label_logprobs(
         else TokenPrompt(token_ids=one, param="items")
         for one in body.inputs()
     ]
-    options = GenerateOptions(max_tokens=1, temperature=0, logprobs=LogprobParams(token_ids=labels))
+    logprobs = LogprobParams(token_ids=labels, mode="raw_logprobs")
+    options = GenerateOptions(max_tokens=1, temperature=0, logprobs=logprobs)
     request = generate_request(
         pipeline.route,
         prompts,

@@ -4,6 +4,7 @@ An event has all of its sample's output so far or, if the stream is incremental,
 it. So the renderer keeps that output, and a resumed stream is read from its start.
 """
 
+from bisect import bisect_left
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal
@@ -75,6 +76,7 @@ class Output:
 
     text: str = ""
     ids: list[int] = field(default_factory=list)
+    forced: list[int] = field(default_factory=list)
     of_prompt: Columns = field(default_factory=dict)
     of_tokens: Columns = field(default_factory=dict)
     """These columns have an entry for each of `ids`."""
@@ -138,6 +140,7 @@ class GenerateRenderer:
         output, texts = self.outputs[delta.sample.index], self._view.token_texts
         output.text += "".join(delta.texts)
         output.ids += delta.token_ids
+        output.forced += delta.forced
         output.complete = delta.finish is not None
         view = self._view_of(delta.sample)
         if view.hidden_states:
@@ -156,6 +159,7 @@ class GenerateRenderer:
         """The output from that token and character on."""
         output = self.outputs[sample.index]
         meta = meta_info(self._state, sample, self.names[sample.index])
+        meta["forced_positions"] = output.forced[bisect_left(output.forced, token) :]
         if self._view_of(sample).logprobs:
             meta |= output.of_prompt
             meta |= {name: entries[token:] for name, entries in output.of_tokens.items()}

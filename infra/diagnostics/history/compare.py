@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from itertools import zip_longest
 
 import msgspec
+from msgspec.structs import replace
 
 from tokenbus.infra.diagnostics.history import Output, Row
 from tokenbus.schemas.base import Record
@@ -20,6 +21,8 @@ EXCERPT = 24
 """Characters of text that a difference shows."""
 BOOKKEEPING = ("stamps", "source", "prompt_offset", "pieces")
 """They serve traces and readers of the log, and are no part of a reply."""
+IMPLIED = ("forced",)
+"""The tokens decide it, and release 0.1.0 did not record it."""
 
 
 class Difference(Record, frozen=True, kw_only=True):
@@ -74,13 +77,17 @@ def _aspects(output: Output, counted: set[int]) -> Iterator[tuple[str, Values]]:
         "reasoning_tokens": [
             (end - 1, count) for end, count in _reasoning_counts(output).items() if end in counted
         ],
-        "logprobs": [pair for row in rows for pair in enumerate(row.extras.logprobs, row.offset)],
+        "logprobs": [
+            (offset, replace(one, forced=False))
+            for row in rows
+            for offset, one in enumerate(row.extras.logprobs, row.offset)
+        ],
         "prompt_logprobs": _prompt_logprobs(rows),
         "attempts": [(offset, row.attempt) for offset, row in tokens],
     }
     yield from apart.items()
     for field in Extras.__struct_fields__:
-        if field not in apart and field not in BOOKKEEPING:
+        if field not in apart and field not in BOOKKEEPING + IMPLIED:
             yield field, _changes(rows, field)
 
 

@@ -10,7 +10,7 @@ import dataclasses
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
@@ -197,6 +197,14 @@ class Constraint:
                 raise DraftError(error, doubtful) from None
         return doubtful
 
+    def leaves_no_choice(self, mask: Mask) -> bool:
+        """Whether a mask from `fill` allows one token, or only the end of the output."""
+        ends = self._card.eos_token_ids
+        if np.count_nonzero(mask) > len(ends) + 1:
+            return False
+        allowed = sum(word.bit_count() for word in mask[mask.nonzero()].tolist())
+        return allowed == 1 or allowed == sum(_allows(mask, token) for token in ends)
+
     def _doubtful_tokens(self) -> list[int]:
         """Tokens that commit the model to a call or to thinking, instead of the answer.
 
@@ -284,15 +292,21 @@ def _set(mask: Mask, token: int, allowed: bool) -> None:
         mask[token >> 5] ^= 1 << (token & 31)
 
 
+class Masked(NamedTuple):
+    failures: dict[int, tuple[int, Failure]]
+    """Of grammars, by slot, each with how many of the sequence's rows came before."""
+    forced: set[int]
+    """The rows in which a grammar has left no choice."""
+
+
 class GrammarMask(LogitsProcessor):
     def applies_to(self, state: SlotState) -> bool:
         return state.constraint is not None
 
-    def apply(self, logits: torch.Tensor, rows: StepRows) -> dict[int, tuple[int, Failure]]:
-        """Returns the failures of grammars by slot, each with how many of the sequence's rows came before."""
-        failures: dict[int, tuple[int, Failure]] = {}
+    def apply(self, logits: torch.Tensor, rows: StepRows) -> Masked:
+        failures, forced = result = Masked({}, set())
         if not (targets := self.targets(rows)):
-            return failures
+            return result
         masked = [row + draft for _, row, samples in targets for draft in range(samples)]
         masks, at = np.full((len(masked), -(-logits.shape[1] // 32)), -1, np.int32), 0
         for state, row, samples in targets:
@@ -307,9 +321,11 @@ class GrammarMask(LogitsProcessor):
             for draft, tokens in enumerate(doubtful):
                 if tokens:
                     _drop_unless_meant(logits[row + draft], tokens, state.job)
+                if state.constraint.leaves_no_choice(masks[at + draft].view(np.uint32)):
+                    forced.add(row + draft)
             at += samples
         mask_tokens(logits, upload(masked, logits.device), upload(masks, logits.device))
-        return failures
+        return result
 
 
 def _drop_unless_meant(logits: torch.Tensor, tokens: list[int], job: TokenizedGenerateReqInput) -> None:

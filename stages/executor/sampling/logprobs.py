@@ -1,8 +1,13 @@
-"""Logprobs of output and prompt tokens, from the model's logits before anything has changed them.
+"""Logprobs of output and prompt tokens.
+
+Raw ones come from the model's logits before anything has changed them, and processed ones from those that
+the draw has just read. A prompt's tokens were not drawn, so theirs are always raw.
 
 Hidden states go with them, and so arrive exactly once too.
 """
 
+from collections import defaultdict
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -10,7 +15,7 @@ import torch
 
 from tokenbus.kernels.sampling.logits import log_normalizer
 from tokenbus.schemas.outputs import Logprob, PositionLogprobs
-from tokenbus.schemas.params import LogprobParams
+from tokenbus.schemas.params import LogprobParams, LogprobsMode
 from tokenbus.stages.executor.models.model import Model
 from tokenbus.stages.executor.sampling.processor import LogitsProcessor
 from tokenbus.stages.executor.scheduler.plan import Chunk, PromptLogprobs
@@ -21,10 +26,15 @@ from tokenbus.stages.executor.worker.runner import Forward
 PROMPT_ROWS_AT_ONCE = 128
 _LOWEST = -9999.0
 """Stands for minus infinity, which JSON lacks."""
+_UNNORMALIZED = ("raw_logits", "processed_logits")
+_PROCESSED = ("processed_logprobs", "processed_logits")
 
 
 class Scores:
-    """Logprobs on their way to the host. Each row has its token, the top ones, then the chosen ones."""
+    """Logprobs on their way to the host. Each row has its token, the top ones, then the chosen ones.
+
+    All rows have one mode.
+    """
 
     def __init__(
         self,
@@ -41,8 +51,10 @@ class Scores:
             chosen = [params.token_ids + [0] * (most_chosen - len(params.token_ids)) for params in wanted]
             columns.append(upload(chosen, logits.device, np.int64))
         ids = torch.cat(columns, 1)
-        values = logits.gather(1, ids) - log_normalizer(logits)[:, None]
-        self._ids, self._values = download(ids), download(values.nan_to_num(_LOWEST).clamp(_LOWEST, 0))
+        values = logits.gather(1, ids)
+        if wanted[0].mode not in _UNNORMALIZED:
+            values = (values - log_normalizer(logits)[:, None]).clamp(max=0)
+        self._ids, self._values = download(ids), download(values.nan_to_num(_LOWEST).clamp(min=_LOWEST))
 
     def read(self) -> list[PositionLogprobs]:
         positions = []
@@ -59,17 +71,23 @@ class Scores:
         return positions
 
 
-class RawLogits(NamedTuple):
-    """A copy of the rows whose logprobs are wanted, kept until their tokens are known."""
+class WantedRows(NamedTuple):
+    """The rows of a step whose logprobs are wanted in one mode, kept until their tokens are known."""
 
     rows: list[int]
     on_device: torch.Tensor
-    logits: torch.Tensor
+    raw: torch.Tensor | None
+    """A copy of their logits, unless the mode is a processed one."""
     wanted: list[LogprobParams]
     states: torch.Tensor | None
 
-    def score(self, tokens: torch.Tensor) -> Scores:
-        return Scores(self.logits, tokens.index_select(0, self.on_device), self.wanted, self.states)
+    def score(self, tokens: torch.Tensor, drawn_from: Callable[..., torch.Tensor]) -> Scores:
+        """`drawn_from` is as `Draw.drawn_from`, given the step's logits."""
+        if (logits := self.raw) is None:
+            logits = drawn_from(self.on_device, shifted=self.wanted[0].mode not in _UNNORMALIZED)
+            # Tokens that are ruled out would tie, and `topk` breaks ties by its batch. So the id ranks them.
+            logits.clamp_(min=_LOWEST - torch.arange(logits.shape[1], device=logits.device).to(logits.dtype))
+        return Scores(logits, tokens.index_select(0, self.on_device), self.wanted, self.states)
 
 
 class PromptScores(NamedTuple):
@@ -93,22 +111,23 @@ class Logprobs(LogitsProcessor):
     def applies_to(self, state: SlotState) -> bool:
         return state.job.logprobs is not None
 
-    def keep_raw(self, forward: Forward) -> RawLogits | None:
-        logits, rows = forward.logits, forward.rows
-        wanted = {
-            row + draft: params
-            for state, row, samples in self.targets(rows)
-            if (params := state.job.logprobs)
-            for draft in range(samples)
-        }
-        if not wanted:
-            return None
-        on_device = upload(list(wanted), logits.device)
-        kept, states = logits.index_select(0, on_device), None
+    def wanted_rows(self, forward: Forward) -> list[WantedRows]:
+        """Call it before anything changes the logits."""
+        by_mode: defaultdict[LogprobsMode | None, dict[int, LogprobParams]] = defaultdict(dict)
+        for state, row, samples in self.targets(forward.rows):
+            if params := state.job.logprobs:
+                by_mode[params.mode] |= dict.fromkeys(range(row, row + samples), params)
+        return [self._keep(forward, mode, wanted) for mode, wanted in by_mode.items()]
+
+    def _keep(
+        self, forward: Forward, mode: LogprobsMode | None, wanted: dict[int, LogprobParams]
+    ) -> WantedRows:
+        on_device, states = upload(list(wanted), forward.logits.device), None
+        raw = None if mode in _PROCESSED else forward.logits.index_select(0, on_device)
         if any(params.hidden_states for params in wanted.values()):
             picks = forward.picks.index_select(0, on_device)
             states = self._model.last_states(forward.hidden.index_select(0, picks))
-        return RawLogits(list(wanted), on_device, kept, list(wanted.values()), states)
+        return WantedRows(list(wanted), on_device, raw, list(wanted.values()), states)
 
     def score_prompts(self, forward: Forward) -> list[PromptScores]:
         scores, rows = [], forward.rows

@@ -5,6 +5,7 @@ and replays as one graph. Accepted tokens stay on the device for the next step, 
 """
 
 import itertools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -16,10 +17,9 @@ from tokenbus.kernels.layout import SampleRows
 from tokenbus.kernels.lengths import accept_tokens
 from tokenbus.kernels.sampling.gumbel import sample
 from tokenbus.kernels.sampling.topk_topp import Filters, cutoffs
-from tokenbus.schemas.base import Failure
 from tokenbus.schemas.model import Markers
-from tokenbus.stages.executor.sampling.grammar import GrammarMask
-from tokenbus.stages.executor.sampling.logprobs import Logprobs, PromptScores, Scores
+from tokenbus.stages.executor.sampling.grammar import GrammarMask, Masked
+from tokenbus.stages.executor.sampling.logprobs import Logprobs, PromptScores, Scores, WantedRows
 from tokenbus.stages.executor.sampling.penalties import LogitBias, Penalties
 from tokenbus.stages.executor.sampling.processor import LogitsProcessor
 from tokenbus.stages.executor.sampling.thinking_budget import ThinkingBudget
@@ -63,6 +63,22 @@ class Draw(LogitsProcessor):
         levels = cutoffs(logits, rows.slots, self._filters) if filtered else None
         sample(logits, rows, self._filters.temperature, self._seeds, levels, out)
 
+    def drawn_from(
+        self, logits: torch.Tensor, slots: torch.Tensor, picks: torch.Tensor, *, shifted: bool
+    ) -> torch.Tensor:
+        """A copy of some rows, whose softmax is the distribution that `apply` has drawn from.
+
+        As in vLLM, a greedy row counts as one of temperature 1 without a cutoff. If `shifted`, each row's
+        maximum is 0, so that a low temperature costs no precision.
+        """
+        logits, slots = logits.index_select(0, picks), slots.index_select(0, picks)
+        levels = cutoffs(logits, slots, self._filters)  # the draw's, since each depends on its row alone
+        logits.nan_to_num_(-math.inf, None, -math.inf).masked_fill_(logits < levels[:, None], -math.inf)
+        if shifted:
+            logits -= logits.amax(1, keepdim=True)
+        temperatures = self._filters.temperature.index_select(0, slots)
+        return logits.div_(temperatures.masked_fill_(temperatures == 0, 1)[:, None])
+
     def _settings(self, state: SlotState) -> tuple[float, float, int, float]:
         params = state.job.sampling
         temperature = params.temperature if params.temperature >= _COLDEST else 0.0
@@ -76,10 +92,10 @@ class Sampled:
 
     rows: StepRows
     outcome: torch.Tensor
-    scored_rows: list[int]
-    scores: Scores | None
+    scores: list[tuple[list[int], Scores]]
+    """Each with its rows."""
     prompt_scores: list[PromptScores]
-    failures: dict[int, tuple[int, Failure]]
+    masked: Masked
     fence: Fence
 
 
@@ -115,8 +131,8 @@ class Sampler:
     def sample(self, forward: Forward) -> Sampled:
         """The previous step must have been read: grammars and penalties need its tokens."""
         rows, logits = forward.rows, forward.logits
-        raw = self._logprobs.keep_raw(forward)
-        failures = self.mask.apply(logits, rows)
+        wanted = self._logprobs.wanted_rows(forward)
+        masked = self.mask.apply(logits, rows)
         self._bias.apply(logits, rows)
         self._penalties.apply(logits, rows)
         if len(logits):
@@ -125,10 +141,9 @@ class Sampler:
         return Sampled(
             rows=rows,
             outcome=download(self._outcome),
-            scored_rows=raw.rows if raw else [],
-            scores=raw.score(self._outcome[0]) if raw else None,
+            scores=[(some.rows, self._score(some, logits)) for some in wanted],
             prompt_scores=self._logprobs.score_prompts(forward),
-            failures=failures,
+            masked=masked,
             fence=Fence(logits.device),
         )
 
@@ -154,13 +169,19 @@ class Sampler:
 
         logprobs = {}
         if step.scores:
-            by_row = dict(zip(step.scored_rows, step.scores.read(), strict=True))
+            by_row = {
+                row: at for some, scores in step.scores for row, at in zip(some, scores.read(), strict=True)
+            }
             for chunk, start, end in zip(chunks, starts, ends, strict=True):
                 if start in by_row:
                     logprobs[chunk.slot] = [by_row[row] for row in range(start, end)]
+        forced = {}
+        for chunk, start, end in zip(chunks, starts, ends, strict=True) if step.masked.forced else ():
+            if found := [row - start for row in range(start, end) if row in step.masked.forced]:
+                forced[chunk.slot] = found
         failures = []
-        for chunk, new in zip(chunks, accepted, strict=True) if step.failures else ():
-            sound_rows, failure = step.failures.get(chunk.slot, (0, None))
+        for chunk, new in zip(chunks, accepted, strict=True) if step.masked.failures else ():
+            sound_rows, failure = step.masked.failures.get(chunk.slot, (0, None))
             if failure and len(new) > sound_rows:
                 failures.append((chunk, failure))
         return StepResult(
@@ -170,7 +191,12 @@ class Sampler:
             logprobs=logprobs,
             prompt_logprobs=[scores.read() for scores in step.prompt_scores],
             failures=failures,
+            forced=forced,
         )
+
+    def _score(self, wanted: WantedRows, logits: torch.Tensor) -> Scores:
+        slots = self._runner.inputs.sample_rows(len(logits)).slots
+        return wanted.score(self._outcome[0], partial(self._draw.drawn_from, logits, slots))
 
     def _finish(self, count: int, budgeted: bool, filtered: bool) -> None:
         inputs, logits = self._runner.inputs, self._runner.logits[:count]

@@ -173,5 +173,7 @@ class StepResult(NamedTuple):
     """By slot, one for each token."""
     prompt_logprobs: list[PromptLogprobs]
     failures: list[tuple[Chunk, Failure]]
+    forced: dict[int, list[int]]
+    """By slot, the indices of the tokens for which a grammar left no choice."""
     saved: "Sequence[tuple[int, HostBlocks | None]]" = ()
     """For each of the plan's saves: its epoch, and the blocks if main memory had room."""

@@ -1,5 +1,8 @@
 """One option behaves alike in every API."""
 
+import json
+import re
+
 import pytest
 
 from tests.gateway.api.recital import CONTEXT
@@ -73,6 +76,33 @@ def test_reasoning_is_left_out_whole_and_streamed(reciter, path, fields):
     for given, shown in (({}, True), (fields, False)):
         streamed = post(reciter, path, "think", 100, stream=True, **given).text
         assert any(f'"{key}":"L' in streamed for key in ("reasoning", "thinking", "delta")) == shown
+
+
+def forced_in(response, path):
+    found = [json.loads(one) for one in re.findall(r'"forced_positions":(\[.*?\])', response.text)]
+    return found[-1] if path == "/generate" else [position for some in found for position in some]
+
+
+@pytest.mark.parametrize("path", PATHS)
+def test_the_budgets_phrase_is_marked_whole_and_streamed(reciter, path):
+    fields = {"thinking_budget": 3, "min_answer_tokens": 0}
+    free, cut = ids_in(post(reciter, path, "think", 40)), post(reciter, path, "think", 200, **fields)
+    end_marker = free[len("Let me see.") + 1]
+    phrase = [*range(4, ids_in(cut).index(end_marker) + 1)]
+    assert forced_in(cut, path) == forced_in(post(reciter, path, "think", 200, stream=True, **fields), path)
+    assert forced_in(cut, path) == phrase != []
+    assert forced_in(post(reciter, path, "think", 40), path) == [], "the model wrote that end marker itself"
+
+
+def test_tokens_that_a_grammar_dictates_are_marked_in_the_logprobs(reciter):
+    fields = {"structured_outputs": {"regex": r"Gr[a-zü]ß di[a-z]h\."}, "enable_thinking": False}
+    [choice] = post(reciter, CHAT, "hi", logprobs=True, **fields).json()["choices"]
+    entries = choice["logprobs"]["content"]
+    assert choice["forced_positions"] == [at for at, one in enumerate(entries) if one.get("forced")]
+    assert [one["bytes"] for one in entries if "forced" not in one] == [["ü".encode()[0]], [ord("c")]]
+    fields["include"] = ["message.output_text.logprobs"]
+    [part] = post(reciter, RESPONSES, "hi", **fields).json()["output"][-1]["content"]
+    assert [one.get("forced") for one in part["logprobs"]] == [one.get("forced") for one in entries[:-1]]
 
 
 @pytest.mark.parametrize("path", PATHS)

@@ -50,7 +50,11 @@ def varied_jobs():
             sampling=options[index % 4],
             stop={"token_ids": [10], "min_tokens": 45} if index % 5 == 2 else {},
             thinking=ThinkingParams(budget=2 * index) if index % 3 else None,
-            logprobs=LogprobParams(top=2, prompt_from=20 if index % 6 == 0 else None),
+            logprobs=LogprobParams(
+                top=2,
+                prompt_from=20 if index % 6 == 0 else None,
+                mode="processed_logprobs" if index in (1, 7, 10) else None,
+            ),
         )
         for index in range(12)
     ]
@@ -99,7 +103,8 @@ def test_forced_tokens_follow_the_rule(folder, alone):
         for token, logprobs in zip(result.tokens, result.logprobs, strict=True):
             if due := scan.forced(rule, params):
                 assert token == due.token
-                assert logprobs.token.logprob < -0.1  # the model's own, not that of the raised logit
+                if job.logprobs.mode is None:
+                    assert logprobs.token.logprob < -0.1  # the model's own, not that of the raised logit
                 forced += 1
             scan.advance(rule, token)
     assert forced > 20

@@ -60,6 +60,7 @@ def test_a_default_variable_that_would_fail_every_chat_stops_the_start(small):
         {"default_chat_template_kwargs": {"a": 1}},
         {"generation_config": "vllm"},
         {"override_generation_config": {"top_k": 1}},
+        {"logprobs_mode": "processed_logprobs"},
     ],
 )
 def test_only_tokenizers_must_agree_on_them(flags, tmp_path):

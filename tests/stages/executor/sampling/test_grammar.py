@@ -176,7 +176,7 @@ def test_beside_a_format_a_call_begins_only_if_it_was_the_likeliest(caller, writ
     logits, zero, mask = torch.zeros(1, caller.served.card.vocab_size), np.zeros(1, int), GrammarMask(1)
     logits[0, caller.ids("".join(ranking))] = torch.arange(len(ranking), 0.0, -1)
     mask.admit([state])
-    assert not mask.apply(logits, StepRows(1, [Chunk(0, 0, 1, 1, 0)], [state], *[zero] * 5, 1))
+    assert not mask.apply(logits, StepRows(1, [Chunk(0, 0, 1, 1, 0)], [state], *[zero] * 5, 1)).failures
     assert [logits.argmax()] == caller.ids(chosen)
 
 
