@@ -95,9 +95,18 @@ def stage(
             )
     settings = inherited_settings() or read_settings(context, flags)
     _start_logging(name, settings)
-    from tokenbus.cli.stage import run_stage
-    from tokenbus.infra.process.lifecycle import report
+    from tokenbus.cli.stage import run_stage, standby_obstacle
+    from tokenbus.infra.process.lifecycle import REPORT_FD, report
 
+    if (
+        name == "executor"
+        and settings.standby
+        and not (REPORT_FD in os.environ or standby_obstacle(settings))
+    ):
+        from tokenbus.cli.serve import run_executor_with_standby
+
+        run_executor_with_standby(settings)
+        return
     try:
         run_stage(name, settings)
     except StartupError as error:

@@ -19,6 +19,7 @@ from collections.abc import Callable
 from contextlib import aclosing, closing, nullcontext, suppress
 from functools import partial
 from pathlib import Path
+from subprocess import TimeoutExpired
 
 import msgspec
 from rich.console import Console
@@ -26,7 +27,7 @@ from rich.console import Console
 from tokenbus.cli.fit_context import fit_context
 from tokenbus.cli.flag_values import STAGES
 from tokenbus.cli.requirements import require_torch
-from tokenbus.cli.stage import CHECKPOINT, REPLICA
+from tokenbus.cli.stage import CHECKPOINT, REPLICA, follow_data_folder, standby_obstacle
 from tokenbus.infra.bus import Bus
 from tokenbus.infra.bus.catalog import attach
 from tokenbus.infra.bus.exits import announce_exits
@@ -83,9 +84,7 @@ class Progress:
 
 def run_server(settings: Settings) -> None:
     require_torch()
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
-            signal.signal(number, signal.default_int_handler)
+    _interrupt_on_signals()
     began = time.monotonic()
     console = Console(highlight=False, markup=False, soft_wrap=True)
     if settings.node_rank:
@@ -136,6 +135,38 @@ def run_server(settings: Settings) -> None:
             supervisor.stop(gateways, settings.drain_timeout + STOP_TIMEOUT)
             supervisor.stop(workers, STOP_TIMEOUT)
             supervisor.stop(embedded, STOP_TIMEOUT)
+
+
+def run_executor_with_standby(settings: Settings) -> None:
+    """`tokenbus stage executor`, which has to supervise the executor if that is to have a standby."""
+    require_torch()
+    _interrupt_on_signals()
+    settings = follow_data_folder(msgspec.structs.replace(settings, replicas={}, data_parallel_size=1))
+    with suppress(KeyboardInterrupt), Supervisor() as supervisor:
+        executor = _replica("executor", 0, 1, settings, fetch(settings, weights=False), None)
+        del executor.env[REPLICA]
+        supervisor.on_exits = partial(_announce, settings)
+        supervisor.start(executor)
+        try:
+            with closing(Progress(Console(highlight=False, markup=False, soft_wrap=True))) as progress:
+                _wait_until_ready(supervisor, progress, lambda: True)
+        except StartupError as error:
+            assert executor.process is not None
+            with suppress(TimeoutExpired):
+                error.exit_code = max(executor.process.wait(STOP_TIMEOUT), 1)
+            raise
+        try:
+            print("The executor is ready.", flush=True)
+            while True:
+                supervisor.tend()
+        except KeyboardInterrupt:
+            supervisor.stop([executor], STOP_TIMEOUT)
+
+
+def _interrupt_on_signals() -> None:
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+            signal.signal(number, signal.default_int_handler)
 
 
 def _run_node(settings: Settings, console: Console) -> None:
@@ -237,6 +268,8 @@ def _replica(
     child = Child(stage if count == 1 else f"{stage} {index}", command, env)
     if stage == "gateway" and listener:
         env[LISTENER_FD], child.keep_fds = str(listener.fileno()), (listener.fileno(),)
+    if stage == "executor" and settings.standby and not standby_obstacle(settings):
+        child.standby = Child(f"standby of the {child.name}", command, env)
     return child
 
 

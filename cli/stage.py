@@ -1,6 +1,7 @@
 """`tokenbus stage NAME`: builds one stage and runs it. A process imports only its own stage."""
 
 import gc
+import logging
 import os
 import signal
 import sys
@@ -10,7 +11,7 @@ from collections.abc import Callable
 from contextlib import aclosing
 from functools import partial
 from pathlib import Path
-from typing import cast
+from typing import TYPE_CHECKING, cast
 
 import msgspec
 import uvloop
@@ -20,10 +21,12 @@ from tokenbus.cli.requirements import require_torch
 from tokenbus.infra.bus import Bus
 from tokenbus.infra.bus.identity import LORA, Identity, join
 from tokenbus.infra.bus.partitions import describe_partitions
+from tokenbus.infra.errors import StartupError
 from tokenbus.infra.process.broker import data_folder, running_broker_url, wait_for_another_broker
 from tokenbus.infra.process.inspector_key import inspector_link, with_inspector_key
 from tokenbus.infra.process.lifecycle import SIGNALS, drain_on_signal, listeners, report
 from tokenbus.infra.process.listener import gateway_listener
+from tokenbus.infra.process.standby import NO_STANDBY, Channel, stand_by
 from tokenbus.infra.runtime.output_stage import OutputStageRunner
 from tokenbus.infra.runtime.reaper import Reaper
 from tokenbus.infra.runtime.tokenizer_worker import TokenizerWorker
@@ -33,29 +36,36 @@ from tokenbus.schemas.model import ModelCard
 from tokenbus.schemas.status import Stage
 from tokenbus.stages.model.checkpoint import fetch, fetch_weights
 
+if TYPE_CHECKING:
+    from tokenbus.stages.executor.io.engine_thread import AnyEngine
+    from tokenbus.stages.executor.sharing.sharing import Importer
+
+logger = logging.getLogger(__name__)
+
 CHECKPOINT = "TOKENBUS_INTERNAL_CHECKPOINT"
 """The folder that the supervisor fetched, so that its stages agree and restart without the hub."""
 REPLICA = "TOKENBUS_INTERNAL_REPLICA"
 """Which of its stage's replicas a process is, as INDEX/COUNT."""
 EXECUTOR_GC_THRESHOLD = 10_000
 """New objects between collections. A full batch's step makes about a thousand, and frees them all."""
+_MODEL_FILES, _WEIGHT_FILES = "the model's files", "the checkpoint's files"
 
 
 def run_stage(stage: Stage, settings: Settings) -> None:
     if stage == "executor":
         require_torch()
+        # OpenMP's threads spin for milliseconds by default, on cores that the other stages need.
+        os.environ.setdefault("GOMP_SPINCOUNT", "10000")
     if not sys.warnoptions:  # An operator can do nothing about what a library will change.
         warnings.simplefilter("ignore", FutureWarning)
     follows = stage == "executor" and is_follower(settings)
-    if settings.nats_url is None and not follows:
-        settings = msgspec.structs.replace(settings, nats_url=running_broker_url(settings))
-        threading.Thread(target=_exit_when_orphaned, args=(settings,), name="orphan", daemon=True).start()
+    if not follows:
+        settings = follow_data_folder(settings)
     for number in SIGNALS:  # until it has work to finish
         signal.signal(number, lambda *_: os._exit(0))
-    if settings.probe_port is not None:
-        from tokenbus.infra.process.probe import Probe
-
-        listeners.append(Probe(settings, settings.probe_port).on_report)
+    if (channel := Channel.inherited()) and (memory := channel.receive_memory()):
+        _run_standby(settings, channel, memory)
+    _start_probe(settings)
     if stage == "gateway":
         from tokenbus.gateway.main import run
 
@@ -70,9 +80,31 @@ def run_stage(stage: Stage, settings: Settings) -> None:
     elif follows:
         _run_follower(settings)
     elif stage == "executor":
-        _run_executor(settings)
+        _run_executor(settings, channel)
     else:
         uvloop.run(_run_text_stage(stage, settings))
+
+
+def standby_obstacle(settings: Settings) -> str | None:
+    """Why an executor can have no standby, as far as that is known before it loads."""
+    if settings.tensor_parallel_size > 1:
+        return "its ranks start together"
+    return None if sys.platform == "linux" else "only Linux can share its memory"
+
+
+def follow_data_folder(settings: Settings) -> Settings:
+    """Without --nats-url, a worker takes the broker of the server in its data folder, and ends with that."""
+    if settings.nats_url is None:
+        settings = msgspec.structs.replace(settings, nats_url=running_broker_url(settings))
+        threading.Thread(target=_exit_when_orphaned, args=(settings,), name="orphan", daemon=True).start()
+    return settings
+
+
+def _start_probe(settings: Settings) -> None:
+    if settings.probe_port is not None:
+        from tokenbus.infra.process.probe import Probe
+
+        listeners.append(Probe(settings, settings.probe_port).on_report)
 
 
 def _exit_when_orphaned(settings: Settings) -> None:
@@ -85,7 +117,8 @@ def _exit_when_orphaned(settings: Settings) -> None:
         os._exit(1)
 
 
-def _run_executor(settings: Settings) -> None:
+def _run_executor(settings: Settings, channel: Channel | None) -> None:
+    """With a `channel`, it shares its memory with the standbys that its supervisor will start."""
     from tokenbus.stages.executor.io.engine_thread import ExecutorService
     from tokenbus.stages.model.config import load_card
     from tokenbus.stages.model.fingerprint import describe_lora, describe_model, describe_weights
@@ -94,18 +127,63 @@ def _run_executor(settings: Settings) -> None:
     folder = _checkpoint(settings)
     vocab = Vocab.load(folder)
     card = load_card(settings, folder, vocab)
-    identity = describe_model(folder, vocab, card)
-    uvloop.run(_join(settings, identity | describe_partitions(settings)))
+    model = describe_model(folder, vocab, card)
+    uvloop.run(_join(settings, model | describe_partitions(settings)))
     settings, node = _prepare_device(settings, card, folder)
-    from tokenbus.stages.executor.loader import build_engine
+    from tokenbus.stages.executor.loader import prepare_any_engine
+    from tokenbus.stages.executor.sharing.sharing import UNSHARED, Exporter
+    from tokenbus.stages.executor.worker.device import choose_device
 
-    identity |= describe_weights(settings, folder) | {LORA: describe_lora(settings)}
+    weights = describe_weights(settings, folder)
+    identity = model | weights | {LORA: describe_lora(settings)}
     uvloop.run(_join(settings, identity))
     if node:
         node.meet(identity, settings.device, {CHECKPOINT: str(folder)}, _progress)
-    service = ExecutorService(settings, card)
-    engine = build_engine(settings, card, folder, vocab, service, _progress, node.ranks if node else None)
+    service, ranks = ExecutorService(settings, card), node.ranks if node else None
+    exporter = Exporter(choose_device(settings.device)) if channel else None
+    engine = prepare_any_engine(settings, card, folder, vocab, _progress, ranks, exporter or UNSHARED)(
+        service
+    )
+    if channel and exporter:
+        exporter.confirm(_MODEL_FILES, model)
+        exporter.confirm(_WEIGHT_FILES, weights)
+        exporter.send(channel.send_memory)
+    if settings.standby and (problem := exporter.problem if exporter else standby_obstacle(settings)):
+        logger.warning(NO_STANDBY, "executor", problem)
     service.run(engine, partial(_ready, "executor"))
+
+
+def _run_standby(settings: Settings, channel: Channel, memory: list[int]) -> None:
+    """It stays off the bus until it is promoted, so nobody takes it for a worker."""
+
+    def prepare() -> "tuple[Settings, ModelCard, Importer, Callable[[ExecutorService], AnyEngine]]":
+        from tokenbus.stages.model.config import load_card
+        from tokenbus.stages.model.fingerprint import describe_model, describe_weights
+        from tokenbus.stages.model.vocab import Vocab
+
+        folder = _checkpoint(settings)
+        vocab = Vocab.load(folder)
+        card = load_card(settings, folder, vocab)
+        own = _take_device(settings, None)
+        from tokenbus.stages.executor.loader import prepare_any_engine
+        from tokenbus.stages.executor.sharing.sharing import Importer
+        from tokenbus.stages.executor.worker.device import choose_device
+
+        importer = Importer(memory, choose_device(own.device))
+        importer.confirm(_MODEL_FILES, describe_model(folder, vocab, card))
+        if importer.reads_checkpoint:
+            importer.confirm(_WEIGHT_FILES, describe_weights(own, folder))
+        return own, card, importer, prepare_any_engine(own, card, folder, vocab, _progress, None, importer)
+
+    try:
+        own, card, importer, new_engine = stand_by(channel, prepare, partial(_start_probe, settings))
+    except (OSError, RuntimeError) as error:  # such as a GPU that takes only one process
+        raise StartupError(" ".join(str(error).split())[:300]) from error
+    from tokenbus.stages.executor.io.engine_thread import ExecutorService
+
+    importer.take_over()
+    service = ExecutorService(own, card)
+    service.run(new_engine(service), partial(_ready, "executor"))
 
 
 def _run_follower(settings: Settings) -> None:
@@ -133,22 +211,25 @@ def _run_follower(settings: Settings) -> None:
 
 def _prepare_device(settings: Settings, card: ModelCard, folder: Path) -> tuple[Settings, Node | None]:
     """Check the model and fetch its weights. The settings that are returned name this process's device."""
-    # OpenMP's threads spin for milliseconds by default, on cores that the other stages need.
-    os.environ.setdefault("GOMP_SPINCOUNT", "10000")
     _progress("importing PyTorch")
     from tokenbus.stages.executor.loader import check_model
-    from tokenbus.stages.executor.worker.device import take_share
 
     node = Node(settings) if settings.tensor_parallel_size > 1 else None
-    index, count = map(int, os.environ.get(REPLICA, "0/1").split("/"))
-    if node:
-        index, count = index * settings.ranks_per_node + node.local_rank, count * settings.ranks_per_node
-    settings = msgspec.structs.replace(settings, device=take_share(settings.device, index, count))
+    settings = _take_device(settings, node)
     if not (node and node.local_rank):  # The node's first rank has done this.
         check_model(settings, card, folder, node.ranks if node else None)  # before the download
         fetch_weights(settings, folder, _progress)
     _progress("checking the weights")
     return settings, node
+
+
+def _take_device(settings: Settings, node: Node | None) -> Settings:
+    from tokenbus.stages.executor.worker.device import take_share
+
+    index, count = map(int, os.environ.get(REPLICA, "0/1").split("/"))
+    if node:
+        index, count = index * settings.ranks_per_node + node.local_rank, count * settings.ranks_per_node
+    return msgspec.structs.replace(settings, device=take_share(settings.device, index, count))
 
 
 async def _run_text_stage(stage: Stage, settings: Settings) -> None:

@@ -17,25 +17,38 @@ import psutil
 STAGES = ("executor", "output-processor", "detokenizer")
 BODY = {"prompt": "One, two, three,", "max_tokens": 20, "temperature": 0, "stream": True}
 CHUNKS_BEFORE = 6
+STANDBY_SECONDS = 5.0
 
 
-def workers(port: int | None, stage: str) -> list[psutil.Process]:
+def workers(port: int | None, title: str) -> list[psutil.Process]:
     """Only those whose parent listens on the port, so that no other server is harmed."""
     found = []
     for process in psutil.process_iter():
         with suppress(psutil.Error):
-            if f"tokenbus stage {stage}" in " ".join(process.cmdline()) and (parent := process.parent()):
+            if f"tokenbus {title}" in " ".join(process.cmdline()) and (parent := process.parent()):
                 sockets = parent.net_connections()
                 if any(one.status == psutil.CONN_LISTEN and one.laddr.port == port for one in sockets):
                     found.append(process)
     return found
 
 
+def wait_for_standby(port: int | None) -> None:
+    """A server starts one a second after it is ready, and after each kill, unless it is to have none."""
+    deadline = time.monotonic() + STANDBY_SECONDS
+    while not workers(port, "standby (warm)") and time.monotonic() < deadline:
+        if workers(port, "standby (cold)"):
+            deadline = time.monotonic() + STANDBY_SECONDS
+        time.sleep(0.2)
+
+
 def main(server: str, stage: str) -> None:
     address = urlsplit(server)
-    victims = workers(address.port, stage) if address.hostname in ("127.0.0.1", "localhost") else []
+    is_local = address.hostname in ("127.0.0.1", "localhost")
+    victims = workers(address.port, f"stage {stage}") if is_local else []
     if not victims:
         sys.exit(f"No `tokenbus serve` of yours runs on this machine at {server}.")
+    if stage == "executor":
+        wait_for_standby(address.port)
     request = Request(f"{server}/v1/completions", json.dumps(BODY).encode())
     with urlopen(request) as response:
         print(BODY["prompt"], end="")

@@ -232,6 +232,9 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         dict[str, int],
         "STAGE=N runs N processes of a stage or pool, such as executor=2 or prefill=1. It may be repeated.",
     ] = {}
+    standby: Annotated[
+        bool, "Keep a second process on each executor's memory, which goes on at once if that dies."
+    ] = True
     probe_port: Annotated[
         Annotated[int, Meta(ge=1, le=65535)] | None,
         "Answer /live and /ready for this process. Those of `serve` count up from it.",

@@ -25,17 +25,30 @@ TIMEOUT = 1.0
 
 async def announce_exits(settings: Settings, exits: Sequence[Exit]) -> None:
     link = Link(Streams(settings.served_name))
-    with suppress(StartupError, *TRANSIENT):
+    with suppress(StartupError, ValueError, *TRANSIENT):  # A lease's subject may be torn.
         async with asyncio.timeout(TIMEOUT):
             await link.connect(settings, "supervisor")
             for one in exits:
                 for worker, model in one.workers:
                     await link.tell(Streams(model).exits, encode(WorkerExit(worker=worker)))
-                for lease, renewed in one.leases.items():
-                    if time.monotonic() - renewed < LEASE:  # or another worker may have the job by now
-                        await link.tell(lease, b"-NAK")
+                # After that time, another worker may have the job.
+                await _give_back(
+                    link, [lease for lease, at in one.leases.items() if time.monotonic() - at < LEASE]
+                )
             await link.nc.flush()
             await link.close()
+
+
+async def _give_back(link: Link, leases: list[str]) -> None:
+    """nats-server 2.9.10 drops a redelivery that finds only a dead worker's pull, and repeats another job.
+
+    Asking for a consumer's state makes it forget such pulls.
+    """
+    deliveries = [Msg(link.nc, reply=lease).metadata for lease in leases]
+    for stream, consumer in {(one.stream, one.consumer) for one in deliveries}:
+        await link.js.consumer_info(stream, consumer)
+    for lease in leases:
+        await link.tell(lease, b"-NAK")
 
 
 async def listen_for_exits(link: Link, hear: Callable[[str], None]) -> None:

@@ -18,7 +18,9 @@ from typing import Literal, NamedTuple
 SIGNALS = (signal.SIGTERM, signal.SIGINT)
 REPORT_FD = "TOKENBUS_INTERNAL_REPORT_FD"
 
-Kind = Literal["progress", "joined", "ready", "alive", "draining", "failed", "connected", "disconnected"]
+Kind = Literal[
+    "progress", "joined", "standby", "ready", "alive", "draining", "failed", "connected", "disconnected"
+]
 
 listeners: list[Callable[[Kind], None]] = []
 """Callbacks in this process, such as its probe's, that hear each report too."""

@@ -3,6 +3,8 @@
 The children share a process group with a guard, a shell that kills the group when its pipe from the
 supervisor closes. On Linux the kernel kills them too, in case the guard is gone. Being in another
 group, they do not see the terminal's Ctrl-C, and the supervisor ends them in order.
+
+A child may have a standby, which takes its place instead of a restart. See `standby`.
 """
 
 import ctypes
@@ -18,6 +20,7 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from functools import partial
+from math import inf
 from pathlib import Path
 from typing import NamedTuple, Self
 
@@ -25,6 +28,7 @@ import psutil
 
 from tokenbus.infra.process.journal import JOURNAL_FD, new_journal, read_leases
 from tokenbus.infra.process.lifecycle import REPORT_FD, Exit, Kind
+from tokenbus.infra.process.standby import CHANNEL_FD, NO_STANDBY, Channel
 
 logger = logging.getLogger(__name__)
 
@@ -34,9 +38,15 @@ FIRST_BACKOFF = 0.1
 MAX_BACKOFF = 5.0
 HUNG_AFTER = 60.0
 """Seconds without a sign of life after which a child is replaced. A shorter freeze is left alone."""
+HUNG_BESIDE_STANDBY = 10.0
+"""The same, while a standby is ready to go on."""
+STANDBY_DELAY, MAX_STANDBY_DELAY = 1.0, 300.0
+"""Seconds before a standby is started. First answers and interrupted streams have the CPU meanwhile."""
 FROZEN_AFTER = 2.0
 """Seconds after which a silent broker is replaced, if it uses no CPU time either. It has no replica."""
 POLL = 0.05
+_FROM_OUTSIDE = (0, -signal.SIGKILL, -signal.SIGTERM, -signal.SIGINT)
+"""The exit codes of a process that someone has ended, and that has not failed."""
 
 
 @dataclass(eq=False)
@@ -53,12 +63,21 @@ class Child:
     """Given whether the child is running, says why it must not, if so."""
     held: bool = False
     """Whether it is kept from running, by its `obstacle`."""
+    standby: "Child | None" = None
+    """The same command, which is run beside this child once that has shared its memory."""
+    memory: list[int] = field(default_factory=list)
+    """The files that stand for that memory."""
     process: subprocess.Popen[bytes] | None = None
+    channel: Channel | None = None
     journal: int | None = None
     """The file in which its process notes its leases."""
     workers: list[tuple[str, str]] = field(default_factory=list)
     """As in `Exit`."""
     ready: bool = False
+    warm: bool = False
+    """Whether its process has been a standby that was ready to go on."""
+    failure: str = ""
+    """Why a standby cannot start."""
     silent_for: float = 0.0
     still_for: float = 0.0
     """Seconds in which it has neither answered nor added to `cpu_time`. Kept only if it has `answers`."""
@@ -76,13 +95,18 @@ class Child:
         code = self.exit_code or 0
         return f"was killed by signal {-code}" if code < 0 else f"exited with code {code}"
 
+    def release(self) -> None:
+        """Close the files of its ended process."""
+        if self.journal is not None:
+            os.close(self.journal)
+        if self.channel is not None:
+            self.channel.end.close()
+        self.journal, self.channel, self.workers, self.warm = None, None, [], False
+
     def take_exit(self) -> list[Exit]:
         """What its ended process held, if that was anything and has not been taken yet."""
-        if self.journal is None:
-            return []
-        held = Exit(self.workers, read_leases(self.journal))
-        os.close(self.journal)
-        self.journal, self.workers = None, []
+        held = Exit(self.workers, {} if self.journal is None else read_leases(self.journal))
+        self.release()
         return [held] if any(held) else []
 
 
@@ -126,7 +150,7 @@ class Supervisor:
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(self._guard.pid, signal.SIGKILL)
         self._guard.communicate()
-        for child in self.children:
+        for child in (*self.children, *self._standbys()):
             if child.process is not None:
                 child.process.wait()
 
@@ -140,11 +164,12 @@ class Supervisor:
         if select.select([self._reports], [], [], POLL)[0]:
             self._partial += os.read(self._reports, 2**16)
         *lines, self._partial = self._partial.split(b"\n")
-        by_pid = {child.process.pid: child for child in self.children if child.process is not None}
+        by_pid = {one.process.pid: one for one in (*self.children, *self._standbys()) if one.process}
         reports = [Report(by_pid[pid], *rest) for pid, *rest in map(json.loads, lines) if pid in by_pid]
         for child, kind, text in reports:
             child.silent_for = 0.0
             child.ready |= kind == "ready"
+            child.warm |= kind == "standby"
             if kind == "joined":
                 worker, _, model = text.partition(" ")
                 child.workers.append((worker, model))
@@ -153,10 +178,14 @@ class Supervisor:
     def tend(self) -> None:
         """Restart what has died or hung. Call it in a loop: it takes a moment."""
         for child, kind, text in self.reports():
-            if kind == "failed":
+            if kind == "failed" and child not in self.children:
+                child.failure = text
+            elif kind == "failed":
                 logger.error("the %s cannot start: %s", child.name, text)
             elif kind == "ready":
                 logger.info("the %s is ready again", child.name)
+            elif kind == "standby":
+                logger.info("the %s is ready", child.name)
         now = time.monotonic()
         # A pause of the supervisor, or of the whole machine, is not held against the children.
         elapsed, self._tended = min(now - self._tended, 1.0), now
@@ -166,6 +195,7 @@ class Supervisor:
                 continue
             if child.exit_code is None:
                 self._kill_if_hung(child, elapsed)
+                self._tend_standby(child, now)
             else:
                 exits += child.take_exit()
                 self._restart(child, now)
@@ -176,6 +206,7 @@ class Supervisor:
         """Ask children to end, and tend the others until they have. Those that do not are killed on exit."""
         for child in children:
             child.retired = True
+            self._do_without_standby(child)
             if child.process is not None:
                 child.process.terminate()
                 child.process.send_signal(signal.SIGCONT)
@@ -207,8 +238,9 @@ class Supervisor:
             if (quiet or not child.ready) and child.answers():
                 child.ready, child.silent_for, child.still_for = True, 0.0, 0.0
         frozen = child.still_for > FROZEN_AFTER
+        limit = min(self._hung_after, HUNG_BESIDE_STANDBY if child.standby and child.standby.warm else inf)
         # Loading has no time limit: a download may take hours.
-        if child.ready and (frozen or child.silent_for > self._hung_after):
+        if (child.ready or child.warm) and (frozen or child.silent_for > limit):
             seconds = child.still_for if frozen else child.silent_for
             logger.error("the %s has been frozen or stuck for %.0f s", child.name, seconds)
             child.process.kill()
@@ -217,6 +249,11 @@ class Supervisor:
     def _restart(self, child: Child, now: float) -> None:
         """Restart a child at once, or with a growing delay if it died while starting."""
         if child.restart_at is None:
+            if not child.ready and child.exit_code not in _FROM_OUTSIDE:  # The memory may be to blame.
+                self._do_without_standby(child)
+            if child.standby and child.standby.process:
+                self._promote(child, child.standby)
+                return
             wait = 0.0 if child.ready else child.backoff
             child.backoff = min(max(2 * wait, FIRST_BACKOFF), MAX_BACKOFF)
             child.restart_at = now + wait
@@ -224,16 +261,67 @@ class Supervisor:
         if now >= child.restart_at:
             child.restart_at, child.ready = None, False
             try:
-                self._spawn(child)
+                self._spawn(child, child.memory)
             except OSError as error:
                 logger.error("cannot restart the %s: %s", child.name, error)
 
-    def _spawn(self, child: Child) -> None:
+    def _standbys(self) -> list[Child]:
+        return [child.standby for child in self.children if child.standby]
+
+    def _tend_standby(self, child: Child, now: float) -> None:
+        if (standby := child.standby) is None or child.channel is None or not child.ready:
+            return
+        if not child.memory:
+            child.memory = child.channel.receive_memory() if child.channel.has_message() else []
+            standby.restart_at, standby.backoff = None, STANDBY_DELAY
+        elif standby.process is None:
+            standby.restart_at = standby.restart_at or now + standby.backoff
+            if now >= standby.restart_at:
+                standby.restart_at, standby.failure = None, ""
+                with suppress(OSError):  # It is tried again.
+                    self._spawn(standby, child.memory, is_standby=True)
+        elif standby.exit_code in _FROM_OUTSIDE:
+            standby.backoff = STANDBY_DELAY if standby.warm else min(2 * standby.backoff, MAX_STANDBY_DELAY)
+            logger.warning("the %s %s; restarting it", standby.name, standby.exit_reason)
+            standby.release()
+            standby.process = None
+        elif standby.exit_code is not None:
+            logger.warning(NO_STANDBY, child.name, standby.failure or f"the last {standby.exit_reason}")
+            self._do_without_standby(child)
+
+    def _promote(self, child: Child, standby: Child) -> None:
+        """The standby's process becomes the child's, whether or not it is ready."""
+        assert standby.process is not None and standby.channel is not None
+        standby.channel.promote()
+        standby.process.send_signal(signal.SIGCONT)
+        logger.warning("the %s %s; its standby takes over", child.name, child.exit_reason)
+        child.process, child.channel, child.journal = standby.process, standby.channel, standby.journal
+        child.ready, child.warm, child.silent_for = False, standby.warm, 0.0
+        standby.process, standby.channel, standby.journal, standby.warm = None, None, None, False
+        standby.backoff = STANDBY_DELAY
+
+    def _do_without_standby(self, child: Child) -> None:
+        """Let go of the memory, so that it is free when the child ends and its successor loads the model."""
+        if (standby := child.standby) and standby.process:
+            standby.process.kill()
+            standby.process.wait()
+            standby.release()
+            standby.process = None
+        while child.memory:
+            os.close(child.memory.pop())
+
+    def _spawn(self, child: Child, memory: Sequence[int] = (), *, is_standby: bool = False) -> None:
         with ExitStack() as files:
             log = files.enter_context(child.log.open("ab")) if child.log else None
             fds = {REPORT_FD: self._report_fd}
             if self.on_exits and sys.platform == "linux":
                 fds[JOURNAL_FD] = child.journal = new_journal()
+            if child.standby or is_standby:
+                child.channel, theirs = Channel.pair()
+                fds[CHANNEL_FD] = files.enter_context(theirs.end).fileno()
+                child.channel.send_memory(memory)
+                if not is_standby:
+                    child.channel.promote()
             child.process = subprocess.Popen(
                 child.command,
                 env=child.env | {variable: str(fd) for variable, fd in fds.items()},

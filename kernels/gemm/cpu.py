@@ -7,6 +7,8 @@ comes first, then oneDNN's or FBGEMM's.
 
 import enum
 import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import NamedTuple, cast
 
 import numpy as np
@@ -41,8 +43,11 @@ class _Arena:
 
     def __init__(self) -> None:
         self._free, self._lock = np.empty(0, np.int32), threading.Lock()
+        self.source: Callable[[int], torch.Tensor] | None = None
 
     def copy(self, words: torch.Tensor) -> torch.Tensor:
+        if self.source:
+            return self.source(words.nbytes).view(words.dtype).view(words.shape).copy_(words)
         count = words.numel()
         with self._lock:
             if len(self._free) < count:
@@ -53,6 +58,16 @@ class _Arena:
 
 
 _ARENA = _Arena()
+
+
+@contextmanager
+def packing_into(source: Callable[[int], torch.Tensor] | None) -> Iterator[None]:
+    """Meanwhile, `Panels` take their bytes from `source`, on any thread."""
+    _ARENA.source = source
+    try:
+        yield
+    finally:
+        _ARENA.source = None
 
 
 class Panels(NamedTuple):

@@ -31,13 +31,20 @@ from tokenbus.stages.executor.models.model import HfDefinition, Model
 from tokenbus.stages.executor.models.registry import choose_definition
 from tokenbus.stages.executor.parallel.ranks import Ranks
 from tokenbus.stages.executor.parallel.workers import LeadingWorker
-from tokenbus.stages.executor.pooling.loader import check_pooling_model, load_pooling_engine
+from tokenbus.stages.executor.pooling.loader import check_pooling_model, prepare_pooling_engine
 from tokenbus.stages.executor.sampling.grammar import Grammars
 from tokenbus.stages.executor.sampling.sampler import Sampler
 from tokenbus.stages.executor.scheduler.drafts import DraftPolicy
 from tokenbus.stages.executor.scheduler.plan import Limits
 from tokenbus.stages.executor.scheduler.scheduler import Scheduler
-from tokenbus.stages.executor.speculation.loader import Drafting, check_drafts, load_drafting, with_drafts
+from tokenbus.stages.executor.sharing.sharing import UNSHARED, Sharing
+from tokenbus.stages.executor.speculation.loader import (
+    MTP_HEAD,
+    Drafting,
+    check_drafts,
+    load_drafting,
+    with_drafts,
+)
 from tokenbus.stages.executor.vision.encoder import load_encoder
 from tokenbus.stages.executor.vision.tiles import TileBudget
 from tokenbus.stages.executor.weights import open_weights
@@ -54,6 +61,7 @@ from tokenbus.stages.model.vocab import Vocab
 logger = logging.getLogger(__name__)
 
 BLOCK_SIZES = (16, 32, 64, 128)
+NO_ROOM = "memory has no room for one"
 
 Progress = Callable[[str], None]
 
@@ -89,23 +97,29 @@ def longest_context(settings: Settings, card: ModelCard, folder: Path, ranks: Ra
     return longest_fit(settings, plan, replan, check_drafts(settings, card, folder, plan.model))
 
 
-def build_engine(
+def prepare_any_engine(
     settings: Settings,
     card: ModelCard,
     folder: Path,
     vocab: Vocab,
-    service: ExecutorService,
     progress: Progress,
-    ranks: Ranks | None = None,
-) -> AnyEngine:
-    """The engine that generates, or the one that pools."""
-    if (pooler := read_pooling_config(settings, folder)) is None:
-        engine = load_engine(settings, card, folder, vocab, name=service.name, progress=progress, ranks=ranks)
+    ranks: Ranks | None,
+    sharing: Sharing,
+) -> Callable[[ExecutorService], AnyEngine]:
+    """Load the engine that generates, or the one that pools. A standby does this before it joins the bus."""
+    if (pooler := read_pooling_config(settings, folder)) is not None:
+        new_pooling_engine = prepare_pooling_engine(settings, pooler, folder, progress, sharing)
+        if not memory.has_room_for_process(choose_device(settings.device)):
+            sharing.give_up(NO_ROOM)
+        return lambda service: new_pooling_engine(service.name, service.send_ahead)
+    new_engine = prepare_engine(settings, card, folder, vocab, progress, ranks, sharing)
+
+    def attach(service: ExecutorService) -> Engine:
+        engine = new_engine(service.name)
         service.open_adapters(engine.worker.adapters)
         return engine
-    return load_pooling_engine(
-        settings, pooler, folder, name=service.name, progress=progress, send_ahead=service.send_ahead
-    )
+
+    return attach
 
 
 def load_engine(
@@ -117,11 +131,27 @@ def load_engine(
     name: str,
     progress: Progress,
     ranks: Ranks | None = None,
+    sharing: Sharing = UNSHARED,
 ) -> Engine:
     """With `ranks`, all must call it. Rank 0 runs its engine, and the others `follow` with their workers."""
+    return prepare_engine(settings, card, folder, vocab, progress, ranks, sharing)(name)
+
+
+def prepare_engine(
+    settings: Settings,
+    card: ModelCard,
+    folder: Path,
+    vocab: Vocab,
+    progress: Progress,
+    ranks: Ranks | None,
+    sharing: Sharing,
+) -> Callable[[str], Engine]:
+    """All of `load_engine` that takes time. The result takes the executor's name."""
     grammars = Grammars(vocab, card)  # early, as it prepares in the background
     try:
-        worker, blocks, policy = _load_worker(settings, card, folder, vocab, grammars, progress, ranks)
+        worker, blocks, policy = _load_worker(
+            settings, card, folder, vocab, grammars, progress, ranks, sharing
+        )
         runner = worker.runner
         limits, device, pool_name = runner.limits, runner.model.device, settings.disaggregation_mode
         if ranks:
@@ -129,13 +159,14 @@ def load_engine(
             types = {"--dtype": runner.model.dtype, "--kv-cache-dtype": runner.cache_dtype}
             ranks.agree("worker", types | {"batch limits": limits, "drafts": drafter, "pool": pool_name})
             blocks = min(ranks.exchange("blocks", blocks))
-        worker.allocate_cache(blocks)
+        blocks, scratch = sharing.part("blocks", partial(_divide_cache, blocks, runner, settings, sharing))
+        sharing.allocate_cache(partial(worker.allocate_cache, blocks + scratch))
         if pool_name != "null":
             drafts = worker.speculation.drafter if worker.speculation else None
-            worker.staging = Staging(runner, drafts, blocks, ranks, settings, folder)
+            worker.staging = Staging(runner, drafts, blocks + scratch, ranks, settings, folder)
+            sharing.confirm("the format of their caches", worker.staging.cache_format)
 
-        def new_engine(*, prefix_caching: bool) -> Engine:
-            pool = BlockPool(blocks, memory.reserved_blocks(blocks, runner, settings))
+        def new_engine(name: str, pool: BlockPool, *, prefix_caching: bool) -> Engine:
             kv = _cache_manager(pool, runner, card, prefix_caching=prefix_caching)
             loras = LoraSlots(runner.loras.slots) if runner.loras else None
             tiles = TileBudget(runner.images.tiles_per_step) if runner.images else None
@@ -143,23 +174,40 @@ def load_engine(
 
         if device.type == "cuda":
             progress("compiling kernels and capturing graphs")
-            worker.warm_up()
-            if not (ranks and ranks.rank):  # The other ranks run these steps as they follow.
-                _exercise_options(new_engine(prefix_caching=False), card)
+            worker.warm_up()  # on padding alone, which writes to no block
+        # The other ranks run these steps as they follow.
+        if sharing.is_standby or (device.type == "cuda" and not (ranks and ranks.rank)):
+            unused = BlockPool(blocks + scratch)
+            unused.hold(range(blocks if scratch else 0))
+            tokens = _exercise_options(new_engine("", unused, prefix_caching=False), card)
+            sharing.confirm("the tokens that they give", tokens)
+        if device.type == "cuda":
             _compile_mask(runner.logits, card)
     except (torch.OutOfMemoryError, MemoryError) as error:
         raise StartupError(
             "Too little memory. Lower --max-num-seqs, --max-num-batched-tokens or --max-model-len."
         ) from error
-    tokens = blocks * limits.block_size // len(runner.groups)
-    engine = new_engine(prefix_caching=settings.enable_prefix_caching)
-    states = f", less {engine.state_tokens:,} for each sequence's state" if engine.state_tokens else ""
-    if worker.speculation:
-        method = settings.speculation.method if settings.speculation else "mtp"
-        progress(f"drafting up to {limits.drafts} tokens a step ({method})")
-    dtype = str(runner.cache_dtype).removeprefix("torch.")
-    progress(f"the KV cache holds {tokens:,} tokens{states} ({device}, {dtype})")
-    return engine
+
+    def finish(name: str) -> Engine:
+        pool = BlockPool(blocks, memory.reserved_blocks(blocks, runner, settings))
+        engine = new_engine(name, pool, prefix_caching=settings.enable_prefix_caching)
+        states = f", less {engine.state_tokens:,} for each sequence's state" if engine.state_tokens else ""
+        if worker.speculation:
+            method = settings.speculation.method if settings.speculation else "mtp"
+            progress(f"drafting up to {limits.drafts} tokens a step ({method})")
+        room, dtype = blocks * limits.block_size // len(runner.groups), str(runner.cache_dtype)
+        progress(f"the KV cache holds {room:,} tokens{states} ({device}, {dtype.removeprefix('torch.')})")
+        return engine
+
+    return finish
+
+
+def _divide_cache(blocks: int, runner: Runner, settings: Settings, sharing: Sharing) -> tuple[int, int]:
+    """How many blocks are for sequences, and how many more for a standby's trial."""
+    if sharing.is_shared and (left := memory.blocks_beside_standby(blocks, runner, settings)):
+        return left, memory.scratch_blocks(runner)
+    sharing.give_up(NO_ROOM)
+    return blocks, 0
 
 
 def _cache_manager(
@@ -188,24 +236,26 @@ def _load_worker(
     grammars: Grammars,
     progress: Progress,
     ranks: Ranks | None,
+    sharing: Sharing,
 ) -> tuple[Worker, int, DraftPolicy | None]:
     """Also returns how many blocks its cache can have."""
-    definition, model, limits, new_runner = _load_model(settings, card, folder, progress, ranks)
+    definition, model, limits, new_runner = _load_model(settings, card, folder, progress, ranks, sharing)
     new_worker = partial(LeadingWorker, ranks) if ranks and ranks.rank == 0 else Worker
 
     def assemble(drafting: Drafting | None) -> tuple[Worker, int, DraftPolicy | None]:
         drafter, policy = drafting or (None, None)
         runner = new_runner(with_drafts(limits, policy, card), footprint=drafter and drafter.footprint)
         worker = new_worker(runner, Sampler(runner, card.markers, vocab.pieces), grammars, drafter)
-        return worker, memory.cache_blocks(runner, settings), policy
+        return worker, sharing.part("room", lambda: memory.cache_blocks(runner, settings)), policy
 
     try:
-        return assemble(load_drafting(settings, card, folder, definition, model, progress))
+        return assemble(load_drafting(settings, card, folder, definition, model, progress, sharing))
     except (StartupError, torch.OutOfMemoryError) as error:
         if settings.speculation or not isinstance(model, Decoder) or not model.mtp_head:
             raise
         problem, model.mtp_head = str(error), None
     # Nobody asked for this head, so it must not keep the model from being served.
+    sharing.discard(MTP_HEAD)
     gc.collect()
     without_head = assemble(None)
     logger.warning("The checkpoint's MTP head is left out, so there are no drafts. %s", problem)
@@ -213,30 +263,39 @@ def _load_worker(
 
 
 def _load_model(
-    settings: Settings, card: ModelCard, folder: Path, progress: Progress, ranks: Ranks | None = None
+    settings: Settings,
+    card: ModelCard,
+    folder: Path,
+    progress: Progress,
+    ranks: Ranks | None,
+    sharing: Sharing,
 ) -> tuple[Decoder | HfDefinition, Model, Limits, Callable[..., Runner]]:
     """The last takes the limits and the footprint that drafts make, and gives the runner."""
     plan = _plan(settings, card, folder, ranks)
     model, device, dtype, limits = plan.model, plan.device, plan.dtype, plan.limits
-    memory.check_weights_fit(memory.weight_bytes(model, dtype, device), device, settings)
+    if not sharing.is_standby:
+        memory.check_weights_fit(memory.weight_bytes(model, dtype, device), device, settings)
     if isinstance(model, HfDefinition):
         from tokenbus.stages.executor.models.hf.loader import load_hf_model  # slow to import
 
         source = None if settings.load_format == "dummy" else folder
-        network = load_hf_model(model, source, card, device, dtype, limits.block_size, progress)
+        network = load_hf_model(model, source, card, device, dtype, limits.block_size, progress, sharing)
         # Code that we did not write may wait for the device or branch on a value, which capture forbids.
         return model, network, limits, partial(Runner, network, graphs=Graphs(device, enabled=False))
 
     adapters = AdapterCache(settings, model, dtype, device) if settings.enable_lora else None
-    weights, graphs = (
-        open_weights(settings, folder, device, dtype),
-        Graphs(device, enabled=not settings.enforce_eager),
-    )
-    model.load(weights, limits.max_model_len, progress)
+    weights = partial(open_weights, settings, folder, device, dtype)
+    graphs = Graphs(device, enabled=not settings.enforce_eager)
+
+    def load(decoder: Decoder) -> Decoder:
+        decoder.load(weights(), limits.max_model_len, progress)
+        return decoder
+
+    model = sharing.part("model", partial(load, model))
     loras = (
         LoraLayers(model, limits, adapters, settings.max_loras, settings.max_lora_rank) if adapters else None
     )
-    images = load_encoder(card.vision, folder, weights, graphs) if card.vision else None
+    images = load_encoder(card.vision, folder, weights(), graphs, sharing) if card.vision else None
     new_runner = partial(
         Runner, model, graphs=graphs, loras=loras, images=images, cache_dtype=plan.cache_dtype
     )
@@ -311,8 +370,8 @@ def _choose_limits(settings: Settings, card: ModelCard, device: torch.device) ->
     )
 
 
-def _exercise_options(engine: Engine, card: ModelCard) -> None:
-    """Compile the kernels that run outside graphs, so that no request has to wait for one."""
+def _exercise_options(engine: Engine, card: ModelCard) -> list[int]:
+    """Compile the kernels that run outside graphs, so that no request waits for one. Returns its tokens."""
     prompt_len = min(card.max_model_len // 2, 4)
     job = TokenizedGenerateReqInput(
         rid="",
@@ -325,8 +384,10 @@ def _exercise_options(engine: Engine, card: ModelCard) -> None:
         logprobs=LogprobParams(top=2, prompt_from=0, mode="processed_logprobs"),
     )
     engine.add(job, attempt=0)
+    tokens = []
     while engine.busy:
-        engine.step()
+        tokens += [token for row in engine.step().token_ids for token in row]
+    return tokens
 
 
 def _compile_mask(logits: torch.Tensor, card: ModelCard) -> None:

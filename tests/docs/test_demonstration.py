@@ -5,14 +5,15 @@ import subprocess
 import sys
 
 from tests.docs.pages import DEMONSTRATION, ROOT, commands_in
-from tests.support.servers import TOKENBUS, Server, environment
+from tests.support.servers import TOKENBUS, Server, environment, wait_until
 
 PROGRAMS = {"python": [sys.executable], "tokenbus": TOKENBUS}
 
 
 def test_a_stream_outlives_its_executor_and_the_trace_shows_the_takeover():
     # In float32 the README's text does not depend on the processor.
-    with Server("--dtype", "float32") as server:
+    with Server("--dtype", "float32", "--standby") as server:
+        wait_until(lambda: "the standby of the executor is ready" in server.log, 240)
         executor, outputs, response_id = server.pids()["executor"], [], None
         env = environment({"TOKENBUS_DATA_DIR": str(server.data_dir)})
         for command in commands_in(DEMONSTRATION):
@@ -27,7 +28,7 @@ def test_a_stream_outlives_its_executor_and_the_trace_shows_the_takeover():
             outputs.append(done.stdout)
             response_id = response_id or re.search(r"cmpl-\w+", done.stdout)[0]
         assert server.pids()["executor"] != executor
-        assert "the executor was killed by signal 9" in server.log
+        assert "the executor was killed by signal 9; its standby takes over" in server.log
 
     streamed, trace, replay = outputs
     reply = streamed.partition("\n\nThe longest pause")[0]

@@ -131,9 +131,12 @@ async def take(source, count):
 
 
 def environment(extra=None):
-    """This process's variables, without the developer's own settings. Servers could not share a GPU."""
+    """This process's variables, without the developer's own settings. Servers could not share a GPU.
+
+    They have no standby, which would be a second start's worth of CPU, unless they are given `--standby`.
+    """
     inherited = {name: value for name, value in os.environ.items() if not name.startswith("TOKENBUS_")}
-    return inherited | {"TOKENBUS_DEVICE": "cpu"} | (extra or {})
+    return inherited | {"TOKENBUS_DEVICE": "cpu", "TOKENBUS_STANDBY": "0"} | (extra or {})
 
 
 def is_running(process):

@@ -11,6 +11,7 @@ from tokenbus.stages.executor.layers.quantization import WeightLoader
 from tokenbus.stages.executor.parallel.ranks import Ranks
 from tokenbus.stages.executor.parallel.sharding import Sharding
 from tokenbus.stages.executor.weights import ALL
+from tokenbus.stages.executor.worker.device import scratch
 
 
 class SharedExpert:
@@ -143,7 +144,8 @@ class Experts:
             else None
             for name, size in (("gate_up", 2 * self.width), ("down", self.hidden))
         )
-        self.counts = torch.zeros(len(range(self.count)[self._own]), dtype=torch.int32, device=weights.device)
+        own_count = len(range(self.count)[self._own])
+        self.counts = scratch(torch.zeros(own_count, dtype=torch.int32, device=weights.device))
         """How many rows each expert had in the last step. It outlives the graph, for benchmarks to read."""
 
     def outputs(self, x: torch.Tensor, routes: Routes) -> torch.Tensor:

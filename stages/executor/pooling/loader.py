@@ -19,6 +19,7 @@ from tokenbus.schemas.pooling import BatchEmbeddingOutput, TokenizedEmbeddingReq
 from tokenbus.stages.executor.pooling.batcher import Batcher, Item
 from tokenbus.stages.executor.pooling.engine import PoolingEngine
 from tokenbus.stages.executor.pooling.model import Classifier, Embedder, PoolingModel, load_layer
+from tokenbus.stages.executor.sharing.sharing import Sharing
 from tokenbus.stages.executor.weights import load_pretrained, read_hf_config
 from tokenbus.stages.executor.worker.device import choose_device
 from tokenbus.stages.executor.worker.memory import check_weights_fit
@@ -62,40 +63,38 @@ def check_pooling_model(settings: Settings, pooler: PoolingConfig, folder: Path)
     check_weights_fit(sum(parameter.nbytes for parameter in network.parameters()), device, whole)
 
 
-def load_pooling_engine(
-    settings: Settings,
-    pooler: PoolingConfig,
-    folder: Path,
-    *,
-    name: str,
-    progress: Callable[[str], None],
-    send_ahead: Callable[[BatchEmbeddingOutput], None],
-) -> PoolingEngine:
+def prepare_pooling_engine(
+    settings: Settings, pooler: PoolingConfig, folder: Path, progress: Callable[[str], None], sharing: Sharing
+) -> Callable[[str, Callable[[BatchEmbeddingOutput], None]], PoolingEngine]:
+    """The result takes the executor's name and its `send_ahead`."""
     if settings.speculative_ngram:
         raise StartupError("--speculative-ngram is for models that generate, and this one pools.")
     device = choose_device(settings.device)
     progress("loading weights")
-    model = load_model(settings, pooler, folder, device)
+    model = load_model(settings, pooler, folder, device, sharing)
     _keep_freed_memory()
     progress(f"ready to {'classify' if pooler.labels else 'embed'} on {device}")
     step_tokens = settings.max_num_batched_tokens or STEP_TOKENS[device.type]
     batcher = Batcher(step_tokens, MAX_PADDING[device.type], settings.batch_tokens(step_tokens))
-    return PoolingEngine(name, model, batcher, settings.max_num_seqs or SLOTS, send_ahead)
+    slots = settings.max_num_seqs or SLOTS
+    return lambda name, send_ahead: PoolingEngine(name, model, batcher, slots, send_ahead)
 
 
-def load_model(settings: Settings, pooler: PoolingConfig, folder: Path, device: torch.device) -> PoolingModel:
+def load_model(
+    settings: Settings, pooler: PoolingConfig, folder: Path, device: torch.device, sharing: Sharing
+) -> PoolingModel:
     config = read_config(folder, pooler)
     dummy = settings.load_format == "dummy"
     try:
-        network = _network(config, pooler, None if dummy else folder, _dtype(settings.dtype, config, device))
-        network.to(device).eval()
+        source, dtype = None if dummy else folder, _dtype(settings.dtype, config, device)
+        network = sharing.part("model", lambda: _network(config, pooler, source, dtype).to(device).eval())
         model: PoolingModel
         if pooler.labels:
             model = Classifier(network, pooler)
         else:
             widths = [pooler.pooled_width, *(layer.width for layer in pooler.layers)]
             layers = [
-                load_layer(layer, width, None if dummy else folder, device)
+                load_layer(layer, width, source, device)
                 for layer, width in zip(pooler.layers, widths, strict=False)
             ]
             model = Embedder(network, pooler, layers)

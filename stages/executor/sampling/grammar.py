@@ -50,7 +50,8 @@ class Grammars:
         self._pieces = vocab.pieces
         self._cache = GrammarCache[LLMatcher]()
         self._cached, self._short, self._long = (ThreadPoolExecutor(1, "grammar") for _ in range(3))
-        self._tokenizer = self._long.submit(grammar_tokenizer, vocab, card)
+        # A thread has the priority of the one that starts it, which in a standby is low for now.
+        self._tokenizer = ThreadPoolExecutor(1, "grammar").submit(grammar_tokenizer, vocab, card)
 
     def compile(self, job: TokenizedGenerateReqInput) -> Future["Constraint"]:
         """The future raises GrammarError if the grammar does not compile."""

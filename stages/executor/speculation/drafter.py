@@ -12,7 +12,7 @@ import torch
 
 from tokenbus.stages.executor.sampling.sampler import Sampler
 from tokenbus.stages.executor.scheduler.plan import Outlook, StepPlan
-from tokenbus.stages.executor.worker.device import Fence, download, zeros
+from tokenbus.stages.executor.worker.device import Allocator, Fence, download, zeros
 from tokenbus.stages.executor.worker.inputs import StepRows
 from tokenbus.stages.executor.worker.runner import Footprint, Forward, Runner
 
@@ -26,7 +26,7 @@ class Drafter(ABC):
         """Make buffers. The runner was built for `footprint`, and has no cache yet."""
         self._runner, self._sampler = runner, sampler
 
-    def allocate_cache(self, blocks: int) -> None:  # noqa: B027
+    def allocate_cache(self, blocks: int, allocate: Allocator) -> None:  # noqa: B027
         """Called after the runner's."""
 
     def cache_tensors(self) -> list[torch.Tensor]:

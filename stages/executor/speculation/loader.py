@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import msgspec
@@ -18,6 +19,7 @@ from tokenbus.stages.executor.models.registry import define_decoder
 from tokenbus.stages.executor.quantized.source import QuantizedWeights
 from tokenbus.stages.executor.scheduler.drafts import DraftPolicy
 from tokenbus.stages.executor.scheduler.plan import Limits
+from tokenbus.stages.executor.sharing.sharing import Sharing
 from tokenbus.stages.executor.speculation.costs import PassTime
 from tokenbus.stages.executor.speculation.drafter import Drafter
 from tokenbus.stages.executor.speculation.networks import HeadDrafter, ModelDrafter
@@ -29,7 +31,8 @@ from tokenbus.stages.model.vocab import Vocab
 
 LONGEST_PHRASE = 64
 """The most tokens of a forced phrase that one step takes."""
-
+MTP_HEAD = "MTP head"
+"""Its name as a shared part."""
 
 Drafting = tuple[Drafter, DraftPolicy]
 
@@ -59,6 +62,7 @@ def load_drafting(
     definition: Decoder | HfDefinition,
     model: Model,
     progress: Callable[[str], None],
+    sharing: Sharing,
 ) -> Drafting | None:
     """`model` is the `definition`, loaded."""
     if settings.speculation is None and model.device.type == "cpu" and model.dtype.itemsize == 2:
@@ -73,11 +77,16 @@ def load_drafting(
     if asked.method == "ngram":
         return NgramDrafter(), DraftPolicy(most, lambda rows, *_: target(rows))
     if asked.method == "draft_model":
-        draft = _load_draft_model(settings, asked, card, folder, model, progress)
+        load = partial(_load_draft_model, settings, asked, card, folder, model, progress)
+        draft = sharing.part("draft model", load)
         own = PassTime.of(draft, draft.layers)
         policy = DraftPolicy(most, lambda rows, passes, each: target(rows) + own(rows) + passes * own(each))
         return ModelDrafter(draft), policy
-    if asked.method == "mtp" and isinstance(model, Decoder) and (head := _load_head(settings, folder, model)):
+    if (
+        asked.method == "mtp"
+        and isinstance(model, Decoder)
+        and (head := sharing.part(MTP_HEAD, partial(_load_head, settings, folder, model)))
+    ):
         own = PassTime.of(model, [head.layer])
         return HeadDrafter(head), DraftPolicy(
             most, lambda rows, passes, each: target(rows) + passes * own(each)

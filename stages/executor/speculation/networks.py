@@ -20,7 +20,7 @@ from tokenbus.stages.executor.models.mtp import MtpHead
 from tokenbus.stages.executor.sampling.sampler import Sampler
 from tokenbus.stages.executor.scheduler.plan import StepPlan
 from tokenbus.stages.executor.speculation.drafter import Drafter
-from tokenbus.stages.executor.worker.device import upload_into, zeros
+from tokenbus.stages.executor.worker.device import Allocator, upload_into, zeros
 from tokenbus.stages.executor.worker.inputs import scatter
 from tokenbus.stages.executor.worker.runner import Footprint, Forward, Runner
 
@@ -138,10 +138,10 @@ class ModelDrafter(NetworkDrafter):
         self._shared_ids = min(width, model.shape.vocab_size)
         """Models pad one vocabulary to different sizes."""
 
-    def allocate_cache(self, blocks: int) -> None:
+    def allocate_cache(self, blocks: int, allocate: Allocator) -> None:
         model, block_size = self._model, self._runner.limits.block_size
         sizes = [(2, blocks, spec.kv_heads, block_size, spec.head_size) for spec in self._specs]
-        pools = [zeros(size, model.dtype, model.device) for size in sizes]
+        pools = [allocate(size, model.dtype, model.device) for size in sizes]
         self._caches = [KVCache(pool[0], pool[1], self._tables[0]) for pool in pools]
 
     def cache_tensors(self) -> list[torch.Tensor]:

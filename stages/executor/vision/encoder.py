@@ -15,6 +15,7 @@ import torch
 from tokenbus.schemas.images import Tile, Vision, tiles_within
 from tokenbus.schemas.requests import TokenizedGenerateReqInput
 from tokenbus.stages.executor.scheduler.plan import Chunk
+from tokenbus.stages.executor.sharing.sharing import Sharing
 from tokenbus.stages.executor.weights import Weights, read_hf_config
 from tokenbus.stages.executor.worker.device import upload_into, zeros
 from tokenbus.stages.executor.worker.graphs import Graphs
@@ -92,10 +93,12 @@ class TileEncoder:
         self._encoded.copy_(self._tower(planes.view(1, 3, *self._pixels.shape[:2])))
 
 
-def load_encoder(vision: Vision, folder: Path, weights: Weights, graphs: Graphs) -> TileEncoder:
+def load_encoder(
+    vision: Vision, folder: Path, weights: Weights, graphs: Graphs, sharing: Sharing
+) -> TileEncoder:
     """Call it before the KV cache is sized, so that the cache leaves the encoder its memory."""
     config = read_hf_config(folder)
-    tower = _towers()[vision.family](config, weights, vision.tile_size)
+    tower = sharing.part("vision tower", lambda: _towers()[vision.family](config, weights, vision.tile_size))
     levels = _levels(read_processor(folder)).to(weights.device, weights.dtype)
     return TileEncoder(tower, vision, levels, config.text_config.hidden_size, graphs)
 

@@ -4,7 +4,7 @@ Several executors or ranks on one machine get a GPU each or, on the CPU, a part 
 """
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,9 @@ import numpy.typing as npt
 import torch
 
 from tokenbus.infra.errors import StartupError
+
+Allocator = Callable[[Sequence[int], torch.dtype, torch.device], torch.Tensor]
+"""Such as `zeros`."""
 
 
 def choose_device(name: str) -> torch.device:
@@ -85,6 +88,16 @@ def zeros(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> tor
     if device.type != "cpu" or 0 in shape:
         return torch.zeros(*shape, dtype=dtype, device=device)
     return torch.from_numpy(np.zeros(int(np.prod(shape)) * dtype.itemsize, np.uint8)).view(dtype).view(*shape)
+
+
+def scratch(tensor: torch.Tensor) -> torch.Tensor:
+    """Marks a layer's tensor that steps write to. A standby has its own, where it shares all others."""
+    vars(tensor)["is_scratch"] = True
+    return tensor
+
+
+def is_scratch(tensor: torch.Tensor) -> bool:
+    return "is_scratch" in vars(tensor)
 
 
 class SlotColumn:

@@ -1,5 +1,6 @@
 """What a model needs of its device's memory, and how much is left for the KV cache."""
 
+import math
 from bisect import bisect_right
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -22,6 +23,7 @@ from tokenbus.stages.executor.models.model import HfDefinition, Model
 from tokenbus.stages.executor.quantized.formats import Format
 from tokenbus.stages.executor.sampling.logprobs import PROMPT_ROWS_AT_ONCE
 from tokenbus.stages.executor.scheduler.plan import Limits
+from tokenbus.stages.executor.sharing.segments import mapped_gpu_bytes
 from tokenbus.stages.executor.worker.graphs import Graphs
 from tokenbus.stages.executor.worker.runner import Footprint, Runner
 
@@ -34,6 +36,13 @@ CPU_CACHE_TOKENS = 2**20
 """A tiny model would otherwise get millions of blocks, whose tables take longer to make than it does."""
 _GPU_RESERVE = GIB // 2
 """For graphs, kernel code and fragmentation."""
+STANDBY_SHARE = 0.045
+"""The most of the KV cache that gives way to a standby. With the segments' padding, that is under 5%."""
+_PROCESS_BYTES = 5 * GIB // 8
+"""What one more executor takes before its first tensor: its context on a GPU, or its libraries on a CPU."""
+_SOLE_UTILIZATION = 0.9
+"""From this --gpu-memory-utilization on, no other model is meant to share the GPU."""
+_SCRATCH_TOKENS = 256
 _CGROUP = Path("/sys/fs/cgroup")
 
 
@@ -41,11 +50,13 @@ def available_bytes(device: torch.device, utilization: float) -> int:
     if device.type == "cuda":
         torch.cuda.empty_cache()
         free, total = torch.cuda.mem_get_info(device)
-        return min(free, int(total * utilization) - torch.cuda.memory_reserved(device))
+        return min(free, int(total * utilization) - torch.cuda.memory_reserved(device) - mapped_gpu_bytes())
     available: int = psutil.virtual_memory().available
     try:  # a container's limit, less what it cannot reclaim
         usage = dict(line.split() for line in (_CGROUP / "memory.stat").read_text().splitlines())
-        return min(available, int((_CGROUP / "memory.max").read_text()) - int(usage["anon"]))
+        return min(
+            available, int((_CGROUP / "memory.max").read_text()) - int(usage["anon"]) - int(usage["shmem"])
+        )
     except (OSError, ValueError, KeyError):
         return available
 
@@ -192,6 +203,38 @@ def cache_blocks(runner: Runner, settings: Settings) -> int:
         return fitting
     enough = min(CPU_CACHE_BYTES // block_bytes, groups * CPU_CACHE_TOKENS // limits.block_size)
     return min(fitting, max(least, enough))
+
+
+def scratch_blocks(runner: Runner) -> int:
+    """How many blocks follow the cache's own, for a standby to try itself out on."""
+    return _blocks_for(runner, min(_SCRATCH_TOKENS, runner.limits.max_model_len))
+
+
+def blocks_beside_standby(blocks: int, runner: Runner, settings: Settings) -> int | None:
+    """How many of the `cache_blocks` are left with a standby, or None if there is no room for one.
+
+    What STANDBY_SHARE does not cover lies beyond --gpu-memory-utilization, unless the GPU is shared.
+    """
+    device, utilization = runner.model.device, settings.gpu_memory_utilization
+    within = available_bytes(device, utilization)
+    overall = available_bytes(device, 1) if utilization >= _SOLE_UTILIZATION else within
+    step = _step_bytes(runner, settings, device)
+    # Weights are not among the reserved bytes. A CPU's buffers take no memory until they are used.
+    standby = _PROCESS_BYTES + (torch.cuda.memory_reserved(device) + step if device.type == "cuda" else 0)
+
+    def fitting(available: int) -> int:
+        return (available - step - standby) // _block_bytes(runner) - scratch_blocks(runner)
+
+    least = max(math.ceil((1 - STANDBY_SHARE) * blocks), _blocks_for(runner, runner.limits.max_model_len))
+    left = blocks if settings.num_gpu_blocks_override else min(max(fitting(within), least), blocks)
+    if runner.states:
+        left = min(left, runner.states.most_blocks - scratch_blocks(runner))
+    return left if left <= fitting(overall) else None
+
+
+def has_room_for_process(device: torch.device) -> bool:
+    """For the standby of a model without a cache."""
+    return available_bytes(device, 1) > 2 * _PROCESS_BYTES
 
 
 def reserved_blocks(blocks: int, runner: Runner, settings: Settings) -> int:

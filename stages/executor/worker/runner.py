@@ -17,7 +17,7 @@ from tokenbus.stages.executor.lora.layers import LoraLayers
 from tokenbus.stages.executor.models.model import Model, Shape
 from tokenbus.stages.executor.scheduler.plan import Limits, StepPlan
 from tokenbus.stages.executor.vision.encoder import TileEncoder
-from tokenbus.stages.executor.worker.device import upload, zeros
+from tokenbus.stages.executor.worker.device import Allocator, upload, zeros
 from tokenbus.stages.executor.worker.graphs import Graphs
 from tokenbus.stages.executor.worker.inputs import SlotState, StepInputs, StepRows
 from tokenbus.stages.executor.worker.states import RecurrentStates
@@ -93,11 +93,11 @@ class Runner:
         self._sample_rows = self.inputs.sample_rows(limits.sample_rows)
         self._has_embeds = np.zeros(limits.slots, bool)
 
-    def allocate_cache(self, blocks: int) -> None:
+    def allocate_cache(self, blocks: int, allocate: Allocator = zeros) -> None:
         """The layers that have the same room in their groups share one tensor of blocks."""
         model, groups = self.model, self.groups
         if self.states:
-            paged, recurrent = self.states.allocate(blocks, self.inputs.block_tables[0])
+            paged, recurrent = self.states.allocate(blocks, self.inputs.block_tables[0], allocate)
             self.caches = [
                 (recurrent if isinstance(one, StateSpec) else paged).pop(0) for one in self._cache_specs
             ]
@@ -106,7 +106,7 @@ class Runner:
         if groups.specs[0].is_latent:
 
             def pages(width: int) -> torch.Tensor:
-                return zeros((blocks, block_size, width), self.cache_dtype, model.device)
+                return allocate((blocks, block_size, width), self.cache_dtype, model.device)
 
             self.caches = [
                 LatentCache(pages(spec.head_size + spec.rotary_size), pages(spec.index_size), tables[0])
@@ -114,7 +114,7 @@ class Runner:
             ]
             return
         size = (2, blocks * block_size * groups.room // 2)
-        pools = [zeros(size, self.cache_dtype, model.device) for _ in range(groups.layers_per_group)]
+        pools = [allocate(size, self.cache_dtype, model.device) for _ in range(groups.layers_per_group)]
         self.caches = []
         for spec, (group, index) in zip(groups.specs, groups.places, strict=True):
             room, first = divmod(index, groups.packs[group])

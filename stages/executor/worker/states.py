@@ -13,7 +13,7 @@ from tokenbus.kernels.delta.state import CHUNK, Record, StateCache
 from tokenbus.kernels.layout import KVCache, Layout, Scans
 from tokenbus.stages.executor.kv_cache.specs import CacheGroups
 from tokenbus.stages.executor.scheduler.plan import BlockCopy, Limits, StepPlan
-from tokenbus.stages.executor.worker.device import upload, upload_into, zeros
+from tokenbus.stages.executor.worker.device import Allocator, upload, upload_into, zeros
 from tokenbus.stages.executor.worker.inputs import StepRows
 
 
@@ -48,9 +48,11 @@ class RecurrentStates:
         self._scans = ints(limits.slots, len(Scan._fields))
         self._chunks = ints(most_chunks(limits.step_tokens, limits.slots, limits.drafts))
 
-    def allocate(self, blocks: int, block_table: torch.Tensor) -> tuple[list[KVCache], list[StateCache]]:
+    def allocate(
+        self, blocks: int, block_table: torch.Tensor, allocate: Allocator
+    ) -> tuple[list[KVCache], list[StateCache]]:
         """The views of the attention layers, and of the recurrent ones."""
-        self._blocks = zeros((blocks, self.block_bytes), torch.uint8, block_table.device)
+        self._blocks = allocate((blocks, self.block_bytes), torch.uint8, block_table.device)
         pages, record = self._blocks.view(self._cache_dtype).view(-1, *self._page), self._record
         starts = range(0, 2 * len(self._groups.specs), 2)
         firsts = range(0, len(self._groups.states) * record.key_heads, record.key_heads)

@@ -16,6 +16,7 @@ from tokenbus.stages.executor.sampling.grammar import Constraint, Grammars
 from tokenbus.stages.executor.sampling.sampler import Sampled, Sampler
 from tokenbus.stages.executor.scheduler.plan import Admission, StepPlan, StepResult
 from tokenbus.stages.executor.speculation.drafter import Drafter, Speculation
+from tokenbus.stages.executor.worker.device import Allocator
 from tokenbus.stages.executor.worker.inputs import SlotState
 from tokenbus.stages.executor.worker.runner import Forward, Runner
 from tokenbus.stages.executor.worker.staging import HostBlocks, Staging
@@ -57,10 +58,10 @@ class Worker:
             "block_size": limits.block_size,
         }
 
-    def allocate_cache(self, blocks: int) -> None:
-        self.runner.allocate_cache(blocks)
+    def allocate_cache(self, blocks: int, allocate: Allocator) -> None:
+        self.runner.allocate_cache(blocks, allocate)
         if self.speculation:
-            self.speculation.drafter.allocate_cache(blocks)
+            self.speculation.drafter.allocate_cache(blocks, allocate)
 
     def warm_up(self) -> None:
         for part in (self.runner, self.sampler, self.speculation):

@@ -20,16 +20,18 @@ pytestmark = pytest.mark.anyio
 
 WORKER = """
 import asyncio, os, sys
-from tokenbus.infra.bus import JOBS, Bus
+from tokenbus.infra.bus import JOBS, Bus, queue
 from tokenbus.infra.bus.handover import Handover
 from tokenbus.infra.settings import Settings
 
-async def three():
-    return 3
+queue.PULL_EXPIRY = 3600
+
+async def four():  # so that it dies with a pull open
+    return 4
 
 async def main():
     bus = await Bus.connect(Settings(nats_url=sys.argv[1], model=sys.argv[2]), "doomed")
-    deliveries = bus.puller(JOBS).deliveries(three)
+    deliveries = bus.puller(JOBS).deliveries(four)
     done, passed_on, held = [await anext(deliveries) for _ in range(3)]
     await done.ack()
     handover = Handover(bus.link, "doomed")

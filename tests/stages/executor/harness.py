@@ -14,6 +14,7 @@ from tokenbus.schemas.model import ModelCard
 from tokenbus.schemas.params import LogprobParams, SamplingParams, StopParams
 from tokenbus.schemas.requests import Sample, TokenizedGenerateReqInput
 from tokenbus.stages.executor.loader import load_engine
+from tokenbus.stages.executor.sharing.sharing import UNSHARED
 from tokenbus.stages.executor.weights import DummyWeights
 from tokenbus.stages.model.vocab import Vocab
 
@@ -60,7 +61,7 @@ def save_network(folder, model):
     return model
 
 
-def make_engine(folder, markers=None, max_model_len=256, eos=(), ranks=None, **settings):
+def make_engine(folder, markers=None, max_model_len=256, eos=(), ranks=None, sharing=UNSHARED, **settings):
     vocab = Vocab.load(folder)
     card = ModelCard(
         name="tiny",
@@ -81,6 +82,7 @@ def make_engine(folder, markers=None, max_model_len=256, eos=(), ranks=None, **s
         name="test",
         progress=lambda _: None,
         ranks=ranks,
+        sharing=sharing,
     )
 
 

@@ -19,6 +19,7 @@ from tokenbus.stages.executor.models.hf.introspection import Introspection
 from tokenbus.stages.executor.models.hf.model import HfModel
 from tokenbus.stages.executor.models.hf.self_check import check_against_itself
 from tokenbus.stages.executor.models.model import HfDefinition
+from tokenbus.stages.executor.sharing.sharing import Sharing
 from tokenbus.stages.executor.weights import DummyWeights, load_pretrained, read_hf_config
 from tokenbus.stages.model.files import read_json
 
@@ -132,22 +133,28 @@ def load_hf_model(
     dtype: torch.dtype,
     block_size: int,
     progress: Callable[[str], None],
+    sharing: Sharing,
 ) -> HfModel:
     """Without a folder, its weights are random."""
     progress(f"loading {definition.name} from its transformers definition")
     options: dict[str, Any] = {"dtype": dtype, "attn_implementation": OWN}
     if dtype == torch.float64 or (device.type == "cuda" and dtype != torch.bfloat16):
         options["experts_implementation"] = "eager"  # PyTorch's grouped matmul lacks these types
-    with refusing(definition.name):
+
+    def load() -> Any:
         if folder is None:
             network = _draw(definition, DummyWeights(device, dtype), options)
         else:
             network = load_pretrained(
                 definition.network_class, folder, deepcopy(definition.config), **options
             )
-        model = HfModel(network.to(device).eval().requires_grad_(False), card, dtype)
-        progress("checking it against its own forward pass")
-        check_against_itself(model, card.max_model_len, block_size)
+        return network.to(device).eval().requires_grad_(False)
+
+    with refusing(definition.name):
+        model = HfModel(sharing.part("model", load), card, dtype)
+        if not sharing.is_standby:
+            progress("checking it against its own forward pass")
+            check_against_itself(model, card.max_model_len, block_size)
     return model
 
 

@@ -12,7 +12,8 @@ from tokenbus.gateway.api.pooling.protocol import grouped
 from tokenbus.infra.settings import Settings
 from tokenbus.schemas.ids import new_request_id
 from tokenbus.schemas.pooling import EmbeddingReqInput, PoolingParams
-from tokenbus.stages.executor.pooling.loader import load_pooling_engine
+from tokenbus.stages.executor.pooling.loader import prepare_pooling_engine
+from tokenbus.stages.executor.sharing.sharing import UNSHARED
 from tokenbus.stages.model.checkpoint import fetch
 from tokenbus.stages.model.config import load_card
 from tokenbus.stages.model.pooling_config import read_pooling_config
@@ -43,15 +44,15 @@ def edit(path, **changes):
 
 
 class Served:
-    def __init__(self, folder, **flags):
+    def __init__(self, folder, sharing=UNSHARED, **flags):
         settings = Settings(model=str(folder), **{"dtype": "float32"} | flags)
         vocab = Vocab.load(folder)
         self.card = load_card(settings, folder, vocab)
         self._tokenizer = Tokenizer(settings, folder, vocab, self.card)
         self._batches = []
         pooler = read_pooling_config(settings, folder)
-        self._engine = load_pooling_engine(
-            settings, pooler, folder, name="it", progress=print, send_ahead=self._batches.append
+        self._engine = prepare_pooling_engine(settings, pooler, folder, print, sharing)(
+            "it", self._batches.append
         )
 
     def __call__(self, inputs, prompt_name=None, **params):

@@ -32,7 +32,7 @@ sys.modules["triton"] = None
 from tokenbus.infra.settings import Settings
 from tokenbus.stages.executor import loader
 loader.choose_device = torch.device
-loader._load_model(Settings(device="cuda"), None, None, print)
+loader._load_model(Settings(device="cuda"), None, None, print, None, None)
 """
 
 
