@@ -84,6 +84,12 @@ _TRANSFER_TOTALS = {
     "transfer_seconds": "The time that fetching them took.",
     "transfer_failures": "Prompts that a decode executor prefilled, as the prefill pool gave no cache.",
 }
+
+
+def _cache_usage(engines: list[EngineStatus]) -> float:
+    return sum(one.kv_blocks_used for one in engines) / (sum(one.kv_blocks for one in engines) or 1)
+
+
 _POOL_LEVELS: dict[str, tuple[str, Callable[[list[EngineStatus]], float]]] = {
     "pool_executors": ("Executors in a pool that are ready.", len),
     "pool_requests_running": (
@@ -91,7 +97,7 @@ _POOL_LEVELS: dict[str, tuple[str, Callable[[list[EngineStatus]], float]]] = {
         lambda own: sum(one.running for one in own),
     ),
     "pool_requests_waiting": ("Those that wait for one.", lambda own: sum(one.waiting for one in own)),
-    "pool_kv_cache_usage_perc": ("The share of its KV blocks in use.", lambda own: _cache_usage(own)),
+    "pool_kv_cache_usage_perc": ("The share of its KV blocks in use.", _cache_usage),
 }
 
 COUNT_INTERVAL = 1.0
@@ -139,10 +145,6 @@ def family_of(
     for key, value in values.items():
         family.add_metric([model, *key], value)
     return family
-
-
-def _cache_usage(engines: list[EngineStatus]) -> float:
-    return sum(one.kv_blocks_used for one in engines) / (sum(one.kv_blocks for one in engines) or 1)
 
 
 class RequestMetrics:

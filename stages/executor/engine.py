@@ -146,7 +146,7 @@ class Engine:
             samples=[sample.rid for sample in order.job.samples],
             first_block=None if ends_with_prompt(job) else order.first_block,
         )
-        sequence.max_len = sequence.prompt_len + 1
+        sequence.max_len = sequence.prompt_len + 1  # so that nothing is planned while its save is in flight
         self.scheduler.add(sequence)
 
     def stop(self, rid: str) -> None:
@@ -268,10 +268,8 @@ class Engine:
                 self._fail(out, sequence, failure)
         for epoch, blocks in result.saved:
             if sequence := running.get(epoch):
-                seconds = time.time() - sequence.scheduled_time
-                self.prefilled.append(
-                    Prefilled(sequence.rid, blocks, sequence.cached_tokens, max(seconds, 0.0))
-                )
+                seconds = max(time.time() - sequence.scheduled_time, 0.0)
+                self.prefilled.append(Prefilled(sequence.rid, blocks, sequence.cached_tokens, seconds))
                 self.stop(sequence.rid)
         self.scheduler.review_drafts(result)
         self._take_tokens(out, result)

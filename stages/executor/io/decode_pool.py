@@ -43,8 +43,6 @@ SILENCE = 3.0
 SKIP_SECONDS = 10.0
 """How long a prefill executor gets no orders, after it left the bus or its cache could not be fetched."""
 FETCH_THREADS = 4
-MIN_RATE = 2**22
-"""Bytes a second. A slower transfer is given up."""
 ADMISSION_WAIT = 1.0
 """How long a job waits for the engine to take in another job's cache, with which it shares a prefix."""
 ADMISSION_POLL = 0.005
@@ -203,12 +201,10 @@ class DecodePool:
         raise _Refused("it does not answer")  # If it is frozen, its heartbeat has stopped too.
 
     async def _fetch(self, executor: str, order: PrefillReq, ticket: CacheTicket, into: "HostBlocks") -> None:
-        cancelled, deadline = threading.Event(), time.monotonic() + SILENCE + into.nbytes / MIN_RATE
+        cancelled = threading.Event()
         fetched = asyncio.wrap_future(self._threads.submit(fetch, ticket, into, cancelled))
         try:
             while not (await asyncio.wait([fetched], timeout=ANSWER_TIMEOUT))[0]:
-                if time.monotonic() > deadline:
-                    raise _Unreachable("the transfer is too slow")
                 await self._repeat(executor, order)
             if problem := fetched.result():
                 raise _Unreachable(problem)

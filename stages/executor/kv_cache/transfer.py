@@ -10,6 +10,7 @@ import ipaddress
 import secrets
 import socket
 import threading
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import closing, suppress
 from http import HTTPStatus
@@ -22,6 +23,8 @@ from tokenbus.schemas.pools import CacheTicket
 
 SOCKET_TIMEOUT = 3.0
 """Seconds without progress, after which the other side counts as frozen."""
+MIN_RATE = 2**22
+"""Bytes a second. A slower transfer is given up."""
 PIECE_BYTES = 4 * 2**20
 MAX_STRANGERS = 32
 """The most open connections that have shown no secret. One more cuts the oldest."""
@@ -92,14 +95,17 @@ class _Handler(BaseHTTPRequestHandler):
 
 def fetch(ticket: CacheTicket, into: Bulk, cancelled: threading.Event) -> str | None:
     """Fill the buffers, or return what went wrong. An exception's traceback would keep them alive."""
-    buffers = into.buffers()
+    size = sum(map(len, buffers := into.buffers()))
+    deadline = time.monotonic() + SOCKET_TIMEOUT + size / MIN_RATE
     try:
         with closing(HTTPConnection(ticket.host, ticket.port, timeout=SOCKET_TIMEOUT)) as connection:
             connection.request("GET", "/", headers={"authorization": f"Bearer {ticket.secret}"})
             with connection.getresponse() as reply:
-                if reply.status != HTTPStatus.OK or reply.length != sum(map(len, buffers)):
+                if reply.status != HTTPStatus.OK or reply.length != size:
                     return f"its port answered {reply.status}, with {reply.length} bytes"
                 for piece in _pieces(buffers):
+                    if time.monotonic() > deadline:
+                        return "the transfer is too slow"
                     if cancelled.is_set() or reply.readinto(piece) != len(piece):
                         return "the transfer was cut short"
     except (OSError, HTTPException, ValueError) as error:
