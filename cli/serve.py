@@ -37,7 +37,7 @@ from tokenbus.infra.bus.state import change_adapters, pause_warning, read_pause,
 from tokenbus.infra.errors import StartupError
 from tokenbus.infra.process.broker import EmbeddedBroker, data_folder, get_nats_server, running_broker_url
 from tokenbus.infra.process.inspector_key import inspector_link, with_inspector_key
-from tokenbus.infra.process.lifecycle import Exit
+from tokenbus.infra.process.lifecycle import Holdings
 from tokenbus.infra.process.listener import LISTENER_FD, is_loopback, listen
 from tokenbus.infra.process.supervisor import Child, Supervisor
 from tokenbus.infra.settings import FLAGS, Settings, to_environment, variable_of
@@ -110,7 +110,7 @@ def run_server(settings: Settings) -> None:
             console.print(f"Using --max-model-len {settings.max_model_len}")
         if embedded and unfinished:
             asyncio.run(_check_old_work(settings, folder))
-        supervisor.on_exits = partial(_announce, settings)
+        supervisor.on_exits = partial(_announce, settings, supervisor)
         gateways: list[Child] = []
         workers: list[Child] = []
         for stage, count in replicas.items():
@@ -145,7 +145,7 @@ def run_executor_with_standby(settings: Settings) -> None:
     with suppress(KeyboardInterrupt), Supervisor() as supervisor:
         executor = _replica("executor", 0, 1, settings, fetch(settings, weights=False), None)
         del executor.env[REPLICA]
-        supervisor.on_exits = partial(_announce, settings)
+        supervisor.on_exits = partial(_announce, settings, supervisor)
         supervisor.start(executor)
         try:
             with closing(Progress(Console(highlight=False, markup=False, soft_wrap=True))) as progress:
@@ -181,9 +181,9 @@ def _run_node(settings: Settings, console: Console) -> None:
             supervisor.tend()
 
 
-def _announce(settings: Settings, exits: list[Exit]) -> None:
+def _announce(settings: Settings, supervisor: Supervisor, exits: list[Holdings]) -> None:
     url = settings.nats_url or running_broker_url(settings)
-    asyncio.run(announce_exits(msgspec.structs.replace(settings, nats_url=url), exits))
+    asyncio.run(announce_exits(msgspec.structs.replace(settings, nats_url=url), exits, supervisor.holdings))
 
 
 def _start_broker(supervisor: Supervisor, settings: Settings) -> str:

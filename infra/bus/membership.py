@@ -7,16 +7,25 @@ from contextlib import suppress
 
 from nats.aio.msg import Msg
 
-from tokenbus.infra.bus.exits import listen_for_exits
 from tokenbus.infra.bus.link import Link
 from tokenbus.schemas.model import ModelCard
 from tokenbus.schemas.orders import PauseMode
-from tokenbus.schemas.status import OUTPUT_STAGES, WORKER_STAGES, Stage, WorkerStatus
+from tokenbus.schemas.status import OUTPUT_STAGES, WORKER_STAGES, Stage, WorkerExit, WorkerStatus
 
 HEARTBEAT_INTERVAL = 0.5
 SILENT_AFTER = 3.0
 UNOWNED_AFTER = 5.0
 """A live worker takes a free partition well within this."""
+
+
+async def listen_for_exits(link: Link, hear: Callable[[str], None]) -> None:
+    """Calls `hear` with the name of each worker that its supervisor has seen exit."""
+
+    async def receive(msg: Msg) -> None:
+        if isinstance(notice := await link.unpack(msg.data, (WorkerExit,)), WorkerExit):
+            hear(notice.worker)
+
+    await link.nc.subscribe(link.streams.exits, cb=receive)
 
 
 class Membership:

@@ -5,6 +5,7 @@ that is torn or overwritten only leaves its lease to run out.
 """
 
 import functools
+import math
 import mmap
 import os
 import struct
@@ -43,7 +44,6 @@ def new_journal() -> int:
 
 
 def read_leases(fd: int) -> dict[str, float]:
-    """The leases that were held last, each with the time of its last renewal."""
+    """As in `Holdings`."""
     notes = sorted(_NOTE.iter_unpack(os.pread(fd, _SIZE, 0)), key=lambda note: note[0])
-    latest = {lease: (renewed, held) for renewed, held, lease in notes}
-    return {lease.decode(errors="replace"): renewed for lease, (renewed, held) in latest.items() if held}
+    return {lease.decode(errors="replace"): at if held else -math.inf for at, held, lease in notes if lease}

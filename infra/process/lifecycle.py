@@ -26,13 +26,13 @@ listeners: list[Callable[[Kind], None]] = []
 """Callbacks in this process, such as its probe's, that hear each report too."""
 
 
-class Exit(NamedTuple):
-    """What a process held when it ended."""
+class Holdings(NamedTuple):
+    """What a supervised process has on the bus."""
 
     workers: list[tuple[str, str]]
     """Each name that it had on the bus, with that name's model. A gateway may serve several."""
     leases: dict[str, float]
-    """Each lease's subject, and when it was last renewed, by `time.monotonic`."""
+    """Each lease's subject, and when it was last renewed, by `time.monotonic`. -inf if it has ended."""
 
 
 def notify_listeners(kind: Kind) -> None:

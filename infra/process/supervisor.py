@@ -27,7 +27,7 @@ from typing import NamedTuple, Self
 import psutil
 
 from tokenbus.infra.process.journal import JOURNAL_FD, new_journal, read_leases
-from tokenbus.infra.process.lifecycle import REPORT_FD, Exit, Kind
+from tokenbus.infra.process.lifecycle import REPORT_FD, Holdings, Kind
 from tokenbus.infra.process.standby import CHANNEL_FD, NO_STANDBY, Channel
 
 logger = logging.getLogger(__name__)
@@ -72,7 +72,7 @@ class Child:
     journal: int | None = None
     """The file in which its process notes its leases."""
     workers: list[tuple[str, str]] = field(default_factory=list)
-    """As in `Exit`."""
+    """As in `Holdings`."""
     ready: bool = False
     warm: bool = False
     """Whether its process has been a standby that was ready to go on."""
@@ -103,11 +103,8 @@ class Child:
             self.channel.end.close()
         self.journal, self.channel, self.workers, self.warm = None, None, [], False
 
-    def take_exit(self) -> list[Exit]:
-        """What its ended process held, if that was anything and has not been taken yet."""
-        held = Exit(self.workers, {} if self.journal is None else read_leases(self.journal))
-        self.release()
-        return [held] if any(held) else []
+    def holdings(self) -> Holdings:
+        return Holdings(self.workers, {} if self.journal is None else read_leases(self.journal))
 
 
 def _cpu_time(pid: int) -> float:
@@ -128,14 +125,14 @@ class Supervisor:
     """Use it on the main thread: Linux ties a child's life to the thread that started it."""
 
     def __init__(self, hung_after: float = HUNG_AFTER) -> None:
-        self.on_exits: Callable[[list[Exit]], None] | None = None
+        self.on_exits: Callable[[list[Holdings]], None] | None = None
         """Hears of the children that have ended unasked. Set it before they start."""
         self.children: list[Child] = []
         self._hung_after = hung_after
         self._tended = time.monotonic()
         self._reports, self._report_fd = os.pipe()
         os.set_blocking(self._report_fd, False)
-        self._partial = b""
+        self._partial, self._unread = b"", list[Report]()
         self._guard = subprocess.Popen(GUARD, stdin=subprocess.PIPE, process_group=0)
         self._die_with_parent = (
             partial(ctypes.CDLL(None).prctl, PR_SET_PDEATHSIG, int(signal.SIGKILL))
@@ -161,7 +158,17 @@ class Supervisor:
 
     def reports(self) -> list[Report]:
         """What the children have said. Waits a moment for the first of it."""
-        if select.select([self._reports], [], [], POLL)[0]:
+        self._read_reports(0 if self._unread else POLL)
+        reports, self._unread = self._unread, []
+        return reports
+
+    def holdings(self) -> list[Holdings]:
+        """Of each child, as of now."""
+        self._read_reports(0)
+        return [child.holdings() for child in self.children]
+
+    def _read_reports(self, timeout: float) -> None:
+        if select.select([self._reports], [], [], timeout)[0]:
             self._partial += os.read(self._reports, 2**16)
         *lines, self._partial = self._partial.split(b"\n")
         by_pid = {one.process.pid: one for one in (*self.children, *self._standbys()) if one.process}
@@ -173,7 +180,7 @@ class Supervisor:
             if kind == "joined":
                 worker, _, model = text.partition(" ")
                 child.workers.append((worker, model))
-        return reports
+        self._unread += reports
 
     def tend(self) -> None:
         """Restart what has died or hung. Call it in a loop: it takes a moment."""
@@ -197,7 +204,8 @@ class Supervisor:
                 self._kill_if_hung(child, elapsed)
                 self._tend_standby(child, now)
             else:
-                exits += child.take_exit()
+                exits += [held] if any(held := child.holdings()) else []
+                child.release()
                 self._restart(child, now)
         if exits and self.on_exits:
             self.on_exits(exits)

@@ -18,7 +18,7 @@ from msgspec.structs import replace
 
 from tokenbus.infra.bus import Bus, BusError, notices
 from tokenbus.infra.bus.archive import enter, find_record
-from tokenbus.infra.bus.exits import listen_for_exits
+from tokenbus.infra.bus.membership import listen_for_exits
 from tokenbus.infra.bus.outbox import ShelfFullError
 from tokenbus.infra.bus.reads import stream_info
 from tokenbus.infra.bus.streams import RECORDS

@@ -16,7 +16,7 @@ from tokenbus.infra.bus.exits import announce_exits
 from tokenbus.infra.bus.reads import last_position, message_at
 from tokenbus.infra.bus.snapshots import INPUTS, Snapshot, Snapshots, wait_until_handled
 from tokenbus.infra.bus.streams import SNAPSHOTS
-from tokenbus.infra.process.lifecycle import Exit
+from tokenbus.infra.process.lifecycle import Holdings
 from tokenbus.infra.runtime import leases, partition
 from tokenbus.infra.runtime.heartbeat import Vitals, beat
 from tokenbus.infra.runtime.leases import LEASE, Leases
@@ -185,7 +185,7 @@ async def test_the_partitions_of_a_worker_that_has_exited_wait_for_no_lease(bus,
         async with worker("detokenizer") as (dead, _):
             await eventually(lambda: len(dead.logics()) == len(heir.logics()) == PARTITIONS // 2)
             await eventually(lambda: [len(one.partitions) for one in members.workers()] == [2, 2])
-        await announce_exits(Settings(nats_url=broker), [Exit([(dead._name, bus.streams.model)], {})])
+        await announce_exits(Settings(nats_url=broker), [Holdings([(dead._name, bus.streams.model)], {})])
         await eventually(lambda: [len(one.partitions) for one in members.workers()] == [PARTITIONS])
 
 

@@ -10,7 +10,7 @@ from tests.support.servers import Broker, eventually, own_bus, running
 from tokenbus.infra.bus import PARTITIONS, SAMPLED, notices
 from tokenbus.infra.bus.archive import find_record, find_shelved
 from tokenbus.infra.bus.exits import announce_exits
-from tokenbus.infra.process.lifecycle import Exit
+from tokenbus.infra.process.lifecycle import Holdings
 from tokenbus.infra.runtime import reaper
 from tokenbus.infra.runtime.reaper import LEASE, Reaper
 from tokenbus.infra.settings import Settings
@@ -104,7 +104,7 @@ async def test_the_plain_requests_of_a_gateway_that_has_exited_wait_for_no_lease
     ]
     async with running(owner.run()):
         await owner.after(1)
-        await announce_exits(Settings(nats_url=broker), [Exit([("dead", bus.streams.model)], {})])
+        await announce_exits(Settings(nats_url=broker), [Holdings([("dead", bus.streams.model)], {})])
         await eventually(lambda: plain in owner.aborts)
         await owner.after(2)
     assert list(owner.live) == others
