@@ -65,7 +65,7 @@ class Deployment:
     def join(self, pool: str) -> None:
         """Start a pool's executor, and wait until it is the pool's only one."""
         wait_until(lambda: not self.metric("pool_executors", pool=pool))
-        flags = "--disaggregation-mode", pool, "--transfer-port", str(self.transfer_port)
+        flags = "--no-standby", "--disaggregation-mode", pool, "--transfer-port", str(self.transfer_port)
         process = self.executors[pool] = self._start("executor", *flags)
 
         def is_ready() -> bool:
