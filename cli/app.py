@@ -116,6 +116,36 @@ def stage(
         raise
 
 
+@app.command(cls=ServerCommand)
+@with_settings
+def run_batch(
+    context: typer.Context,
+    name: str | None = typer.Argument(
+        None, metavar="[MODEL]", help="The same as --model.", show_default=False
+    ),
+    input_file: str = typer.Option(
+        ..., "--input-file", "-i", help="A path or URL, with a request on each line."
+    ),
+    output_file: str = typer.Option(..., "--output-file", "-o", help="A path, or a URL that takes a PUT."),
+    output_tmp_dir: Annotated[Path | None, typer.Option(help="A folder for temporary files.")] = None,
+    base_url: str | None = typer.Option(None, help="Use this running server, and start none."),
+    **flags: Any,
+) -> None:
+    """Run a file in OpenAI's batch format. If it is stopped, the same command picks up from there.
+
+    The server that it starts takes the flags of `serve`.
+    """
+    given = [field for field, value in flags.items() if value and variable_of(field) not in os.environ]
+    if base_url and (unused := [flag_of(field) for field in given if field != "api_key"]):
+        raise UsageError(f"With --base-url no server is started, so leave out {', '.join(unused)}.")
+    settings = read_settings(context, flags, starts_all=not base_url)
+    _start_logging("run-batch", settings)
+    from tokenbus.cli.run_batch import Job, run_batch
+
+    job = Job(input_file, output_file, output_tmp_dir)
+    raise typer.Exit(run_batch(job, settings, base_url, any_port="port" not in given))
+
+
 @app.command()
 @with_target
 def backlog(

@@ -273,7 +273,7 @@ def join_modules(words: list[str]) -> list[str]:
 
 def join_keys(words: list[str]) -> list[str]:
     """A command line whose --api-key has one value, with a key on each line, where vLLM's takes several."""
-    if words[:1] not in (["serve"], ["stage"]):
+    if words[:1] not in (["serve"], ["stage"], ["run-batch"]):
         return words
     words = list(words)
     for at in reversed(range(len(words) - 1)):

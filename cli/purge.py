@@ -98,7 +98,9 @@ async def _contents(source: Source) -> tuple[bool, dict[str, Contents]]:
 def _agreed(held: dict[str, Contents], *, force: bool) -> bool:
     fate = "will fail" if force else "will be waited for"
     for model, one in held.items():
-        unfinished = f" {one.unfinished:,} unfinished requests or jobs {fate}." if one.unfinished else ""
+        unfinished = (
+            f" {one.unfinished:,} unfinished requests, jobs or batches {fate}." if one.unfinished else ""
+        )
         print(
             f"{escaped(model)}: {one.messages:,} messages, {decimal(one.bytes)}.{unfinished}", file=sys.stderr
         )

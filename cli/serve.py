@@ -20,6 +20,7 @@ from contextlib import aclosing, closing, nullcontext, suppress
 from functools import partial
 from pathlib import Path
 from subprocess import TimeoutExpired
+from threading import Thread
 
 import msgspec
 from rich.console import Console
@@ -82,7 +83,8 @@ class Progress:
         print(f"\r{text}\x1b[K", end="\r", file=self._console.file, flush=True)
 
 
-def run_server(settings: Settings) -> None:
+def run_server(settings: Settings, client: Thread | None = None) -> None:
+    """A `client` is started once the server is ready, and the server stops when it ends."""
     require_torch()
     _interrupt_on_signals()
     began = time.monotonic()
@@ -120,21 +122,23 @@ def run_server(settings: Settings) -> None:
                 (gateways if stage == "gateway" else workers).append(child)
         with closing(Progress(console)) as progress:
             _wait_until_ready(supervisor, progress, lambda: not gateways or _is_healthy(settings))
-        try:
-            _welcome(console, settings, folder, time.monotonic() - began)
+        with suppress(KeyboardInterrupt):
+            if client:
+                client.start()
+            else:
+                _welcome(console, settings, folder, time.monotonic() - began)
             if listener and not settings.api_key and not is_loopback(listener.getsockname()[0]):
                 console.print(_exposure(settings), style="bold yellow")
             if pause is not None:
                 console.print(pause_warning(pause), style="bold yellow")
-            while True:
+            while client is None or client.is_alive():
                 supervisor.tend()
-        except KeyboardInterrupt:
-            # Gateways go first, since they need the rest to finish their replies. A second signal kills.
-            if listener:
-                listener.close()
-            supervisor.stop(gateways, settings.drain_timeout + STOP_TIMEOUT)
-            supervisor.stop(workers, STOP_TIMEOUT)
-            supervisor.stop(embedded, STOP_TIMEOUT)
+        # Gateways go first, since they need the rest to finish their replies. A second signal kills.
+        if listener:
+            listener.close()
+        supervisor.stop(gateways, settings.drain_timeout + STOP_TIMEOUT)
+        supervisor.stop(workers, STOP_TIMEOUT)
+        supervisor.stop(embedded, STOP_TIMEOUT)
 
 
 def run_executor_with_standby(settings: Settings) -> None:

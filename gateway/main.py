@@ -14,6 +14,7 @@ from contextlib import closing, suppress
 
 import uvloop
 
+from tokenbus.gateway.api.batches.runner import Runner
 from tokenbus.gateway.api.routes import dialects
 from tokenbus.gateway.http.app import build_app
 from tokenbus.gateway.http.auth import Keys
@@ -58,22 +59,21 @@ async def _serve(
         discovery = Discovery(models)
         if settings.serve_other_models:
             await discovery.start()
-        app = build_app(dialects(models), keys, origin_check)
-        server = HttpServer(
-            Calls(app, exporters, pipeline.metrics),
-            settings.drain_timeout,
-            models.shut,
-            models.all_paused,
-        )
+        app = Calls(build_app(dialects(models), keys, origin_check), exporters, pipeline.metrics)
+        server = HttpServer(app, settings.drain_timeout, models.shut, models.all_paused)
         drain_on_signal(lambda: server.handle_exit(signal.SIGTERM, None))
         on_ready()
         async with asyncio.TaskGroup() as tasks:
             background = tasks.create_task(pipeline.run())
+            batches = tasks.create_task(Runner(app, models).run())
             await server.serve([listener])
+            batches.cancel()
+            await asyncio.wait([batches], timeout=FLUSH_TIMEOUT)
             with suppress(TimeoutError):
                 async with asyncio.timeout(FLUSH_TIMEOUT):
                     await asyncio.gather(*(one.flush() for one in models))
             discovery.close()
+            cancel(batches)
             cancel(background)
     finally:
         await bus.close()

@@ -265,7 +265,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     ] = None
     retention_bytes: Annotated[
         Annotated[int, Meta(ge=MIN_RETENTION_BYTES)] | None,
-        "The most disk that the broker uses, such as 20G. Default: 13G, or what fits.",
+        "The most disk that the broker uses, such as 20G. Default: 15G, or what fits.",
     ] = None
 
     flag_texts: dict[str, str] = {}

@@ -5,6 +5,7 @@ import msgspec
 from tokenbus.schemas.adapters import AdapterOrder, AdapterSet
 from tokenbus.schemas.archive import ArchiveEntry, EraseReq, ErasureNote, Part, Transcript
 from tokenbus.schemas.base import FORMAT_VERSION, Message
+from tokenbus.schemas.batches import BatchRecord, FileKey, FilePiece, FileRecord
 from tokenbus.schemas.control import (
     AbortReq,
     Claim,
@@ -28,6 +29,7 @@ from tokenbus.schemas.pools import PrefillReq, PrefillStatus
 from tokenbus.schemas.prefixes import CacheAdvert
 from tokenbus.schemas.records import (
     ClaimsNotice,
+    IdempotencyRecord,
     LabelRecord,
     Ledger,
     PromptRecord,
@@ -85,6 +87,11 @@ _decoder: msgspec.msgpack.Decoder[Message] = msgspec.msgpack.Decoder(
     | RequestRecord
     | PromptRecord
     | LabelRecord
+    | IdempotencyRecord
+    | FileRecord
+    | FileKey
+    | FilePiece
+    | BatchRecord
     | ResponseInput
     | ResponseDeletion
     | ResponseResult

@@ -115,6 +115,20 @@ class LabelRecord(BaseReq, frozen=True, kw_only=True, tag="LabelRecord"):
         return AbortReq(rid=self.rid, route=self.route, rids=rids)
 
 
+class IdempotencyRecord(Message, frozen=True, kw_only=True, tag="IdempotencyRecord"):
+    """Says what the first call with an `Idempotency-Key` has created. The latest counts."""
+
+    key: str
+    """A hash of the tenant and the header."""
+    digest: bytes
+    """Of the call's path and body."""
+    id: str
+    """Of the response or the batch."""
+    gateway: str
+    time: float
+    state: Literal["claimed", "confirmed", "released"]
+
+
 class Notice(Message, frozen=True, kw_only=True):
     """Broadcast every second and never stored. A long one is sent in parts."""
 

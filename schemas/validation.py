@@ -12,13 +12,14 @@ from typing import get_args
 import msgspec
 
 from tokenbus.schemas.base import BaseBatchReq, BaseReq, Message
+from tokenbus.schemas.batches import MAX_BATCH_LINES, LineResult, Listed
 from tokenbus.schemas.control import AbortReq, Claim, OutputSpec
 from tokenbus.schemas.conversations import SessionRecord, TurnRecord
 from tokenbus.schemas.ids import SAMPLE_ID_SPACE
 from tokenbus.schemas.model import Markers, ModelCard
 from tokenbus.schemas.params import INT32_MAX
 from tokenbus.schemas.pooling import AnyJob, TokenizedEmbeddingReqInput
-from tokenbus.schemas.records import LabelRecord, Ledger, Notice, RequestRecord
+from tokenbus.schemas.records import IdempotencyRecord, LabelRecord, Ledger, Notice, RequestRecord
 from tokenbus.schemas.requests import (
     BATCH_SUBQUEUE,
     Destination,
@@ -156,6 +157,10 @@ def _agrees(record: msgspec.Struct) -> bool:
             return 0 <= first <= end <= SAMPLE_ID_SPACE
         case SessionRecord(key=key):
             return bool(KEY.fullmatch(key))
+        case IdempotencyRecord(key=key) | Listed(id=key):
+            return bool(KEY.fullmatch(key))
+        case LineResult(line=line):
+            return 0 < line <= MAX_BATCH_LINES
         case Destination():
             return all(map(KEY.fullmatch, (*record.savings, *record.prefill_savings)))
         case Markers():

@@ -83,6 +83,10 @@ def _operation(route: ApiRoute, error: object, schemas: Json) -> Json:
         entry["x-internal"] = True
     if forms := [_form(form, schemas) for form in route.bodies]:
         content = {"application/json": {"schema": {"anyOf": forms} if forms[1:] else forms[0]}}
+        if route.uploads:
+            forms[0]["properties"]["file"] = {"type": "string", "format": "binary"}
+            forms[0]["required"].append("file")
+            content = {"multipart/form-data": {"schema": forms[0]}}
         entry["requestBody"] = {"required": all(one["required"] for one in forms), "content": content}
     return entry
 
@@ -93,6 +97,8 @@ def _form(form: BodyTypes, schemas: Json) -> Json:
     required: list[str] = []
     for shape in form:
         package = shape.__module__.split(".")[3]
+        if package == "batches":  # There, each line names its model.
+            del properties["model"]
         prefix = _PREFIXES.get(package, package.title())
         _, found = msgspec.json.schema_components(
             [shape],

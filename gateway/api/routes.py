@@ -5,6 +5,7 @@ from tokenbus.gateway.api.admin.control import ControlRoutes
 from tokenbus.gateway.api.admin.inspector import InspectorRoutes
 from tokenbus.gateway.api.admin.status import InfoRoutes, StatusRoutes
 from tokenbus.gateway.api.anthropic.routes import AnthropicRoutes
+from tokenbus.gateway.api.batches.routes import BatchRoutes
 from tokenbus.gateway.api.common.errors import openai_error_response
 from tokenbus.gateway.api.common.model_list import ModelListRoutes
 from tokenbus.gateway.api.common.streams import StreamRoutes
@@ -28,6 +29,7 @@ def dialects(models: ModelRegistry) -> list[Dialect]:
             openai,
             *pooling_dialects(models),
             responses.dialect(),
+            BatchRoutes(models).dialect(),
             messages.dialect(),
             generate.dialect(),
             ControlRoutes(models).dialect(),

@@ -48,7 +48,7 @@ from tokenbus.schemas.records import (
     RouteLease,
     Withdrawal,
 )
-from tokenbus.schemas.requests import GenerateReqInput, TokenizeReqInput, TokenizerVerdict
+from tokenbus.schemas.requests import BATCH_SUBQUEUE, GenerateReqInput, TokenizeReqInput, TokenizerVerdict
 
 logger = logging.getLogger(__name__)
 
@@ -89,8 +89,8 @@ class _Submission:
         return self.kind is not TokenizeReqInput
 
     def time_used(self, now: float, elapsed: float) -> float:
-        """Call it at each sweep. Background work is charged only for running, however long it has to wait."""
-        if self.state.record.lifetime != "background":
+        """Call it at each sweep. Background and batch work is charged only for running, never for waiting."""
+        if self.state.record.lifetime != "background" and self.subqueue != BATCH_SUBQUEUE:
             return now - self.state.opened_time
         if (tokens := sum(sample.tokens for sample in self.state.samples)) > self.tokens:
             self.tokens, self.running = tokens, self.running + elapsed
@@ -146,7 +146,6 @@ class Dispatcher:
         self._read_lately: set[str] = set()
         """Requests read since the last lease, so that even the briefest resume renews a request's grace."""
         self._unstored: dict[str, RequestRecord] = {}
-        self._samples = 0
         self._closing = False
         self._swept, self._woke = time.monotonic(), -math.inf
 
@@ -338,8 +337,9 @@ class Dispatcher:
 
     def _check_room(self, subqueue: int, samples: int, waiting: int = 0) -> None:
         is_owed = self.shares.is_owed(subqueue, samples)
-        self._check_capacity(0 if is_owed else len(self._submissions) + waiting)
-        if self._samples + samples > MAX_OPEN_SAMPLES and not is_owed:
+        requests, open_samples = self.shares.open_beside(subqueue)
+        self._check_capacity(0 if is_owed else requests + waiting)
+        if open_samples + samples > MAX_OPEN_SAMPLES and not is_owed:
             raise ApiError(BUSY)
 
     def _publish(
@@ -362,7 +362,6 @@ class Dispatcher:
         if submission.has_record:
             state.record = replace(state.record, log_ends=self.admission.log_ends)
         state.position = max(self.output_reader.position, self.admission.log_ends.get(TEXT.name, 0)) + 1
-        self._samples += len(state.samples)
         self.shares.add(request.subqueue, len(state.samples))
         self.output_reader.add(state)
         self.watchdog.add(state, request)
@@ -418,7 +417,6 @@ class Dispatcher:
         self._images.leave(state)
         if (submission := self._submissions.pop(state.rid, None)) is None:
             return
-        self._samples -= len(state.samples)
         self.shares.remove(submission.subqueue, len(state.samples))
         self.output_reader.leave(state)
         self.watchdog.remove(state)

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from tokenbus.gateway.limits import MAX_OPEN_SAMPLES
 from tokenbus.infra.settings import Settings
-from tokenbus.schemas.requests import MAX_SUBQUEUES
+from tokenbus.schemas.requests import BATCH_SUBQUEUE, MAX_SUBQUEUES
 
 
 class KeyShares:
@@ -31,6 +31,13 @@ class KeyShares:
             and self._requests[subqueue] * self.subqueues < self._max_requests
             and (self._samples[subqueue] + samples) * self.subqueues <= MAX_OPEN_SAMPLES
         )
+
+    def open_beside(self, subqueue: int) -> tuple[int, int]:
+        """The open requests and samples that count against one more. Batch work is counted apart."""
+        requests, samples = self._requests[BATCH_SUBQUEUE], self._samples[BATCH_SUBQUEUE]
+        if subqueue == BATCH_SUBQUEUE:
+            return requests, samples
+        return self._requests.total() - requests, self._samples.total() - samples
 
     def add(self, subqueue: int, samples: int) -> None:
         self._requests[subqueue] += 1

@@ -37,15 +37,18 @@ class ApiRoute(Route):
         *bodies: BodyTypes,
         query: Sequence[str] = (),
         streams: bool = False,
+        uploads: bool = False,
         key: Key = "api",
     ) -> None:
-        """`methods` are separated by spaces. A request's body has the form of one of `bodies`.
+        """`methods` are separated by spaces. A request's body has the form of one of `bodies`. If the route
+        `uploads`, that is a multipart form with a `file` too.
 
         A route that controls the server must have the key "admin". One that shows other people's requests
         must have "inspector", which is never open to all.
         """
         super().__init__(path, handler, methods=methods.split())
         self.summary, self.bodies, self.query, self.streams, self.key = summary, bodies, query, streams, key
+        self.uploads = uploads
 
     def for_inspector(self, prefix: str) -> "ApiRoute":
         """The same route below `prefix`, where it needs the inspector's key."""

@@ -8,12 +8,14 @@ key, or else one that was made for the inspector and opens nothing else.
 import base64
 import binascii
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Literal
 
 from starlette.requests import Request
 from starlette.types import Scope
 
+from tokenbus.gateway.dispatch.state import ReqState
 from tokenbus.gateway.errors import ApiError
 from tokenbus.gateway.http.origin_check import OriginCheck
 from tokenbus.schemas.base import Failure
@@ -44,6 +46,23 @@ _CLOSED = Failure(
 )
 
 
+BATCH_LINE = "tokenbus.batch_line"
+"""The key of a `BatchLine` in an ASGI scope. No client can set it."""
+
+
+@dataclass
+class BatchLine:
+    """Stands in for the API key of a call that the gateway makes to itself, for a line of a batch."""
+
+    tenant: str
+    on_accepted: Callable[[], None]
+    state: ReqState | None = None
+
+    def was_aborted(self) -> bool:
+        samples = self.state.samples if self.state else ()
+        return any(sample.finish and sample.finish.reason == "abort" for sample in samples)
+
+
 class Keys:
     def __init__(
         self, tenants: Mapping[str, str], admin_key: str | None = None, inspector_key: str | None = None
@@ -57,6 +76,8 @@ class Keys:
         """The caller's tenant, or the reason to refuse the request."""
         if key == "none":
             return ANONYMOUS
+        if key == "api" and isinstance(line := scope.get(BATCH_LINE), BatchLine):
+            return line.tenant
         offered = [_digest(one) for one in _offered(dict(scope["headers"]), basic=key != "api")]
         if self._admin in offered:
             return ADMIN

@@ -5,6 +5,7 @@ body's size is bounded before it is decoded. Msgpack has no lone surrogates and 
 gets past here.
 """
 
+import hashlib
 import json
 import math
 import re
@@ -26,6 +27,8 @@ from tokenbus.schemas.params import MAX_GRAMMAR_LENGTH
 
 T = TypeVar("T")
 Json = dict[str, Any]
+
+IDEMPOTENCY_KEY = "idempotency-key"
 
 _LOCATED = re.compile(r"(?P<problem>.*?)(?: - at (?:`key` in )?`\$\.?(?P<path>[^`]*)`)?", re.DOTALL)
 _MISSING = re.compile(r"Object missing required field `(\w+)`")
@@ -69,6 +72,8 @@ async def read_fields(http: Request) -> dict[str, Any]:
     if not isinstance(store := fields.get("store", True), bool):
         raise invalid("store", "expected `true` or `false`")
     http.state.may_store = store  # Every API takes it, and `submit` acts on it.
+    if IDEMPOTENCY_KEY in http.headers:  # Of the fields, since a client may write them in another order.
+        http.state.body_digest = hashlib.sha256(msgspec.json.encode(fields, order="sorted")).digest()
     return fields
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import secrets
 from contextlib import suppress
 from typing import Self
@@ -14,6 +15,7 @@ from tokenbus.gateway.models.broadcast import Broadcaster
 from tokenbus.gateway.multimodal import ImageLoader
 from tokenbus.gateway.observability.metrics import MetricsCollector, RequestMetrics
 from tokenbus.infra.bus import TEXT, Bus, BusError, Cursor, Membership
+from tokenbus.infra.bus.files import FileStore
 from tokenbus.infra.bus.link import TRANSIENT
 from tokenbus.infra.bus.partitions import follow_partitions, read_partitions
 from tokenbus.infra.bus.subqueues import keep_subqueues_open, open_subqueues
@@ -48,6 +50,8 @@ class Pipeline:
         )
         self.discovered = False
         """Whether the gateway was started for another model."""
+        self.live_time = -math.inf
+        """When the latest request came that was not batch work, by `time.monotonic`."""
         self.images = ImageLoader(settings, card)
         self.metrics = RequestMetrics(card.name)
         self._backpressure = ImageBackpressure(
@@ -58,6 +62,7 @@ class Pipeline:
         )
         self.broadcaster = Broadcaster(bus, membership, self.dispatcher.early_aborts.hear)
         self.adapters = Adapters(bus)
+        self.files = FileStore(bus)
         self.collector = MetricsCollector(bus, membership, self.metrics, self._status)
 
     @classmethod

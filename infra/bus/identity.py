@@ -16,6 +16,7 @@ from nats.js.errors import KeyNotFoundError, KeyWrongLastSequenceError
 
 from tokenbus.infra.bus import partitions
 from tokenbus.infra.bus.client import Bus
+from tokenbus.infra.bus.files import count_unfinished_batches
 from tokenbus.infra.bus.streams import JOBS, PARTITIONS, PRIORITY_JOBS, SAMPLED, SNAPSHOTS, TOKENS
 from tokenbus.infra.bus.subqueues import consumers_of
 from tokenbus.infra.errors import StartupError
@@ -98,7 +99,9 @@ async def in_force(bus: Bus, aspect: str) -> str | None:
 
 
 async def has_unfinished_work(bus: Bus) -> bool:
-    return await bus.link.retry(bus.unfinished) > 0
+    return bool(
+        await bus.link.retry(bus.unfinished) or await bus.link.retry(partial(count_unfinished_batches, bus))
+    )
 
 
 def _differing(recorded: Identity, mine: Identity) -> list[str]:

@@ -15,6 +15,7 @@ from nats.js import api
 from tokenbus.schemas.adapters import AdapterSet, ReadAdapterReqInput, SyncAdaptersReqInput
 from tokenbus.schemas.archive import ArchiveEntry, EraseReq, ErasureNote, Transcript
 from tokenbus.schemas.base import BaseBatchReq, Message
+from tokenbus.schemas.batches import BatchRecord, FileKey, FilePiece, FileRecord
 from tokenbus.schemas.control import AbortReq, Claim, ClaimVerdict, EndThinkingReq, HolderNote, StopReq
 from tokenbus.schemas.conversations import (
     ResponseDeletion,
@@ -35,7 +36,7 @@ from tokenbus.schemas.orders import (
 )
 from tokenbus.schemas.outputs import BatchOutput, BatchSampledOutput, BatchStrOutput, BatchTokenIDOutput
 from tokenbus.schemas.pooling import BatchEmbeddingOutput, EmbeddingReqInput, TokenizedEmbeddingReqInput
-from tokenbus.schemas.records import LabelRecord, PromptRecord, RequestRecord
+from tokenbus.schemas.records import IdempotencyRecord, LabelRecord, PromptRecord, RequestRecord
 from tokenbus.schemas.requests import (
     GenerateReqInput,
     TokenizedGenerateReqInput,
@@ -116,7 +117,7 @@ OBJECTS = Stream("objects", (), 1024 * MIB)
 SNAPSHOTS = Stream("snapshots", (), 512 * MIB, expires=False)
 RECORDS = Log("records", (RequestRecord,), 256 * MIB)
 PROMPTS = Log("prompts", (PromptRecord,), 1024 * MIB)
-LABELS = Log("labels", (LabelRecord,), 64 * MIB)
+LABELS = Log("labels", (LabelRecord, IdempotencyRecord), 64 * MIB)
 RESPONSES = Log("responses", (ResponseInput, ResponseDeletion, ResponseResult), 512 * MIB)
 SESSIONS = Table("sessions", (SessionRecord,), 16 * MIB)
 TURNS = Table("turns", (TurnRecord,), 512 * MIB)
@@ -124,6 +125,9 @@ ONGOING = Shelf("ongoing", (ArchiveEntry, EraseReq, ErasureNote), 256 * MIB, exp
 CHECKPOINTS = Shelf("checkpoints", (Transcript, GenerateReqInput, ResponseInput), 512 * MIB, expires=False)
 RESULTS = Shelf("results", (ArchiveEntry, Transcript, ResponseInput), 1024 * MIB)
 TRANSCRIPTS = Shelf("transcripts", RESULTS.carries, 256 * MIB, discards=True)
+FILES = Stream("files", (FileKey, FilePiece), 2048 * MIB, expires=False)
+BATCHES = Stream("batches", (FileRecord, BatchRecord), 16 * MIB, expires=False)
+"""A table that refuses new records when full. See `files`, for both."""
 
 SHELVES = (ONGOING, CHECKPOINTS, RESULTS, TRANSCRIPTS)
 TABLES = (SESSIONS, TURNS)
@@ -218,7 +222,7 @@ class Streams:
                 subject = self.subject(RECORDS, message.rid)
             case PromptRecord():
                 subject = self.subject(PROMPTS, message.rid)
-            case LabelRecord():
+            case LabelRecord() | IdempotencyRecord():
                 subject = self.subject(LABELS, message.key)
             case ResponseInput() | ResponseDeletion():
                 subject = self.subject(RESPONSES, message.rid)
@@ -249,6 +253,8 @@ class Streams:
             **dict.fromkeys(QUEUES, refusing.evolve(retention=api.RetentionPolicy.WORK_QUEUE)),
             **dict.fromkeys((*LOGS, SNAPSHOTS), base),
             **{shelf: base if shelf.discards else refusing for shelf in SHELVES},
+            FILES: refusing,
+            BATCHES: refusing.evolve(max_msgs_per_subject=1),
         }
         configs = [
             config.evolve(

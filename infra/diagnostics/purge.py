@@ -16,8 +16,10 @@ from typing import NamedTuple
 from nats.js import api
 from nats.js.errors import NotFoundError
 
-from tokenbus.infra.bus import JOBS, PRIORITY_JOBS, REQUESTS, Bus, Membership, notices
+from tokenbus.infra.bus import JOBS, PRIORITY_JOBS, REQUESTS, Bus, BusError, Membership, notices
 from tokenbus.infra.bus.archive import SUFFIXES, erase_from, find_record
+from tokenbus.infra.bus.files import count_unfinished_batches
+from tokenbus.infra.bus.link import TRANSIENT
 from tokenbus.infra.bus.membership import HEARTBEAT_INTERVAL
 from tokenbus.infra.bus.reads import Stored, fail_fast, first_after, stream_info
 from tokenbus.infra.bus.streams import ONGOING, PAUSE, RESULTS, SNAPSHOTS, TRANSCRIPTS, Stream
@@ -41,7 +43,7 @@ class Contents(NamedTuple):
     messages: int
     bytes: int
     unfinished: int
-    """Requests and jobs in the queues."""
+    """Requests and jobs in the queues, and batches."""
 
 
 class UnfinishedError(Exception):
@@ -54,7 +56,7 @@ async def contents(bus: Bus) -> Contents:
     return Contents(
         messages=sum(state.messages for state in states.values()),
         bytes=sum(state.bytes for state in states.values()),
-        unfinished=await fail_fast(bus, bus.unfinished),
+        unfinished=await fail_fast(bus, bus.unfinished) + await _unfinished_batches(bus),
     )
 
 
@@ -67,6 +69,11 @@ async def purge_stopped(bus: Bus, *, force: bool) -> int:
 
 async def purge_running(bus: Bus, max_wait: float, *, force: bool) -> int:
     """`purge_stopped` for a running server. With `force`, it aborts unfinished requests and does not wait."""
+    deadline = time.monotonic() + max_wait
+    while not force and await _unfinished_batches(bus):
+        if time.monotonic() > deadline:
+            raise UnfinishedError
+        await asyncio.sleep(ROUND)
     membership = await bus.membership()
     await asyncio.sleep(HEARTBEAT_INTERVAL)
     archiving, ends = await _being_archived(bus), await _ends(bus)
@@ -97,6 +104,13 @@ async def purge_running(bus: Bus, max_wait: float, *, force: bool) -> int:
     erased = await _erase(bus, ends)
     ends = await _ends(bus)
     return erased + (await _erase(bus, ends) if await _is_idle(bus, membership) else 0)
+
+
+async def _unfinished_batches(bus: Bus) -> int:
+    try:
+        return await count_unfinished_batches(bus)
+    except TRANSIENT as error:
+        raise BusError(f"the broker does not answer ({error!r})") from error
 
 
 async def _is_idle(bus: Bus, membership: Membership) -> bool:

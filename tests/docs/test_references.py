@@ -93,7 +93,7 @@ def test_every_command_and_flag_that_is_named_exists():
     unknown = []
     for code in TEXTS:
         text = code.text.partition(" | ")[0]
-        if ours := re.match(r"(?:\w+=\S+ )*(?:tokenbus|\./run(?= serve)) ([a-z]+)", text):
+        if ours := re.match(r"(?:\w+=\S+ )*(?:tokenbus|\./run(?= serve)) ([a-z][a-z-]*)", text):
             known = flags_of(ours[1])
             unknown += [f"{code}: {ours[1]}"] * (ours[1] not in CLI.commands)
         elif script := re.match(r"python (?:-m )?((?:benchmarks|tests)[\w./]+)", text):
@@ -130,7 +130,7 @@ def test_every_route_that_is_named_is_served():
 def long_running():
     for command in COMMANDS:
         words = command.arguments_of("tokenbus", "./run")
-        if words and words[0] in ("serve", "stage", "bench"):
+        if words and words[0] in ("serve", "stage", "bench", "run-batch"):
             yield pytest.param(words, id=str(command))
 
 
@@ -144,9 +144,9 @@ def test_a_command_that_is_too_big_to_run_has_values_that_it_accepts(words, monk
     if name == "bench":
         assert set(given["workloads"]) <= set(WORKLOADS)
     else:
-        assert given.pop("name") in STAGES or name == "serve"
+        assert given.pop("name") in STAGES or name != "stage"
         assert context.meta[ServerCommand.__module__].problems == []
-        parse_settings({flag: value for flag, value in given.items() if value != ()})
+        parse_settings({flag: value for flag, value in given.items() if flag in FLAGS and value != ()})
 
 
 def test_every_block_says_its_language_and_parses_in_it():

@@ -224,14 +224,13 @@ class _Receipt(Receipt):
 def block_reply(opened: OpenRequest, renderer: BlockRenderer, *, stream: bool) -> Reply:
     if stream:
         return _CountedReply(opened, renderer)
-    in_background = opened.state.record.lifetime == "background" and not opened.state.reads_back
-    return (_Receipt if in_background else WholeReply)(opened, renderer)
+    return (_Receipt if opened.state.record.lifetime == "background" else WholeReply)(opened, renderer)
 
 
 async def resume_blocks(http: Request, pipeline: Pipeline, renderer: BlockRenderer, *, stream: bool) -> Reply:
     renderer.after = _last_event(http)
     async with follow(pipeline, renderer.state, http.receive) as opened:
-        return block_reply(opened, renderer, stream=stream)
+        return (_CountedReply if stream else WholeReply)(opened, renderer)
 
 
 def _last_event(http: Request) -> int:

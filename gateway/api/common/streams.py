@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from starlette.requests import Request
 from starlette.responses import Response
 
+from tokenbus.gateway.api.common.progress import Progress
 from tokenbus.gateway.api.common.reply import StreamedReply, WholeReply
 from tokenbus.gateway.api.common.submit import follow, read_back
 from tokenbus.gateway.dispatch.resume import parse_event_id
@@ -28,12 +29,17 @@ Resumer = Callable[[Request, Pipeline, RequestRecord, bool], Awaitable[Response]
 class StreamRoutes:
     def __init__(self, models: ModelRegistry, resumers: Mapping[str, Resumer]) -> None:
         """`resumers` are by the prefix of their dialect's response ids."""
-        self._models, self._resumers = models, resumers
+        self._models, self._resumers, self._progress = models, resumers, Progress()
 
     def routes(self) -> list[ApiRoute]:
         return [
             ApiRoute(
-                "GET", "/v1/streams/{id}", self.resume, "Resume a response", query=["stream"], streams=True
+                "GET",
+                "/v1/streams/{id}",
+                self.resume,
+                "Resume a response",
+                query=["stream", "wait"],
+                streams=True,
             ),
             ApiRoute("DELETE", "/v1/streams/{id}", self.abort, "Abort a response"),
             ApiRoute(
@@ -45,13 +51,18 @@ class StreamRoutes:
         pipeline, record = await self._response(http)
         if record.lifetime == "plain":
             raise _not_found("This response cannot be resumed, since its request had no `resumable: true`.")
-        streamed = http.query_params.get("stream", "true")
-        if streamed not in ("true", "false"):
-            raise invalid("stream", "expected `true` or `false`")
-        last_id = http.headers.get("last-event-id")
-        if streamed == "false" and last_id:
+        waits = _switch(http, "wait", default=True)
+        streamed = _switch(http, "stream", default=waits)
+        if not streamed and http.headers.get("last-event-id"):
             raise invalid("Last-Event-ID", "it cannot be combined with `stream=false`")
-        return await self._resumers[record.id_prefix](http, pipeline, record, streamed == "true")
+        if not waits:
+            if streamed:
+                raise invalid("wait", "`false` cannot be combined with `stream=true`")
+            if record.outcome is None and not await self._progress.has_ended(
+                http, pipeline, record, due=False
+            ):
+                return JsonResponse({"id": record.response_id, "status": "in_progress"}, 202)
+        return await self._resumers[record.id_prefix](http, pipeline, record, streamed)
 
     async def abort(self, http: Request) -> Response:
         pipeline, record = await self._response(http)
@@ -94,6 +105,12 @@ def resumer_by_event_id(make_renderer: Callable[[ReqState, ModelCard], Renderer]
             return StreamedReply(opened, renderer, point) if stream else WholeReply(opened, renderer)
 
     return resume
+
+
+def _switch(http: Request, name: str, *, default: bool) -> bool:
+    if (given := http.query_params.get(name)) not in (None, "true", "false"):
+        raise invalid(name, "expected `true` or `false`")
+    return default if given is None else given == "true"
 
 
 def _not_found(message: str) -> ApiError:

@@ -6,6 +6,7 @@ over.
 """
 
 import asyncio
+import time
 from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import ExitStack, asynccontextmanager, contextmanager
 from typing import NamedTuple
@@ -15,18 +16,25 @@ from msgspec.structs import replace
 from starlette.requests import Request
 from starlette.types import Receive
 
+from tokenbus.gateway.api.common.idempotency import claim_key
 from tokenbus.gateway.api.common.normalize import Label
 from tokenbus.gateway.dispatch.dispatcher import Dispatcher
+from tokenbus.gateway.dispatch.output_reader import DISCARDED
 from tokenbus.gateway.dispatch.resume import state_from_log
 from tokenbus.gateway.dispatch.state import ReqState
-from tokenbus.gateway.http.auth import all_tenants, tenant_of
+from tokenbus.gateway.errors import ApiError
+from tokenbus.gateway.http.auth import BATCH_LINE, all_tenants, tenant_of
+from tokenbus.gateway.http.json_body import IDEMPOTENCY_KEY
 from tokenbus.gateway.http.uploads import SHARE
 from tokenbus.gateway.models.pipeline import Pipeline
 from tokenbus.gateway.observability.calls import CALL
+from tokenbus.infra.bus.archive import find_record
 from tokenbus.schemas.ids import label_key
+from tokenbus.schemas.params import BATCH_PRIORITY
 from tokenbus.schemas.pooling import AnyRequest
 from tokenbus.schemas.records import LabelRecord, Lifetime, RequestRecord
 from tokenbus.schemas.requests import (
+    BATCH_SUBQUEUE,
     GenerateOptions,
     GenerateReqInput,
     Prompt,
@@ -60,18 +68,54 @@ async def submit(
     view: Struct | None = None,
     labels: Sequence[Label] = (),
 ) -> AsyncIterator[OpenRequest]:
-    """`view` has the options that shape the reply. The record keeps them for whoever resumes it."""
+    """`view` has the options that shape the reply. The record keeps them for whoever resumes it.
+
+    If the call repeats an `Idempotency-Key`, this follows the earlier request, whose state `reads_back`.
+    """
     request = _for_tenant(request, tenant_of(http), _subqueue(pipeline, http))
+    if BATCH_LINE in http.scope:
+        request = replace(request, priority=BATCH_PRIORITY, subqueue=BATCH_SUBQUEUE)
+    else:
+        pipeline.live_time = time.monotonic()
     if is_private(pipeline, http):
         rid = await pipeline.dispatcher.new_private_id(outlives_client=lifetime != "plain")
         request = replace(request, rid=rid)
     state = pipeline.dispatcher.new_state(request, id_prefix, lifetime, view)
+    if lifetime == "plain" or not http.headers.get(IDEMPOTENCY_KEY):
+        async with _submit(pipeline, http, request, state, labels) as opened:
+            yield opened
+        return
+
+    async def record_of(response_id: str) -> RequestRecord | None:
+        rid = response_id.removeprefix(id_prefix)
+        record = pipeline.dispatcher.record_of(rid) or await find_record(pipeline.bus, rid)
+        return record if record and record.accepted_time else None
+
+    async with claim_key(pipeline, http, state.record.response_id, record_of) as earlier:
+        if earlier is None:
+            async with _submit(pipeline, http, request, state, labels) as opened:
+                yield opened
+                state.announced = True  # It runs on even if its client has left, since the key leads to it.
+            return
+    if (record := await record_of(earlier)) is None:
+        raise ApiError(DISCARDED)
+    async with follow(pipeline, await read_back(pipeline, record), http.receive) as opened:
+        yield opened
+
+
+@asynccontextmanager
+async def _submit(
+    pipeline: Pipeline, http: Request, request: AnyRequest, state: ReqState, labels: Sequence[Label]
+) -> AsyncIterator[OpenRequest]:
     names = _label_records(state.record, http.headers.get("x-request-id"), labels)
     on_settled = call.track(request, state.record, pipeline.metrics) if (call := CALL.get()) else None
     with _held(pipeline.dispatcher, state, http.receive) as opened:
         await pipeline.dispatcher.submit(request, state, names, on_settled, is_large=_is_large())
         if share := SHARE.get(None):
             share.give_back()
+        if line := http.scope.get(BATCH_LINE):
+            line.state = state
+            line.on_accepted()
         yield opened
 
 

@@ -80,7 +80,9 @@ class ResponsesRoutes:
             pipeline, http, request, ID_PREFIX, lifetime=body.lifetime, labels=labels
         ) as opened:
             state = opened.state
-            keep = await store_input(pipeline, state, view, items) if stores else None
+            keep = (
+                await store_input(pipeline, state, view, items) if stores and not state.reads_back else None
+            )
             renderer = ResponseRenderer(view, state, model_name(state.record, pipeline.card), keep)
             return block_reply(opened, renderer, stream=body.stream)
 

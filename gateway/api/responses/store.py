@@ -3,14 +3,13 @@
 import asyncio
 import re
 import secrets
-import time
-from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from msgspec import convert, msgpack, to_builtins
 from starlette.requests import Request
 
+from tokenbus.gateway.api.common.progress import Progress
 from tokenbus.gateway.api.common.submit import follow, read_back
 from tokenbus.gateway.api.responses.items import ID_PREFIXES
 from tokenbus.gateway.api.responses.protocol import ResponsesBody
@@ -22,7 +21,7 @@ from tokenbus.gateway.api.responses.render import (
     response_object,
 )
 from tokenbus.gateway.dispatch.output_reader import DISCARDED
-from tokenbus.gateway.dispatch.state import Mark, ReqState
+from tokenbus.gateway.dispatch.state import ReqState
 from tokenbus.gateway.errors import ApiError, invalid, refusal
 from tokenbus.gateway.http.auth import tenant_of
 from tokenbus.gateway.http.json_body import Json
@@ -30,9 +29,9 @@ from tokenbus.gateway.limits import MAX_BODY_BYTES, MAX_MESSAGES
 from tokenbus.gateway.models.adapters import model_name
 from tokenbus.gateway.models.pipeline import Pipeline
 from tokenbus.gateway.models.registry import ModelRegistry
-from tokenbus.infra.bus import TEXT, Bus
+from tokenbus.infra.bus import Bus
 from tokenbus.infra.bus.archive import find_input
-from tokenbus.infra.bus.reads import fail_fast, last_position, latest
+from tokenbus.infra.bus.reads import fail_fast, latest
 from tokenbus.infra.bus.streams import RESPONSES
 from tokenbus.infra.storage.erasure import ask_to_erase
 from tokenbus.schemas.base import BaseReq
@@ -41,11 +40,6 @@ from tokenbus.schemas.ids import REQUEST_ID_LENGTH
 from tokenbus.schemas.records import RequestRecord
 
 _UNKNOWN = "does not exist, or has expired"
-
-MAX_REMEMBERED = 16384
-LOOK_SECONDS = 2.0
-"""After this long, a look that has not reached the log's end gives its answer so far."""
-POLL_INTERVAL = 0.01
 
 MAX_REFERRED = 1024
 """The most responses whose items one request may refer to."""
@@ -165,46 +159,6 @@ def _keeper(bus: Bus, request: BaseReq) -> Callable[[Json], object]:
 def _not_found(response_id: str, why: str, param: str) -> ApiError:
     code = "previous_response_not_found" if param == "previous_response_id" else "not_found"
     return refusal(f"The response `{response_id:.100}` {why}.", status=404, param=param, code=code)
-
-
-class Progress:
-    """Whether a response has ended, by the text log. Its record may not say, since its gateway may be dead.
-
-    Clients poll, so each look goes on from where the last one stopped.
-    """
-
-    def __init__(self) -> None:
-        self._seen: OrderedDict[str, tuple[int, list[Mark]]] = OrderedDict()
-
-    async def has_ended(self, http: Request, pipeline: Pipeline, record: RequestRecord, *, due: bool) -> bool:
-        """If the response's end is `due`, because it was aborted, this waits for the end."""
-        if record.outcome is not None and record.outcome.last_position is not None:
-            return True
-        own = pipeline.dispatcher.state_of(record.rid)
-        if own is not None and not own.parked and not due:
-            return own.last_position is not None
-        state = await read_back(pipeline, record)
-        state.detach()
-        if (seen := self._seen.pop(record.rid, None)) is not None:
-            state.resume_at(*seen)
-        edge = None if due else await last_position(pipeline.bus, TEXT, record.route)
-        reached = await _read_up_to(edge, http, pipeline, state)
-        if not state.ended:
-            self._seen[record.rid] = reached + 1, [sample.mark() for sample in state.samples]
-            if len(self._seen) > MAX_REMEMBERED:
-                self._seen.popitem(last=False)
-        return state.ended
-
-
-async def _read_up_to(edge: int | None, http: Request, pipeline: Pipeline, state: ReqState) -> int:
-    """Returns the position in the text log that was reached."""
-    deadline = time.monotonic() + LOOK_SECONDS
-    async with follow(pipeline, state, http.receive):
-        while True:
-            reached = pipeline.dispatcher.output_reader.reached(state)
-            if state.ended or (edge is not None and reached >= edge) or time.monotonic() > deadline:
-                return reached
-            await asyncio.sleep(POLL_INTERVAL)
 
 
 class Context:

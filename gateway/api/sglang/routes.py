@@ -60,6 +60,8 @@ class GenerateRoutes:
             pipeline, http, request, prefix, lifetime=body.lifetime, view=view, labels=labels
         ) as opened:
             state, renderer = opened.state, GenerateRenderer(view, opened.state)
+            if state.reads_back:  # The earlier call with this Idempotency-Key has added the turns.
+                turns = None
             if turns:
                 await turns.begin(state, renderer.names)
             state.announced = body.background  # It runs on, whether or not its client learns its id.

@@ -60,6 +60,8 @@ async def test_each_route_decodes_exactly_the_types_that_describe_it(front, monk
             decoded.clear()
             for probe in PROBES:
                 await front.request(method, path, json=probe | {"session_id": "a"})
+            if route.uploads:
+                await front.request(method, path, files={"file": b"{}"})
             described = {shape for form in route.bodies for shape in form} - {Sides}
             assert (path, decoded) == (
                 path,

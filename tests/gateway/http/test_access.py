@@ -24,6 +24,7 @@ PATHS = {
         /v1/responses/{id}/input_items /v1/embeddings /encode /classify /v1/classify /rerank /v1/rerank
         /v2/rerank /score /v1/score /generate /open_session /close_session /abort_request
         /health_generate /model_info /get_model_info /metrics /openapi.json
+        /v1/files /v1/files/{id} /v1/files/{id}/content /v1/batches /v1/batches/{id} /v1/batches/{id}/cancel
     """,
     "admin": """
         /pause_generation /continue_generation /flush_cache /server_info /get_server_info

@@ -159,7 +159,7 @@ async def test_retention_is_shared_among_the_streams_and_kept_until_it_is_given_
         size, ages = await limits(retention_bytes=2**28, retention_seconds=30)
         assert (2**26 < size < 2**28, ages) == (True, {30})
         assert await limits() == (size, ages)
-        assert (await limits(retention_bytes=13 * 2**30))[0] == pytest.approx(default_size, rel=0.02)
+        assert (await limits(retention_bytes=15 * 2**30))[0] == pytest.approx(default_size, rel=0.02)
 
 
 async def test_a_reader_that_the_logs_edge_overtakes_is_told(bus):

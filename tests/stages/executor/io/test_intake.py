@@ -10,10 +10,12 @@ from tests.stages.executor.harness import random_tokens, save_model
 from tests.stages.executor.io.test_takeover import job
 from tests.support.servers import eventually
 from tokenbus.infra.bus import JOBS, notices
-from tokenbus.infra.bus.subqueues import CONSUMER_CONFIG, open_subqueues
+from tokenbus.infra.bus.subqueues import CONSUMER_CONFIG, open_batch_subqueue, open_subqueues
 from tokenbus.schemas.control import AbortReq
 from tokenbus.schemas.ids import request_id_of
+from tokenbus.schemas.params import BATCH_PRIORITY
 from tokenbus.schemas.records import Withdrawal
+from tokenbus.schemas.requests import BATCH_SUBQUEUE
 
 pytestmark = pytest.mark.anyio
 
@@ -137,6 +139,17 @@ async def test_a_key_does_not_wait_for_the_jobs_of_another(fleet, sizes, priorit
     await send(fleet, others)
     await eventually(lambda: all(reply.finish for reply in fleet.of(*others)))
     assert not any(reply.finish for reply in fleet.of(*flood))
+
+
+async def test_live_jobs_take_every_slot_from_a_backlog_of_batch_work(fleet):
+    await open_batch_subqueue(fleet.bus.link)
+    lines = long_jobs(30, max_tokens=100, priority=BATCH_PRIORITY, subqueue=BATCH_SUBQUEUE)
+    await send(fleet, lines)
+    await fleet.join(pace=0.2, slots=4)
+    await advance(fleet, lines[:1])
+    await send(fleet, live := long_jobs(4, max_tokens=100))
+    await advance(fleet, live)
+    assert not any(reply.finish for reply in fleet.of(*lines, *live))
 
 
 async def test_a_job_does_not_wait_for_all_the_samples_of_another(fleet):
