@@ -38,8 +38,8 @@ Json = dict[str, Any]
 
 POLL_INTERVAL = 0.5
 TIMEOUT = 150.0
-MAX_OUTAGE = 600.0
-"""How long a server that has answered once is waited for."""
+BRIEF_OUTAGE, MAX_OUTAGE = 10.0, 600.0
+"""How long a server that has answered once is waited for: silently, and at most."""
 ENDED = ("completed", "failed", "expired", "cancelled")
 WHOLE_STEPS = 2**31 - 1
 INTERRUPTED = 130
@@ -317,16 +317,16 @@ class _Api:
         self._patiently(send)
 
     def _patiently(self, send: Callable[[], T]) -> T:
-        deadline = None
+        began, has_told = time.monotonic(), False
         while True:
             try:
                 result = send()
             except (httpx.TransportError, httpx.HTTPStatusError):
-                if not self._has_answered or (deadline and time.monotonic() > deadline):
+                if not self._has_answered or (waited := time.monotonic() - began) > MAX_OUTAGE:
                     raise
-                if deadline is None:
+                if waited > BRIEF_OUTAGE and not has_told:
                     self._console.print("The server does not answer. Waiting for it.")
-                    deadline = time.monotonic() + MAX_OUTAGE
+                    has_told = True
                 time.sleep(POLL_INTERVAL)
             else:
                 self._has_answered = True
