@@ -98,14 +98,11 @@ def stage(
     from tokenbus.cli.stage import run_stage, standby_obstacle
     from tokenbus.infra.process.lifecycle import REPORT_FD, report
 
-    if (
-        name == "executor"
-        and settings.standby
-        and not (REPORT_FD in os.environ or standby_obstacle(settings))
-    ):
-        from tokenbus.cli.serve import run_executor_with_standby
+    needs_supervisor = settings.allowed_model_dirs or (settings.standby and not standby_obstacle(settings))
+    if name == "executor" and needs_supervisor and REPORT_FD not in os.environ:
+        from tokenbus.cli.serve import supervise_executor
 
-        run_executor_with_standby(settings)
+        supervise_executor(settings)
         return
     try:
         run_stage(name, settings)

@@ -202,7 +202,7 @@ def _replicas(text: str) -> dict[str, int]:
     return counts
 
 
-def _lora_dirs(text: str) -> tuple[Path, ...]:
+def _folders(text: str) -> tuple[Path, ...]:
     return tuple(_path(entry.strip()) for entry in _LORA_ENTRY.findall(text))
 
 
@@ -240,7 +240,8 @@ def adapter_name_taken(name: str) -> UsageError:
 PARSERS: dict[str, Callable[[str], Any]] = {
     "reasoning_effort_budgets": _effort_budgets,
     "lora_modules": _lora_modules,
-    "allowed_lora_dirs": _lora_dirs,
+    "allowed_lora_dirs": _folders,
+    "allowed_model_dirs": _folders,
     "allowed_media_domains": _media_domains,
     "limit_mm_per_prompt": media_limits,
     **{name: partial(json_object, name) for name in JSON_OBJECTS},

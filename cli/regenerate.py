@@ -204,6 +204,14 @@ async def _run(check: Check, history: History, recorded: defaultdict[str, Output
         check.tokens += len(old)
         if found := differing(index, "token_ids", [*enumerate(old)], [*enumerate(again)], whole=False):
             check.differences.append(found)
+    then, now = (
+        {one.finish.weight_version for one in run.values() if one.finish and one.token_ids}
+        for run in (recorded, new)
+    )
+    if then and then != now:
+        check.notes.append(
+            escaped(f"It had the weights {', '.join(sorted(then))}, and now has {', '.join(sorted(now))}.")
+        )
     if check.differences:
         check.notes.append(INEXACT)
 

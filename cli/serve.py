@@ -34,11 +34,11 @@ from tokenbus.infra.bus.catalog import attach
 from tokenbus.infra.bus.exits import announce_exits
 from tokenbus.infra.bus.identity import differences, has_unfinished_work
 from tokenbus.infra.bus.partitions import describe_partitions
-from tokenbus.infra.bus.state import change_adapters, pause_warning, read_pause, restore_named
+from tokenbus.infra.bus.state import change_adapters, pause_warning, read_pause, read_update, restore_named
 from tokenbus.infra.errors import StartupError
 from tokenbus.infra.process.broker import EmbeddedBroker, data_folder, get_nats_server, running_broker_url
 from tokenbus.infra.process.inspector_key import inspector_link, with_inspector_key
-from tokenbus.infra.process.lifecycle import Holdings
+from tokenbus.infra.process.lifecycle import RELOAD_EXIT_CODE, Holdings
 from tokenbus.infra.process.listener import LISTENER_FD, is_loopback, listen
 from tokenbus.infra.process.supervisor import Child, Supervisor
 from tokenbus.infra.settings import FLAGS, Settings, to_environment, variable_of
@@ -141,8 +141,8 @@ def run_server(settings: Settings, client: Thread | None = None) -> None:
         supervisor.stop(embedded, STOP_TIMEOUT)
 
 
-def run_executor_with_standby(settings: Settings) -> None:
-    """`tokenbus stage executor`, which has to supervise the executor if that is to have a standby."""
+def supervise_executor(settings: Settings) -> None:
+    """`tokenbus stage executor`, which supervises the executor if that has a standby or takes updates."""
     require_torch()
     _interrupt_on_signals()
     settings = follow_data_folder(msgspec.structs.replace(settings, replicas={}, data_parallel_size=1))
@@ -236,10 +236,13 @@ async def _check_old_work(settings: Settings, folder: Path) -> None:
 
     vocab = Vocab.load(folder)
     identity = describe_model(folder, vocab, load_card(settings, folder, vocab))
-    fetch_weights(settings, folder)
-    identity |= describe_weights(settings, folder) | describe_partitions(settings)
     async with aclosing(await Bus.connect(settings, "serve")) as bus:
-        differing = await differences(bus, identity)
+        update, _ = await bus.link.retry(partial(read_update, bus))
+    if update is None:  # Otherwise the executors judge the weights.
+        fetch_weights(settings, folder)
+        identity |= describe_weights(settings, folder)
+    async with aclosing(await Bus.connect(settings, "serve")) as bus:
+        differing = await differences(bus, identity | describe_partitions(settings))
     if differing:
         raise StartupError(
             f"{data_folder(settings)} holds unfinished requests, and this server differs from theirs in its "
@@ -292,6 +295,9 @@ def _wait_until_ready(supervisor: Supervisor, progress: Progress, is_healthy: Ca
             if kind == "progress":
                 progress.show(f"{child.name}: {text}")
         for child in dead:
+            if child.exit_code == RELOAD_EXIT_CODE:
+                supervisor.reload(child)
+                continue
             if child.exit_code == -signal.SIGKILL:
                 raise StartupError(
                     f"The {child.name} was killed while loading, most likely for lack of memory. "

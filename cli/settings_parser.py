@@ -94,7 +94,7 @@ def check_settings(flags: dict[str, Any]) -> tuple[Settings, list[StartupError]]
     settings = Settings(**values, flag_texts=texts, fits_context=fits_context)
     # A flag that could not be read has its default, which says nothing of how it goes with the others.
     unread = [flag_of(name) for name in given.keys() - values.keys()]
-    for check in (_check_modes, _check_keys, _check_lora, _check_ranks):
+    for check in (_check_modes, _check_keys, _check_lora, _check_updates, _check_ranks):
         errors += [UsageError(text) for text in check(settings) if not any(flag in text for flag in unread)]
     return settings, errors
 
@@ -151,6 +151,15 @@ def _check_lora(settings: Settings) -> Iterator[str]:
         yield f"{'--lora-modules' if settings.lora_modules else '--allowed-lora-dirs'} needs --enable-lora."
     if settings.served_name in settings.lora_modules:
         yield str(adapter_name_taken(settings.served_name))
+
+
+def _check_updates(settings: Settings) -> Iterator[str]:
+    if not settings.weight_version.isprintable():
+        yield "--weight-version must be printable."
+    if settings.allowed_model_dirs and settings.nnodes > 1:
+        yield "Weights cannot be updated across machines. Give only one of --allowed-model-dirs and --nnodes."
+    if settings.allowed_model_dirs and settings.load_format == "dummy":
+        yield "Random weights cannot be updated. Leave out --allowed-model-dirs, or --load-format dummy."
 
 
 def _check_ranks(settings: Settings) -> Iterator[str]:

@@ -19,7 +19,7 @@ import uvloop
 from tokenbus.cli.ranks import Node, is_follower
 from tokenbus.cli.requirements import require_torch
 from tokenbus.infra.bus import Bus
-from tokenbus.infra.bus.identity import LORA, Identity, join
+from tokenbus.infra.bus.identity import LORA, WEIGHT_VERSION, Identity, join
 from tokenbus.infra.bus.partitions import describe_partitions
 from tokenbus.infra.errors import StartupError
 from tokenbus.infra.process.broker import data_folder, running_broker_url, wait_for_another_broker
@@ -46,9 +46,12 @@ CHECKPOINT = "TOKENBUS_INTERNAL_CHECKPOINT"
 """The folder that the supervisor fetched, so that its stages agree and restart without the hub."""
 REPLICA = "TOKENBUS_INTERNAL_REPLICA"
 """Which of its stage's replicas a process is, as INDEX/COUNT."""
+UPDATE = "TOKENBUS_INTERNAL_UPDATE"
+"""For the other ranks: the key of the update whose weights CHECKPOINT has, if any."""
 EXECUTOR_GC_THRESHOLD = 10_000
 """New objects between collections. A full batch's step makes about a thousand, and frees them all."""
 _MODEL_FILES, _WEIGHT_FILES = "the model's files", "the checkpoint's files"
+_SERVED = "the served weights"
 
 
 def run_stage(stage: Stage, settings: Settings) -> None:
@@ -120,33 +123,48 @@ def _exit_when_orphaned(settings: Settings) -> None:
 def _run_executor(settings: Settings, channel: Channel | None) -> None:
     """With a `channel`, it shares its memory with the standbys that its supervisor will start."""
     from tokenbus.stages.executor.io.engine_thread import ExecutorService
+    from tokenbus.stages.executor.io.served_weights import (
+        ServedWeights,
+        folder_of,
+        launch_of,
+        refusing_on_failure,
+        update_for,
+    )
     from tokenbus.stages.model.config import load_card
-    from tokenbus.stages.model.fingerprint import describe_lora, describe_model, describe_weights
+    from tokenbus.stages.model.fingerprint import describe_lora, describe_model
     from tokenbus.stages.model.vocab import Vocab
 
-    folder = _checkpoint(settings)
-    vocab = Vocab.load(folder)
-    card = load_card(settings, folder, vocab)
-    model = describe_model(folder, vocab, card)
+    base = _checkpoint(settings)
+    vocab = Vocab.load(base)
+    card = load_card(settings, base, vocab)
+    model = describe_model(base, vocab, card)
     uvloop.run(_join(settings, model | describe_partitions(settings)))
-    settings, node = _prepare_device(settings, card, folder)
-    from tokenbus.stages.executor.loader import prepare_any_engine
-    from tokenbus.stages.executor.sharing.sharing import UNSHARED, Exporter
-    from tokenbus.stages.executor.worker.device import choose_device
+    launch = launch_of(settings, model["model configuration"])
+    update = uvloop.run(update_for(settings, launch))
+    with refusing_on_failure(settings, update.key if update else ""):
+        folder = folder_of(update, settings, base, _progress) if update else base
+        settings, node = _prepare_device(settings, card, folder)
+        from tokenbus.stages.executor.loader import prepare_any_engine
+        from tokenbus.stages.executor.sharing.sharing import UNSHARED, Exporter
+        from tokenbus.stages.executor.worker.device import choose_device
 
-    weights = describe_weights(settings, folder)
-    identity = model | weights | {LORA: describe_lora(settings)}
-    uvloop.run(_join(settings, identity))
-    if node:
-        node.meet(identity, settings.device, {CHECKPOINT: str(folder)}, _progress)
-    service, ranks = ExecutorService(settings, card), node.ranks if node else None
-    exporter = Exporter(choose_device(settings.device)) if channel else None
-    engine = prepare_any_engine(settings, card, folder, vocab, _progress, ranks, exporter or UNSHARED)(
-        service
-    )
+        served = ServedWeights.describe(settings, base, folder, launch, update)
+        identity = model | {LORA: describe_lora(settings)}
+        # An update's weights have been compared with its own record, and the identity may lag behind that.
+        weights = {} if update else served.digests | {WEIGHT_VERSION: settings.weight_version}
+        uvloop.run(_join(settings, identity | weights))
+        if node:
+            env = {CHECKPOINT: str(folder), UPDATE: served.key}
+            node.meet(identity | served.digests, settings.device, env, _progress)
+        service, ranks = ExecutorService(settings, card, served), node.ranks if node else None
+        exporter = Exporter(choose_device(settings.device)) if channel else None
+        engine = prepare_any_engine(settings, card, folder, vocab, _progress, ranks, exporter or UNSHARED)(
+            service
+        )
     if channel and exporter:
         exporter.confirm(_MODEL_FILES, model)
-        exporter.confirm(_WEIGHT_FILES, weights)
+        exporter.confirm(_WEIGHT_FILES, served.digests)
+        exporter.confirm(_SERVED, served)
         exporter.send(channel.send_memory)
     if settings.standby and (problem := exporter.problem if exporter else standby_obstacle(settings)):
         logger.warning(NO_STANDBY, "executor", problem)
@@ -171,6 +189,7 @@ def _run_standby(settings: Settings, channel: Channel, memory: list[int]) -> Non
 
         importer = Importer(memory, choose_device(own.device))
         importer.confirm(_MODEL_FILES, describe_model(folder, vocab, card))
+        folder = importer.confirmed(_SERVED).folder
         if importer.reads_checkpoint:
             importer.confirm(_WEIGHT_FILES, describe_weights(own, folder))
         return own, card, importer, prepare_any_engine(own, card, folder, vocab, _progress, None, importer)
@@ -182,7 +201,7 @@ def _run_standby(settings: Settings, channel: Channel, memory: list[int]) -> Non
     from tokenbus.stages.executor.io.engine_thread import ExecutorService
 
     importer.take_over()
-    service = ExecutorService(own, card)
+    service = ExecutorService(own, card, importer.confirmed(_SERVED))
     service.run(new_engine(service), partial(_ready, "executor"))
 
 
@@ -196,6 +215,7 @@ def _run_follower(settings: Settings) -> None:
     vocab = Vocab.load(folder)
     card = load_card(settings, folder, vocab)
     settings, node = _prepare_device(settings, card, folder)
+    from tokenbus.stages.executor.io.served_weights import refusing_on_failure
     from tokenbus.stages.executor.loader import load_engine
     from tokenbus.stages.executor.parallel.workers import follow
 
@@ -204,9 +224,10 @@ def _run_follower(settings: Settings) -> None:
     node.meet(
         identity | {LORA: describe_lora(settings)}, settings.device, {CHECKPOINT: str(folder)}, _progress
     )
-    worker = load_engine(settings, card, folder, vocab, name="", progress=_progress, ranks=node.ranks).worker
+    with refusing_on_failure(settings, os.environ.get(UPDATE, "")):
+        engine = load_engine(settings, card, folder, vocab, name="", progress=_progress, ranks=node.ranks)
     _ready("executor")
-    follow(worker, node.ranks)
+    follow(engine.worker, node.ranks)
 
 
 def _prepare_device(settings: Settings, card: ModelCard, folder: Path) -> tuple[Settings, Node | None]:

@@ -15,6 +15,7 @@ import msgspec
 from msgspec import Meta
 
 from tokenbus.schemas.params import LogprobsMode
+from tokenbus.schemas.weights import DEFAULT_VERSION, MAX_VERSION_LENGTH
 
 DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MAX_PIXELS = 160 * 10**6
@@ -169,6 +170,16 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     allowed_lora_dirs: Annotated[
         tuple[Path, ...], "The folders, between commas, that adapters may be loaded from while serving."
     ] = ()
+
+    # Updates of the weights
+    allowed_model_dirs: Annotated[
+        tuple[Path, ...], "The folders, between commas, that new weights may be loaded from while serving."
+    ] = ()
+    weight_version: Annotated[
+        str,
+        Meta(min_length=1, max_length=MAX_VERSION_LENGTH),
+        "The name that replies give the weights of --model.",
+    ] = DEFAULT_VERSION
 
     # Images
     allowed_media_domains: Annotated[

@@ -46,6 +46,7 @@ from tokenbus.schemas.requests import (
 from tokenbus.schemas.sealed import Sealed
 from tokenbus.schemas.status import WorkerExit, WorkerStatus
 from tokenbus.schemas.validation import flaw_of
+from tokenbus.schemas.weights import ReadWeightsReqInput, WeightsInForce
 
 UNREADABLE = (msgspec.DecodeError, UnicodeError, RecursionError)
 """All that msgspec raises for bad input, in msgpack and in JSON."""
@@ -109,6 +110,8 @@ _decoder: msgspec.msgpack.Decoder[Message] = msgspec.msgpack.Decoder(
     | Ledger
     | WorkerStatus
     | WorkerExit
+    | ReadWeightsReqInput
+    | WeightsInForce
     | CacheAdvert
     | PrefillReq
     | PrefillStatus

@@ -7,6 +7,7 @@ from tokenbus.schemas.model import ModelCard
 from tokenbus.schemas.params import INT32_MAX, StopParams, TextParams, ThinkingParams
 from tokenbus.schemas.pooling import AnyJob, TokenizedEmbeddingReqInput
 from tokenbus.schemas.thinking import first_position
+from tokenbus.schemas.weights import DEFAULT_VERSION
 
 MIN_CONTEXT = 8
 """The least that an OutputSpec holds of the end of the prompt, in tokens."""
@@ -36,6 +37,9 @@ class Claim(BaseReq, frozen=True, kw_only=True, tag="Claim"):
     """The job's position in its queue."""
     announces: bool = False
     """The executor logs a note before it runs any sample. Otherwise each may have run from the claim on."""
+    weight_version: str = DEFAULT_VERSION
+    weights: str = ""
+    """A digest of the executor's weights, if known. A sample with output goes on only with the same."""
 
 
 class JobOffer(Message, frozen=True, kw_only=True, tag="JobOffer"):

@@ -41,7 +41,7 @@ class OrderConfirmation(Message, frozen=True, kw_only=True, tag="OrderConfirmati
     revision: int = 0
     """For a pause or continue: its position in the bucket. Earlier ones are thereby confirmed too."""
     detail: str = ""
-    """For an order to read an adapter: the adapter's digest, or else what is wrong with it."""
+    """For an order to read an adapter or a checkpoint: what was found, or else what is wrong with it."""
 
 
 class EarlyAbort(Message, frozen=True, kw_only=True, tag="Tombstone"):

@@ -11,6 +11,7 @@ from typing import Literal, TypeVar
 from tokenbus.schemas.base import BaseBatchReq, Failure, Record
 from tokenbus.schemas.control import OutputSpec
 from tokenbus.schemas.timeline import Stamps
+from tokenbus.schemas.weights import DEFAULT_VERSION
 
 T = TypeVar("T")
 
@@ -75,6 +76,8 @@ class SampleStats(Record, frozen=True, kw_only=True):
     """When the sample first got a slot. Both times are on the executor's clock."""
     transfer: TransferStats | None = None
     """With this, `cached_tokens` and the slot are those of the prefill executor."""
+    weight_version: str = DEFAULT_VERSION
+    """From the output processor, which takes it from the claim."""
 
 
 class Finish(Record, frozen=True, kw_only=True):
@@ -83,6 +86,8 @@ class Finish(Record, frozen=True, kw_only=True):
     """The stop id or stop string."""
     failure: Failure | None = None
     reasoning_end: ReasoningEnd | None = None
+    weight_version: str = DEFAULT_VERSION
+    """Of all of the sample's output. It means nothing with a failure, or if the sample never ran."""
 
 
 class ToolCallDelta(Record, frozen=True, kw_only=True, omit_defaults=True):

@@ -28,6 +28,7 @@ from tokenbus.schemas.requests import (
     TokenizedGenerateReqInput,
 )
 from tokenbus.schemas.status import WorkerStatus
+from tokenbus.schemas.weights import WeightUpdate
 
 KEY = re.compile(r"[0-9A-Za-z_-]{1,64}")
 """The strings that are safe as part of a subject."""
@@ -155,7 +156,7 @@ def _agrees(record: msgspec.Struct) -> bool:
             )
         case LabelRecord(samples=(first, end)):
             return 0 <= first <= end <= SAMPLE_ID_SPACE
-        case SessionRecord(key=key):
+        case SessionRecord(key=key) | WeightUpdate(key=key):
             return bool(KEY.fullmatch(key))
         case IdempotencyRecord(key=key) | Listed(id=key):
             return bool(KEY.fullmatch(key))

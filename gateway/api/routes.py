@@ -4,6 +4,7 @@ from tokenbus.gateway.api.admin.adapters import AdapterRoutes
 from tokenbus.gateway.api.admin.control import ControlRoutes
 from tokenbus.gateway.api.admin.inspector import InspectorRoutes
 from tokenbus.gateway.api.admin.status import InfoRoutes, StatusRoutes
+from tokenbus.gateway.api.admin.weights import WeightRoutes
 from tokenbus.gateway.api.anthropic.routes import AnthropicRoutes
 from tokenbus.gateway.api.batches.routes import BatchRoutes
 from tokenbus.gateway.api.common.errors import openai_error_response
@@ -34,6 +35,7 @@ def dialects(models: ModelRegistry) -> list[Dialect]:
             generate.dialect(),
             ControlRoutes(models).dialect(),
             *AdapterRoutes(models).dialects(),
+            WeightRoutes(models).dialect(),
             InfoRoutes(models).dialect(),
             InspectorRoutes(models).dialect([*openai.routes, *streams]),
             Dialect(openai_error_response, shared),

@@ -30,6 +30,7 @@ from tokenbus.schemas.outputs import (
 from tokenbus.schemas.records import RequestRecord
 from tokenbus.schemas.requests import PromptInfo, TokenizerVerdict
 from tokenbus.schemas.timeline import Stamps
+from tokenbus.schemas.weights import DEFAULT_VERSION
 
 NO_STAMPS = Stamps()
 
@@ -65,6 +66,8 @@ class Sample:
     prompt_logprobs: list[PositionLogprobs] = field(default_factory=list)
     """This list is complete before the sample's first delta."""
     stats: SampleStats | None = None
+    weight_version: str | None = None
+    """None if it has not run, or until the finish of a stream that was resumed in the middle."""
     cached_tokens: int = 0
     memo: int = 0
     """A number that the renderer keeps here, so that an event's id carries it across a resume."""
@@ -137,6 +140,8 @@ class ReqState:
         self.unfinished = len(self.samples)
         self.verdict: TokenizerVerdict | None = None
         self.failure: Failure | None = None
+        self.version_in_force = DEFAULT_VERSION
+        """For a reply that must name weights although it never ran."""
 
         self.opened_time = time.monotonic()
         self.sent_time = self.finished_time = 0.0
@@ -172,6 +177,12 @@ class ReqState:
     @property
     def refused(self) -> bool:
         return self.verdict is not None and self.verdict.failure is not None
+
+    @property
+    def weight_version(self) -> str | None:
+        """None unless all samples that have run had the same."""
+        versions = {sample.weight_version for sample in self.samples} - {None}
+        return versions.pop() if len(versions) == 1 else None
 
     def resume_at(self, position: int, marks: list[Mark]) -> None:
         """Start where a client broke off."""
@@ -216,6 +227,7 @@ class ReqState:
         if extras is not None:
             if extras.stats is not None:
                 sample.stats, sample.cached_tokens = extras.stats, extras.stats.cached_tokens
+                sample.weight_version = extras.stats.weight_version
             if extras.prompt_logprobs and not self._add_prompt_logprobs(sample, extras):
                 return False
         if finish is None and not token_ids:
@@ -227,6 +239,8 @@ class ReqState:
         sample.reasoning_tokens = reasoning_tokens
         if finish is not None:
             sample.finish = finish
+            if sample.tokens or sample.stats:
+                sample.weight_version = finish.weight_version
             self.unfinished -= 1
             if not self.unfinished:
                 self.last_position = position

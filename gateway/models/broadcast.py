@@ -3,8 +3,8 @@
 import asyncio
 import math
 import time
-from collections.abc import Callable, Mapping
-from contextlib import aclosing, suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import aclosing, contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -23,6 +23,9 @@ from tokenbus.schemas.orders import (
     OrderConfirmation,
     PauseGenerationReqInput,
 )
+from tokenbus.schemas.weights import ReadWeightsReqInput
+
+AnyOrder = Order | AdapterOrder | ReadWeightsReqInput
 
 ACK_TIMEOUT = 20.0
 """How long to wait for a confirmation. An executor gives one between two steps."""
@@ -48,7 +51,7 @@ class Acks(NamedTuple):
 class _PendingOrder:
     """An order that is stored, and what has been heard of it."""
 
-    order: Order | AdapterOrder
+    order: AnyOrder
     executors: set[str]
     """The executors that were alive when the order was sent. A later one reads the pause, and has no cache.
     """
@@ -94,14 +97,14 @@ class Broadcaster:
                     for pending in self._pending:
                         pending.hear(message)
 
-    async def send(self, order: Order | AdapterOrder) -> Acks:
+    async def send(self, order: AnyOrder, seconds: float | None = None) -> Acks:
         """Raises BusError, and the order may then have been stored or not."""
         if not self._alive():  # heartbeats may only just be back, after an outage
             await asyncio.sleep(2 * HEARTBEAT_INTERVAL)
         self._pending.add(pending := _PendingOrder(order, self._alive()))
         try:
             pending.position = await fail_fast(self._bus, lambda: self._bus.send(order))
-            deadline = time.monotonic() + ACK_TIMEOUT
+            deadline = time.monotonic() + (seconds or ACK_TIMEOUT)
             while pending.unconfirmed() & self._alive() and time.monotonic() < deadline:
                 pending.news.clear()
                 with suppress(TimeoutError):
@@ -114,6 +117,15 @@ class Broadcaster:
             raise BusError("the broker is away")
         refused = [name for name, obeyed in pending.answers.items() if not obeyed]
         return Acks(sorted(refused), sorted(missing & alive), sorted(missing - alive), pending.details)
+
+    @contextmanager
+    def refusals(self, order: AnyOrder) -> Iterator[Callable[[], list[str]]]:
+        """Gives a function that lists the reasons of those who have refused an earlier order in the block."""
+        self._pending.add(pending := _PendingOrder(order, set()))
+        try:
+            yield lambda: [detail for name, detail in pending.details.items() if not pending.answers[name]]
+        finally:
+            self._pending.remove(pending)
 
     async def _on_own_clock(self, broker_time: float) -> float:
         if time.monotonic() - self._offset_time > OFFSET_SECONDS:

@@ -25,6 +25,7 @@ from tokenbus.infra.tasks import cancel
 from tokenbus.schemas.codec import encode
 from tokenbus.schemas.model import ModelCard
 from tokenbus.schemas.status import WorkerStatus
+from tokenbus.schemas.weights import DEFAULT_VERSION
 
 logger = logging.getLogger(__name__)
 
@@ -64,6 +65,9 @@ class Pipeline:
         self.adapters = Adapters(bus)
         self.files = FileStore(bus)
         self.collector = MetricsCollector(bus, membership, self.metrics, self._status)
+        self.weight_version = DEFAULT_VERSION
+        """Of the executor that was heard last."""
+        membership.on_status.add(self._hear)
 
     @classmethod
     async def join(cls, settings: Settings, bus: Bus, *, discovered: bool = False) -> Self:
@@ -123,6 +127,9 @@ class Pipeline:
         await self.bus.outbox.flush()
         with suppress(*TRANSIENT):
             await self.dispatcher.private_ids.erase_own_keys()
+
+    def _hear(self, status: WorkerStatus) -> None:
+        self.weight_version = str(status.settings.get("weight_version", self.weight_version))
 
     def _vitals(self) -> Vitals:
         position = self.dispatcher.output_reader.position

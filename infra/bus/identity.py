@@ -28,7 +28,7 @@ Identity = dict[str, str]
 
 VERSION = {"message version": str(FORMAT_VERSION)}
 KEY = partitions.IDENTITY_KEY
-WEIGHTS, LORA = "weights", "adapters"
+WEIGHTS, LORA, WEIGHT_VERSION = "weights", "adapters", "--weight-version"
 TENSORS = "tensors"
 """Every byte of the weights. WEIGHTS only samples them, and is all that release 0.1.0's records have."""
 PROMPTING = (
@@ -41,12 +41,15 @@ PROMPTING = (
     "sampling defaults",
     "--logprobs-mode",
 )
-STAGE_OF = dict.fromkeys((WEIGHTS, TENSORS, LORA), "executor") | dict.fromkeys(PROMPTING, "tokenizer")
+STAGE_OF = dict.fromkeys((WEIGHTS, TENSORS, LORA, WEIGHT_VERSION), "executor") | dict.fromkeys(
+    PROMPTING, "tokenizer"
+)
 """The aspects that matter to one stage alone."""
 THINKING_LAYOUT = "thinking layout"
 REDETECTED = ("tokenizer", "thinking markers", "tool call format")
 """Release 0.1.0, whose records lack THINKING_LAYOUT, found less of these in the same model's folder."""
 LISTEN_TIME = 1.5
+RUNNING = "the running workers"
 
 
 class _AnyStatus(msgspec.Struct):
@@ -64,7 +67,7 @@ async def join(bus: Bus, mine: Identity) -> bool:
         agreed, known = recorded | mine, _with_defaults(recorded)
         if differing := _differing(known, mine):
             stage = STAGE_OF.get(differing[0]) if STAGE_OF.keys() >= set(differing) else None
-            obstacle = await _obstacle(bus, stage)
+            obstacle = await obstacle_for(bus, stage)
             ends = {log: await bus.end_of(log) for log in (SAMPLED, TOKENS, SNAPSHOTS)}
             if (await on_record(bus))[1] != revision:
                 continue  # a worker like this one was quicker
@@ -86,6 +89,14 @@ async def join(bus: Bus, mine: Identity) -> bool:
             return not recorded
 
 
+async def amend(bus: Bus, aspects: Identity) -> None:
+    """Record what an update of the weights has changed, whoever is running."""
+    while True:
+        recorded, revision = await on_record(bus)
+        if await bus.link.retry(partial(_record, bus, recorded | aspects, revision)):
+            return
+
+
 async def differences(bus: Bus, mine: Identity) -> list[str]:
     """In words, how a model differs from the one that the bus was last used for."""
     recorded, mine = _with_defaults((await on_record(bus))[0]), VERSION | mine
@@ -95,7 +106,7 @@ async def differences(bus: Bus, mine: Identity) -> list[str]:
 async def in_force(bus: Bus, aspect: str) -> str | None:
     """The value that running workers or unfinished requests hold every newcomer to, if any."""
     value = (await on_record(bus))[0].get(aspect)
-    return value if value and await _obstacle(bus, None) else None
+    return value if value and await obstacle_for(bus, None) else None
 
 
 async def has_unfinished_work(bus: Bus) -> bool:
@@ -115,11 +126,11 @@ def _with_defaults(recorded: Identity) -> Identity:
     return {partitions.ASPECT: str(PARTITIONS)} | recorded if recorded.keys() - VERSION.keys() else recorded
 
 
-async def _obstacle(bus: Bus, stage: str | None) -> str | None:
+async def obstacle_for(bus: Bus, stage: str | None) -> str | None:
     """What forbids a change of identity that matters to `stage`, or to all stages if that is None."""
     alive = await _stages_alive(bus)
     if stage in alive if stage else alive:
-        return "the running workers"
+        return RUNNING
     if stage == "tokenizer":  # a request is tokenized whole or not at all
         return None
     if stage == "executor":  # a job that no executor has begun suits any weights

@@ -1,13 +1,14 @@
-"""What a model keeps in its state bucket across restarts: its set of adapters, and whether it is paused."""
+"""What a model keeps in its state bucket across restarts: adapters, updated weights, and any pause."""
 
 import time
 from collections.abc import Callable
 
 from tokenbus.infra.bus.client import Bus
-from tokenbus.infra.bus.streams import ADAPTERS, PAUSE
+from tokenbus.infra.bus.streams import ADAPTERS, PAUSE, WEIGHTS_IN_FORCE
 from tokenbus.schemas.adapters import Adapter, AdapterSet
 from tokenbus.schemas.codec import encode
 from tokenbus.schemas.orders import PauseGenerationReqInput
+from tokenbus.schemas.weights import WeightsInForce, WeightUpdate
 
 
 async def read_adapters(bus: Bus) -> tuple[AdapterSet, int]:
@@ -42,6 +43,23 @@ def restore_named(old: AdapterSet) -> AdapterSet:
     """A server that starts has all of its --lora-modules, though some may have been unloaded before."""
     missing = [one for one in old.named if old.get(one.name) is None]
     return AdapterSet(adapters=[*missing, *old.adapters], named=old.named)
+
+
+async def read_update(bus: Bus) -> tuple[WeightUpdate | None, int]:
+    """The update in force and its revision. Call this and `replace_update` as `read_adapters` is called."""
+    stored = await bus.link.last_of(
+        bus.streams.stream(WEIGHTS_IN_FORCE), bus.streams.subject(WEIGHTS_IN_FORCE)
+    )
+    if stored is None:
+        return None, 0
+    found = await bus.link.unpack(stored.data or b"", WEIGHTS_IN_FORCE.carries)
+    return found.update if isinstance(found, WeightsInForce) else None, stored.seq or 0
+
+
+async def replace_update(bus: Bus, update: WeightUpdate | None, revision: int) -> bool:
+    """False if someone else has written since that revision."""
+    payload = encode(WeightsInForce(update=update))
+    return bool(await bus.link.replace_last(bus.streams.subject(WEIGHTS_IN_FORCE), payload, revision))
 
 
 async def read_pause(bus: Bus) -> PauseGenerationReqInput | None:

@@ -44,6 +44,7 @@ from tokenbus.schemas.requests import (
     TokenizerVerdict,
 )
 from tokenbus.schemas.validation import KEY
+from tokenbus.schemas.weights import ReadWeightsReqInput, WeightsInForce
 
 PARTITIONS = 4
 """The default of `Streams.partitions`. Each costs an executor up to one publish a step."""
@@ -103,15 +104,17 @@ ORDERS = Log(
         CheckReqInput,
         ReadAdapterReqInput,
         SyncAdaptersReqInput,
+        ReadWeightsReqInput,
         OrderConfirmation,
         EarlyAbort,
     ),
     16 * MIB,
 )
 PAUSE = Log("pause", (PauseGenerationReqInput, ContinueGenerationReqInput), 0)
-"""No stream of its own, but a key of the bucket: a log that keeps its latest message, for ever."""
 ADAPTERS = Log("adapters", (AdapterSet,), 0)
-"""Like PAUSE, a key of the bucket."""
+WEIGHTS_IN_FORCE = Log("weights", (WeightsInForce,), 0)
+BUCKET_KEYS = (PAUSE, ADAPTERS, WEIGHTS_IN_FORCE)
+"""No streams of their own, but keys of the bucket: logs that keep their latest message, for ever."""
 OBJECTS = Stream("objects", (), 1024 * MIB)
 """The Object Store, for messages that are too large for the broker."""
 SNAPSHOTS = Stream("snapshots", (), 512 * MIB, expires=False)
@@ -159,14 +162,12 @@ class Streams:
     def stream(self, stream: Stream) -> str:
         if stream is OBJECTS:
             return f"OBJ_{self.objects}"
-        return (
-            f"KV_{self.state}" if stream in (PAUSE, ADAPTERS) else f"tokenbus_{self.namespace}_{stream.name}"
-        )
+        return f"KV_{self.state}" if stream in BUCKET_KEYS else f"tokenbus_{self.namespace}_{stream.name}"
 
     def subject(self, stream: Stream, key: int | str = ALL) -> str:
         if isinstance(key, str) and not KEY.fullmatch(key):
             raise ValueError(f"{key[:80]!r} cannot be part of a subject")
-        if stream in (PAUSE, ADAPTERS):
+        if stream in BUCKET_KEYS:
             return f"$KV.{self.state}.{stream.name}"
         return f"tokenbus.{self.namespace}.{stream.name}.{key}"
 
@@ -214,7 +215,15 @@ class Streams:
                 subject = self.subject(PAUSE)
             case AdapterSet():
                 subject = self.subject(ADAPTERS)
-            case FlushCacheReqInput() | CheckReqInput() | ReadAdapterReqInput() | SyncAdaptersReqInput():
+            case WeightsInForce():
+                subject = self.subject(WEIGHTS_IN_FORCE)
+            case (
+                FlushCacheReqInput()
+                | CheckReqInput()
+                | ReadAdapterReqInput()
+                | SyncAdaptersReqInput()
+                | ReadWeightsReqInput()
+            ):
                 subject = self.subject(ORDERS, TO_EXECUTORS)
             case OrderConfirmation() | EarlyAbort():
                 subject = self.subject(ORDERS, TO_GATEWAYS)

@@ -17,6 +17,8 @@ from typing import Literal, NamedTuple
 
 SIGNALS = (signal.SIGTERM, signal.SIGINT)
 REPORT_FD = "TOKENBUS_INTERNAL_REPORT_FD"
+RELOAD_EXIT_CODE = 75
+"""Of an executor that must be started again, since other weights are in force."""
 
 Kind = Literal[
     "progress", "joined", "standby", "ready", "alive", "draining", "failed", "connected", "disconnected"

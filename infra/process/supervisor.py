@@ -27,7 +27,7 @@ from typing import NamedTuple, Self
 import psutil
 
 from tokenbus.infra.process.journal import JOURNAL_FD, new_journal, read_leases
-from tokenbus.infra.process.lifecycle import REPORT_FD, Holdings, Kind
+from tokenbus.infra.process.lifecycle import RELOAD_EXIT_CODE, REPORT_FD, Holdings, Kind
 from tokenbus.infra.process.standby import CHANNEL_FD, NO_STANDBY, Channel
 
 logger = logging.getLogger(__name__)
@@ -210,6 +210,11 @@ class Supervisor:
         if exits and self.on_exits:
             self.on_exits(exits)
 
+    def reload(self, child: Child) -> None:
+        """Start a child again that has ended with RELOAD_EXIT_CODE, before anyone calls `tend`."""
+        child.release()
+        self._restart(child, time.monotonic())
+
     def stop(self, children: Sequence[Child], timeout: float) -> None:
         """Ask children to end, and tend the others until they have. Those that do not are killed on exit."""
         for child in children:
@@ -256,7 +261,11 @@ class Supervisor:
 
     def _restart(self, child: Child, now: float) -> None:
         """Restart a child at once, or with a growing delay if it died while starting."""
-        if child.restart_at is None:
+        if child.restart_at is None and child.exit_code == RELOAD_EXIT_CODE:
+            logger.info("the %s restarts, since other weights are in force", child.name)
+            self._do_without_standby(child)
+            child.restart_at = now
+        elif child.restart_at is None:
             if not child.ready and child.exit_code not in _FROM_OUTSIDE:  # The memory may be to blame.
                 self._do_without_standby(child)
             if child.standby and child.standby.process:

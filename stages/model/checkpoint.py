@@ -14,6 +14,8 @@ from tokenbus.stages.model.files import read_json
 from tokenbus.stages.model.overrides import link_files, source_of, with_overrides
 
 CONFIG = "config.json"
+INCIDENTAL = ("_name_or_path", "transformers_version", "use_cache")
+"""The keys of a config that say nothing of the model."""
 ADAPTER_CONFIG = "adapter_config.json"
 WEIGHTS = "model.safetensors"
 WEIGHT_INDEX = "model.safetensors.index.json"
@@ -74,11 +76,11 @@ def fetch_weights(settings: Settings, folder: Path, progress: Callable[[str], No
 
 
 def weight_paths(folder: Path) -> list[Path]:
-    return [folder / name for name in _weight_files(folder, [path.name for path in folder.iterdir()])]
+    return [folder / name for name in weight_files(folder, [path.name for path in folder.iterdir()])]
 
 
 def _lack_of_weights(folder: Path) -> str | None:
-    names = _weight_files(folder, [path.name for path in folder.iterdir()])
+    names = weight_files(folder, [path.name for path in folder.iterdir()])
     if names == [f"adapter_{WEIGHTS}"]:
         return _IS_ADAPTER
     if not names:
@@ -87,7 +89,7 @@ def _lack_of_weights(folder: Path) -> str | None:
     return f"lacks {missing[0]}. Download the whole model again." if missing else None
 
 
-def _weight_files(folder: Path, available: list[str]) -> list[str]:
+def weight_files(folder: Path, available: list[str]) -> list[str]:
     """Some repositories hold the weights twice, and saving a model leaves an earlier index behind.
 
     The order is transformers', so that every definition of a model reads the same files.
@@ -129,7 +131,7 @@ def _download_small_files(name: str, revision: str | None, with_code: bool) -> P
 def _download_weights(name: str, folder: Path, progress: Callable[[str], None]) -> None:
     from huggingface_hub import hf_hub_download
 
-    files = _weight_files(folder, _hub_files(name, folder.name))
+    files = weight_files(folder, _hub_files(name, folder.name))
     for number, file in enumerate(files, 1):
         progress(f"downloading weights, file {number} of {len(files)}")
         hf_hub_download(name, file, revision=folder.name)

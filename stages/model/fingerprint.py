@@ -14,7 +14,7 @@ from tokenbus.infra.bus.identity import TENSORS, THINKING_LAYOUT, WEIGHTS
 from tokenbus.infra.errors import StartupError
 from tokenbus.infra.settings import Settings
 from tokenbus.schemas.model import ModelCard
-from tokenbus.stages.model.checkpoint import CONFIG, weight_paths
+from tokenbus.stages.model.checkpoint import CONFIG, INCIDENTAL, weight_paths
 from tokenbus.stages.model.files import chat_templates, named_tokens, read_json
 from tokenbus.stages.model.generation_config import given_defaults
 from tokenbus.stages.model.tensor_digests import read_header, tensor_digests
@@ -22,7 +22,6 @@ from tokenbus.stages.model.vocab import Vocab
 
 T = TypeVar("T")
 
-INCIDENTAL = ("_name_or_path", "transformers_version", "use_cache")
 SAMPLE_BYTES = 4096
 MODULE_FILES = ("modules.json", "*sentence_*.json", "[0-9]*_*/config.json")
 """How a sentence-transformers model pools, and what follows."""

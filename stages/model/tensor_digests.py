@@ -74,6 +74,12 @@ def tensor_digests(path: Path) -> dict[str, str]:
     return digests
 
 
+def forget_digests(path: Path) -> None:
+    """For a file that is about to be deleted."""
+    with suppress(OSError):
+        _cache_file(path).unlink()
+
+
 def _hash_tensor(descriptor: int, base: int, tensor: TensorEntry) -> str:
     digest = hashlib.sha256(json.dumps([tensor.dtype, tensor.shape]).encode())
     start, end = tensor.data_offsets

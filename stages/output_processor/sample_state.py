@@ -79,6 +79,9 @@ class LiveSample(msgspec.Struct, kw_only=True):
     parser: OutputParser
     unsent_spec: OutputSpec | None
     """The spec goes to the detokenizer with the first row, and is then None."""
+    weight_version: str
+    weights: str
+    """These two are as in the holder's claim."""
     end_requested: bool = False
     stamps: Stamps = Stamps()
     reasoning_tokens: int = 0
@@ -95,6 +98,8 @@ class LiveSample(msgspec.Struct, kw_only=True):
             offsets=Offsets(),
             parser=OutputParser.open(config, spec, wants_text=False),
             unsent_spec=spec,
+            weight_version=claim.weight_version,
+            weights=claim.weights,
         )
 
     @property
@@ -104,7 +109,14 @@ class LiveSample(msgspec.Struct, kw_only=True):
             return False
         return thinking.requested_at == INT32_MAX or thinking.scan.is_open
 
+    def would_mix_weights(self, claim: Claim) -> bool:
+        """Whether the sample has output, and this claim is by an executor with other weights."""
+        has_output = self.offsets.offset or self.offsets.prompt_offset
+        same = claim.weight_version == self.weight_version and self.weights in ("", claim.weights)
+        return bool(has_output) and not same
+
     def pass_to(self, claim: Claim, attempt: int) -> None:
+        self.weight_version, self.weights = claim.weight_version, claim.weights
         progress = self.offsets.offset + self.offsets.prompt_offset
         self.ownership.pass_to(attempt, progress, waiting=claim.announces)
 
@@ -126,6 +138,8 @@ class LiveSample(msgspec.Struct, kw_only=True):
         parser = self.parser
         if extras is not None:
             parser.note(extras)
+            if extras.stats is not None:
+                extras = replace(extras, stats=replace(extras.stats, weight_version=self.weight_version))
 
         kept, finish = 0, None
         for token in tokens[:room]:
@@ -166,6 +180,7 @@ class LiveSample(msgspec.Struct, kw_only=True):
 
     def close(self, config: DecodeConfig, finish: Finish) -> Finish:
         self.parser.finish(config)
+        finish = replace(finish, weight_version=self.weight_version)
         if (thinking := self.parser.thinking) is None:
             return finish
         self.reasoning_tokens = thinking.reasoning_tokens

@@ -4,6 +4,7 @@ Every sample that it hears of finishes exactly once. Its output is a function of
 
 It also decides who holds a job. A claim on live samples supersedes their holder, and is answered with
 how far they have come. An optimistic one is refused instead, since its executor has started afresh.
+All of a sample's output is from the same weights: a claim with others aborts a sample that has begun.
 """
 
 from collections.abc import Iterator
@@ -137,9 +138,13 @@ class OutputProcessor:
         begun = any(rid in self._live for rid in claim.rids)
         granted = not (begun and claim.optimistic)
         for rid in dict.fromkeys(claim.rids):
-            if rid in self._live:
-                if granted:
-                    self._live[rid].pass_to(claim, position)
+            if (live := self._live.get(rid)) is not None:
+                if granted and live.would_mix_weights(claim):
+                    self._cut(
+                        out, rid, live, live.close(self._config, Finish(reason="abort")), live.offsets.offset
+                    )
+                elif granted:
+                    live.pass_to(claim, position)
             # A job's samples begin together, so one that is missing has finished, even if forgotten.
             elif self._aborted_early.pop(rid) or begun or rid in self._finished:
                 self._retire(out, rid)

@@ -17,10 +17,10 @@ from tokenbus.gateway.http.app import ApiRoute, Dialect
 from tokenbus.gateway.http.auth import all_tenants, tenant_of
 from tokenbus.gateway.http.json_body import JsonResponse
 from tokenbus.gateway.models.health import Probes, problems_of
+from tokenbus.gateway.models.pipeline import Pipeline
 from tokenbus.gateway.models.registry import ModelRegistry
 from tokenbus.infra.redaction import without_secrets
 from tokenbus.infra.settings import FLAGS
-from tokenbus.schemas.model import ModelCard
 from tokenbus.schemas.status import EngineStatus, WorkerStatus
 
 _MODEL_FLAGS = frozenset(takewhile(lambda name: name != "host", FLAGS))
@@ -88,7 +88,7 @@ class InfoRoutes:
         return JsonResponse({"status": next((one for one in ("paused", "busy") if one in findings), "ok")})
 
     async def model_info(self, http: Request) -> Response:
-        return JsonResponse(_describe_model(self._models.named(http.query_params.get("model")).card))
+        return JsonResponse(_describe_model(self._models.named(http.query_params.get("model"))))
 
     async def server_info(self, http: Request) -> Response:
         pipeline = self._models.named(http.query_params.get("model"))
@@ -101,7 +101,7 @@ class InfoRoutes:
         return JsonResponse(
             {name: value for name, value in without_secrets(pipeline.settings).items() if name not in foreign}
             | resolved
-            | _describe_model(card)
+            | _describe_model(pipeline)
             | {
                 "model": card.source,
                 "context_length": card.max_model_len,
@@ -115,9 +115,13 @@ class InfoRoutes:
         )
 
 
-def _describe_model(card: ModelCard) -> dict[str, object]:
+def _describe_model(pipeline: Pipeline) -> dict[str, object]:
+    """The version is None unless executors are ready, and all have the same."""
+    card, reports = pipeline.card, [one.settings for one in pipeline.membership.executors() if one.ready]
+    versions = {one.get("weight_version") for one in reports}
     return {
-        "model_path": card.source,
+        "model_path": reports[0].get("model_path", card.source) if reports else card.source,
+        "weight_version": versions.pop() if len(versions) == 1 else None,
         "tokenizer_path": card.source,
         "served_model_name": card.name,
         "is_generation": "generate" in card.tasks,

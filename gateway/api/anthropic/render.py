@@ -61,7 +61,7 @@ class MessageRenderer(BlockRenderer):
         for block, shown in zip(blocks, content, strict=True):
             if block.kind == "call":
                 shown["input"] = input_of(block.text, cut=cut and block is blocks[-1])
-        return self.receipt() | {"content": content, "usage": self._usage()} | stop | self._ids()
+        return self.receipt() | {"content": content, "usage": self._usage()} | stop | self._extensions()
 
     def _beginning(self) -> list[Json]:
         return [{"type": "message_start", "message": self.receipt()}]
@@ -89,7 +89,7 @@ class MessageRenderer(BlockRenderer):
     def _ending(self, failure: Failure | None) -> list[Json]:
         if failure is not None or (stop := self._stop()) is None:
             return [error_body(failure or ABORTED)]
-        last = {"type": "message_delta", "delta": stop, "usage": self._usage()} | self._ids()
+        last = {"type": "message_delta", "delta": stop, "usage": self._usage()} | self._extensions()
         return [*self._closing(), last, {"type": "message_stop"}]
 
     def _content(self, block: ContentBlock, text: str) -> Json:

@@ -172,11 +172,13 @@ class BlockRenderer(ABC):
     def _closing(self) -> list[Json]:
         return [] if self._open is None else self._block_closed(self._open)
 
-    def _ids(self) -> Json:
+    def _extensions(self) -> Json:
+        """Our own fields of a reply that has ended."""
+        version = {"weight_version": self._sample.weight_version}
         if self._token_ids is None:
-            return {}
+            return version
         prompt_ids = self.state.prompt_of(self._sample).token_ids
-        return {
+        return version | {
             "prompt_token_ids": prompt_ids,
             "token_ids": self._token_ids,
             "forced_positions": self._forced,

@@ -81,6 +81,7 @@ async def submit(
         rid = await pipeline.dispatcher.new_private_id(outlives_client=lifetime != "plain")
         request = replace(request, rid=rid)
     state = pipeline.dispatcher.new_state(request, id_prefix, lifetime, view)
+    state.version_in_force = pipeline.weight_version
     if lifetime == "plain" or not http.headers.get(IDEMPOTENCY_KEY):
         async with _submit(pipeline, http, request, state, labels) as opened:
             yield opened
@@ -141,6 +142,7 @@ async def tokenize(pipeline: Pipeline, http: Request, prompt: Prompt, options: G
 async def read_back(pipeline: Pipeline, record: RequestRecord) -> ReqState:
     """The state of an earlier request, before any of its output. `follow` fills it."""
     state = await state_from_log(pipeline.bus, record)
+    state.version_in_force = pipeline.weight_version
     if call := CALL.get():
         call.read(record, pipeline.metrics)
     return state

@@ -90,6 +90,7 @@ class ChoiceRenderer(ABC):
             is_eos = isinstance(matched, int) and matched not in self._stop_token_ids
             choice["stop_reason"] = None if is_eos else matched
             choice["reasoning_end"] = finish.reasoning_end
+            choice["weight_version"] = delta.sample.weight_version
         if self._view.return_token_ids:
             choice["token_ids"] = delta.token_ids
         if self._view.return_token_ids or self._top_logprobs is not None:
@@ -103,8 +104,8 @@ class ChoiceRenderer(ABC):
         return chunk
 
     def _whole(self, choices: list[Json]) -> Json:
-        usage = self._usage(self._state.samples)
-        return {**self._envelope, "object": self.WHOLE_OBJECT, "choices": choices, "usage": usage}
+        whole = {"object": self.WHOLE_OBJECT, "choices": choices, "usage": self._usage(self._state.samples)}
+        return self._envelope | whole | {"metadata": {"weight_version": self._state.weight_version}}
 
     def _usage(self, samples: list[Sample]) -> Json:
         usage = self._state.usage(samples)

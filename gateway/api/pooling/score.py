@@ -27,7 +27,7 @@ from tokenbus.gateway.api.pooling.protocol import (
     run_to_end,
 )
 from tokenbus.gateway.errors import invalid, missing, unsupported
-from tokenbus.gateway.http.json_body import parse
+from tokenbus.gateway.http.json_body import Json, parse
 from tokenbus.gateway.limits import MAX_CHOSEN_LOGPROBS, TokenId
 from tokenbus.gateway.models.pipeline import Pipeline
 from tokenbus.schemas.params import LogprobParams
@@ -84,19 +84,19 @@ async def score_items(pipeline: Pipeline, http: Request, fields: dict[str, Any])
         pooled = await pool(
             pipeline, http, ID_PREFIX, groups, body, body.labels(len(inputs)), activation=False
         )
-        name, usage, scores = pooled.id, pooled.usage(), pooled.vectors.astype(np.float64)
+        about: Json = {"id": pooled.id, "usage": pooled.usage()}
+        scores = pooled.vectors.astype(np.float64)
         scores = _softmax(scores / body.temperature) if body.apply_softmax else scores
     else:
-        name, usage, logprobs = await _label_logprobs(pipeline, http, body)
+        about, logprobs = await _label_logprobs(pipeline, http, body)
         scores = _softmax(logprobs / body.temperature) if body.apply_softmax else np.exp(logprobs)
-    model = pipeline.card.name
-    reply = {"id": name, "object": "scoring", "model": model, "scores": scores.tolist(), "usage": usage}
+    reply = about | {"object": "scoring", "model": pipeline.card.name, "scores": scores.tolist()}
     return reply | {"token_logprobs": logprobs.tolist()} if body.return_token_logprobs else reply
 
 
 async def _label_logprobs(
     pipeline: Pipeline, http: Request, body: ScoreBody
-) -> tuple[str, dict[str, int], npt.NDArray[np.float64]]:
+) -> tuple[Json, npt.NDArray[np.float64]]:
     if (labels := body.label_token_ids) is None:
         raise missing("label_token_ids", "`label_token_ids` is required of a model that generates text.")
     if max(labels) >= pipeline.card.vocab_size:
@@ -112,8 +112,8 @@ async def _label_logprobs(
         else TokenPrompt(token_ids=one, param="items")
         for one in body.inputs()
     ]
-    logprobs = LogprobParams(token_ids=labels, mode="raw_logprobs")
-    options = GenerateOptions(max_tokens=1, temperature=0, logprobs=logprobs)
+    wanted = LogprobParams(token_ids=labels, mode="raw_logprobs")
+    options = GenerateOptions(max_tokens=1, temperature=0, logprobs=wanted)
     request = generate_request(
         pipeline.route,
         prompts,
@@ -128,7 +128,7 @@ async def _label_logprobs(
     total = state.usage(state.samples).prompt_tokens
     logprobs = np.array([[one.logprob for one in delta.logprobs[0].chosen] for delta in deltas], np.float64)
     usage = {"prompt_tokens": total, "completion_tokens": 0, "total_tokens": total}
-    return ID_PREFIX + state.rid, usage, logprobs
+    return {"id": ID_PREFIX + state.rid, "usage": usage, "weight_version": state.weight_version}, logprobs
 
 
 def _softmax(logits: npt.NDArray[np.float64]) -> npt.NDArray[np.float64]:

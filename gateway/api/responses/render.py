@@ -82,7 +82,9 @@ class ResponseRenderer(BlockRenderer):
         output = [self._item(block, "completed") for block in self._splitter.blocks]
         if output and status != "completed":
             output[-1]["status"] = "incomplete"
-        result = bare_result(status, failure) | {"output": output, "usage": self._usage()} | self._ids()
+        result = (
+            bare_result(status, failure) | {"output": output, "usage": self._usage()} | self._extensions()
+        )
         if status == "completed":
             result["completed_at"] = int(self._sample.stamps.decoded) or None
         if self._keep is not None and finish is not None:

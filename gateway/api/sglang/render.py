@@ -188,7 +188,7 @@ def meta_info(state: ReqState, sample: Sample, name: str) -> dict[str, object]:
         "reasoning_tokens": sample.reasoning_tokens,
         "cached_tokens": sample.cached_tokens,
         "num_retractions": sample.stats.preemptions if sample.stats else 0,
-        "weight_version": "default",  # Weights never change, and clients that train require the key.
+        "weight_version": sample.weight_version or state.version_in_force,
     }
     if sample.finish is not None:
         meta |= {"reasoning_end": sample.finish.reasoning_end, **_times(state, sample)}

@@ -17,6 +17,7 @@ from tokenbus.infra.bus import JOBS, PRIORITY_JOBS, Bus, Cursor, Delivery
 from tokenbus.infra.bus.queue import RENEW_INTERVAL, Leftovers
 from tokenbus.infra.bus.streams import Queue
 from tokenbus.infra.bus.subqueues import consumers_of, subqueues_of
+from tokenbus.infra.process.lifecycle import RELOAD_EXIT_CODE
 from tokenbus.infra.runtime.heartbeat import Vitals, beat
 from tokenbus.infra.settings import Settings
 from tokenbus.infra.tasks import cancel
@@ -32,6 +33,8 @@ from tokenbus.stages.executor.io.leases import HeldJobs
 from tokenbus.stages.executor.io.pause import OrderHandler
 from tokenbus.stages.executor.io.prefill_pool import PrefillPool
 from tokenbus.stages.executor.io.routing import JobRouting, Load
+from tokenbus.stages.executor.io.served_weights import ServedWeights
+from tokenbus.stages.executor.io.updates import WeightSync
 
 MAX_PULL = 16
 LOOK_AHEAD = 8
@@ -50,7 +53,13 @@ DRAIN_TIMEOUT = 3.0
 
 class BusThread:
     def __init__(
-        self, bus: Bus, card: ModelCard, name: str, commands: SimpleQueue[Command], settings: Settings
+        self,
+        bus: Bus,
+        card: ModelCard,
+        name: str,
+        commands: SimpleQueue[Command],
+        settings: Settings,
+        served: ServedWeights | None = None,
     ) -> None:
         self._bus = bus
         self._card = card
@@ -58,7 +67,11 @@ class BusThread:
         self._orders = OrderHandler(bus, name, commands)
         self.adapters = AdapterSync(bus, name)
         self._room_changed = asyncio.Event()
-        self._held = HeldJobs(bus, card, name, commands, self._orders, self.adapters, self._room_changed)
+        self._weights = WeightSync(bus, name, settings, served)
+        claimed = self._weights.version, served.digest if served else ""
+        self._held = HeldJobs(
+            bus, card, name, commands, self._orders, self.adapters, self._room_changed, claimed
+        )
         self.pool: PrefillPool | DecodePool | None = None
         if settings.disaggregation_mode == "prefill":
             self.pool = PrefillPool(bus, settings, card, name, commands, self.adapters, self._is_working)
@@ -71,11 +84,13 @@ class BusThread:
         self._look_ahead_from = 0.0
         self._pullers: list[asyncio.Task[None]] = []
         self.settings: SettingValues = {}
+        self.exit_code = 0
 
     async def run(self, control: Cursor) -> None:
         """Returns once it has drained."""
         await self._orders.join()
         await self.adapters.join()
+        await self._weights.join()
         await self._bus.link.retry(self._reserve_look_ahead)
         async with self._held.abandoned.listening(self._held.stop_abandoned), asyncio.TaskGroup() as tasks:
             work = [
@@ -84,6 +99,8 @@ class BusThread:
                 tasks.create_task(self._held.obey(control)),
                 tasks.create_task(self._orders.run(self._held.let_go)),
                 tasks.create_task(self.adapters.run()),
+                tasks.create_task(self._weights.run()),
+                tasks.create_task(self._leave_when_outdated()),
                 tasks.create_task(self.advertiser.run()),
                 tasks.create_task(self._held.history_reader.run()),
                 tasks.create_task(self._keep_leases(control)),
@@ -163,6 +180,13 @@ class BusThread:
                 if not await self._routing.pass_on(delivery, expected_room=not ahead):
                     await self._held.take(delivery, tasks, has_room=not ahead)
 
+    async def _leave_when_outdated(self) -> None:
+        """Its jobs end on the weights that they began with, unless a pause keeps them from ending."""
+        while await self._weights.outdated.wait() and self._held and not self._orders.paused:  # noqa: ASYNC110
+            await asyncio.sleep(POLL_INTERVAL)
+        self.exit_code = RELOAD_EXIT_CODE
+        self.drain()
+
     async def _shed_waiting(self) -> None:
         """A slot may be hours away. So a job that waits for one goes back if another executor has room."""
         rid: str | None = None
@@ -185,7 +209,8 @@ class BusThread:
 
     def _working_report(self) -> Report | None:
         """None while the executor takes no jobs."""
-        if self._stalled or self._orders.paused or (self.pool and not self.pool.takes_jobs):
+        is_held_up = self._stalled or self._orders.paused or self._weights.outdated.is_set()
+        if is_held_up or (self.pool and not self.pool.takes_jobs):
             return None
         return self._report
 
@@ -240,6 +265,6 @@ class BusThread:
             tables=self._held.tables() | (self.pool.tables() if self.pool else {}),
             engine=self._report.stats,
             paused=self._orders.paused,
-            settings=self.settings,
+            settings=self.settings | self._weights.reported,
             pool=self.pool.status(self._report.stats) if self.pool else None,
         )

@@ -54,6 +54,7 @@ from tokenbus.stages.executor.io.commands import (
     source_of,
 )
 from tokenbus.stages.executor.io.prefill_pool import PrefillPool
+from tokenbus.stages.executor.io.served_weights import ServedWeights
 from tokenbus.stages.executor.kv_cache.manager import KVCacheManager
 
 if TYPE_CHECKING:
@@ -118,7 +119,7 @@ class AnyEngine(Protocol):
 
 
 class ExecutorService:
-    def __init__(self, settings: Settings, card: ModelCard) -> None:
+    def __init__(self, settings: Settings, card: ModelCard, served: ServedWeights | None = None) -> None:
         """Join the bus, as an executor that is still loading. Raises StartupError."""
         self.name = new_worker_id("executor")
         self._commands: SimpleQueue[Command] = SimpleQueue()
@@ -134,7 +135,7 @@ class ExecutorService:
         self._prefilled: list[Prefilled] = []
         self._settings = {name: getattr(settings, name) for name in REPORTED_SETTINGS}
         joined: Future[tuple[asyncio.AbstractEventLoop, Bus, BusThread]] = Future()
-        io = self._run_io(settings, card, joined)
+        io = self._run_io(settings, card, served, joined)
         threading.Thread(target=uvloop.run, args=(io,), name="bus", daemon=True).start()
         self._loop, self._bus, self._bus_thread = joined.result()
         for number in SIGNALS:
@@ -292,6 +293,7 @@ class ExecutorService:
         self,
         settings: Settings,
         card: ModelCard,
+        served: ServedWeights | None,
         joined: Future[tuple[asyncio.AbstractEventLoop, Bus, BusThread]],
     ) -> None:
         try:
@@ -300,11 +302,11 @@ class ExecutorService:
         except Exception as error:
             joined.set_exception(error)
             return
-        bus_thread = BusThread(bus, card, self.name, self._commands, settings)
+        bus_thread = BusThread(bus, card, self.name, self._commands, settings, served)
         joined.set_result((asyncio.get_running_loop(), bus, bus_thread))
         try:
             await bus_thread.run(control)
         except Exception:
             logger.exception("lost the bus")
             os._exit(1)  # the main thread may be inside a kernel, or waiting for this one
-        os._exit(0)
+        os._exit(bus_thread.exit_code)

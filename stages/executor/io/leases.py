@@ -88,7 +88,10 @@ class HeldJobs:
         orders: OrderHandler,
         adapters: AdapterSync,
         room_changed: asyncio.Event,
+        weights: tuple[str, str],
     ) -> None:
+        """`weights` are the version and the digest for its claims."""
+        self._weight_version, self._weights = weights
         self._bus, self._card, self._name, self._commands = bus, card, name, commands
         self._orders, self._adapters, self._room_changed = orders, adapters, room_changed
         self.history_reader = HistoryReader(bus)
@@ -195,6 +198,8 @@ class HeldJobs:
             optimistic=delivery.count == 1,
             job_position=delivery.position,
             announces=delivery.count > 1,  # a first delivery does not wait for a note
+            weight_version=self._weight_version,
+            weights=self._weights,
         )
 
     async def _hold(self, held: HeldJob, claim: Claim, *, has_room: bool) -> None:

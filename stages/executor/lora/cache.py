@@ -12,7 +12,7 @@ from huggingface_hub import snapshot_download
 from tokenbus.infra.errors import StartupError, UsageError
 from tokenbus.infra.settings import Settings
 from tokenbus.schemas.adapters import Adapter
-from tokenbus.stages.executor.lora.files import CONFIG, WEIGHTS, AdapterError, read_file, resolve
+from tokenbus.stages.executor.lora.files import CONFIG, WEIGHTS, AdapterError, read_file, within
 from tokenbus.stages.executor.lora.peft import (
     AdapterWeights,
     Factors,
@@ -67,7 +67,7 @@ class AdapterCache:
         return weights
 
     def _read(self, folder: Path, allowed: Sequence[Path] | None) -> AdapterWeights:
-        folder = resolve(folder, allowed)
+        folder = within(allowed).resolve(folder)
         text = read_file(folder, CONFIG, allowed, MAX_CONFIG_BYTES)
         config = read_config(text, self._max_rank)
         most = count_values(self._model, self._max_rank) * torch.float64.itemsize + MAX_HEADER_BYTES

@@ -1,9 +1,10 @@
 """Reads an adapter's two files, and only from where that is allowed."""
 
 import os
-import stat
 from collections.abc import Sequence
 from pathlib import Path
+
+from tokenbus.stages.executor.allowed_dirs import AllowedDirs
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 
@@ -12,28 +13,16 @@ class AdapterError(Exception):
     """Why an adapter cannot be used: a clause, to follow its name and a colon."""
 
 
-def resolve(path: Path, allowed: Sequence[Path] | None) -> Path:
-    """Without links and `..`. The refusal is the same whether or not something is there."""
-    try:
-        resolved = Path(os.path.realpath(path))
-    except ValueError:
-        raise AdapterError("its path is not a valid one") from None
-    if allowed is not None and not any(map(resolved.is_relative_to, allowed)):
-        raise AdapterError("it is outside the folders of --allowed-lora-dirs")
-    return resolved
+def within(allowed: Sequence[Path] | None) -> AllowedDirs:
+    return AllowedDirs(allowed, "--allowed-lora-dirs", AdapterError)
 
 
 def read_file(folder: Path, name: str, allowed: Sequence[Path] | None, most_bytes: int) -> bytes:
-    path = resolve(folder / name, allowed)
     try:
-        # A named pipe would block, and a link may have been put there since the path was resolved.
-        with os.fdopen(os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW), "rb") as file:
-            about = os.fstat(file.fileno())
-            if not stat.S_ISREG(about.st_mode):
-                raise AdapterError(f"its {name} is not a regular file")
-            if about.st_size > most_bytes:
+        with within(allowed).open(folder / name) as file:
+            if (size := os.fstat(file.fileno()).st_size) > most_bytes:
                 raise AdapterError(f"its {name} is too large for an adapter of this model")
-            return file.read(about.st_size)
+            return file.read(size)
     except FileNotFoundError:
         hint = " (only safetensors are read, never a pickled .bin)" if name == WEIGHTS else ""
         raise AdapterError(f"it has no {name}{hint}") from None

@@ -11,7 +11,7 @@ import pickle
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import NamedTuple, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
 
@@ -194,6 +194,10 @@ class Importer(Sharing):
     def confirm(self, what: str, value: object) -> None:
         if self._manifest.confirmed.get(what, value) != value:
             raise StartupError(f"the standby and the executor differ in {what}")
+
+    def confirmed(self, what: str) -> Any:
+        """The first executor's value."""
+        return self._manifest.confirmed[what]
 
     def allocate_cache(self, allocate: Callable[[Allocator], None]) -> None:
         allocate(_Carver(self._segments[_CACHE, 0]))

@@ -28,6 +28,7 @@ PATHS = {
     """,
     "admin": """
         /pause_generation /continue_generation /flush_cache /server_info /get_server_info
+        /update_weights_from_disk
         /load_lora_adapter /unload_lora_adapter /v1/load_lora_adapter /v1/unload_lora_adapter
     """,
     "inspector": """

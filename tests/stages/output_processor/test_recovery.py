@@ -26,8 +26,10 @@ def stages():
     return Stages(markers=markers_of())
 
 
-def claim(stages, rids, *, optimistic=False):
-    stages.send(Claim(rid=rids[0], route="r", rids=rids, executor="e", spec=SPEC, optimistic=optimistic))
+def claim(stages, rids, *, optimistic=False, **weights):
+    stages.send(
+        Claim(rid=rids[0], route="r", rids=rids, executor="e", spec=SPEC, optimistic=optimistic, **weights)
+    )
     return stages.position
 
 
@@ -38,6 +40,22 @@ def test_an_optimistic_claim_stands_unanswered_only_if_it_is_the_first(stages):
     stages.row(0, [EOS], attempt=second)
     assert stages.row(0, [APPLE], attempt=first).tokens == [APPLE]
     assert [(verdict.attempt, verdict.granted) for verdict in stages.verdicts] == [(second, False)]
+
+
+@pytest.mark.parametrize(("version", "weights"), [("1", "a"), ("2", "a"), ("1", "b")])
+def test_only_a_sample_without_output_passes_to_other_weights(stages, version, weights):
+    rids, scored = ["begun", "scored", "waiting"], Extras(prompt_logprobs=logprobs_of([1]))
+    first = claim(stages, rids, weight_version="1", weights="a")
+    stages.rows(("begun", 0, [APPLE], None), ("scored", 0, [], scored), attempt=first)
+    stages.restart()
+    second = claim(stages, rids, weight_version=version, weights=weights)
+    stages.rows(*((rid, 0, [APPLE] * 3, None) for rid in rids), attempt=second)
+    ends = [
+        (len(one.tokens), one.finish.reason, one.finish.weight_version)
+        for one in map(stages.replies.get, rids)
+    ]
+    whole, cut = (3, "length", version), [(1, "abort", "1"), (0, "abort", "1")]
+    assert ends == ([whole] * 3 if (version, weights) == ("1", "a") else [*cut, whole])
 
 
 def test_a_finished_sample_is_stopped_while_its_siblings_live_even_when_it_is_forgotten(stages, monkeypatch):
