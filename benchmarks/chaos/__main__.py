@@ -11,7 +11,7 @@ from pathlib import Path
 
 import uvloop
 
-from benchmarks.chaos.faults import KINDS, TWO_OF_EACH, toy_server
+from benchmarks.chaos.faults import KINDS, TWO_OF_EACH, WITH_POOLS, toy_server
 from benchmarks.chaos.pauses import long_streams, pauses
 from benchmarks.chaos.storm import report, storm
 from tests.support.small_disk import small_disk_if_allowed
@@ -35,6 +35,10 @@ def main() -> bool:
     mode.add_argument("--concurrency", type=int, default=64)
     mode.add_argument("--faults", type=int, default=200)
     mode.add_argument("--seed", type=int, default=0)
+    mode.add_argument("--pools", action="store_true", help="add a prefill executor to two that decode")
+    mode.add_argument(
+        "--ranks", type=int, default=1, help="of each executor. With several, none has a standby"
+    )
     mode = modes.add_parser("pauses")
     mode.add_argument("--only", choices=KINDS, nargs="+", default=KINDS)
     mode.add_argument("--rounds", type=int, default=3)
@@ -52,9 +56,10 @@ def main() -> bool:
         with toy_server(*TWO_OF_EACH, log=args.log) as server:
             return uvloop.run(pauses(server, args.only, args.rounds))
     retention = "--retention-bytes", max(MIN_RETENTION_BYTES, args.requests * BYTES_PER_REQUEST)
+    layout = *(WITH_POOLS if args.pools else TWO_OF_EACH), "--standby", "--tensor-parallel-size", args.ranks
     with (
         small_disk_if_allowed(STORM_DISK) as disk,
-        toy_server(*TWO_OF_EACH, *retention, log=args.log, disk=disk, keys=KEYS) as server,
+        toy_server(*layout, *retention, log=args.log, disk=disk, keys=KEYS) as server,
     ):
         outcome = uvloop.run(
             storm(

@@ -25,6 +25,10 @@ DISK = "disk"
 ONE_THREAD = {"OMP_NUM_THREADS": "1"}
 """More are slower on a model of this size."""
 TWO_OF_EACH = ("--replicas", ",".join(f"{stage}=2" for stage in STAGES))
+WITH_POOLS = (
+    *("--replicas", TWO_OF_EACH[1].replace("executor=2", "prefill=1,decode=2")),
+    *("--disaggregation-min-tokens", "2"),
+)
 
 
 @dataclass
@@ -32,6 +36,8 @@ class Fault:
     kind: str
     freeze: float | None = None
     """For how many seconds the process is stopped. None kills it."""
+    rank: int = 0
+    """Which of an executor's processes it strikes, modulo their number."""
     began: float = 0.0
     streams: int = 0
     """How many were between their first event and their last when it struck."""
@@ -47,7 +53,7 @@ class Fault:
 
 async def inject(fault: Fault, server: Server, client: Client, tasks: asyncio.TaskGroup) -> None:
     """Strike the oldest running process of its kind, once a stream is in flight. `tasks` thaws it."""
-    while not (client.midstream and (victim := _victim(server, fault.kind))):  # noqa: ASYNC110
+    while not (client.midstream and (victim := _victim(server, fault))):  # noqa: ASYNC110
         await asyncio.sleep(0.01)
     fault.began, fault.streams = time.monotonic(), len(client.midstream)
     if fault.freeze is None:
@@ -67,14 +73,18 @@ async def fill(fault: Fault, disk: SmallDisk, client: Client) -> None:
         await asyncio.sleep(fault.freeze or 0.0)
 
 
-def _victim(server: Server, kind: str) -> psutil.Process | None:
-    for pid in server.replicas().get(kind, ()):
+def _victim(server: Server, fault: Fault) -> psutil.Process | None:
+    for pid in server.replicas().get(fault.kind, ()):
         with suppress(psutil.NoSuchProcess):
             process = psutil.Process(pid)  # which refuses to signal a pid that has been reused
-            ours = process.ppid() == server.process.pid
-            if ours and is_running(process) and process.status() != psutil.STATUS_STOPPED:
-                return process
+            ranks = [process, *(child for child in process.children() if "stage" in child.cmdline())]
+            if process.ppid() == server.process.pid and all(map(_can_be_struck, ranks)):
+                return ranks[fault.rank % len(ranks)]
     return None
+
+
+def _can_be_struck(process: psutil.Process) -> bool:
+    return is_running(process) and process.status() != psutil.STATUS_STOPPED
 
 
 async def _thaw(victim: psutil.Process, seconds: float) -> None:

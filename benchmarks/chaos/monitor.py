@@ -14,7 +14,9 @@ class Monitor:
     def __init__(self, bus: Bus) -> None:
         self._bus = bus
         self._owned: dict[str, set[int]] = {}
+        self._transferred: dict[str, int] = {}
         self.partition_moves = 0
+        self.transfers = 0
         self.handovers = 0
         self.takeovers = 0
         """Of samples that had tokens already."""
@@ -29,7 +31,7 @@ class Monitor:
                     self.takeovers += sum(sample.tokens > 0 for sample in order.samples)
 
     def reset(self) -> None:
-        self.partition_moves = self.handovers = self.takeovers = 0
+        self.partition_moves = self.transfers = self.handovers = self.takeovers = 0
 
     async def _count_handover(self, msg: Msg) -> None:
         self.handovers += LEASE_HEADER in (msg.headers or {})
@@ -37,3 +39,6 @@ class Monitor:
     def _hear(self, status: WorkerStatus) -> None:
         self.partition_moves += len(status.partitions.keys() - self._owned.get(status.worker, set()))
         self._owned[status.worker] = set(status.partitions)
+        if status.pool:
+            self.transfers += status.pool.transfers - self._transferred.get(status.worker, 0)
+            self._transferred[status.worker] = status.pool.transfers

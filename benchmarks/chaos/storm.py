@@ -66,6 +66,8 @@ def plan(faults: int, seed: int, *, full_disks: bool) -> list[Fault]:
         freezes = [None, draw.uniform(0.2, 1.5), draw.uniform(1.5, 4), LONG_FREEZE]
         each.append(Fault(kind, *draw.choices(freezes, [10, 4, 4, 1.5])))
     del each[faults:]
+    for turn, fault in enumerate(fault for fault in each if fault.kind == "executor"):
+        fault.rank = turn
     for start in reversed(range(0, faults, FULL_DISK_EVERY)) if full_disks else ():
         at = draw.randrange(start, min(start + FULL_DISK_EVERY, faults))
         each.insert(at, Fault(DISK, draw.choice([0.0, draw.uniform(0.2, 5)])))
@@ -115,6 +117,8 @@ async def storm(
             "resumes": sum(reply.resumes for reply in outcome.replies),
             "samples taken over midway": monitor.takeovers,
             "jobs routed to another executor": monitor.handovers,
+            "caches fetched from the prefill pool": monitor.transfers,
+            "standbys that took over": server.log.count("its standby takes over"),
             "partitions moved": monitor.partition_moves,
             "requests sent again": sum(len(reply.cuts) for reply in outcome.replies),
             "refusals with Retry-After": client.counts["refused"],
