@@ -109,5 +109,6 @@ def test_a_stopped_server_is_judged_from_its_folder(tiny):
 
     done = tokenbus("backlog", "--data-dir", tiny.data_dir, "--since", since)
     assert "The detokenizer is the bottleneck" in done.stdout and "on partition" in done.stdout
-    assert backlog(tiny)["verdict"] == {"stage": None, "text": "No worker of this model is running."}
+    verdict = {"stage": None, "pool": None, "text": "No worker of this model is running."}
+    assert backlog(tiny)["verdict"] == verdict
     assert "not running" in refusal_of("backlog", "--data-dir", tiny.data_dir, "--watch")

@@ -148,6 +148,7 @@ def test_a_worker_gets_its_servers_settings_exactly_and_only_a_gateway_the_keys(
     child, given = serve._replica(name, 0, 1, settings, Path("model"), None), []
     monkeypatch.delenv("TOKENBUS_API_KEY")
     monkeypatch.setattr(stage, "run_stage", lambda _, settings: given.append(settings))
+    monkeypatch.setattr(serve, "supervise_executor", given.append)
     CliRunner().invoke(app, child.command[-2:], env=child.env, catch_exceptions=False)
     keyless = replace(settings, api_key=None, allow_unauthenticated=True)
     assert given == [settings if name == "gateway" else keyless]

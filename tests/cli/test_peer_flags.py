@@ -193,6 +193,7 @@ def test_the_table_hides_none_of_our_flags_and_the_manual_has_all_of_it():
 
 def test_help_has_our_flags_and_not_theirs():
     shown = CliRunner().invoke(app, ["serve", "--ssl-keyfile", "x", "--help"]).stdout
+    shown = shown.partition("\nArguments:")[2]  # The summary names some of theirs.
     listed = set(re.findall(r"^  (?:-\w+, )?(--[a-z-]+)", shown.replace("[no-]", ""), re.MULTILINE))
     assert listed == {*map(flag_of, FLAGS), "--config", "--help"}
 

@@ -33,6 +33,7 @@ FOLDERS = (
 )
 TREE = [f"/{path.relative_to(ROOT)}" for folder in FOLDERS for path in (ROOT / folder).rglob("*")]
 NOT_IN_THE_TREE = ("jetstream/", "hosted_vllm/")
+PASSES_ON = "Other flags go to `serve`"
 OTHERS_FLAGS = {"--no-deps"}
 """pip's, where the text names them without their program."""
 
@@ -98,7 +99,10 @@ def test_every_command_and_flag_that_is_named_exists():
             unknown += [f"{code}: {ours[1]}"] * (ours[1] not in CLI.commands)
         elif script := re.match(r"python (?:-m )?((?:benchmarks|tests)[\w./]+)", text):
             stem = ROOT / script[1].removesuffix(".py").replace(".", "/")
-            known = flags_in_source(stem / "__main__.py" if stem.is_dir() else stem.with_suffix(".py"))
+            source = stem / "__main__.py" if stem.is_dir() else stem.with_suffix(".py")
+            known = flags_in_source(source).union(
+                flags_of("serve") if PASSES_ON in source.read_text() else ()
+            )
         elif text.startswith("--") or text.partition(" ")[0] in CLI.commands:
             known = anywhere
         else:

@@ -4,6 +4,7 @@ import re
 import shlex
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -11,7 +12,7 @@ import yaml
 from typer.testing import CliRunner
 
 from tests.support.servers import own_bus, wait_until
-from tokenbus.cli import stage
+from tokenbus.cli import serve, stage
 from tokenbus.cli.app import STAGES, app
 from tokenbus.cli.requirements import requirements
 from tokenbus.infra.errors import StartupError
@@ -62,6 +63,7 @@ def test_every_variable_that_the_files_name_is_a_setting():
 def test_each_stage_is_accepted_probed_and_given_time_to_drain(stages, monkeypatch):
     started = {}
     monkeypatch.setattr(stage, "run_stage", started.__setitem__)
+    monkeypatch.setattr(serve, "supervise_executor", partial(started.__setitem__, "executor"))
     of_image = dict.fromkeys(VARIABLES) | dict(re.findall(r"(TOKENBUS_\w+)=(\S+)", DOCKERFILE))
     for words, variables, image, port, grace in stages():
         result = CliRunner().invoke(app, words, env=of_image | variables, catch_exceptions=False)

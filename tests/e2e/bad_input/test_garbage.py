@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+import json
 import math
 import random
 import re
@@ -15,9 +16,11 @@ import pytest
 from tests.e2e.bad_input.tiny import HELLO, assert_unharmed
 from tests.support.servers import THOROUGH, eventually, own_bus
 from tokenbus.infra.bus import identity, notices
+from tokenbus.infra.bus.files import FileStore
 from tokenbus.infra.bus.snapshots import Snapshot, Snapshots
-from tokenbus.infra.bus.streams import PARTITIONS
+from tokenbus.infra.bus.streams import FILES, PARTITIONS
 from tokenbus.infra.runtime.tokenizer_worker import CrashCounter
+from tokenbus.schemas.batches import FILE_PREFIX, new_id
 from tokenbus.schemas.codec import encode
 from tokenbus.schemas.control import StopReq
 from tokenbus.schemas.ids import label_key
@@ -95,6 +98,11 @@ async def scene(tiny):
             ("/v1/chat/completions", HELLO | rich | {"n": 2, "stop": "a", "echo": True}),
         ]:
             (await http.post(path, json=body)).raise_for_status()
+        line = json.dumps({"custom_id": "a", "url": "/v1/chat/completions", "body": HELLO})
+        file = await http.post("/v1/files", data={"purpose": "batch"}, files={"file": line})
+        batch = {"input_file_id": file.json()["id"], "completion_window": "1h"}
+        (await http.post("/v1/batches", json=batch)).raise_for_status()
+        await eventually(lambda: real["batches", "BatchRecord"][1].get("ended_at"))
         await eventually(lambda: {"status", "notices", "snapshots"} <= {place for place, _ in real})
         for subscription in subscriptions:
             await subscription.unsubscribe()
@@ -128,6 +136,7 @@ async def test_garbage_on_each_subject_of_a_running_server_is_counted(tiny, scen
             shelf: (f"{shelf}.{'0' * 24}", partial(http.get, f"/v1/streams/resp_{'0' * 24}"))
             for shelf in ("ongoing", "results", "transcripts")
         },
+        "batches": (f"batches.file-{'0' * 24}", partial(http.get, f"/v1/files/file-{'0' * 24}")),
         "prompts": (f"prompts.{prompts_of}", partial(http.get, f"/ui/api/request?id={prompts_of}")),
         "records": (f"records.{rid}", partial(http.get, f"/v1/streams/resp_{rid}")),
     }
@@ -135,7 +144,7 @@ async def test_garbage_on_each_subject_of_a_running_server_is_counted(tiny, scen
         *(f"{queue}.all" for queue in ("requests", "jobs", "priority-jobs")),
         *(f"{log}.{number}" for log in ("sampled", "tokens") for number in range(PARTITIONS)),
         *("control.all", "orders.executors", "orders.gateways", "status", "notices"),
-        *("adverts", "handover.all"),
+        *("adverts", "handover.all", "exits"),
         real["text", "BatchStrOutput"][0],
         *(f"$KV.{streams.state}.{key}" for key in ("pause", "adapters")),
     ]
@@ -147,7 +156,7 @@ async def test_garbage_on_each_subject_of_a_running_server_is_counted(tiny, scen
         )
 
     tested = {place_of(whole(one)) for one in [*followed, *questions]} | on_demand.keys()
-    assert await places_on(bus) - tested == {"snapshots", "C", "M", ">"}, "see the tests below"
+    assert await places_on(bus) - tested == {"snapshots", "files", "C", "M", ">"}, "see the tests below"
 
     def garbage_for(place):
         stranger = real["control", "StopReq"] if place != "control" else real["sampled", "Claim"]
@@ -207,6 +216,16 @@ async def test_what_a_starting_worker_reads_may_be_garbage(bus):
     assert bus.counters["garbage"] == 3 * len(payloads)
 
 
+async def test_garbage_among_a_files_pieces_is_skipped(bus):
+    store, name = FileStore(bus), new_id(FILE_PREFIX)
+    key = await store.create_key(name)
+    for payload in NO_MESSAGES:
+        await bus.link.js.publish(bus.streams.subject(FILES, name), payload)
+    await store.append(name, key, b"whole")
+    assert [key.open(piece) async for write in store.writes(name) for piece in write.pieces] == [b"whole"]
+    assert bus.counters["garbage"] == len(NO_MESSAGES)
+
+
 @pytest.mark.parametrize("damage", ["description", "extra chunk", "other chunk"])
 async def test_a_damaged_object_is_garbage_and_holds_up_no_reader(bus, damage):
     link, bucket = bus.link, bus.streams.objects
@@ -257,7 +276,15 @@ async def test_no_odd_field_of_a_real_message_stops_a_process(tiny, scene):
         return not any(await bus.backlog()) and (await http.get("/health")).status_code == 200
 
     await eventually(is_settled, 120)
-    for path in ("/metrics", "/server_info", "/ui/api/pipeline", "/ui/api/requests", "/v1/models"):
+    for path in (
+        "/metrics",
+        "/server_info",
+        "/ui/api/pipeline",
+        "/ui/api/requests",
+        "/v1/models",
+        "/v1/batches",
+        "/v1/files",
+    ):
         assert (path, (await http.get(path)).status_code) == (path, 200)
     assert not any(map(math.isnan, tiny.metrics().values()))
     assert_unharmed(tiny)
