@@ -20,7 +20,7 @@ from tokenbus.infra.settings import MIN_RETENTION_BYTES
 STORM_DISK = 2 * 2**30
 """It is in main memory."""
 KEYS = ("first-key", "second-key", "third-key")
-BYTES_PER_REQUEST = 100_000
+BYTES_PER_REQUEST = 200_000
 """Beyond the smallest retention, this leaves room for every background result."""
 # One narrow head, so that two cores can attend to tens of thousands of tokens.
 THIN = {"num_attention_heads": 1, "num_key_value_heads": 1, "head_dim": 8}
@@ -55,7 +55,7 @@ def main() -> bool:
     if args.mode == "pauses":
         with toy_server(*TWO_OF_EACH, log=args.log) as server:
             return uvloop.run(pauses(server, args.only, args.rounds))
-    retention = "--retention-bytes", max(MIN_RETENTION_BYTES, args.requests * BYTES_PER_REQUEST)
+    retention = "--retention-bytes", MIN_RETENTION_BYTES + args.requests * BYTES_PER_REQUEST
     layout = *(WITH_POOLS if args.pools else TWO_OF_EACH), "--standby", "--tensor-parallel-size", args.ranks
     with (
         small_disk_if_allowed(STORM_DISK) as disk,

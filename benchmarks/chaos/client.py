@@ -38,6 +38,8 @@ class Reply:
     resumes: int = 0
     cuts: list[tuple[float, float, str]] = field(default_factory=list)
     """The start, end and fate of each attempt that could not be resumed, and so was sent again."""
+    refusal: str = ""
+    """The latest reply that asked for another try."""
     error: str | None = None
 
     @property
@@ -156,7 +158,8 @@ class Client:
                 asking = self.http.post(request.path, json=request.body, headers=headers)
             async with asking as response:
                 await self._read(response, reply, limit)
-        except Refused:
+        except Refused as refusal:
+            reply.refusal = str(refusal)
             self.counts["refused"] += 1
             await asyncio.sleep(1)
             return False
@@ -173,7 +176,7 @@ class Client:
 
     async def _read(self, response: aiohttp.ClientResponse, reply: Reply, limit: asyncio.Timeout) -> None:
         if response.status in (429, 503) and "Retry-After" in response.headers:
-            raise Refused
+            raise Refused(await response.text())
         if response.status != 200:
             raise Failed(f"HTTP {response.status}: {await response.text()}")
         if response.content_type == "application/json":

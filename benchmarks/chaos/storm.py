@@ -196,7 +196,9 @@ async def _circumstances(bus: Bus, reply: Reply, faults: list[Fault]) -> str:
     shelved = reply.id and await find_shelved(bus, reply.id[-REQUEST_ID_LENGTH:])
     where = f"in {shelved.shelf.name}" if shelved else "on no shelf"
     silence = f"{reply.tokens} tokens, then {reply.ended - last:.1f} s of silence"
-    return f"{silence}; now {where}; faults since: {', '.join(near) or 'none'}"
+    kind = "private" if reply.request.private else "ordinary"
+    refusal = f"last refusal: {reply.refusal or 'none'}"
+    return f"{kind}; {silence}; now {where}; {refusal}; faults since: {', '.join(near) or 'none'}"
 
 
 def _judge(reply: Reply, calm: Reply, faults: list[Fault]) -> tuple[str, str] | None:
