@@ -1,5 +1,6 @@
 """`tokenbus stage NAME`: builds one stage and runs it. A process imports only its own stage."""
 
+import atexit
 import gc
 import logging
 import os
@@ -59,6 +60,7 @@ def run_stage(stage: Stage, settings: Settings) -> None:
         require_torch()
         # OpenMP's threads spin for milliseconds by default, on cores that the other stages need.
         os.environ.setdefault("GOMP_SPINCOUNT", "10000")
+        atexit.register(gc.unfreeze)  # or Triton would report its frozen objects as leaks
     if not sys.warnoptions:  # An operator can do nothing about what a library will change.
         warnings.simplefilter("ignore", FutureWarning)
     follows = stage == "executor" and is_follower(settings)

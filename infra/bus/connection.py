@@ -25,6 +25,11 @@ PING_INTERVAL = 1
 UNANSWERED_PINGS = 3
 DISK_FULL_FOR = 3.0
 """Seconds after a write has failed for lack of room. Writers try again far more often."""
+UNREACHABLE = "cannot be reached. Start it with `nats-server -js`, or check --nats-url."
+
+
+class UnreachableError(StartupError):
+    """No broker has answered, so the settings may well be right."""
 
 
 class Connection(Client):
@@ -67,7 +72,8 @@ class Connection(Client):
             )
         except (nats.errors.Error, OSError, ValueError):
             problem = self._diagnose(list(errors.values()))
-            raise StartupError(f"The NATS server at {redact(url)} {problem}") from None
+            kind = UnreachableError if problem == UNREACHABLE else StartupError
+            raise kind(f"The NATS server at {redact(url)} {problem}") from None
         # Set only now, so that a broker that was never there is an error and not a wait.
         self.options["max_reconnect_attempts"] = -1
 
@@ -81,7 +87,7 @@ class Connection(Client):
                 return "does not offer TLS. Turn it on there, or do without tls:// and --nats-ca."
         if self._server_info.get("tls_verify"):
             return "wants a client certificate that it trusts. Check --nats-cert and --nats-key."
-        return "cannot be reached. Start it with `nats-server -js`, or check --nats-url."
+        return UNREACHABLE
 
     async def request(self, subject: str, *args: Any, **options: Any) -> Msg:
         if (check := self.before_request.get(subject)) is not None:

@@ -2,7 +2,9 @@
 
 import asyncio
 import binascii
+import itertools
 import logging
+import os
 import re
 import secrets
 import time
@@ -22,10 +24,11 @@ from nats.js.errors import (
 )
 from nats.js.object_store import ObjectStore
 
-from tokenbus.infra.bus.connection import Connection
+from tokenbus.infra.bus.connection import Connection, UnreachableError
 from tokenbus.infra.bus.eraser import Eraser
 from tokenbus.infra.bus.keyring import Keyring
 from tokenbus.infra.bus.streams import OBJECTS, Streams
+from tokenbus.infra.process.lifecycle import REPLACEMENT
 from tokenbus.infra.settings import Settings
 from tokenbus.infra.tasks import end
 from tokenbus.schemas.base import Message
@@ -64,8 +67,18 @@ class Link:
         self.keyring = Keyring(self)
 
     async def connect(self, settings: Settings, name: str) -> None:
+        """Raises StartupError. A replacement waits out an outage, as its predecessor would have."""
         self.eraser = Eraser(settings, name)
-        await self.nc.open(settings, name, self._reconnected)
+        for tries in itertools.count():
+            try:
+                await self.nc.open(settings, name, self._reconnected)
+                return
+            except UnreachableError:
+                if REPLACEMENT not in os.environ:
+                    raise
+                if not tries:
+                    logger.warning("waiting for the broker")
+                await asyncio.sleep(RETRY_WAIT)
 
     async def close(self) -> None:
         await end(self._erasing.copy())

@@ -17,6 +17,8 @@ from typing import Literal, NamedTuple
 
 SIGNALS = (signal.SIGTERM, signal.SIGINT)
 REPORT_FD = "TOKENBUS_INTERNAL_REPORT_FD"
+REPLACEMENT = "TOKENBUS_INTERNAL_REPLACEMENT"
+"""Is set for a process that takes another's place: a restart or a standby."""
 RELOAD_EXIT_CODE = 75
 """Of an executor that must be started again, since other weights are in force."""
 

@@ -27,7 +27,7 @@ from typing import NamedTuple, Self
 import psutil
 
 from tokenbus.infra.process.journal import JOURNAL_FD, new_journal, read_leases
-from tokenbus.infra.process.lifecycle import RELOAD_EXIT_CODE, REPORT_FD, Holdings, Kind
+from tokenbus.infra.process.lifecycle import RELOAD_EXIT_CODE, REPLACEMENT, REPORT_FD, Holdings, Kind
 from tokenbus.infra.process.standby import CHANNEL_FD, NO_STANDBY, Channel
 
 logger = logging.getLogger(__name__)
@@ -339,9 +339,12 @@ class Supervisor:
                 child.channel.send_memory(memory)
                 if not is_standby:
                     child.channel.promote()
+            env = child.env | {variable: str(fd) for variable, fd in fds.items()}
+            if child.process or is_standby:
+                env[REPLACEMENT] = "1"
             child.process = subprocess.Popen(
                 child.command,
-                env=child.env | {variable: str(fd) for variable, fd in fds.items()},
+                env=env,
                 cwd=child.cwd,
                 stdin=subprocess.DEVNULL,
                 stdout=log,

@@ -14,6 +14,7 @@ from tokenbus.infra.bus import TEXT, connection, cursor
 from tokenbus.infra.bus.snapshots import Snapshot, Snapshots
 from tokenbus.infra.errors import StartupError
 from tokenbus.infra.process.broker import free_port
+from tokenbus.infra.process.lifecycle import REPLACEMENT
 
 pytestmark = pytest.mark.anyio
 
@@ -37,6 +38,18 @@ async def test_credentials_go_in_the_url_and_a_dead_url_is_passed_over(config, s
         with pytest.raises(StartupError, match="refused the credentials") as refusal:
             await round_trip(f"nats://{secret}wrong@{address}")
         assert "wrong" not in str(refusal.value)
+
+
+async def test_a_replacement_waits_for_the_broker_but_not_for_its_credentials(monkeypatch, caplog):
+    monkeypatch.setenv(REPLACEMENT, "1")
+    with Broker("authorization { token: s3cret }") as broker:
+        with pytest.raises(StartupError, match="refused the credentials"):
+            await round_trip(broker.url)
+        broker.kill()
+        trip = asyncio.create_task(round_trip(broker.url.replace("//", "//s3cret@")))
+        await eventually(lambda: "waiting for the broker" in caplog.text)
+        await asyncio.to_thread(broker.start)
+        assert await asyncio.wait_for(trip, 30)
 
 
 def certify(folder, name, authority=None):

@@ -7,6 +7,7 @@ import psutil
 
 from tests.support.servers import is_running, wait_until
 from tokenbus.infra.process import supervisor as supervision
+from tokenbus.infra.process.lifecycle import REPLACEMENT
 from tokenbus.infra.process.supervisor import FIRST_BACKOFF, Child, Supervisor
 
 PARENT = """
@@ -30,11 +31,11 @@ def test_even_grandchildren_end_when_the_supervisor_is_killed():
     wait_until(lambda: not any(map(is_running, family)))
 
 
-def test_a_child_that_keeps_dying_waits_longer_each_time(tmp_path):
+def test_a_child_that_keeps_dying_waits_longer_each_time_and_knows_that_it_is_a_replacement(tmp_path):
     log = tmp_path / "log"
     with Supervisor() as supervisor:
-        child = supervisor.start(Child("echo", ["/bin/sh", "-c", "echo"], {}, log=log))
-        wait_until(lambda: supervisor.tend() or log.read_text() == "\n" * 3)
+        child = supervisor.start(Child("echo", ["/bin/sh", "-c", f"echo ${REPLACEMENT}"], {}, log=log))
+        wait_until(lambda: supervisor.tend() or log.read_text() == "\n1\n1\n")
     assert child.backoff >= 4 * FIRST_BACKOFF
 
 
