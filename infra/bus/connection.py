@@ -9,9 +9,11 @@ from importlib.util import find_spec
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
+import nats.aio.client
 import nats.errors
 from nats.aio.client import Client
 from nats.aio.msg import Msg
+from nats.aio.transport import TcpTransport
 
 from tokenbus.infra.errors import StartupError
 from tokenbus.infra.process.disk import NO_SPACE
@@ -30,6 +32,23 @@ UNREACHABLE = "cannot be reached. Start it with `nats-server -js`, or check --na
 
 class UnreachableError(StartupError):
     """No broker has answered, so the settings may well be right."""
+
+
+class _Transport(TcpTransport):
+    """Drops what is written to a closed socket, as asyncio does, so that `drain` reports the loss.
+
+    uvloop raises RuntimeError instead. That would fail a publish for good, or end nats-py's reconnecting.
+    """
+
+    def write(self, payload: bytes) -> None:
+        self.writelines([payload])
+
+    def writelines(self, payload: list[bytes]) -> None:
+        if self._io_writer is not None and not self._io_writer.is_closing():
+            self._io_writer.writelines(payload)
+
+
+vars(nats.aio.client)["TcpTransport"] = _Transport  # nats-py has no option for it.
 
 
 class Connection(Client):

@@ -132,6 +132,15 @@ async def test_a_connection_that_falls_silent_with_data_unsent_is_replaced(monke
             assert sorted(await asyncio.wait_for(asyncio.gather(*sends), 30)) == list(range(1, 21))
 
 
+async def test_nothing_is_lost_to_a_socket_that_has_closed_unnoticed(bus):
+    nc = bus.link.nc
+    nc._reading_task.cancel()  # It would notice a moment later.
+    nc._transport._io_writer.transport.abort()
+    await nc._transport.wait_closed()
+    sends = [bus.send(verdict(n, route=f"r{n}")) for n in range(3)]
+    assert sorted(await asyncio.wait_for(asyncio.gather(*sends), 30)) == [1, 2, 3]
+
+
 async def test_a_cluster_loses_nothing_with_the_leader_of_a_stream():
     ports = [free_port() for _ in range(3)]
     routes = ", ".join(f'"nats://127.0.0.1:{port}"' for port in ports)
