@@ -27,7 +27,7 @@ from tokenbus.infra.process.broker import data_folder, running_broker_url, wait_
 from tokenbus.infra.process.inspector_key import inspector_link, with_inspector_key
 from tokenbus.infra.process.lifecycle import SIGNALS, drain_on_signal, listeners, report
 from tokenbus.infra.process.listener import gateway_listener
-from tokenbus.infra.process.standby import NO_STANDBY, Channel, stand_by
+from tokenbus.infra.process.standby import NO_STANDBY, Channel, Memory, stand_by
 from tokenbus.infra.runtime.output_stage import OutputStageRunner
 from tokenbus.infra.runtime.reaper import Reaper
 from tokenbus.infra.runtime.tokenizer_worker import TokenizerWorker
@@ -38,8 +38,7 @@ from tokenbus.schemas.status import Stage
 from tokenbus.stages.model.checkpoint import fetch, fetch_weights
 
 if TYPE_CHECKING:
-    from tokenbus.stages.executor.io.engine_thread import AnyEngine
-    from tokenbus.stages.executor.sharing.sharing import Importer
+    from tokenbus.stages.executor.sharing.sharing import Exporter, Importer
 
 logger = logging.getLogger(__name__)
 
@@ -52,7 +51,7 @@ UPDATE = "TOKENBUS_INTERNAL_UPDATE"
 EXECUTOR_GC_THRESHOLD = 10_000
 """New objects between collections. A full batch's step makes about a thousand, and frees them all."""
 _MODEL_FILES, _WEIGHT_FILES = "the model's files", "the checkpoint's files"
-_SERVED = "the served weights"
+_FOLDER, _SERVED = "the checkpoint's folder", "the served weights"
 
 
 def run_stage(stage: Stage, settings: Settings) -> None:
@@ -70,6 +69,7 @@ def run_stage(stage: Stage, settings: Settings) -> None:
         signal.signal(number, lambda *_: os._exit(0))
     if (channel := Channel.inherited()) and (memory := channel.receive_memory()):
         _run_standby(settings, channel, memory)
+        return
     _start_probe(settings)
     if stage == "gateway":
         from tokenbus.gateway.main import run
@@ -83,7 +83,7 @@ def run_stage(stage: Stage, settings: Settings) -> None:
             notes.append(f"Watch it: {inspector_link(settings)}")
         run(settings, listener, partial(_ready, stage, *notes))
     elif follows:
-        _run_follower(settings)
+        _run_follower(settings, channel)
     elif stage == "executor":
         _run_executor(settings, channel)
     else:
@@ -92,8 +92,8 @@ def run_stage(stage: Stage, settings: Settings) -> None:
 
 def standby_obstacle(settings: Settings) -> str | None:
     """Why an executor can have no standby, as far as that is known before it loads."""
-    if settings.tensor_parallel_size > 1:
-        return "its ranks start together"
+    if settings.nnodes > 1:
+        return "its ranks are on several machines"
     return None if sys.platform == "linux" else "only Linux can share its memory"
 
 
@@ -156,58 +156,26 @@ def _run_executor(settings: Settings, channel: Channel | None) -> None:
         weights = {} if update else served.digests | {WEIGHT_VERSION: settings.weight_version}
         uvloop.run(_join(settings, identity | weights))
         if node:
-            env = {CHECKPOINT: str(folder), UPDATE: served.key}
-            node.meet(identity | served.digests, settings.device, env, _progress)
+            node.start({CHECKPOINT: str(folder), UPDATE: served.key}, [] if channel else None)
+            node.meet(identity | served.digests, settings.device, _progress)
         service, ranks = ExecutorService(settings, card, served), node.ranks if node else None
-        exporter = Exporter(choose_device(settings.device)) if channel else None
+        exporter = Exporter(choose_device(settings.device), ranks) if channel else None
         engine = prepare_any_engine(settings, card, folder, vocab, _progress, ranks, exporter or UNSHARED)(
             service
         )
     if channel and exporter:
-        exporter.confirm(_MODEL_FILES, model)
-        exporter.confirm(_WEIGHT_FILES, served.digests)
         exporter.confirm(_SERVED, served)
-        exporter.send(channel.send_memory)
+        memory = [_export(exporter, folder, model, served.digests), *(node.others_memory() if node else ())]
+        if all(memory):
+            channel.send_memory(memory)
+        else:
+            exporter.give_up("one of its ranks cannot share its memory")
     if settings.standby and (problem := exporter.problem if exporter else standby_obstacle(settings)):
         logger.warning(NO_STANDBY, "executor", problem)
     service.run(engine, partial(_ready, "executor"))
 
 
-def _run_standby(settings: Settings, channel: Channel, memory: list[int]) -> None:
-    """It stays off the bus until it is promoted, so nobody takes it for a worker."""
-
-    def prepare() -> "tuple[Settings, ModelCard, Importer, Callable[[ExecutorService], AnyEngine]]":
-        from tokenbus.stages.model.config import load_card
-        from tokenbus.stages.model.fingerprint import describe_model, describe_weights
-        from tokenbus.stages.model.vocab import Vocab
-
-        folder = _checkpoint(settings)
-        vocab = Vocab.load(folder)
-        card = load_card(settings, folder, vocab)
-        own = _take_device(settings, None)
-        from tokenbus.stages.executor.loader import prepare_any_engine
-        from tokenbus.stages.executor.sharing.sharing import Importer
-        from tokenbus.stages.executor.worker.device import choose_device
-
-        importer = Importer(memory, choose_device(own.device))
-        importer.confirm(_MODEL_FILES, describe_model(folder, vocab, card))
-        folder = importer.confirmed(_SERVED).folder
-        if importer.reads_checkpoint:
-            importer.confirm(_WEIGHT_FILES, describe_weights(own, folder))
-        return own, card, importer, prepare_any_engine(own, card, folder, vocab, _progress, None, importer)
-
-    try:
-        own, card, importer, new_engine = stand_by(channel, prepare, partial(_start_probe, settings))
-    except (OSError, RuntimeError) as error:  # such as a GPU that takes only one process
-        raise StartupError(" ".join(str(error).split())[:300]) from error
-    from tokenbus.stages.executor.io.engine_thread import ExecutorService
-
-    importer.take_over()
-    service = ExecutorService(own, card, importer.confirmed(_SERVED))
-    service.run(new_engine(service), partial(_ready, "executor"))
-
-
-def _run_follower(settings: Settings) -> None:
+def _run_follower(settings: Settings, channel: Channel | None) -> None:
     """A rank above 0, which takes its work from rank 0."""
     from tokenbus.stages.model.config import load_card
     from tokenbus.stages.model.fingerprint import describe_lora, describe_model, describe_weights
@@ -220,16 +188,94 @@ def _run_follower(settings: Settings) -> None:
     from tokenbus.stages.executor.io.served_weights import refusing_on_failure
     from tokenbus.stages.executor.loader import load_engine
     from tokenbus.stages.executor.parallel.workers import follow
+    from tokenbus.stages.executor.sharing.sharing import UNSHARED, Exporter
+    from tokenbus.stages.executor.worker.device import choose_device
 
     assert node is not None
-    identity = describe_model(folder, vocab, card) | describe_weights(settings, folder)
-    node.meet(
-        identity | {LORA: describe_lora(settings)}, settings.device, {CHECKPOINT: str(folder)}, _progress
-    )
+    model, weights = describe_model(folder, vocab, card), describe_weights(settings, folder)
+    node.start({CHECKPOINT: str(folder)})
+    node.meet(model | weights | {LORA: describe_lora(settings)}, settings.device, _progress)
+    exporter = Exporter(choose_device(settings.device), node.ranks) if channel else None
+    load = partial(load_engine, name="", progress=_progress, ranks=node.ranks, sharing=exporter or UNSHARED)
     with refusing_on_failure(settings, os.environ.get(UPDATE, "")):
-        engine = load_engine(settings, card, folder, vocab, name="", progress=_progress, ranks=node.ranks)
+        engine = load(settings, card, folder, vocab)
+    if channel and exporter:
+        channel.send_memory([_export(exporter, folder, model, weights)])
+        if exporter.problem:
+            logger.info("rank %d shares nothing, since %s", node.ranks.rank, exporter.problem)
     _ready("executor")
     follow(engine.worker, node.ranks)
+
+
+def _export(exporter: "Exporter", folder: Path, model: Identity, weights: Identity) -> list[int]:
+    exporter.confirm(_FOLDER, folder)
+    exporter.confirm(_MODEL_FILES, model)
+    exporter.confirm(_WEIGHT_FILES, weights)
+    return exporter.files()
+
+
+def _run_standby(settings: Settings, channel: Channel, memory: Memory) -> None:
+    """It stays off the bus until it is promoted, so nobody takes it for a worker."""
+    node = Node(settings) if settings.tensor_parallel_size > 1 else None
+
+    def on_promotion() -> None:
+        _start_probe(settings)
+        if node:
+            node.promote_others()
+
+    if node:
+        node.start({}, memory)
+    try:
+        importer, run = stand_by(channel, partial(_prepare_standby, settings, node, memory[0]), on_promotion)
+    except (OSError, RuntimeError) as error:  # such as a GPU that takes only one process
+        raise StartupError(" ".join(str(error).split())[:300]) from error
+    importer.take_over()
+    run()
+
+
+def _prepare_standby(
+    settings: Settings, node: Node | None, files: list[int]
+) -> "tuple[Importer, Callable[[], None]]":
+    """The last is for once it has taken over."""
+    from tokenbus.stages.model.config import load_card
+    from tokenbus.stages.model.fingerprint import describe_model, describe_weights
+    from tokenbus.stages.model.vocab import Vocab
+
+    base = _checkpoint(settings)
+    vocab = Vocab.load(base)
+    card = load_card(settings, base, vocab)
+    settings = _take_device(settings, node)
+    from tokenbus.stages.executor.io.engine_thread import ExecutorService
+    from tokenbus.stages.executor.loader import load_engine, prepare_any_engine
+    from tokenbus.stages.executor.parallel.workers import follow
+    from tokenbus.stages.executor.sharing.sharing import Importer
+    from tokenbus.stages.executor.worker.device import choose_device
+
+    if node:
+        node.meet({}, settings.device, _progress)
+    importer = Importer(files, choose_device(settings.device), ranks := node.ranks if node else None)
+    importer.confirm(_MODEL_FILES, describe_model(base, vocab, card))
+    folder = importer.confirmed(_FOLDER)
+    if importer.reads_checkpoint:
+        importer.confirm(_WEIGHT_FILES, describe_weights(settings, folder))
+    if ranks and ranks.rank:
+        engine = load_engine(
+            settings, card, folder, vocab, name="", progress=_progress, ranks=ranks, sharing=importer
+        )
+        follow(engine.worker, ranks)  # through rank 0's trial
+
+        def run() -> None:
+            _ready("executor")
+            follow(engine.worker, ranks)
+
+    else:
+        new_engine = prepare_any_engine(settings, card, folder, vocab, _progress, ranks, importer)
+
+        def run() -> None:
+            service = ExecutorService(settings, card, importer.confirmed(_SERVED))
+            service.run(new_engine(service), partial(_ready, "executor"))
+
+    return importer, run
 
 
 def _prepare_device(settings: Settings, card: ModelCard, folder: Path) -> tuple[Settings, Node | None]:

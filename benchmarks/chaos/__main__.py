@@ -36,9 +36,7 @@ def main() -> bool:
     mode.add_argument("--faults", type=int, default=200)
     mode.add_argument("--seed", type=int, default=0)
     mode.add_argument("--pools", action="store_true", help="add a prefill executor to two that decode")
-    mode.add_argument(
-        "--ranks", type=int, default=1, help="of each executor. With several, none has a standby"
-    )
+    mode.add_argument("--ranks", type=int, default=1, help="of each executor")
     mode = modes.add_parser("pauses")
     mode.add_argument("--only", choices=KINDS, nargs="+", default=KINDS)
     mode.add_argument("--rounds", type=int, default=3)

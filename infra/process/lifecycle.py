@@ -23,7 +23,16 @@ RELOAD_EXIT_CODE = 75
 """Of an executor that must be started again, since other weights are in force."""
 
 Kind = Literal[
-    "progress", "joined", "standby", "ready", "alive", "draining", "failed", "connected", "disconnected"
+    "progress",
+    "joined",
+    "rank",
+    "standby",
+    "ready",
+    "alive",
+    "draining",
+    "failed",
+    "connected",
+    "disconnected",
 ]
 
 listeners: list[Callable[[Kind], None]] = []

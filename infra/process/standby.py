@@ -2,7 +2,7 @@
 
 An executor that has loaded its model hands the supervisor the files that stand for its memory. The supervisor
 only keeps them open, and passes them to each standby. It promotes a standby once the kernel has reported the
-executor's exit, and never sooner. So no two processes run on the memory, and no other process must survive.
+exit of all of the executor's ranks. So no two processes run on the memory, and no other process must survive.
 """
 
 import gc
@@ -10,7 +10,7 @@ import os
 import select
 import socket
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
@@ -19,6 +19,8 @@ from typing import Self, TypeVar
 from tokenbus.infra.process.lifecycle import report
 
 T = TypeVar("T")
+Memory = list[list[int]]
+"""The files that stand for an executor's memory, by rank."""
 
 CHANNEL_FD = "TOKENBUS_INTERNAL_CHANNEL_FD"
 NO_STANDBY = "The %s has no standby, and will be restarted if it dies: %s"
@@ -43,12 +45,17 @@ class Channel:
     def inherited(cls) -> Self | None:
         return cls(socket.socket(fileno=int(os.environ[CHANNEL_FD]))) if CHANNEL_FD in os.environ else None
 
-    def send_memory(self, files: Sequence[int]) -> None:
+    def send_memory(self, memory: Memory) -> None:
         """A supervisor sends every process this first. Without files, it is to load the model."""
-        socket.send_fds(self.end, [b"memory"], files)
+        for files in memory:
+            socket.send_fds(self.end, [b"rank"], files)
+        self.end.send(b"end")
 
-    def receive_memory(self) -> list[int]:
-        return socket.recv_fds(self.end, 16, MOST_FILES)[1]
+    def receive_memory(self) -> Memory:
+        memory = []
+        while (received := socket.recv_fds(self.end, 16, MOST_FILES))[0] == b"rank":
+            memory.append(received[1])
+        return memory
 
     def promote(self) -> None:
         with suppress(OSError):  # It has died too.

@@ -28,7 +28,7 @@ import psutil
 
 from tokenbus.infra.process.journal import JOURNAL_FD, new_journal, read_leases
 from tokenbus.infra.process.lifecycle import RELOAD_EXIT_CODE, REPLACEMENT, REPORT_FD, Holdings, Kind
-from tokenbus.infra.process.standby import CHANNEL_FD, NO_STANDBY, Channel
+from tokenbus.infra.process.standby import CHANNEL_FD, NO_STANDBY, Channel, Memory
 
 logger = logging.getLogger(__name__)
 
@@ -65,8 +65,11 @@ class Child:
     """Whether it is kept from running, by its `obstacle`."""
     standby: "Child | None" = None
     """The same command, which is run beside this child once that has shared its memory."""
-    memory: list[int] = field(default_factory=list)
-    """The files that stand for that memory."""
+    memory: Memory = field(default_factory=list)
+    shares_memory: bool = False
+    """Whether it needs a channel though it has no `standby`, as an executor's further ranks do."""
+    ranks: list[psutil.Process] = field(default_factory=list)
+    """Those that its process has started. They end with it, but a moment later."""
     process: subprocess.Popen[bytes] | None = None
     channel: Channel | None = None
     journal: int | None = None
@@ -115,6 +118,16 @@ def _cpu_time(pid: int) -> float:
     return times.user + times.system
 
 
+def _has_ended(process: psutil.Process) -> bool:
+    """A process is a zombie once its first thread has ended, but holds its devices until its last has."""
+    with suppress(psutil.NoSuchProcess):
+        return not process.is_running() or (process.status(), process.num_threads()) == (
+            psutil.STATUS_ZOMBIE,
+            1,
+        )
+    return True
+
+
 class Report(NamedTuple):
     child: Child
     kind: Kind
@@ -152,7 +165,8 @@ class Supervisor:
                 child.process.wait()
 
     def start(self, child: Child) -> Child:
-        self._spawn(child)
+        """One that is given `memory` starts as a standby, which the caller promotes."""
+        self._spawn(child, child.memory, is_standby=bool(child.memory))
         self.children.append(child)
         return child
 
@@ -180,6 +194,9 @@ class Supervisor:
             if kind == "joined":
                 worker, _, model = text.partition(" ")
                 child.workers.append((worker, model))
+            elif kind == "rank":
+                with suppress(psutil.NoSuchProcess):
+                    child.ranks.append(psutil.Process(int(text)))
         self._unread += reports
 
     def tend(self) -> None:
@@ -261,6 +278,8 @@ class Supervisor:
 
     def _restart(self, child: Child, now: float) -> None:
         """Restart a child at once, or with a growing delay if it died while starting."""
+        if not all(map(_has_ended, child.ranks)):
+            return
         if child.restart_at is None and child.exit_code == RELOAD_EXIT_CODE:
             logger.info("the %s restarts, since other weights are in force", child.name)
             self._do_without_standby(child)
@@ -313,7 +332,7 @@ class Supervisor:
         standby.process.send_signal(signal.SIGCONT)
         logger.warning("the %s %s; its standby takes over", child.name, child.exit_reason)
         child.process, child.channel, child.journal = standby.process, standby.channel, standby.journal
-        child.ready, child.warm, child.silent_for = False, standby.warm, 0.0
+        child.ranks, child.ready, child.warm, child.silent_for = standby.ranks, False, standby.warm, 0.0
         standby.process, standby.channel, standby.journal, standby.warm = None, None, None, False
         standby.backoff = STANDBY_DELAY
 
@@ -325,15 +344,17 @@ class Supervisor:
             standby.release()
             standby.process = None
         while child.memory:
-            os.close(child.memory.pop())
+            for file in child.memory.pop():
+                os.close(file)
 
-    def _spawn(self, child: Child, memory: Sequence[int] = (), *, is_standby: bool = False) -> None:
+    def _spawn(self, child: Child, memory: Memory, *, is_standby: bool = False) -> None:
+        child.ranks = []
         with ExitStack() as files:
             log = files.enter_context(child.log.open("ab")) if child.log else None
             fds = {REPORT_FD: self._report_fd}
             if self.on_exits and sys.platform == "linux":
                 fds[JOURNAL_FD] = child.journal = new_journal()
-            if child.standby or is_standby:
+            if child.standby or child.shares_memory or is_standby:
                 child.channel, theirs = Channel.pair()
                 fds[CHANNEL_FD] = files.enter_context(theirs.end).fileno()
                 child.channel.send_memory(memory)

@@ -159,7 +159,8 @@ def prepare_engine(
             types = {"--dtype": runner.model.dtype, "--kv-cache-dtype": runner.cache_dtype}
             ranks.agree("worker", types | {"batch limits": limits, "drafts": drafter, "pool": pool_name})
             blocks = min(ranks.exchange("blocks", blocks))
-        blocks, scratch = sharing.part("blocks", partial(_divide_cache, blocks, runner, settings, sharing))
+        divide = partial(_divide_cache, blocks, runner, settings, ranks, sharing)
+        blocks, scratch = sharing.part("blocks", divide)
         sharing.allocate_cache(partial(worker.allocate_cache, blocks + scratch))
         if pool_name != "null":
             drafts = worker.speculation.drafter if worker.speculation else None
@@ -176,11 +177,13 @@ def prepare_engine(
             progress("compiling kernels and capturing graphs")
             worker.warm_up()  # on padding alone, which writes to no block
         # The other ranks run these steps as they follow.
-        if sharing.is_standby or (device.type == "cuda" and not (ranks and ranks.rank)):
+        if (sharing.is_standby or device.type == "cuda") and not (ranks and ranks.rank):
             unused = BlockPool(blocks + scratch)
             unused.hold(range(blocks if scratch else 0))
             tokens = _exercise_options(new_engine("", unused, prefix_caching=False), card)
             sharing.confirm("the tokens that they give", tokens)
+            if sharing.is_standby and isinstance(worker, LeadingWorker):
+                worker.dismiss()
         if device.type == "cuda":
             _compile_mask(runner.logits, card)
     except (torch.OutOfMemoryError, MemoryError) as error:
@@ -202,9 +205,14 @@ def prepare_engine(
     return finish
 
 
-def _divide_cache(blocks: int, runner: Runner, settings: Settings, sharing: Sharing) -> tuple[int, int]:
+def _divide_cache(
+    blocks: int, runner: Runner, settings: Settings, ranks: Ranks | None, sharing: Sharing
+) -> tuple[int, int]:
     """How many blocks are for sequences, and how many more for a standby's trial."""
-    if sharing.is_shared and (left := memory.blocks_beside_standby(blocks, runner, settings)):
+    left = (sharing.is_shared and memory.blocks_beside_standby(blocks, runner, settings)) or 0
+    if ranks:
+        left = min(ranks.exchange("blocks beside a standby", left))
+    if left:
         return left, memory.scratch_blocks(runner)
     sharing.give_up(NO_ROOM)
     return blocks, 0

@@ -46,20 +46,9 @@ class Ranks:
         self.rank, self.size = rank, size
         self._on_loss = on_loss
 
-    def host(self, host: str, port: int) -> int:
-        """Open the rendezvous, as rank 0. Returns its port: for 0, a free one."""
-        try:  # Left to itself, the store would listen on every address.
-            family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
-            listener = socket.create_server(address, family=family)
-        except (OSError, UnicodeError) as error:
-            raise StartupError(
-                f"Cannot listen on {host}, port {port} ({error}). Give a --master-addr of this machine, "
-                "and a free --master-port."
-            ) from None
+    def host(self, listener: socket.socket) -> None:
+        """Open the rendezvous, as rank 0. Left to itself, the store would listen on every address."""
         self._address, port = listener.getsockname()[:2]
-        if ipaddress.ip_address(self._address).is_unspecified:
-            listener.close()
-            raise StartupError(f"--master-addr {host} is no one address. Give the one that the nodes reach.")
         self._store = TCPStore(
             self._address,
             port,
@@ -68,7 +57,6 @@ class Ranks:
             wait_for_workers=False,
             master_listen_fd=listener.detach(),
         )
-        return int(port)
 
     def join(self, host: str, port: int) -> None:
         """Wait for rank 0's rendezvous. This rank will listen on the address from which it reached that."""

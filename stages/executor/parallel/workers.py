@@ -6,7 +6,6 @@ Every rank has all the logits and samples the same tokens from them, so no resul
 import zlib
 from itertools import count
 from queue import SimpleQueue
-from typing import NoReturn
 from weakref import finalize
 
 import msgspec
@@ -35,6 +34,10 @@ class _Step(msgspec.Struct, tag=True):
     """The numbers of the compiled jobs that have ended."""
     checksum: int
     """Of the tokens that the last order gave."""
+
+
+class _Dismiss(msgspec.Struct, tag=True):
+    pass
 
 
 def _checksum(result: StepResult | None) -> int:
@@ -67,6 +70,11 @@ class LeadingWorker(Worker):
         self._announce(None)
         return super().wait()
 
+    def dismiss(self) -> None:
+        """Have `follow` return on the other ranks. They must follow again before the next step."""
+        self._ranks.send(msgspec.msgpack.encode(_Dismiss()))
+        self._checksum = _checksum(None)
+
     def _read(self) -> StepResult | None:
         result = super()._read()
         self._checksum = _checksum(result)
@@ -77,13 +85,12 @@ class LeadingWorker(Worker):
         self._ranks.send(msgspec.msgpack.encode(_Step(plan, released, self._checksum)))
 
 
-def follow(worker: Worker, ranks: Ranks) -> NoReturn:
-    """What the other ranks do."""
-    decoder = msgspec.msgpack.Decoder(_Compile | _Step)
+def follow(worker: Worker, ranks: Ranks) -> None:
+    """What the other ranks do, until they are dismissed."""
+    decoder = msgspec.msgpack.Decoder(_Compile | _Step | _Dismiss)
     compiled: dict[int, Prepared] = {}
     result = None
-    while True:
-        order = decoder.decode(ranks.receive())
+    while not isinstance(order := decoder.decode(ranks.receive()), _Dismiss):
         if isinstance(order, _Compile):
             compiled[order.number] = worker.prepare(order.job)
             continue

@@ -17,6 +17,7 @@ import torch
 
 from tokenbus.infra.errors import StartupError
 from tokenbus.kernels.gemm.cpu import packing_into
+from tokenbus.stages.executor.parallel.ranks import Ranks
 from tokenbus.stages.executor.sharing.pickling import Description, restore
 from tokenbus.stages.executor.sharing.placement import (
     Arena,
@@ -86,11 +87,11 @@ class _Manifest:
 class Exporter(Sharing):
     """Where sharing fails, the executor is as good as any, and `problem` says why it has no standby."""
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, ranks: Ranks | None = None) -> None:
         self.is_shared, self.problem = True, ""
         self._device, self._manifest = device, _Manifest()
         self._segments: dict[tuple[str, int], Segment] = {}
-        self._known: dict[str, object] = {}
+        self._known = _known_with(ranks)
 
     def part(self, name: str, load: Callable[[], T]) -> T:
         arena = None
@@ -124,15 +125,16 @@ class Exporter(Sharing):
         self.is_shared, self.problem = False, self.problem or reason
         self._segments, self._known = {}, {}
 
-    def send(self, send: Callable[[list[int]], None]) -> None:
-        """Once all is loaded, pass on the files that an `Importer` needs, unless there is a `problem`."""
-        if not self.is_shared:
-            return
+    def files(self) -> list[int]:
+        """Once all is loaded: those that an `Importer` needs, or none if there is a `problem`."""
         self._manifest.sizes = {key: segment.size for key, segment in self._segments.items()}
-        with self._giving_up_on_error(), os.fdopen(os.memfd_create("tokenbus-manifest"), "wb") as manifest:
-            pickle.dump(self._manifest, manifest)
-            manifest.flush()
-            send([manifest.fileno(), *(segment.fd for segment in self._segments.values())])
+        if self.is_shared:
+            with self._giving_up_on_error():
+                manifest = os.memfd_create("tokenbus-manifest")
+                with os.fdopen(manifest, "wb", closefd=False) as file:
+                    pickle.dump(self._manifest, file)
+                return [manifest, *(segment.fd for segment in self._segments.values())]
+        return []
 
     @contextmanager
     def _giving_up_on_error(self) -> Iterator[None]:
@@ -162,12 +164,12 @@ class Exporter(Sharing):
 class Importer(Sharing):
     is_shared = is_standby = True
 
-    def __init__(self, files: Sequence[int], device: torch.device) -> None:
+    def __init__(self, files: Sequence[int], device: torch.device, ranks: Ranks | None = None) -> None:
         """It owns the `files` from now on."""
         first, *others = files
         self._manifest: _Manifest = pickle.loads(os.pread(first, os.fstat(first).st_size, 0))
         os.close(first)
-        self._device, self._known = device, dict[str, object]()
+        self._device, self._known = device, _known_with(ranks)
         self._segments = {
             key: Segment(size, device, fd, writable=key[0] == _CACHE)
             for fd, (key, size) in zip(others, self._manifest.sizes.items(), strict=True)
@@ -231,6 +233,11 @@ class _Carver:
         if self._segment is None or not size:
             return torch.empty(*shape, dtype=dtype, device=device if self._segment else "meta")
         return self._segment.data[start : start + size].view(dtype).view(*shape)
+
+
+def _known_with(ranks: Ranks | None) -> dict[str, object]:
+    """A split network refers to its process's connections, and a standby has its own."""
+    return {"ranks": ranks} if ranks else {}
 
 
 def _view_of(tensor: torch.Tensor, keys: dict[int, tuple[str, int]]) -> _View:

@@ -54,6 +54,21 @@ def test_ranks_on_one_machine_listen_on_loopback_and_die_together(flags):
         wait_until(lambda: not is_running(second[1]), 10)
 
 
+def test_ranks_have_a_standby_which_goes_on_whichever_of_them_dies(flags):
+    def with_title(words):
+        return [one for one in server.processes() if is_running(one) and words in " ".join(one.cmdline())]
+
+    with Server(*flags, "-tp", 2, "--standby") as server:
+        whole = reply(server.http)
+        for victim in (1, 0):
+            wait_until(lambda: len(with_title("standby (warm)")) == 2, 120)
+            standbys, ranks = with_title("standby (warm)"), ranks_under(server.process.pid)
+            assert reply(server.http, ranks[victim].kill) == reply(server.http) == whole
+            assert {*ranks_under(server.process.pid)} >= {*standbys} and not any(map(is_running, ranks))
+        assert server.log.count("its standby takes over") == 2
+        assert "no standby" not in server.log and "Traceback" not in server.log
+
+
 @pytest.mark.parametrize("key", [None, "protects only the gateway"])
 def test_ranks_beyond_loopback_need_consent(key):
     with pytest.raises(StartupError, match="--allow-unauthenticated"):

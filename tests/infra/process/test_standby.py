@@ -2,6 +2,7 @@
 
 import os
 import signal
+import subprocess
 import sys
 from pathlib import Path
 
@@ -35,10 +36,13 @@ if memory := channel.receive_memory():
     stand_by(channel, prepare, lambda: None)
     fail_if("bad memory")
 else:
-    os.write((memory := [os.memfd_create("stand-in")])[0], b"%d" % os.getpid())
+    memory = [[os.memfd_create("stand-in")]]
+    os.write(memory[0][0], b"%d" % os.getpid())
     channel.send_memory(memory)
 fcntl.flock(lock := open(folder / "lock", "w"), fcntl.LOCK_EX | fcntl.LOCK_NB)  # Two would crash.
-(folder / "maker").write_bytes(os.pread(memory[0], 16, 0))
+(folder / "maker").write_bytes(os.pread(memory[0][0], 16, 0))
+if (folder / "rank").exists():
+    report("rank", (folder / "rank").read_text())
 report("ready")
 while report("alive"):
     time.sleep(0.02)
@@ -120,6 +124,21 @@ def test_a_frozen_executor_is_dead_before_its_standby_runs_even_if_that_was_froz
     monkeypatch.setattr(supervision, "HUNG_BESIDE_STANDBY", 0.2)
     assert pair.strike(signal.SIGSTOP) == (standby, pair.first)
     assert not psutil.pid_exists(pair.first)
+
+
+def test_a_standby_waits_until_the_executors_other_ranks_have_ended(pair):
+    with subprocess.Popen(["sleep", "600"]) as rank:
+        (pair.folder / "rank").write_text(str(rank.pid))
+        pair.strike()
+        standby = pair.warm()
+        pair.child.process.kill()
+        pair.child.process.wait()
+        for _ in range(3):
+            pair.supervisor.tend()
+        has_waited = pair.standby.warm
+        rank.kill()
+        pair.until(lambda: pair.child.process.pid == standby)
+    assert has_waited
 
 
 def test_a_standby_that_fails_leaves_restarts_and_says_so_once(pair, caplog):

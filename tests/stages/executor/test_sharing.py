@@ -48,8 +48,7 @@ def new_exporter():
 
 
 def importer_of(exporter):
-    files = []
-    exporter.send(lambda sent: files.extend(map(os.dup, sent)))
+    files = [*map(os.dup, exporter.files())]
     assert not exporter.problem
     return Importer(files, choose_device(DEVICE))
 
@@ -194,7 +193,7 @@ def test_where_sharing_fails_midway_the_executor_is_whole_and_says_why(allowed, 
     monkeypatch.setattr(placement, "SEGMENTS_PER_PART", 2)
     engine = make_engine(tmp_path, sharing=(exporter := new_exporter()))
     gc.collect()
-    exporter.send(pytest.fail)
+    assert not exporter.files()
     assert exporter.problem == "its memory cannot be shared (no more)"
     assert run(engine, [job(engine)])[0].logprobs == expected.logprobs
 

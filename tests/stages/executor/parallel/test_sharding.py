@@ -3,6 +3,7 @@
 On a GPU the second comparison is of bits, for 2, 4 and 8 ranks.
 """
 
+import os
 import sys
 from functools import partial
 
@@ -34,7 +35,10 @@ from tokenbus.infra.settings import SpeculativeConfig
 from tokenbus.schemas.params import LogprobParams
 from tokenbus.stages.executor.layers import quantization
 from tokenbus.stages.executor.parallel.ranks import Ranks
+from tokenbus.stages.executor.parallel.workers import follow
+from tokenbus.stages.executor.sharing.sharing import Exporter, Importer
 from tokenbus.stages.executor.weights import CheckpointWeights
+from tokenbus.stages.executor.worker.device import choose_device
 
 ON_GPU = DEVICE == "cuda"
 MODELS = {
@@ -203,3 +207,30 @@ def test_a_definition_from_transformers_is_refused(tmp_path):
     save_model(tmp_path)
     with pytest.raises(StartupError, match="Leave out --tensor-parallel-size"):
         make_engine(tmp_path, ranks=Ranks(0, 2, sys.exit), tensor_parallel_size=2, model_impl="transformers")
+
+
+@pytest.mark.parametrize("kind", MODELS)
+def test_a_standby_has_each_ranks_share_and_gives_the_same_bits(kind, tmp_path):
+    MODELS[kind](tmp_path)
+    device, files, importers = choose_device(DEVICE), {}, []
+
+    def first(ranks, **settings):
+        engine = make_engine(tmp_path, ranks=ranks, sharing=(exporter := Exporter(device, ranks)), **settings)
+        files[ranks.rank] = [*map(os.dup, exporter.files())]
+        return engine
+
+    def standby(ranks, **settings):
+        importers.append(importer := Importer(files[ranks.rank], device, ranks))
+        engine = make_engine(tmp_path, ranks=ranks, sharing=importer, **settings)
+        if ranks.rank:
+            follow(engine.worker, ranks)
+        importer.take_over()
+        return engine
+
+    results = []
+    for build in (first, standby):
+        with split_engine(build, 2) as engine:
+            [result] = run(engine, [make_job(random_tokens(40, seed=1), 6, logprobs=LogprobParams())])
+        results.append((result.tokens, result.logprobs))
+    assert results[0] == results[1]
+    assert not any(importer.reads_checkpoint for importer in importers)

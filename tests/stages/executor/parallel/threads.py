@@ -1,11 +1,11 @@
 """An executor's ranks as threads that talk by gloo. On a GPU they share one stream, and so run in turn."""
 
+import socket
 import sys
 import threading
 from concurrent.futures import Future
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
-import msgspec
 import torch
 
 from tokenbus.stages.executor.parallel.ranks import Ranks
@@ -40,7 +40,9 @@ def connect(size, network=None):
         ranks.agree("test", {})
         ranks.connect(torch.device("cpu"))
 
-    port = at_home(everyone[0], lambda: everyone[0].host(host, 0))
+    listener = at_home(everyone[0], lambda: socket.create_server((host, 0)))
+    port = listener.getsockname()[1]
+    at_home(everyone[0], lambda: everyone[0].host(listener))
     for met in [_start(at_home, ranks, lambda ranks=ranks: meet(ranks)) for ranks in everyone]:
         met.result(60)
     return everyone
@@ -53,8 +55,7 @@ def split_engine(make_engine, size, network=None, **settings):
     settings |= {"tensor_parallel_size": size, "enforce_eager": True}
 
     def serve(ranks):
-        with suppress(msgspec.DecodeError):  # the end of the test
-            follow(make_engine(ranks=ranks, **settings).worker, ranks)
+        follow(make_engine(ranks=ranks, **settings).worker, ranks)
 
     followers = [_start(serve, ranks) for ranks in everyone[1:]]
     leader = everyone[0]
@@ -62,6 +63,6 @@ def split_engine(make_engine, size, network=None, **settings):
     try:
         yield engine
     finally:
-        leader.send(b"end")
+        engine.worker.dismiss()
         for follower in followers:
             follower.result(60)
