@@ -24,6 +24,7 @@ from tokenbus.infra.bus.partitions import read_partitions
 from tokenbus.infra.bus.reads import fail_fast
 from tokenbus.infra.errors import StartupError
 from tokenbus.infra.process.broker import data_folder, running_broker_url
+from tokenbus.infra.process.disk import is_paused
 from tokenbus.infra.process.offline_broker import reading
 from tokenbus.infra.settings import Settings
 
@@ -105,7 +106,12 @@ def _source(target: Target, opener: Opener) -> Iterator[Source]:
     if settings.nats_url is not None:
         yield Source(target, live=True)
         return
-    with opener(data_folder(settings)) as private:
+    with opener(folder := data_folder(settings)) as private:
+        if private is None and is_paused(folder):
+            raise StartupError(
+                f"The disk of {folder} is full, so its server has paused the broker. Free some space. "
+                "Or stop the server: `tokenbus purge` can then empty the folder."
+            )
         # The embedded broker takes no credentials but those in its URL.
         own = Settings(nats_url=private or running_broker_url(settings))
         yield Source(Target(own, target.model), live=private is None)

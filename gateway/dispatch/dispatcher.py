@@ -170,10 +170,10 @@ class Dispatcher:
         submission = self._submissions.get(request_id)
         return submission.state.record if submission else self._unstored.get(request_id)
 
-    async def new_private_id(self, *, outlives_client: bool = False) -> str:
+    async def new_private_id(self, subqueue: int, *, outlives_client: bool = False) -> str:
         """Raises BusError."""
         await self.admission.wait_for_broker()
-        return await self.private_ids.new(outlives_client=outlives_client)
+        return await self.private_ids.new(subqueue, outlives_client=outlives_client)
 
     def new_state(
         self,

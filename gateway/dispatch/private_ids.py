@@ -12,7 +12,10 @@ from tokenbus.infra.bus.reads import fail_fast
 from tokenbus.schemas.ids import new_private_id
 
 KEY_SECONDS = 1.0
-"""Requests that arrive within this long share a key, since erasing one syncs the broker's disk."""
+"""A subqueue's requests that arrive within this long share a key, since erasing one syncs the broker's disk.
+
+A key lasts as long as any of its requests. So neither another API key nor a batch may have a share in it.
+"""
 MAX_REMEMBERED = 4096
 
 
@@ -20,21 +23,23 @@ class PrivateIds:
     def __init__(self, bus: Bus) -> None:
         self._bus = bus
         self._turn = asyncio.Lock()
-        self._name, self._made = "", -math.inf
+        self._latest: dict[int, tuple[str, float]] = {}
+        """For each subqueue, its key's name and when that was made."""
         self._own: deque[str] = deque(maxlen=MAX_REMEMBERED)
         """The latest keys whose requests all end with this gateway."""
 
-    async def new(self, *, outlives_client: bool = False) -> str:
+    async def new(self, subqueue: int, *, outlives_client: bool = False) -> str:
         """Raises BusError."""
         async with self._turn:
-            if (now := time.monotonic()) - self._made > KEY_SECONDS:
-                self._name, _ = await fail_fast(self._bus, lambda: self._bus.link.keyring.make(REQUEST_KEYS))
-                self._made = now
-                self._own.append(self._name)
+            name, made = self._latest.get(subqueue, ("", -math.inf))
+            if (now := time.monotonic()) - made > KEY_SECONDS:
+                name, _ = await fail_fast(self._bus, lambda: self._bus.link.keyring.make(REQUEST_KEYS))
+                self._latest[subqueue] = name, now
+                self._own.append(name)
         if outlives_client:
             with suppress(ValueError):
-                self._own.remove(self._name)
-        return new_private_id(self._name)
+                self._own.remove(name)
+        return new_private_id(name)
 
     async def erase_own_keys(self) -> None:
         """For a gateway that has drained. The server may be stopping, and would then sweep no more keys."""

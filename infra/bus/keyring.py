@@ -139,7 +139,7 @@ class Keyring:
 
 
 def _seal_rows(batch: BaseBatchReq, keys: dict[int, Key]) -> BaseBatchReq:
-    """Each row keeps its place, its offset and whether it is the last."""
+    """Each row keeps its place, its offset and whether it is the last. A last row keeps its stamps too."""
     columns: dict[str, Any] = {name: getattr(batch, name)[:] for name in batch.columns()}
     batch = type(batch)(**columns)
     for row, key in keys.items():
@@ -152,7 +152,8 @@ def _seal_rows(batch: BaseBatchReq, keys: dict[int, Key]) -> BaseBatchReq:
                 batch.texts[row] = batch.reasonings[row] = ""
             sealed = key.seal(_pack((batch.token_ids[row], extras, text, reasoning)))
             batch.token_ids[row] = []
-            batch.extras[row] = Extras(sealed=sealed, finish=_ENDED if extras and extras.finish else None)
+            end = Extras(finish=_ENDED, stamps=extras.stamps) if extras and extras.finish else Extras()
+            batch.extras[row] = msgspec.structs.replace(end, sealed=sealed)
     return batch
 
 
@@ -177,5 +178,5 @@ def _open_rows(batch: BaseBatchReq, keys: dict[int, Key]) -> BaseBatchReq:
             elif extras.finish is None:
                 dropped.add(row)
             else:
-                batch.extras[row] = Extras(finish=extras.finish)
+                batch.extras[row] = Extras(finish=extras.finish, stamps=extras.stamps)
     return batch.select([row for row in range(len(batch)) if row not in dropped]) if dropped else batch

@@ -28,7 +28,7 @@ from tokenbus.infra.bus.connection import Connection, UnreachableError
 from tokenbus.infra.bus.eraser import Eraser
 from tokenbus.infra.bus.keyring import Keyring
 from tokenbus.infra.bus.streams import OBJECTS, Streams
-from tokenbus.infra.process.lifecycle import REPLACEMENT
+from tokenbus.infra.process.lifecycle import REPLACEMENT, report
 from tokenbus.infra.settings import Settings
 from tokenbus.infra.tasks import end
 from tokenbus.schemas.base import Message
@@ -78,6 +78,7 @@ class Link:
                     raise
                 if not tries:
                     logger.warning("waiting for the broker")
+                report("alive")
                 await asyncio.sleep(RETRY_WAIT)
 
     async def close(self) -> None:

@@ -28,6 +28,7 @@ from tests.support.servers import (
 )
 from tokenbus.infra.bus.reads import stream_info
 from tokenbus.infra.bus.streams import FILES
+from tokenbus.schemas.ids import key_name_of
 
 CHAT, COMPLETE = "/v1/chat/completions", "/v1/completions"
 KEY, OTHER_KEY, ADMIN = "first-key", "second-key", {"authorization": "Bearer admin-key"}
@@ -197,6 +198,27 @@ def test_no_text_of_a_batch_is_on_the_disk_in_the_clear_and_deleting_erases_the_
     assert b"name-marker" in stored and b"prompt-marker" not in stored and b"id-marker" not in stored
     server.client.files.delete(file.id)
     assert b"name-marker" not in on_disk() and on_disk().count(b"FileKey") == keys - 1
+
+
+def test_no_private_request_waits_for_a_batch_or_another_api_key_to_be_erased(server):
+    def private_id(key):
+        body = {"prompt": "a", "max_tokens": 1, "store": False}
+        return server.http.post(COMPLETE, json=body, headers={"x-api-key": key}).json()["id"]
+
+    def key_names(ids):
+        return {key_name_of(one.removeprefix("cmpl-")) for one in ids}
+
+    batch, own, others = (
+        begin(server, [line(str(n), COMPLETE, prompt="a") for n in range(3)], COMPLETE),
+        [],
+        [],
+    )
+    while not own or server.client.batches.retrieve(batch.id).status != "completed":
+        own.append(private_id(KEY))
+        others.append(private_id(OTHER_KEY))
+    lines = [one["response"]["body"]["id"] for one in results(server, ended(server, batch).output_file_id)]
+    groups = [*map(key_names, (own, others, lines))]
+    assert all(groups) and len(set().union(*groups)) == sum(map(len, groups))
 
 
 def test_what_cannot_be_stored_is_refused_clearly(server):

@@ -78,7 +78,7 @@ async def submit(
     else:
         pipeline.live_time = time.monotonic()
     if is_private(pipeline, http):
-        rid = await pipeline.dispatcher.new_private_id(outlives_client=lifetime != "plain")
+        rid = await pipeline.dispatcher.new_private_id(request.subqueue, outlives_client=lifetime != "plain")
         request = replace(request, rid=rid)
     state = pipeline.dispatcher.new_state(request, id_prefix, lifetime, view)
     state.version_in_force = pipeline.weight_version
@@ -122,13 +122,14 @@ async def _submit(
 
 async def tokenize(pipeline: Pipeline, http: Request, prompt: Prompt, options: GenerateOptions) -> PromptInfo:
     """It is always private, since it has no id by which it could be erased."""
+    subqueue = _subqueue(pipeline, http)
     request = TokenizeReqInput(
-        rid=await pipeline.dispatcher.new_private_id(),
+        rid=await pipeline.dispatcher.new_private_id(subqueue),
         route=pipeline.route,
         prompt=prompt,
         options=options,
         tenant=tenant_of(http),
-        subqueue=_subqueue(pipeline, http),
+        subqueue=subqueue,
     )
     state = pipeline.dispatcher.new_state(request)
     with _held(pipeline.dispatcher, state, http.receive):

@@ -23,9 +23,11 @@ from tokenbus.infra.bus.streams import Log
 from tokenbus.infra.diagnostics.history.request import BOUNDARIES, Entry, History, outputs, rows_of
 from tokenbus.schemas.base import BaseBatchReq, BaseReq, Message
 from tokenbus.schemas.control import AbortReq, Claim
-from tokenbus.schemas.ids import request_id_of
+from tokenbus.schemas.ids import key_name_of, request_id_of
 from tokenbus.schemas.outputs import BatchOutput, BatchStrOutput
-from tokenbus.schemas.records import RequestRecord
+from tokenbus.schemas.records import Outcome, RequestRecord
+from tokenbus.schemas.sealed import ERASED
+from tokenbus.schemas.timestamps import timeline_from_logs
 
 OVERRUN = 0.05
 """Seconds past its last finish for which a request's sampled rows are read: the executor runs on a little."""
@@ -94,8 +96,10 @@ async def gather(bus: Bus, record: RequestRecord) -> History:
         logs=logs,
     )
     outcome = record.outcome
-    if record.erased or (outcome is not None and outcome.kind == "refused"):
+    if outcome is not None and outcome.kind == "refused":
         return history
+    if record.erased:
+        return replace(history, record=await _with_timeline(bus, history.record))
 
     handled = {}
     for stage, log in INPUTS.items():
@@ -134,6 +138,19 @@ async def gather(bus: Bus, record: RequestRecord) -> History:
         if shortened or (not begun and state.first_seq > after[log] + 1):
             discarded.append(log.name)
     return replace(history, prompts=await find_prompts(bus, record.rid), discarded=discarded, handled=handled)
+
+
+async def _with_timeline(bus: Bus, record: RequestRecord) -> RequestRecord:
+    """A private request whose gateway died has no stored timeline. But its last rows outlast its key."""
+    if not key_name_of(record.rid) or (record.outcome and record.outcome.timeline):
+        return record
+    after = record.log_ends.get(TEXT.name, 0)
+    ends = await _scan(bus, TEXT, record.route, record.rid, after, _Finishes(record))
+    timeline = timeline_from_logs(record, ((entry.time, entry.message) for entry in ends), wall_clock())
+    if timeline.finished_time is None:
+        return record
+    outcome = record.outcome or Outcome(kind="aborted", failure=ERASED, finished_time=timeline.finished_time)
+    return replace(record, outcome=replace(outcome, timeline=timeline))
 
 
 async def _archived(bus: Bus, record: RequestRecord, known: Container[int]) -> list[Entry]:

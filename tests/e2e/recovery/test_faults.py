@@ -11,6 +11,7 @@ from benchmarks.chaos.faults import DISK, KINDS, STAGES, TWO_OF_EACH, toy_server
 from benchmarks.chaos.storm import report, storm
 from benchmarks.chaos.workload import steady
 from tests.e2e.recovery.harness import check_undisturbed_by, midstream
+from tests.e2e.storage.harness import command
 from tests.support.servers import eventually, frozen, is_running
 from tests.support.small_disk import small_disk_if_allowed
 from tokenbus.infra.bus.subqueues import LEASE
@@ -76,6 +77,8 @@ async def test_a_full_disk_is_a_pause_that_health_and_the_log_name(server, disk)
             await eventually(lambda: server.http.get("/health").json().get("problems") == {"disk": "full"})
             assert "disk is full" in server.http.get("/health_generate").text
             assert f"the disk of {server.data_dir} is full" in server.log
+            purging = await asyncio.to_thread(command, server, "purge", "--yes")
+            assert "is full, so its server has paused the broker" in purging.stderr
             await asyncio.sleep(LEASE + 2)
             assert len(client.midstream) == len(requests)
         replies = await streams + await client.fetch_all(requests, len(requests))

@@ -93,6 +93,7 @@ def test_a_private_request_survives_crashes_and_leaves_only_its_times_and_counts
 
     body = private.options | {"prompt": private.prompt, "max_tokens": 300, "seed": 1, "store": False}
     calm = Stream(server, body).ended()
+    orphan = Stream(server, body | {"max_tokens": 400}).has(1)
     cut = Stream(server, body | {"resumable": True}).has(10)
     kill_everything(server)
     assert len(cut.ended().token_ids) < 300
@@ -123,6 +124,11 @@ def test_a_private_request_survives_crashes_and_leaves_only_its_times_and_counts
     )
     assert record["prompt_tokens"] > 5 and traced["timeline"]["e2e_latency"] > 0
     assert "output of 300 tokens have been erased" in command(server, "trace", calm.id).stdout
+
+    wait_until(lambda: not key_of(server, orphan.id))
+    traced = json.loads(command(server, "trace", orphan.id, "--json").stdout)
+    assert traced["record"]["erased"] and traced["status"] != "unfinished"
+    assert 0 < traced["timeline"]["time_to_first_token"] < traced["timeline"]["e2e_latency"]
 
 
 def test_deleting_and_purging_erase_a_request_and_cost_its_neighbours_no_token(server):
