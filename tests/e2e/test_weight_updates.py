@@ -1,5 +1,6 @@
 """/update_weights_from_disk, against a fresh server on the new weights. A server's tests run in order."""
 
+import json
 import os
 import shutil
 import signal
@@ -11,9 +12,11 @@ import pytest
 import torch
 from transformers import LlamaConfig, LlamaForCausalLM
 
+from tests.e2e.storage.harness import on_bus
 from tests.gateway.api.sglang.native import BOS, ENDLESS, EOS, STORY, generate, streaming
 from tests.stages.tokenizer.models import write_model
-from tests.support.servers import Server, at_once, is_running, wait_until
+from tests.support.servers import Server, at_once, freeze, is_running, wait_until
+from tokenbus.infra.bus.streams import ORDERS
 
 CONTEXT = 2**18
 FLAGS = ("--served-model-name", "tiny", "--dtype", "float64", "--incremental-streaming-output")
@@ -202,3 +205,26 @@ def test_a_restarted_server_has_the_update_and_every_rank_gets_the_next(server, 
             assert ending_of(events) == ("3", "abort")
         check_serves(ranks, version, fresh, count=1)
         assert len([*ranks.data_dir.glob("weights/*/*/")]) == 2
+
+
+def test_an_update_waits_for_no_batch_and_outlives_the_executor_that_was_to_check_it(root):
+    flags = "--model", root / "base", "--allowed-model-dirs", root / "allowed"
+    body = {"prompt": "Hi", "max_tokens": HELD["max_new_tokens"], "ignore_eos": True}
+    with Server(*flags, *FLAGS) as server, ThreadPoolExecutor(1) as pool:
+        file = server.client.files.create(
+            file=json.dumps({"custom_id": "a", "body": body}).encode(), purpose="batch"
+        )
+        batch = server.client.batches.create(
+            input_file_id=file.id, endpoint="/v1/completions", completion_window="1h"
+        )
+        wait_until(lambda: executors(server)[0]["generation_tokens"])
+        folder = save(root / "allowed" / "5", seed=5)
+        freeze(executor := server.pids()["executor"])
+        asked = on_bus(server, lambda bus: bus.end_of(ORDERS))
+        updated = pool.submit(update, server, folder, weight_version="5")
+        wait_until(lambda: on_bus(server, lambda bus: bus.end_of(ORDERS)) > asked)
+        os.kill(executor, signal.SIGKILL)
+        assert updated.result().json()["success"]
+        assert answer(server)[0] == "5"
+        wait_until(lambda: executors(server)[0]["generation_tokens"] > 100)
+        assert server.client.batches.retrieve(batch.id).status == "in_progress"

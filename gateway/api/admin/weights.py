@@ -24,7 +24,7 @@ from tokenbus.gateway.api.common.options import UNSET, refuse_unsupported
 from tokenbus.gateway.errors import ApiError, invalid, refusal
 from tokenbus.gateway.http.app import ApiRoute, Dialect
 from tokenbus.gateway.http.json_body import JsonResponse, parse, read_fields
-from tokenbus.gateway.models.broadcast import POLL_INTERVAL
+from tokenbus.gateway.models.broadcast import POLL_INTERVAL, Acks
 from tokenbus.gateway.models.pipeline import Pipeline
 from tokenbus.gateway.models.registry import ModelRegistry
 from tokenbus.infra.bus import BusError
@@ -124,7 +124,10 @@ class _Update:
         raise self._bad(f"an executor could not load it, and the weights {old_version} are back. {problem}")
 
     async def _check(self) -> WeightUpdate:
-        acks = await self._pipeline.broadcaster.send(self._order, self._deadline - time.monotonic())
+        acks = await self._ask()
+        if not (acks.details or acks.late):  # The executors have died, and their successors are asked.
+            await self._await_any_executor()
+            acks = await self._ask()
         if acks.refused:
             raise self._bad(acks.details[acks.refused[0]])
         if acks.late:
@@ -132,9 +135,8 @@ class _Update:
             raise refusal(message, status=504, code="unconfirmed")
         checked = [msgspec.json.decode(one, type=CheckedWeights) for one in acks.details.values()]
         if not checked:
-            raise refusal(
-                "No executor is there to read the checkpoint.", status=503, code="model_unavailable"
-            )
+            message = "No executor is there to read the checkpoint. Nothing has changed. Try again."
+            raise refusal(message, status=503, code="model_unavailable")
         if any(one.digests != checked[0].digests for one in checked):
             raise self._bad("the executors have different files at that path")
         self._executors = len(checked) + len(acks.silent)
@@ -145,6 +147,14 @@ class _Update:
             digests=checked[0].digests,
             launches=sorted({one.launch for one in checked}),
         )
+
+    async def _ask(self) -> Acks:
+        return await self._pipeline.broadcaster.send(self._order, self._deadline - time.monotonic())
+
+    async def _await_any_executor(self) -> None:
+        executors = self._pipeline.membership.executors
+        while not any(one.ready for one in executors()) and time.monotonic() < self._deadline:  # noqa: ASYNC110
+            await asyncio.sleep(POLL_INTERVAL)
 
     async def _put_in_force(self, update: WeightUpdate | None, revision: int) -> None:
         """A write that seems to have failed may have been stored, so the bucket says how it went."""

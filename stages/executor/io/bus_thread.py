@@ -9,6 +9,7 @@ that it has. A prefill executor takes none while another executor does.
 """
 
 import asyncio
+import logging
 import time
 from contextlib import aclosing, suppress
 from queue import SimpleQueue
@@ -35,6 +36,8 @@ from tokenbus.stages.executor.io.prefill_pool import PrefillPool
 from tokenbus.stages.executor.io.routing import JobRouting, Load
 from tokenbus.stages.executor.io.served_weights import ServedWeights
 from tokenbus.stages.executor.io.updates import WeightSync
+
+logger = logging.getLogger(__name__)
 
 MAX_PULL = 16
 LOOK_AHEAD = 8
@@ -181,8 +184,18 @@ class BusThread:
                     await self._held.take(delivery, tasks, has_room=not ahead)
 
     async def _leave_when_outdated(self) -> None:
-        """Its jobs end on the weights that they began with, unless a pause keeps them from ending."""
-        while await self._weights.outdated.wait() and self._held and not self._orders.paused:  # noqa: ASYNC110
+        """Live jobs end on the weights that they began with, unless a pause keeps them from ending.
+
+        New requests wait meanwhile, so batch work is not waited for. Its lines run again.
+        """
+        has_told = False
+        while await self._weights.outdated.wait():
+            await self._held.give_batch_work_back()
+            if not self._held or self._orders.paused:
+                break
+            if not has_told:
+                logger.info("other weights are in force; finishing %d jobs first", len(self._held))
+                has_told = True
             await asyncio.sleep(POLL_INTERVAL)
         self.exit_code = RELOAD_EXIT_CODE
         self.drain()

@@ -167,6 +167,9 @@ class HeldJobs:
     async def give_all_back(self, *, blameless: bool = True) -> None:
         await self._give_back(list(self._jobs.values()), blameless=blameless)
 
+    async def give_batch_work_back(self) -> None:
+        await self._give_back([held for held in self._jobs.values() if held.job.priority == BATCH_PRIORITY])
+
     def job_with_only(self, rid: str) -> Job | None:
         """The job of which this is the last live sample."""
         held = self._job_of.get(rid)

@@ -1,4 +1,4 @@
-"""Refuses a checkpoint that is not the served model with other values in its tensors."""
+"""Refuses a checkpoint that is not the served model with other, finite values in its tensors."""
 
 import json
 from contextlib import suppress
@@ -23,6 +23,7 @@ CONVERTED = ("BF16", "F16", "F32", "F64")
 UNUSED_KEYS = (*INCIDENTAL, "dtype", "torch_dtype", "bos_token_id", "pad_token_id")
 """Trainers change these when they save. The server keeps its own."""
 MOST_LISTED = 3
+CHECKED_AT_ONCE = 2**22
 
 
 def layout_of(folder: Path) -> Layout:
@@ -47,6 +48,7 @@ def check_same_model(new: Path, served: Path, layout: Layout, overrides: Config)
     if any(old_tokens.get(number, token) != token for number, token in new_tokens.items()):
         raise CheckpointError(f"its {TOKENIZER} has another vocabulary than the served model's")
     _check_tensors(layout, layout_of(new), config)
+    _check_finite(new)
 
 
 def _check_tensors(old: Layout, new: Layout, config: Config) -> None:
@@ -62,6 +64,20 @@ def _check_tensors(old: Layout, new: Layout, config: Config) -> None:
     if name := min((name for name in old if old[name] != new[name]), default=None):
         found, wanted = ("{} {}".format(*layout[name]) for layout in (new, old))
         raise CheckpointError(f"its {name} is {found}, and the served model's is {wanted}")
+
+
+def _check_finite(folder: Path) -> None:
+    """A step that has diverged saves NaN, with which every reply would be noise."""
+    for path in weight_paths(folder):
+        with safe_open(path, "pt") as file:
+            for name in file.keys():  # noqa: SIM118 (it is no dict)
+                tensor = file.get_tensor(name)
+                if not tensor.is_floating_point():
+                    continue
+                if tensor.ndim == 0 and not tensor.float().isnan():  # A bound for clipping may be infinite.
+                    continue
+                if not all(part.float().isfinite().all() for part in tensor.flatten().split(CHECKED_AT_ONCE)):
+                    raise CheckpointError(f"its {name[:200]} has a value that is NaN or infinite")
 
 
 def _is_tied(config: Config) -> bool:

@@ -77,6 +77,10 @@ FLAWS = {
     "it has lm_head.weight": lambda folder: change_tensors(folder, {"lm_head.weight": torch.ones(3, 64)}),
     r"is float \[32\], and the served": lambda folder: change_tensors(folder, {NORM: torch.ones(32)}),
     r"is I8 \[64\]": lambda folder: change_tensors(folder, {NORM: torch.ones(64, dtype=torch.int8)}),
+    f"its {NORM} has a value that is NaN": lambda folder: change_tensors(
+        folder, {NORM: torch.arange(64.0).sub(1).sqrt()}
+    ),
+    "or infinite": lambda folder: change_tensors(folder, {NORM: 1 / torch.arange(64, dtype=torch.bfloat16)}),
     "differs .* in rms_norm_eps": lambda folder: change_config(folder, rms_norm_eps=0.1),
     "differs .* in auto_map": lambda folder: change_config(folder, auto_map={"AutoModel": "own.Model"}),
     "another vocabulary": swap_tokens,
