@@ -129,7 +129,10 @@ _TABLE: dict[str, PeerFlag] = {
     # What is done anyway
     """--enable-auto-tool-choice --enable-chunked-prefill --enable-request-id-headers --enable-metrics
     --enable-prompt-tokens-details --enable-cache-report --enable-priority-scheduling --enable-multimodal
-    --exclude-tools-when-tool-choice-none --disable-uvicorn-access-log""": PeerFlag("switch"),
+    --exclude-tools-when-tool-choice-none --disable-uvicorn-access-log --enable-reasoning""": PeerFlag(
+        "switch"
+    ),
+    "--response-role": _refused("replies are the assistant's. Leave it out", unless="assistant"),
     "--allowed-headers": _refused("a page in --allowed-origins may send any header", unless='["*"]'),
     "--allowed-methods": _refused("a page in --allowed-origins may use any method", unless='["*"]'),
     "--reasoning-parser": _refused(
@@ -174,12 +177,15 @@ _TABLE: dict[str, PeerFlag] = {
     --disaggregation-transfer-backend --disaggregation-ib-device --dist-timeout --nccl-port""": PeerFlag(
         note=TUNING
     ),
-    "--cuda-graph-bs --cuda-graph-sizes --cudagraph-capture-sizes": PeerFlag("values", note=TUNING),
+    "--cuda-graph-bs --cuda-graph-sizes --cudagraph-capture-sizes --ignore-patterns": PeerFlag(
+        "values", note=TUNING
+    ),
     # Ignored, with something that the operator should know
     "--seed --random-seed": PeerFlag(note="only a request's own `seed` makes it repeatable"),
     "--enable-deterministic-inference": PeerFlag(
         "switch", note="our own model definitions are always batch-invariant on a GPU, and never on a CPU"
     ),
+    "--log-requests-level": PeerFlag(note="the request log has prompts only with --log-prompts"),
     "--max-logprobs": PeerFlag(note="the limits on logprobs are fixed"),
     "--allowed-local-media-path": PeerFlag(note="no request can read a local file"),
     "--trust-request-chat-template": PeerFlag("switch", note="a request with a `chat_template` is refused"),
@@ -218,6 +224,9 @@ _TABLE: dict[str, PeerFlag] = {
     "--skip-tokenizer-init": _refused("token ids are taken without it. Leave it out", arity="switch"),
     "--enable-force-include-usage": _refused(
         "leave it out, and have clients send `stream_options.include_usage`", arity="switch"
+    ),
+    "--return-tokens-as-token-ids": _refused(
+        "leave it out, and have clients send `return_tokens_as_token_ids`", arity="switch"
     ),
     "--schedule-low-priority-values-first": _refused(
         "a higher `priority` runs first. Leave it out, and have clients negate theirs", arity="switch"

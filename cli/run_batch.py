@@ -277,7 +277,7 @@ def _explained(error: Exception) -> str:
     if isinstance(error, httpx.HTTPStatusError):
         return f"{error.request.url.host} answered {error.request.method} with {error.response.status_code}."
     if isinstance(error, httpx.RequestError):
-        return f"Cannot reach {error.request.url.host} ({error})."
+        return f"Cannot reach {error.request.url.netloc.decode()} ({error})."
     return f"A URL is not valid ({error})."
 
 

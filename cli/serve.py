@@ -272,7 +272,12 @@ def _replica(
     env |= to_environment(settings) | {CHECKPOINT: str(folder), REPLICA: f"{index}/{count}"}
     # -P: a module in the working directory must not stand in for one of ours.
     command = [sys.executable, "-P", "-m", "tokenbus", "stage", stage]
-    child = Child(stage if count == 1 else f"{stage} {index}", command, env)
+    pool = (
+        f"{settings.disaggregation_mode} "
+        if stage == "executor" and settings.disaggregation_mode != "null"
+        else ""
+    )
+    child = Child(pool + (stage if count == 1 else f"{stage} {index}"), command, env)
     if stage == "gateway" and listener:
         env[LISTENER_FD], child.keep_fds = str(listener.fileno()), (listener.fileno(),)
     if stage == "executor" and settings.standby and not standby_obstacle(settings):

@@ -45,11 +45,12 @@ EXCERPT = 24
 
 _NOT_MARKS = bytes(set(range(256)) - set(b'"[]{},:'))
 _SURROGATE = re.compile("[\ud800-\udfff]")
+SHELL_HINT = "A shell may have changed its quotes. Send it from a file."
 _MISTAKES = {
     r"\Z": "It is empty.",
     r"@": "It looks like a file's name. Send the file itself, as `curl --data-binary @FILE` does.",
     r"--|[\w.%\[\]]+=": "It looks like a form, and this server takes JSON.",
-    r"'\{|\{\s*(?:\w|\\\")": "A shell may have changed its quotes. Send it from a file.",
+    r"'\{|\{\s*(?:\w|\\\")": SHELL_HINT,
 }
 """Hints for common mistakes, by how the body begins."""
 

@@ -3,6 +3,7 @@
 import codecs
 import io
 import json
+import re
 from collections.abc import AsyncIterator
 from contextlib import suppress
 from typing import NamedTuple
@@ -12,7 +13,7 @@ from msgspec import Raw, Struct
 
 from tokenbus.gateway.api.batches.protocol import TASKS
 from tokenbus.gateway.errors import ApiError, invalid, missing, refusal
-from tokenbus.gateway.http.json_body import Json, decode
+from tokenbus.gateway.http.json_body import SHELL_HINT, Json, decode
 from tokenbus.gateway.limits import MAX_BODY_BYTES
 from tokenbus.schemas.base import Failure
 from tokenbus.schemas.batches import BatchRecord, TokenCounts
@@ -22,6 +23,8 @@ Fields = dict[str, Raw]
 """A JSON object whose values are not decoded. The route decodes a body, within its own limits."""
 
 _decode_fields = msgspec.json.Decoder(Fields).decode
+_OTHER_LINE_ENDS = re.compile("\x85|\u2028|\u2029".encode())
+"""JSON may hold them unescaped, but `str.splitlines` would split a result there."""
 _NOT_IN_A_BATCH = {
     **{
         (name, b"true"): "a line's result goes to the output file"
@@ -84,6 +87,7 @@ class Line(NamedTuple):
                 return _decode_fields(json.dumps(value))
         except ApiError as error:
             message = error.failure.message.replace("The request body", "It").replace("line 1, ", "")
+            message = message.removesuffix(f" {SHELL_HINT}")
             raise refusal(message, code="invalid_line") from None
         raise refusal("It must be a JSON object.", code="invalid_line")
 
@@ -198,4 +202,5 @@ def result_line(batch: BatchRecord, line: Line, reply: Reply | None, failure: Fa
     }
     name = f"batch_req_{batch.id.rpartition('_')[2]}_{line.number}"
     fields = {"id": name, "custom_id": line.custom_id(), "line": line.number}
-    return msgspec.json.encode(fields | {"response": response, "error": error}) + b"\n"
+    text = msgspec.json.encode(fields | {"response": response, "error": error})
+    return _OTHER_LINE_ENDS.sub(lambda found: b"\\u%04x" % ord(found[0].decode()), text) + b"\n"

@@ -158,4 +158,6 @@ def _about_the_draft_model() -> Iterator[None]:
 
 
 def _unfit(problem: str) -> StartupError:
-    return StartupError(f"{problem}. Change --speculative-config, or leave it out.")
+    return StartupError(
+        f"{problem}. Change --speculative-config or --speculative-algorithm, or leave it out."
+    )

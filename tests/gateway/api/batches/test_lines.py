@@ -1,10 +1,11 @@
 """Reading a batch's input, however it was saved and wherever its pieces end."""
 
 import json
+from types import SimpleNamespace
 
 import pytest
 
-from tokenbus.gateway.api.batches.lines import read_lines
+from tokenbus.gateway.api.batches.lines import Line, read_lines, result_line
 
 pytestmark = pytest.mark.anyio
 
@@ -30,3 +31,9 @@ async def test_every_way_of_saving_gives_the_same_lines(encoding, end):
 async def test_a_stray_byte_and_a_joint_between_files_spoil_no_other_line():
     data = TEXTS[0].encode("latin-1") + b"\n" + TEXTS[0].encode("utf-8-sig") + b"\n"
     assert [line.custom_id() for line in await lines_of(data, 9)] == [None, "Köln"]
+
+
+def test_a_result_is_one_line_for_any_reader():
+    result = result_line(SimpleNamespace(id="batch_1"), Line(1, TEXTS[1].encode()), None, None)
+    [line] = result.decode().splitlines()
+    assert json.loads(line)["custom_id"] == "a\u2028b\x85"
