@@ -61,6 +61,7 @@ from tokenbus.stages.model.vocab import Vocab
 logger = logging.getLogger(__name__)
 
 BLOCK_SIZES = (16, 32, 64, 128)
+CPU_PACED_TOKENS = 64
 NO_ROOM = "memory has no room for one"
 
 Progress = Callable[[str], None]
@@ -373,6 +374,7 @@ def _choose_limits(settings: Settings, card: ModelCard, device: torch.device) ->
         slots=settings.max_num_seqs or slots,
         step_tokens=step_tokens,
         batch_tokens=settings.batch_tokens(step_tokens),
+        paced_tokens=None if device.type == "cuda" or settings.max_num_batched_tokens else CPU_PACED_TOKENS,
         max_model_len=card.max_model_len,
         block_size=settings.block_size or block_size,
     )

@@ -36,6 +36,8 @@ class Limits:
     """The most tokens of a forced phrase that are drafted in a step."""
     batch_tokens: int = 1
     """How many of a step's tokens may be batch work."""
+    paced_tokens: int | None = None
+    """How many a prompt that is longer than a step gets, while other requests wait for each step's end."""
 
     @property
     def most_drafts(self) -> int:

@@ -1,8 +1,9 @@
 """Continuous batching, with chunked prefill and preemption. `policy` ranks the sequences.
 
 One token budget a step goes first to decoding sequences, then to the prefill in progress, then to new
-ones. Short prompts may take half of it from a prefill that has several steps to go. Batch work gets a small
-part of it, and none while a live request waits for its first token.
+ones. Short prompts may take half of it from a prefill that has several steps to go. Where a full step takes
+seconds, a long prefill is paced beside them and beside streams. Batch work gets a small part of the budget,
+and none while a live request waits for its first token.
 
 A sequence is admitted with blocks for all that it has so far and grows a block at a time. When
 none is left, the lowest-ranked sequence is preempted, and later recomputed. The pool holds any single
@@ -108,8 +109,13 @@ class Scheduler:
             self._tiles.reset()
 
         budget = self._decode(self._ration_batch_work(decoding) if self._policy.batch_work else decoding)
-        if prefilling and not short_of_blocks:
-            budget -= self._overtake(prefilling[0], budget)
+        if prefilling:
+            has_streams = bool(decoding) and not decoding[0].is_batch_work
+            pace = self._paced(first := prefilling[0], budget)
+            if first.length - first.computed > (pace if has_streams else budget) and not short_of_blocks:
+                budget -= self._overtake(first, budget)
+            if has_streams or self._plan.prefills:
+                budget = min(budget, pace)
         for sequence in prefilling:
             budget -= self._prefill(sequence, budget)
         while budget > 0 and self.waiting and not short_of_blocks and (admitted := self._admit()):
@@ -256,10 +262,13 @@ class Scheduler:
             self.kv.cache_full_blocks(sequence)
         return taken
 
+    def _paced(self, prefilling: Sequence, budget: int) -> int:
+        """What it may take of a step that others share. An interrupted stream is not slowed."""
+        is_long = prefilling.length > self._limits.step_tokens and not prefilling.output
+        return min(budget, self._limits.paced_tokens or budget) if is_long else budget
+
     def _overtake(self, prefilling: Sequence, budget: int) -> int:
         """Prefill the short prompts that are next in line, beside a long one. Returns what they take."""
-        if prefilling.length - prefilling.computed <= budget:
-            return 0
         taken = 0
         while self.waiting and (turn := self._next_in_line()) is not None:
             sequence, spare = self.waiting[turn], budget // 2 - taken

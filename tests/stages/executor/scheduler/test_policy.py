@@ -87,6 +87,22 @@ def test_a_short_prompt_overtakes_a_long_prefill_unless_that_has_priority(priori
     assert simulation.finished == ([short, long] if overtakes else [long, short])
 
 
+@pytest.mark.parametrize(("priority", "rows"), [(0, 2), (BATCH_PRIORITY, 16)])
+def test_a_long_prefill_is_paced_only_while_a_live_request_streams(priority, rows):
+    stream, long = sequence_of([1], 20, priority=priority), sequence_of([0] * 200)
+    simulation = busy_with([stream], step_tokens=16, paced=2, blocks=80)
+
+    def rows_of_a_step():
+        before = long.computed
+        simulation.step()
+        return long.computed - before
+
+    add(simulation, [long], steps=1)
+    assert rows_of_a_step() == rows
+    simulation.scheduler.remove(stream)
+    assert rows_of_a_step() == 16
+
+
 def test_a_prompt_that_will_share_a_long_prefill_waits_for_it():
     first, second = samples_of(2, [0] * 41)
     simulation = Simulation(slots=8, step_tokens=8, blocks=80)

@@ -57,8 +57,10 @@ def groups_of(*windows):
 
 
 class Simulation:
-    def __init__(self, blocks=16, slots=4, step_tokens=16, drafts=0, reserve=0, windows=(0,), lookahead=0):
-        groups, self.limits = groups_of(*windows), Limits(slots, step_tokens, 512, BLOCK, drafts, 0, 8)
+    def __init__(
+        self, blocks=16, slots=4, step_tokens=16, drafts=0, reserve=0, windows=(0,), lookahead=0, paced=None
+    ):
+        groups, self.limits = groups_of(*windows), Limits(slots, step_tokens, 512, BLOCK, drafts, 0, 8, paced)
         least = groups.most_blocks(MAX_PROMPT + MAX_OUTPUT, BLOCK, step_tokens)
         self.pool, self.windows = BlockPool(max(blocks, least), min(reserve, blocks)), groups.windows
         self.lookahead, self.drafts = lookahead, DraftPolicy(drafts, lambda rows, *_: math.hypot(rows, 64))
