@@ -54,6 +54,11 @@ async def advance(fleet, streams):
     )
 
 
+async def some_run(fleet, jobs, count):
+    """Of jobs that are taken together, any may begin first, since their claims are stored side by side."""
+    await eventually(lambda: sum(len(reply.tokens) > 2 for reply in fleet.of(*jobs)) >= count)
+
+
 @pytest.mark.parametrize("priority", [0, 1])
 async def test_an_executor_that_joins_gets_its_share_of_what_the_first_cannot_hold(fleet, priority):
     jobs = long_jobs(48, priority=priority)
@@ -135,7 +140,7 @@ async def test_a_key_does_not_wait_for_the_jobs_of_another(fleet, sizes, priorit
     others = [job(2, tenant="b", subqueue=1) for _ in range(3)]
     await send(fleet, flood)
     await fleet.join(pace=0.2, **sizes)
-    await advance(fleet, flood[:2])
+    await some_run(fleet, flood, 2)
     await send(fleet, others)
     await eventually(lambda: all(reply.finish for reply in fleet.of(*others)))
     assert not any(reply.finish for reply in fleet.of(*flood))
@@ -146,7 +151,7 @@ async def test_live_jobs_take_every_slot_from_a_backlog_of_batch_work(fleet):
     lines = long_jobs(30, max_tokens=100, priority=BATCH_PRIORITY, subqueue=BATCH_SUBQUEUE)
     await send(fleet, lines)
     await fleet.join(pace=0.2, slots=4)
-    await advance(fleet, lines[:1])
+    await some_run(fleet, lines, 1)
     await send(fleet, live := long_jobs(4, max_tokens=100))
     await advance(fleet, live)
     assert not any(reply.finish for reply in fleet.of(*lines, *live))
