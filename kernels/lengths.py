@@ -77,7 +77,7 @@ def _accept_tokens(
             more = (tl.load(drafts + row, row < tl.num_programs(0), 0) > 0) & (tl.load(end + count) == token)
             count += 1
         tl.debug_barrier()  # every thread has read the draft that is now replaced
-        tl.store(end + count - 1, tl.load(sampled + first + count - 1))
+        tl.store(end + count - 1, tl.maximum(tl.load(sampled + first + count - 1), 0))
         tl.store(lengths + slot, length + count)
         tl.store(counts + first, count)
 
@@ -93,7 +93,7 @@ def _accept_tokens_ref(
         is_last[:-1] = (drafts[1:] == 0) | (tokens[slots, positions + 1] != sampled[: len(slots)])[:-1]
         ends = is_last.nonzero()[:, 0]
         lasts = ends[torch.searchsorted(ends, firsts)]
-    tokens[slots[lasts], positions[lasts] + 1] = sampled[lasts]
+    tokens[slots[lasts], positions[lasts] + 1] = sampled[lasts].clamp(min=0)
     lengths[slots[lasts]] = (positions[lasts] + 2).int()
     counts[firsts] = (lasts - firsts + 1).int()
 
@@ -106,5 +106,7 @@ def accept_tokens(
 
     A draft is accepted if it equals the token sampled at its position, as did all drafts before it. `counts`
     gets the number of new tokens, at the sequence's first row.
+
+    NO_TOKEN equals no draft. It is added as token 0, which the next step can embed before the host knows.
     """
     _accept_tokens[(len(sampled),)](sampled, *rows, tokens, tokens.stride(0), lengths, counts, num_warps=1)

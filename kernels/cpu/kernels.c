@@ -323,6 +323,8 @@ void attend(const element *qkv, const struct paged *cache, const element *sinks,
 
 /* ---- Sampling, with the noise of `gumbel.py` ---- */
 
+#define NO_TOKEN (-1)
+
 INLINE uint32_t scramble(uint32_t bits) {
     bits = (bits ^ bits >> 16) * 0x21F0AAAD;
     bits = (bits ^ bits >> 15) * 0x735A2D97;
@@ -334,10 +336,10 @@ static int32_t draw(const float *logits, int32_t vocab, float cutoff, float temp
     uint32_t low = seed, high = seed >> 32, step = scramble(position);
     uint32_t inner = scramble(scramble(low ^ step) ^ high), outer = scramble(scramble(high + step) ^ low);
     float best = -INFINITY;
-    int32_t winner = 0;
+    int32_t winner = NO_TOKEN;
     for (int32_t token = 0; token < vocab; token++) {
         float score = logits[token];
-        if (!(score >= cutoff)) continue;
+        if (score < cutoff) continue;
         if (temperature > 0) {
             uint32_t bits = scramble(scramble(token + inner) ^ outer);
             score /= temperature;
@@ -345,7 +347,9 @@ static int32_t draw(const float *logits, int32_t vocab, float cutoff, float temp
             if (score + 0.7f * (__builtin_clz(bits | 1) + 2) <= best) continue;
             score -= logf(-log1pf(-MIN((bits + 0.5f) * 0x1p-32f, 1 - 0x1p-24f)));
         }
-        if (score > best) best = score, winner = token;
+        if (score <= best) continue;
+        if (!isfinite(score)) return NO_TOKEN;  /* NaN has failed every comparison above. */
+        best = score, winner = token;
     }
     return winner;
 }

@@ -14,6 +14,9 @@ from tokenbus.kernels.backend import tl, triton, with_reference
 from tokenbus.kernels.layout import SampleRows
 
 BLOCK = 4096
+NO_TOKEN = -1
+"""What is drawn from a row that has NaN or plus infinity, or nothing but minus infinity."""
+_NO_TOKEN = tl.constexpr(NO_TOKEN)
 
 
 @triton.jit
@@ -55,7 +58,9 @@ def _best_of_block(
     token = block * BLOCK + tl.arange(0, BLOCK)
     scores = tl.load(logits + row * vocab + token, token < vocab, float("-inf"))
     cutoff = -1e38 if cutoffs is None else tl.load(cutoffs + row)
-    scores = tl.where(scores >= cutoff, scores, float("-inf"))
+    # A GPU's maximum would drop NaN. As infinity it wins the row, whatever the cutoff.
+    scores = tl.where(scores == scores, scores, float("inf"))
+    scores = tl.where(scores < cutoff, float("-inf"), scores)
     temperature = tl.load(temperatures + slot)
     if (temperature > 0) & (tl.max(scores) > float("-inf")):
         scores = scores / temperature + _noise(tl.load(seeds + slot), tl.load(positions + row), token)
@@ -75,8 +80,10 @@ def _best_of_row(
 ) -> None:
     row, block = tl.program_id(0), tl.arange(0, BLOCK)
     if tl.load(slots + row) >= 0:
-        best = tl.argmax(tl.load(best_scores + row * blocks + block, block < blocks, float("-inf")), 0)
-        tl.store(out + row, tl.load(best_tokens + row * blocks + best))
+        scores = tl.load(best_scores + row * blocks + block, block < blocks, float("-inf"))
+        score, best = tl.max(scores, 0, return_indices=True)
+        token = tl.load(best_tokens + row * blocks + best)
+        tl.store(out + row, tl.where(tl.abs(score) < float("inf"), token, _NO_TOKEN))
 
 
 def _scramble_ref(bits: NDArray[np.uint32]) -> NDArray[np.uint32]:
@@ -113,13 +120,14 @@ def _sample_ref(
     count = int((slots >= 0).sum())
     slots, positions, given = slots[:count], positions[:count], logits.numpy(force=True)[:count]
     least = -1e38 if cutoffs is None else cutoffs.numpy(force=True)[:count, None]
-    scores, temperature = np.where(given >= least, given, -math.inf), temperatures.numpy(force=True)[slots]
+    scores, temperature = np.where(given < least, -math.inf, given), temperatures.numpy(force=True)[slots]
     if (heated := temperature > 0).any():
         warm = slice(None) if heated.all() else heated  # a slice copies nothing
         noise = _noise_ref(seeds.numpy(force=True)[slots[warm], None], positions[warm, None], given.shape[1])
         with np.errstate(over="ignore"):
             scores[warm] = scores[warm] / temperature[warm, None] + noise
-    out[:count] = torch.from_numpy(scores.argmax(1))
+    best = scores.argmax(1)  # the first NaN, if there is one
+    out[:count] = torch.from_numpy(np.where(np.isfinite(scores[np.arange(count), best]), best, NO_TOKEN))
 
 
 @with_reference(_sample_ref)
@@ -131,7 +139,7 @@ def sample(
     cutoffs: torch.Tensor | None,
     out: torch.Tensor,
 ) -> None:
-    """Write each row's token to `out`.
+    """Write each row's token to `out`, or NO_TOKEN.
 
     `temperatures` and `seeds` go by slot, and `cutoffs` by row. Temperature 0 takes the first maximum.
     """

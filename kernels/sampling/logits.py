@@ -105,12 +105,16 @@ def _log_normalizer(logits: tl.tensor, out: tl.tensor, vocab: tl.tensor, BLOCK: 
 
 
 def _log_normalizer_ref(logits: torch.Tensor) -> torch.Tensor:
-    return logits.logsumexp(1)
+    total = logits.logsumexp(1)
+    return total.masked_fill_(total == math.inf, math.nan)
 
 
 @with_reference(_log_normalizer_ref)
 def log_normalizer(logits: torch.Tensor) -> torch.Tensor:
-    """Each row's log-sum-exp. PyTorch's own sums in an order that depends on the number of rows."""
+    """Each row's log-sum-exp, which is NaN if the row has NaN or plus infinity.
+
+    PyTorch's own sums in an order that depends on the number of rows.
+    """
     out = logits.new_empty(len(logits))
     _log_normalizer[(len(logits),)](logits, out, logits.shape[1], BLOCK, num_warps=16)
     return out

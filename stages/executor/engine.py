@@ -6,6 +6,7 @@ on a stop id or at its length. Any other finish comes as `stop`.
 In the prefill pool it also runs prompts of other executors' jobs, which end in a cache and not in tokens.
 """
 
+import logging
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
@@ -27,14 +28,17 @@ from tokenbus.stages.executor.io.commands import (
     ReceivedCache,
     Source,
     ends_with_prompt,
+    not_finite_failure,
     source_of,
 )
 from tokenbus.stages.executor.kv_cache.manager import KVCacheManager
 from tokenbus.stages.executor.sampling.grammar import grammar_failure
-from tokenbus.stages.executor.scheduler.plan import StepPlan, StepResult
+from tokenbus.stages.executor.scheduler.plan import Chunk, StepPlan, StepResult
 from tokenbus.stages.executor.scheduler.scheduler import Scheduler
 from tokenbus.stages.executor.scheduler.sequence import NO_SLOT, PrefillSequence, Sequence
 from tokenbus.stages.executor.worker.worker import Worker
+
+logger = logging.getLogger(__name__)
 
 
 class Engine:
@@ -266,20 +270,23 @@ class Engine:
         for chunk, failure in result.failures:
             if sequence := running.get(chunk.epoch):
                 self._fail(out, sequence, failure)
+        self.scheduler.review_drafts(result)
+        self._take_tokens(out, result)
+        for chunk in result.not_finite:
+            if sequence := running.get(chunk.epoch):  # unless the tokens before have ended it
+                self._handle_not_finite(out, sequence, chunk)
         for epoch, blocks in result.saved:
             if sequence := running.get(epoch):
                 seconds = max(time.time() - sequence.scheduled_time, 0.0)
                 self.prefilled.append(Prefilled(sequence.rid, blocks, sequence.cached_tokens, seconds))
                 self.stop(sequence.rid)
-        self.scheduler.review_drafts(result)
-        self._take_tokens(out, result)
 
     def _take_tokens(self, out: BatchSampledOutput, result: StepResult) -> None:
         """The host spends most of a large step in this loop, so its rows join `out` all at once."""
         running, update, scored, rows = self.scheduler.by_epoch, self.scheduler.update, result.logprobs, []
         forced = result.forced
         for chunk, tokens in zip(result.sampled, result.tokens, strict=True):
-            if (sequence := running.get(chunk.epoch)) is None:
+            if (sequence := running.get(chunk.epoch)) is None or not tokens:
                 continue
             stop = None
             if (
@@ -306,6 +313,20 @@ class Engine:
         first_row = len(out)
         out.extend(rows)
         self._counts["generation_tokens"] += sum(map(len, out.token_ids[first_row:]))
+
+    def _handle_not_finite(self, out: BatchSampledOutput, sequence: Sequence, chunk: Chunk) -> None:
+        self.scheduler.kv.uncache(sequence)
+        if isinstance(sequence, PrefillSequence):  # The decode executor then runs the prompt, and fails it.
+            self.prefilled.append(Prefilled(sequence.rid, None))
+            self.stop(sequence.rid)
+        elif chunk.samples > 1 and self.state_tokens:
+            # In a recurrent layer, a draft's NaN spreads to the rows before it. A prefill has no drafts, so
+            # it either gives the next token or fails for good.
+            self.scheduler.preempt(sequence)
+        else:
+            failure = not_finite_failure(self.resolved()["dtype"])
+            logger.error("sample %s has failed: %s", sequence.rid, failure.message)
+            self._fail(out, sequence, failure)
 
     def _fail(self, out: BatchSampledOutput, sequence: Sequence, failure: Failure) -> None:
         self._attach(sequence, failure=failure)

@@ -149,6 +149,7 @@ def test_the_draw_gives_the_references_tokens(filtered, instructions):
     count = 400
     logits = 3 * torch.randn(count, 1001)
     logits[0], logits[1], logits[2, ::2], logits[3, 5:7] = -torch.inf, torch.nan, torch.nan, 1e9
+    logits[4:24, -1], logits[24:44, 500] = torch.nan, torch.inf
     slots, positions = torch.randperm(count).int(), torch.randint(5000, [count]).int()
     slots[-2:] = -1
     temperatures = torch.tensor([0, 0.6, 1, 50] * (count // 4))

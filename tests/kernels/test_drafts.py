@@ -11,6 +11,7 @@ from tests.support.properties import tried
 from tokenbus.kernels.layout import SEGMENT, Layout, SampleRows
 from tokenbus.kernels.lengths import accept_tokens, place_rows
 from tokenbus.kernels.sampling import ngram
+from tokenbus.kernels.sampling.gumbel import NO_TOKEN
 
 WHICH = pytest.mark.parametrize("which", ["kernel", "reference"])
 BITS = st.integers(0, 1)
@@ -60,6 +61,15 @@ def test_drafts_are_accepted_up_to_the_first_that_differs(which, device, sequenc
         count = next((at for at, (draft, token) in enumerate(pairs, 1) if draft != token), len(pairs))
         assert tokens[slot, : lengths[slot]].tolist() == [7, 7] + [token for _, token in pairs[:count]]
         assert counts[sum(map(len, sequences[:slot]))] == count
+
+
+@WHICH
+def test_a_row_without_a_token_accepts_no_draft_and_leaves_a_valid_id(which, device):
+    tokens, lengths = ints([[7, 3, 0, 5, 9]], device), ints([1], device)
+    sampled = ints([3, NO_TOKEN, 5, 6, 0], device)
+    counts = torch.zeros_like(sampled)
+    getattr(accept_tokens, which)(sampled, rows_of([1], [3], device), tokens, lengths, counts)
+    assert (tokens[0, : lengths[0]].tolist(), counts[0]) == ([7, 3, 0], 2)
 
 
 @WHICH

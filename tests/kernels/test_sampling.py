@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from tokenbus.kernels.layout import SampleRows
-from tokenbus.kernels.sampling.gumbel import sample
+from tokenbus.kernels.sampling.gumbel import NO_TOKEN, sample
 from tokenbus.kernels.sampling.logits import log_normalizer, mask_tokens, penalize
 from tokenbus.kernels.sampling.topk_topp import Filters, cutoffs
 
@@ -66,17 +66,13 @@ def test_cutoffs_keep_exactly_the_intended_tokens(which, device):
 
 
 @pytest.mark.parametrize("which", ["kernel", "reference"])
-def test_ties_masks_forced_logits_and_nan_still_give_a_valid_token(which, device):
-    logits = torch.randn(6, VOCAB, device=device)
+def test_ties_masks_and_forced_logits_still_give_a_valid_token(which, device):
+    logits = torch.randn(4, VOCAB, device=device)
     logits[0, [5, 700, 8000]] = 9
     logits[1], logits[1, 4500] = -torch.inf, -50
     logits[2, 8999] = 1e9
-    logits[3], logits[3, 17] = torch.nan, 0
-    logits[4] = torch.nan
-    filters = filters_of(
-        [(1.0, 0, 2, 0.5), (1.0, 0.1, 20, 0.9), (1000.0, 0, 20, 0.99), *[(1.0, 0, 5, 0.9)] * 2], device
-    )
-    slots = ints([0, 1, 2, 3, 4, -1], device)
+    filters = filters_of([(1.0, 0, 2, 0.5), (1.0, 0.1, 20, 0.9), (1000.0, 0, 20, 0.99)], device)
+    slots = ints([0, 1, 2, -1], device)
     levels = getattr(cutoffs, which)(logits, slots, filters)
     assert (logits[0] >= levels[0]).sum() == 3
     seeds = torch.arange(5, device=device)
@@ -84,7 +80,37 @@ def test_ties_masks_forced_logits_and_nan_still_give_a_valid_token(which, device
         getattr(sample, which), logits, slots, slots * 0, filters.temperature, seeds, levels
     ).tolist()
     assert drawn[0] in (5, 700, 8000)
-    assert drawn[1:5] == [4500, 8999, 17, 0]
+    assert drawn[1:3] == [4500, 8999]
+
+
+def broken_logits(device):
+    """Every row but the first is not finite, in one place or in many."""
+    logits = torch.randn(8, VOCAB, device=device)
+    logits[0, ::2] = -torch.inf
+    logits[1], logits[2, 0], logits[3, -1] = torch.nan, torch.nan, torch.nan
+    logits[4, 5000], logits[5, ::2], logits[5, 1::2] = torch.inf, torch.inf, -torch.inf
+    logits[6], logits[6, 17] = torch.nan, 1e9
+    logits[7] = -torch.inf
+    return logits
+
+
+@pytest.mark.parametrize("which", ["kernel", "reference"])
+@pytest.mark.parametrize(
+    "setting", [(0, 0, 0, 1), (1.0, 0, 0, 1), (0.7, 0, 5, 1), (0.7, 0, 0, 0.9), (0.7, 0.1, 20, 0.9)]
+)
+def test_a_row_that_is_not_finite_gives_no_token(which, setting, device):
+    logits = broken_logits(device)
+    slots, filters = ints([0] * len(logits), device), filters_of([setting], device)
+    levels = getattr(cutoffs, which)(logits, slots, filters) if setting[1:] != (0, 0, 1) else None
+    drawn = draw(getattr(sample, which), logits, slots, slots, filters.temperature, slots.long(), levels)
+    assert logits[0, drawn[0]].isfinite()
+    assert (drawn == NO_TOKEN).tolist() == [False] + [True] * 7
+
+
+@pytest.mark.parametrize("which", ["kernel", "reference"])
+def test_a_row_with_nan_or_infinity_has_no_normalizer(which, device):
+    normalizers = getattr(log_normalizer, which)(broken_logits(device)[:-1])
+    assert normalizers.isnan().tolist() == [False] + [True] * 6
 
 
 def test_the_draw_matches_its_reference(device):

@@ -33,6 +33,17 @@ def ends_with_prompt(job: TokenizedGenerateReqInput) -> bool:
     return not job.stop.max_tokens and scored_from is not None and scored_from < len(job.input_ids)
 
 
+def not_finite_failure(dtype: object) -> Failure:
+    """For a sample on which the model has given NaN or infinity."""
+    advice = (
+        "It has probably overflowed float16, so start the server with --dtype bfloat16."
+        if dtype == "float16"
+        else "Its checkpoint or adapter may be broken, or the input may have made it overflow."
+    )
+    message = f"The model's output was not finite. {advice}"
+    return Failure(message=message, status=500, code="output_not_finite")
+
+
 class Source(NamedTuple):
     """Where a job waits on the bus."""
 

@@ -38,9 +38,7 @@ class BlockPool:
             self._reserve -= 1
         self._holders[block] = 1
         if block in self._key_of:
-            del self._by_key[key := self._key_of.pop(block)]
-            if (journal := self.journal) is not None:
-                journal.append(key)
+            self.uncache(self._key_of[block])
         return block
 
     def hold(self, blocks: Iterable[int]) -> None:
@@ -66,6 +64,13 @@ class BlockPool:
         """Put a full block in the prefix cache, unless that has one with the same contents."""
         if self._by_key.setdefault(key, block) == block:
             self._key_of[block] = key
+            if (journal := self.journal) is not None:
+                journal.append(key)
+
+    def uncache(self, key: CacheKey) -> None:
+        """Take a key out of the prefix cache, if it is there. Those who hold its block keep that."""
+        if (block := self._by_key.pop(key, None)) is not None:
+            del self._key_of[block]
             if (journal := self.journal) is not None:
                 journal.append(key)
 

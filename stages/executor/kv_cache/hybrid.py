@@ -101,6 +101,12 @@ class HybridCacheManager(KVCacheManager):
         self._copies.append(BlockCopy(sequence.blocks.state, blocks))
         self._taken.setdefault(sequence, []).append(position)
 
+    def uncache(self, sequence: "Sequence") -> None:
+        super().uncache(sequence)
+        for prefix_hash in sequence.blocks.hashes:
+            for index in range(self._state_blocks):
+                self.pool.uncache(_state_key(index, prefix_hash))
+
     def free(self, sequence: "Sequence") -> None:
         self.pool.release(sequence.blocks.state)
         self._stops.pop(sequence, None)

@@ -153,6 +153,15 @@ class KVCacheManager:
                     self.pool.cache((group, self._hash(sequence, column)), run.blocks[column - run.first])
         table.cached = full
 
+    def uncache(self, sequence: "Sequence") -> None:
+        """Take all of its prefixes out of the prefix cache, which is offered blocks before they are computed.
+
+        Those that it has reused go too: an overflow may lie in any of them.
+        """
+        for prefix_hash in sequence.blocks.hashes:
+            for group in range(len(self.windows)):
+                self.pool.uncache((group, prefix_hash))
+
     def free(self, sequence: "Sequence") -> None:
         # From the end, so that a prefix's end is evicted before its start.
         columns = zip_longest(*(reversed(run.blocks) for run in sequence.blocks.runs))

@@ -54,7 +54,12 @@ class Scores:
         values = logits.gather(1, ids)
         if wanted[0].mode not in _UNNORMALIZED:
             values = (values - log_normalizer(logits)[:, None]).clamp(max=0)
-        self._ids, self._values = download(ids), download(values.nan_to_num(_LOWEST).clamp(min=_LOWEST))
+        self._ids, self._values = download(ids), download(values.clamp(min=_LOWEST))
+
+    def are_finite(self) -> list[bool]:
+        """For each row. One that is not must not be reported."""
+        finite: list[bool] = np.isfinite(self._values.numpy()).all(1).tolist()
+        return finite
 
     def read(self) -> list[PositionLogprobs]:
         positions = []
@@ -87,7 +92,8 @@ class WantedRows(NamedTuple):
             logits = drawn_from(self.on_device, shifted=self.wanted[0].mode not in _UNNORMALIZED)
             # Tokens that are ruled out would tie, and `topk` breaks ties by its batch. So the id ranks them.
             logits.clamp_(min=_LOWEST - torch.arange(logits.shape[1], device=logits.device).to(logits.dtype))
-        return Scores(logits, tokens.index_select(0, self.on_device), self.wanted, self.states)
+        drawn = tokens.index_select(0, self.on_device).clamp_(min=0)  # NO_TOKEN is no index
+        return Scores(logits, drawn, self.wanted, self.states)
 
 
 class PromptScores(NamedTuple):
@@ -96,6 +102,9 @@ class PromptScores(NamedTuple):
     first: list[PositionLogprobs]
     """The prompt's first token, which has no logprob, if it is due."""
     pieces: list[Scores]
+
+    def are_finite(self) -> bool:
+        return all(all(piece.are_finite()) for piece in self.pieces)
 
     def read(self) -> PromptLogprobs:
         positions = self.first + [position for piece in self.pieces for position in piece.read()]

@@ -15,7 +15,7 @@ import torch
 
 from tokenbus.kernels.layout import SampleRows
 from tokenbus.kernels.lengths import accept_tokens
-from tokenbus.kernels.sampling.gumbel import sample
+from tokenbus.kernels.sampling.gumbel import NO_TOKEN, sample
 from tokenbus.kernels.sampling.topk_topp import Filters, cutoffs
 from tokenbus.schemas.model import Markers
 from tokenbus.stages.executor.sampling.grammar import GrammarMask, Masked
@@ -163,6 +163,19 @@ class Sampler:
             chunks, states = [chunks[at] for at in indices], [states[at] for at in indices]
         starts, ends = firsts.tolist(), (firsts + counts[firsts]).tolist()
         sampled = tokens[: rows.sample_count].tolist()
+        for some, scores in step.scores:  # A grammar's mask may have hidden a NaN from the draw.
+            for row, is_finite in zip(some, scores.are_finite(), strict=True):
+                if not is_finite:
+                    sampled[row] = NO_TOKEN
+        not_finite = [scores.chunk for scores in step.prompt_scores if not scores.are_finite()]
+        prompt_logprobs = [scores.read() for scores in step.prompt_scores if scores.chunk not in not_finite]
+        if not_finite or NO_TOKEN in sampled:
+            for at, (chunk, start) in enumerate(zip(chunks, starts, strict=True)):
+                if chunk in not_finite:
+                    ends[at] = start
+                elif NO_TOKEN in sampled[start : ends[at]]:  # Rows after a rejected draft do not count.
+                    ends[at] = sampled.index(NO_TOKEN, start)
+                    not_finite.append(chunk)
         accepted = [sampled[start:end] for start, end in zip(starts, ends, strict=True)]
         for state, new in zip(states, accepted, strict=True):
             state.output += new
@@ -189,9 +202,10 @@ class Sampler:
             tokens=accepted,
             outlooks=[],
             logprobs=logprobs,
-            prompt_logprobs=[scores.read() for scores in step.prompt_scores],
+            prompt_logprobs=prompt_logprobs,
             failures=failures,
             forced=forced,
+            not_finite=not_finite,
         )
 
     def _score(self, wanted: WantedRows, logits: torch.Tensor) -> Scores:

@@ -168,7 +168,7 @@ class Outlook(NamedTuple):
 class StepResult(NamedTuple):
     sampled: list[Chunk]
     tokens: list[list[int]]
-    """For each sampled chunk: its accepted drafts, and then one more token."""
+    """For each sampled chunk: its accepted drafts, and then one more token. See also `not_finite`."""
     outlooks: list[Outlook]
     """For each sampled chunk. Empty without speculation."""
     logprobs: dict[int, list[PositionLogprobs]]
@@ -177,5 +177,7 @@ class StepResult(NamedTuple):
     failures: list[tuple[Chunk, Failure]]
     forced: dict[int, list[int]]
     """By slot, the indices of the tokens for which a grammar left no choice."""
+    not_finite: Sequence[Chunk] = ()
+    """The chunks whose logits were not finite. Their `tokens` end before that row, and so may be empty."""
     saved: "Sequence[tuple[int, HostBlocks | None]]" = ()
     """For each of the plan's saves: its epoch, and the blocks if main memory had room."""

@@ -90,7 +90,7 @@ class Scheduler:
 
     def preempt_all(self) -> None:
         while self.running:
-            self._preempt(self.running[-1])
+            self.preempt(self.running[-1])
 
     def close_thinking(self, sequence: Sequence, position: int) -> None:
         sequence.close_thinking_at = position
@@ -130,7 +130,7 @@ class Scheduler:
             return
         checked = accepted = 0
         for chunk, tokens, outlook in zip(result.sampled, result.tokens, result.outlooks, strict=True):
-            if sequence := self.by_epoch.get(chunk.epoch):
+            if tokens and (sequence := self.by_epoch.get(chunk.epoch)):
                 if chunk.samples > 1 and not sequence.outlook.certain:
                     checked, accepted = (
                         checked + min(len(tokens), chunk.samples - 1),
@@ -165,7 +165,7 @@ class Scheduler:
                 self.kv.take_snapshot(sequence)
             if through > sequence.blocks.capacity:
                 while sequence.slot != NO_SLOT and not self.kv.can_extend(sequence, through):
-                    self._preempt(self.running[-1])
+                    self.preempt(self.running[-1])
                 if sequence.slot == NO_SLOT:
                     break
                 self.kv.extend(sequence, through, self._plan.new_blocks)
@@ -356,11 +356,11 @@ class Scheduler:
             while self.running and self.running[-1].is_batch_work:
                 if self.free_slots >= slots and kv.pool.free >= blocks:
                     break
-                self._preempt(self.running[-1])
+                self.preempt(self.running[-1])
 
     def _make_way(self) -> None:
         for sequence in self._loras.in_the_way(self.waiting[0]) if self._loras and self.waiting else ():
-            self._preempt(sequence)
+            self.preempt(sequence)
         while (
             self.waiting
             and self.running
@@ -368,9 +368,9 @@ class Scheduler:
             and displaces(self.waiting[turn], self.running[-1])
             and self._prefix_if_admissible(self.waiting[turn]) is None
         ):
-            self._preempt(self.running[-1])
+            self.preempt(self.running[-1])
 
-    def _preempt(self, sequence: Sequence) -> None:
+    def preempt(self, sequence: Sequence) -> None:
         self._vacate(sequence)
         sequence.preemptions += 1
         self.preemptions += 1
