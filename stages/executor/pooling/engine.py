@@ -16,7 +16,7 @@ from tokenbus.schemas.outputs import BatchSampledOutput, Extras, SampleStats
 from tokenbus.schemas.pooling import BatchEmbeddingOutput
 from tokenbus.schemas.pooling import TokenizedEmbeddingReqInput as Job
 from tokenbus.schemas.status import EngineStatus, SettingValues
-from tokenbus.stages.executor.io.commands import UNLIMITED, Past, Source, source_of
+from tokenbus.stages.executor.io.commands import UNLIMITED, Past, Source, not_finite_failure, source_of
 from tokenbus.stages.executor.pooling.batcher import Batcher, Item
 
 logger = logging.getLogger(__name__)
@@ -145,7 +145,7 @@ class PoolingEngine:
         for work in works:
             job = work.job
             if job.rid in failed:
-                self._end(rows, work, BROKEN)
+                self._end(rows, work, failed[job.rid])
             elif len(work.vectors) == len(job.inputs):
                 vectors.rids.append(job.rid)
                 vectors.routes.append(job.route)
@@ -156,19 +156,21 @@ class PoolingEngine:
             self._send_ahead(vectors)
         return rows
 
-    def _run(self, items: list[Item]) -> set[str]:
+    def _run(self, items: list[Item]) -> dict[str, Failure]:
         """Return the jobs that failed. A pass that fails is halved, until the input to blame is alone."""
         self._counts["steps"] += 1
         try:
             vectors = self._model.pool(items)
-        except Exception:
+        except Exception as error:
             if len(items) == 1:
                 logger.exception("the model failed on input %d of job %s", items[0].row, items[0].job.rid)
-                return {items[0].job.rid}
+                if isinstance(error, FloatingPointError):
+                    return {items[0].job.rid: not_finite_failure(self.resolved()["dtype"])}
+                return {items[0].job.rid: BROKEN}
         else:
             for item, vector in zip(items, vectors, strict=True):
                 self._work[item.job.rid].vectors[item.row] = vector
-            return set()
+            return {}
         # Outside the handler, whose traceback would keep the failed pass's memory.
         half = len(items) // 2
         return self._run(items[:half]) | self._run(items[half:])

@@ -75,7 +75,7 @@ class PoolingModel(ABC):
         """Raises if the network does, or if a result is not finite."""
         outputs = self._forward(items).float().cpu()
         if not outputs.isfinite().all():
-            raise FloatingPointError("the model's output is not finite; --dtype float32 may avoid that")
+            raise FloatingPointError("the model's output is not finite")
         alike: defaultdict[PoolingParams, list[int]] = defaultdict(list)
         for index, item in enumerate(items):
             alike[item.job.pooling].append(index)

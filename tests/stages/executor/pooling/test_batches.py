@@ -9,7 +9,7 @@ from tokenbus.schemas.pooling import TokenizedEmbeddingReqInput
 from tokenbus.stages.executor.pooling.batcher import Batcher
 from tokenbus.stages.executor.pooling.engine import BROKEN, STEPS_AHEAD, PoolingEngine
 
-POISON = 255
+POISON, OVERFLOWING = 255, 254
 STEP_TOKENS, MAX_PADDING = 24, 4
 
 
@@ -22,7 +22,12 @@ class Rig:
         self.passes.append(items)
         if any(POISON in item.ids for item in items):
             raise RuntimeError("poison")
+        if any(OVERFLOWING in item.ids for item in items):
+            raise FloatingPointError
         return [bytes(item.ids) for item in items]
+
+    def resolved(self):
+        return {"dtype": "float16"}
 
     def add(self, rid, inputs, priority=0, tenant=""):
         job = TokenizedEmbeddingReqInput(rid=rid, route="r", inputs=inputs, priority=priority, tenant=tenant)
@@ -42,7 +47,7 @@ class Rig:
         self.vectors |= zip(batch.rids, batch.vectors, strict=True)
 
 
-INPUTS = st.lists(st.lists(st.integers(0, 254), min_size=1, max_size=30), min_size=1, max_size=8)
+INPUTS = st.lists(st.lists(st.integers(0, 253), min_size=1, max_size=30), min_size=1, max_size=8)
 EVENTS = st.lists(st.tuples(INPUTS, st.integers(-1, 1)) | st.just("step") | st.integers(0, 9), max_size=25)
 
 
@@ -95,6 +100,14 @@ def test_an_input_that_breaks_the_model_fails_only_its_own_job():
     rig.finish()
     assert rig.ends == [("a", None), ("bad", BROKEN), ("c", None)]
     assert rig.vectors == {"a": b"\1\2", "c": b"\4"}
+
+
+def test_output_that_is_not_finite_is_named_as_the_cause():
+    rig = Rig()
+    rig.add("bad", [[OVERFLOWING]])
+    rig.finish()
+    [(_, failure)] = rig.ends
+    assert (failure.code, "--dtype bfloat16" in failure.message) == ("output_not_finite", True)
 
 
 def test_a_suspect_runs_alone_and_the_others_carry_on_after_it():
