@@ -15,6 +15,7 @@ from tokenbus.stages.executor.kv_cache.specs import StateSpec
 from tokenbus.stages.executor.layers.linear import Linear
 from tokenbus.stages.executor.layers.quantization import DenseWeight, WeightLoader
 from tokenbus.stages.executor.parallel.sharding import Sharding
+from tokenbus.stages.executor.worker.device import scratch
 
 GATE_PROJECTIONS = ("in_proj_b", "in_proj_a")
 """They are tiny, and an error in a decay compounds, so FP8 checkpoints leave them alone."""
@@ -69,7 +70,7 @@ class GatedDeltaNet:
             linear.load(loader, prefix)
         match self.gates.weight:
             case DenseWeight(torch.Tensor() as matrix) if matrix.is_cuda and matrix.itemsize == 2:
-                self.gates.weight = NarrowWeight(matrix, new_arrivals(matrix))
+                self.gates.weight = NarrowWeight(matrix, scratch(new_arrivals(matrix)))
         prefix, wide = f"{prefix}.linear_attn", torch.promote_types(weights.dtype, torch.float32)
         self._weights = DeltaWeights(
             convolution=weights.get(f"{prefix}.conv1d.weight", self._channels, 1, spec.taps)[
