@@ -23,7 +23,7 @@ from tokenbus.stages.executor.sampling.logprobs import Logprobs, PromptScores, S
 from tokenbus.stages.executor.sampling.penalties import LogitBias, Penalties
 from tokenbus.stages.executor.sampling.processor import LogitsProcessor
 from tokenbus.stages.executor.sampling.thinking_budget import ThinkingBudget
-from tokenbus.stages.executor.scheduler.plan import StepResult
+from tokenbus.stages.executor.scheduler.plan import Chunk, StepResult
 from tokenbus.stages.executor.worker.device import Fence, SlotColumn, download, zeros
 from tokenbus.stages.executor.worker.inputs import SlotState, StepInputs, StepRows
 from tokenbus.stages.executor.worker.runner import Forward, Runner
@@ -96,7 +96,17 @@ class Sampled:
     """Each with its rows."""
     prompt_scores: list[PromptScores]
     masked: Masked
+    first_lanes: torch.Tensor | None
+    """Of the forward pass's rows, if any are of a prefill. A layer spreads a NaN over its whole row."""
     fence: Fence
+
+    def spoiled_prefills(self) -> list[Chunk]:
+        """Those with NaN in any row. Some kernels cache it as zero, so the last row need not show it."""
+        spoiled = {scores.chunk for scores in self.prompt_scores if not scores.are_finite()}
+        if self.first_lanes is not None and (is_nan := self.first_lanes.isnan().numpy()).any():
+            chunks = itertools.compress(self.rows.chunks, np.add.reduceat(is_nan, self.rows.first_rows))
+            spoiled |= {chunk for chunk in chunks if chunk.samples <= 1}
+        return list(spoiled)
 
 
 class Sampler:
@@ -144,6 +154,7 @@ class Sampler:
             scores=[(some.rows, self._score(some, logits)) for some in wanted],
             prompt_scores=self._logprobs.score_prompts(forward),
             masked=masked,
+            first_lanes=download(forward.hidden[: rows.row_count, 0]) if forward.shape[1] else None,
             fence=Fence(logits.device),
         )
 
@@ -167,7 +178,7 @@ class Sampler:
             for row, is_finite in zip(some, scores.are_finite(), strict=True):
                 if not is_finite:
                     sampled[row] = NO_TOKEN
-        not_finite = [scores.chunk for scores in step.prompt_scores if not scores.are_finite()]
+        not_finite = step.spoiled_prefills()
         prompt_logprobs = [scores.read() for scores in step.prompt_scores if scores.chunk not in not_finite]
         if not_finite or NO_TOKEN in sampled:
             for at, (chunk, start) in enumerate(zip(chunks, starts, strict=True)):

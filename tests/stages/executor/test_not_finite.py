@@ -145,6 +145,15 @@ def test_its_blocks_leave_the_prefix_cache_and_spoil_no_later_sample(kind, folde
     assert_same(run(engine, sound_jobs()), expected)
 
 
+@pytest.mark.parametrize("kind", MODELS)
+@pytest.mark.parametrize("after", [5, 70], ids=["in the last chunk", "in an earlier chunk"])
+def test_it_is_found_in_the_middle_of_a_prompt(kind, after, folder_of):
+    engine = make_engine(folder_of(kind), max_num_batched_tokens=64)
+    failed, *others = run(engine, [make_job([3, POISON, *prompt(after)]), *sound_jobs()])
+    assert (failed.tokens, code_of(failed)) == ([], "output_not_finite")
+    assert_same(others, run(engine, sound_jobs()))
+
+
 @pytest.mark.parametrize("kind", ["dense", "hybrid"])
 def test_it_counts_after_a_draft_only_if_that_is_accepted(kind, folder_of, monkeypatch):
     folder = folder_of(kind)
