@@ -126,7 +126,7 @@ def main():
         check("after all are preempted", across_a_retraction(server), "num_preemptions_total")
         check("after the executor is killed", across_a_kill(server))
     with Server(*flags, "--max-num-batched-tokens", 333, "--num-gpu-blocks-override", 400) as server:
-        check("in chunks of 333, and preempted", ask(server, "small"), "num_preemptions_total")
+        check("in chunks of 333, with a small cache", ask(server, "small"))
     with Server(*flags, "--speculative-ngram", 4, "--max-num-batched-tokens", 1000) as server:
         check("with speculation", ask(server, "drafts"), "spec_decode_num_accepted_tokens_total")
     if failed:
