@@ -13,6 +13,10 @@ from tokenbus.kernels.backend import follow_previous, gpu_of, tl, triton, with_r
 from tokenbus.kernels.gemm.fp8 import saturate
 from tokenbus.kernels.layout import KVCache, Layout
 
+_TILE = 1024
+"""The lanes that a program takes. A tile's shape sets the order of a norm's sum, so it must not follow the
+number of heads, which tensor parallelism changes."""
+
 
 class HeadNorm(NamedTuple):
     query: torch.Tensor
@@ -105,7 +109,7 @@ def _rope_and_store(
     BLOCK: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
-    """A program takes as many of a row's heads as there are KV heads: keys, values, or some queries.
+    """A part is as many of a row's heads as there are KV heads: keys, values, or some queries.
 
     PROJECTED is the number of heads in a row of `projected`.
     """
@@ -116,7 +120,7 @@ def _rope_and_store(
     follow_previous(CHAINED)
     if slot < 0:
         return
-    head = tl.arange(0, HEAD_BLOCK)[:, None]
+    head = tl.program_id(2) * HEAD_BLOCK + tl.arange(0, HEAD_BLOCK)[:, None]
     inside = head < KV_HEADS
     source = qkv + (row.to(tl.int64) * (HEADS + 2 * KV_HEADS) + part * KV_HEADS + head) * SIZE
     index, target = part * KV_HEADS + head, source
@@ -251,9 +255,11 @@ def rope_and_store(
     """
     _, kv_heads, page, size = cache.keys.shape
     parts = qkv.shape[1] // (kv_heads * size)
-    head_block, block = triton.next_power_of_2(kv_heads), triton.next_power_of_2(size)
+    block = triton.next_power_of_2(size)
+    head_block = max(_TILE // block, 1)
     projected_heads = 0 if projected is None else projected.shape[1] // size
-    _rope_and_store[(len(qkv), parts - 2 if projected_heads == (parts - 2) * kv_heads else parts)](
+    given_parts = parts - 2 if projected_heads == (parts - 2) * kv_heads else parts
+    _rope_and_store[(len(qkv), given_parts, triton.cdiv(kv_heads, head_block))](
         qkv,
         projected,
         *cache,
@@ -270,6 +276,6 @@ def rope_and_store(
         PAGE=page,
         HEAD_BLOCK=head_block,
         BLOCK=block,
-        num_warps=min(max(head_block * block // 512, 1), 8),
+        num_warps=2,
         **gpu_of(qkv.device).chained,
     )

@@ -100,20 +100,43 @@ def test_gated_heads_are_parted_from_their_gates_and_partly_rotated(device, dtyp
 
 
 @pytest.mark.parametrize("heads", [None, 6 + 3, 6], ids=["qkv", "keys as values", "queries alone"])
-def test_values_are_normalized_and_only_some_pairs_of_lanes_turn(heads, device, dtype):
-    rig = Rig(6, 3, 64, 16, device, dtype)
+@pytest.mark.parametrize("size", [64, 512])
+def test_values_are_normalized_and_only_some_pairs_of_lanes_turn(heads, size, device, dtype):
+    rig = Rig(6, 3, size, 16, device, dtype)
     layout, qkv = rig.layout([(2, 1500)], [(0, 14, 5)], padding=2), rig.qkv(8)
-    projected = torch.randn(8, heads * 64, device=device, dtype=dtype) if heads else None
-    angles, scales = torch.rand(LONGEST, 16, device=device), torch.rand(2, 64, device=device)
+    projected = torch.randn(8, heads * size, device=device, dtype=dtype) if heads else None
+    angles, scales = torch.rand(LONGEST, 16, device=device), torch.rand(2, size, device=device)
     exact_qkv, exact_cache = qkv.double(), rig.exact_cache()
     rope_and_store.kernel(qkv, rig.cache, layout, angles, HeadNorm(*scales, 1e-6, True), projected)
     exact_norm = HeadNorm(*scales.double(), 1e-6, True)
     rope_and_store.reference(
         exact_qkv, exact_cache, layout, angles, exact_norm, projected.double() if heads else None
     )
-    assert_close(qkv[:6, : 6 * 64], exact_qkv[:6, : 6 * 64])
+    assert_close(qkv[:6, : 6 * size], exact_qkv[:6, : 6 * size])
     assert_close(rig.cache.keys, exact_cache.keys)
     assert_close(rig.cache.values, exact_cache.values)
+
+
+@pytest.mark.parametrize(("size", "gated"), [(64, False), (128, False), (512, False), (256, True)])
+def test_a_head_gets_the_same_bits_however_many_a_rank_has(size, gated, device, half):
+    """A sum in another order changes few values once they are rounded, so a GPU is given many rows."""
+    rows = 2048 if device.type == "cuda" else 1
+    given = torch.randn(rows, 3 + gated, 8, size, device=device, dtype=half)
+    angles = torch.rand(LONGEST, size // 4 if gated else size, device=device)
+    norm = HeadNorm(*torch.rand(2, size, device=device), 1e-6, not gated)
+
+    def prepared(heads):
+        rig = Rig(heads, heads, size, 64, device, half, slots=1)
+        queries = given[:, :-2].flatten(1, 2)[:, : (1 + gated) * heads]
+        projected, qkv = torch.cat([queries, given[:, -2:, :heads].flatten(1, 2)], 1), rig.qkv(rows)
+        layout = rig.layout(chunks=[(0, 0, rows)])
+        rope_and_store.kernel(qkv, rig.cache, layout, angles, norm, projected.flatten(1))
+        cached = (part[rig.table[0]].transpose(1, 2).flatten(0, 1)[:rows] for part in rig.cache[:2])
+        return torch.stack([qkv.view(rows, -1, size)[:, :heads], *cached])
+
+    whole = prepared(8)
+    for heads in (1, 2, 4):
+        assert torch.equal(prepared(heads), whole[:, :, :heads])
 
 
 @pytest.mark.filterwarnings("ignore:overflow")
