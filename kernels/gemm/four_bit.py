@@ -5,6 +5,7 @@ in registers, to the very values that `FourBit.widen` gives. In bfloat16 they co
 which saves instructions and loses nothing, and `restore` makes up for it in the sums.
 """
 
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -28,6 +29,14 @@ _SHRINK = 16
 """Weights in bfloat16 are this power of 2 too small, so that the factors for subnormals stay finite."""
 _RESTORE = tl.constexpr(2.0**_SHRINK)
 
+# An E2M1 code becomes a bfloat16, 2**126 times too small, when its bits go where exponent and mantissa meet,
+# and under the sign. Codes are packed so that few instructions take them there, two at a time.
+_E2M1_BITS = tl.constexpr(0x81C081C0 - 2**32)
+_E2M1_PLACES = ((6, 7, 8, 15), (3, 4, 5, 12), (0, 1, 2, 9), (-2, -6, -5, -3))
+"""For each of a half's four codes, where its bits lie. Rotating the word by 0, 3, 6 and 6 bits gets them."""
+_LAST_BITS, _LAST_SHIFTS = tl.constexpr(0x001B001B), tl.constexpr(1 << 2 | 1 << 7 | 1 << 12)
+"""The fourth code has the bits that were left over. One product moves them by three distances."""
+
 
 def _twice(bits: int) -> int:
     return bits * 0x10001
@@ -37,22 +46,24 @@ def _bfloat16_power(exponent: int) -> int:
     return _twice((exponent + 127) << 7)
 
 
-def _assembly(kind: str, prepare: str, low: str, high: str) -> Any:
+def _assembly(kind: str, prepare: str, steps: Iterable[str]) -> Any:
     """PTX that widens the word $8 into $0 to $7, two at a time, with the scale $9 and the zero point $10.
 
-    `low` turns the lowest nibble in each half of `rest` into a weight in `pair`, and `high` the next one.
-    What `prepare` computes is the same for a whole group, so the assembler does it once. Ampere has only
-    FMA for pairs, so products add `nothing`, which is minus zero.
+    Each of the four `steps` puts two weights in `pair`. What `prepare` computes is the same for a whole
+    group, so the assembler does it once. Ampere has only FMA for pairs, so products add `nothing`, which is
+    minus zero.
     """
-    pairs = (
-        f"shr.u32 rest, $8, {i // 2 * 8}; {high if i % 2 else low} mov.b32 {{${2 * i}, ${2 * i + 1}}}, pair;"
-        for i in range(4)
-    )
+    pairs = (f"{step} mov.b32 {{${2 * i}, ${2 * i + 1}}}, pair;" for i, step in enumerate(steps))
     code = (
         "{ .reg .b32 rest, pair, nothing, one, scale, low_scale, high_scale, low_zero, high_zero;"
         f"mov.b32 nothing, 0x80008000; mov.b32 scale, {{$9, $9}}; {prepare} {''.join(pairs)} }}"
     )
     return tl.constexpr(code.replace("FMA", f"fma.rn.{kind}x2"))
+
+
+def _by_nibble(low: str, high: str) -> list[str]:
+    """The steps for integers. `low` widens the lowest nibble in each half of `rest`, and `high` the next."""
+    return [f"mov.b32 rest, $8; {low}", high, f"shr.u32 rest, $8, 8; {low}", high]
 
 
 def _scale_by(name: str, power: int) -> str:
@@ -71,7 +82,7 @@ def _with_zero_points(kind: str, one: int, bases: tuple[int, int], scales: str) 
         f"FMA pair, pair, one, {name}_zero; FMA pair, pair, {name}_scale, nothing;"
         for name, mask, base in zip(("low", "high"), (0x0F, 0xF0), bases, strict=True)
     )
-    return _assembly(kind, zeros + scales, low, high)
+    return _assembly(kind, zeros + scales, _by_nibble(low, high))
 
 
 _INT4_FLOAT16 = _with_zero_points(
@@ -86,20 +97,26 @@ _INT4_BFLOAT16 = _with_zero_points("bf16", 0x3F80, (0, 0), _UNITS)
 _SYMMETRIC_BFLOAT16 = _assembly(
     "bf16",
     _UNITS + _scale_by("low_zero", _bfloat16_power(3 - _SHRINK) | 0x80008000),
-    "and.b32 pair, rest, 0x000F000F; FMA pair, pair, low_scale, low_zero;",
-    "and.b32 pair, rest, 0x00F000F0; FMA pair, pair, high_scale, low_zero;",
-)
-# An integer product puts one copy of the code under bfloat16's sign, and one where its exponent meets its
-# mantissa. Masked, that is the code's value over 2**126, for subnormals too.
-_MXFP4_BFLOAT16 = _assembly(
-    "bf16",
-    _scale_by("low_scale", _bfloat16_power(126 - _SHRINK)),
-    *(
-        f"and.b32 pair, rest, {_twice(0x0F << at)}; mul.lo.u32 pair, pair, {0x1040 >> at};"
-        "and.b32 pair, pair, 0x81C081C0; FMA pair, pair, low_scale, nothing;"
-        for at in (0, 4)
+    _by_nibble(
+        "and.b32 pair, rest, 0x000F000F; FMA pair, pair, low_scale, low_zero;",
+        "and.b32 pair, rest, 0x00F000F0; FMA pair, pair, high_scale, low_zero;",
     ),
 )
+_MXFP4_BFLOAT16 = _assembly(
+    "bf16",
+    "",
+    (
+        f"{move} and.b32 pair, pair, {_E2M1_BITS.value}; FMA pair, pair, scale, nothing;"
+        for move in (
+            "mov.b32 pair, $8;",
+            "shl.b32 pair, $8, 3;",
+            "shf.l.wrap.b32 rest, $8, $8, 6; mov.b32 pair, rest;",
+            f"and.b32 pair, rest, {_LAST_BITS.value}; mul.lo.u32 pair, pair, {_LAST_SHIFTS.value};",
+        )
+    ),
+)
+_MXFP4_GAIN = tl.constexpr(126 - _SHRINK)
+"""What a kernel adds to an exponent, since its codes come out too small."""
 _OPERANDS = tl.constexpr("=h," * 8 + "r,h,h")
 _MIDDLE = tl.constexpr(MIDDLE)
 
@@ -108,7 +125,7 @@ class FourBit(NamedTuple):
     """A matrix."""
 
     words: torch.Tensor
-    """int32 [rows, depth / 8], from `pack_codes`."""
+    """int32 [rows, depth / 8], from `pack_codes`, or in MXFP4 from `pack_e2m1`."""
     scales: torch.Tensor
     """[groups, rows], of the activations' type. In MXFP4 they are uint8: exponents, biased by 127."""
     zeros: torch.Tensor | None
@@ -122,9 +139,10 @@ class FourBit(NamedTuple):
         return len(self.words), self.depth
 
     def widen(self, dtype: torch.dtype, rows: slice = slice(None)) -> torch.Tensor:
-        codes, scales = unpack_codes(self.words[rows]), self.scales[:, rows].T
+        is_mxfp4, scales = self.scales.dtype == torch.uint8, self.scales[:, rows].T
+        codes = (_unpack_e2m1 if is_mxfp4 else unpack_codes)(self.words[rows])
         codes = functional.pad(codes, (0, -codes.shape[1] % self.group)).view(len(codes), -1, self.group)
-        if scales.dtype == torch.uint8:
+        if is_mxfp4:
             values = torch.tensor([*E2M1, *(-value for value in E2M1)], device=codes.device)[codes.int()]
             scales = (scales.int() << 23).view(torch.float32)
         else:
@@ -163,6 +181,24 @@ def unpack_codes(words: torch.Tensor) -> torch.Tensor:
     return torch.stack([octets & 15, octets >> 4], 3).flatten(1)
 
 
+def pack_e2m1(codes: torch.Tensor) -> torch.Tensor:
+    """Like `pack_codes`, but the bits of a half's code j lie at `_E2M1_PLACES[j]`."""
+    places = (torch.tensor(_E2M1_PLACES)[:, None] + torch.tensor([[0], [16]])) % 32
+    bits = torch.arange(16)[:, None] >> torch.arange(4) & 1
+    spread = (bits << places[:, :, None]).sum(3).int().flatten().to(codes.device)  # by j, half and code
+    firsts = torch.arange(0, len(spread), 16, dtype=torch.int32, device=codes.device).view(4, 1, 2)
+    runs = functional.pad(codes, (0, -codes.shape[1] % RUN)).reshape(len(codes), -1, 4, 4, 2)
+    return spread[firsts + runs].sum((2, 4), dtype=torch.int32).flatten(1)
+
+
+def _unpack_e2m1(words: torch.Tensor) -> torch.Tensor:
+    words = words.view(len(words), -1, 4)
+    rotated = words << 6 | words >> 26 & 63
+    pairs = torch.stack([words, words << 3, rotated, (rotated & _LAST_BITS.value) * _LAST_SHIFTS.value], 2)
+    halves = pairs.view(torch.int16).flatten(1)
+    return halves >> 6 & 7 | halves >> 12 & 8
+
+
 @triton.jit
 def _by_word(of_groups: tl.tensor, WORDS: tl.constexpr) -> tl.tensor:
     """From [groups, rows] to [rows, WORDS]."""
@@ -176,11 +212,13 @@ def _widen_nibble(
     words: tl.tensor, scale: tl.tensor, zero: tl.tensor, AT: tl.constexpr, MXFP4: tl.constexpr
 ) -> tl.tensor:
     """What the PTX does, for one weight of each word and in float32."""
-    code = (words >> (AT // 2 * 4 + AT % 2 * 16)) & 15
     if MXFP4:
-        value = ((code * 0x10400000) & ~0x7E3FFFFF).to(tl.float32, bitcast=True) * 2.0**126
+        pair = words << (AT // 2 * 3) if AT < 4 else words << 6 | words >> 26 & 63
+        if AT >= 6:
+            pair = (pair & _LAST_BITS) * _LAST_SHIFTS
+        value = ((pair & _E2M1_BITS) >> (AT % 2 * 16) << 16).to(tl.float32, bitcast=True) * 2.0**126
     else:
-        value = (code - zero).to(tl.float32)
+        value = ((words >> (AT // 2 * 4 + AT % 2 * 16) & 15) - zero).to(tl.float32)
     return value * scale.to(tl.float32)
 
 
@@ -227,7 +265,7 @@ def load_four_bit(
     words = weight.load([first_row, first_input // 8])
     scale = scales.load([first_input // GROUP, first_row])
     if MXFP4 and dtype == tl.bfloat16:
-        scale = (scale.to(tl.int16) << 7).to(tl.bfloat16, bitcast=True)
+        scale = (scale.to(tl.int32) * 128 + _MXFP4_GAIN * 128).to(tl.int16).to(tl.bfloat16, bitcast=True)
     elif MXFP4:
         scale = (scale.to(tl.int32) << 23).to(tl.float32, bitcast=True)
     zero = None

@@ -5,7 +5,7 @@ import torch
 
 from tests.kernels.test_layers import assert_close
 from tokenbus.kernels.backend import gpu_of
-from tokenbus.kernels.gemm.four_bit import FourBit, pack_codes
+from tokenbus.kernels.gemm.four_bit import FourBit, pack_codes, pack_e2m1
 from tokenbus.kernels.gemm.int4_matmul import int4_matmul
 from tokenbus.kernels.gemm.matmul import Epilogue, matmul
 from tokenbus.kernels.gemm.widening_matmul import widening_matmul
@@ -31,7 +31,8 @@ def random_four_bit(kind, rows, depth, device, dtype):
         scales = (size * (0.25 + torch.rand(shape, device=device))).to(dtype)
         zeros = None if kind == "symmetric" else torch.randint(16, shape, dtype=torch.int16, device=device)
         values = (codes - (8 if zeros is None else zeros[owners].T)) * scales[owners].T
-    return FourBit(pack_codes(codes.byte()), scales, zeros, depth, group), values.float()
+    pack = pack_e2m1 if kind == "mxfp4" else pack_codes
+    return FourBit(pack(codes.byte()), scales, zeros, depth, group), values.float()
 
 
 def check_every_weight(multiply, kind, device, dtype):

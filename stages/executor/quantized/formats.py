@@ -18,6 +18,7 @@ from tokenbus.kernels.gemm.four_bit import (
     MIDDLE,
     RUN,
     pack_codes,
+    pack_e2m1,
     split_nibbles,
 )
 from tokenbus.kernels.gemm.fp8 import BLOCK, LARGEST, MAX_SCALE, saturate
@@ -254,7 +255,7 @@ class Mxfp4:
         if (exponents > MAX_EXPONENT).any():
             raise _too_large(f"{name}_scales")
         for expert in blocks.flatten(-2):  # in place, since a layer's experts may take gigabytes
-            expert.copy_(pack_codes(split_nibbles(expert)).view(torch.uint8))
+            expert.copy_(pack_e2m1(split_nibbles(expert)).view(torch.uint8))
         words = blocks.view(-1, inputs // 2).view(torch.int32)
         return Nibbles(words, exponents.flatten(0, -2), None, inputs, RUN)
 
@@ -265,4 +266,4 @@ class Mxfp4:
             runs.abs() / exponents.exp2()[..., None], (values[1:] + values[:-1]) / 2, out_int32=True
         )
         codes = sizes.byte() | (runs < 0).byte() << 3
-        return Nibbles(pack_codes(codes.flatten(1)), (exponents + 127).byte(), None, weight.shape[1], RUN)
+        return Nibbles(pack_e2m1(codes.flatten(1)), (exponents + 127).byte(), None, weight.shape[1], RUN)
