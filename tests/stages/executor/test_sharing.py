@@ -175,7 +175,7 @@ def test_weights_that_have_changed_are_refused(tmp_path):
             step()
 
 
-@pytest.mark.parametrize("allowed", [0, 1, 2, 3])
+@pytest.mark.parametrize("allowed", range(3 if DEVICE == "cuda" else 4))  # A CPU also has an arena.
 def test_where_sharing_fails_midway_the_executor_is_whole_and_says_why(allowed, tmp_path, monkeypatch):
     save_model(tmp_path)
     [expected] = run(plain := make_engine(tmp_path), [job(plain)])

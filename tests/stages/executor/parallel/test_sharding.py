@@ -5,6 +5,7 @@ On a GPU the second comparison is of bits, for 2, 4 and 8 ranks.
 
 import os
 import sys
+import threading
 from functools import partial
 
 import pytest
@@ -32,6 +33,7 @@ from tests.stages.executor.windowed import save_windowed
 from tests.support.servers import at_once
 from tokenbus.infra.errors import StartupError
 from tokenbus.infra.settings import SpeculativeConfig
+from tokenbus.kernels.backend import triton
 from tokenbus.schemas.params import LogprobParams
 from tokenbus.stages.executor.layers import quantization
 from tokenbus.stages.executor.parallel.ranks import Ranks
@@ -96,6 +98,18 @@ CASES = {
     "compressed-tensors": (partial(wide, writer=Packed(symmetric=False, order=shared_order)), {}),
     "mxfp4": (save_mxfp4, {}),
 }
+
+
+@pytest.fixture(autouse=True)
+def launches_in_turn(monkeypatch):
+    """Or every rank's thread would compile each kernel."""
+    lock, launch = threading.Lock(), triton.JITFunction.run
+
+    def in_turn(*arguments, **options):
+        with lock:
+            return launch(*arguments, **options)
+
+    monkeypatch.setattr(triton.JITFunction, "run", in_turn)
 
 
 @pytest.fixture(scope="module")
