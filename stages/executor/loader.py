@@ -293,7 +293,7 @@ def _load_model(
         return model, network, limits, partial(Runner, network, graphs=Graphs(device, enabled=False))
 
     adapters = AdapterCache(settings, model, dtype, device) if settings.enable_lora else None
-    weights = partial(open_weights, settings, folder, device, dtype)
+    weights = partial(open_weights, settings, folder, device, dtype, model.stored_dtype)
     graphs = Graphs(device, enabled=not settings.enforce_eager)
 
     def load(decoder: Decoder) -> Decoder:

@@ -116,8 +116,9 @@ class DummyWeights:
     With the usual small weights, noise alone would pick the tokens and exactness would prove nothing.
     """
 
-    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
-        self.device, self.dtype = device, dtype
+    def __init__(self, device: torch.device, dtype: torch.dtype, stored: torch.dtype | None = None) -> None:
+        """They are rounded to the `stored` type, so that a CPU keeps them as compactly as a checkpoint's."""
+        self.device, self.dtype, self._stored = device, dtype, stored or dtype
 
     def get(self, name: str, *shape: int, rows: slice = ALL) -> torch.Tensor:
         generator = torch.Generator(self.device).manual_seed(zlib.crc32(name.encode()))
@@ -130,7 +131,7 @@ class DummyWeights:
             values = values * 0.1 + ("norm" in name or ("router" in name and name.endswith("scale")))
         else:
             values *= (2 if "embed_tokens" in name or "lm_head" in name else 1) * shape[1] ** -0.5
-        return values[rows].to(self.dtype, copy=rows != ALL)
+        return values[rows].to(self._stored).to(self.dtype, copy=rows != ALL)
 
     def has(self, name: str) -> bool:
         return False
@@ -142,9 +143,11 @@ class DummyWeights:
         return self.get(name, *shape)[at]
 
 
-def open_weights(settings: Settings, folder: Path, device: torch.device, dtype: torch.dtype) -> Weights:
+def open_weights(
+    settings: Settings, folder: Path, device: torch.device, dtype: torch.dtype, stored: torch.dtype | None
+) -> Weights:
     dummy = settings.load_format == "dummy"
-    return DummyWeights(device, dtype) if dummy else CheckpointWeights(folder, device, dtype)
+    return DummyWeights(device, dtype, stored) if dummy else CheckpointWeights(folder, device, dtype)
 
 
 def read_hf_config(folder: Path, *, trust_remote_code: bool = False) -> Any:

@@ -152,6 +152,7 @@ class Decoder:
 
         with ThreadPoolExecutor(_PACKING_THREADS) as pool:
             packed = pool.submit(DenseWeight(head).packed)
+            del head  # Unpacked, it can be a fifth of the model.
             for index in (pool.map if self.device.type == "cpu" else map)(
                 load_layer, range(len(self.layers))
             ):

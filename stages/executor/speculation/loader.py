@@ -100,9 +100,8 @@ def _load_head(settings: Settings, folder: Path, model: Decoder) -> MtpHead | No
     """The weights say whether there is one: fine-tuning drops the head, and leaves the config as it was."""
     if (head := model.mtp_head) is None:
         return None
-    weights = QuantizedWeights(
-        open_weights(settings, folder, model.device, model.dtype), model.storage.quantization
-    )
+    source = open_weights(settings, folder, model.device, model.dtype, model.stored_dtype)
+    weights = QuantizedWeights(source, model.storage.quantization)
     if settings.load_format != "dummy" and not head.is_in(weights):
         return None
     head.load(model, weights)
@@ -142,9 +141,8 @@ def _load_draft_model(
         memory.check_weights_fit(memory.weight_bytes(draft, model.dtype, model.device), model.device, own)
         fetch_weights(own, own_folder, progress)
         progress("loading the draft model")
-        draft.load(
-            open_weights(own, own_folder, model.device, model.dtype), card.max_model_len, lambda _: None
-        )
+        weights = open_weights(own, own_folder, model.device, model.dtype, draft.stored_dtype)
+        draft.load(weights, card.max_model_len, lambda _: None)
     return draft
 
 

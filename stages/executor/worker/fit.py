@@ -45,10 +45,9 @@ def check_fit(
         advice = "No flags would make it fit. Choose a smaller model, or free some memory."
         if plan.device.type == "cuda":
             advice = "Choose a smaller or more quantized model, or use more GPUs with --tensor-parallel-size."
-    is_quantized = isinstance(plan.model, Decoder) and plan.model.storage.quantization
-    widened = " as a CPU keeps them" if is_quantized and plan.device.type == "cpu" else ""
+    kept = f" as a CPU keeps them for {str(plan.dtype).removeprefix('torch.')}" * (plan.device.type == "cpu")
     raise StartupError(
-        f"Too little memory: the weights need {gib(needs.weights)}{widened}{rest if needs.cache else ''}, "
+        f"Too little memory: the weights need {gib(needs.weights)}{kept}{rest if needs.cache else ''}, "
         f"and {plan.device} has {gib(available)} to use. {advice}"
     )
 

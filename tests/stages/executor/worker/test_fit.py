@@ -65,9 +65,10 @@ def test_the_weights_take_a_little_more_than_the_config_tells(name, either_form,
     assert told <= bytes_held(loaded) < 1.05 * told
 
 
-def test_float32_weights_that_a_cpu_keeps_in_16_bits_count_as_that(tmp_path):
+@pytest.mark.parametrize("load_format", ["auto", "dummy"])
+def test_float32_weights_that_a_cpu_keeps_in_16_bits_count_as_that(load_format, tmp_path):
     save_model(tmp_path, tie_word_embeddings=True, **WIDE).bfloat16().save_pretrained(tmp_path)
-    loaded = make_engine(tmp_path, dtype="float32", device="cpu").worker.runner.model
+    loaded = make_engine(tmp_path, dtype="float32", device="cpu", load_format=load_format).worker.runner.model
     told = memory.weight_bytes(
         choose_definition(Settings(), tmp_path, 256), torch.float32, torch.device("cpu")
     )
