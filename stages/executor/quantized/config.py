@@ -61,7 +61,8 @@ def _require(method: str, setting: str, value: Any, *served: Any) -> None:
     if value not in served:
         raise StartupError(
             f"{method} checkpoints with {setting} {value!r} are not supported, only those with "
-            f"{' or '.join(map(repr, served))}. Choose another, or an unquantized one and --quantization fp8."
+            f"{' or '.join(map(repr, served))}. Choose another. On a GPU, --quantization fp8 halves an "
+            "unquantized one."
         )
 
 
@@ -243,6 +244,11 @@ def read_quantization(config: dict[str, Any]) -> Quantization | None:
     given = config.get("quantization_config") or (config.get("text_config") or {}).get("quantization_config")
     if not given:
         return None
+    if not ({"quant_method", "quant_algo"} & given.keys()):
+        raise StartupError(
+            "The quantization_config in config.json has no quant_method, as in MLX's checkpoints, which are "
+            "not supported. Choose another."
+        )
     method, algorithm = str(given.get("quant_method")).lower(), given.get("quant_algo")
     named = f"quant_algo {algorithm!r} and " if algorithm else ""
     if config.get("model_type") == "gpt_oss":  # Other formats take its experts apart.

@@ -199,6 +199,7 @@ def test_the_config_gives_each_module_its_format(config, expected):
     [
         ({"quant_method": "bitsandbytes"}, "quant_method 'bitsandbytes'"),
         ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, "NVFP4"),
+        ({"group_size": 64, "bits": 4}, "no quant_method"),
         ({"quant_method": "mxfp4"}, "quant_method 'mxfp4'"),
         (Awq().config | {"version": "gemv"}, "AWQ checkpoints with version 'gemv'"),
         (Awq().config | {"backend": "llm-awq"}, "backend 'llm-awq'"),
