@@ -1,10 +1,14 @@
 """FP8 checkpoints and --quantization fp8, against transformers."""
 
+from functools import partial
+
 import pytest
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+from transformers.models.glm_moe_dsa import modeling_glm_moe_dsa
 
 from tests.stages.executor.checkpoints import (
     FP8,
@@ -17,6 +21,8 @@ from tests.stages.executor.checkpoints import (
     tensors_of,
 )
 from tests.stages.executor.harness import DEVICE, make_engine
+from tests.stages.executor.latents import save_latent
+from tests.stages.executor.windowed import save_windowed
 from tokenbus.infra.errors import StartupError
 from tokenbus.infra.settings import Settings
 from tokenbus.kernels.gemm.fp8 import dequantize
@@ -83,15 +89,38 @@ def test_activations_are_rounded_only_for_matrices_of_whole_blocks(name, least, 
     assert least <= median < most
 
 
-def test_an_fp8_cache_matches_transformers_that_rounds_its_own(tmp_path):
-    def attend(module, query, key, value, *rest, **options):
-        rounded = (part.to(torch.float8_e4m3fn).float() for part in (key, value))
-        return sdpa_attention_forward(module, query, *rounded, *rest, **options)
+def in_fp8(values):
+    return values.to(torch.float8_e4m3fn).float()
 
-    reference = save_checkpoint(tmp_path, "Qwen3")
+
+@pytest.mark.parametrize(
+    "save",
+    [partial(save_checkpoint, family="Qwen3"), partial(save_windowed, kind="gemma with experts")],
+    ids=["Qwen3", "Gemma 4"],
+)
+def test_an_fp8_cache_matches_transformers_that_rounds_its_own(save, tmp_path, monkeypatch):
+    def attend(module, query, key, value, *rest, **options):
+        return sdpa_attention_forward(module, query, in_fp8(key), in_fp8(value), *rest, **options)
+
+    reference = save(tmp_path)
     assert logprob_errors(tmp_path, reference, kv_cache_dtype="fp8").median() > 1e-2
-    transformers.AttentionInterface.register("fp8_cache", attend)
-    reference.set_attn_implementation("fp8_cache")
+    reference.set_attn_implementation("sdpa")
+    monkeypatch.setitem(ALL_ATTENTION_FUNCTIONS, "sdpa", attend)
+    assert logprob_errors(tmp_path, reference, kv_cache_dtype="fp8").median() < 2e-4
+
+
+@pytest.mark.parametrize("kind", ["glm-4.7-flash", "glm-5.2"])
+def test_so_does_one_of_latents_and_of_an_indexers_keys(kind, tmp_path, monkeypatch):
+    reference = save_latent(tmp_path, kind)
+    assert logprob_errors(tmp_path, reference, kv_cache_dtype="fp8").median() > 1e-2
+    attention = type(reference.model.layers[0].self_attn)
+    if not hasattr(attention, "expand_kv"):
+        pytest.skip("this transformers has no place at which to round them")
+    expand, keys = attention.expand_kv, modeling_glm_moe_dsa.prepare_indexer_keys
+    monkeypatch.setattr(attention, "expand_kv", lambda self, *parts: expand(self, *map(in_fp8, parts)))
+    monkeypatch.setattr(
+        modeling_glm_moe_dsa, "prepare_indexer_keys", lambda *given, **more: in_fp8(keys(*given, **more))
+    )
     assert logprob_errors(tmp_path, reference, kv_cache_dtype="fp8").median() < 2e-4
 
 
