@@ -1,4 +1,4 @@
-"""Times a mixture of experts in this process, beside its roofline on an H100.
+"""Times a mixture of experts in this process, beside its roofline on an H100 or H200.
 
     python benchmarks/make_model.py qwen3-30b-a3b models/qwen3-30b-a3b
     python benchmarks/experts.py models/qwen3-30b-a3b solo think prefill [--quantization fp8]
