@@ -7,7 +7,7 @@ import torch
 
 _IS_H200 = torch.cuda.is_available() and "H200" in torch.cuda.get_device_name()
 FLOPS, BYTES_A_SECOND = 798e12, 4.25e12 if _IS_H200 else 3.11e12
-"""What an H200 or else an H100 was measured to reach, in a large bfloat16 product and in reading its memory."""
+"""What an H200, or else an H100, reaches in a large bfloat16 product and in reading its memory."""
 
 
 def captured(work):
