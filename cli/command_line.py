@@ -26,7 +26,7 @@ from tokenbus.infra.errors import Problems, StartupError, UsageError
 from tokenbus.infra.settings import Settings, variable_of
 from tokenbus.schemas.codec import UNREADABLE
 
-JSON_FLAGS = (*JSON_OBJECTS, "speculative_config", "limit_mm_per_prompt", "mm_processor_kwargs")
+JSON_FLAGS = (*JSON_OBJECTS, "speculative_config", "limit_mm_per_prompt", "mm_processor_kwargs", "grammars")
 """Each also takes `--FLAG.KEY VALUE`."""
 LIST_FLAGS = ("allowed_media_domains", "limit_mm_per_prompt", "served_model_name")
 """In vLLM these take several words. Here they do once the model is named, which could be the next word."""

@@ -126,6 +126,7 @@ _TABLE: dict[str, PeerFlag] = {
     "--enable-expert-parallel -ep": _sets(expert_parallel=True),
     "--tokenizer --tokenizer-path": _same_as("tokenizer"),
     "--headless": _sets(headless=True),
+    "--structured-outputs-config": _same_as("grammars"),
     # What is done anyway
     """--enable-auto-tool-choice --enable-chunked-prefill --enable-request-id-headers --enable-metrics
     --enable-prompt-tokens-details --enable-cache-report --enable-priority-scheduling --enable-multimodal
@@ -248,6 +249,7 @@ def reconcile(flags: Flags, notes: list[str], problems: list[str]) -> None:
         problems.append("--headless is for a --node-rank above 0. To add workers, use --replicas gateway=0.")
     _reconcile_types(flags, notes, problems)
     _reconcile_gpus(flags, notes)
+    _reconcile_grammars(flags, notes, problems)
     _drop_foreign_drafts(flags, notes)
     _reconcile_drafts(flags, problems)
 
@@ -283,6 +285,21 @@ def _reconcile_gpus(flags: Flags, notes: list[str]) -> None:
         f"{flag} with {copies} data-parallel ranks is read as one executor with "
         f"--tensor-parallel-size {gpus}, which keeps one copy of the weights on the same GPUs."
     )
+
+
+def _reconcile_grammars(flags: Flags, notes: list[str], problems: list[str]) -> None:
+    """Some keys choose the library that runs grammars. The others, if set, change what a grammar allows."""
+    flag = "--structured-outputs-config"
+    try:
+        config = msgspec.json.decode(flags.pop("grammars", "{}"), type=dict[str, Any])
+    except UNREADABLE:
+        problems.append(f"{flag} must be a JSON object.")
+        return
+    for key, value in config.items():
+        if key in ("backend", "disable_fallback"):
+            notes.append(f"Ignoring {flag}.{key}: {TUNING}.")
+        elif value and not (key == "reasoning_parser" and value in _REASONING_PARSERS.split()):
+            problems.append(f"{flag}.{key} is not supported. Leave it out.")
 
 
 _FOREIGN_DRAFTS = ("eagle", "eagle3", "medusa", "mlp_speculator", "suffix", "dflash")

@@ -89,6 +89,8 @@ def test_a_published_command_line_is_taken_or_says_what_to_change(name, meaning,
             "--speculative-config.model d",
         ),
         ("m --speculative-algo NEXTN --speculative-draft-model m", "m --speculative-config.method mtp"),
+        ("--structured-outputs-config.backend xgrammar", ""),
+        ("""--structured-outputs-config '{"reasoning_parser": "qwen3", "enable_in_reasoning": false}'""", ""),
         ("""--speculative-config '{"method": "eagle3", "model": "d"}'""", ""),
     ],
 )
@@ -109,6 +111,8 @@ def test_tuning_is_noted_and_ignored_and_does_not_take_the_model(parse):
     [
         ("--ssl-keyfile key.pem", "does not speak TLS"),
         ("--middleware my.Auth", "no middleware"),
+        ("--structured-outputs-config.enable_in_reasoning True", "enable_in_reasoning is not supported"),
+        ("--structured-outputs-config xgrammar", "must be a JSON object"),
         ("--pp-size 2", "multiply --tensor-parallel-size"),
         ("--scheduling-policy priority", "the reverse of vLLM"),
         ("--no-enable-auto-tool-choice", "not a flag"),
