@@ -236,13 +236,14 @@ async def _check_old_work(settings: Settings, folder: Path) -> None:
 
     vocab = Vocab.load(folder)
     identity = describe_model(folder, vocab, load_card(settings, folder, vocab))
+    identity |= describe_partitions(settings)
     async with aclosing(await Bus.connect(settings, "serve")) as bus:
+        differing = await differences(bus, identity)
         update, _ = await bus.link.retry(partial(read_update, bus))
-    if update is None:  # Otherwise the executors judge the weights.
+    if not differing and update is None:  # After an update, the executors judge the weights.
         fetch_weights(settings, folder)
-        identity |= describe_weights(settings, folder)
-    async with aclosing(await Bus.connect(settings, "serve")) as bus:
-        differing = await differences(bus, identity | describe_partitions(settings))
+        async with aclosing(await Bus.connect(settings, "serve")) as bus:
+            differing = await differences(bus, describe_weights(settings, folder))
     if differing:
         raise StartupError(
             f"{data_folder(settings)} holds unfinished requests, and this server differs from theirs in its "
