@@ -316,7 +316,8 @@ class Supervisor:
                 standby.restart_at, standby.failure = None, ""
                 with suppress(OSError):  # It is tried again.
                     self._spawn(standby, child.memory, is_standby=True)
-        elif standby.exit_code in _FROM_OUTSIDE:
+        elif standby.exit_code in _FROM_OUTSIDE or (standby.warm and standby.exit_code is not None):
+            # One that has been ready can start, and may only have lost a rank.
             standby.backoff = STANDBY_DELAY if standby.warm else min(2 * standby.backoff, MAX_STANDBY_DELAY)
             logger.warning("the %s %s; restarting it", standby.name, standby.exit_reason)
             standby.release()

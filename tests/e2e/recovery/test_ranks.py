@@ -60,6 +60,10 @@ def test_ranks_have_a_standby_which_goes_on_whichever_of_them_dies(flags):
 
     with Server(*flags, "-tp", 2, "--standby") as server:
         whole = reply(server.http)
+        wait_until(lambda: "the standby of the executor is ready" in server.log, 120)
+        lost = sorted(with_title("standby"), key=lambda one: len(one.parents()))
+        lost[-1].kill()
+        wait_until(lambda: not any(map(is_running, lost)))
         for victim in (1, 0):
             wait_until(lambda: len(with_title("standby (warm)")) == 2, 120)
             standbys, ranks = with_title("standby (warm)"), ranks_under(server.process.pid)
