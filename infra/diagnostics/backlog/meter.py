@@ -129,8 +129,9 @@ class Meter:
         return {LaneId("gateway", gateway.worker): reading._replace(oldest=max(reading.oldest, deaf))}
 
     def _read_steps(self, executors: list[WorkerStatus], now: float) -> Reading:
+        """No stream waits for a step of the prefill pool, unless that pool is all there is."""
         before, self._stepped, done = self._stepped, {}, {}
-        for executor in executors:
+        for executor in [one for one in executors if not one.in_prefill_pool] or executors:
             if (engine := executor.engine) is not None:
                 done[executor.worker] = engine.steps
                 if engine.running:

@@ -16,6 +16,7 @@ from tokenbus.infra.diagnostics.backlog.traffic import Span, Traffic, Wait, busy
 from tokenbus.infra.runtime.heartbeat import Vitals, beat
 from tokenbus.schemas.ids import new_request_id, partition_of
 from tokenbus.schemas.outputs import BatchTokenIDOutput, Extras, Finish
+from tokenbus.schemas.pools import PoolStatus
 from tokenbus.schemas.records import RequestRecord
 from tokenbus.schemas.requests import GenerateOptions
 from tokenbus.schemas.status import EngineStatus
@@ -145,6 +146,23 @@ async def test_jobs_that_an_executor_holds_without_a_slot_count_and_running_ones
     assert (
         running_were_sent <= report.until - lane.oldest == pytest.approx(held[2].stored_time, abs=1e-4, rel=0)
     )
+
+
+@pytest.mark.anyio
+async def test_a_long_step_of_the_prefill_pool_counts_only_without_a_decode_pool(bus):
+    def member(pool, **load):
+        vitals = Vitals(engine=EngineStatus(**load), pool=PoolStatus(name=pool))
+        return running(beat(bus, "executor", pool, CARD, lambda: vitals))
+
+    membership = await bus.membership()
+    meter = Meter(bus, membership)
+    async with member("prefill", running=1):
+        await eventually(membership.workers)
+        await meter.measure()
+        assert lanes_of(await meter.measure(), "executor")["steps"].oldest > 0
+        async with member("decode"):
+            await eventually(lambda: len(membership.executors()) == 2)
+            assert lanes_of(await meter.measure(), "executor")["steps"].oldest == 0
 
 
 @pytest.mark.anyio
