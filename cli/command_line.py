@@ -120,6 +120,8 @@ class Translation:
             is_free = name in self.options and not key
             if arity != "switch" and not equals and rest and (is_free or not rest[0].startswith("--")):
                 values.append(rest.pop(0))
+            elif arity == "switch" and not equals and rest and rest[0].lower() in ("true", "false"):
+                values.append(rest.pop(0))  # or it would be taken for the model
             while arity == "values" and not equals and rest and not rest[0].startswith("-"):
                 values.append(rest.pop(0))
             has_model |= self.takes_model and name in ("--model", "--model-path")
@@ -151,9 +153,10 @@ class Translation:
             value = "".join(f" {one}" for one in values if peer.values)  # Any other's may be a secret.
             raise UsageError(f"{name}{value} is not supported: {peer.refusal}.")
         if (self._arity(name, has_model=False) == "switch") == bool(values):
-            raise UsageError(
-                f"{name} takes no value." if values else f"{name}{'.' * bool(key)}{key} needs a value."
-            )
+            if not values:
+                raise UsageError(f"{name}{'.' * bool(key)}{key} needs a value.")
+            opposite = f" Its opposite is --no-{name[2:]}." * (f"--no-{name[2:]}" in self.options)
+            raise UsageError(f"{name} takes no value.{opposite}")
         if option:
             flags = {option.field: _value_of(option, values)}
         else:

@@ -170,7 +170,9 @@ def _check_ranks(settings: Settings) -> Iterator[str]:
     if settings.node_rank >= nodes:
         yield f"--node-rank counts from 0, and must be below --nnodes {nodes}."
     if copies > 1 and (copies != executors or any(pool in settings.replicas for pool in POOLS)):
-        yield "Give only one of --data-parallel-size and --replicas executor=N."
+        yield "Give only one of --data-parallel-size and the executors' numbers in --replicas."
+    if re.fullmatch(r"([^:]*|\[.*\]):\d+", settings.master_addr):
+        yield "--master-addr takes no port. Give that as --master-port."
     if (settings.transfer_port or 0) + settings.executor_modes.count("prefill") > 2**16:
         yield "Each prefill executor takes a port from --transfer-port up. Give a lower one."
     if nodes > 1 and executors > 1:

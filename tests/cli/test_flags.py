@@ -184,6 +184,8 @@ def test_a_worker_gets_its_servers_settings_exactly_and_only_a_gateway_the_keys(
         ("-tp 3 --nnodes 2", "multiple of --nnodes"),
         ("-tp 2 --nnodes 2 --node-rank 2", "below --nnodes"),
         ("-tp 2 --nnodes 2 -dp 2", "one executor"),
+        ("-tp 2 --nnodes 2 --master-addr 127.0.0.1:8262", "as --master-port"),
+        ("--standby false", "opposite is --no-standby"),
         ("-tp 2 --headless", "--node-rank above 0"),
         ("-tp 2 --enable-lora", "Adapters cannot be split"),
         ("-dp 2 --replicas prefill=1,decode=1", "only one of --data-parallel-size"),
