@@ -37,7 +37,10 @@ def effect(piece: bytes, value_tags: tuple[str, str]) -> bytes:
 
 def overlap(text: Sequence[object], marker: Sequence[object]) -> int:
     """The length of the longest proper prefix of `marker` that `text` ends with."""
-    return next((n for n in range(min(len(text), len(marker) - 1), 0, -1) if text[-n:] == marker[:n]), 0)
+    for length in range(min(len(text), len(marker) - 1), 0, -1):
+        if text[-1] == marker[length - 1] and text[-length:] == marker[:length]:
+            return length
+    return 0
 
 
 @cache

@@ -172,6 +172,17 @@ class _Symbol(NamedTuple):
     """What it does to each state of `call_syntax`."""
 
 
+class _Reading(NamedTuple):
+    """The part of a step that does not depend on the phrase. Most states differ in the phrase alone."""
+
+    phase: Phase
+    partial: tuple[int, ...]
+    syntax: int
+    cost: int
+    runs: tuple[Run, ...]
+    goes_on_thinking: bool
+
+
 class Rule:
     """The automaton for one model. It works out each transition once, when it is first taken."""
 
@@ -191,6 +202,7 @@ class Rule:
         self._descriptions: dict[int, _Symbol] = {}
         self._symbol_of: dict[int, int] = {}
         self._steps: dict[tuple[State, int], Step] = {}
+        self._readings: dict[tuple[bool, Phase, tuple[int, ...], int, int], _Reading] = {}
 
     def symbol(self, token: int) -> int:
         """A small number, shared by the tokens that the automaton cannot tell apart."""
@@ -232,6 +244,20 @@ class Rule:
         return _Symbol(token if token in self._named else None, lexeme, _ending(piece), syntax)
 
     def _work_out(self, state: State, token: int) -> Step:
+        symbol = self.symbol(token)
+        key = state.tools, state.phase, state.partial, state.syntax, symbol
+        if (reading := self._readings.get(key)) is None:
+            reading = self._readings[key] = self._read(state, token)
+        phase, partial, syntax, cost, runs, goes_on_thinking = reading
+        written = missing = 0
+        if goes_on_thinking:
+            phrase, ending = self.markers.phrase(state.phrase), self._descriptions[symbol].ending
+            if token in phrase:
+                written = overlap((*phrase[: state.written], token), phrase)
+            missing = ending if ending >= 0 else max(state.missing + ending + 1, 0)
+        return Step(State(state.tools, state.phrase, phase, partial, written, missing, syntax), cost, runs)
+
+    def _read(self, state: State, token: int) -> _Reading:
         phase, syntax, unread, runs = state.phase, state.syntax, (*state.partial, token), []
         cost = -len(state.partial) * (phase in IN_BLOCK)
         while unread and (lexed := self._lex(phase, state.tools, unread)):
@@ -247,15 +273,8 @@ class Rule:
             unread = unread[length:]
             runs.append(Run(length, role, phase))
         cost += len(unread) * (phase in IN_BLOCK)
-
-        written = missing = 0
-        if state.phase in IN_BLOCK and phase is Phase.THINKING:
-            phrase, ending = self.markers.phrase(state.phrase), self._description(token).ending
-            written = overlap((*phrase[: state.written], token), phrase)
-            missing = ending if ending >= 0 else max(state.missing + ending + 1, 0)
-        return Step(
-            State(state.tools, state.phrase, phase, unread, written, missing, syntax), cost, tuple(runs)
-        )
+        goes_on_thinking = state.phase in IN_BLOCK and phase is Phase.THINKING
+        return _Reading(phase, unread, syntax, cost, tuple(runs), goes_on_thinking)
 
     def _lex(self, phase: Phase, tools: bool, tokens: tuple[int, ...]) -> tuple[Lexeme, int] | None:
         """The lexeme that `tokens` begin with, and its length. None while they could become a marker."""
