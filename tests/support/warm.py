@@ -20,6 +20,7 @@ import subprocess
 import sys
 import threading
 import traceback
+import weakref
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -29,9 +30,17 @@ PRELOADED = (
     "tokenbus.cli.app",
     "tokenbus.cli.serve",
     "tokenbus.gateway.main",
+    "tokenbus.stages.detokenizer.stage",
     "tokenbus.stages.executor.loader",
     "tokenbus.stages.executor.models.hf.loader",
+    "tokenbus.stages.model.config",
+    "tokenbus.stages.output_processor.stage",
+    "tokenbus.stages.tokenizer.stage",
+    "pydantic.type_adapter",
+    "pydantic.types",
+    "transformers.models.auto.tokenization_auto",
     "transformers.models.bert.modeling_bert",
+    "transformers.models.gpt2.tokenization_gpt2",
     "transformers.models.llama.configuration_llama",
     "transformers.utils.chat_template_utils",
 )
@@ -132,6 +141,8 @@ def _be_template():
     gc.disable()
     for name in PRELOADED:
         importlib.import_module(name)
+    for finalizer in weakref.finalize._registry:
+        finalizer.atexit = False  # or each child would unregister all of torch's operators as it exits
     gc.freeze()  # or a collection in a child would copy every page
     gc.enable()
     link = socket.socket(fileno=os.dup(0))
