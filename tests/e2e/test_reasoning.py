@@ -8,7 +8,7 @@ import pytest
 
 from tests.cli.replay.commands import answer
 from tests.support.reciter import train_reciter
-from tests.support.servers import Server
+from tests.support.servers import PLAIN_HTTP, Server
 from tokenbus.stages.model.thinking_markers import CLOSING_SENTENCE
 
 CALL = '<tool_call>\n{"name": "f", "arguments": {}}\n</tool_call>'
@@ -63,7 +63,8 @@ def by_responses(server, question, tools, extra):
 
 
 def by_messages(server, question, tools, extra):
-    client = anthropic.Anthropic(base_url=server.url, api_key="none")
+    http = anthropic.DefaultHttpxClient(**PLAIN_HTTP)
+    client = anthropic.Anthropic(base_url=server.url, api_key="none", http_client=http)
     request = {"model": server.model, "messages": [{"role": "user", "content": question}], "max_tokens": ROOM}
     request |= {"tools": [{"name": "f", "input_schema": FUNCTION["parameters"]}] * tools, "extra_body": extra}
     with client.messages.stream(**request) as stream:

@@ -8,10 +8,17 @@ from contextlib import AsyncExitStack, aclosing, asynccontextmanager
 
 import httpx
 from msgspec.structs import replace
-from prometheus_client.parser import text_string_to_metric_families
 
 from tests.gateway.calls import path_of
-from tests.support.servers import TOKENBUS, environment, eventually, listens, running
+from tests.support.servers import (
+    PLAIN_HTTP,
+    TOKENBUS,
+    environment,
+    eventually,
+    listens,
+    metric_totals,
+    running,
+)
 from tokenbus.gateway.dispatch import records
 from tokenbus.gateway.dispatch.state import ReqState
 from tokenbus.infra.bus import PARTITIONS, REQUESTS, SAMPLED, Bus
@@ -60,13 +67,7 @@ class Gateway:
         self.process, self.port, self.http = process, port, http
 
     async def metrics(self, **labels):
-        totals = {}
-        for family in text_string_to_metric_families((await self.http.get("/metrics")).text):
-            for sample in family.samples:
-                if labels.items() <= sample.labels.items():
-                    name = sample.name.removeprefix("tokenbus_")
-                    totals[name] = totals.get(name, 0) + sample.value
-        return totals
+        return metric_totals((await self.http.get("/metrics")).text, labels)
 
     async def has(self, table, size):
         """Wait until all gateways' tables of that name add up to `size`."""
@@ -97,7 +98,9 @@ class Stand:
         port = port or free_port()
         env = environment(to_environment(replace(self._settings, port=port, **settings)))
         process = Process([*TOKENBUS, "stage", "gateway"], env=env, stdout=subprocess.DEVNULL)
-        transport = httpx.AsyncHTTPTransport(retries=8, limits=httpx.Limits(max_connections=None))
+        transport = httpx.AsyncHTTPTransport(
+            retries=8, limits=httpx.Limits(max_connections=None), **PLAIN_HTTP
+        )
         http = httpx.AsyncClient(base_url=f"http://127.0.0.1:{port}", transport=transport, timeout=60)
         gateway = Gateway(process, port, await self.stack.enter_async_context(http))
         self.stack.push_async_callback(gateway.kill)

@@ -15,7 +15,7 @@ import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, contextmanager, suppress
-from functools import cache, cached_property
+from functools import cache, cached_property, lru_cache
 from pathlib import Path
 
 import httpx
@@ -48,6 +48,15 @@ PLAIN_HTTP = {"trust_env": False, "verify": ssl.SSLContext(ssl.PROTOCOL_TLS_CLIE
 """For httpx, which would otherwise read every root certificate for each client."""
 TINY = {"num_hidden_layers": 1, "hidden_size": 16, "intermediate_size": 64}
 TINY |= {"num_attention_heads": 2, "num_key_value_heads": 1}
+
+
+def planting(folder):
+    """Variables with which each of a server's processes first runs that folder's sitecustomize.py."""
+    return {"PYTHONPATH": os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))}
+
+
+UNHURRIED = planting(Path(__file__).with_name("unhurried"))
+"""For a server whose tests keep requests open that they never mean to finish."""
 
 
 def model_with(folder, **config):
@@ -137,6 +146,22 @@ def environment(extra=None):
     """
     inherited = {name: value for name, value in os.environ.items() if not name.startswith("TOKENBUS_")}
     return inherited | {"TOKENBUS_DEVICE": "cpu", "TOKENBUS_STANDBY": "0"} | (extra or {})
+
+
+def metric_totals(text, labels):
+    totals = {}
+    for line in text.split("\n"):
+        for sample in _samples_on(line):
+            if labels.items() <= sample.labels.items():
+                name = sample.name.removeprefix("tokenbus_")
+                totals[name] = totals.get(name, 0) + sample.value
+    return totals
+
+
+@lru_cache(2**14)
+def _samples_on(line):
+    """The parser is slow, and few lines change between two polls."""
+    return [sample for family in text_string_to_metric_families(line) for sample in family.samples]
 
 
 def is_running(process):
@@ -289,7 +314,10 @@ class Server:
 
     @cached_property
     def client(self):
-        return openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0, timeout=120)
+        http = openai.DefaultHttpxClient(**PLAIN_HTTP)
+        return openai.OpenAI(
+            base_url=f"{self.url}/v1", api_key="none", max_retries=0, timeout=120, http_client=http
+        )
 
     @cached_property
     def model(self):
@@ -297,13 +325,7 @@ class Server:
 
     def metrics(self, **labels):
         """Each metric by its name without "tokenbus_", summed over the series that have these labels."""
-        totals = {}
-        for family in text_string_to_metric_families(self.http.get("/metrics").raise_for_status().text):
-            for sample in family.samples:
-                if labels.items() <= sample.labels.items():
-                    name = sample.name.removeprefix("tokenbus_")
-                    totals[name] = totals.get(name, 0) + sample.value
-        return totals
+        return metric_totals(self.http.get("/metrics").raise_for_status().text, labels)
 
     def processes(self):
         """Everything that it has started."""

@@ -15,7 +15,7 @@ import uvloop
 from tests.cli.replay.commands import answer, complaint, run
 from tests.stages.tokenizer.models import write_model
 from tests.support.reciter import train_reciter
-from tests.support.servers import TOKENBUS, Server, environment, wait_until
+from tests.support.servers import TOKENBUS, Server, environment, planting, wait_until
 from tokenbus.cli.replay import rerun
 from tokenbus.infra.bus.archive import find_record
 from tokenbus.infra.bus.catalog import attach
@@ -94,8 +94,7 @@ class Scene:
 def scene(tmp_path_factory):
     folder = train_reciter(tmp_path_factory.mktemp("reciter"), REPLIES)
     slow = tmp_path_factory.mktemp("flags") / "slow"
-    path = [str(Path(__file__).with_name("planted")), *filter(None, [os.environ.get("PYTHONPATH")])]
-    env = {"PYTHONPATH": os.pathsep.join(path), "SLOW_WHILE": str(slow)}
+    env = planting(Path(__file__).with_name("planted")) | {"SLOW_WHILE": str(slow)}
     markers = ("--reasoning-start", "<think>", "--reasoning-end", "</think>", "--reasoning-force", FORCE)
     flags = ("--served-model-name", "tiny", "--dtype", "float64", "--tool-call-start", "<tool_call>")
     with Server("--model", folder, *flags, *markers, env=env) as server:

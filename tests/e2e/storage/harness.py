@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import re
 import subprocess
 import threading
 from contextlib import aclosing
@@ -18,13 +17,14 @@ NAME = "tiny"
 
 
 def on_disk(server, needle):
-    """The files of the data folder that hold this text, these bytes, or a match of this pattern."""
-    if not isinstance(needle, re.Pattern):
-        needle = re.compile(re.escape(needle.encode() if isinstance(needle, str) else needle))
+    """The files of the data folder that hold this text, these bytes, or whatever this function looks for."""
+    if isinstance(needle, str):
+        needle = needle.encode()
+    is_in = needle if callable(needle) else lambda content: needle in content
     found = []
     for path in server.data_dir.rglob("*"):
         try:
-            if path.is_file() and needle.search(path.read_bytes()):
+            if path.is_file() and is_in(path.read_bytes()):
                 found.append(str(path.relative_to(server.data_dir)))
         except FileNotFoundError:  # the broker has just removed it
             pass

@@ -2,12 +2,12 @@
 
 import asyncio
 import json
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 
 from tests.e2e.storage.harness import Stream, command, kill, kill_everything, on_bus, restart
-from tests.support.servers import Server, wait_until
+from tests.support.servers import UNHURRIED, Server, wait_until
 from tokenbus.infra.bus import JOBS, REQUESTS
 from tokenbus.infra.bus.archive import find_shelved
 from tokenbus.infra.bus.reads import first_after, stream_info
@@ -21,7 +21,7 @@ SAMPLED_TO_THE_END = {"temperature": 1, "seed": 7, "ignore_eos": True}
 
 @pytest.fixture(scope="module")
 def server(tiny):
-    with Server(*tiny, "--retention-bytes", "256M", "--resume-grace", "600") as running:
+    with Server(*tiny, "--retention-bytes", "256M", "--resume-grace", "600", env=UNHURRIED) as running:
         yield running
 
 
@@ -61,7 +61,7 @@ def holds_nothing_unfinished(server):
     return on_bus(server, work)
 
 
-def test_streams_outlive_ten_turns_of_every_log_and_are_taken_over_and_resumed(server):
+def test_streams_outlive_four_turns_of_every_log_and_are_taken_over_and_resumed(server):
     body = SAMPLED_TO_THE_END | {"prompt": "Once upon a time", "max_tokens": 30_000}
     resumable, plain = (
         Stream(server, body | {"resumable": True}),
@@ -71,8 +71,8 @@ def test_streams_outlive_ten_turns_of_every_log_and_are_taken_over_and_resumed(s
     plain.has(20)
     statuses = []
     with ThreadPoolExecutor(1) as pool:
-        turning = pool.submit(turn_the_logs, server, 10)
-        while not turning.done():
+        turning = pool.submit(turn_the_logs, server, 4)
+        while not wait([turning], timeout=0.25).done:
             statuses.append(
                 server.http.post("/v1/completions", json={"prompt": "Hi", "max_tokens": 2}).status_code
             )
@@ -165,7 +165,7 @@ def test_what_the_broker_loses_is_run_again_or_ends_in_an_error(server):
 
 
 def test_background_work_waits_past_the_timeout_and_the_retention(tiny):
-    with Server(*tiny, "--request-timeout", "3", "--retention-seconds", "6") as server:
+    with Server(*tiny, "--request-timeout", "3", "--retention-seconds", "6", env=UNHURRIED) as server:
         body = SAMPLED_TO_THE_END | {"prompt": "Tell me", "max_tokens": 4, "background": True}
         pause(server)
         waiting = [

@@ -8,7 +8,7 @@ import pytest
 
 from tests.e2e.storage.harness import Stream, command, kill, kill_everything, on_bus, on_disk, packed, restart
 from tests.support.archive import planted
-from tests.support.servers import Server, wait_until
+from tests.support.servers import UNHURRIED, Server, wait_until
 from tokenbus.infra.bus.snapshots import INPUTS, has_handled
 from tokenbus.infra.bus.streams import PAUSE
 
@@ -18,7 +18,7 @@ MINUTE = 60
 
 @pytest.fixture(scope="module")
 def server(tiny):
-    with Server(*tiny) as running:
+    with Server(*tiny, env=UNHURRIED) as running:
         yield running
 
 
@@ -26,9 +26,14 @@ def traces_of(server, words, prompt_ids, output_ids):
     """What of a request is on disk. Replies are stored a token a row, so each id is looked for in its row."""
     found = {word: on_disk(server, word) for word in words}
     found["prompt ids"] = on_disk(server, packed(prompt_ids))
-    rows = b"|".join(re.escape(msgpack.packb([token])) for token in output_ids)
-    # Four bytes alone would turn up by chance in what has been overwritten or encrypted.
-    found["output ids"] = on_disk(server, re.compile(rb"(?s)(?:token_ids|rows).{0,2000}?(?:%b)" % rows))
+    rows = re.compile(b"|".join(re.escape(msgpack.packb([token])) for token in output_ids))
+
+    def has_row(content):
+        """Four bytes alone would turn up by chance in what has been overwritten or encrypted."""
+        before = (content[max(row.start() - 2009, 0) : row.start()] for row in rows.finditer(content))
+        return any(b"token_ids" in text or b"rows" in text for text in before)
+
+    found["output ids"] = on_disk(server, has_row)
     return {what: files for what, files in found.items() if files}
 
 

@@ -12,7 +12,7 @@ def recited(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def reciter(recited):
-    flags = ("--served-model-name", "tiny", "--api-key", KEY, "--dtype", "float64")
+    flags = ("--served-model-name", "tiny", "--api-key", KEY, "--dtype", "float32")
     with Server("--model", recited, *flags) as server:
         server.http.headers["x-api-key"] = KEY
         yield server

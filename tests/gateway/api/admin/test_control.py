@@ -16,9 +16,11 @@ import pytest
 
 from tests.gateway.calls import COMPLETIONS, completion, path_of, thinking, wait_until_idle, whole
 from tests.support.servers import (
+    PLAIN_HTTP,
     THINKING_FLAGS,
     TINY,
     TOKENBUS,
+    UNHURRIED,
     Server,
     at_once,
     environment,
@@ -48,7 +50,7 @@ def model(tmp_path_factory):
 @pytest.fixture(scope="module")
 def shared(model):
     flags = ("--replicas", "executor=2", "--max-num-seqs", 2, "--speculative-ngram", 2)
-    with Server(*model, *flags, "--api-key", KEY, "--admin-key", ADMIN) as server:
+    with Server(*model, *flags, "--api-key", KEY, "--admin-key", ADMIN, env=UNHURRIED) as server:
         server.http.headers["authorization"] = f"Bearer {ADMIN}"
         yield server
 
@@ -66,7 +68,7 @@ def gateway_beside(server):
     port = free_port()
     flags = ("--served-model-name", "tiny", "--nats-url", server.nats_url, "--port", port)
     flags += ("--admin-key", ADMIN)
-    transport = httpx.HTTPTransport(retries=10)
+    transport = httpx.HTTPTransport(retries=10, **PLAIN_HTTP)
     with (
         subprocess.Popen([*TOKENBUS, "stage", "gateway", *map(str, flags)], env=environment()) as process,
         httpx.Client(base_url=f"http://127.0.0.1:{port}", transport=transport, timeout=120) as http,

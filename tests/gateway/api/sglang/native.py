@@ -11,7 +11,7 @@ from transformers import LlamaConfig, LlamaForCausalLM
 from tests.gateway.calls import strict_json
 from tests.gateway.stand import events_of, parse_event
 from tests.stages.tokenizer.models import PLAIN, THINK_TOKENS, write_model
-from tests.support.servers import TOKENBUS, Server, environment, wait_until
+from tests.support.servers import PLAIN_HTTP, TOKENBUS, Server, environment, wait_until
 from tokenbus.infra.process.broker import free_port
 from tokenbus.stages.model.vocab import Vocab
 
@@ -75,7 +75,7 @@ class Tiny(Server):
         env = environment({"TOKENBUS_NATS_URL": self.nats_url})
         with (
             subprocess.Popen(command, env=env, stdout=subprocess.DEVNULL) as process,
-            httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=120, trust_env=False) as http,
+            httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=120, **PLAIN_HTTP) as http,
         ):
 
             def answers():

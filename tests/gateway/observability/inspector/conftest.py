@@ -8,7 +8,7 @@ from playwright.sync_api import expect, sync_playwright
 
 from tests.gateway.observability.inspector.rig import KEYS, PHRASE, REPLIES
 from tests.support.reciter import TEMPLATE, train_reciter
-from tests.support.servers import Server, gateway
+from tests.support.servers import UNHURRIED, Server, gateway
 
 BROWSERS = ("chromium-headless-shell", "chromium", "chromium-browser", "google-chrome")
 NAMES = "MAP *.example 127.0.0.1, MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
@@ -37,7 +37,7 @@ def reciter(tmp_path_factory):
     }.items():
         (folder / name).write_text(json.dumps(json.loads((folder / name).read_text()) | fields))
     flags = ("--served-model-name", "reciter", "--reasoning-force", PHRASE + "</think>")
-    with Server("--model", folder, "--max-model-len", "32768", *flags) as server:
+    with Server("--model", folder, "--max-model-len", "32768", *flags, env=UNHURRIED) as server:
         yield server
 
 

@@ -251,10 +251,14 @@ def test_in_a_narrow_window_a_link_brings_its_request_into_view(visit, reciter):
         expect(page.locator("#summary .facts")).to_be_in_viewport(ratio=1)
 
 
+@pytest.fixture(scope="module")
+def long_reply(reciter):
+    return ask(reciter, "x", max_tokens=900, logit_bias={"64": 100})
+
+
 @pytest.mark.parametrize("width", [400, 1400])
-def test_the_hint_line_covers_no_token(visit, reciter, width):
-    reply = ask(reciter, "x", max_tokens=900, logit_bias={"64": 100})
-    page = visit(reciter.url, f"/ui#{reply['id']}", viewport={"width": width, "height": 900})
+def test_the_hint_line_covers_no_token(visit, reciter, long_reply, width):
+    page = visit(reciter.url, f"/ui#{long_reply['id']}", viewport={"width": width, "height": 900})
     expect(page.locator(".readout")).to_contain_text("Point at a token")
     hint, scrolling = page.locator(".readout").bounding_box(), page.locator("#request-body").bounding_box()
     assert scrolling["y"] + scrolling["height"] <= hint["y"] + 0.5
