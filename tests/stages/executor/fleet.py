@@ -1,6 +1,7 @@
 """Executor processes on a real broker, with the output stages' logic in the test's own process."""
 
 import asyncio
+import gc
 import multiprocessing
 import os
 import time
@@ -91,6 +92,7 @@ def serve(
 
     `silence` is how long it waits for an executor of the other pool.
     """
+    gc.freeze()  # as a real executor does, or a collection would walk and copy all that was imported
     bus_thread.RENEW_INTERVAL, heartbeat.STALLED_AFTER = LEASE / 6, stalled_after
     decode_pool.SILENCE = decode_pool.ADMISSION_WAIT = transfer.SOCKET_TIMEOUT = silence
     if transfer_gate:

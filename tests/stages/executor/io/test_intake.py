@@ -61,11 +61,11 @@ async def some_run(fleet, jobs, count):
 
 @pytest.mark.parametrize("priority", [0, 1])
 async def test_an_executor_that_joins_gets_its_share_of_what_the_first_cannot_hold(fleet, priority):
-    jobs = long_jobs(48, priority=priority)
-    await fleet.join(pace=0.005, **CACHE_FOR_TWO)
+    jobs = long_jobs(48, max_tokens=12, priority=priority)
+    await fleet.join(pace=0.03, **CACHE_FOR_TWO)
     await send(fleet, jobs)
     await eventually(lambda: any(reply.tokens for reply in fleet.of(*jobs)))
-    _, second = await fleet.join(pace=0.005, **CACHE_FOR_TWO)
+    _, second = await fleet.join(pace=0.03, **CACHE_FOR_TWO)
     await fleet.finish(*jobs)
     assert 16 <= Counter(claim.executor for claim in fleet.claims)[second] <= 32
 
