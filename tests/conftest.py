@@ -2,6 +2,8 @@ import gc
 import logging
 import os
 import shutil
+import sys
+from collections import defaultdict
 
 import pytest
 
@@ -18,14 +20,19 @@ if not shutil.which("nvidia-smi"):
 os.environ["PATH"] += f"{os.pathsep}{program_folder()}"
 warm.install()
 
-SLOW = (
+WAITING = (
+    "tests/e2e/storage",
     "tests/e2e/recovery",
-    "tests/e2e/test_",
-    "tests/gateway",
+    "tests/gateway/observability",
+    "tests/stages/executor/io",
+    "tests/e2e",
     "tests/cli",
-    "tests/e2e/pooling",
+    "tests/docs",
+    "tests/gateway",
+    "tests/compatibility",
+    "tests/infra",
 )
-"""Workers take these first, so that none is left alone with a long one at the end."""
+"""Their tests spend much of their time waiting for other processes. The longest come first."""
 
 
 @pytest.hookimpl(wrapper=True)
@@ -36,7 +43,25 @@ def pytest_collection():
         return (yield)
     finally:
         gc.freeze()
+        gc.set_threshold(20_000)
         gc.enable()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def short_collections():
+    """Tests import more, and pytest keeps their reports. Later collections need not walk those either."""
+    gc.collect()
+    gc.freeze()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def quick_interpreter():
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        if os.environ.get("TRITON_INTERPRET") == "1" and "triton" in sys.modules:
+            from tests.support.interpreter import speed_up
+
+            speed_up(monkeypatch)
+        yield
 
 
 def pytest_unconfigure():
@@ -47,15 +72,26 @@ def pytest_unconfigure():
 def pytest_collection_modifyitems(config, items):
     """One worker of pytest-xdist runs all of a file, and all of a package, whose files share servers.
 
-    The tests of `smollm` go together and last, since an idle server costs a start's worth of CPU a minute.
+    The tests of `smollm` go together and late, since an idle server costs a start's worth of CPU a minute.
     """
     if not hasattr(config, "workerinput"):
         return
-    items.sort(key=lambda item: ("smollm" in item.fixturenames, not item.nodeid.startswith(SLOW)))
+    groups = defaultdict(list)
     for item in items:
         folder = item.path.parent
-        group = (folder if (folder / "__init__.py").exists() else item.path).relative_to(config.rootpath)
-        item.add_marker(pytest.mark.xdist_group("smollm" if "smollm" in item.fixturenames else str(group)))
+        path = (folder if (folder / "__init__.py").exists() else item.path).relative_to(config.rootpath)
+        group = "smollm" if "smollm" in item.fixturenames else str(path)
+        item.add_marker(pytest.mark.xdist_group(group))
+        groups[group].append(item)
+    items[:] = [item for group in interleaved(groups) for item in groups[group]]
+
+
+def interleaved(groups):
+    """Tests that wait run beside tests that compute, so that no core idles. Short ones fill the end."""
+    waiting = list(dict.fromkeys(group for start in WAITING for group in groups if group.startswith(start)))
+    computing = [group for group in groups if group not in waiting]
+    places = {group: at / len(kind) for kind in (waiting, computing) for at, group in enumerate(kind)}
+    return sorted(places, key=lambda group: 0.9 if group == "smollm" else places[group])
 
 
 @pytest.fixture(scope="session", autouse=True)

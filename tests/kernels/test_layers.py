@@ -12,6 +12,9 @@ TOLERANCE = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 
 def assert_close(ours, exact):
     tolerance = TOLERANCE[ours.dtype]
+    if (ours.shape, exact.dtype) == (exact.shape, torch.float64) and ours.numel() > 2**20:
+        differing = ours != exact  # Of a whole cache, a step changes very little.
+        ours, exact = ours[differing], exact[differing]
     torch.testing.assert_close(ours.double(), exact, atol=tolerance, rtol=tolerance)
 
 
