@@ -27,6 +27,10 @@ from tokenbus.stages.executor.kv_cache import transfer
 from tokenbus.stages.model.vocab import Vocab
 from tokenbus.stages.output_processor.stage import OutputProcessor
 
+LAZY_IMPORTS = (
+    "transformers.models.auto.configuration_auto",
+    "transformers.models.qwen3.configuration_qwen3",
+)
 LEASE = 0.6
 EOS = 200
 MARKERS = Markers(start=(201, 202), end=(203, 204), force=(1, 2, 3, 203, 204), tool=())
@@ -123,7 +127,7 @@ class Fleet:
         self._arguments = settings, folder
         self._vocab = Vocab.load(folder)
         self._context = multiprocessing.get_context("forkserver")
-        self._context.set_forkserver_preload([__name__])  # so that only the first start is slow
+        self._context.set_forkserver_preload([__name__, *LAZY_IMPORTS])  # Only the first start is slow.
 
     def spawn(self, **faults):
         process = self._context.Process(target=serve, args=self._arguments, kwargs=faults, daemon=True)
