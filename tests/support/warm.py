@@ -42,6 +42,7 @@ PRELOADED = (
     "transformers.models.bert.modeling_bert",
     "transformers.models.gpt2.tokenization_gpt2",
     "transformers.models.llama.configuration_llama",
+    "transformers.models.qwen3.configuration_qwen3",
     "transformers.utils.chat_template_utils",
 )
 """None of these may start a thread, or draw a value that should differ between processes."""
