@@ -43,7 +43,8 @@ def pytest_collection():
         return (yield)
     finally:
         gc.freeze()
-        gc.set_threshold(20_000)
+        if not shutil.which("nvidia-smi"):  # A GPU needs the memory of dead engines back soon.
+            gc.set_threshold(20_000)
         gc.enable()
 
 
