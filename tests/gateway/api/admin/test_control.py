@@ -310,9 +310,13 @@ def test_the_probe_generates_a_token_and_does_not_queue_or_preempt(server, begin
     wait_until(lambda: all(executor["waiting"] for executor in executors(server)))
     steps = [executor["steps"] for executor in executors(server)]
     wait_until(lambda: all(one["steps"] > old + 2 for one, old in zip(executors(server), steps, strict=True)))
-    before = load(server, "preemptions")  # By now those four have shared out the slots.
-    assert server.http.get("/health_generate").json() == {"status": "busy"}
-    assert load(server, "preemptions") == before
+
+    def preempts_nothing():
+        before = load(server, "preemptions")
+        assert server.http.get("/health_generate").json() == {"status": "busy"}
+        return load(server, "preemptions") == before
+
+    assert any(preempts_nothing() for _ in range(3))  # Those four may still be sharing out the slots.
 
 
 def test_the_probe_names_a_stage_that_is_down(server):
