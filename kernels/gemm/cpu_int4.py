@@ -23,16 +23,17 @@ class CpuInt4(NamedTuple):
     """With act-order, the input that each column multiplies."""
 
     @staticmethod
-    def suits(rows: int, depth: int) -> bool:
-        return rows % 16 == 0 and depth % RUN == 0
+    def suits(matrix: FourBit) -> bool:
+        has_integers = matrix.scales.is_floating_point()  # MXFP4's scales are exponents.
+        return has_integers and len(matrix.words) % 16 == 0 and matrix.depth % RUN == 0
 
     @staticmethod
-    def of(matrix: FourBit, rows: slice, order: torch.Tensor | None) -> "CpuInt4":
+    def of(matrix: FourBit, order: torch.Tensor | None) -> "CpuInt4":
         group = math.gcd(matrix.group, matrix.depth)  # Every group must be whole.
         owners = torch.arange(0, matrix.depth, group) // matrix.group
-        scales = matrix.scales[owners, rows]
-        shifts = scales * (0 if matrix.zeros is None else MIDDLE - matrix.zeros[owners, rows])
-        packed = torch.ops.aten._convert_weight_to_int4pack_for_cpu(unpack_codes(matrix.words[rows]).int(), 1)
+        scales = matrix.scales[owners]
+        shifts = scales * (0 if matrix.zeros is None else MIDDLE - matrix.zeros[owners])
+        packed = torch.ops.aten._convert_weight_to_int4pack_for_cpu(unpack_codes(matrix.words).int(), 1)
         return CpuInt4(packed, group, torch.stack([scales, shifts], 2), order)
 
     def multiply(self, x: torch.Tensor, out: torch.Tensor, bias: torch.Tensor | None, end: Epilogue) -> None:

@@ -1,7 +1,7 @@
 """The forms in which a device keeps a matrix, a class for each, and the loader that chooses among them."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol
 
@@ -33,16 +33,19 @@ class Weight(Protocol):
     """A matrix of [outputs, inputs], in some format."""
 
     def packed(self) -> "Weight":
-        """In the form that `multiply` is fastest with. `multiply_groups` may not take that form."""
+        """In the form that `multiply` is fastest with."""
 
     def multiply(
         self, x: torch.Tensor, out: torch.Tensor, bias: torch.Tensor | None, end: Epilogue
     ) -> None: ...
 
+
+class ExpertWeights(Protocol):
+    """A matrix for each expert. A GPU keeps them as one, with one expert's rows after another's."""
+
     def multiply_groups(
         self, x: torch.Tensor, groups: Groups, end: Epilogue, bias: torch.Tensor | None = None
-    ) -> torch.Tensor:
-        """For a matrix that has one expert's rows after another's."""
+    ) -> torch.Tensor: ...
 
 
 @dataclass(frozen=True)
@@ -121,31 +124,26 @@ class FourBitWeight:
 
 @dataclass(frozen=True)
 class CpuInt4Weight:
-    experts: list[CpuInt4]
-    """A matrix that is not of experts is the only one."""
-
-    @staticmethod
-    def of(part: Nibbles, experts: int) -> "CpuInt4Weight | None":
-        """If PyTorch's product takes its format and shape."""
-        matrix, height = part.matrix(torch.bfloat16), len(part.words) // experts
-        if not (part.scales.is_floating_point() and CpuInt4.suits(height, part.depth)):
-            return None
-        orders = [None] * experts if part.order is None else part.order.view(experts, -1)
-        return CpuInt4Weight(
-            [CpuInt4.of(matrix, slice(i * height, (i + 1) * height), order) for i, order in enumerate(orders)]
-        )
+    matrix: CpuInt4
 
     def packed(self) -> Weight:
         return self
 
     def multiply(self, x: torch.Tensor, out: torch.Tensor, bias: torch.Tensor | None, end: Epilogue) -> None:
-        self.experts[0].multiply(x, out, bias, end)
+        self.matrix.multiply(x, out, bias, end)
+
+
+@dataclass(frozen=True)
+class SeparateExperts:
+    """A CPU multiplies by one expert at a time, so each is packed as any other matrix is."""
+
+    experts: list[Weight]
+    outputs: int
 
     def multiply_groups(
         self, x: torch.Tensor, groups: Groups, end: Epilogue, bias: torch.Tensor | None = None
     ) -> torch.Tensor:
-        columns = len(self.experts[0].packed)
-        return expert_by_expert(x, lambda expert: self.experts[expert].multiply, columns, groups, end, bias)
+        return expert_by_expert(x, lambda one: self.experts[one].multiply, self.outputs, groups, end, bias)
 
 
 @dataclass(frozen=True)
@@ -167,11 +165,6 @@ class ShardedWeight:
         self.own.multiply(x, product, bias, end)
         self.shares.gather(product, out)
 
-    def multiply_groups(
-        self, x: torch.Tensor, groups: Groups, end: Epilogue, bias: torch.Tensor | None = None
-    ) -> torch.Tensor:
-        raise TypeError("A rank has whole experts.")
-
 
 def keeps_quantized(device: torch.device) -> bool:
     """A CPU would spend longer widening weights than multiplying by them, so it does that once.
@@ -187,12 +180,7 @@ def rounds_activations(device: torch.device, dtype: torch.dtype) -> bool:
 
 
 def bytes_a_weight(
-    quantized: Format | None,
-    stored: torch.dtype | None,
-    dtype: torch.dtype,
-    device: torch.device,
-    *,
-    packed: bool = True,
+    quantized: Format | None, stored: torch.dtype | None, dtype: torch.dtype, device: torch.device
 ) -> float:
     """What `device` keeps of a weight, in a model that is `stored` in one type and runs in `dtype`."""
     if quantized and keeps_quantized(device):
@@ -200,7 +188,7 @@ def bytes_a_weight(
     if isinstance(quantized, Int4) and has_int4_product(dtype):
         return replace(quantized, symmetric=False).bits / 8
     has_16_bits = stored is not None and stored.itemsize == 2 and not isinstance(quantized, Float8)
-    return 2 if packed and has_16_bits and _packs_in_halves(dtype, device) else dtype.itemsize
+    return 2 if has_16_bits and _packs_in_halves(dtype, device) else dtype.itemsize
 
 
 @functools.cache
@@ -231,8 +219,8 @@ class WeightLoader:
 
     def read_experts(
         self, prefix: str, count: int, hidden: int, wide: int, *, transposed: bool = False, own: slice = ALL
-    ) -> tuple[Weight, Weight]:
-        """Gate and up, interleaved, and down: each with one expert's rows after another's.
+    ) -> tuple[ExpertWeights, ExpertWeights]:
+        """Gate and up, interleaved, and down.
 
         `transposed` is gpt-oss's form: a stack of [inputs, outputs], with gate and up interleaved already.
         Only the experts in `own` are read.
@@ -243,7 +231,7 @@ class WeightLoader:
         stacked = self.weights.has(f"{prefix}.gate_up_proj")
         experts = range(count)[own]
 
-        def gather(name: str, kinds: list[str], rows: int, inputs: int) -> Weight:
+        def gather(name: str, kinds: list[str], rows: int, inputs: int) -> ExpertWeights:
             stack = self.weights.part(name, count, len(kinds) * rows, inputs, rows=own) if stacked else None
 
             def part(expert: int, index: int) -> Part:
@@ -256,17 +244,20 @@ class WeightLoader:
                 return Scaled(stack.codes[at], stack.scales[at])
 
             halves = range(len(kinds))
-            return self._stack([self._fuse([part(one, i) for i in halves], interleave) for one in experts])
+            parts = (self._fuse([part(one, i) for i in halves], interleave) for one in experts)
+            return self._finish_experts(parts, len(kinds) * rows)
 
         gate_up = gather(f"{prefix}.gate_up_proj", ["gate_proj", "up_proj"], wide, hidden)
         return gate_up, gather(f"{prefix}.down_proj", ["down_proj"], hidden, wide)
 
-    def _transposed_experts(self, name: str, count: int, rows: int, inputs: int, own: slice) -> Weight:
+    def _transposed_experts(self, name: str, count: int, rows: int, inputs: int, own: slice) -> ExpertWeights:
         weights = self.weights
         if weights.is_quantized(name):  # MXFP4, which is not transposed
-            return self._finish(weights.part(name, count, rows, inputs, rows=own), len(range(count)[own]))
+            stored = weights.part(name, count, rows, inputs, rows=own)
+            assert isinstance(stored, Nibbles)
+            return self._finish_experts(stored.split(rows), rows)
         stack = weights.get(name, count, inputs, rows, rows=own)
-        return self._stack([weights.rounded(one.T.contiguous(), name) for one in stack])
+        return self._finish_experts((weights.rounded(one.T.contiguous(), name) for one in stack), rows)
 
     def _module(self, module: str, rows: int, inputs: int, own: slice = ALL) -> Part:
         name = f"{module}.weight"
@@ -275,10 +266,26 @@ class WeightLoader:
     def _fuse(self, parts: list[Part], join: Join) -> Part:
         return fuse(parts, join, self.weights.dtype)
 
-    def _stack(self, experts: list[Part]) -> Weight:
-        return self._finish(fuse(experts, torch.cat, self.weights.dtype, experts=True), len(experts))
+    def _finish(self, part: Part) -> Weight:
+        dtype = self.weights.dtype
+        if kept := self._kept_quantized(part):
+            return kept
+        if isinstance(part, Nibbles) and has_int4_product(dtype):
+            matrix = part.matrix(dtype)
+            if CpuInt4.suits(matrix):
+                return CpuInt4Weight(CpuInt4.of(matrix, part.order))
+        return DenseWeight(widen(part, dtype))
 
-    def _finish(self, part: Part, experts: int = 1) -> Weight:
+    def _finish_experts(self, experts: Iterable[Part], outputs: int) -> ExpertWeights:
+        if not keeps_quantized(self.weights.device):
+            return SeparateExperts([self._finish(part).packed() for part in experts], outputs)
+        parts, dtype = list(experts), self.weights.dtype
+        stack = fuse(parts, torch.cat, dtype, experts=True)
+        return self._kept_quantized(stack, len(parts)) or DenseWeight(widen(stack, dtype))
+
+    def _kept_quantized(
+        self, part: Part, experts: int = 1
+    ) -> BlockFp8Weight | Fp8Weight | FourBitWeight | None:
         device, dtype = self.weights.device, self.weights.dtype
         if isinstance(part, Scaled) and self._rounds and (blocks := BlockFp8.of(*part, experts)):
             return BlockFp8Weight(blocks)
@@ -287,10 +294,4 @@ class WeightLoader:
         # A kernel copies scales from a multiple of 16 bytes.
         if isinstance(part, Nibbles) and keeps_quantized(device) and len(part.words) % (8 * experts) == 0:
             return FourBitWeight(part.matrix(dtype), part.order)
-        if (
-            isinstance(part, Nibbles)
-            and has_int4_product(dtype)
-            and (kept := CpuInt4Weight.of(part, experts))
-        ):
-            return kept
-        return DenseWeight(widen(part, dtype))
+        return None

@@ -62,6 +62,11 @@ class Nibbles(NamedTuple):
                 wide[rows, columns] = matrix.widen(dtype, rows)
         return wide
 
+    def split(self, rows: int) -> list["Nibbles"]:
+        """Into matrices of so many rows. It is for MXFP4, which has no zero points and no order."""
+        pieces = zip(torch.split(self.words, rows), torch.split(self.scales, rows), strict=True)
+        return [self._replace(words=words, scales=scales) for words, scales in pieces]
+
     def regrouped(self, group: int) -> "Nibbles":
         """The same integers, in groups that divide the present ones."""
         if group == self.group:

@@ -102,7 +102,7 @@ def _layer_bytes(model: Decoder, layer: object, prefix: str, dtype: torch.dtype,
     total = 0.0
     for part in {id(part): part for part in _matrices_in(layer)}.values():
         kept = _format_of(model, [f"{prefix}.{module}" for module in part.modules])
-        size = bytes_a_weight(kept, model.stored_dtype, dtype, device, packed=isinstance(part, Linear))
+        size = bytes_a_weight(kept, model.stored_dtype, dtype, device)
         if isinstance(part, LatentUp):  # It is neither quantized nor packed.
             size = dtype.itemsize
         total += size * (part.parameters if isinstance(part, Linear) else part.routed_parameters)

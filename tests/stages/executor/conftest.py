@@ -9,7 +9,9 @@ from tokenbus.stages.executor.layers import quantization
 
 @pytest.fixture(params=["widened at load", "kept"])
 def either_form(request, monkeypatch):
-    """The first is the CPU's and the second the GPU's, but each works on both."""
+    """The first is the CPU's. The second is the GPU's, and works on a CPU too."""
+    if DEVICE == "cuda" and request.param != "kept":
+        pytest.skip("a GPU keeps quantized weights")
     monkeypatch.setattr(quantization, "keeps_quantized", lambda _: request.param == "kept")
     return request.param
 
@@ -20,3 +22,4 @@ def rounded_activations(monkeypatch):
     if DEVICE == "cuda" and not quantization.rounds_activations(torch.device(DEVICE), torch.bfloat16):
         pytest.skip("this GPU widens FP8 weights")
     monkeypatch.setattr(quantization, "rounds_activations", lambda *_: True)
+    monkeypatch.setattr(quantization, "keeps_quantized", lambda _: True)

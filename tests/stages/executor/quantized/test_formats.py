@@ -13,12 +13,14 @@ from tests.stages.executor.hybrids import save_published
 from tests.stages.executor.quantized.writers import Awq, Fp8, Gptq, Packed, compressed_tensors, shared_order
 from tokenbus.infra.errors import StartupError
 from tokenbus.kernels.gemm.cpu_int4 import has_int4_product
+from tokenbus.kernels.gemm.epilogue import Epilogue
 from tokenbus.stages.executor.layers import quantization
 from tokenbus.stages.executor.layers.quantization import (
     CpuInt4Weight,
     DenseWeight,
     FourBitWeight,
     Fp8Weight,
+    SeparateExperts,
     WeightLoader,
 )
 from tokenbus.stages.executor.quantized.config import read_quantization
@@ -55,7 +57,9 @@ def kept(monkeypatch):
 def kinds_of(engine):
     """Of qkv, gate and up in a dense layer, and gate and up among experts."""
     dense, sparse = engine.worker.runner.model.layers
-    return [type(one) for one in (dense.attention.qkv.weight, dense.mlp.gate_up.weight, sparse.mlp.gate_up)]
+    experts = sparse.mlp.gate_up
+    expert = experts.experts[0] if isinstance(experts, SeparateExperts) else experts
+    return [type(one) for one in (dense.attention.qkv.weight, dense.mlp.gate_up.weight, expert)]
 
 
 @pytest.mark.parametrize("name", WRITERS)
@@ -151,9 +155,13 @@ def test_mxfp4_experts_are_read_as_transformers_reads_them(either_form, tmp_path
         "mlp.experts", 3, 64, 96, transposed=True
     )
     for weight, exact in zip(read, expected, strict=True):
-        assert torch.equal(
-            weight.matrix.widen(torch.float32) if either_form == "kept" else weight.matrix, exact
-        )
+        if either_form == "kept":
+            assert torch.equal(weight.matrix.widen(torch.float32), exact)
+            continue
+        for expert, rows in zip(weight.experts, exact.chunk(3), strict=True):
+            product = torch.empty(rows.T.shape)
+            expert.multiply(torch.eye(len(product)), product, None, Epilogue.STORE)
+            assert torch.equal(product, rows.T)
 
 
 @pytest.mark.parametrize("name", ["awq", "gptq", "fp8 by channel", "fp8 by tensor", "mxfp4"])

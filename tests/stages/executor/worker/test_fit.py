@@ -23,6 +23,8 @@ from tokenbus.stages.model.vocab import Vocab
 GIB = 2**30
 WIDE = {"hidden_size": 256, "intermediate_size": 512, "head_dim": 64}
 SPARSE = WIDE | MOE | {"moe_intermediate_size": 128, "mlp_only_layers": [0]}
+GEMMA = {"hidden_size": 256, "intermediate_size": 128, "moe_intermediate_size": 128}
+"""Like published sizes, these need no padding when a CPU packs them."""
 
 
 def bytes_held(root):
@@ -51,7 +53,7 @@ MODELS = {
     "gptq": lambda at: save_checkpoint(at, "Qwen3Moe", writer=Gptq(128), **SPARSE),
     "a hybrid in compressed-tensors": lambda at: save_published(at, "dense", writer=Packed(), **WIDE),
     "fp8 by channel": lambda at: save_checkpoint(at, "Qwen3", writer=Fp8("channel"), **WIDE),
-    "gemma 4": lambda at: save_windowed(at, "gemma with experts", hidden_size=256),
+    "gemma 4": lambda at: save_windowed(at, "gemma with experts", **GEMMA),
 }
 
 
@@ -67,7 +69,7 @@ def test_the_weights_take_a_little_more_than_the_config_tells(name, either_form,
 
 @pytest.mark.parametrize("load_format", ["auto", "dummy"])
 def test_float32_weights_that_a_cpu_keeps_in_16_bits_count_as_that(load_format, tmp_path):
-    save_model(tmp_path, tie_word_embeddings=True, **WIDE).bfloat16().save_pretrained(tmp_path)
+    save_model(tmp_path, "Qwen3Moe", tie_word_embeddings=True, **SPARSE).bfloat16().save_pretrained(tmp_path)
     loaded = make_engine(tmp_path, dtype="float32", device="cpu", load_format=load_format).worker.runner.model
     told = memory.weight_bytes(
         choose_definition(Settings(), tmp_path, 256), torch.float32, torch.device("cpu")
