@@ -11,6 +11,7 @@ import signal
 import socket
 import sys
 import threading
+import time
 from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import TYPE_CHECKING, NoReturn
@@ -32,6 +33,7 @@ logger = logging.getLogger(__name__)
 LOCAL_RANK = "TOKENBUS_INTERNAL_LOCAL_RANK"
 """Which of its machine's ranks a process is, if not the first."""
 LOOPBACK = "127.0.0.1"
+_PARENT_DEATH_SECONDS = 1
 _SHARED_FLAGS = ("tensor_parallel_size", "nnodes", "enforce_eager")
 
 
@@ -153,5 +155,7 @@ class Node:
                 self._exit(f"{child.name} {child.exit_reason}")
 
     def _exit(self, reason: str) -> NoReturn:
+        if self.local_rank:  # If the first rank has ended, which may be no error, Linux now ends this one.
+            time.sleep(_PARENT_DEATH_SECONDS)
         logger.error("%s, so rank %d exits", reason, self._rank)
         os._exit(1)  # The main thread may be waiting for that rank.

@@ -72,6 +72,11 @@ def test_ranks_have_a_standby_which_goes_on_whichever_of_them_dies(flags):
         assert server.log.count("its standby takes over") == 2
         assert "no standby" not in server.log and "Traceback" not in server.log
 
+        wait_until(lambda: len(with_title("standby (warm)")) == 2, 120)
+        before = server.log
+        server.process.terminate()
+        assert server.process.wait(30) == 0 and "ERROR" not in server.log.removeprefix(before)
+
 
 @pytest.mark.parametrize("key", [None, "protects only the gateway"])
 def test_ranks_beyond_loopback_need_consent(key):
