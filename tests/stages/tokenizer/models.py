@@ -2,13 +2,12 @@
 
 import functools
 import json
-from pathlib import Path
 
-from huggingface_hub import snapshot_download
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, processors
 
 from tokenbus.infra.settings import Settings
 from tokenbus.schemas.requests import ChatPrompt, GenerateOptions, GenerateReqInput
+from tokenbus.stages.model.checkpoint import fetch
 from tokenbus.stages.model.config import load_card
 from tokenbus.stages.model.vocab import Vocab
 from tokenbus.stages.tokenizer import stage
@@ -87,7 +86,7 @@ def write_model(folder, template=PLAIN, added=(), special=(), config=None, gener
 
 @functools.cache
 def hub_folder(name):
-    return Path(snapshot_download(name, allow_patterns=["*.json", "*.jinja"]))
+    return fetch(Settings(model=name), weights=False)
 
 
 load_vocab = functools.cache(Vocab.load)

@@ -11,12 +11,12 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-from huggingface_hub import snapshot_download
 from safetensors.torch import load_file, save_file
 
 from tests.stages.executor.checkpoints import MOE, save_checkpoint
 from tests.stages.executor.harness import VOCAB, make_engine, make_job, random_tokens, run, worst_error
-from tokenbus.infra.settings import DEMO_MODEL
+from tokenbus.infra.settings import DEMO_MODEL, Settings
+from tokenbus.stages.model.checkpoint import fetch
 
 SIZES = {"hidden_size": 128, "intermediate_size": 256, "head_dim": 32}
 FAMILIES = {"Qwen3": SIZES, "Qwen3Moe": SIZES | MOE | {"num_experts": 4, "moe_intermediate_size": 128}}
@@ -120,7 +120,7 @@ def test_a_checkpoint_matches_its_dequantized_twin(name, tmp_path):
 
 @pytest.mark.timeout(1800)
 def test_a_real_model_still_answers(tmp_path):
-    source = Path(snapshot_download(DEMO_MODEL, allow_patterns=["*.json", "model.safetensors"]))
+    source = fetch(Settings(model=DEMO_MODEL), weights=True)
     tokenizer = transformers.AutoTokenizer.from_pretrained(source)
     text = tokenizer((Path(__file__).parents[4] / "LICENSE").read_text()).input_ids
     with_gptqmodel(source, tmp_path, [text[at : at + 256] for at in range(0, 2048, 256)], **ACT_ORDER)
