@@ -74,6 +74,8 @@ class Layout:
     """None without recurrent layers."""
     handed_on: dict[str, torch.Tensor] = field(default_factory=dict)
     """What a layer leaves for the step's later layers, by name."""
+    wanted: torch.Tensor | None = None
+    """The only rows whose last states will be read, perhaps with repeats. None if any may be."""
     tile_tokens: int = TILE_ROWS
     """No tile has more."""
     _derived: dict[Hashable, Any] = field(default_factory=dict)

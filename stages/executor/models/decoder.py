@@ -36,6 +36,8 @@ _PACKING_THREADS = 3
 class DecoderLayer:
     layer_type: str | None = None
     """Which RoPE it takes, if the config has several."""
+    is_last = False
+    """If so, no cache depends on its MLP, which may skip the rows that nobody reads."""
 
     def __init__(
         self,
@@ -63,7 +65,14 @@ class DecoderLayer:
         self.attention.add_to(
             hidden, self._norm(hidden, self._attention_norm, self._eps), cache, layout, angles
         )
-        self.mlp.add_to(hidden, self._norm(hidden, self._mlp_norm, self._eps), layout.slots)
+        if layout.wanted is None or not self.is_last:
+            self._add_mlp(hidden, layout.slots)
+        else:
+            self._add_mlp(wanted := hidden[layout.wanted], layout.slots[layout.wanted])
+            hidden[layout.wanted] = wanted
+
+    def _add_mlp(self, hidden: torch.Tensor, slots: torch.Tensor) -> None:
+        self.mlp.add_to(hidden, self._norm(hidden, self._mlp_norm, self._eps), slots)
 
     def store(self, hidden: torch.Tensor, cache: Any, layout: Layout, angles: torch.Tensor) -> None:
         """Only write the rows' KV."""
@@ -95,6 +104,7 @@ class Decoder:
 
     def __init__(self, config: Any, layers: list[DecoderLayer], storage: Storage) -> None:
         self.layers, self.storage, self.stored_dtype = layers, storage, storage.dtype
+        layers[-1].is_last = True
         self.cache_specs: Sequence[CacheSpec | StateSpec] = [layer.attention.cache_spec for layer in layers]
         paged = [spec for spec in self.cache_specs if isinstance(spec, CacheSpec)]
         self.shape = Shape(

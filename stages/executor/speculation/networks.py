@@ -97,7 +97,7 @@ class HeadDrafter(NetworkDrafter):
 
     def __init__(self, head: MtpHead) -> None:
         self._head = head
-        self.footprint = Footprint(cache_specs=(head.cache_spec,), lookahead=1)
+        self.footprint = Footprint(cache_specs=(head.cache_spec,), lookahead=1, reads_states=True)
 
     def attach(self, runner: Runner, sampler: Sampler) -> None:
         super().attach(runner, sampler)

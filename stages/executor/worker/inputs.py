@@ -45,6 +45,10 @@ class SlotState:
     def prompt_len(self) -> int:
         return len(self.job.input_ids)
 
+    @property
+    def scores_prompt(self) -> bool:
+        return self.next_prompt_logprob < self.prompt_len
+
 
 class StepRows(NamedTuple):
     """The host's view of a staged step."""
@@ -100,7 +104,7 @@ class StepInputs:
         self._device = {name: self._buffer[part] for name, part in parts.items()}
         self.stage(StepPlan.empty(), [], {})
 
-    def layout(self, rows: int, *, prefill: bool) -> Layout:
+    def layout(self, rows: int, *, prefill: bool, wanted: torch.Tensor | None = None) -> Layout:
         on = self._device
         return Layout(
             slots=on["slots"][:rows],
@@ -110,6 +114,7 @@ class StepInputs:
             tiles=on["tiles"].view(-1, 2)[: self._most_tiles(rows)] if prefill else None,
             partials=self._partials,
             arrivals=self._arrivals,
+            wanted=wanted,
             tile_tokens=self._tile_tokens,
         )
 

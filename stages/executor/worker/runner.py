@@ -1,6 +1,6 @@
 """The model runner: it launches a step's forward pass. It never waits for the device."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
@@ -37,6 +37,8 @@ class Footprint(NamedTuple):
     """Of networks that run on the model's rows."""
     lookahead: int = 0
     """How many later tokens the KV of a position depends on."""
+    reads_states: bool = False
+    """Whether it needs the model's last state of every row."""
 
     @staticmethod
     def of_draft_model(model: Model, dtype: torch.dtype) -> "Footprint":
@@ -91,6 +93,7 @@ class Runner:
         self.hidden = zeros((limits.step_tokens, shape.hidden_size), model.dtype, device)
         self._picks = self.inputs.picks(limits.sample_rows)
         self._sample_rows = self.inputs.sample_rows(limits.sample_rows)
+        self._prunes = limits.step_tokens >= 4 * limits.sample_rows and not self.footprint.reads_states
         self._has_embeds = np.zeros(limits.slots, bool)
 
     def allocate_cache(self, blocks: int, allocate: Allocator = zeros) -> None:
@@ -141,6 +144,9 @@ class Runner:
 
     def warm_up(self) -> None:
         """Compile and capture every size."""
+        if self._prunes:
+            rows = self.limits.step_tokens
+            self.graphs.prepare(("pruned", rows, True), partial(self._pruned_body, rows, True))
         for rows, prefill in self.step_shapes:
             self._prepare_body(rows, prefill)
         for rows in reversed(self.sample_ladder.sizes):
@@ -156,8 +162,7 @@ class Runner:
 
     def forward(self, staged: StepRows, prefill: bool) -> Forward:
         rows = (self._step_ladder if prefill else self.sample_ladder).fit(staged.row_count)
-        adapted = self.loras and self.loras.stage(staged, rows)
-        name, body = ("adapted", self._adapted_body) if adapted else ("body", self._body)
+        name, body = self._choose_body(staged, rows)
         if embeds := self._embeds(staged):
             body(rows, prefill, embeds)  # the same kernels, outside their graph
         else:
@@ -166,6 +171,15 @@ class Runner:
         if samples:
             self.graphs.run(("head", samples), partial(self._head, samples))
         return Forward(staged, self.hidden, self.logits[:samples], self._picks, (rows, prefill))
+
+    def _choose_body(self, staged: StepRows, rows: int) -> tuple[str, Callable[..., None]]:
+        """A long prefill is made of full steps, so only those have a pruned graph too."""
+        if self.loras and self.loras.stage(staged, rows):
+            return "adapted", self._adapted_body
+        is_full = rows == self.limits.step_tokens
+        if self._prunes and is_full and not any(state.scores_prompt for state in staged.states):
+            return "pruned", self._pruned_body
+        return "body", self._body
 
     def _embeds(self, rows: StepRows) -> Embeds:
         """Those of images, and those that a caller gave in place of a prompt."""
@@ -190,8 +204,14 @@ class Runner:
         with self.loras.applied(rows):
             self._body(rows, prefill, embeds)
 
-    def _body(self, rows: int, prefill: bool, embeds: Embeds | None = None) -> None:
-        layout = self.inputs.layout(rows, prefill=prefill)
+    def _pruned_body(self, rows: int, prefill: bool, embeds: Embeds | None = None) -> None:
+        """It finishes only the rows that are sampled."""
+        self._body(rows, prefill, embeds, self._picks)
+
+    def _body(
+        self, rows: int, prefill: bool, embeds: Embeds | None = None, wanted: torch.Tensor | None = None
+    ) -> None:
+        layout = self.inputs.layout(rows, prefill=prefill, wanted=wanted)
         place_rows(self.inputs.lengths, self._sample_rows, layout)
         if self.states:
             layout = replace(layout, scans=self.states.scans(layout))

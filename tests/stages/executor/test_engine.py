@@ -1,5 +1,7 @@
 """The engine on a tiny model: a sample depends on its request alone, and options hold on every row."""
 
+from unittest import mock
+
 import pytest
 import torch
 
@@ -91,6 +93,31 @@ def test_a_sample_is_the_same_however_it_was_scheduled(settings, evidence, folde
             logprobs_of(expected), rel=0, abs=0 if DEVICE == "cuda" else 1e-9
         )
     assert getattr(engine.stats(), evidence) > 0
+
+
+@pytest.mark.parametrize(
+    ("family", "shape"), [("Qwen3", {}), ("Qwen3Moe", {"num_experts": 8, "moe_intermediate_size": 32})]
+)
+def test_a_full_step_that_skips_unread_rows_gives_the_same_results(family, shape, tmp_path):
+    def results(step_tokens):
+        jobs = [
+            make_job(random_tokens(length, seed=length), 6, logprobs=LogprobParams(top=2, prompt_from=scored))
+            for length, scored in [(9, None), (150, None), (100, 30), (20, None), (200, None)]
+        ]
+        engine = make_engine(tmp_path, max_num_batched_tokens=step_tokens)
+        graphs = engine.worker.runner.graphs
+        with mock.patch.object(graphs, "run", wraps=graphs.run) as ran:
+            return run(engine, jobs), [call.args[0] for call in ran.call_args_list]
+
+    save_model(tmp_path, family, **shape)
+    (pruned, graphs), (whole, other_graphs) = results(64), results(1024)
+    assert {("pruned", 64, True), ("body", 64, True)} <= set(graphs)
+    assert all(key[0] != "pruned" for key in other_graphs)
+    for result, expected in zip(pruned, whole, strict=True):
+        assert result.tokens == expected.tokens
+        assert logprobs_of(result) == pytest.approx(
+            logprobs_of(expected), rel=0, abs=0 if DEVICE == "cuda" else 1e-9
+        )
 
 
 def test_forced_tokens_follow_the_rule(folder, alone):
