@@ -366,7 +366,8 @@ def _choose_cache_dtype(
 
 
 def _choose_limits(settings: Settings, card: ModelCard, device: torch.device) -> Limits:
-    slots, step_tokens, block_size = (256, 8192, 64) if device.type == "cuda" else (64, 512, 16)
+    # 8,448 rows are 64 for each of Hopper's 132 multiprocessors, so a product's tiles fill whole waves.
+    slots, step_tokens, block_size = (256, 8448, 64) if device.type == "cuda" else (64, 512, 16)
     if settings.block_size not in (None, *BLOCK_SIZES):
         raise StartupError(f"--block-size must be one of {', '.join(map(str, BLOCK_SIZES))}.")
     step_tokens = settings.max_num_batched_tokens or step_tokens
