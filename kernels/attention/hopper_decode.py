@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from tokenbus.kernels.attention.hopper_softmax import attend_segment, empty_softmax, rows_of
+from tokenbus.kernels.attention.hopper_softmax import attend_segment, rows_of
 from tokenbus.kernels.attention.softmax import finish_softmax, merge_softmax
 from tokenbus.kernels.attention.teams import form_teams
 from tokenbus.kernels.backend import GluonDescriptor, follow_previous, gl, gluon, gpu_of, hopper, triton
@@ -28,6 +28,8 @@ from tokenbus.kernels.pipeline import (
 )
 
 _SEGMENT = gl.constexpr(SEGMENT)
+_MERGED_ROWS, _MERGED_SPANS = gl.constexpr(8), gl.constexpr(8)
+"""How many a merge reads at once. Each read waits behind all the pages that are on their way."""
 # By head size and bytes a value. Where registers are limited, two programs share a multiprocessor.
 _BUDGETS = {
     (64, 2): {"STAGES": 10, "CODE_STAGES": 0, "maxnreg": 128},
@@ -104,21 +106,39 @@ def _widen_pages(
 
 @gluon.jit
 def _merge(
-    part: gl.tensor, segments: gl.tensor, lane: gl.tensor, STRIDE: gl.constexpr, SIZE: gl.constexpr
-) -> gl.tensor:
-    """Each row's result, from what its `segments` spans left from `part` on."""
-    top, weight, total = empty_softmax(SIZE, SIZE)
-    for segment in range(gl.max(segments, 0)):
-        at, left = part + segment * STRIDE, segment < segments
-        top, weight, total = merge_softmax(
-            top,
-            weight,
-            total,
-            gl.load(at + SIZE, left, -1e30, cache_modifier=".cg"),
-            gl.load(at + SIZE + 1, left, 0.0, cache_modifier=".cg"),
-            gl.load(at[:, None] + lane, left[:, None], 0.0, cache_modifier=".cg"),
-        )
-    return finish_softmax(weight, total)
+    team: gl.tensor,
+    segment: gl.tensor,
+    first: gl.tensor,
+    complete: gl.tensor,
+    buffers: gl.tensor,
+    GROUP: gl.constexpr,
+    HEADS: gl.constexpr,
+    SIZE: gl.constexpr,
+) -> None:
+    """Write the results of the team's rows from `first` on, for those whose bit is set in `complete`."""
+    STRIDE: gl.constexpr = HEADS * (SIZE + 4)
+    layout: gl.constexpr = row_layout(SIZE)
+    _, out, partials, _ = buffers
+    place = first + gl.arange(0, _MERGED_ROWS, gl.SliceLayout(1, layout))
+    lane, wanted = gl.arange(0, SIZE, gl.SliceLayout(0, layout))[None, :], (complete >> place) & 1 != 0
+    entry, head = team + 6 + place // GROUP * 3, gl.program_id(0) * GROUP + place % GROUP
+    part = partials + (gl.load(entry + 1, wanted, 0) - segment).to(gl.int64) * STRIDE + head * (SIZE + 4)
+    segments = gl.where(wanted, gl.load(entry + 2, wanted, 0) // _SEGMENT + 1, 0)
+    target = out + (gl.load(entry, wanted, 0) * HEADS + head)[:, None] * SIZE + lane
+
+    weight = gl.zeros([_MERGED_ROWS], gl.float32, gl.SliceLayout(1, layout))
+    top, total = weight - 1e30, gl.zeros([_MERGED_ROWS, SIZE], gl.float32, layout)
+    for start in range(0, gl.max(segments, 0), _MERGED_SPANS):
+        spans: gl.tensor = ()
+        for i in gl.static_range(_MERGED_SPANS):
+            at, left = part + (start + i) * STRIDE, start + i < segments
+            own_top = gl.load(at + SIZE, left, -1e30, cache_modifier=".cg")
+            own_weight = gl.load(at + SIZE + 1, left, 0.0, cache_modifier=".cg")
+            own_total = gl.load(at[:, None] + lane, left[:, None], 0.0, cache_modifier=".cg")
+            spans += ((own_top, own_weight, own_total),)
+        for i in gl.static_range(_MERGED_SPANS):
+            top, weight, total = merge_softmax(top, weight, total, spans[i][0], spans[i][1], spans[i][2])
+    gl.store(target, finish_softmax(weight, total), wanted[:, None])
 
 
 @gluon.jit
@@ -159,8 +179,8 @@ def _attend_teams(
         lane = gl.arange(0, SIZE, gl.SliceLayout(0, product_layout(SIZE)))[None, :]
         real, entry, head = place < filled, team + 6 + place // GROUP * 3, first_head + place % GROUP
         row = gl.load(entry, real, 0)
-        target = out + (row * HEADS + head)[:, None] * SIZE + lane
         if segment * _SEGMENT + reach < _SEGMENT:
+            target = out + (row * HEADS + head)[:, None] * SIZE + lane
             gl.store(target, finish_softmax(weight, total), real[:, None])
         else:
             segments = gl.load(entry + 2, real, 0) // _SEGMENT + 1
@@ -171,10 +191,11 @@ def _attend_teams(
             barrier()
             arrived = arrivals + row * HEADS + head
             last = real & (gl.atomic_add(arrived, real.to(gl.int32), real) == segments - 1)
-            if gl.max(last.to(gl.int32), 0) > 0:
-                gl.store(arrived, 0, last)
-                merged = _merge(part - segment * STRIDE, gl.where(last, segments, 0), lane, STRIDE, SIZE)
-                gl.store(target, merged, last[:, None])
+            gl.store(arrived, 0, last)
+            complete = gl.sum(last.to(gl.int64) << place, 0)
+            for first in range(0, filled, _MERGED_ROWS):
+                if (complete >> first) & (2**_MERGED_ROWS - 1) != 0:
+                    _merge(team, segment, first, complete, buffers, GROUP, HEADS, SIZE)
 
 
 @gluon.jit
@@ -202,7 +223,8 @@ def _hopper_decode(
     first = gl.load(team_bounds)
     count = gl.load(team_bounds + 1) - first
     if gl.program_id(1) >= count:
-        follow_previous(CHAINED)  # with no team at all, this kernel must still end after the previous one
+        if gl.program_id(1) == 0:  # With no team at all, this kernel must still end after the previous one.
+            follow_previous(CHAINED)
         return
     teams, cache = (count, first, team_table), (keys, values)
     ring, pages = new_ring(STAGES, 1), _buffers(keys, buffers[0].dtype.element_ty, STAGES)
@@ -250,8 +272,10 @@ def attend_spans(qkv: torch.Tensor, out: torch.Tensor, cache: KVCache, layout: L
     gpu, table, (_, kv_heads, page, size) = gpu_of(qkv.device), cache.block_table, cache.keys.shape
     heads = out.shape[1] // size
     teams = layout.once(form_teams, table, page, heads, 64 // (heads // kv_heads))
-    # The number of teams is known only on the device, so programs take more than one if they must.
-    programs = 2 * min(len(qkv), len(layout.arrivals)) + triton.cdiv(2 * gpu.multiprocessors, kv_heads)
+    # Programs end most evenly with a team each, but only the device knows how many teams there are. Those
+    # that find none still take time to start, so they are limited, and take several teams if they must.
+    wave = triton.cdiv(2 * gpu.multiprocessors, kv_heads)
+    programs = min(max(8 * len(qkv), wave), 12 * wave)
     if cache.keys.itemsize == 1:  # A program that widens is slow to start, so each takes many teams.
         programs = max(gpu.multiprocessors // kv_heads, 1)
     _hopper_decode[(kv_heads, programs)](

@@ -243,6 +243,17 @@ def test_a_row_has_the_same_bits_in_a_team_as_alone(heads, kv_heads, size, decod
     assert torch.equal(together, again)
 
 
+@pytest.mark.parametrize("count", [1, 20])
+@pytest.mark.parametrize(("heads", "kv_heads", "size"), [(8, 2, 128), (6, 1, 256), (1, 1, 64)])
+def test_long_rows_that_share_a_prefix_decode_to_the_bits_of_a_prefill(heads, kv_heads, size, count, hopper):
+    """They have more segments than a merge reads at once, and 20 fill several of its groups of rows."""
+    rig = Rig(heads, kv_heads, size, 64, hopper, torch.bfloat16, slots=count, longest=18 * SEGMENT)
+    rig.table[1:, :144] = rig.table[0, :144]
+    decodes, qkv = [(slot, 18 * SEGMENT - 1 - 450 * slot) for slot in range(count)], rig.qkv(count)
+    prefilled = attention(qkv, rig.cache, rig.layout(chunks=[(*one, 1) for one in decodes]), 0)
+    assert torch.equal(attention(qkv, rig.cache, rig.layout(decodes), 0), prefilled)
+
+
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "size", "page", "window"),
     [
