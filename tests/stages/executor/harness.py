@@ -5,6 +5,7 @@ import random
 from collections import defaultdict
 from dataclasses import dataclass, field
 
+import pytest
 import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
@@ -144,6 +145,10 @@ def run(engine, jobs):
     """The result of every sample of `jobs`, run together."""
     results = Recorder(engine, jobs).finish()
     return [results[sample.rid] for job in jobs for sample in job.samples]
+
+
+def same_bits(values, device=DEVICE):
+    return pytest.approx(values, rel=0, abs=0 if device == "cuda" else 1e-9)
 
 
 def worst_error(engine, reference):

@@ -6,12 +6,12 @@ import pytest
 import torch
 
 from tests.stages.executor.harness import (
-    DEVICE,
     Recorder,
     make_engine,
     make_job,
     random_tokens,
     run,
+    same_bits,
     save_model,
 )
 from tokenbus.schemas.model import Markers
@@ -89,9 +89,7 @@ def test_a_sample_is_the_same_however_it_was_scheduled(settings, evidence, folde
     engine = make_engine(folder, MARKERS, **settings)
     for result, expected in zip(run(engine, varied_jobs()), alone, strict=True):
         assert result.tokens == expected.tokens
-        assert logprobs_of(result) == pytest.approx(
-            logprobs_of(expected), rel=0, abs=0 if DEVICE == "cuda" else 1e-9
-        )
+        assert logprobs_of(result) == same_bits(logprobs_of(expected))
     assert getattr(engine.stats(), evidence) > 0
 
 
@@ -115,9 +113,7 @@ def test_a_full_step_that_skips_unread_rows_gives_the_same_results(family, shape
     assert all(key[0] != "pruned" for key in other_graphs)
     for result, expected in zip(pruned, whole, strict=True):
         assert result.tokens == expected.tokens
-        assert logprobs_of(result) == pytest.approx(
-            logprobs_of(expected), rel=0, abs=0 if DEVICE == "cuda" else 1e-9
-        )
+        assert logprobs_of(result) == same_bits(logprobs_of(expected))
 
 
 def test_forced_tokens_follow_the_rule(folder, alone):

@@ -2,7 +2,15 @@
 
 import pytest
 
-from tests.stages.executor.harness import DEVICE, Recorder, make_engine, make_job, random_tokens, run
+from tests.stages.executor.harness import (
+    DEVICE,
+    Recorder,
+    make_engine,
+    make_job,
+    random_tokens,
+    run,
+    same_bits,
+)
 from tests.stages.executor.hybrids import HYBRIDS, save_published
 from tests.stages.executor.test_engine import MARKERS, logprobs_of, varied_jobs
 from tokenbus.infra.errors import StartupError
@@ -11,10 +19,6 @@ from tokenbus.schemas.params import LogprobParams
 from tokenbus.stages.executor.io.commands import Past
 
 TIGHT = {"num_gpu_blocks_override": 32}
-
-
-def same_bits(values):
-    return pytest.approx(values, rel=0, abs=0 if DEVICE == "cuda" else 1e-9)
 
 
 @pytest.fixture(scope="module")

@@ -6,11 +6,10 @@ from functools import cache, partial
 import numpy as np
 import pytest
 
-from tests.stages.executor.harness import make_engine, make_job, random_tokens, run, save_model
+from tests.stages.executor.harness import make_engine, make_job, random_tokens, run, same_bits, save_model
 from tests.stages.executor.latents import save_latent
 from tests.stages.executor.speculation.heads import rewrite, save_with_head
 from tests.stages.executor.test_engine import logprobs_of
-from tests.stages.executor.test_hybrid import same_bits
 from tests.stages.executor.windowed import save_windowed
 from tokenbus.infra.settings import SpeculativeConfig
 from tokenbus.schemas.params import LogprobParams

@@ -18,6 +18,7 @@ from tests.stages.executor.harness import (
     make_job,
     random_tokens,
     run,
+    same_bits,
     save_model,
 )
 from tests.stages.executor.latents import save_latent
@@ -25,7 +26,6 @@ from tests.stages.executor.lora.test_engine import Zoo
 from tests.stages.executor.parallel.threads import split_engine
 from tests.stages.executor.speculation.heads import save_with_head
 from tests.stages.executor.test_engine import logprobs_of
-from tests.stages.executor.test_hybrid import same_bits
 from tests.stages.executor.windowed import save_windowed
 from tests.stages.tokenizer.models import Served
 from tests.support.images import chat_of, picture, save_tiny
@@ -119,9 +119,10 @@ def assert_like_one_engine(port, prefill, decode, jobs):
     )
     prefill.flush_cache()
     rids = [sample.rid for job in jobs for sample in job.samples]
+    device = decode.worker.runner.model.device.type
     for rid, expected in zip(rids, run(prefill, jobs), strict=True):
         assert results[rid].tokens == expected.tokens
-        assert logprobs_of(results[rid]) == same_bits(logprobs_of(expected))
+        assert logprobs_of(results[rid]) == same_bits(logprobs_of(expected), device)
 
 
 def prompts_that_end_anywhere():

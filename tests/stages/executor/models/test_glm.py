@@ -3,12 +3,11 @@
 import pytest
 
 from tests.stages.executor.checkpoints import change_config, logprob_errors, round_blocks, tensors_of
-from tests.stages.executor.harness import make_engine, run
+from tests.stages.executor.harness import make_engine, run, same_bits
 from tests.stages.executor.latents import LATENTS, save_latent
 from tests.stages.executor.models.test_qwen3_5 import assert_matches
 from tests.stages.executor.quantized.writers import Awq
 from tests.stages.executor.test_engine import MARKERS, logprobs_of, varied_jobs
-from tests.stages.executor.test_hybrid import same_bits
 from tokenbus.infra.errors import StartupError
 
 

@@ -15,11 +15,10 @@ from tests.stages.executor.checkpoints import (
     round_blocks,
     tensors_of,
 )
-from tests.stages.executor.harness import DEVICE, make_engine, make_job, random_tokens, run
+from tests.stages.executor.harness import DEVICE, make_engine, make_job, random_tokens, run, same_bits
 from tests.stages.executor.models.test_qwen3_5 import assert_matches
 from tests.stages.executor.quantized.writers import Packed
 from tests.stages.executor.test_engine import MARKERS, logprobs_of, varied_jobs
-from tests.stages.executor.test_hybrid import same_bits
 from tests.stages.executor.windowed import WINDOWED, publish_gemma, save_windowed
 from tokenbus.infra.errors import StartupError
 from tokenbus.infra.settings import SpeculativeConfig

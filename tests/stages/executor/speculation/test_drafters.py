@@ -8,11 +8,18 @@ import pytest
 from msgspec.structs import replace
 
 from tests.stages.executor.checkpoints import change_config
-from tests.stages.executor.harness import Recorder, make_engine, make_job, random_tokens, run, save_model
+from tests.stages.executor.harness import (
+    Recorder,
+    make_engine,
+    make_job,
+    random_tokens,
+    run,
+    same_bits,
+    save_model,
+)
 from tests.stages.executor.hybrids import HYBRIDS, save_published
 from tests.stages.executor.speculation.heads import PlainHead, rewrite, save_with_head
 from tests.stages.executor.test_engine import FEW, MARKERS, logprobs_of, varied_jobs
-from tests.stages.executor.test_hybrid import same_bits
 from tokenbus.infra.errors import StartupError
 from tokenbus.infra.settings import SpeculativeConfig
 from tokenbus.schemas.control import Progress

@@ -4,12 +4,11 @@ import pytest
 import torch
 from torch.nn import functional
 
-from tests.stages.executor.harness import DEVICE, make_engine, make_job, random_tokens, run
+from tests.stages.executor.harness import DEVICE, make_engine, make_job, random_tokens, run, same_bits
 from tests.stages.executor.latents import save_latent
 from tests.stages.executor.speculation.heads import DEPTH, rewrite
 from tests.stages.executor.speculation.test_drafters import jobs
 from tests.stages.executor.test_engine import MARKERS, logprobs_of
-from tests.stages.executor.test_hybrid import same_bits
 from tokenbus.infra.errors import StartupError
 from tokenbus.infra.settings import SpeculativeConfig
 
