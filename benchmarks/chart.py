@@ -4,9 +4,10 @@ import re
 from pathlib import Path
 
 DOCS = Path(__file__).parent.parent / "docs"
-ROW = re.compile(r"^\| (Qwen3-\S+) \| (\w+) \| ([\d,]+) \| ([\d,]+) \| ([\d,]*) ?\| ([\d,]+) \|", re.M)
-SERIES = {"tokenbus": "#1f6feb", "vLLM": "#8c959f", "vLLM, batch-invariant": "#d0d7de"}
-LEFT, FULL, TOP, BAR, GROUP = 150, 520, 56, 13, 52
+ROW = re.compile(r"^\| (Qwen[^|]+) \| (\w+) \|" + r" ?([\d,]*) \|" * 4 + r" ([\d,]+) \|$", re.M)
+"""Only rows with a roofline."""
+SERIES = {"tokenbus": "#1f6feb", "vLLM": "#57606a", "SGLang": "#8c959f", "vLLM, batch-invariant": "#d0d7de"}
+LEFT, FULL, TOP, BAR, GAP = 210, 480, 56, 13, 10
 
 
 def text(x, y, words, anchor="start"):
@@ -18,23 +19,24 @@ def box(x, y, width, colour):
 
 
 def draw(rows):
-    height, right = TOP + GROUP * len(rows), LEFT + FULL
+    bars = sum(bool(figure) for row in rows for figure in row[2:-1])
+    height, right, y = TOP + BAR * bars + GAP * len(rows), LEFT + FULL, TOP
     style = 'font-family="sans-serif" font-size="12"'
     yield f'<svg xmlns="http://www.w3.org/2000/svg" width="760" height="{height}" {style}>'
     yield '<rect width="100%" height="100%" fill="white"/>'
     yield text(LEFT, 18, "Tokens a second on one H100, drawn as a share of the roofline")
     for index, (name, colour) in enumerate(SERIES.items()):
-        yield box(LEFT + 100 * index, 29, 12, colour) + text(LEFT + 100 * index + 17, 39, name)
+        yield box(LEFT + 90 * index, 29, 12, colour) + text(LEFT + 90 * index + 17, 39, name)
     yield f'<path d="M{right} {TOP - 8}V{height - 6}" stroke="#cf222e" stroke-dasharray="4"/>'
     yield text(right, 39, "roofline", "middle")
-    for index, (shape, workload, *figures, roofline) in enumerate(rows):
-        top = TOP + GROUP * index
-        yield text(LEFT - 8, top + 20, f"{shape} {workload}", "end") + text(right + 6, top + 20, roofline)
-        for place, (figure, colour) in enumerate(zip(figures, SERIES.values(), strict=True)):
+    for shape, workload, *figures, roofline in rows:
+        yield text(LEFT - 8, y + 10, f"{shape}, {workload}", "end") + text(right + 6, y + 10, roofline)
+        for figure, colour in zip(figures, SERIES.values(), strict=True):
             if figure:
                 width = FULL * int(figure.replace(",", "")) / int(roofline.replace(",", ""))
-                y = top + BAR * place
                 yield box(LEFT, y, width, colour) + text(LEFT + width + 4, y + 10, figure)
+                y += BAR
+        y += GAP
     yield "</svg>\n"
 
 
