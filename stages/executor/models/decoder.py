@@ -140,6 +140,7 @@ class Decoder:
         self.head_shares = sharding.of_columns([self.shape.vocab_size])
 
     def load(self, weights: Weights, max_len: int, progress: Callable[[str], None]) -> None:
+        progress("loading the embeddings")
         self.device, self.dtype = weights.device, weights.dtype
         self.logits_dtype = torch.promote_types(self.dtype, torch.float32)
         loader, prefix = WeightLoader(weights, self.storage.quantization), self.storage.prefix_in(weights)
@@ -156,17 +157,16 @@ class Decoder:
             kind: rope_angles(self._config, max_len, kind).to(self.device) for kind in layer_types
         }
 
-        def load_layer(index: int) -> int:
+        def load_layer(index: int) -> None:
             self.layers[index].load(loader, f"{prefix}.layers.{index}")
-            return index
 
         with ThreadPoolExecutor(_PACKING_THREADS) as pool:
             packed = pool.submit(DenseWeight(head).packed)
             del head  # Unpacked, it can be a fifth of the model.
-            for index in (pool.map if self.device.type == "cpu" else map)(
-                load_layer, range(len(self.layers))
-            ):
+            loads = (pool.map if self.device.type == "cpu" else map)(load_layer, range(len(self.layers)))
+            for index in range(len(self.layers)):
                 progress(f"loading layer {index + 1} of {len(self.layers)}")
+                next(loads)
         self._head = ShardedWeight(packed.result(), self.head_shares) if self.head_shares else packed.result()
 
     def outline(self, dtype: torch.dtype) -> "Decoder":
