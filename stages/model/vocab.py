@@ -165,9 +165,9 @@ def _read_tokenizer(folder: Path) -> Tokenizer:
     try:
         converted: Tokenizer = _auto_tokenizer(folder).backend_tokenizer
     except Exception as error:
+        reason = " ".join(str(error).split())  # Its first line may only introduce a list.
         raise StartupError(
-            f"Cannot load the tokenizer in {folder} ({first_line(error)}). "
-            "Give the model a valid tokenizer.json."
+            f"Cannot load the tokenizer in {folder} ({reason}). Give the model a valid tokenizer.json."
         ) from error
     if converted.get_vocab_size() <= len(converted.get_added_tokens_decoder()):
         # Without any vocabulary file, transformers makes a tokenizer of special tokens alone.
