@@ -378,8 +378,13 @@ def in_a_vision_model(text: dict) -> dict:
     }
 
 
+def split_name(name: str) -> list[str]:
+    """The shape, and the ending that names a format."""
+    return [name, ""] if name in SHAPES else name.rsplit("-", 1)
+
+
 def write_model(name: str, folder: Path, **changes: int) -> None:
-    shape, ending = (name, "") if name in SHAPES else name.rsplit("-", 1)
+    shape, ending = split_name(name)
     config = SHAPES[shape] | changes
     quantization = FORMATS.get(ending, config.pop("quantization_config", None))
     tokenizer = make_tokenizer(config["vocab_size"])
@@ -403,8 +408,11 @@ if __name__ == "__main__":
     parser.add_argument("folder", type=Path)
     parser.add_argument("--layers", type=int, help="in place of the published number")
     arguments = parser.parse_args()
-    if arguments.layers is not None and arguments.layers < 1:
-        parser.error("--layers must be at least 1.")
+    shape, ending = split_name(arguments.shape)
+    if shape.startswith("gpt-oss") and FORMATS.get(ending):
+        parser.error("gpt-oss is served in MXFP4 or unquantized. End its name in -bf16, or in nothing.")
+    if arguments.layers is not None and not 1 <= arguments.layers <= SHAPES[shape]["num_hidden_layers"]:
+        parser.error(f"--layers must be from 1 to {SHAPES[shape]['num_hidden_layers']}.")
     if any(arguments.folder.glob("*.safetensors")):
         parser.error(f"{arguments.folder} holds a real model. Give another folder.")
     layers = {"num_hidden_layers": arguments.layers} if arguments.layers else {}
