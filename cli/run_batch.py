@@ -4,6 +4,7 @@ All progress is the server's. A batch's metadata names its input and output, for
 """
 
 import hashlib
+import math
 import os
 import secrets
 import shutil
@@ -141,14 +142,13 @@ def _run(job: Job, source: IO[bytes], api: "_Api", console: Console) -> int:
         batch = api.ask("POST", "/batches", json=body, headers={"idempotency-key": secrets.token_hex(16)})
     with closing(Progress(console)) as progress:
         batch = _follow(api, batch, progress.show)
-    first_error = _write_results(job, api, batch)
-    _delete_files(api, batch)
     counts = batch["request_counts"]
-    console.print(
-        f"Wrote {counts['completed'] + counts['failed']:,} results, of which {counts['failed']:,} are errors."
-    )
-    if first_error:
-        console.print(escaped(first_error))
+    if written := counts["completed"] + counts["failed"]:  # With none, an earlier output stays.
+        first_error = _write_results(job, api, batch)
+        console.print(f"Results written: {written:,}. Errors among them: {counts['failed']:,}.")
+        if first_error:
+            console.print(escaped(first_error))
+    _delete_files(api, batch)
     if batch["status"] != "completed":
         reasons = "".join(f" {one['message']}" for one in (batch["errors"] or {}).get("data", ()))
         console.print(escaped(f"error: The batch is {batch['status']}.{reasons}"))
@@ -178,7 +178,7 @@ def _follow(api: "_Api", batch: Json, show: Callable[[str], None]) -> Json:
             done = counts["completed"] + counts["failed"]
             began = began or (now, done)
             rate = (done - began[1]) / max(now - began[0], POLL_INTERVAL)
-            left = f", {rate:.1f} a second, {(total - done) / rate / 60:.0f} min left" if rate else ""
+            left = f", {rate:.1f} a second, {math.ceil((total - done) / rate / 60)} min left" if rate else ""
             show(f"{done:,} of {total:,} lines, {counts['failed']:,} failed{left}")
         time.sleep(POLL_INTERVAL)
         batch = api.ask("GET", f"/batches/{batch['id']}")
@@ -337,6 +337,8 @@ def _checked(response: httpx.Response) -> httpx.Response:
     """A refusal is final, and raises StartupError. Any other error raises HTTPStatusError."""
     if response.is_success or response.is_server_error:
         return response.raise_for_status()
+    if response.status_code == httpx.codes.UNAUTHORIZED:
+        raise StartupError("The server answered 401. Give one of its keys with --api-key.")
     try:
         reason = msgspec.json.decode(response.read(), type=dict[str, _Error])["error"].message
     except (msgspec.DecodeError, KeyError):

@@ -294,6 +294,15 @@ def test_run_batch_picks_up_where_it_stopped_and_writes_in_the_order_of_the_inpu
     }
 
 
+@pytest.mark.parametrize(("key", "hint"), [(KEY, "The batch is failed"), ("wrong", "with --api-key")])
+def test_run_batch_leaves_the_output_alone_when_it_has_no_result(key, hint, server, tmp_path):
+    (tmp_path / "in").write_text("")
+    (tmp_path / "out").write_text("earlier")
+    assert run_batch(tmp_path, "--base-url", server.url, "--api-key", key).wait(120) == 1
+    assert hint in (tmp_path / "log").read_text()
+    assert (tmp_path / "out").read_text() == "earlier"
+
+
 def test_run_batch_starts_a_server_of_its_own_which_may_embed(model, tmp_path):
     calls = [{"custom_id": text, "url": "/v1/embeddings", "body": {"input": [text, "b"]}} for text in "ab"]
     (tmp_path / "in").write_text("\n".join(map(json.dumps, calls)))
