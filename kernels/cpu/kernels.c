@@ -9,6 +9,8 @@
 #include <stdint.h>
 #include <string.h>
 
+#include "threads.h"
+
 #if defined(__AVX512F__)
 #define LANES 16
 #elif defined(__AVX2__)
@@ -21,6 +23,7 @@
 #define UNROLLED _Pragma("GCC unroll 8")
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
+#define CDIV(a, b) (((a) + (b) - 1) / (b))
 
 typedef float floats __attribute__((vector_size(4 * LANES), aligned(4)));
 typedef uint32_t words __attribute__((vector_size(4 * LANES), aligned(4)));
@@ -152,35 +155,58 @@ static void store_row(float *restrict sums, int count, const element *bias, void
     }
 }
 
+struct matmul {
+    const element *x;
+    const words *panels;
+    const element *bias;
+    void *out;
+    int64_t rows, columns, depth, finish;
+};
+
+/* An item is one panel, for one block of rows. */
+static void multiply_panel(const void *arguments, int64_t item) {
+    struct matmul a = *(const struct matmul *)arguments;
+    int64_t across = CDIV(a.columns, PANEL);
+    int64_t block = item / across * BLOCK_ROWS, column = item % across * PANEL;
+    const words *panel = a.panels + column / LANES * a.depth / 2;
+    for (int64_t row = block; row < MIN(block + BLOCK_ROWS, a.rows); row += TILE_ROWS) {
+        tile_row tile[TILE_ROWS];
+        int count = MIN(a.rows - row, TILE_ROWS);
+        multiply_rows(a.x + row * a.depth, panel, tile, a.depth, count);
+        for (int i = 0; i < count; i++)
+            store_row(tile[i], MIN(a.columns - column, PANEL), a.bias ? a.bias + column : NULL, a.out,
+                      (row + i) * a.columns + column, a.finish);
+    }
+}
+
 void matmul(const element *x, const words *panels, const element *bias, void *out,
             int64_t rows, int64_t columns, int64_t depth, int64_t finish, int64_t threads) {
-#pragma omp parallel for collapse(2) num_threads(threads)
-    for (int64_t block = 0; block < rows; block += BLOCK_ROWS)
-        for (int64_t column = 0; column < columns; column += PANEL) {
-            const words *panel = panels + column / LANES * depth / 2;
-            for (int64_t row = block; row < MIN(block + BLOCK_ROWS, rows); row += TILE_ROWS) {
-                tile_row tile[TILE_ROWS];
-                int count = MIN(rows - row, TILE_ROWS);
-                multiply_rows(x + row * depth, panel, tile, depth, count);
-                for (int i = 0; i < count; i++)
-                    store_row(tile[i], MIN(columns - column, PANEL), bias ? bias + column : NULL, out,
-                              (row + i) * columns + column, finish);
-            }
-        }
+    struct matmul arguments = {x, panels, bias, out, rows, columns, depth, finish};
+    parallel_for(multiply_panel, &arguments, CDIV(rows, BLOCK_ROWS) * CDIV(columns, PANEL), 1, threads);
 }
 
 /* ---- Activation, norm and RoPE ---- */
 
-#define SERIAL_ROWS 8  /* Up to here, waking the other threads costs more than they save. */
+#define ROW_GRAIN 8  /* Fewer rows are not worth handing to another thread. */
+
+struct swiglu {
+    const element *product;
+    element *out;
+    int64_t width;
+};
+
+static void swiglu_row(const void *arguments, int64_t row) {
+    struct swiglu a = *(const struct swiglu *)arguments;
+    element *restrict out = a.out;
+    for (int64_t at = row * a.width; at < (row + 1) * a.width; at++) {
+        float gate = widen(a.product[2 * at]), up = widen(a.product[2 * at + 1]);
+        out[at] = narrow(gate / (1 + exponential(-gate)) * up);
+    }
+}
 
 /* Gate and up alternate in `product`. */
-void swiglu(const element *product, element *restrict out, int64_t rows, int64_t width, int64_t threads) {
-#pragma omp parallel for num_threads(threads) if (rows > SERIAL_ROWS)
-    for (int64_t row = 0; row < rows; row++)
-        for (int64_t at = row * width; at < (row + 1) * width; at++) {
-            float gate = widen(product[2 * at]), up = widen(product[2 * at + 1]);
-            out[at] = narrow(gate / (1 + exponential(-gate)) * up);
-        }
+void swiglu(const element *product, element *out, int64_t rows, int64_t width, int64_t threads) {
+    parallel_for(swiglu_row, &(struct swiglu){product, out, width}, rows, ROW_GRAIN, threads);
 }
 
 static void normalize(const element *x, const element *weight, element *out, int64_t width, float eps) {
@@ -191,11 +217,21 @@ static void normalize(const element *x, const element *weight, element *out, int
     for (int64_t i = 0; i < width; i++) out[i] = narrow(widen(x[i]) * scale * widen(weight[i]));
 }
 
+struct rms_norm {
+    const element *x, *weight;
+    element *out;
+    int64_t width;
+    float eps;
+};
+
+static void normalize_row(const void *arguments, int64_t row) {
+    struct rms_norm a = *(const struct rms_norm *)arguments;
+    normalize(a.x + row * a.width, a.weight, a.out + row * a.width, a.width, a.eps);
+}
+
 void rms_norm(const element *x, const element *weight, element *out,
               int64_t rows, int64_t width, float eps, int64_t threads) {
-#pragma omp parallel for num_threads(threads) if (rows > SERIAL_ROWS)
-    for (int64_t row = 0; row < rows; row++)
-        normalize(x + row * width, weight, out + row * width, width, eps);
+    parallel_for(normalize_row, &(struct rms_norm){x, weight, out, width, eps}, rows, ROW_GRAIN, threads);
 }
 
 /* `angles` has `half` cosines, and then the sines. */
@@ -224,26 +260,37 @@ static void store_finite(const element *head, element *restrict target, int64_t 
     for (int64_t i = 0; i < size; i++) target[i] = isfinite(widen(head[i])) ? head[i] : 0;
 }
 
+struct rope {
+    element *qkv;
+    const struct paged *cache;
+    const float *angles;
+    const element *query_norm, *key_norm;
+    int64_t heads;
+    float eps;
+};
+
+static void rope_and_store_row(const void *arguments, int64_t row) {
+    struct rope a = *(const struct rope *)arguments;
+    if (a.cache->slots[row] < 0) return;
+    int64_t kv_heads = a.cache->kv_heads, size = a.cache->size, position = a.cache->positions[row];
+    element *queries = a.qkv + row * (a.heads + 2 * kv_heads) * size, *keys = queries + a.heads * size;
+    for (int64_t index = 0; index < a.heads + kv_heads; index++) {
+        element *head = queries + index * size;
+        if (a.query_norm) normalize(head, index < a.heads ? a.query_norm : a.key_norm, head, size, a.eps);
+        if (a.angles) rotate(head, a.angles + position * size, size / 2);
+    }
+    for (int64_t index = 0; index < kv_heads; index++) {
+        int64_t at = offset_of(a.cache, row, index, position);
+        store_finite(keys + index * size, a.cache->keys + at, size);
+        store_finite(keys + (kv_heads + index) * size, a.cache->values + at, size);
+    }
+}
+
 void rope_and_store(element *qkv, const struct paged *cache, const float *angles,
                     const element *query_norm, const element *key_norm,
                     int64_t rows, int64_t heads, float eps, int64_t threads) {
-    int64_t kv_heads = cache->kv_heads, size = cache->size;
-#pragma omp parallel for num_threads(threads) if (rows > SERIAL_ROWS)
-    for (int64_t row = 0; row < rows; row++) {
-        if (cache->slots[row] < 0) continue;
-        int64_t position = cache->positions[row];
-        element *queries = qkv + row * (heads + 2 * kv_heads) * size, *keys = queries + heads * size;
-        for (int64_t index = 0; index < heads + kv_heads; index++) {
-            element *head = queries + index * size;
-            if (query_norm) normalize(head, index < heads ? query_norm : key_norm, head, size, eps);
-            if (angles) rotate(head, angles + position * size, size / 2);
-        }
-        for (int64_t index = 0; index < kv_heads; index++) {
-            int64_t at = offset_of(cache, row, index, position);
-            store_finite(keys + index * size, cache->keys + at, size);
-            store_finite(keys + (kv_heads + index) * size, cache->values + at, size);
-        }
-    }
+    struct rope arguments = {qkv, cache, angles, query_norm, key_norm, heads, eps};
+    parallel_for(rope_and_store_row, &arguments, rows, ROW_GRAIN, threads);
 }
 
 /* ---- Attention of the rows that decode ----
@@ -305,20 +352,34 @@ static void attend_heads(const element *queries, const element *sinks, element *
             out[head * size + i] = narrow(total[i / LANES][head][i % LANES] / weight[head]);
 }
 
+struct attention {
+    const element *qkv;
+    const struct paged *cache;
+    const element *sinks;
+    element *out;
+    int64_t heads, window;
+    int64_t tiles;  /* of one KV head's query heads */
+};
+
+/* An item is one tile of one row's query heads. */
+static void attend_tile(const void *arguments, int64_t item) {
+    struct attention a = *(const struct attention *)arguments;
+    int64_t kv_heads = a.cache->kv_heads, group = a.heads / kv_heads, size = a.cache->size;
+    int64_t row = item / a.tiles / kv_heads, kv_head = item / a.tiles % kv_heads;
+    int64_t member = item % a.tiles * HEAD_TILE, head = kv_head * group + member;
+    int64_t count = MIN(group - member, HEAD_TILE);
+    const element *queries = a.qkv + (row * (a.heads + 2 * kv_heads) + head) * size;
+    const element *sinks = a.sinks ? a.sinks + head : NULL;
+    element *target = a.out + (row * a.heads + head) * size;
+    if (a.cache->slots[row] < 0) memset(target, 0, count * size * sizeof *target);
+    else attend_heads(queries, sinks, target, count, a.cache, row, kv_head, a.window);
+}
+
 void attend(const element *qkv, const struct paged *cache, const element *sinks, element *out,
             int64_t rows, int64_t heads, int64_t window, int64_t threads) {
-    int64_t kv_heads = cache->kv_heads, group = heads / kv_heads, size = cache->size;
-#pragma omp parallel for collapse(3) schedule(dynamic) num_threads(threads)
-    for (int64_t row = 0; row < rows; row++)
-        for (int64_t kv_head = 0; kv_head < kv_heads; kv_head++)
-            for (int64_t member = 0; member < group; member += HEAD_TILE) {
-                int64_t head = kv_head * group + member, count = MIN(group - member, HEAD_TILE);
-                const element *queries = qkv + (row * (heads + 2 * kv_heads) + head) * size;
-                const element *own_sinks = sinks ? sinks + head : NULL;
-                element *target = out + (row * heads + head) * size;
-                if (cache->slots[row] < 0) memset(target, 0, count * size * sizeof *target);
-                else attend_heads(queries, own_sinks, target, count, cache, row, kv_head, window);
-            }
+    int64_t tiles = CDIV(heads / cache->kv_heads, HEAD_TILE);
+    struct attention arguments = {qkv, cache, sinks, out, heads, window, tiles};
+    parallel_for(attend_tile, &arguments, rows * cache->kv_heads * tiles, 1, threads);
 }
 
 /* ---- Sampling, with the noise of `gumbel.py` ---- */
@@ -354,12 +415,26 @@ static int32_t draw(const float *logits, int32_t vocab, float cutoff, float temp
     return winner;
 }
 
+struct sample {
+    const float *logits;
+    const int32_t *slots, *positions;
+    const float *temperatures;
+    const uint64_t *seeds;
+    const float *cutoffs;
+    int32_t *out;
+    int64_t vocab;
+};
+
+static void sample_row(const void *arguments, int64_t row) {
+    struct sample a = *(const struct sample *)arguments;
+    if (a.slots[row] >= 0)
+        a.out[row] = draw(a.logits + row * a.vocab, a.vocab, a.cutoffs ? a.cutoffs[row] : -1e38f,
+                          a.temperatures[a.slots[row]], a.seeds[a.slots[row]], a.positions[row]);
+}
+
 void sample(const float *logits, const int32_t *slots, const int32_t *positions, const float *temperatures,
             const uint64_t *seeds, const float *cutoffs, int32_t *out,
             int64_t rows, int64_t vocab, int64_t threads) {
-#pragma omp parallel for schedule(dynamic) num_threads(threads) if (rows > 1)
-    for (int64_t row = 0; row < rows; row++)
-        if (slots[row] >= 0)
-            out[row] = draw(logits + row * vocab, vocab, cutoffs ? cutoffs[row] : -1e38f,
-                            temperatures[slots[row]], seeds[slots[row]], positions[row]);
+    struct sample arguments = {logits, slots, positions, temperatures, seeds, cutoffs, out, vocab};
+    parallel_for(sample_row, &arguments, rows, 1, threads);
 }

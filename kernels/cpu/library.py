@@ -22,7 +22,7 @@ logger = logging.getLogger(__name__)
 
 SOURCE = Path(__file__).with_name("kernels.c")
 _FLAGS = (
-    *("-O3", "-march=native", "-fopenmp", "-fPIC", "-fno-strict-aliasing"),
+    *("-O3", "-march=native", "-fopenmp-simd", "-pthread", "-fPIC", "-fno-strict-aliasing"),
     *("-ffp-contract=fast", "-fno-math-errno", "-fno-trapping-math"),
     "--param=avoid-fma-max-bits=0",  # GCC would split a sum's FMAs on AMD processors,
     "-fno-schedule-insns",  # and spill a tile's sums on Arm.
@@ -88,7 +88,8 @@ def _build(dtype: torch.dtype) -> Library | None:
 def _load(command: list[str]) -> Library:
     # The macros name the compiler's version and the processor's instructions, so machines can share a cache.
     macros = _run([*command, "-dM", "-E", "-x", "c", os.devnull])
-    key = hashlib.sha256(repr((command, sorted(macros.splitlines()), SOURCE.read_text())).encode())
+    sources = [path.read_text() for path in (SOURCE, SOURCE.with_name("threads.h"))]
+    key = hashlib.sha256(repr((command, sorted(macros.splitlines()), sources)).encode())
     cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111 (it never raises)
     kept = Path(cache, "tokenbus", "kernels", f"{key.hexdigest()[:32]}.so")
     with suppress(OSError):

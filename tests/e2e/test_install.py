@@ -111,7 +111,7 @@ def test_the_wheel_holds_every_module_the_inspectors_files_and_the_licence(wheel
     folders = [link for link in PACKAGE.iterdir() if link.is_symlink()]
     files = [file for folder in folders for file in folder.rglob("*.py")]
     files += [*PACKAGE.glob("*.*"), *PACKAGE.glob("gateway/observability/inspector/static/*")]
-    files += PACKAGE.glob("kernels/cpu/*.c")
+    files += PACKAGE.glob("kernels/cpu/*.[ch]")
     with zipfile.ZipFile(wheel) as packed:
         names = set(packed.namelist())
     metadata = {name for name in names if ".dist-info/" in name}

@@ -2,6 +2,7 @@
 
 import platform
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import pytest
@@ -40,8 +41,8 @@ def fresh(monkeypatch):
 
 @pytest.fixture(scope="module", params=COMPILERS)
 def instructions(request):
-    """This processor's vectors, and the narrower ones of others."""
-    with mock.patch.dict("os.environ", CC=request.param):
+    """This processor's vectors, and the narrower ones of others, on several threads."""
+    with mock.patch.dict("os.environ", CC=request.param), mock.patch("torch.get_num_threads", return_value=4):
         forget_builds()
         yield
     forget_builds()
@@ -68,6 +69,20 @@ def test_a_product_matches_its_reference_on_ragged_shapes(epilogue, dtype):
         in_c(matmul, x, panels, out[:rows], bias, epilogue)
         matmul.reference(x.double(), weight.double(), exact[:rows], bias.double(), epilogue)
         assert_close(out, exact)
+
+
+def test_loops_from_several_threads_each_do_every_item_once(instructions):
+    """Sums of ones are exact, so a panel that was lost, repeated or late would show."""
+    panels = Panels.of(torch.ones(1000, 256), library_for(torch.float32))
+
+    def count(rows):
+        x, out = torch.ones(rows, 256), torch.zeros(rows, 1000)
+        for done in range(1, 300):
+            matmul(x, panels, out, None, Epilogue.ADD)
+            assert (out == 256 * done).all()
+
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(count, [1, 2, 100, 7]))
 
 
 def test_logits_are_not_rounded_to_16_bits(dtype):
