@@ -3,4 +3,4 @@
 Every Python name is internal. docs/compatibility.md lists what is public.
 """
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
