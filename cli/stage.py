@@ -48,6 +48,9 @@ REPLICA = "TOKENBUS_INTERNAL_REPLICA"
 """Which of its stage's replicas a process is, as INDEX/COUNT."""
 UPDATE = "TOKENBUS_INTERNAL_UPDATE"
 """For the other ranks: the key of the update whose weights CHECKPOINT has, if any."""
+USUAL_GC_THRESHOLD = gc.get_threshold()[0]
+IMPORTS_GC_THRESHOLD = 1_000_000
+"""Nearly all that imports make stays, and searching it for garbage took a fifth of an executor's start."""
 EXECUTOR_GC_THRESHOLD = 10_000
 """New objects between collections. A full batch's step makes about a thousand, and frees them all."""
 _MODEL_FILES, _WEIGHT_FILES = "the model's files", "the checkpoint's files"
@@ -55,6 +58,7 @@ _FOLDER, _SERVED = "the checkpoint's folder", "the served weights"
 
 
 def run_stage(stage: Stage, settings: Settings) -> None:
+    gc.set_threshold(IMPORTS_GC_THRESHOLD)
     if stage == "executor":
         require_torch()
         # OpenMP's threads spin for milliseconds by default, on cores that the other stages need.
@@ -251,6 +255,7 @@ def _prepare_standby(
     from tokenbus.stages.executor.sharing.sharing import Importer
     from tokenbus.stages.executor.worker.device import choose_device
 
+    _freeze_objects()
     if node:
         node.meet({}, settings.device, _progress)
     importer = Importer(files, choose_device(settings.device), ranks := node.ranks if node else None)
@@ -288,6 +293,7 @@ def _prepare_device(settings: Settings, card: ModelCard, folder: Path) -> tuple[
     if not (node and node.local_rank):  # The node's first rank has done this.
         check_model(settings, card, folder, node.ranks if node else None)  # before the download
         fetch_weights(settings, folder, _progress)
+    _freeze_objects()
     _progress("checking the weights")
     return settings, node
 
@@ -356,11 +362,14 @@ def _progress(text: str) -> None:
         print(text, flush=True)
 
 
-def _ready(stage: Stage, *notes: str) -> None:
-    # A full collection would otherwise walk all that start-up made, and stall every stream meanwhile.
-    gc.collect()
+def _freeze_objects(threshold: int = USUAL_GC_THRESHOLD) -> None:
+    """Later collections skip what exists now. A full one would otherwise stall every stream."""
     gc.freeze()
-    if stage == "executor":
-        gc.set_threshold(EXECUTOR_GC_THRESHOLD)
+    gc.set_threshold(threshold)
+
+
+def _ready(stage: Stage, *notes: str) -> None:
+    gc.collect()
+    _freeze_objects(EXECUTOR_GC_THRESHOLD if stage == "executor" else USUAL_GC_THRESHOLD)
     if not report("ready"):
         print(f"The {stage} is ready.", *notes, sep="\n", flush=True)
