@@ -41,6 +41,7 @@ from tokenbus.infra.process.inspector_key import inspector_link, with_inspector_
 from tokenbus.infra.process.lifecycle import RELOAD_EXIT_CODE, Holdings
 from tokenbus.infra.process.listener import LISTENER_FD, is_loopback, listen
 from tokenbus.infra.process.supervisor import Child, Supervisor
+from tokenbus.infra.runtime.reaper import end_plain_requests
 from tokenbus.infra.settings import FLAGS, Settings, to_environment, variable_of
 from tokenbus.schemas.orders import PauseGenerationReqInput
 from tokenbus.schemas.status import Stage
@@ -98,6 +99,7 @@ def run_server(settings: Settings, client: Thread | None = None) -> None:
         raise StartupError("Each process takes a port from --probe-port up. Give a lower one.")
     listener = listen(settings, settings.port) if replicas["gateway"] else None
     with listener or nullcontext(), suppress(KeyboardInterrupt), Supervisor() as supervisor:
+        before_broker = time.time()
         if settings.nats_url is None and listener:
             get_nats_server(console.print)
             settings = msgspec.structs.replace(settings, nats_url=_start_broker(supervisor, settings))
@@ -112,6 +114,7 @@ def run_server(settings: Settings, client: Thread | None = None) -> None:
             console.print(f"Using --max-model-len {settings.max_model_len}")
         if embedded and unfinished:
             asyncio.run(_check_old_work(settings, folder))
+            asyncio.run(_end_old_plain_requests(settings, before_broker))
         supervisor.on_exits = partial(_announce, settings, supervisor)
         gateways: list[Child] = []
         workers: list[Child] = []
@@ -250,6 +253,12 @@ async def _check_old_work(settings: Settings, folder: Path) -> None:
             f"{' and '.join(differing)}. Start as before until they end, give another --data-dir, "
             "or delete that folder to discard them and all stored responses."
         )
+
+
+async def _end_old_plain_requests(settings: Settings, before_broker: float) -> None:
+    """No earlier gateway can come back, since each start of the embedded broker has a new token."""
+    async with aclosing(await Bus.connect(settings, "serve")) as bus:
+        await end_plain_requests(bus, before_broker)
 
 
 def _with_probe(settings: Settings, number: int) -> Settings:

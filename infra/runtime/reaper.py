@@ -22,6 +22,7 @@ from tokenbus.infra.bus.membership import listen_for_exits
 from tokenbus.infra.bus.outbox import ShelfFullError
 from tokenbus.infra.bus.reads import stream_info
 from tokenbus.infra.bus.streams import RECORDS
+from tokenbus.infra.bus.unfinished import aborts_of_all
 from tokenbus.schemas.base import Failure
 from tokenbus.schemas.control import AbortReq
 from tokenbus.schemas.ids import request_id_of
@@ -41,6 +42,18 @@ ABANDONED = Failure(
 
 Live = Callable[[], Iterable[tuple[str, str, int]]]
 """The live samples of the partitions that this process owns: id, route, and number of tokens."""
+
+
+async def end_plain_requests(bus: Bus, before: float) -> None:
+    """End those queued `before` a time at which every gateway was gone, without waiting for their leases.
+
+    A request that has no record goes too, since its client was never given its id.
+    """
+    with suppress(BusError):  # The leases then run out.
+        for abort in await aborts_of_all(bus, before):
+            record = await find_record(bus, abort.rid)
+            if record is None or record.lifetime == "plain":
+                await bus.send(replace(abort, failure=ABANDONED))
 
 
 @dataclass(slots=True)
@@ -116,12 +129,16 @@ class Reaper:
         }
         if starting:
             await notices.announce(self._bus, ClaimsNotice(rids=starting))
+        ended = 0
         for request_id, tracked in orphans.items():
             tracked.record = tracked.record or await self._adopt(request_id)
             if (failure := self._time_out(tracked)) is not None:
                 self._end(
                     AbortReq(rid=request_id, route=tracked.route, rids=samples[request_id], failure=failure)
                 )
+                ended += failure is ABANDONED
+        if ended:
+            logger.info("dropping requests whose client or gateway has gone: %d", ended)
 
     async def _adopt(self, request_id: str) -> RequestRecord | None:
         """An orphan's record. Its gateway may have gone without archiving it."""
@@ -150,7 +167,8 @@ class Reaper:
 
     def _end(self, abort: AbortReq) -> None:
         assert abort.failure is not None
-        logger.info("ending request %s: %s", abort.rid, abort.failure.code)
+        if abort.failure is not ABANDONED:  # Those come by the hundred, and are logged together.
+            logger.info("ending request %s: %s", abort.rid, abort.failure.code)
         record = self._tracked.pop(abort.rid).record
         if record is None:
             self._bus.post(abort)

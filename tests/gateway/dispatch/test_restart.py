@@ -1,5 +1,7 @@
 """Requests without a client, through the whole pipeline: a tiny model, killed and started again."""
 
+from contextlib import closing
+
 import pytest
 
 from tests.gateway.calls import COMPLETIONS, wait_until_idle
@@ -20,8 +22,10 @@ def flags(tmp_path_factory):
 def test_background_work_survives_a_restart_an_unread_stream_ends_and_a_read_one_is_drained(flags, tmp_path):
     with Server(*flags, data_dir=tmp_path) as server:
         everything = server.processes()
+        plain = BODY | {"max_tokens": 16000, "ignore_eos": True, "stream": True, "store": False}
+        orphan = server.http.send(server.http.build_request("POST", COMPLETIONS, json=plain), stream=True)
         place = server.http.post(COMPLETIONS, json=BODY | {"background": True}).headers["location"]
-        with server.http.stream("GET", place) as live:
+        with closing(orphan.raise_for_status()), server.http.stream("GET", place) as live:
             had = events_of(next(text for text in live.iter_text() if "data:" in text).rpartition("\n\n")[0])
             for process in (server.process, *everything):
                 process.kill()
@@ -30,6 +34,8 @@ def test_background_work_survives_a_restart_an_unread_stream_ends_and_a_read_one
     with Server(*flags, data_dir=tmp_path) as server:
         reply = server.http.get(place, params={"stream": "false"}).json()
         assert server.metrics()["generation_tokens_total"] > 0, "it was not finished before the restart"
+        wait_until_idle(server)
+        assert "output-processor INFO" not in server.log, "the plain one ran on until its lease ended"
         assert reply["choices"] == server.http.post(COMPLETIONS, json=BODY).json()["choices"]
         rest = events_of(server.http.get(place, headers={"last-event-id": had[-1][0]}).text)
         second = [event for event in had + rest[:-2] if event[1]["choices"][0]["index"] == 1]

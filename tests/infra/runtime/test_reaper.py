@@ -3,18 +3,20 @@
 import asyncio
 import time
 from contextlib import aclosing
+from unittest import mock
 
 import pytest
 
+from tests.support.messages import job
 from tests.support.servers import Broker, eventually, own_bus, running
 from tokenbus.infra.bus import PARTITIONS, SAMPLED, notices
 from tokenbus.infra.bus.archive import find_record, find_shelved
 from tokenbus.infra.bus.exits import announce_exits
 from tokenbus.infra.process.lifecycle import Holdings
 from tokenbus.infra.runtime import reaper
-from tokenbus.infra.runtime.reaper import LEASE, Reaper
+from tokenbus.infra.runtime.reaper import LEASE, Reaper, end_plain_requests
 from tokenbus.infra.settings import Settings
-from tokenbus.schemas.ids import new_request_id, partition_of, sample_id
+from tokenbus.schemas.ids import new_request_id, partition_of, request_id_of, sample_id
 from tokenbus.schemas.records import ClaimsNotice, RequestRecord, RouteLease
 from tokenbus.schemas.requests import GenerateOptions
 
@@ -108,6 +110,31 @@ async def test_the_plain_requests_of_a_gateway_that_has_exited_wait_for_no_lease
         await eventually(lambda: plain in owner.aborts)
         await owner.after(2)
     assert list(owner.live) == others
+
+
+async def test_a_new_broker_ends_only_the_earlier_requests_that_no_client_can_resume(bus, monkeypatch):
+    async def queue(lifetime):
+        await bus.send(one := job())
+        if lifetime is not None:
+            await bus.send(record_of(request_id_of(one.rid), lifetime))
+        return request_id_of(one.rid)
+
+    plain, unrecorded, *_ = [await queue(kind) for kind in ("plain", None, "resumable", "background")]
+    began = time.time()
+    await queue("plain")
+    monkeypatch.setattr(bus, "send", send := mock.AsyncMock(wraps=bus.send))
+    await end_plain_requests(bus, began)
+    assert {call.args[0].rid for call in send.await_args_list} == {plain, unrecorded}
+
+
+async def test_the_requests_of_a_silent_gateway_share_a_line_of_the_log(bus, caplog):
+    caplog.set_level("INFO", reaper.__name__)
+    owner = Owner(bus)
+    for _ in range(3):
+        await owner.add("plain")
+    async with running(owner.run()):
+        await eventually(lambda: len(owner.aborts) == 3 and caplog.messages)
+    assert caplog.messages == ["dropping requests whose client or gateway has gone: 3"]
 
 
 async def test_the_brokers_absence_is_no_gateways_silence():
