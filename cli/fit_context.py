@@ -4,6 +4,7 @@ The search needs PyTorch and the device, so it runs in a process of its own, whi
 """
 
 import asyncio
+import logging
 import os
 import subprocess
 import sys
@@ -57,6 +58,7 @@ def _search(settings: Settings, folder: Path) -> int:
 
 
 if __name__ == "__main__":
+    logging.disable(logging.WARNING)  # The executor makes the same plan, and gives its warnings.
     try:
         print(f"{RESULT}{_search(inherited_settings() or Settings(), Path(sys.argv[1]))}")
     except StartupError as error:

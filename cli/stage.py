@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, cast
 import msgspec
 import uvloop
 
-from tokenbus.cli.ranks import Node, is_follower
+from tokenbus.cli.ranks import LOCAL_RANK, Node, is_follower
 from tokenbus.cli.requirements import require_torch
 from tokenbus.infra.bus import Bus
 from tokenbus.infra.bus.identity import LORA, WEIGHT_VERSION, Identity, join
@@ -25,7 +25,7 @@ from tokenbus.infra.bus.partitions import describe_partitions
 from tokenbus.infra.errors import StartupError
 from tokenbus.infra.process.broker import data_folder, running_broker_url, wait_for_another_broker
 from tokenbus.infra.process.inspector_key import inspector_link, with_inspector_key
-from tokenbus.infra.process.lifecycle import SIGNALS, drain_on_signal, listeners, report
+from tokenbus.infra.process.lifecycle import REPLACEMENT, SIGNALS, drain_on_signal, listeners, report
 from tokenbus.infra.process.listener import gateway_listener
 from tokenbus.infra.process.standby import NO_STANDBY, Channel, Memory, stand_by
 from tokenbus.infra.runtime.output_stage import OutputStageRunner
@@ -64,6 +64,9 @@ def run_stage(stage: Stage, settings: Settings) -> None:
         # OpenMP's threads spin for milliseconds by default, on cores that the other stages need.
         os.environ.setdefault("GOMP_SPINCOUNT", "10000")
         atexit.register(gc.unfreeze)  # or Triton would report its frozen objects as leaks
+        if _replica()[0] or REPLACEMENT in os.environ or LOCAL_RANK in os.environ:
+            # The machine's first executor process has the same compiler, and says if that fails.
+            logging.getLogger("tokenbus.kernels.cpu.library").setLevel(logging.ERROR)
     if not sys.warnoptions:  # An operator can do nothing about what a library will change.
         warnings.simplefilter("ignore", FutureWarning)
     follows = stage == "executor" and is_follower(settings)
@@ -298,10 +301,15 @@ def _prepare_device(settings: Settings, card: ModelCard, folder: Path) -> tuple[
     return settings, node
 
 
+def _replica() -> tuple[int, int]:
+    index, count = os.environ.get(REPLICA, "0/1").split("/")
+    return int(index), int(count)
+
+
 def _take_device(settings: Settings, node: Node | None) -> Settings:
     from tokenbus.stages.executor.worker.device import take_share
 
-    index, count = map(int, os.environ.get(REPLICA, "0/1").split("/"))
+    index, count = _replica()
     if node:
         index, count = index * settings.ranks_per_node + node.local_rank, count * settings.ranks_per_node
     return msgspec.structs.replace(settings, device=take_share(settings.device, index, count))

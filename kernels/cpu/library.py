@@ -28,6 +28,8 @@ _FLAGS = (
     "-fno-schedule-insns",  # and spill a tile's sums on Arm.
 )
 _COMPILER_TIMEOUT = 60
+_failures: list[Exception] = []
+"""Of this process's builds, which run side by side. They fail alike, so only the first is logged."""
 
 _POINTER, _INT, _FLOAT = ctypes.c_void_p, ctypes.c_int64, ctypes.c_float
 _SIGNATURES = {
@@ -78,10 +80,10 @@ def _build(dtype: torch.dtype) -> Library | None:
         compiler = shlex.split(os.environ.get("CC") or "gcc")
         return _load([*compiler, *_FLAGS, f"-DBFLOAT16={int(dtype == torch.bfloat16)}"])
     except (OSError, ValueError, subprocess.SubprocessError) as error:
-        reason = str(getattr(error, "stderr", None) or error).strip().partition("\n")[0]
-        logger.warning(
-            "Cannot build the CPU's kernels for %s (%s). Install gcc for more speed.", dtype, reason
-        )
+        _failures.append(error)
+        if _failures[0] is error:
+            reason = str(getattr(error, "stderr", None) or error).strip().partition("\n")[0]
+            logger.warning("Cannot build the CPU's kernels (%s). Install gcc for more speed.", reason)
         return None
 
 

@@ -213,7 +213,8 @@ def test_a_server_takes_overrides_a_length_that_fits_and_sglangs_secret(tmp_path
         "--page-size": "1",
     }
     words = [word for pair in flags.items() for word in pair]
-    with Server(*model, *words, env={"XDG_CACHE_HOME": str(tmp_path / "cache")}) as server:
+    env = {"XDG_CACHE_HOME": str(tmp_path / "cache"), "CC": "no-such-compiler"}
+    with Server(*model, *words, env=env) as server:
         [card] = server.http.get("/v1/models").json()["data"]
         assert 256 < card["max_model_len"] < 2**25
         assert f"Using --max-model-len {card['max_model_len']}\n" in server.log
@@ -222,4 +223,4 @@ def test_a_server_takes_overrides_a_length_that_fits_and_sglangs_secret(tmp_path
         joining = Settings(model=model[1], nats_url=server.nats_url, fits_context=True)
         assert fit_context(joining, tmp_path / "unread").max_model_len == card["max_model_len"]
         assert "hush" not in psutil.Process(server.process.pid).cmdline()
-        assert server.log.count("Ignoring --page-size") == 1
+        assert server.log.count("Ignoring --page-size") == server.log.count("Install gcc") == 1

@@ -184,9 +184,10 @@ def check_a_layer():
 def test_the_references_serve_when_the_build_fails(compiler, fresh, tmp_path, caplog):
     fresh.setenv("CC", compiler)
     fresh.setenv("XDG_CACHE_HOME", str(tmp_path))
+    fresh.setattr("tokenbus.kernels.cpu.library._failures", [])
     check_a_layer()
-    assert library_for(torch.float32) is None
-    assert caplog.text.count("kernels for torch.float32") == 1
+    assert library_for(torch.float32) is library_for(torch.bfloat16) is None
+    assert caplog.text.count("Cannot build") == 1
     assert not list(tmp_path.glob("tokenbus/kernels/*"))
 
 

@@ -15,6 +15,8 @@ from tokenbus.infra.settings import Settings
 
 SHAPE = TINY | {"hidden_size": 64, "head_dim": 16, "num_attention_heads": 4, "num_key_value_heads": 2}
 BODY = {"prompt": "Hello", "max_tokens": 24, "ignore_eos": True, "seed": 1, "stream": True}
+NO_COMPILER = {"CC": "no-such-compiler"}
+"""Every rank, replica and standby then fails to build the kernels, and only one may say so."""
 
 
 @pytest.fixture
@@ -40,7 +42,8 @@ def ranks_under(pid):
 
 
 def test_ranks_on_one_machine_listen_on_loopback_and_die_together(flags):
-    with Server(*flags, "-tp", 2, "-dp", 2) as server:
+    with Server(*flags, "-tp", 2, "-dp", 2, env=NO_COMPILER) as server:
+        assert server.log.count("Install gcc") == 1
         ranks = ranks_under(server.process.pid)
         sockets = [one for rank in ranks for one in rank.net_connections() if one.status == "LISTEN"]
         assert len(ranks) == 4 and sockets and all(is_loopback(one.laddr.ip) for one in sockets)
@@ -58,7 +61,7 @@ def test_ranks_have_a_standby_which_goes_on_whichever_of_them_dies(flags):
     def with_title(words):
         return [one for one in server.processes() if is_running(one) and words in " ".join(one.cmdline())]
 
-    with Server(*flags, "-tp", 2, "--standby") as server:
+    with Server(*flags, "-tp", 2, "--standby", env=NO_COMPILER) as server:
         whole = reply(server.http)
         wait_until(lambda: "the standby of the executor is ready" in server.log, 120)
         lost = sorted(with_title("standby"), key=lambda one: len(one.parents()))
@@ -71,6 +74,7 @@ def test_ranks_have_a_standby_which_goes_on_whichever_of_them_dies(flags):
             assert {*ranks_under(server.process.pid)} >= {*standbys} and not any(map(is_running, ranks))
         assert server.log.count("its standby takes over") == 2
         assert "no standby" not in server.log and "Traceback" not in server.log
+        assert server.log.count("Install gcc") == 1
 
         wait_until(lambda: len(with_title("standby (warm)")) == 2, 120)
         before = server.log
