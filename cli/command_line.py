@@ -21,7 +21,7 @@ from typer.core import TyperCommand
 
 from tokenbus.cli.flag_values import JSON_OBJECTS, join_keys, join_modules, json_object, media_limits
 from tokenbus.cli.peer_flags import PEER_FLAGS, Arity, Flags, PeerFlag, reconcile
-from tokenbus.cli.settings_parser import REPEATABLE, check_settings, flag_of, hide_secrets
+from tokenbus.cli.settings_parser import REPEATABLE, check_settings, flag_of, hide_secrets, unused_flags
 from tokenbus.infra.errors import Problems, StartupError, UsageError
 from tokenbus.infra.settings import Settings, variable_of
 from tokenbus.schemas.codec import UNREADABLE
@@ -94,13 +94,16 @@ class Translation:
             )
         flags |= given
         reconcile(flags, self.notes, self.problems)
-        self.notes += [f"Ignoring {', '.join(names)}: {reason}." for reason, names in self.ignored.items()]
         names = {self.options[name]: name for name in sorted(self.options, key=len)}
         own = [
             names[Option(name, value)] if isinstance(value, bool) else f"{names[Option(name)]}={value}"
             for name, value in flags.items()
         ]
         return [*own, "--", *self.arguments]
+
+    def ignore(self, name: str, reason: str) -> None:
+        if name not in self.ignored.setdefault(reason, []):
+            self.ignored[reason].append(name)
 
     def _split(self, words: list[str]) -> Iterator[Entry]:
         rest, has_model = list(words), False
@@ -163,8 +166,8 @@ class Translation:
             assert peer is not None
             flags = peer.means(",".join(values))
             self.spellings |= {flag_of(path.partition(".")[0]): name for path in flags}
-            if peer.note and name not in self.ignored.setdefault(peer.note, []):
-                self.ignored[peer.note].append(name)
+            if peer.note:
+                self.ignore(name, peer.note)
         if key and not all(path.partition(".")[0] in JSON_FLAGS for path in flags):
             raise UsageError(f"{name} is not JSON, and has no key {key}.")
         return {f"{path}.{key}" if key else path: value for path, value in flags.items()}
@@ -336,7 +339,12 @@ def read_settings(context: typer.Context, flags: dict[str, Any], *, starts_all: 
     if problems:
         raise Problems.of(problems)
     hide_secrets(flags)
-    for note in translation.notes:
+    for reason, *names in unused_flags(settings):
+        for name in names:
+            if flags[name] is not None and variable_of(name) not in os.environ:  # It may be meant for others.
+                translation.ignore(translation.spellings.get(flag_of(name), flag_of(name)), reason)
+    ignored = [f"Ignoring {', '.join(names)}: {reason}." for reason, names in translation.ignored.items()]
+    for note in (*translation.notes, *ignored):
         print("note:", note, file=sys.stderr)
     return settings
 

@@ -250,6 +250,8 @@ def reconcile(flags: Flags, notes: list[str], problems: list[str]) -> None:
     _reconcile_types(flags, notes, problems)
     _reconcile_gpus(flags, notes)
     _reconcile_grammars(flags, notes, problems)
+    if "algorithm" not in flags and flags.keys() & _DRAFT_FLAGS:  # SGLang then ignores them too.
+        notes.append("Ignoring SGLang's --speculative flags: they need --speculative-algorithm.")
     _drop_foreign_drafts(flags, notes)
     _reconcile_drafts(flags, problems)
 
@@ -302,6 +304,7 @@ def _reconcile_grammars(flags: Flags, notes: list[str], problems: list[str]) -> 
             problems.append(f"{flag}.{key} is not supported. Leave it out.")
 
 
+_DRAFT_FLAGS = ("draft_model", "draft_revision", "draft_steps", "verified_tokens")
 _FOREIGN_DRAFTS = ("eagle", "eagle3", "medusa", "mlp_speculator", "suffix", "dflash")
 
 
@@ -326,9 +329,9 @@ def _drop_foreign_drafts(flags: Flags, notes: list[str]) -> None:
 
 
 def _reconcile_drafts(flags: Flags, problems: list[str]) -> None:
-    names = ("algorithm", "draft_model", "draft_revision", "draft_steps", "verified_tokens")
+    names = ("algorithm", *_DRAFT_FLAGS)
     algorithm, model, revision, steps, verified = (flags.pop(name, None) for name in names)
-    if algorithm is None:  # SGLang then ignores the others too.
+    if algorithm is None:
         return
     methods = {"EAGLE": "mtp", "NEXTN": "mtp", "STANDALONE": "draft_model", "NGRAM": "ngram"}
     method = methods.get(algorithm.upper())

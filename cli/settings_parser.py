@@ -99,6 +99,25 @@ def check_settings(flags: dict[str, Any]) -> tuple[Settings, list[StartupError]]
     return settings, errors
 
 
+def unused_flags(settings: Settings) -> Iterator[tuple[str, ...]]:
+    """Why the other settings leave some fields with no effect, followed by those fields."""
+    modes = settings.executor_modes
+    if settings.disaggregation_mode not in modes:
+        yield "--replicas starts no executor in that mode", "disaggregation_mode"
+    if "prefill" not in modes:
+        yield "no prefill executor is started", "transfer_host", "transfer_port"
+    if "decode" not in modes:
+        yield "no decode executor is started", "disaggregation_min_tokens"
+    if settings.nnodes == 1:
+        yield "there is only one machine without --nnodes", "master_addr", "master_port"
+    if not settings.enable_lora:
+        yield "no adapter is served without --enable-lora", "max_loras", "max_lora_rank"
+    if not settings.log_prompts:
+        yield "no prompt is logged without --log-prompts", "max_log_len"
+    if settings.device == "cpu":
+        yield "--device cpu uses no GPU", "gpu_memory_utilization", "enforce_eager"
+
+
 def flag_of(field: str) -> str:
     return "--" + field.replace("_", "-")
 

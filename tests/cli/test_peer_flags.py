@@ -107,6 +107,38 @@ def test_tuning_is_noted_and_ignored_and_does_not_take_the_model(parse):
 
 
 @pytest.mark.parametrize(
+    ("given", "named", "needed"),
+    [
+        ("--transfer-host ::1 --transfer-port 9", "--transfer-host, --transfer-port", "--replicas prefill=1"),
+        ("--disaggregation-bootstrap-port 9", "--disaggregation-bootstrap-port", "--replicas prefill=1"),
+        ("--disaggregation-min-tokens 9", "--disaggregation-min-tokens", "--disaggregation-mode decode"),
+        (
+            "--disaggregation-mode decode --replicas prefill=1",
+            "--disaggregation-mode",
+            "--replicas executor=1",
+        ),
+        ("-tp 2 --dist-init-addr 127.0.0.1:9", "--dist-init-addr", "--nnodes 2"),
+        ("-tp 2 --master-port 9", "--master-port", "--nnodes 2"),
+        ("--max-loras 2 --max-lora-rank 8", "--max-loras, --max-lora-rank", "--enable-lora"),
+        ("--max-log-len 9 --enable-log-requests", "--max-log-len", "--log-prompts"),
+        ("--device cpu --mem-frac 0.5 --enforce-eager", "--mem-frac, --enforce-eager", "--device cuda"),
+        ("--speculative-num-steps 2", "SGLang's --speculative flags", "--speculative-algorithm NEXTN"),
+    ],
+)
+def test_a_flag_that_the_others_leave_without_effect_is_noted(given, named, needed, parse):
+    parse(*given.split())
+    [note] = parse.notes.splitlines()
+    assert note.startswith(f"note: Ignoring {named}: ")
+    parse(*given.split(), *needed.split())
+    assert not parse.notes
+
+
+def test_a_variable_without_effect_is_not_noted_since_other_workers_may_share_it(parse):
+    parse(env={"TOKENBUS_TRANSFER_PORT": "9000"})
+    assert not parse.notes
+
+
+@pytest.mark.parametrize(
     ("line", "problem"),
     [
         ("--ssl-keyfile key.pem", "does not speak TLS"),
