@@ -70,8 +70,8 @@ class BusThread:
         self._orders = OrderHandler(bus, name, commands)
         self.adapters = AdapterSync(bus, name)
         self._room_changed = asyncio.Event()
-        self._weights = WeightSync(bus, name, settings, served)
-        claimed = self._weights.version, served.digest if served else ""
+        self.weights = WeightSync(bus, name, settings, served)
+        claimed = self.weights.version, served.digest if served else ""
         self._held = HeldJobs(
             bus, card, name, commands, self._orders, self.adapters, self._room_changed, claimed
         )
@@ -93,7 +93,7 @@ class BusThread:
         """Returns once it has drained."""
         await self._orders.join()
         await self.adapters.join()
-        await self._weights.join()
+        await self.weights.join()
         await self._bus.link.retry(self._reserve_look_ahead)
         async with self._held.abandoned.listening(self._held.stop_abandoned), asyncio.TaskGroup() as tasks:
             work = [
@@ -102,7 +102,7 @@ class BusThread:
                 tasks.create_task(self._held.obey(control)),
                 tasks.create_task(self._orders.run(self._held.let_go)),
                 tasks.create_task(self.adapters.run()),
-                tasks.create_task(self._weights.run()),
+                tasks.create_task(self.weights.run()),
                 tasks.create_task(self._leave_when_outdated()),
                 tasks.create_task(self.advertiser.run()),
                 tasks.create_task(self._held.history_reader.run()),
@@ -189,7 +189,7 @@ class BusThread:
         New requests wait meanwhile, so batch work is not waited for. Its lines run again.
         """
         has_told = False
-        while await self._weights.outdated.wait():
+        while await self.weights.outdated.wait():
             await self._held.give_batch_work_back()
             if not self._held or self._orders.paused:
                 break
@@ -222,7 +222,7 @@ class BusThread:
 
     def _working_report(self) -> Report | None:
         """None while the executor takes no jobs."""
-        is_held_up = self._stalled or self._orders.paused or self._weights.outdated.is_set()
+        is_held_up = self._stalled or self._orders.paused or self.weights.outdated.is_set()
         if is_held_up or (self.pool and not self.pool.takes_jobs):
             return None
         return self._report
@@ -278,6 +278,6 @@ class BusThread:
             tables=self._held.tables() | (self.pool.tables() if self.pool else {}),
             engine=self._report.stats,
             paused=self._orders.paused,
-            settings=self.settings | self._weights.reported,
+            settings=self.settings | self.weights.reported,
             pool=self.pool.status(self._report.stats) if self.pool else None,
         )

@@ -148,6 +148,7 @@ class ExecutorService:
     def run(self, engine: AnyEngine, on_ready: Callable[[], None]) -> NoReturn:
         sys.setswitchinterval(SWITCH_INTERVAL)
         self._bus_thread.settings = self._settings | engine.resolved()
+        self._bus_thread.weights.resolve_dtype(str(self._bus_thread.settings.get("dtype", "auto")))
         self._bus_thread.advertiser.cache = engine.prefix_cache
         if self._bus_thread.pool:
             self._bus_thread.pool.open(cast("Engine", engine))

@@ -66,7 +66,7 @@ class ServedWeights:
         copies.allowed.resolve(Path(path))  # Another executor may have made the copy.
         copies.keep_only({key, self.key, *keep})
         with copies.copy(key, path) as copy:
-            check_same_model(copy, self.base, self.layout, settings.hf_overrides)
+            check_same_model(copy, self.base, self.layout, settings.hf_overrides, settings.dtype)
             digests = describe_weights(settings, as_model(copy, self.base))
         return CheckedWeights(digests=digests, launch=self.launch)
 

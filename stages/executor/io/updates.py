@@ -31,6 +31,10 @@ class WeightSync:
         self.outdated = asyncio.Event()
         """Set while other weights are in force than the executor's."""
 
+    def resolve_dtype(self, dtype: str) -> None:
+        """New weights must fit the type that the engine has chosen for `--dtype auto`."""
+        self._settings = msgspec.structs.replace(self._settings, dtype=dtype)
+
     async def join(self) -> None:
         """Call it before the first job."""
         self._changes = await self._bus.follow(WEIGHTS_IN_FORCE)

@@ -39,8 +39,8 @@ def layout_of(folder: Path) -> Layout:
     return layout
 
 
-def check_same_model(new: Path, served: Path, layout: Layout, overrides: Config) -> None:
-    """The config in `served` has the `overrides` already, and `layout` is that of the loaded weights."""
+def check_same_model(new: Path, served: Path, layout: Layout, overrides: Config, dtype: str) -> None:
+    """The config in `served` has the `overrides` already. `layout` and `dtype` are the loaded weights'."""
     config = read_json(served / CONFIG)
     if keys := _config_changes(config, overridden(read_json(new / CONFIG), overrides)):
         raise CheckpointError(f"its {CONFIG} differs from the served model's in {_some(keys)}")
@@ -48,7 +48,7 @@ def check_same_model(new: Path, served: Path, layout: Layout, overrides: Config)
     if any(old_tokens.get(number, token) != token for number, token in new_tokens.items()):
         raise CheckpointError(f"its {TOKENIZER} has another vocabulary than the served model's")
     _check_tensors(layout, layout_of(new), config)
-    _check_finite(new)
+    _check_finite(new, dtype)
 
 
 def _check_tensors(old: Layout, new: Layout, config: Config) -> None:
@@ -66,8 +66,11 @@ def _check_tensors(old: Layout, new: Layout, config: Config) -> None:
         raise CheckpointError(f"its {name} is {found}, and the served model's is {wanted}")
 
 
-def _check_finite(folder: Path) -> None:
-    """A step that has diverged saves NaN, with which every reply would be noise."""
+def _check_finite(folder: Path, dtype: str) -> None:
+    """A step that has diverged saves NaN, or values that overflow as they load. Every request would fail."""
+    import torch
+
+    dtype = "float32" if dtype == "auto" else dtype  # The executor is still loading.
     for path in weight_paths(folder):
         with safe_open(path, "pt") as file:
             for name in file.keys():  # noqa: SIM118 (it is no dict)
@@ -76,8 +79,11 @@ def _check_finite(folder: Path) -> None:
                     continue
                 if tensor.ndim == 0 and not tensor.float().isnan():  # A bound for clipping may be infinite.
                     continue
-                if not all(part.float().isfinite().all() for part in tensor.flatten().split(CHECKED_AT_ONCE)):
-                    raise CheckpointError(f"its {name[:200]} has a value that is NaN or infinite")
+                for part in tensor.flatten().split(CHECKED_AT_ONCE):
+                    if not part.to(getattr(torch, dtype)).isfinite().all():
+                        is_finite = part.double().isfinite().all()
+                        flaw = f"too large for {dtype}" if is_finite else "NaN or infinite"
+                        raise CheckpointError(f"its {name[:200]} has a value that is {flaw}")
 
 
 def _is_tied(config: Config) -> bool:

@@ -104,6 +104,16 @@ def test_a_bad_checkpoint_is_refused_and_leaves_no_copy(words, settings, base, n
     assert not [*settings.data_dir.glob("weights/*/*/")]
 
 
+@pytest.mark.parametrize(
+    ("value", "narrow", "wide"), [(1e5, "float16", "bfloat16"), (-3.4e38, "bfloat16", "float32")]
+)
+def test_a_value_must_fit_the_servers_dtype(value, narrow, wide, settings, base, new):
+    change_tensors(new, {NORM: torch.tensor([1.0] * 63 + [value])})
+    with pytest.raises(copies.CheckpointError, match=f"its {NORM} .* too large for {narrow}"):
+        check(replace(settings, dtype=narrow), base, new)
+    check(replace(settings, dtype=wide), base, new)
+
+
 def test_a_file_that_changes_while_it_is_read_is_refused(settings, base, new, monkeypatch):
     def copy_and_write(original, copy, _):
         copy.write(original.read())
