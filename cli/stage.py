@@ -167,9 +167,9 @@ def _run_executor(settings: Settings, channel: Channel | None) -> None:
             node.meet(identity | served.digests, settings.device, _progress)
         service, ranks = ExecutorService(settings, card, served), node.ranks if node else None
         exporter = Exporter(choose_device(settings.device), ranks) if channel else None
-        engine = prepare_any_engine(settings, card, folder, vocab, _progress, ranks, exporter or UNSHARED)(
-            service
-        )
+        engine = prepare_any_engine(
+            settings, card, folder, vocab, _progress, ranks, exporter or UNSHARED, is_update=bool(update)
+        )(service)
     if channel and exporter:
         exporter.confirm(_SERVED, served)
         memory = [_export(exporter, folder, model, served.digests), *(node.others_memory() if node else ())]

@@ -106,6 +106,8 @@ def prepare_any_engine(
     progress: Progress,
     ranks: Ranks | None,
     sharing: Sharing,
+    *,
+    is_update: bool = False,
 ) -> Callable[[ExecutorService], AnyEngine]:
     """Load the engine that generates, or the one that pools. A standby does this before it joins the bus."""
     if (pooler := read_pooling_config(settings, folder)) is not None:
@@ -113,7 +115,7 @@ def prepare_any_engine(
         if not memory.has_room_for_process(choose_device(settings.device)):
             sharing.give_up(NO_ROOM)
         return lambda service: new_pooling_engine(service.name, service.send_ahead)
-    new_engine = prepare_engine(settings, card, folder, vocab, progress, ranks, sharing)
+    new_engine = prepare_engine(settings, card, folder, vocab, progress, ranks, sharing, is_update=is_update)
 
     def attach(service: ExecutorService) -> Engine:
         engine = new_engine(service.name)
@@ -146,8 +148,13 @@ def prepare_engine(
     progress: Progress,
     ranks: Ranks | None,
     sharing: Sharing,
+    *,
+    is_update: bool = False,
 ) -> Callable[[str], Engine]:
-    """All of `load_engine` that takes time. The result takes the executor's name."""
+    """All of `load_engine` that takes time. The result takes the executor's name.
+
+    An update's weights must pass a trial, while the gateway can still go back to the earlier ones.
+    """
     grammars = Grammars(vocab, card)  # early, as it prepares in the background
     try:
         worker, blocks, policy = _load_worker(
@@ -178,11 +185,15 @@ def prepare_engine(
             progress("compiling kernels and capturing graphs")
             worker.warm_up()  # on padding alone, which writes to no block
         # The other ranks run these steps as they follow.
-        if (sharing.is_standby or device.type == "cuda") and not (ranks and ranks.rank):
+        compares = sharing.is_standby or device.type == "cuda"
+        if (compares or is_update) and not (ranks and ranks.rank):
             unused = BlockPool(blocks + scratch)
             unused.hold(range(blocks if scratch else 0))
             tokens = _exercise_options(new_engine("", unused, prefix_caching=False), card)
-            sharing.confirm("the tokens that they give", tokens)
+            if is_update and not tokens:
+                raise StartupError("With the updated weights, the model's output is not finite.")
+            if compares:
+                sharing.confirm("the tokens that they give", tokens)
             if sharing.is_standby and isinstance(worker, LeadingWorker):
                 worker.dismiss()
         if device.type == "cuda":

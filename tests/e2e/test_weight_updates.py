@@ -10,6 +10,7 @@ from contextlib import contextmanager
 import psutil
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 from transformers import LlamaConfig, LlamaForCausalLM
 
 from tests.e2e.storage.harness import on_bus
@@ -183,6 +184,14 @@ def test_weights_that_an_executor_cannot_load_are_taken_back(server, root, fresh
         assert {one["meta_info"]["weight_version"] for one in events()} == {"1"}
         reply = updated.result()
     assert (reply.status_code, "the weights 1 are back" in reply.json()["message"]) == (400, True)
+    check_serves(server, "1", fresh)
+
+
+def test_finite_weights_whose_output_is_not_finite_are_taken_back(server, root, fresh, first):
+    path = save(root / "allowed" / "huge", seed=2) / "model.safetensors"
+    save_file({name: one.double() * 1e200 for name, one in load_file(path).items()}, path)
+    reply = update(server, path.parent)
+    assert (reply.status_code, "output is not finite" in reply.json()["message"]) == (400, True)
     check_serves(server, "1", fresh)
 
 
