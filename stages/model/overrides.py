@@ -89,6 +89,9 @@ def overridden(config: Config, overrides: Config) -> Config:
     config = dict(config)
     for key, value in overrides.items():
         is_rope, text = key in (*ROPE_KEYS, "rope_theta"), config.get("text_config")
+        if key == "text_config" and isinstance(value, dict) and text is None:
+            config = overridden(config, value)  # A flat config is the decoder's own.
+            continue
         if isinstance(text, dict) and (is_rope or key in text):  # It is the decoder that reads it.
             config["text_config"] = overridden(text, {key: value})
             if key not in config:

@@ -54,6 +54,11 @@ def test_an_override_is_the_model_that_was_saved_with_it(tmp_path):
             {"text_config": {"rope_parameters": THETA | YARN, "a": 2}},
         ),
         ({"text_config": {"a": 1, "b": 1}}, {"text_config": {"a": 2}}, {"text_config": {"a": 2, "b": 1}}),
+        (
+            {"rope_parameters": THETA, "a": 1},
+            {"text_config": {"rope_parameters": YARN, "a": 2}},
+            {"rope_parameters": THETA | YARN, "a": 2},
+        ),
         ({"id2label": {"0": "a", "1": "b"}}, {"id2label": {"0": "c"}}, {"id2label": {"0": "c"}}),
         (
             PER_LAYER,
