@@ -19,7 +19,7 @@ import msgspec
 import typer
 from typer.core import TyperCommand
 
-from tokenbus.cli.flag_values import JSON_OBJECTS, join_keys, join_modules, json_object, media_limits
+from tokenbus.cli.flag_values import JSON_OBJECTS, STAGES, join_keys, join_modules, json_object, media_limits
 from tokenbus.cli.peer_flags import PEER_FLAGS, Arity, Flags, PeerFlag, reconcile
 from tokenbus.cli.settings_parser import REPEATABLE, check_settings, flag_of, hide_secrets, unused_flags
 from tokenbus.infra.errors import Problems, StartupError, UsageError
@@ -356,6 +356,10 @@ def _problems_at_start(settings: Settings) -> Iterator[StartupError]:
     from tokenbus.stages.model.files import chat_templates
     from tokenbus.stages.model.generation_config import given_defaults
 
+    counts = settings.replicas | {"executor": len(settings.executor_modes)}
+    processes = sum(counts.get(stage, 1) for stage in STAGES)
+    if (settings.probe_port or 0) + processes > 2**16 and not settings.node_rank:
+        yield UsageError("Each process takes a port from --probe-port up. Give a lower one.")
     checks: list[Callable[[], object]] = [
         lambda: choose(settings.tool_call_parser, ""),
         lambda: given_defaults(settings),

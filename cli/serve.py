@@ -95,8 +95,6 @@ def run_server(settings: Settings, client: Thread | None = None) -> None:
         return
     counts = settings.replicas | {"executor": len(settings.executor_modes)}
     replicas = {stage: counts.get(stage, 1) for stage in STAGES}
-    if (settings.probe_port or 0) + sum(replicas.values()) > 2**16:
-        raise StartupError("Each process takes a port from --probe-port up. Give a lower one.")
     listener = listen(settings, settings.port) if replicas["gateway"] else None
     with listener or nullcontext(), suppress(KeyboardInterrupt), Supervisor() as supervisor:
         before_broker = time.time()

@@ -38,6 +38,9 @@ MAY_BE_EMPTY = ("reasoning_effort_budgets",)
 SIZES = {"k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20, "g": 10**9, "G": 2**30}
 NOT_SIZES = ("port", "probe_port", "master_port", "retention_seconds")
 """Numbers that take no suffix of SIZES, or `30m` would keep prompts for 347 days."""
+BLOCK_SIZES = (16, 32, 64, 128)
+VLLM_KEYS = ("classifier_from_token", "is_original_qwen3_reranker")
+"""In --hf-overrides, these ask vLLM to build another model."""
 LOCATIONS = {
     "data_dir": "A server's folder, running or stopped. Default: ~/.local/state/tokenbus/PORT.",
     "port": "The server's port, which names its default folder. Default: 8000.",
@@ -94,7 +97,15 @@ def check_settings(flags: dict[str, Any]) -> tuple[Settings, list[StartupError]]
     settings = Settings(**values, flag_texts=texts, fits_context=fits_context)
     # A flag that could not be read has its default, which says nothing of how it goes with the others.
     unread = [flag_of(name) for name in given.keys() - values.keys()]
-    for check in (_check_modes, _check_keys, _check_lora, _check_updates, _check_ranks):
+    for check in (
+        _check_model,
+        _check_executor,
+        _check_modes,
+        _check_keys,
+        _check_lora,
+        _check_updates,
+        _check_ranks,
+    ):
         errors += [UsageError(text) for text in check(settings) if not any(flag in text for flag in unread)]
     return settings, errors
 
@@ -136,6 +147,25 @@ def hide_secrets(flags: dict[str, Any]) -> None:
     if len(kept) < len(sys.orig_argv) - 1:
         hidden = {variable_of(field): flags[field] for field in SECRETS if flags.get(field) is not None}
         os.execve(sys.executable, [sys.executable, *kept], os.environ | hidden)
+
+
+def _check_model(settings: Settings) -> Iterator[str]:
+    if asked := [key for key in VLLM_KEYS if key in settings.hf_overrides]:
+        yield f"{asked[0]} in --hf-overrides is not supported. Serve a checkpoint saved as a classifier."
+    markers = settings.reasoning_start, settings.reasoning_end
+    if markers.count(None) == 1:
+        yield "--reasoning-start and --reasoning-end go together. Give both or neither."
+    elif "" in markers:
+        yield "--reasoning-start and --reasoning-end cannot be empty."
+
+
+def _check_executor(settings: Settings) -> Iterator[str]:
+    if settings.block_size not in (None, *BLOCK_SIZES):
+        yield f"--block-size must be one of {', '.join(map(str, BLOCK_SIZES))}."
+    if not re.fullmatch(r"cpu|(auto|cuda)(:\d*)?", settings.device):
+        yield f"--device {settings.device} is not known. Pass auto, cpu, cuda or cuda:N."
+    if settings.dtype == "float64" and settings.device.startswith("cuda"):
+        yield "--dtype float64 runs on the CPU only. Pass --device cpu, or another --dtype."
 
 
 def _check_modes(settings: Settings) -> Iterator[str]:

@@ -60,7 +60,6 @@ from tokenbus.stages.model.vocab import Vocab
 
 logger = logging.getLogger(__name__)
 
-BLOCK_SIZES = (16, 32, 64, 128)
 CPU_PACED_TOKENS = 64
 NO_ROOM = "memory has no room for one"
 
@@ -379,8 +378,6 @@ def _choose_cache_dtype(
 def _choose_limits(settings: Settings, card: ModelCard, device: torch.device) -> Limits:
     # 8,448 rows are 64 for each of Hopper's 132 multiprocessors, so a product's tiles fill whole waves.
     slots, step_tokens, block_size = (256, 8448, 64) if device.type == "cuda" else (64, 512, 16)
-    if settings.block_size not in (None, *BLOCK_SIZES):
-        raise StartupError(f"--block-size must be one of {', '.join(map(str, BLOCK_SIZES))}.")
     step_tokens = settings.max_num_batched_tokens or step_tokens
     return Limits(
         slots=settings.max_num_seqs or slots,

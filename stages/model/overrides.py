@@ -25,8 +25,6 @@ ROPE_KEYS = ("rope_scaling", "rope_parameters")
 """transformers' older and newer names for the same thing."""
 ROTATION_KEYS = ("rope_theta", "partial_rotary_factor", "mrope_section", "mrope_interleaved")
 """What the weights were trained with, and a change of scaling must not lose."""
-VLLM_KEYS = ("classifier_from_token", "is_original_qwen3_reranker")
-"""These ask vLLM to build another model."""
 
 Config = dict[str, Any]
 
@@ -34,10 +32,6 @@ Config = dict[str, Any]
 def with_overrides(source: Path, overrides: Config) -> Path:
     if not overrides:
         return source
-    if asked := [key for key in VLLM_KEYS if key in overrides]:
-        raise StartupError(
-            f"{asked[0]} in --hf-overrides is not supported. Serve a checkpoint saved as a classifier."
-        )
     config = overridden(read_json(source / CONFIG), overrides)
     try:
         check_shape(CONFIG, config)

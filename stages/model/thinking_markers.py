@@ -61,12 +61,8 @@ def load_markers(settings: Settings, vocab: Vocab, template: str, tool_format: s
 
 def _given(settings: Settings) -> Thinking | None:
     start, end = _unescape(settings.reasoning_start), _unescape(settings.reasoning_end)
-    if start is None and end is None:
-        return None
-    if start is None or end is None:
-        raise StartupError("--reasoning-start and --reasoning-end go together. Give both or neither.")
     if not start or not end:
-        raise StartupError("--reasoning-start and --reasoning-end cannot be empty.")
+        return None
     known = (form.thinking for form in FORMATS.values() if form.thinking[:2] == (start, end))
     return next(known, Thinking(start, end))
 

@@ -194,6 +194,15 @@ def test_a_worker_gets_its_servers_settings_exactly_and_only_a_gateway_the_keys(
         ("--reasoning-parser granite", "--reasoning-start"),
         ("--max-model-len -1 --num-gpu-blocks-override 9", "cannot be auto"),
         ("one --model two", "Two models"),
+        ("--block-size 1 --kv-cache-dtype nvfp4", "--kv-cache-dtype .* --block-size must be one of 16"),
+        ("--device tpu", "--device tpu is not known"),
+        ("--device cuda:first", "--device cuda:first is not known"),
+        ("--device cuda:1 --dtype float64", "CPU only"),
+        ("--reasoning-start <a>", "go together"),
+        ("--reasoning-end </a>", "go together"),
+        ("--reasoning-start= --reasoning-end x", "cannot be empty"),
+        ("--hf-overrides.classifier_from_token no", "in --hf-overrides is not supported"),
+        ("--probe-port 65532", "from --probe-port up"),
     ],
 )
 def test_a_bad_value_is_refused_by_name(parse, words, problem):

@@ -22,8 +22,6 @@ def choose_device(name: str) -> torch.device:
     gpus = torch.cuda.device_count() if kind != "cpu" and torch.cuda.is_available() else 0
     if name == "cpu" or (name == "auto" and not gpus):
         return torch.device("cpu")
-    if kind not in ("auto", "cuda") or not (index or "0").isdecimal():
-        raise StartupError(f"--device {name} is not known. Pass auto, cpu, cuda or cuda:N.")
     if int(index or 0) >= gpus:
         raise StartupError(f"--device {name} is not available: torch sees {gpus} GPUs. Pass --device auto.")
     device = torch.device("cuda", int(index or 0))

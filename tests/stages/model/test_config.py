@@ -95,9 +95,6 @@ PAIR = {"reasoning_start": "<a>", "reasoning_end": "</a>"}
 @pytest.mark.parametrize(
     ("flags", "blamed"),
     [
-        ({"reasoning_start": "<a>"}, "--reasoning-end"),
-        ({"reasoning_end": "</a>"}, "--reasoning-start"),
-        ({"reasoning_start": "", "reasoning_end": "x"}, "empty"),
         ({"reasoning_start": "|", "reasoning_end": "|"}, "--reasoning-start"),
         (PAIR | {"tool_call_start": "<a>"}, "--reasoning-start"),
         (PAIR | {"tool_call_start": "</"}, "--reasoning-end"),

@@ -77,7 +77,6 @@ def test_keys_land_where_the_decoder_reads_them(config, overrides, expected):
         ({}, {"vocab_size": "many"}, r"--hf-overrides .*\$\.vocab_size"),
         ({}, {"rope_scaling": 4}, "JSON object or null"),
         (PER_LAYER, {"rope_scaling": YARN}, "full_attention and sliding_attention"),
-        ({}, {"classifier_from_token": ["no", "yes"]}, "not supported"),
     ],
 )
 def test_a_bad_override_is_refused_by_the_flags_name(config, overrides, problem, tmp_path):
