@@ -344,9 +344,21 @@ def read_settings(context: typer.Context, flags: dict[str, Any], *, starts_all: 
             if flags[name] is not None and variable_of(name) not in os.environ:  # It may be meant for others.
                 translation.ignore(translation.spellings.get(flag_of(name), flag_of(name)), reason)
     ignored = [f"Ignoring {', '.join(names)}: {reason}." for reason, names in translation.ignored.items()]
-    for note in (*translation.notes, *ignored):
+    for note in (*translation.notes, *ignored, *_misspelled_keys(settings.hf_overrides)):
         print("note:", note, file=sys.stderr)
     return settings
+
+
+def _misspelled_keys(overrides: dict[str, Any]) -> Iterator[str]:
+    """A config's keys are attributes. Those of a table in it, such as `id2label`, may be any text."""
+    for key, value in overrides.items():
+        if not key.isidentifier():
+            *outer, meant = re.sub(r"[^\w.]+", "_", key.strip("- ")).split(".")
+            meant = " inside ".join([meant, *reversed(outer)])
+            advice = f" Correct it, if {meant} was meant." if meant != key else ""
+            yield f"The key {key!r} in --hf-overrides has no effect, since it is no attribute's name.{advice}"
+        elif isinstance(value, dict) and key.endswith(("_config", "rope_scaling", "rope_parameters")):
+            yield from _misspelled_keys(value)
 
 
 def _problems_at_start(settings: Settings) -> Iterator[StartupError]:

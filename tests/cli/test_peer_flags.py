@@ -133,6 +133,20 @@ def test_a_flag_that_the_others_leave_without_effect_is_noted(given, named, need
     assert not parse.notes
 
 
+@pytest.mark.parametrize(
+    ("overrides", "key", "meant"),
+    [
+        ({"rope-scaling": {"factor": 4}, "id2label": {"0": "a"}}, "rope-scaling", "rope_scaling"),
+        ({"text_config": {"rope_parameters": {"rope type": "yarn"}}}, "rope type", "rope_type"),
+        ({"text_config.rope_theta": 5}, "text_config.rope_theta", "rope_theta inside text_config"),
+    ],
+)
+def test_an_override_that_can_name_no_attribute_is_noted(overrides, key, meant, parse):
+    assert parse("--hf-overrides", json.dumps(overrides)).hf_overrides == overrides
+    [note] = parse.notes.splitlines()
+    assert f"{key!r} in --hf-overrides has no effect" in note and f"if {meant} was meant" in note
+
+
 def test_a_variable_without_effect_is_not_noted_since_other_workers_may_share_it(parse):
     parse(env={"TOKENBUS_TRANSFER_PORT": "9000"})
     assert not parse.notes
