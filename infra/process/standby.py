@@ -13,6 +13,7 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from itertools import chain
 from pathlib import Path
 from typing import Self, TypeVar
 
@@ -52,10 +53,16 @@ class Channel:
         self.end.send(b"end")
 
     def receive_memory(self) -> Memory:
+        """Nothing, if the sender has died. Its files may close long before its exit is reported."""
         memory = []
-        while (received := socket.recv_fds(self.end, 16, MOST_FILES))[0] == b"rank":
-            memory.append(received[1])
-        return memory
+        with suppress(ConnectionResetError):  # It has left a message unread.
+            while (received := socket.recv_fds(self.end, 16, MOST_FILES))[0] == b"rank":
+                memory.append(received[1])
+            if received[0] == b"end":
+                return memory
+        for file in chain(*memory):
+            os.close(file)
+        return []
 
     def promote(self) -> None:
         with suppress(OSError):  # It has died too.

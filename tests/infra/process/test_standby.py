@@ -14,7 +14,7 @@ from tokenbus.infra.process import supervisor as supervision
 from tokenbus.infra.process.supervisor import Child, Supervisor
 
 EXECUTOR = """
-import fcntl, os, pathlib, sys, time
+import fcntl, os, pathlib, signal, sys, time
 from tokenbus.infra.process.lifecycle import report
 from tokenbus.infra.process.standby import Channel, stand_by
 
@@ -38,7 +38,9 @@ if memory := channel.receive_memory():
 else:
     memory = [[os.memfd_create("stand-in")]]
     os.write(memory[0][0], b"%d" % os.getpid())
-    channel.send_memory(memory)
+    if not (folder / "no room").exists():
+        channel.send_memory(memory)
+signal.signal(signal.SIGUSR1, lambda *_: channel.end.close())
 fcntl.flock(lock := open(folder / "lock", "w"), fcntl.LOCK_EX | fcntl.LOCK_NB)  # Two would crash.
 (folder / "maker").write_bytes(os.pread(memory[0][0], 16, 0))
 if (folder / "rank").exists():
@@ -109,6 +111,18 @@ def test_a_standby_that_is_not_ready_is_promoted_all_the_same(pair):
     slow.unlink()
     pair.until(lambda: pair.child.ready)
     assert pair.child.process.pid == standby
+
+
+def test_an_executor_that_shared_nothing_may_close_its_files_well_before_it_has_ended(tmp_path):
+    """A killed one does so on a GPU, whose driver takes seconds to let go."""
+    (tmp_path / "no room").touch()
+    with Supervisor(hung_after=600) as supervisor:
+        pair = Pair(supervisor, tmp_path)
+        pair.child.process.send_signal(signal.SIGUSR1)
+        assert pair.child.channel.has_message(30)
+        supervisor.tend()
+        successor, maker = pair.strike()
+        assert successor == maker != pair.first
 
 
 def test_the_memory_outlives_a_standby_and_both_at_once(pair):
