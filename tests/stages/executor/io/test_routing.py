@@ -95,10 +95,15 @@ async def test_chats_stay_with_their_caches_and_a_shared_prefix_is_spread(fleet,
             ran_on.add(executor_of(fleet, one))
         return ran_on
 
+    async def every_executor_has_had_a_chat():
+        """A first turn runs wherever it is pulled, so one executor may get a whole wave of them."""
+        homes.extend(await asyncio.gather(*map(chat, range(len(homes), len(homes) + 7))))
+        return len(set.union(*homes)) == executors
+
+    homes = []
     async with routing(fleet, executors, pace=0.01) as router:
-        homes = await asyncio.gather(*map(chat, range(7)))
-        assert [len(ran_on) for ran_on in homes] == [1] * 7
-        assert len(set.union(*homes)) == executors
+        await eventually(every_executor_has_had_a_chat, 120)
+        assert {len(ran_on) for ran_on in homes} == {1}
 
         shared, shares = random_tokens(128, 99, 190), Counter()
         for last in range(80):  # One at a time, so that no executor is ever busy.
