@@ -29,7 +29,7 @@ from tokenbus.infra.bus import Bus
 from tokenbus.infra.bus.tenants import name_keys
 from tokenbus.infra.process.lifecycle import SIGNALS, drain_on_signal
 from tokenbus.infra.settings import Settings
-from tokenbus.infra.tasks import cancel
+from tokenbus.infra.tasks import TaskGroup, cancel
 
 logger = logging.getLogger(__name__)
 
@@ -63,7 +63,7 @@ async def _serve(
         server = HttpServer(app, settings.drain_timeout, models.shut, models.all_paused)
         drain_on_signal(lambda: server.handle_exit(signal.SIGTERM, None))
         on_ready()
-        async with asyncio.TaskGroup() as tasks:
+        async with TaskGroup() as tasks:
             background = tasks.create_task(pipeline.run())
             batches = tasks.create_task(Runner(app, models).run())
             await server.serve([listener])

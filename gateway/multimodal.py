@@ -22,6 +22,7 @@ from msgspec.structs import replace
 from tokenbus import __version__
 from tokenbus.gateway.errors import ApiError, invalid, refusal
 from tokenbus.infra.settings import Settings
+from tokenbus.infra.tasks import TaskGroup
 from tokenbus.schemas.images import ImageFile
 from tokenbus.schemas.model import ModelCard
 from tokenbus.schemas.requests import ChatPrompt, Prompt, images_of
@@ -183,7 +184,7 @@ class ImageLoader:
             uses.setdefault(image.url, []).append(image)
         read = partial(self._read, _ByteBudget())
         try:
-            async with asyncio.TaskGroup() as tasks:
+            async with TaskGroup() as tasks:
                 reading = {url: tasks.create_task(read(same[0], len(same))) for url, same in uses.items()}
         except ExceptionGroup as errors:  # Before Python 3.11.4, `except*` would wrap what it raises.
             if all(isinstance(error, ApiError) for error in errors.exceptions):

@@ -17,7 +17,7 @@ from dataclasses import dataclass, field
 from tokenbus.gateway.dispatch.state import ReqState, Sample
 from tokenbus.infra.bus import TEXT, Bus, BusError, Cursor
 from tokenbus.infra.bus.archive import find_record, find_shelved, transcripts
-from tokenbus.infra.tasks import cancel
+from tokenbus.infra.tasks import TaskGroup, cancel
 from tokenbus.schemas.archive import TextRow
 from tokenbus.schemas.base import Failure
 from tokenbus.schemas.outputs import BatchStrOutput
@@ -104,7 +104,7 @@ class OutputReader:
         return {"samples": sum(len(scan.readers) for scan in scans), "scans": len(scans) - 1}
 
     async def run(self) -> None:
-        async with asyncio.TaskGroup() as tasks:
+        async with TaskGroup() as tasks:
             home = tasks.create_task(self._read(self._home))
             try:
                 await self._start_scans(tasks)
@@ -240,7 +240,7 @@ class OutputReader:
             if not self._scans[scan.route]:
                 del self._scans[scan.route]
 
-    async def _start_scans(self, tasks: asyncio.TaskGroup) -> None:
+    async def _start_scans(self, tasks: TaskGroup) -> None:
         while True:
             await self._wanted.wait()
             await asyncio.sleep(GATHER_SECONDS)

@@ -11,7 +11,7 @@ from contextlib import aclosing, suppress
 from tokenbus.gateway.models.pipeline import Pipeline
 from tokenbus.gateway.models.registry import ModelRegistry
 from tokenbus.infra.bus import catalog
-from tokenbus.infra.tasks import cancel
+from tokenbus.infra.tasks import TaskGroup, cancel
 from tokenbus.schemas.base import Failure
 
 logger = logging.getLogger(__name__)
@@ -55,7 +55,7 @@ class Discovery:
             self._joining.add(joining := asyncio.create_task(self._join(name)))
             joining.add_done_callback(self._joining.discard)
             pipeline = await joining
-            async with aclosing(pipeline.bus), asyncio.TaskGroup() as tasks:
+            async with aclosing(pipeline.bus), TaskGroup() as tasks:
                 background = tasks.create_task(pipeline.run())
                 await self._until_workers_leave(pipeline)
                 with suppress(TimeoutError):

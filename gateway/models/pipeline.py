@@ -21,7 +21,7 @@ from tokenbus.infra.bus.partitions import follow_partitions, read_partitions
 from tokenbus.infra.bus.subqueues import keep_subqueues_open, open_subqueues
 from tokenbus.infra.runtime.heartbeat import Vitals, beat, status_of
 from tokenbus.infra.settings import Settings
-from tokenbus.infra.tasks import cancel
+from tokenbus.infra.tasks import TaskGroup
 from tokenbus.schemas.codec import encode
 from tokenbus.schemas.model import ModelCard
 from tokenbus.schemas.status import WorkerStatus
@@ -110,16 +110,13 @@ class Pipeline:
             keep_subqueues_open(self.bus.link, self.dispatcher.shares.subqueues),
             follow_partitions(self.bus.link),
             heart,
+            self.broadcaster.run(),
+            self.adapters.run(),
         )
-        async with asyncio.TaskGroup() as tasks:
-            running = [
-                tasks.create_task(job) for job in (*background, self.broadcaster.run(), self.adapters.run())
-            ]
-            try:
-                await asyncio.Future()
-            finally:
-                for task in running:
-                    cancel(task)
+        async with TaskGroup() as tasks:
+            for job in background:
+                tasks.create_task(job)
+            await asyncio.Future()
 
     async def flush(self) -> None:
         """Report the last totals, and wait for the last aborts and records to be stored."""

@@ -11,6 +11,7 @@ from nats.aio.msg import Msg
 from tokenbus.infra.bus import Bus
 from tokenbus.infra.bus.membership import HEARTBEAT_INTERVAL
 from tokenbus.infra.process.lifecycle import notify_listeners, report
+from tokenbus.infra.tasks import TaskGroup
 from tokenbus.schemas.codec import encode
 from tokenbus.schemas.model import ModelCard
 from tokenbus.schemas.orders import PauseMode
@@ -90,7 +91,7 @@ async def beat(bus: Bus, stage: Stage, worker: str, card: ModelCard, vitals: Cal
 
     report("joined", f"{worker} {bus.streams.model}")
     await bus.link.nc.subscribe(bus.streams.roll_call, cb=publish)
-    async with asyncio.TaskGroup() as tasks:
+    async with TaskGroup() as tasks:
         tasks.create_task(report_liveness(vitals))
         tasks.create_task(report_connection())
         while True:

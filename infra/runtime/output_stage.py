@@ -12,7 +12,7 @@ from tokenbus.infra.bus import Bus
 from tokenbus.infra.runtime.heartbeat import Vitals, beat, new_worker_id
 from tokenbus.infra.runtime.leases import Leases
 from tokenbus.infra.runtime.partition import Logic, Partition
-from tokenbus.infra.tasks import end
+from tokenbus.infra.tasks import cancel, end
 from tokenbus.schemas.model import ModelCard
 from tokenbus.schemas.status import Stage, WorkerStatus
 
@@ -27,6 +27,7 @@ HANDOVER_TIMEOUT = 1.0
 class _Owned:
     partition: Partition
     tasks: list[asyncio.Task[None]]
+    duties: list[asyncio.Task[None]]
 
 
 class OutputStageRunner:
@@ -55,7 +56,7 @@ class OutputStageRunner:
             membership.on_exit.add(self._hear_exit)
             on_ready()
             while not self._draining:
-                for task in [*background, *(task for owned in self._owned.values() for task in owned.tasks)]:
+                for task in [*background, *self._tasks()]:
                     if task.done():
                         task.result()
                 await self._own(self._leases.wanted(self._positions(), time.monotonic()))
@@ -73,7 +74,7 @@ class OutputStageRunner:
                         self._news.clear()
                         await self._news.wait()
         finally:
-            await end([*background, *(task for owned in self._owned.values() for task in owned.tasks)])
+            await end([*background, *self._tasks()])
 
     def drain(self) -> None:
         self._draining = True
@@ -97,21 +98,26 @@ class OutputStageRunner:
             return
         for number in wanted - self._owned.keys():
             partition = Partition(self._bus, self._stage, number, self._new_logic())
-            work = [partition.read(), partition.keep_snapshots()]
-            work += [duty() for duty in self.sole_duties if number == 0]
-            self._owned[number] = _Owned(partition, [asyncio.create_task(one) for one in work])
+            tasks = [asyncio.create_task(work) for work in (partition.read(), partition.keep_snapshots())]
+            duties = [asyncio.create_task(duty()) for duty in self.sole_duties if number == 0]
+            self._owned[number] = _Owned(partition, tasks, duties)
         await asyncio.gather(*map(self._give_up, self._owned.keys() - wanted))
         logger.debug("owns partitions %s", sorted(self._owned))
         await self._bus.link.tell(self._bus.streams.roll_call)  # so that all hear of it now
 
     async def _give_up(self, number: int) -> None:
         owned = self._owned[number]
+        for duty in owned.duties:  # Not waited for, since no peer reads the partition until this returns.
+            cancel(duty)
         await end(owned.tasks)
         if not self._leases.overtaken(number, owned.partition.position):
             owned.tasks = [asyncio.create_task(owned.partition.hand_over())]
             await asyncio.wait(owned.tasks, timeout=HANDOVER_TIMEOUT)
             await end(owned.tasks)
         del self._owned[number]
+
+    def _tasks(self) -> list[asyncio.Task[None]]:
+        return [task for owned in self._owned.values() for task in (*owned.tasks, *owned.duties)]
 
     def _positions(self) -> dict[int, int]:
         return {number: owned.partition.position for number, owned in self._owned.items()}

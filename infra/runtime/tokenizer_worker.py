@@ -32,7 +32,7 @@ from tokenbus.infra.runtime.abandoned import Abandoned
 from tokenbus.infra.runtime.heartbeat import Vitals, beat, new_worker_id
 from tokenbus.infra.runtime.router import Router
 from tokenbus.infra.runtime.turns import Turns
-from tokenbus.infra.tasks import cancel
+from tokenbus.infra.tasks import TaskGroup, cancel
 from tokenbus.schemas import quarantine
 from tokenbus.schemas.base import BaseReq, Failure, Message
 from tokenbus.schemas.codec import ObjectRef, encode
@@ -135,7 +135,7 @@ class TokenizerWorker:
     async def run(self, on_ready: Callable[[], None]) -> None:
         """Returns once it has drained."""
         sys.setswitchinterval(SWITCH_INTERVAL)
-        async with self._abandoned.listening(), asyncio.TaskGroup() as tasks:
+        async with self._abandoned.listening(), TaskGroup() as tasks:
             worker = new_worker_id("tokenizer")
             heartbeat = tasks.create_task(beat(self._bus, "tokenizer", worker, self._card, self._vitals))
             renewing = tasks.create_task(self._renew())
@@ -156,11 +156,11 @@ class TokenizerWorker:
     def drain(self) -> None:
         self._draining.set()
 
-    async def _pull_subqueues(self, tasks: asyncio.TaskGroup) -> None:
+    async def _pull_subqueues(self, tasks: TaskGroup) -> None:
         async for number in subqueues_of(self._bus.link, REQUESTS):
             self._pulling.append(tasks.create_task(self._pull(number, tasks)))
 
-    async def _pull(self, subqueue: int, tasks: asyncio.TaskGroup) -> None:
+    async def _pull(self, subqueue: int, tasks: TaskGroup) -> None:
         puller = self._bus.puller(REQUESTS, subqueue, fetches=False)
         async with aclosing(puller.deliveries(partial(self._wanted, subqueue))) as deliveries:
             async for delivery in deliveries:

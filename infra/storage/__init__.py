@@ -18,6 +18,7 @@ from tokenbus.infra.settings import Settings
 from tokenbus.infra.storage.archiver import ROUND, Archiver
 from tokenbus.infra.storage.erasure import Erasures, KeySweeper
 from tokenbus.infra.storage.lost import CHECK_INTERVAL, LostRequests
+from tokenbus.infra.tasks import TaskGroup
 
 logger = logging.getLogger(__name__)
 
@@ -29,7 +30,7 @@ async def look_after_storage(settings: Settings) -> None:
     async with aclosing(await _connect(settings)) as bus:
         archiver, leases = Archiver(bus), HeardLeases()
         erasures = Erasures(bus, archiver, leases)
-        async with notices.listening(bus, leases.hear), asyncio.TaskGroup() as tasks:
+        async with notices.listening(bus, leases.hear), TaskGroup() as tasks:
             tasks.create_task(_repeat(archiver.round, ROUND))
             tasks.create_task(_repeat(erasures.begin, ROUND))
             tasks.create_task(_repeat(erasures.round, ROUND))

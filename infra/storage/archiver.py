@@ -29,6 +29,7 @@ from tokenbus.infra.bus.archive import (
 from tokenbus.infra.bus.outbox import ShelfFullError
 from tokenbus.infra.bus.reads import Stored, first_after, latest, share_of_limit, stream_info
 from tokenbus.infra.bus.streams import CHECKPOINTS, LABELS, ONGOING, RESPONSES, RESULTS, TRANSCRIPTS, Stream
+from tokenbus.infra.tasks import TaskGroup
 from tokenbus.schemas.archive import (
     CHECKPOINT_SHARE,
     ArchiveEntry,
@@ -218,7 +219,7 @@ class Archiver:
         for start in range(0, len(due), SHELVED_AT_ONCE):
             if time.monotonic() - now > ROUND:  # The log must be read again first.
                 break
-            async with asyncio.TaskGroup() as tasks:
+            async with TaskGroup() as tasks:
                 for one in due[start : start + SHELVED_AT_ONCE]:
                     tasks.create_task(self._shelve(one))
 

@@ -3,21 +3,40 @@ from contextlib import suppress
 
 import pytest
 
-from tokenbus.infra.tasks import end
+from tokenbus.infra.tasks import TaskGroup, end
 
 pytestmark = pytest.mark.anyio
 
 
-async def test_a_task_that_swallows_a_cancellation_still_ends():
-    async def deaf_once():
-        with suppress(asyncio.CancelledError):
-            await asyncio.Event().wait()
+async def deaf_once(started):
+    with suppress(asyncio.CancelledError):
+        started.set()
         await asyncio.Event().wait()
+    await asyncio.Event().wait()
 
-    task = asyncio.create_task(deaf_once())
-    await asyncio.sleep(0)
-    await end([task])
+
+async def in_a_group(started):
+    async with TaskGroup() as tasks:
+        tasks.create_task(deaf_once(started))
+
+
+@pytest.mark.parametrize("work", [deaf_once, in_a_group])
+async def test_a_task_that_swallows_a_cancellation_still_ends(work):
+    task = asyncio.create_task(work(started := asyncio.Event()))
+    await started.wait()
+    await asyncio.wait_for(end([task]), 30)
     assert task.cancelled()
+
+
+async def test_a_group_reports_a_failure_although_another_task_swallows_its_cancellation():
+    async def fail():
+        async with TaskGroup() as tasks:
+            tasks.create_task(deaf_once(started := asyncio.Event()))
+            await started.wait()
+            raise KeyError
+
+    [task], _ = await asyncio.wait([asyncio.create_task(fail())], timeout=30)
+    assert task.exception().subgroup(KeyError)
 
 
 @pytest.mark.parametrize("kind", ["request", "flush"])

@@ -21,7 +21,7 @@ from tokenbus.infra.bus.subqueues import consumers_of, subqueues_of
 from tokenbus.infra.process.lifecycle import RELOAD_EXIT_CODE
 from tokenbus.infra.runtime.heartbeat import Vitals, beat
 from tokenbus.infra.settings import Settings
-from tokenbus.infra.tasks import cancel
+from tokenbus.infra.tasks import TaskGroup, cancel
 from tokenbus.schemas.model import ModelCard
 from tokenbus.schemas.pooling import AnyJob
 from tokenbus.schemas.requests import BATCH_SUBQUEUE
@@ -95,7 +95,7 @@ class BusThread:
         await self.adapters.join()
         await self.weights.join()
         await self._bus.link.retry(self._reserve_look_ahead)
-        async with self._held.abandoned.listening(self._held.stop_abandoned), asyncio.TaskGroup() as tasks:
+        async with self._held.abandoned.listening(self._held.stop_abandoned), TaskGroup() as tasks:
             work = [
                 tasks.create_task(self._take_jobs(tasks)),  # first, to hear offers before others hear of it
                 tasks.create_task(beat(self._bus, "executor", self._name, self._card, self._vitals)),
@@ -136,7 +136,7 @@ class BusThread:
             if info.num_ack_pending and (lease := info.config.ack_wait):
                 self._look_ahead_from = time.monotonic() + lease + RENEW_INTERVAL
 
-    async def _take_jobs(self, tasks: asyncio.TaskGroup) -> None:
+    async def _take_jobs(self, tasks: TaskGroup) -> None:
         async def pull_subqueues(queue: Queue) -> None:
             async for number in subqueues_of(self._bus.link, queue):
                 self._pullers.append(tasks.create_task(self._pull(queue, number, tasks)))
@@ -156,7 +156,7 @@ class BusThread:
                 await self._held.abandoned.recall()
             await asyncio.gather(pull_subqueues(JOBS), pull_subqueues(PRIORITY_JOBS))
 
-    async def _pull(self, queue: Queue, subqueue: int, tasks: asyncio.TaskGroup) -> None:
+    async def _pull(self, queue: Queue, subqueue: int, tasks: TaskGroup) -> None:
         source = Source(queue is PRIORITY_JOBS, subqueue)
         unfilled, ahead, redelivered = 0, False, False
 

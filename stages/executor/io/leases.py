@@ -24,7 +24,7 @@ from msgspec.structs import replace
 from tokenbus.infra.bus import Bus, Cursor, Delivery
 from tokenbus.infra.bus.queue import RENEW_INTERVAL
 from tokenbus.infra.runtime.abandoned import Abandoned
-from tokenbus.infra.tasks import cancel
+from tokenbus.infra.tasks import TaskGroup, cancel
 from tokenbus.schemas.base import Failure
 from tokenbus.schemas.control import Claim, ClaimVerdict, EndThinkingReq, StopReq, output_spec
 from tokenbus.schemas.model import ModelCard
@@ -122,7 +122,7 @@ class HeldJobs:
     def tables(self) -> dict[str, int]:
         return {"jobs": len(self._jobs), "samples": self.samples}
 
-    async def take(self, delivery: Delivery, tasks: asyncio.TaskGroup, *, has_room: bool) -> None:
+    async def take(self, delivery: Delivery, tasks: TaskGroup, *, has_room: bool) -> None:
         job = delivery.message
         assert isinstance(job, Job)
         if held := self._jobs.get(job.rid):

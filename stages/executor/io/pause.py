@@ -12,6 +12,7 @@ from queue import SimpleQueue
 from tokenbus.infra.bus import Bus, Cursor
 from tokenbus.infra.bus.state import pause_warning, read_pause
 from tokenbus.infra.bus.streams import ORDERS, PAUSE, TO_EXECUTORS
+from tokenbus.infra.tasks import TaskGroup
 from tokenbus.schemas.orders import (
     CheckReqInput,
     ContinueGenerationReqInput,
@@ -50,11 +51,11 @@ class OrderHandler:
             self._give(pause)
 
     async def run(self, let_go: LetGo) -> None:
-        async with asyncio.TaskGroup() as tasks:
+        async with TaskGroup() as tasks:
             for cursor in self._cursors:
                 tasks.create_task(self._follow(cursor, let_go, tasks))
 
-    async def _follow(self, cursor: Cursor, let_go: LetGo, tasks: asyncio.TaskGroup) -> None:
+    async def _follow(self, cursor: Cursor, let_go: LetGo, tasks: TaskGroup) -> None:
         async for position, order in cursor:
             if isinstance(order, Order):
                 await self._unconfirmed.acquire()

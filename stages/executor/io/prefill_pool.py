@@ -17,7 +17,7 @@ from tokenbus.infra.bus import Bus, Membership
 from tokenbus.infra.bus.prefills import Answer, read_job, receiving_orders
 from tokenbus.infra.runtime.leases import ROLL_CALL
 from tokenbus.infra.settings import Settings
-from tokenbus.infra.tasks import cancel, cancellable
+from tokenbus.infra.tasks import TaskGroup, cancel, cancellable
 from tokenbus.schemas.base import Failure
 from tokenbus.schemas.control import StopReq
 from tokenbus.schemas.model import ModelCard
@@ -83,7 +83,7 @@ class PrefillPool:
         self._server, self._staging = TransferServer(*self._address), engine.worker.staging
 
     async def run(self) -> None:
-        async with asyncio.TaskGroup() as tasks:
+        async with TaskGroup() as tasks:
 
             def receive(request: PrefillReq, answer: Answer) -> None:
                 key = f"{request.rid}-{request.attempt}"
@@ -148,7 +148,7 @@ class PrefillPool:
         if any(one.worker == worker and one.ready and not one.in_prefill_pool for one in executors):
             self._last_exit = time.monotonic()
 
-    def _take(self, key: str, request: PrefillReq, tasks: asyncio.TaskGroup) -> _Order | None:
+    def _take(self, key: str, request: PrefillReq, tasks: TaskGroup) -> _Order | None:
         """The order, new or repeated. None if it is refused."""
         if not self._is_working() or request.cache_format != self._staging.cache_format:
             self._drop(key)

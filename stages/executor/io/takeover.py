@@ -19,6 +19,7 @@ from tokenbus.infra.bus import SAMPLED, TEXT, TOKENS, Bus, BusError
 from tokenbus.infra.bus.archive import find_record, find_shelved, rows_in_log, transcripts
 from tokenbus.infra.bus.reads import stream_info
 from tokenbus.infra.bus.snapshots import wait_until_handled
+from tokenbus.infra.tasks import TaskGroup
 from tokenbus.schemas.archive import TextRow
 from tokenbus.schemas.base import Message
 from tokenbus.schemas.control import Claim, ClaimVerdict
@@ -103,7 +104,7 @@ class HistoryReader:
         self._text = _Scans(self._scan_text)
 
     async def run(self) -> None:
-        async with asyncio.TaskGroup() as tasks:
+        async with TaskGroup() as tasks:
             for scans in (*self._sampled, self._text):
                 tasks.create_task(scans.run())
 

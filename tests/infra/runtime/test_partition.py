@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import defaultdict
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from functools import partial
 
 import msgspec
@@ -170,6 +170,25 @@ async def test_partitions_move_as_workers_join_drain_and_crash_under_load(bus, t
         await dealt([0, 1, 2, 3])
         stop.set()
         await flow
+        await traffic.finish_intact()
+
+
+async def test_a_duty_that_is_slow_to_end_holds_up_no_partition(bus, traffic, worker):
+    may_end = asyncio.Event()
+
+    async def stubborn():
+        while not may_end.is_set():
+            with suppress(asyncio.CancelledError):
+                await may_end.wait()
+
+    async with worker("output-processor"), worker("detokenizer") as (leaving, _), AsyncExitStack() as later:
+        later.callback(may_end.set)
+        leaving.sole_duties.append(stubborn)
+        await eventually(lambda: len(leaving.logics()) == PARTITIONS)
+        await later.enter_async_context(worker("detokenizer"))
+        leaving.drain()
+        await eventually(lambda: not leaving.logics())
+        await traffic.step()
         await traffic.finish_intact()
 
 

@@ -5,11 +5,14 @@ import pytest
 from tests.support.archive import archived_text, entered, limit, messages_in, text_rows
 from tests.support.messages import ROUTE
 from tests.support.servers import Broker, eventually, own_bus
-from tokenbus.infra.bus import TEXT
+from tokenbus.infra.bus import TEXT, BusError
 from tokenbus.infra.bus.archive import erase_from, find_shelved, shelve
 from tokenbus.infra.bus.streams import CHECKPOINTS, ONGOING, RESULTS
+from tokenbus.infra.settings import Settings
 from tokenbus.infra.storage import archiver as module
+from tokenbus.infra.storage import look_after_storage
 from tokenbus.infra.storage.archiver import Archiver
+from tokenbus.infra.tasks import end
 from tokenbus.schemas.archive import ArchiveEntry, Part, Transcript
 from tokenbus.schemas.codec import encode
 from tokenbus.schemas.ids import new_request_id
@@ -58,6 +61,27 @@ async def test_two_archivers_at_once_lose_nothing_and_leave_nothing(bus):
         await asyncio.gather(*(one.round() for one in both))
     assert all([await is_whole_among_the_results(bus, record) for record in records])
     assert await messages_in(bus, ONGOING, CHECKPOINTS) == 0 and not any(one.ongoing for one in both)
+
+
+async def test_storage_work_ends_although_its_cancellation_meets_a_failure(bus, broker, monkeypatch):
+    """As when a worker wakes from a freeze: its reads time out, and it hears that it has been replaced."""
+    shelving = asyncio.Event()
+
+    async def time_out_as_cancelled(*_):
+        if shelving.is_set():
+            return
+        shelving.set()
+        try:
+            await asyncio.Future()
+        finally:
+            raise BusError("the broker does not answer")
+
+    monkeypatch.setattr(Archiver, "_shelve", time_out_as_cancelled)
+    await say(bus, await entered(bus), 0, 12)
+    work = asyncio.create_task(look_after_storage(Settings(nats_url=broker, model=bus.streams.model)))
+    await shelving.wait()
+    await asyncio.wait_for(end([work]), 30)
+    assert work.cancelled()
 
 
 async def test_full_shelves_cost_a_request_no_token(bus):
