@@ -140,8 +140,9 @@ async def _undisturbed(server: Server, work: list[Request], concurrency: int) ->
     """Each request's reply, by the request's `id`."""
     async with Client(server.url) as client:
         calm = await client.fetch_all((replace(one, timeout=None) for one in work), concurrency)
-    if failed := [reply.error or reply.cuts for reply in calm if reply.error or reply.cuts]:
-        raise RuntimeError(f"{len(failed)} requests failed without any fault. The first: {failed[0]}")
+    if failed := [reply for reply in calm if reply.error or reply.cuts]:
+        why = f"{failed[0].error or failed[0].cuts} (last refusal: {failed[0].refusal or 'none'})"
+        raise RuntimeError(f"{len(failed)} requests failed without any fault. The first: {why}")
     return dict(zip(map(id, work), calm, strict=True))
 
 
