@@ -102,7 +102,7 @@ async def scene(tiny):
         file = await http.post("/v1/files", data={"purpose": "batch"}, files={"file": line})
         batch = {"input_file_id": file.json()["id"], "completion_window": "1h"}
         (await http.post("/v1/batches", json=batch)).raise_for_status()
-        await eventually(lambda: real["batches", "BatchRecord"][1].get("ended_at"))
+        await eventually(lambda: any(fields.get("ended_at") for _, fields in real.values()))
         await eventually(lambda: {"status", "notices", "snapshots"} <= {place for place, _ in real})
         for subscription in subscriptions:
             await subscription.unsubscribe()
