@@ -4,7 +4,6 @@ Each of those modules is imported only when its command runs, so that all comman
 person can put right is one line and a non-zero exit.
 """
 
-import logging
 import os
 import sys
 from pathlib import Path
@@ -26,8 +25,8 @@ from tokenbus.cli.settings_parser import (
     with_target,
 )
 from tokenbus.infra.errors import Problems, StartupError, UsageError
-from tokenbus.infra.redaction import RedactingFormatter
-from tokenbus.infra.settings import Settings, inherited_settings, variable_of
+from tokenbus.infra.redaction import start_logging
+from tokenbus.infra.settings import Settings, variable_of
 
 TIME_HELP = "10m (ago), 14:02, or an ISO date and time."
 REQUEST_HELP = "A response's id, a request's x-request-id or rid, or a file that --export wrote."
@@ -71,7 +70,7 @@ def serve(
     The common flags of vLLM and SGLang work too, such as --model-path, --tp and --context-length.
     """
     settings = read_settings(context, flags, starts_all=True)
-    _start_logging("serve", settings)
+    start_logging("serve", settings)
     from tokenbus.cli.serve import run_server
 
     run_server(settings)
@@ -93,24 +92,17 @@ def stage(
             raise UsageError(
                 f"{flag_of(field)} is for `serve`. A `stage` is one worker, so start as many as you need."
             )
-    settings = inherited_settings() or read_settings(context, flags)
-    _start_logging(name, settings)
+    settings = read_settings(context, flags)
+    start_logging(name, settings)
     from tokenbus.cli.stage import run_stage, standby_obstacle
-    from tokenbus.infra.process.lifecycle import REPORT_FD, report
 
     needs_supervisor = settings.allowed_model_dirs or (settings.standby and not standby_obstacle(settings))
-    if name == "executor" and needs_supervisor and REPORT_FD not in os.environ:
+    if name == "executor" and needs_supervisor:
         from tokenbus.cli.serve import supervise_executor
 
         supervise_executor(settings)
-        return
-    try:
+    else:
         run_stage(name, settings)
-    except StartupError as error:
-        # Several stages may meet the same problem, and a supervisor tells it once.
-        if report("failed", str(error)):
-            raise typer.Exit(error.exit_code) from None
-        raise
 
 
 @app.command(cls=ServerCommand)
@@ -136,7 +128,7 @@ def run_batch(
     if base_url and (unused := [flag_of(field) for field in given if field != "api_key"]):
         raise UsageError(f"With --base-url no server is started, so leave out {', '.join(unused)}.")
     settings = read_settings(context, flags, starts_all=not base_url)
-    _start_logging("run-batch", settings)
+    start_logging("run-batch", settings)
     from tokenbus.cli.run_batch import Job, run_batch
 
     job = Job(input_file, output_file, output_tmp_dir)
@@ -308,10 +300,3 @@ def run() -> None:
     for problem in problems:
         print("error:", " ".join(problem.splitlines()), file=sys.stderr)
     sys.exit(code)
-
-
-def _start_logging(name: str, settings: Settings) -> None:
-    handler, pattern = logging.StreamHandler(), f"%(asctime)s {name} %(levelname)s %(message)s"
-    handler.setFormatter(RedactingFormatter(settings, pattern, "%H:%M:%S"))
-    logging.basicConfig(handlers=[handler])
-    logging.getLogger("tokenbus").setLevel(logging.INFO)

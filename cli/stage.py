@@ -28,6 +28,7 @@ from tokenbus.infra.process.inspector_key import inspector_link, with_inspector_
 from tokenbus.infra.process.lifecycle import REPLACEMENT, SIGNALS, drain_on_signal, listeners, report
 from tokenbus.infra.process.listener import gateway_listener
 from tokenbus.infra.process.standby import NO_STANDBY, Channel, Memory, stand_by
+from tokenbus.infra.redaction import start_logging
 from tokenbus.infra.runtime.output_stage import OutputStageRunner
 from tokenbus.infra.runtime.reaper import Reaper
 from tokenbus.infra.runtime.tokenizer_worker import TokenizerWorker
@@ -55,6 +56,16 @@ EXECUTOR_GC_THRESHOLD = 10_000
 """New objects between collections. A full batch's step makes about a thousand, and frees them all."""
 _MODEL_FILES, _WEIGHT_FILES = "the model's files", "the checkpoint's files"
 _FOLDER, _SERVED = "the checkpoint's folder", "the served weights"
+
+
+def run_supervised(stage: Stage, settings: Settings) -> None:
+    """Several stages may meet the same problem, so each leaves it to the supervisor, which tells it once."""
+    start_logging(stage, settings)
+    try:
+        run_stage(stage, settings)
+    except StartupError as error:
+        report("failed", str(error))
+        sys.exit(error.exit_code)
 
 
 def run_stage(stage: Stage, settings: Settings) -> None:

@@ -58,6 +58,13 @@ class RedactingFormatter(logging.Formatter):
         return text
 
 
+def start_logging(process: str, settings: Settings) -> None:
+    handler, pattern = logging.StreamHandler(), f"%(asctime)s {process} %(levelname)s %(message)s"
+    handler.setFormatter(RedactingFormatter(settings, pattern, "%H:%M:%S"))
+    logging.basicConfig(handlers=[handler])
+    logging.getLogger("tokenbus").setLevel(logging.INFO)
+
+
 def _secrets(settings: Settings) -> list[str]:
     found = [*settings.api_keys, settings.admin_key or "", settings.inspector_key or ""]
     for name in URLS:

@@ -1,6 +1,10 @@
 """The entry point of `tokenbus` and `python -m tokenbus`."""
 
 import sys
+from typing import TYPE_CHECKING, cast
+
+if TYPE_CHECKING:
+    from tokenbus.schemas.status import Stage
 
 
 def main() -> None:
@@ -14,9 +18,16 @@ def main() -> None:
 
         requirements(sys.argv[2:])
     else:
-        from tokenbus.cli.app import run
+        from tokenbus.infra.settings import inherited_settings
 
-        run()
+        if sys.argv[1:2] == ["stage"] and (settings := inherited_settings()):  # Its flags have been read.
+            from tokenbus.cli.stage import run_supervised
+
+            run_supervised(cast("Stage", sys.argv[2]), settings)
+        else:
+            from tokenbus.cli.app import run
+
+            run()
 
 
 if __name__ == "__main__":
