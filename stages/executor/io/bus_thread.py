@@ -12,6 +12,7 @@ import asyncio
 import logging
 import time
 from contextlib import aclosing, suppress
+from functools import partial
 from queue import SimpleQueue
 
 from tokenbus.infra.bus import JOBS, PRIORITY_JOBS, Bus, Cursor, Delivery
@@ -83,7 +84,7 @@ class BusThread:
         self.advertiser = Advertiser(bus, name)
         self._routing = JobRouting(bus, name, self._load)
         self._report: Report | None = None
-        self._draining = asyncio.Event()
+        self._loaded, self._draining = asyncio.Event(), asyncio.Event()
         self._look_ahead_from = 0.0
         self._pullers: list[asyncio.Task[None]] = []
         self.settings: SettingValues = {}
@@ -99,6 +100,7 @@ class BusThread:
             work = [
                 tasks.create_task(self._take_jobs(tasks)),  # first, to hear offers before others hear of it
                 tasks.create_task(beat(self._bus, "executor", self._name, self._card, self._vitals)),
+                tasks.create_task(self._call_roll_once_loaded()),
                 tasks.create_task(self._held.obey(control)),
                 tasks.create_task(self._orders.run(self._held.let_go)),
                 tasks.create_task(self.adapters.run()),
@@ -125,10 +127,16 @@ class BusThread:
 
     def update(self, report: Report) -> None:
         self._report, self._orders.loading = report, False
+        self._loaded.set()
         self._room_changed.set()
         self.advertiser.note_step()
         if report.ended:
             self._held.note_ended(report.ended)
+
+    async def _call_roll_once_loaded(self) -> None:
+        """Gateways would otherwise take it for starting until its next heartbeat."""
+        await self._loaded.wait()
+        await self._bus.link.retry(partial(self._bus.link.tell, self._bus.streams.roll_call))
 
     async def _reserve_look_ahead(self) -> None:
         """Jobs may be leased to an executor that has just died. Keep the look-ahead for their return."""

@@ -10,6 +10,7 @@ from tests.support.messages import CARD, ROUTE, job, rows
 from tests.support.servers import eventually, running, take
 from tokenbus.infra.bus import CONTROL, JOBS, PARTITIONS, SAMPLED
 from tokenbus.infra.bus.subqueues import LEASE
+from tokenbus.infra.runtime import heartbeat
 from tokenbus.infra.settings import Settings
 from tokenbus.schemas.control import Claim, ClaimVerdict, EndThinkingReq, Progress, StopReq, output_spec
 from tokenbus.schemas.ids import new_request_id, partition_of, request_id_of, sample_id
@@ -39,6 +40,16 @@ async def executor(bus, room, tokens=UNLIMITED, state_tokens=0):
 
 async def holds(bus, count):
     return (await bus.link.js.stream_info(bus.streams.stream(JOBS))).state.messages == count
+
+
+async def test_an_executor_that_has_loaded_says_so_without_waiting_for_its_heartbeat(bus, monkeypatch):
+    monkeypatch.setattr(heartbeat, "HEARTBEAT_INTERVAL", 3600)
+    membership = await bus.membership()
+    bus_thread = BusThread(bus, CARD, "executor-1", SimpleQueue(), Settings())
+    async with running(bus_thread.run(await bus.follow(CONTROL))):
+        await eventually(lambda: membership.problems().get("executor") == "starting")
+        bus_thread.update(Report(1, None, EngineStatus()))
+        await eventually(lambda: "executor" not in membership.problems())
 
 
 async def test_only_what_fits_is_taken_but_priority_is_taken_even_when_full(bus, monkeypatch):
