@@ -29,11 +29,7 @@ from tokenbus.infra.process.lifecycle import REPLACEMENT, SIGNALS, drain_on_sign
 from tokenbus.infra.process.listener import gateway_listener
 from tokenbus.infra.process.standby import NO_STANDBY, Channel, Memory, stand_by
 from tokenbus.infra.redaction import start_logging
-from tokenbus.infra.runtime.output_stage import OutputStageRunner
-from tokenbus.infra.runtime.reaper import Reaper
-from tokenbus.infra.runtime.tokenizer_worker import TokenizerWorker
 from tokenbus.infra.settings import Settings
-from tokenbus.infra.storage import look_after_storage
 from tokenbus.schemas.model import ModelCard
 from tokenbus.schemas.status import Stage
 from tokenbus.stages.model.checkpoint import fetch, fetch_weights
@@ -327,6 +323,10 @@ def _take_device(settings: Settings, node: Node | None) -> Settings:
 
 
 async def _run_text_stage(stage: Stage, settings: Settings) -> None:
+    from tokenbus.infra.runtime.output_stage import OutputStageRunner
+    from tokenbus.infra.runtime.reaper import Reaper
+    from tokenbus.infra.runtime.tokenizer_worker import TokenizerWorker
+    from tokenbus.infra.storage import look_after_storage
     from tokenbus.stages.model.config import load_card
     from tokenbus.stages.model.fingerprint import describe_model, describe_prompting
     from tokenbus.stages.model.vocab import Vocab
