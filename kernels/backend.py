@@ -2,22 +2,26 @@
 
 Every kernel is batch-invariant: a row's result has the same bits whatever else is in the batch. Its
 reference is plain PyTorch with the same signature, and is the kernel's test oracle. It is also the CPU path,
-except where `cpu/` has a kernel in C.
+except where `cpu/` has a kernel in C. Triton is imported only if there is a GPU or TRITON_INTERPRET is set.
 
 This folder has no `__init__.py`: transformers would take it for Hugging Face's `kernels` package.
 """
 
 import functools
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any, Generic, ParamSpec, TypeVar
 from unittest.mock import MagicMock
 
 import torch
 
 TRITON_ERROR: str | None = None
-"""Why no kernel can run, if Triton could not be imported."""
+"""Why no kernel can run, if Triton was not imported."""
 try:
+    if not torch.cuda.device_count() and "TRITON_INTERPRET" not in os.environ:
+        raise ImportError("there is no GPU")  # Triton would only cost time and memory.
     import triton
     import triton.language as tl
     from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
@@ -25,6 +29,7 @@ try:
 except ImportError as error:  # Triton is built for Linux only. Elsewhere the references must still import.
     TRITON_ERROR = str(error).partition("\n")[0]
     triton = tl = TensorDescriptor = MagicMock()
+    tl.constexpr = lambda value: SimpleNamespace(value=value)  # References share constants with kernels.
 
 GLUON_RELEASES = ("3.6.", "3.7.", "3.8.", "3.9.")
 """The releases of Triton whose Gluon compiles our kernels. Its interface still changes."""

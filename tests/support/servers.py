@@ -143,8 +143,10 @@ def environment(extra=None):
     """This process's variables, without the developer's own settings. Servers could not share a GPU.
 
     They have no standby, which would be a second start's worth of CPU, unless they are given `--standby`.
+    Like a user's, they do not ask for Triton's interpreter, and so run without Triton.
     """
-    inherited = {name: value for name, value in os.environ.items() if not name.startswith("TOKENBUS_")}
+    left_out = ("TOKENBUS_", "TRITON_INTERPRET")
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith(left_out)}
     return inherited | {"TOKENBUS_DEVICE": "cpu", "TOKENBUS_STANDBY": "0"} | (extra or {})
 
 

@@ -25,7 +25,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 COLD = {"COLD_START": "1"}
-READ_BY_IMPORTS = ("PYTHON", "LANG", "LC_", "HF_", "OMP_", "GOMP_", "CUDA_", "TRITON_", "TRANSFORMERS_")
+READ_BY_IMPORTS = ("PYTHON", "LANG", "LC_", "HF_", "OMP_", "GOMP_", "CUDA_", "TRANSFORMERS_")
 PRELOADED = (
     "tokenbus.cli.app",
     "tokenbus.cli.serve",
@@ -103,7 +103,7 @@ class Template:
     """The process that has done the imports. It starts when first needed, and ends with this one."""
 
     def __init__(self):
-        self._env = dict(os.environ)
+        self._env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
         self._lock = threading.Lock()
         self._process = None
 

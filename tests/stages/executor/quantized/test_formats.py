@@ -1,5 +1,7 @@
 """Checkpoints in 4 bits, and in FP8 by tensor or by channel, against transformers with the same weights."""
 
+import subprocess
+import sys
 import zlib
 
 import pytest
@@ -164,12 +166,34 @@ def test_mxfp4_experts_are_read_as_transformers_reads_them(either_form, tmp_path
             assert torch.equal(product, rows.T)
 
 
-@pytest.mark.parametrize("name", ["awq", "gptq", "fp8 by channel", "fp8 by tensor", "mxfp4"])
-def test_rounding_errs_by_little(name):
+ROUNDED = ["awq", "gptq", "fp8 by channel", "fp8 by tensor", "mxfp4"]
+WIDEN_WITHOUT_TRITON = """
+import sys, torch
+sys.modules["triton"] = None
+parts = torch.load(sys.argv[1], weights_only=False)
+torch.save([part.widen(torch.float32) for part in parts], sys.argv[1])
+"""
+
+
+def rounded(name, weight):
     config = MXFP4 if name == "mxfp4" else {"quantization_config": WRITERS[name].config}
-    weight, [stored] = torch.randn(48, 320), read_quantization(config).formats
-    error = (stored.round(weight).widen(torch.float32) - weight).norm() / weight.norm()
+    [stored] = read_quantization(config).formats
+    return stored.round(weight)
+
+
+@pytest.mark.parametrize("name", ROUNDED)
+def test_rounding_errs_by_little(name):
+    weight = torch.randn(48, 320)
+    error = (rounded(name, weight).widen(torch.float32) - weight).norm() / weight.norm()
     assert 0 < error < (0.03 if "fp8" in name else 0.13)
+
+
+def test_weights_widen_alike_where_there_is_no_triton(tmp_path):
+    parts, path = [rounded(name, torch.randn(48, 320)) for name in ROUNDED], tmp_path / "parts.pt"
+    torch.save(parts, path)
+    subprocess.run([sys.executable, "-P", "-c", WIDEN_WITHOUT_TRITON, path], check=True)
+    for part, widened in zip(parts, torch.load(path), strict=True):
+        assert torch.equal(widened, part.widen(torch.float32))
 
 
 INT4 = {"num_bits": 4, "strategy": "group", "group_size": 128}
