@@ -40,7 +40,7 @@ from tokenbus.infra.process.broker import EmbeddedBroker, data_folder, get_nats_
 from tokenbus.infra.process.inspector_key import inspector_link, with_inspector_key
 from tokenbus.infra.process.lifecycle import RELOAD_EXIT_CODE, Holdings
 from tokenbus.infra.process.listener import LISTENER_FD, is_loopback, listen
-from tokenbus.infra.process.supervisor import Child, Supervisor
+from tokenbus.infra.process.supervisor import Child, Supervisor, interrupt_on_signals
 from tokenbus.infra.runtime.reaper import end_plain_requests
 from tokenbus.infra.settings import FLAGS, Settings, to_environment, variable_of
 from tokenbus.schemas.orders import PauseGenerationReqInput
@@ -87,7 +87,7 @@ class Progress:
 def run_server(settings: Settings, client: Thread | None = None) -> None:
     """A `client` is started once the server is ready, and the server stops when it ends."""
     require_torch()
-    _interrupt_on_signals()
+    interrupt_on_signals()
     began = time.monotonic()
     console = Console(highlight=False, markup=False, soft_wrap=True)
     if settings.node_rank:
@@ -145,7 +145,7 @@ def run_server(settings: Settings, client: Thread | None = None) -> None:
 def supervise_executor(settings: Settings) -> None:
     """`tokenbus stage executor`, which supervises the executor if that has a standby or takes updates."""
     require_torch()
-    _interrupt_on_signals()
+    interrupt_on_signals()
     settings = follow_data_folder(msgspec.structs.replace(settings, replicas={}, data_parallel_size=1))
     with suppress(KeyboardInterrupt), Supervisor() as supervisor:
         executor = _replica("executor", 0, 1, settings, fetch(settings, weights=False), None)
@@ -166,12 +166,6 @@ def supervise_executor(settings: Settings) -> None:
                 supervisor.tend()
         except KeyboardInterrupt:
             supervisor.stop([executor], STOP_TIMEOUT)
-
-
-def _interrupt_on_signals() -> None:
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
-            signal.signal(number, signal.default_int_handler)
 
 
 def _run_node(settings: Settings, console: Console) -> None:

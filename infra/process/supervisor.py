@@ -110,6 +110,22 @@ class Child:
         return Holdings(self.workers, {} if self.journal is None else read_leases(self.journal))
 
 
+def interrupt_on_signals() -> None:
+    """Have each signal that asks a program to end raise KeyboardInterrupt."""
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGALRM):
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+            signal.signal(number, signal.default_int_handler)
+    sys.unraisablehook = _repeat_lost_interrupt
+
+
+def _repeat_lost_interrupt(lost: "sys.UnraisableHookArgs") -> None:
+    """Python drops what is raised in a finalizer, or in the hooks that it runs when a child is forked."""
+    if lost.exc_type is KeyboardInterrupt:
+        signal.setitimer(signal.ITIMER_REAL, POLL)
+    else:
+        sys.__unraisablehook__(lost)
+
+
 def _cpu_time(pid: int) -> float:
     try:
         times = psutil.Process(pid).cpu_times()

@@ -4,6 +4,7 @@ import subprocess
 import sys
 
 import psutil
+import pytest
 
 from tests.support.servers import is_running, wait_until
 from tokenbus.infra.process import supervisor as supervision
@@ -18,6 +19,26 @@ supervisor = Supervisor()
 supervisor.start(Child("shell", ["/bin/sh", "-c", "sleep 600 & echo started; wait"], {}))
 sys.stdin.read()
 """
+INTERRUPTED_IN_A_FORK = """
+import os, signal, sys
+from tokenbus.infra.process.supervisor import Child, Supervisor, interrupt_on_signals
+interrupt_on_signals()
+os.register_at_fork(after_in_parent=lambda: signal.raise_signal(int(sys.argv[1])))
+try:
+    with Supervisor() as supervisor:
+        supervisor.start(Child("sleeper", ["/bin/sh", "-c", "sleep 600"], {}))
+        while True:
+            supervisor.tend()
+except KeyboardInterrupt:
+    print("interrupted")
+"""
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_that_comes_while_a_child_is_forked_is_not_lost(number):
+    command = [sys.executable, "-c", INTERRUPTED_IN_A_FORK, str(number.value)]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=30)
+    assert (done.stdout, done.stderr) == ("interrupted\n", "")
 
 
 def test_even_grandchildren_end_when_the_supervisor_is_killed():
