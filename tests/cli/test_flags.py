@@ -3,14 +3,14 @@ import re
 import subprocess
 import sys
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 from msgspec.structs import replace
-from typer.testing import CliRunner
 
 from tests.cli.debugging import tokenbus
+from tokenbus.__main__ import main
 from tokenbus.cli import serve, stage
-from tokenbus.cli.app import app
 from tokenbus.cli.flag_values import join_keys
 from tokenbus.cli.settings_parser import flag_of
 from tokenbus.infra.errors import UsageError
@@ -147,9 +147,10 @@ def test_a_worker_gets_its_servers_settings_exactly_and_only_a_gateway_the_keys(
     settings = parse("--enable-lora", "--no-enable-prefix-caching", *words_of(plain | TEXTS))
     child, given = serve._replica(name, 0, 1, settings, Path("model"), None), []
     monkeypatch.delenv("TOKENBUS_API_KEY")
-    monkeypatch.setattr(stage, "run_stage", lambda _, settings: given.append(settings))
-    monkeypatch.setattr(serve, "supervise_executor", given.append)
-    CliRunner().invoke(app, child.command[-2:], env=child.env, catch_exceptions=False)
+    monkeypatch.setattr(stage, "run_supervised", lambda _, settings: given.append(settings))
+    monkeypatch.setattr(sys, "argv", child.command[-3:])
+    with patch.dict(os.environ, child.env):
+        main()
     keyless = replace(settings, api_key=None, allow_unauthenticated=True)
     assert given == [settings if name == "gateway" else keyless]
     assert {field: getattr(given[0], field) for field in plain} == plain
