@@ -3,6 +3,7 @@ import sys
 
 import pytest
 
+from tests.support.servers import environment
 from tokenbus.infra.errors import StartupError
 from tokenbus.stages.executor.worker.device import device_of_replica
 
@@ -39,3 +40,18 @@ loader._load_model(Settings(device="cuda"), None, None, print, None, None)
 def test_a_gpu_without_triton_is_refused_before_the_model_is_read():
     done = subprocess.run([sys.executable, "-P", "-c", WITHOUT_TRITON], capture_output=True, text=True)
     assert "StartupError: A GPU needs Triton 3.6 or later: import of triton" in done.stderr.splitlines()[-1]
+
+
+WITH_GPUS = """
+import sys, torch
+torch.cuda.device_count = lambda: int(sys.argv[1])
+from tokenbus.kernels.backend import TRITON_ERROR
+print(TRITON_ERROR is None, "triton" in sys.modules)
+"""
+
+
+@pytest.mark.parametrize("gpus", [0, 1])
+def test_triton_is_imported_only_for_a_gpu(gpus):
+    command = [sys.executable, "-P", "-c", WITH_GPUS, str(gpus)]
+    printed = subprocess.check_output(command, env=environment(), text=True)
+    assert printed.split() == [str(bool(gpus))] * 2
