@@ -143,9 +143,13 @@ def _run(job: Job, source: IO[bytes], api: "_Api", console: Console) -> int:
     with closing(Progress(console)) as progress:
         batch = _follow(api, batch, progress.show)
     counts = batch["request_counts"]
-    if written := counts["completed"] + counts["failed"]:  # With none, an earlier output stays.
+    if results := counts["completed"] + counts["failed"]:
+        # Errors alone replace no file. It may be the requests, if -i and -o were swapped.
+        if not counts["completed"] and job.path and job.path.exists() and job.path.stat().st_size:
+            job = Job(job.source, f"{job.path}.errors", job.temporary)
+            console.print(escaped(f"No line succeeded, so the output stays as it was. See {job.target}."))
         first_error = _write_results(job, api, batch)
-        console.print(f"Results written: {written:,}. Errors among them: {counts['failed']:,}.")
+        console.print(f"Results written: {results:,}. Errors among them: {counts['failed']:,}.")
         if first_error:
             console.print(escaped(first_error))
     _delete_files(api, batch)

@@ -105,13 +105,12 @@ def run_server(settings: Settings, client: Thread | None = None) -> None:
         if listener:
             settings = with_inspector_key(settings)
         unfinished, pause = asyncio.run(_prepare_bus(settings))
-        console.print(f"Fetching {settings.model}")
-        folder = fetch(settings, weights=False)
+        folder = _fetch(settings, console)
         if settings.fits_context:
             settings = fit_context(settings, folder)
             console.print(f"Using --max-model-len {settings.max_model_len}")
         if embedded and unfinished:
-            asyncio.run(_check_old_work(settings, folder))
+            asyncio.run(_check_old_work(settings, folder, for_one_batch=client is not None))
             asyncio.run(_end_old_plain_requests(settings, before_broker))
         supervisor.on_exits = partial(_announce, settings, supervisor)
         gateways: list[Child] = []
@@ -171,13 +170,18 @@ def supervise_executor(settings: Settings) -> None:
 def _run_node(settings: Settings, console: Console) -> None:
     """A further machine of an executor has only some of its ranks, and no use for the bus."""
     with suppress(KeyboardInterrupt), Supervisor() as supervisor:
-        console.print(f"Fetching {settings.model}")
-        supervisor.start(_replica("executor", 0, 1, settings, fetch(settings, weights=False), None))
+        supervisor.start(_replica("executor", 0, 1, settings, _fetch(settings, console), None))
         with closing(Progress(console)) as progress:
             _wait_until_ready(supervisor, progress, lambda: True)
         console.print(f"Ready: node {settings.node_rank} follows {settings.master_addr}", style="bold green")
         while True:
             supervisor.tend()
+
+
+def _fetch(settings: Settings, console: Console) -> Path:
+    if not Path(settings.model).expanduser().is_dir():
+        console.print(f"Fetching {settings.model}")
+    return fetch(settings, weights=False)
 
 
 def _announce(settings: Settings, supervisor: Supervisor, exits: list[Holdings]) -> None:
@@ -223,15 +227,20 @@ async def _connect(settings: Settings) -> Bus:
     return await Bus.connect(settings, "serve", refit=True)
 
 
-async def _check_old_work(settings: Settings, folder: Path) -> None:
-    """Another model's work cannot be finished, and only the operator may discard it."""
+async def _check_old_work(settings: Settings, folder: Path, *, for_one_batch: bool) -> None:
+    """Another model's work cannot be finished, and only the operator may discard it.
+
+    A server may change its template and defaults between requests, but not within one file of results.
+    """
     from tokenbus.stages.model.config import load_card
-    from tokenbus.stages.model.fingerprint import describe_model, describe_weights
+    from tokenbus.stages.model.fingerprint import describe_model, describe_prompting, describe_weights
     from tokenbus.stages.model.vocab import Vocab
 
     vocab = Vocab.load(folder)
     identity = describe_model(folder, vocab, load_card(settings, folder, vocab))
     identity |= describe_partitions(settings)
+    if for_one_batch:
+        identity |= describe_prompting(settings, folder)
     async with aclosing(await Bus.connect(settings, "serve")) as bus:
         differing = await differences(bus, identity)
         update, _ = await bus.link.retry(partial(read_update, bus))

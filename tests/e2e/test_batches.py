@@ -303,6 +303,26 @@ def test_run_batch_leaves_the_output_alone_when_it_has_no_result(key, hint, serv
     assert (tmp_path / "out").read_text() == "earlier"
 
 
+def test_run_batch_with_its_files_swapped_keeps_the_requests(server, tmp_path):
+    (tmp_path / "in").write_text(json.dumps({"custom_id": "a", "response": {}, "error": None}))
+    (tmp_path / "out").write_text(line("a"))
+    assert run_batch(tmp_path, "--base-url", server.url).wait(120) == 1
+    assert (tmp_path / "out").read_text() == line("a")
+    assert json.loads((tmp_path / "out.errors").read_text())["error"]["message"].startswith("Line 1")
+
+
+def test_run_batch_does_not_pick_up_under_flags_that_change_results(model, tmp_path):
+    (tmp_path / "in").write_text(line("a", COMPLETE, max_tokens=8000, ignore_eos=True))
+    with run_batch(tmp_path, *model) as first:
+        wait_until(lambda: "of 1 lines" in (tmp_path / "log").read_text(), 240)
+        first.terminate()
+    assert run_batch(tmp_path, *model, "--logprobs-mode", "raw_logits").wait(120) == 1
+    assert "--logprobs-mode (raw_logits, not raw_logprobs)" in (tmp_path / "log").read_text()
+    with run_batch(tmp_path, *model, "--max-num-seqs", 3) as third:
+        wait_until(lambda: "Picking up" in (tmp_path / "log").read_text(), 240)
+        third.terminate()
+
+
 def test_run_batch_starts_a_server_of_its_own_which_may_embed(model, tmp_path):
     calls = [{"custom_id": text, "url": "/v1/embeddings", "body": {"input": [text, "b"]}} for text in "ab"]
     (tmp_path / "in").write_text("\n".join(map(json.dumps, calls)))
