@@ -20,6 +20,9 @@ MAX_DECODE_CONTEXT = 2**22
 """Unless prefixes are shared, a KV cache that fits on a GPU holds fewer tokens than this."""
 USEFUL_DRAFT_ROWS = 256
 """In a larger step, a draft's row costs about as much as the token that it might save."""
+BATCH_SLOWDOWN = 8
+"""Beside live streams, batch work gets this many times fewer tokens: by default 66 on a GPU and 4 on a CPU.
+A step of so few rows mostly waits for the weights, so the streams keep most of their speed."""
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,10 @@ class Limits:
     """How many of a step's tokens may be batch work."""
     paced_tokens: int | None = None
     """How many a prompt that is longer than a step gets, while other requests wait for each step's end."""
+
+    @property
+    def batch_tokens_beside_streams(self) -> int:
+        return -(-self.batch_tokens // BATCH_SLOWDOWN)
 
     @property
     def most_drafts(self) -> int:

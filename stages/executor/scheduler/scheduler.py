@@ -3,7 +3,7 @@
 One token budget a step goes first to decoding sequences, then to the prefill in progress, then to new
 ones. Short prompts may take half of it from a prefill that has several steps to go. Where a full step takes
 seconds, a long prefill is paced beside them and beside streams. Batch work gets a small part of the budget,
-and none while a live request waits for its first token.
+less beside live streams, and none while a live request waits for its first token.
 
 A sequence is admitted with blocks for all that it has so far and grows a block at a time. When
 none is left, the lowest-ranked sequence is preempted, and later recomputed. The pool holds any single
@@ -174,8 +174,10 @@ class Scheduler:
 
     def _ration_batch_work(self, decoding: list[Sequence]) -> list[Sequence]:
         """Set the budget of batch work, and return the sequences that may decode. Live ones rank first."""
-        budget = 0 if self._is_first_token_due() else self._limits.batch_tokens
         live = sum(not sequence.is_batch_work for sequence in decoding)
+        budget = self._limits.batch_tokens_beside_streams if live else self._limits.batch_tokens
+        if self._is_first_token_due():
+            budget = 0
         self._batch_budget = max(budget - (len(decoding) - live), 0)
         return decoding[: live + budget]
 

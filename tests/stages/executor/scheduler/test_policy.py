@@ -125,15 +125,16 @@ def test_live_requests_take_all_that_batch_work_holds_and_share_no_step_with_it_
     assert len(simulation.finished) == 38
 
 
-def test_batch_work_takes_only_its_part_of_a_step_and_goes_on_beside_a_live_stream():
-    simulation = busy_with(live := requests(1), slots=64, blocks=400)
+@pytest.mark.parametrize(("streams", "part"), [(0, 8), (1, 1), (3, 1)])
+def test_batch_work_takes_only_its_part_of_a_step_and_less_beside_live_streams(streams, part):
+    simulation = busy_with(live := requests(streams), slots=64, blocks=400)
     batch = [sequence_of([index] * 14, 10, priority=BATCH_PRIORITY) for index in range(20)]
     add(simulation, batch, steps=0)
     for _ in range(10):
         before = sum(one.computed for one in batch)
         simulation.step()
-        assert sum(one.computed for one in batch) - before == simulation.limits.batch_tokens
-    assert len(live[0].output) == 12
+        assert sum(one.computed for one in batch) - before == part
+    assert [len(one.output) for one in live] == [12] * streams
 
 
 def test_batch_work_leaves_the_prefixes_of_live_requests_in_the_cache():
