@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 import typer
+from msgspec.structs import replace
 from typer.core import TyperCommand
 
 from tokenbus.cli.flag_values import JSON_OBJECTS, STAGES, join_keys, join_modules, json_object, media_limits
@@ -32,7 +33,7 @@ LIST_FLAGS = ("allowed_media_domains", "limit_mm_per_prompt", "served_model_name
 """In vLLM these take several words. Here they do once the model is named, which could be the next word."""
 HEADINGS = {
     "model": "The model",
-    "reasoning_start": "Thinking",
+    "reasoning_parser": "Thinking",
     "device": "The executor",
     "tensor_parallel_size": "Several GPUs",
     "enable_lora": "Adapters",
@@ -327,6 +328,9 @@ def read_settings(context: typer.Context, flags: dict[str, Any], *, starts_all: 
     `starts_all` is for a command that starts every stage.
     """
     translation: Translation = context.meta[__name__]
+    if starts_all and flags["api_key"] is None and (key := os.environ.get("VLLM_API_KEY")):
+        flags = flags | {"api_key": key}
+        translation.notes.append("Clients need the key in VLLM_API_KEY.")
     settings, errors = check_settings(flags)
     problems: list[StartupError] = [*map(UsageError, translation.problems)]
     for error in errors:
@@ -374,7 +378,8 @@ def _problems_at_start(settings: Settings) -> Iterator[StartupError]:
         yield UsageError("Each process takes a port from --probe-port up. Give a lower one.")
     checks: list[Callable[[], object]] = [
         lambda: choose(settings.tool_call_parser, ""),
-        lambda: given_defaults(settings),
+        lambda: given_defaults(replace(settings, override_generation_config={})),
+        lambda: given_defaults(replace(settings, generation_config="auto")),
     ]
     if settings.chat_template:
         checks.append(lambda: chat_templates(settings, Path()))

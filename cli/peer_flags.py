@@ -69,10 +69,6 @@ def _adapters(text: str) -> Flags:
     return {"enable_lora": True, "lora_modules": ",".join(modules)}
 
 
-_REASONING_PARSERS = (
-    "auto deepseek_r1 deepseek_v3 gemma4 glm45 glm47 mistral openai_gptoss qwen3 "
-    "deepseek-r1 deepseek-v3 gpt-oss qwen3-thinking"
-)
 _HF_FILES = "only Hugging Face's files are read. Leave it out, and give a model that has them"
 _NO_PLUGINS = "no plug-in is loaded. Leave it out"
 _PROXY = "Leave it out, and do that in a reverse proxy"
@@ -136,10 +132,6 @@ _TABLE: dict[str, PeerFlag] = {
     "--response-role": _refused("replies are the assistant's. Leave it out", unless="assistant"),
     "--allowed-headers": _refused("a page in --allowed-origins may send any header", unless='["*"]'),
     "--allowed-methods": _refused("a page in --allowed-origins may use any method", unless='["*"]'),
-    "--reasoning-parser": _refused(
-        "its markers are not among those detected. Give them with --reasoning-start and --reasoning-end",
-        unless=_REASONING_PARSERS,
-    ),
     "--chat-template-content-format": _refused(
         "each template gets the form that it can read. Leave it out", unless="auto string"
     ),
@@ -153,6 +145,9 @@ _TABLE: dict[str, PeerFlag] = {
         "Leave it out, and have clients negate theirs",
         unless="fcfs",
     ),
+    "--decode-context-parallel-size --dcp-size --dcp -dcp": _refused(
+        "a sequence's cache is not split by position. Leave it out", unless="1"
+    ),
     # Tuning
     """--async-scheduling --disable-custom-all-reduce --disable-log-stats --disable-cascade-attn --enable-eplb
     --disable-chunked-mm-input --disable-hybrid-kv-cache-manager --disable-mm-preprocessor-cache --enable-dbo
@@ -161,7 +156,9 @@ _TABLE: dict[str, PeerFlag] = {
     --disable-shared-experts-fusion --disable-flashinfer-autotune --enable-flashinfer-allreduce-fusion
     --enable-torch-compile --enable-mixed-chunk --enable-dp-lm-head --enable-two-batch-overlap
     --enable-symm-mem --enable-nccl-nvls --enable-hierarchical-cache --skip-server-warmup --sleep-on-idle
-    --show-time-cost --no-enable-chunked-prefill""": PeerFlag("switch", note=TUNING),
+    --show-time-cost --no-enable-chunked-prefill --weight-loader-disable-mmap""": PeerFlag(
+        "switch", note=TUNING
+    ),
     """--attention-backend --attention-config --compilation-config -cc -O --optimization-level --swap-space
     --cpu-offload-gb --distributed-executor-backend --all2all-backend --moe-backend --guided-decoding-backend
     --max-cudagraph-capture-size --max-seq-len-to-capture --num-scheduler-steps --long-prefill-token-threshold
@@ -175,6 +172,8 @@ _TABLE: dict[str, PeerFlag] = {
     --schedule-policy --schedule-conservativeness --num-continuous-decode-steps --load-balance-method
     --max-mamba-cache-size --mamba-full-memory-ratio --mamba-scheduler-strategy --mamba-ssm-dtype
     --swa-full-tokens-ratio --hicache-ratio --hicache-size --speculative-eagle-topk --watchdog-timeout
+    --mamba-ssm-cache-dtype --mamba-radix-cache-strategy --eplb-config --prefix-caching-hash-algo
+    --max-num-partial-prefills --speculative-draft-attention-backend
     --disaggregation-transfer-backend --disaggregation-ib-device --dist-timeout --nccl-port""": PeerFlag(
         note=TUNING
     ),
@@ -300,7 +299,9 @@ def _reconcile_grammars(flags: Flags, notes: list[str], problems: list[str]) -> 
     for key, value in config.items():
         if key in ("backend", "disable_fallback"):
             notes.append(f"Ignoring {flag}.{key}: {TUNING}.")
-        elif value and not (key == "reasoning_parser" and value in _REASONING_PARSERS.split()):
+        elif value and key == "reasoning_parser":
+            flags.setdefault(key, str(value))
+        elif value:
             problems.append(f"{flag}.{key} is not supported. Leave it out.")
 
 

@@ -97,6 +97,7 @@ def run_server(settings: Settings, client: Thread | None = None) -> None:
     replicas = {stage: counts.get(stage, 1) for stage in STAGES}
     listener = listen(settings, settings.port) if replicas["gateway"] else None
     with listener or nullcontext(), suppress(KeyboardInterrupt), Supervisor() as supervisor:
+        folder = _fetch(settings, console)  # first, so that a mistyped name creates no streams
         before_broker = time.time()
         if settings.nats_url is None and listener:
             get_nats_server(console.print)
@@ -105,7 +106,6 @@ def run_server(settings: Settings, client: Thread | None = None) -> None:
         if listener:
             settings = with_inspector_key(settings)
         unfinished, pause = asyncio.run(_prepare_bus(settings))
-        folder = _fetch(settings, console)
         if settings.fits_context:
             settings = fit_context(settings, folder)
             console.print(f"Using --max-model-len {settings.max_model_len}")

@@ -30,7 +30,20 @@ ALIASES = {
     "load_format": dict.fromkeys(("safetensors", "fastsafetensors", "hf", "runai_streamer"), "auto"),
     "kv_cache_dtype": {"fp8_e4m3": "fp8"},
     "model_impl": {"sglang": "tokenbus"},
+    "reasoning_parser": {
+        "deepseek-r1": "deepseek_r1",
+        "deepseek-v3": "deepseek_v3",
+        "gpt-oss": "openai_gptoss",
+        "qwen3-thinking": "qwen3",
+    },
 }
+OTHER_VALUES = {
+    "quantization": " (auto reads AWQ, GPTQ and the other formats from the checkpoint)",
+    "load_format": " (auto reads safetensors in Hugging Face's layout)",
+    "reasoning_parser": " (other markers are given with --reasoning-start and --reasoning-end)",
+    "max_model_len": ", a size such as 32K, or auto",
+}
+"""What an error adds to the values that a flag's type allows."""
 SHORT = {"tensor_parallel_size": "-tp", "data_parallel_size": "-dp"}
 SECRETS = (*KEYS, *URLS)
 REPEATABLE = ("replicas",)
@@ -272,16 +285,13 @@ def _parse(name: str, given: Any) -> Any:
     except msgspec.ValidationError as error:
         if get_origin(kind) is Literal:
             expected = "one of " + ", ".join(get_args(kind))
-            if name == "quantization":
-                expected += " (auto reads AWQ, GPTQ and the other formats from the checkpoint)"
-            elif name == "load_format":
-                expected += " (auto reads safetensors in Hugging Face's layout)"
         elif isinstance(value, str):
             expected = "some text"
         else:
             expected = "a number " + str(error).rpartition("` ")[2]
     except (ValueError, OverflowError):
         expected = "a number" if kind is float else "a whole number"
+    expected += OTHER_VALUES.get(name, "")
     instead = "" if name in SECRETS else f", not {given!r}"
     raise UsageError(f"{flag_of(name)} ({variable_of(name)}) must be {expected}{instead}.")
 

@@ -343,6 +343,11 @@ async def _run_text_stage(stage: Stage, settings: Settings) -> None:
     if stage == "tokenizer":
         from tokenbus.stages.tokenizer.stage import Tokenizer
 
+        if settings.reasoning_parser != "auto" and card.markers is None:
+            logger.warning(
+                "--reasoning-parser has no effect, since the model has no tokens for its markers. "
+                "If it spells them out, give --reasoning-start and --reasoning-end."
+            )
         tokenizer = Tokenizer(settings, folder, vocab, card)
         await _join(settings, identity | describe_prompting(settings, folder))
         worker = TokenizerWorker(

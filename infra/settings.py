@@ -31,6 +31,9 @@ SETTINGS_VARIABLE = "TOKENBUS_INTERNAL_SETTINGS"
 Text = Annotated[str, Meta(min_length=1)]
 Count = Annotated[int, Meta(ge=0)]
 Positive = Annotated[int, Meta(ge=1)]
+MarkerFamily = Literal[
+    "auto", "deepseek_r1", "deepseek_v3", "gemma4", "glm45", "glm47", "mistral", "openai_gptoss", "qwen3"
+]
 
 
 class SpeculativeConfig(msgspec.Struct, frozen=True, kw_only=True):
@@ -78,6 +81,9 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     trust_remote_code: Annotated[bool, "Let executors run the model code in the model's repository."] = False
 
     # Thinking
+    reasoning_parser: Annotated[
+        MarkerFamily, "vLLM's or SGLang's name for the markers, if the chat template mentions none."
+    ] = "auto"
     reasoning_start: Annotated[str | None, "The text that opens thinking. Default: detected."] = None
     reasoning_end: Annotated[str | None, "The text that ends thinking. Default: detected."] = None
     reasoning_force: Annotated[

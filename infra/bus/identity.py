@@ -7,6 +7,7 @@ matters to one stage alone is held only by that stage's workers and work.
 
 import asyncio
 import json
+import logging
 from contextlib import suppress
 from functools import partial
 
@@ -17,11 +18,13 @@ from nats.js.errors import KeyNotFoundError, KeyWrongLastSequenceError
 from tokenbus.infra.bus import partitions
 from tokenbus.infra.bus.client import Bus
 from tokenbus.infra.bus.files import count_unfinished_batches
-from tokenbus.infra.bus.streams import JOBS, PARTITIONS, PRIORITY_JOBS, SAMPLED, SNAPSHOTS, TOKENS
+from tokenbus.infra.bus.streams import JOBS, PARTITIONS, PRIORITY_JOBS, SAMPLED, SNAPSHOTS, TOKENS, Stream
 from tokenbus.infra.bus.subqueues import consumers_of
 from tokenbus.infra.errors import StartupError
 from tokenbus.schemas.base import FORMAT_VERSION
 from tokenbus.schemas.codec import UNREADABLE
+
+logger = logging.getLogger(__name__)
 
 Identity = dict[str, str]
 """By aspect, such as "tokenizer". A worker gives the aspects that it knows, and only those are compared."""
@@ -45,6 +48,8 @@ STAGE_OF = dict.fromkeys((WEIGHTS, TENSORS, LORA, WEIGHT_VERSION), "executor") |
     PROMPTING, "tokenizer"
 )
 """The aspects that matter to one stage alone."""
+LOGS_OUTLAST = {*STAGE_OF, "--max-model-len"}
+"""The output stages read their logs and snapshots alike, whatever these aspects are."""
 THINKING_LAYOUT = "thinking layout"
 REDETECTED = ("tokenizer", "thinking markers", "tool call format")
 """Release 0.1.0, whose records lack THINKING_LAYOUT, found less of these in the same model's folder."""
@@ -78,15 +83,20 @@ async def join(bus: Bus, mine: Identity) -> bool:
                     f"{obstacle} of {bus.streams.model} on this broker. "
                     "Give it the same version, model and flags, or another --served-model-name."
                 )
-            if stage is None:  # the new model would misread the old one's logs and snapshots
+            if stage is None:
                 agreed = mine
-                for log, end in ends.items():
-                    if end:
-                        await bus.link.retry(
-                            partial(bus.link.js.purge_stream, bus.streams.stream(log), end + 1)
-                        )
+            if misread := [aspect for aspect in differing if aspect not in LOGS_OUTLAST]:
+                await _discard_logs(bus, ends, misread[0])
         if agreed == recorded or await bus.link.retry(partial(_record, bus, agreed, revision)):
             return not recorded
+
+
+async def _discard_logs(bus: Bus, ends: dict[Stream, int], aspect: str) -> None:
+    if ends[SAMPLED]:
+        logger.warning("the %s has changed, so earlier requests can no longer be replayed", aspect)
+    for log, end in ends.items():
+        if end:
+            await bus.link.retry(partial(bus.link.js.purge_stream, bus.streams.stream(log), end + 1))
 
 
 async def amend(bus: Bus, aspects: Identity) -> None:

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta
 
-from tokenbus.infra.errors import StartupError, UsageError
+from tokenbus.infra.errors import UsageError
 from tokenbus.infra.settings import Positive, Settings
 from tokenbus.stages.model.files import read_json
 
@@ -40,7 +40,7 @@ def given_defaults(settings: Settings) -> dict[str, Any]:
     if settings.generation_config not in ("auto", "vllm"):
         path = Path(settings.generation_config, FILE)
         if not path.is_file():
-            raise StartupError(f"--generation-config must be auto, vllm, or a folder with a {FILE}.")
+            raise UsageError(f"--generation-config must be auto, vllm, or a folder with a {FILE}.")
         defaults = _checked(_sampling(read_json(path)), str(path))
     return defaults | _sampling(_checked(settings.override_generation_config, "--override-generation-config"))
 

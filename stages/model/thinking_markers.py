@@ -10,7 +10,7 @@ from contextlib import suppress
 from msgspec.structs import replace
 
 from tokenbus.infra.errors import StartupError
-from tokenbus.infra.settings import Settings
+from tokenbus.infra.settings import MarkerFamily, Settings
 from tokenbus.schemas.model import Markers
 from tokenbus.schemas.thinking import Phase, Rule, State, ThinkingScan
 from tokenbus.stages.formats import FORMATS
@@ -24,7 +24,7 @@ _TAG = re.compile(r"<.*?>|\[.*?]")
 
 
 def load_markers(settings: Settings, vocab: Vocab, template: str, tool_format: str | None) -> Markers | None:
-    thinking = _given(settings) or _detected(vocab, template)
+    thinking = _given(settings) or _detected(vocab, template) or _named(settings.reasoning_parser, vocab)
     if thinking is None:
         _refuse_thinking_flags(settings)
         return None
@@ -70,11 +70,19 @@ def _given(settings: Settings) -> Thinking | None:
 def _detected(vocab: Vocab, template: str) -> Thinking | None:
     """Models that do not reason may share a vocabulary with those that do, so the template decides."""
     for thinking in (form.thinking for form in FORMATS.values()):
-        tags = _TAG.findall(thinking.start + thinking.end)
-        has_tokens = all(vocab.tokenizer.token_to_id(tag) is not None for tag in tags)
-        if has_tokens and (thinking.start in template or thinking.end in template):
+        if _has_tokens(vocab, thinking) and (thinking.start in template or thinking.end in template):
             return thinking
     return None
+
+
+def _named(family: MarkerFamily, vocab: Vocab) -> Thinking | None:
+    thinking = FORMATS.get("harmony" if family == "openai_gptoss" else family, ToolFormat).thinking
+    return thinking if family != "auto" and _has_tokens(vocab, thinking) else None
+
+
+def _has_tokens(vocab: Vocab, thinking: Thinking) -> bool:
+    tags = _TAG.findall(thinking.start + thinking.end)
+    return all(vocab.tokenizer.token_to_id(tag) is not None for tag in tags)
 
 
 def _unescape(flag: str | None) -> str | None:

@@ -36,7 +36,7 @@ RECIPES = {
     "vLLM Qwen3.5 throughput": Recipe(
         "Qwen/Qwen3.5-397B-A17B-FP8 -dp 8 --enable-expert-parallel --mm-encoder-tp-mode data "
         "--mm-processor-cache-type shm --reasoning-parser qwen3 --enable-prefix-caching",
-        "-tp 8",
+        "-tp 8 --reasoning-parser qwen3",
     ),
     "vLLM Qwen3.5 long texts": Recipe(
         f"Qwen/Qwen3.5-397B-A17B --hf-overrides {QWEN3_5_YARN} --max-model-len 1010000",
@@ -53,7 +53,7 @@ RECIPES = {
         "zai-org/GLM-5-FP8 --tensor-parallel-size 8 --speculative-config.method mtp "
         "--speculative-config.num_speculative_tokens 3 --tool-call-parser glm47 --reasoning-parser glm45 "
         "--enable-auto-tool-choice --served-model-name glm-5-fp8",
-        f"-tp 8 {MTP} --tool-call-parser glm47 --served-model-name glm-5-fp8",
+        f"-tp 8 {MTP} --tool-call-parser glm47 --reasoning-parser glm45 --served-model-name glm-5-fp8",
     ),
     "vLLM Llama 3.3": Recipe(
         "nvidia/Llama-3.3-70B-Instruct-FP4 --config Llama3.3_Blackwell.yaml --tensor-parallel-size 1 "
@@ -85,7 +85,7 @@ RECIPES = {
     "SGLang Qwen3.5": Recipe(
         "--model-path Qwen/Qwen3.5-397B-A17B --tp 8 --trust-remote-code --reasoning-parser qwen3 "
         "--tool-call-parser qwen3_coder",
-        "-tp 8 --trust-remote-code --tool-call-parser qwen3_coder",
+        "-tp 8 --trust-remote-code --reasoning-parser qwen3 --tool-call-parser qwen3_coder",
     ),
     "SGLang gpt-oss": Recipe(
         "--model-path openai/gpt-oss-120b --speculative-algorithm EAGLE3 "

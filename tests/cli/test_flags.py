@@ -38,7 +38,7 @@ def test_vllms_spellings_are_accepted(parse):
 
 
 def test_vllms_flags_for_what_is_done_anyway_are_accepted(parse):
-    words = "--enable-auto-tool-choice --reasoning-parser qwen3 --enable_chunked_prefill"
+    words = "--enable-auto-tool-choice --reasoning-parser auto --enable_chunked_prefill"
     assert parse(*words.split(), "-tp", "1") == parse("--tensor-parallel-size=1") == Settings()
 
 

@@ -90,12 +90,26 @@ def test_a_published_command_line_is_taken_or_says_what_to_change(name, meaning,
         ),
         ("m --speculative-algo NEXTN --speculative-draft-model m", "m --speculative-config.method mtp"),
         ("--structured-outputs-config.backend xgrammar", ""),
-        ("""--structured-outputs-config '{"reasoning_parser": "qwen3", "enable_in_reasoning": false}'""", ""),
+        (
+            """--structured-outputs-config '{"reasoning_parser": "gpt-oss", "enable_in_reasoning": false}'""",
+            "--reasoning-parser openai_gptoss",
+        ),
         ("""--speculative-config '{"method": "eagle3", "model": "d"}'""", ""),
     ],
 )
 def test_their_flags_mean_ours(theirs, ours, meaning):
     assert meaning(theirs) == meaning(ours)
+
+
+def test_vllms_variable_guards_a_server_that_has_no_other_key(parse):
+    assert parse(env={"VLLM_API_KEY": "theirs"}).api_keys == ["theirs"]
+    assert "VLLM_API_KEY" in parse.notes and "theirs" not in parse.notes
+    assert parse(env={"VLLM_API_KEY": "theirs", "TOKENBUS_API_KEY": "ours"}).api_keys == ["ours"]
+
+
+def test_both_sources_of_sampling_defaults_are_checked(problems):
+    folder, key = problems("--generation-config nowhere --override-generation-config.temprature 0.6")
+    assert "--generation-config must" in folder and "temprature" in key
 
 
 def test_tuning_is_noted_and_ignored_and_does_not_take_the_model(parse):

@@ -92,7 +92,7 @@ class _Fp8(_Method):
     def rules(self) -> list[Rule]:
         _require("FP8", "weight_block_size", self.weight_block_size, [BLOCK, BLOCK], None)
         _require("FP8", "fmt", self.fmt or "e4m3", "e4m3")
-        _require("FP8", "scale_fmt", self.scale_fmt or "float", "float")
+        _require("FP8", "scale_fmt", self.scale_fmt or "float", "float", "ue8m0")
         _require("FP8", "expert_dtype", self.expert_dtype or "fp8", "fp8")
         _require("FP8", "modules_to_convert", self.modules_to_convert or None, None)
         scheme = Float8() if self.weight_block_size else Float8((WHOLE, WHOLE))

@@ -62,6 +62,8 @@ def _read(weights: Weights, name: str, dtype: torch.dtype, *shape: int) -> torch
 
 def _read_scales(weights: Weights, name: str, *shape: int) -> torch.Tensor:
     scales = weights.stored(name, *shape)
+    if scales.dtype == torch.float8_e8m0fnu:  # powers of two
+        scales = scales.float()
     if not scales.is_floating_point() or scales.itemsize == 1:
         raise StartupError(
             f"{name} has scales of {scales.dtype}, which are not supported. Choose another checkpoint."

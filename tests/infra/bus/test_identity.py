@@ -101,6 +101,14 @@ async def test_only_a_running_tokenizer_keeps_out_one_that_makes_other_jobs(bus,
     assert (await bus.link.js.stream_info(bus.streams.stream(SAMPLED))).state.messages == 1
 
 
+async def test_another_context_length_keeps_the_logs(bus):
+    await join(bus, OLD | {"--max-model-len": "8", WEIGHTS: "a"})
+    await bus.send(rows([new_rid()]))
+    await join(bus, OLD | {"--max-model-len": "9", WEIGHTS: "b"})
+    assert await differences(bus, {"--max-model-len": "8"}) == ["--max-model-len (8, not 9)"]
+    assert (await bus.link.js.stream_info(bus.streams.stream(SAMPLED))).state.messages == 1
+
+
 async def test_a_free_bus_goes_to_the_next_model_without_the_old_token_ids(bus):
     await join(bus, OLD)
     await bus.send(rows([new_rid()]))

@@ -77,6 +77,15 @@ def test_a_model_that_does_not_reason_has_no_markers(tmp_path):
     assert card_of(write_model(tmp_path, m.PLAIN, m.THINK_TOKENS)).markers is None
 
 
+@pytest.mark.parametrize(
+    ("template", "family", "start"),
+    [(m.PLAIN, "qwen3", (258,)), (m.PLAIN, "gemma4", None), (m.QWEN3, "gemma4", (258,))],
+)
+def test_a_reasoning_parser_names_markers_that_no_template_mentions(tmp_path, template, family, start):
+    markers = card_of(write_model(tmp_path, template, m.THINK_TOKENS), reasoning_parser=family).markers
+    assert (markers and markers.start) == start
+
+
 def test_another_template_does_not_stop_a_model_from_reasoning(tmp_path):
     folder = write_model(tmp_path, m.QWEN3, m.THINK_TOKENS)
     assert card_of(folder, chat_template=m.PLAIN).markers.start == (258,)

@@ -51,6 +51,19 @@ def test_a_checkpoint_matches_transformers(name, either_form, tmp_path):
     assert logprob_errors(tmp_path, save_checkpoint(tmp_path, family, fp8=True, **changes)).max() < 2e-4
 
 
+@pytest.mark.parametrize("stored", [torch.float32, torch.float8_e8m0fnu])
+def test_scales_that_are_powers_of_two_match_transformers(stored, tmp_path):
+    pytest.importorskip("accelerate")
+    family = type(save_checkpoint(tmp_path, "Qwen3", fp8=True, **WHOLE))
+    tensors = load_file(path := tmp_path / "model.safetensors")
+    scales = {name: one.log2().round().exp2().to(stored) for name, one in tensors.items() if "scale" in name}
+    save_file({name: one.clone() for name, one in (tensors | scales).items()}, path)
+    change_config(tmp_path, quantization_config=FP8 | {"scale_fmt": "ue8m0"})
+    widening = transformers.FineGrainedFP8Config(dequantize=True)
+    reference = family.from_pretrained(tmp_path, dtype=torch.float32, quantization_config=widening)
+    assert logprob_errors(tmp_path, reference).max() < 2e-4
+
+
 @pytest.mark.parametrize("name", ["qwen3", "experts"])
 def test_in_bfloat16_and_under_graphs_it_errs_by_rounding_only(name, tmp_path):
     family, changes = CHECKPOINTS[name]
@@ -188,7 +201,7 @@ def test_executors_must_agree_on_the_flag_if_it_changes_the_weights(published, t
     [
         (FP8 | {"weight_block_size": [1, 32]}, r"weight_block_size \[1, 32\]"),
         (FP8 | {"fmt": "e5m2"}, "fmt 'e5m2'"),
-        (FP8 | {"scale_fmt": "ue8m0"}, "scale_fmt 'ue8m0'"),
+        (FP8 | {"scale_fmt": "ue4m3"}, "scale_fmt 'ue4m3'"),
         (FP8 | {"modules_to_not_convert": 7}, "modules_to_not_convert"),
         ("fp8", "Expected `object.*quantization_config"),
         (None, "q_proj.weight is torch.float8_e4m3fn"),
