@@ -28,7 +28,7 @@ REPLIES = {
     ),
 }
 PRINTS = {
-    "chunk.choices[0].delta": f"gives 21{CLOSING_SENTENCE}51",
+    "message.reasoning": f"gives 21{CLOSING_SENTENCE}\nAnswer: 51",
     "import Anthropic": "51",
     '"content": "Name three rivers."': "Nile, Po, Don.",
     "previous_response_id": "The Nile.",
