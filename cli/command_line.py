@@ -328,7 +328,8 @@ def read_settings(context: typer.Context, flags: dict[str, Any], *, starts_all: 
     `starts_all` is for a command that starts every stage.
     """
     translation: Translation = context.meta[__name__]
-    if starts_all and flags["api_key"] is None and (key := os.environ.get("VLLM_API_KEY")):
+    key = os.environ.pop("VLLM_API_KEY", None)  # or the workers would inherit it
+    if key and starts_all and flags["api_key"] is None:
         flags = flags | {"api_key": key}
         translation.notes.append("Clients need the key in VLLM_API_KEY.")
     settings, errors = check_settings(flags)

@@ -30,6 +30,7 @@ from rich.console import Console
 
 from tokenbus.cli.escape import escaped
 from tokenbus.cli.serve import Progress, run_server
+from tokenbus.cli.settings_parser import flag_of
 from tokenbus.infra.errors import StartupError, UsageError
 from tokenbus.infra.process.broker import data_folder, free_port
 from tokenbus.infra.settings import Settings
@@ -44,6 +45,8 @@ BRIEF_OUTAGE, MAX_OUTAGE = 10.0, 600.0
 ENDED = ("completed", "failed", "expired", "cancelled")
 WHOLE_STEPS = 2**31 - 1
 INTERRUPTED = 130
+HELD_FLAGS = ("served_model_name", "dtype", "kv_cache_dtype", "model_impl", "lora_modules")
+"""They change results, and a server does not hold them to its unfinished work as it does the others."""
 
 
 @dataclass(frozen=True)
@@ -105,10 +108,15 @@ def _run_on_own_server(
         port=free_port() if any_port else settings.port,
         batch_tokens_per_step=settings.batch_tokens_per_step or WHOLE_STEPS,
     )
+    record = settings.data_dir and settings.data_dir / f"run-batch-{job.name}.json"
+    flags = _held_flags(settings, record)
     status: Future[int] = Future()
 
     def work() -> None:
         try:
+            if record:  # only now, so that the flags of a start that failed can be corrected
+                (partial := record.with_suffix(".partial")).write_bytes(msgspec.json.encode(flags))
+                partial.replace(record)
             status.set_result(
                 _run(
                     job,
@@ -125,9 +133,26 @@ def _run_on_own_server(
     if not status.done():
         raise KeyboardInterrupt
     result = status.result()
+    if record:
+        record.unlink()
     if folder is not None:
         shutil.rmtree(folder)
     return result
+
+
+def _held_flags(settings: Settings, record: Path | None) -> Json:
+    """Raises StartupError if a run that has not finished had others."""
+    given = settings.as_flags() | {"served_model_name": settings.served_name}
+    flags = {name: given[name] for name in HELD_FLAGS}
+    if record and record.exists():
+        for name, earlier in msgspec.json.decode(record.read_bytes()).items():
+            if flags.get(name) != earlier:
+                raise StartupError(
+                    f"{record.parent} holds an unfinished batch, and this run differs from it in its "
+                    f"{flag_of(name)} ({flags.get(name)}, not {earlier}). Run as before to pick it up, "
+                    "give another --output-file, or delete that folder to discard it."
+                )
+    return flags
 
 
 def _run(job: Job, source: IO[bytes], api: "_Api", console: Console) -> int:
@@ -147,7 +172,7 @@ def _run(job: Job, source: IO[bytes], api: "_Api", console: Console) -> int:
         # Errors alone replace no file. It may be the requests, if -i and -o were swapped.
         if not counts["completed"] and job.path and job.path.exists() and job.path.stat().st_size:
             job = Job(job.source, f"{job.path}.errors", job.temporary)
-            console.print(escaped(f"No line succeeded, so the output stays as it was. See {job.target}."))
+            console.print(escaped(f"No line succeeded, so the results go to {job.target} instead."))
         first_error = _write_results(job, api, batch)
         console.print(f"Results written: {results:,}. Errors among them: {counts['failed']:,}.")
         if first_error:

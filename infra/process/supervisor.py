@@ -162,7 +162,7 @@ class Supervisor:
         self._reports, self._report_fd = os.pipe()
         os.set_blocking(self._report_fd, False)
         self._partial, self._unread = b"", list[Report]()
-        self._guard = subprocess.Popen(GUARD, stdin=subprocess.PIPE, process_group=0)
+        self._guard = subprocess.Popen(GUARD, stdin=subprocess.PIPE, env={}, process_group=0)
         self._die_with_parent = (
             partial(ctypes.CDLL(None).prctl, PR_SET_PDEATHSIG, int(signal.SIGKILL))
             if sys.platform == "linux"

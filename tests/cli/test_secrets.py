@@ -40,8 +40,9 @@ def test_a_command_moves_its_secrets_into_variables_before_it_connects(cold, wor
     )
 
 
-def test_nothing_that_a_server_says_or_stores_has_a_secret(tmp_path):
+def test_nothing_that_a_server_says_or_stores_has_a_secret(cold, tmp_path):
     env = {"TOKENBUS_API_KEY": "sesame-of-clients", "TOKENBUS_ADMIN_KEY": "sesame-of-admins"}
+    env["VLLM_API_KEY"] = "sesame-of-vllm"
     env["OTEL_EXPORTER_OTLP_HEADERS"] = "Authorization: Bearer sesame-of-traces"  # it should have `=`
     flags = [*model_with(tmp_path / "model", **TINY), "--enable-log-requests", "--log-prompts"]
     with socket.socket() as deaf:
@@ -60,6 +61,7 @@ def test_nothing_that_a_server_says_or_stores_has_a_secret(tmp_path):
             run("replay", name, "--export", tmp_path / "kept", "--data-dir", server.data_dir, check=True)
             files = [tmp_path / "kept", server.data_dir / "broker.log", *server.data_dir.rglob("*.blk")]
             stored = b"".join(path.read_bytes() for path in files).decode("latin-1")
+            assert not any("sesame-of-vllm" in one.environ().values() for one in server.processes())
             token = server.nats_url.removeprefix("nats://").partition("@")[0]
             assert "Bearer <hidden>" in server.log and stored.count(body["prompt"]) > 1
             for text in (server.log, stored, *(reply.text for reply in replies)):

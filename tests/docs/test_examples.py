@@ -28,7 +28,7 @@ REPLIES = {
     ),
 }
 PRINTS = {
-    "message.reasoning": f"gives 21{CLOSING_SENTENCE}\nAnswer: 51",
+    '"Thinking:"': f"gives 21{CLOSING_SENTENCE}\nAnswer: 51",
     "import Anthropic": "51",
     '"content": "Name three rivers."': "Nile, Po, Don.",
     "previous_response_id": "The Nile.",

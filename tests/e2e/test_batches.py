@@ -316,8 +316,10 @@ def test_run_batch_does_not_pick_up_under_flags_that_change_results(model, tmp_p
     with run_batch(tmp_path, *model) as first:
         wait_until(lambda: "of 1 lines" in (tmp_path / "log").read_text(), 240)
         first.terminate()
-    assert run_batch(tmp_path, *model, "--logprobs-mode", "raw_logits").wait(120) == 1
-    assert "--logprobs-mode (raw_logits, not raw_logprobs)" in (tmp_path / "log").read_text()
+    others = {"--logprobs-mode": "raw_logits", "--kv-cache-dtype": "fp8", "--served-model-name": "new"}
+    for flag, value in others.items():
+        assert run_batch(tmp_path, *model, flag, value).wait(120) == 1
+        assert f"{flag} ({value}, not " in (tmp_path / "log").read_text()
     with run_batch(tmp_path, *model, "--max-num-seqs", 3) as third:
         wait_until(lambda: "Picking up" in (tmp_path / "log").read_text(), 240)
         third.terminate()
