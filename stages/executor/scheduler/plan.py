@@ -21,8 +21,8 @@ MAX_DECODE_CONTEXT = 2**22
 USEFUL_DRAFT_ROWS = 256
 """In a larger step, a draft's row costs about as much as the token that it might save."""
 BATCH_SLOWDOWN = 8
-"""Beside live streams, batch work gets this many times fewer tokens: by default 66 on a GPU and 4 on a CPU.
-A step of so few rows mostly waits for the weights, so the streams keep most of their speed."""
+"""Among live requests, batch work gets this many times fewer tokens: by default 66 on a GPU and 4 on a CPU.
+A step of so few rows mostly waits for the weights, so it adds little to a live token's time."""
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class Limits:
     """How many a prompt that is longer than a step gets, while other requests wait for each step's end."""
 
     @property
-    def batch_tokens_beside_streams(self) -> int:
+    def batch_tokens_among_live(self) -> int:
         return -(-self.batch_tokens // BATCH_SLOWDOWN)
 
     @property

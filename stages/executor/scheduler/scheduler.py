@@ -3,7 +3,7 @@
 One token budget a step goes first to decoding sequences, then to the prefill in progress, then to new
 ones. Short prompts may take half of it from a prefill that has several steps to go. Where a full step takes
 seconds, a long prefill is paced beside them and beside streams. Batch work gets a small part of the budget,
-less beside live streams, and none while a live request waits for its first token.
+less while live requests are coming, and none while a live request waits for its first token.
 
 A sequence is admitted with blocks for all that it has so far and grows a block at a time. When
 none is left, the lowest-ranked sequence is preempted, and later recomputed. The pool holds any single
@@ -35,6 +35,9 @@ from tokenbus.stages.executor.scheduler.policy import Policy, by_rank, displaces
 from tokenbus.stages.executor.scheduler.sequence import NO_OUTLOOK, NO_SLOT, PrefillSequence, Sequence
 from tokenbus.stages.executor.vision.tiles import TileBudget
 
+LIVE_STEPS = 1000
+"""Live requests count as coming for this many steps after the latest, which is some seconds."""
+
 
 class Scheduler:
     def __init__(
@@ -63,6 +66,8 @@ class Scheduler:
         self._epochs = itertools.count(1)
         self._batch_budget = 0
         """What batch work may still take of the step that is being planned."""
+        self._live_steps = 0
+        """What is left of LIVE_STEPS."""
         self._context = 0
         """What the plan's decodes have left of `Limits.decode_context`."""
         self._plan = StepPlan.empty()
@@ -175,9 +180,9 @@ class Scheduler:
     def _ration_batch_work(self, decoding: list[Sequence]) -> list[Sequence]:
         """Set the budget of batch work, and return the sequences that may decode. Live ones rank first."""
         live = sum(not sequence.is_batch_work for sequence in decoding)
-        budget = self._limits.batch_tokens_beside_streams if live else self._limits.batch_tokens
-        if self._is_first_token_due():
-            budget = 0
+        is_due, limits = self._is_first_token_due(), self._limits
+        self._live_steps = LIVE_STEPS if live or is_due else max(self._live_steps - 1, 0)
+        budget = 0 if is_due else limits.batch_tokens_among_live if self._live_steps else limits.batch_tokens
         self._batch_budget = max(budget - (len(decoding) - live), 0)
         return decoding[: live + budget]
 

@@ -137,6 +137,19 @@ def test_batch_work_takes_only_its_part_of_a_step_and_less_beside_live_streams(s
     assert [len(one.output) for one in live] == [12] * streams
 
 
+def test_batch_work_stays_slow_for_a_while_after_a_live_request(monkeypatch):
+    monkeypatch.setattr("tokenbus.stages.executor.scheduler.scheduler.LIVE_STEPS", 6)
+    batch = [sequence_of([index] * 400, 1, priority=BATCH_PRIORITY) for index in range(2)]
+    simulation = busy_with(batch, steps=1, slots=64, blocks=400)
+    add(simulation, [sequence_of([9], 1)], steps=0)
+    parts = []
+    for _ in range(10):
+        before = sum(one.computed for one in batch)
+        simulation.step()
+        parts.append(sum(one.computed for one in batch) - before)
+    assert parts == [0, 0, 1, 1, 1, 1, 1, 8, 8, 8]
+
+
 def test_batch_work_leaves_the_prefixes_of_live_requests_in_the_cache():
     simulation = Simulation(blocks=16, slots=1)
     simulation.drain(sequence_of([9] * 13))
