@@ -15,8 +15,9 @@ _OPENING = re.compile(r'\s*\{\s*"input"\s*:\s*"')
 _MAX_OPENING = 64
 _HIGH_SURROGATE = r"\\u[dD][89abAB][0-9a-fA-F]{2}"
 _UNFINISHED = rf"(?:{_HIGH_SURROGATE})?(?:\\(?:u[0-9a-fA-F]{{0,3}})?)?\Z"
-_SETTLED = re.compile(rf'(?:[^"\\]+|(?!{_UNFINISHED})\\.)*+', re.DOTALL)
-"""A string's text, up to a quote or to an escape that more text could change."""
+_SETTLED = re.compile(rf'(?:[^"\\]+|(?!{_UNFINISHED})\\.)*', re.DOTALL)
+"""A string's text, up to a quote or to an escape that more text could change. The group is not possessive,
+since `re` matches those wrongly before Python 3.11.5."""
 _ESCAPES = re.compile(r'(?:\\u[0-9a-fA-F]{4}|\\["\\/bfnrt])+')
 _CLOSING = re.compile(r'"[\s,}]*\Z')
 _NEXT_KEY = re.compile(r'"\s*,\s*"\w+"\s*:')
