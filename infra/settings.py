@@ -123,7 +123,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         None
     )
     batch_tokens_per_step: Annotated[
-        Positive | None, "The most of those that /v1/batches may take. Default: a sixteenth."
+        Positive | None, "The most of those that /v1/batches may take. Default: a 32nd."
     ] = None
     block_size: Annotated[Positive | None, "Tokens in a block of the KV cache. Default: by device."] = None
     gpu_memory_utilization: Annotated[
@@ -338,7 +338,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
 
     def batch_tokens(self, step_tokens: int) -> int:
         """A live request that arrives waits for the step in progress, so steps of batch work are short."""
-        return min(self.batch_tokens_per_step or -(-step_tokens // 16), step_tokens)
+        return min(self.batch_tokens_per_step or -(-step_tokens // 32), step_tokens)
 
     def as_flags(self) -> dict[str, str | int | float | None]:
         """Each flag's value, with lists, mappings and paths as the text that the command line gave."""

@@ -20,7 +20,7 @@ MAX_DECODE_CONTEXT = 2**22
 """Unless prefixes are shared, a KV cache that fits on a GPU holds fewer tokens than this."""
 USEFUL_DRAFT_ROWS = 256
 """In a larger step, a draft's row costs about as much as the token that it might save."""
-BATCH_SLOWDOWN = 8
+BATCH_SLOWDOWN = 4
 """Among live requests, batch work gets this many times fewer tokens: by default 66 on a GPU and 4 on a CPU.
 A step of so few rows mostly waits for the weights, so it adds little to a live token's time."""
 

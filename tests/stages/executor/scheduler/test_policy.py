@@ -125,7 +125,7 @@ def test_live_requests_take_all_that_batch_work_holds_and_share_no_step_with_it_
     assert len(simulation.finished) == 38
 
 
-@pytest.mark.parametrize(("streams", "part"), [(0, 8), (1, 1), (3, 1)])
+@pytest.mark.parametrize(("streams", "part"), [(0, 8), (1, 2), (3, 2)])
 def test_batch_work_takes_only_its_part_of_a_step_and_less_beside_live_streams(streams, part):
     simulation = busy_with(live := requests(streams), slots=64, blocks=400)
     batch = [sequence_of([index] * 14, 10, priority=BATCH_PRIORITY) for index in range(20)]
@@ -147,7 +147,7 @@ def test_batch_work_stays_slow_for_a_while_after_a_live_request(monkeypatch):
         before = sum(one.computed for one in batch)
         simulation.step()
         parts.append(sum(one.computed for one in batch) - before)
-    assert parts == [0, 0, 1, 1, 1, 1, 1, 8, 8, 8]
+    assert parts == [0, 0, 2, 2, 2, 2, 2, 8, 8, 8]
 
 
 def test_batch_work_leaves_the_prefixes_of_live_requests_in_the_cache():
